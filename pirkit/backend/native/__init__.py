@@ -1,0 +1,23 @@
+"""The lowest layer of the CPU backend: kernel source in, machine code running on a thread pool out.
+
+`language` lists what a kernel may call. Only `compiler` imports numba, and only a cache miss imports `compiler`.
+"""
+
+from .cache import CacheUsage, cache_usage, clear_cache
+from .cpu import Cpu, default_threads, host_cpu
+from .loader import compiled_count, load_kernels
+from .steps import Fault, Step, StepTable
+
+__all__ = [
+    "CacheUsage",
+    "Cpu",
+    "Fault",
+    "Step",
+    "StepTable",
+    "cache_usage",
+    "clear_cache",
+    "compiled_count",
+    "default_threads",
+    "host_cpu",
+    "load_kernels",
+]

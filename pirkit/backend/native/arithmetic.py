@@ -1,0 +1,136 @@
+"""Exact arithmetic with NumPy's answers at the edges, reductions across lanes, and the random generator."""
+
+from collections.abc import Callable
+
+from .casts import cast, widen
+from .vectors import (
+    UNSIGNED,
+    Operand,
+    Vec,
+    any_lane,
+    intrinsic,
+    repeat,
+    require,
+    select,
+    uint32,
+    uint64,
+)
+
+_THREEFRY_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_THREEFRY_PARITY = 0x1BD11BDA
+
+
+def fma(a: Vec, b: Operand, c: Operand) -> Vec:
+    return intrinsic("fmuladd", a, b, c) if a.dtype.kind == "float" else a * b + c
+
+
+def maximum(a: Vec, b: Vec) -> Vec:
+    larger = select(a > b, a, b)  # b if either is NaN, as x86's one instruction has it
+    return select(a != a, a, larger) if a.dtype.kind == "float" else larger
+
+
+def minimum(a: Vec, b: Vec) -> Vec:
+    smaller = select(a < b, a, b)
+    return select(a != a, a, smaller) if a.dtype.kind == "float" else smaller
+
+
+def rounding(name: str) -> Callable[[Vec], Vec]:
+    """floor, ceil or rint, which leave integers as they are."""
+    return lambda x: intrinsic(name, x) if x.dtype.kind == "float" else x
+
+
+def fmod(a: Vec, b: Vec) -> Vec:
+    return a.binary("frem", b)
+
+
+def floor_divide(a: Vec, b: Vec) -> Vec:
+    return _divmod(a, b)[0]
+
+
+def remainder(a: Vec, b: Vec) -> Vec:
+    return _divmod(a, b)[1]
+
+
+def _divmod(a: Vec, b: Vec) -> tuple[Vec, Vec]:
+    if a.dtype.kind == "float":
+        return _float_divmod(a, b)
+    if a.dtype.kind == "unsigned":
+        divisor = select(b == 0, 1, b)
+        return select(b == 0, 0, a.binary("udiv", divisor)), a.binary("urem", divisor)
+    # Dividing by 0 traps, and so can dividing by -1. For both, the quotient is a * b and the remainder 0.
+    traps = (b >= -1) & (b <= 0)
+    divisor = select(traps, 1, b)
+    quotient, rest = a.binary("sdiv", divisor), a.binary("srem", divisor)
+    rounded_up = select(b < 0, rest > 0, rest < 0)
+    return select(traps, a * b, quotient - cast(rounded_up, a.dtype)), select(rounded_up, rest + b, rest)
+
+
+def _float_divmod(a: Vec, b: Vec) -> tuple[Vec, Vec]:
+    rest = fmod(a, b)
+    rounded_up = select(b < 0, rest > 0, rest < 0)
+    # A whole number but for the division's rounding error.
+    quotient = (a - rest) / b - cast(rounded_up, a.dtype)
+    whole = intrinsic("floor", quotient)
+    whole = select(quotient - whole > 0.5, whole + 1, whole)
+    zero = a.like(0)
+    return (
+        select(b == 0, a / b, select(quotient == 0, intrinsic("copysign", zero, a / b), whole)),
+        select(rest == 0, intrinsic("copysign", zero, b), select(rounded_up, rest + b, rest)),
+    )
+
+
+def shift_left(a: Vec, count: Vec) -> Vec:
+    return select(_within_width(count), a << count, 0)
+
+
+def shift_right(a: Vec, count: Vec) -> Vec:
+    if a.dtype.kind == "signed":
+        return a >> select(_within_width(count), count, a.dtype.bits - 1)
+    return select(_within_width(count), a >> count, 0)
+
+
+def _within_width(count: Vec) -> Vec:
+    return count.view(UNSIGNED[count.dtype.bits]) < count.dtype.bits
+
+
+def power(base: Vec, exponent: Vec) -> Vec:
+    if base.dtype.kind == "float":
+        return intrinsic("pow", base, exponent)
+
+    def consume_bit(product: Vec, square: Vec, bits: Vec) -> tuple[Vec, list[Vec]]:
+        product = select((bits & 1) > 0, product * square, product)
+        return any_lane(bits > 1), [product, square * square, bits >> 1]
+
+    magnitude = abs(base.like(exponent)).view(UNSIGNED[base.dtype.bits])
+    product, _, _ = repeat(consume_bit, base.like(1), base, magnitude)
+    return select(exponent < 0, select(abs(base) == 1, product, 0), product)
+
+
+def reduction(combine: Callable[[Vec, Vec], Vec]) -> Callable[[Vec], Vec]:
+    """Combine the low half of the lanes with the high half until one is left; 16-bit floats round once, at the end."""
+
+    def reduce(v: Vec) -> Vec:
+        partial = widen(v)
+        while partial.lanes > 1:
+            partial = combine(*partial.halves())
+        return cast(partial, v.dtype)
+
+    return reduce
+
+
+def threefry(key: Vec, counter: Vec) -> Vec:
+    """Threefry-2x32 with 20 rounds (Salmon et al., "Parallel random numbers: as easy as 1, 2, 3")."""
+    k0, k1 = _split(require(key, "the key", uint64))
+    x0, x1 = _split(require(counter, "the counter", uint64))
+    schedule = (k0, k1, k0 ^ k1 ^ _THREEFRY_PARITY)
+    x0, x1 = x0 + k0, x1 + k1
+    for group in range(1, 6):
+        for rotation in _THREEFRY_ROTATIONS[(group - 1) % 2]:
+            x0 = x0 + x1
+            x1 = intrinsic("fshl", x1, x1, rotation) ^ x0
+        x0, x1 = x0 + schedule[group % 3], x1 + (schedule[(group + 1) % 3] + group)
+    return cast(x0, uint64) | (cast(x1, uint64) << 32)
+
+
+def _split(v: Vec) -> tuple[Vec, Vec]:
+    return cast(v, uint32), cast(v >> 32, uint32)

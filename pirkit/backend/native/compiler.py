@@ -1,0 +1,71 @@
+"""Kernel source to object code: numba's front end, typing and lowering, then the few LLVM passes that pay.
+
+numba's stock pipeline spends most of its time on what a kernel never has (arrays, reference counts, exceptions, a
+Python wrapper) and on vectorising code that already states its vectors.
+"""
+
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+from numba.core import bytecode, errors, interpreter, ir, ssa, typed_passes
+
+from .cpu import host_cpu, target_machine
+from .inference import infer_types
+from .language import GLOBALS
+from .lowering import contexts, lower
+
+
+def compile_kernel(source: str, symbol: str) -> bytes:
+    """An object file that defines the `kernel` of `source` under the name `symbol`."""
+    return _machine().emit_object(_optimised(source, symbol))
+
+
+def kernel_assembly(source: str) -> str:
+    """The machine code of a kernel, for reading."""
+    return _machine().emit_assembly(_optimised(source, "kernel"))
+
+
+def _optimised(source: str, symbol: str) -> llvm.ModuleRef:
+    try:
+        text = lower(*_typed(source), symbol)
+    except errors.NumbaError as error:
+        error.add_note("\n".join(f"{number:4} {line}" for number, line in enumerate(source.splitlines(), 1)))
+        raise
+    machine = _machine()
+    # LLVM never frees the types and constants of a context, so each kernel has its own.
+    module = llvm.parse_assembly(text, llvm.create_context())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    # Code generation itself hoists invariants, reduces strength and merges common subexpressions.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return module
+
+
+def _typed(source: str) -> tuple[ir.FunctionIR, dict, dict]:
+    namespace: dict[str, Any] = {"__name__": __name__, **GLOBALS}
+    exec(compile(source, "<kernel>", "exec"), namespace)
+    identity = bytecode.FunctionIdentity.from_function(namespace["kernel"])
+    if identity.arg_count != 4:
+        raise TypeError(f"a kernel must take (args, begin, end, scratch), but takes {identity.arg_names}")
+    function = interpreter.Interpreter(identity).interpret(bytecode.ByteCode(identity))
+    typing, _ = contexts()
+    try:
+        return function, *infer_types(typing, function)
+    except errors.TypingError:
+        # SSA form is slow to build, and needed only if one name holds values of several types.
+        function = ssa.reconstruct_ssa(function)
+        variable_types, signatures = infer_types(typing, function)
+        return typed_passes.PreLowerStripPhis()._strip_phi_nodes(function), variable_types, signatures
+
+
+@cache
+def _machine() -> llvm.TargetMachine:
+    cpu = host_cpu()
+    return target_machine(cpu.triple, cpu.name, cpu.features)

@@ -1,0 +1,81 @@
+"""From kernel source to the address of its machine code, through the disk cache."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import llvmlite.binding as llvm
+
+from . import cache as disk
+from .cpu import host_cpu, target_machine
+
+_addresses: dict[str, int] = {}
+_compiled = 0
+_lock = threading.RLock()
+# A child forked in the middle of another thread's compile would inherit LLVM in pieces.
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+def load_kernels(sources: Sequence[str], progress: Callable[[int, int], None] | None = None) -> list[int]:
+    """The C address of each source's `kernel(args, begin, end, scratch)`, valid for the life of the process.
+
+    `progress(done, total)` counts the kernels that have to be compiled, from 0; with none it is not called.
+    """
+    missing = [source for source in dict.fromkeys(sources) if not _load_cached(source)]
+    if progress and missing:
+        progress(0, len(missing))
+    for done, source in enumerate(missing, 1):
+        _compile(source)
+        if progress:
+            progress(done, len(missing))
+    return [_addresses[source] for source in sources]
+
+
+def compiled_count() -> int:
+    """How many kernels numba has compiled in this process, the driver's own included."""
+    return _compiled
+
+
+def _load_cached(source: str) -> bool:
+    if source in _addresses:
+        return True
+    with _lock:
+        if source not in _addresses:
+            key = disk.key_of(source)
+            if code := disk.read(key):
+                _addresses[source] = _link(code, key)
+        return source in _addresses
+
+
+def _compile(source: str) -> None:
+    global _compiled
+    with _lock:
+        if _load_cached(source):  # another thread or process got there first
+            return
+        from .compiler import compile_kernel  # importing numba takes longer than loading a whole model's kernels
+
+        key = disk.key_of(source)
+        code = compile_kernel(source, _symbol(key))
+        _compiled += 1
+        disk.write(key, code)
+        _addresses[source] = _link(code, key)
+
+
+def _symbol(key: str) -> str:
+    return f"pirkit_{key}"
+
+
+def _link(code: bytes, key: str) -> int:
+    engine = _engine()
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return engine.get_function_address(_symbol(key))
+
+
+@cache
+def _engine() -> llvm.ExecutionEngine:
+    cpu = host_cpu()
+    machine = target_machine(cpu.triple, cpu.name, cpu.features)
+    # llvmlite's memory manager keeps an object's sections together, as the small code model requires.
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine, use_lmm=True)

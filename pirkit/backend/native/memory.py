@@ -1,0 +1,146 @@
+"""Loads, stores, the masks that guard them, and the check on an index that comes from data."""
+
+from .casts import cast, stored_dtype, to_stored
+from .driver import FAULT_INDEX, FAULT_RAISED, FAULT_SIZE
+from .vectors import (
+    DType,
+    Vec,
+    any_lane,
+    bool_,
+    branch,
+    broadcast,
+    constant,
+    emit,
+    fresh_name,
+    instruction,
+    int32,
+    int64,
+    integers,
+    intrinsic,
+    llvm_type,
+    require,
+    select,
+    splat,
+    start_block,
+    statement,
+    uint8,
+    uint64,
+)
+
+
+def lane_ids(lanes: int) -> Vec:
+    return integers(int64, range(lanes))
+
+
+def first_lanes(count: Vec, lanes: int) -> Vec:
+    # Clamping first lets the comparison use narrow lanes.
+    clamped = intrinsic("smin", intrinsic("smax", require(count, "the count", int64, 1), 0), lanes)
+    return integers(int32, range(lanes)) < splat(cast(clamped, int32), lanes)
+
+
+def word(address: Vec, index: Vec) -> Vec:
+    return load(int64, 1, address, index)
+
+
+def set_word(address: Vec, index: Vec, value: Vec) -> None:
+    store(address, index, require(value, "a word", int64, 1))
+
+
+def load(dtype: DType, lanes: int, pointer: Vec, offset: Vec, mask: Vec | None = None) -> Vec:
+    stored = stored_dtype(dtype)
+    address = element_address(stored, pointer, require(offset, "the offset", int64, 1))
+    if mask is None:
+        return cast(emit(stored, lanes, f"load {llvm_type(stored.llvm, lanes)}, ptr {address}, align 1"), dtype)
+    vector, live = f"<{lanes} x {stored.llvm}>", _as_vector(_fit(mask, lanes))
+    loaded = instruction(f"call {vector} @llvm.masked.load(ptr align 1 {address}, {live}, {vector} zeroinitializer)")
+    return cast(emit(stored, lanes, f"bitcast {vector} {loaded} to {llvm_type(stored.llvm, lanes)}"), dtype)
+
+
+def store(pointer: Vec, offset: Vec, v: Vec, mask: Vec | None = None) -> None:
+    v = to_stored(v)
+    address = element_address(v.dtype, pointer, require(offset, "the offset", int64, 1))
+    if mask is None:
+        statement(f"store {v}, ptr {address}, align 1")
+    else:
+        live = _as_vector(_fit(mask, v.lanes))
+        statement(f"call void @llvm.masked.store({_as_vector(v)}, ptr align 1 {address}, {live})")
+
+
+def gather(dtype: DType, pointer: Vec, offsets: Vec, mask: Vec | None = None) -> Vec:
+    lanes, stored = offsets.lanes, stored_dtype(dtype)
+    if lanes == 1:
+        return load(dtype, 1, pointer, _as_int64(offsets), mask)
+    addresses = f"<{lanes} x ptr> align 1 {element_address(stored, pointer, _as_int64(offsets))}"
+    zero = constant(stored, lanes, 0)
+    gathered = emit(stored, lanes, f"call {zero.type} @llvm.masked.gather({addresses}, {_fit(mask, lanes)}, {zero})")
+    return cast(gathered, dtype)
+
+
+def scatter(pointer: Vec, offsets: Vec, v: Vec, mask: Vec | None = None) -> None:
+    offsets, v = broadcast(_as_int64(offsets), to_stored(v))
+    if v.lanes == 1:
+        store(pointer, offsets, v, mask)
+    else:
+        addresses = f"<{v.lanes} x ptr> align 1 {element_address(v.dtype, pointer, offsets)}"
+        statement(f"call void @llvm.masked.scatter({v}, {addresses}, {_fit(mask, v.lanes)})")
+
+
+def prefetch(pointer: Vec, byte_offset: Vec) -> None:
+    address = element_address(uint8, pointer, require(byte_offset, "the offset", int64, 1))
+    statement(f"call void @llvm.prefetch(ptr {address}, i32 0, i32 3, i32 1)")  # to read, into every level, as data
+
+
+def checked_index(args: Vec, index: Vec, size: Vec, wrap: bool, mask: Vec | None = None) -> Vec:
+    """`index`, wrapped if asked, with 0 in dead lanes. If a live lane is out of range, the kernel returns a fault."""
+    live = _fit(mask, require(index, "the index", int64).lanes)
+    sizes = splat(require(size, "the size", int64, 1), index.lanes)
+    wrapped = select(index < 0, index + sizes, index) if wrap else index
+    outside = live & (wrapped.view(uint64) >= sizes.view(uint64))
+    faulty, record, leave, proceed = (fresh_name() for _ in range(4))
+    branch(any_lane(outside), faulty, proceed, rare=True)
+
+    start_block(faulty)
+    # Of the threads that fault, only the first writes, so that the index and the size belong together.
+    flag = element_address(int64, args, size.like(FAULT_RAISED))
+    branch(emit(int64, 1, f"atomicrmw xchg ptr {flag}, i64 1 seq_cst") > 0, leave, record)
+    start_block(record)
+    set_word(args, size.like(FAULT_INDEX), index.lane(_first_true(outside)))
+    set_word(args, size.like(FAULT_SIZE), size)
+    statement(f"br label {leave}")
+    start_block(leave)
+    statement("ret i64 0")
+
+    start_block(proceed)
+    return select(live, wrapped, 0)
+
+
+def element_address(dtype: DType, pointer: Vec, offsets: Vec) -> str:
+    base = instruction(f"inttoptr {require(pointer, 'a pointer', int64, 1)} to ptr")
+    return instruction(f"getelementptr {dtype.llvm}, ptr {base}, {offsets}")
+
+
+def _as_int64(offsets: Vec) -> Vec:
+    if not offsets.dtype.is_integer:
+        raise TypeError(f"offsets must be integers, but are {offsets.dtype}")
+    return cast(offsets, int64)
+
+
+def _fit(mask: Vec | None, lanes: int) -> Vec:
+    """The mask of an access to `lanes` lanes. A single lane is live if any lane of a wider mask is."""
+    if mask is None:
+        return constant(bool_, lanes, True)
+    require(mask, "a mask", bool_)
+    return any_lane(mask) if lanes == 1 else splat(mask, lanes)
+
+
+def _as_vector(v: Vec) -> str:
+    """`v` as an operand of the masked intrinsics, which take no scalars."""
+    if v.lanes > 1:
+        return str(v)
+    return f"<1 x {v.type}> " + instruction(f"bitcast {v} to <1 x {v.type}>")
+
+
+def _first_true(mask: Vec) -> Vec:
+    if mask.lanes == 1:
+        return constant(int32, 1, 0)
+    return emit(int32, 1, f"call i32 @llvm.vector.reduce.umin({select(mask, integers(int32, range(mask.lanes)), -1)})")
