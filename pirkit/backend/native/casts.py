@@ -26,7 +26,7 @@ def cast(v: Vec, dtype: DType) -> Vec:
         return v
     v = widen(v)
     if dtype == bool_:
-        return v != 0  # type: ignore[return-value]
+        return v != 0
     if dtype == float16:
         return _to_float16(_round_to_odd(v) if v.dtype == float64 else cast(v, float32))
     if dtype == bfloat16:

@@ -48,13 +48,19 @@ def _optimised(source: str, symbol: str) -> llvm.ModuleRef:
     return module
 
 
+class _FrontEnd(interpreter.Interpreter):
+    def post_process(self, peepholes: object, function: ir.FunctionIR) -> ir.FunctionIR:
+        """The peepholes rewrite `with`, lists, dicts and starred calls, none of which a kernel has."""
+        return function
+
+
 def _typed(source: str) -> tuple[ir.FunctionIR, dict, dict]:
     namespace: dict[str, Any] = {"__name__": __name__, **GLOBALS}
     exec(compile(source, "<kernel>", "exec"), namespace)
     identity = bytecode.FunctionIdentity.from_function(namespace["kernel"])
     if identity.arg_count != 4:
         raise TypeError(f"a kernel must take (args, begin, end, scratch), but takes {identity.arg_names}")
-    function = interpreter.Interpreter(identity).interpret(bytecode.ByteCode(identity))
+    function = _FrontEnd(identity).interpret(bytecode.ByteCode(identity))
     typing, _ = contexts()
     try:
         return function, *infer_types(typing, function)

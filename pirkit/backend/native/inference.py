@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from numba.core import errors, ir, typeinfer, types
+from numba.core.types.misc import Pair, literal, unliteral
 from numba.core.typing import context, templates
 
 from .language import PYTHON_CALLABLES, Builtin
@@ -49,7 +50,7 @@ class Expansion:
 
 def expand(builtin: Builtin, arguments: Sequence[types.Type]) -> Expansion:
     # Only the literals that a formula reads are part of the key, so `x + 1` and `x + 2` share a trace.
-    return _trace(builtin, *(t if i in builtin.literals else types.unliteral(t) for i, t in enumerate(arguments)))
+    return _trace(builtin, *(t if i in builtin.literals else unliteral(t) for i, t in enumerate(arguments)))
 
 
 @cache
@@ -69,8 +70,8 @@ def _trace(builtin: Builtin, *arguments: types.Type) -> Expansion:
     return Expansion(result_type, result.name, body, declarations)
 
 
-def _operand(argument: types.Type, position: int, literal: bool) -> object:
-    if literal:
+def _operand(argument: types.Type, position: int, is_literal: bool) -> object:
+    if is_literal:
         if not isinstance(argument, types.Literal):
             raise TypeError(f"argument {position + 1} must be a literal")
         return argument.literal_value
@@ -78,7 +79,9 @@ def _operand(argument: types.Type, position: int, literal: bool) -> object:
         return Vec(argument.dtype, argument.lanes, f"{{{position}}}")
     if argument in PLAIN_DTYPES:
         return Vec(PLAIN_DTYPES[argument], 1, f"{{{position}}}")
-    return argument.value
+    if isinstance(argument, Known):
+        return argument.value
+    raise TypeError(f"argument {position + 1} must be a value or a dtype")
 
 
 @cache
@@ -87,9 +90,9 @@ def _known(value: object) -> Known:
     return Known(PYTHON_CALLABLES.get(value, value))
 
 
-@cache
-def _literal(kind: type, value: int) -> types.Literal:
-    return types.literal(kind(value))
+@lru_cache(maxsize=4096, typed=True)
+def _literal(value: int) -> types.Literal:
+    return literal(value)
 
 
 class TypingContext(context.BaseContext):
@@ -104,7 +107,7 @@ class TypingContext(context.BaseContext):
         if isinstance(value, float):
             return types.float64
         if isinstance(value, int):
-            return _literal(type(value), value)
+            return _literal(value)
         if isinstance(value, Builtin | DType) or value is range or (callable(value) and value in PYTHON_CALLABLES):
             return _known(value)
         raise ValueError(f"{value!r} is not part of the kernel language")
@@ -118,10 +121,10 @@ class TypingContext(context.BaseContext):
         if isinstance(function, Known):
             if isinstance(function.value, Builtin):
                 return expand(function.value, arguments).result_type
-            if function.value is range and [types.unliteral(t) for t in arguments] in _RANGE_ARGUMENTS:
+            if function.value is range and [unliteral(t) for t in arguments] in _RANGE_ARGUMENTS:
                 return RANGE
         elif function in ("getiter", "iternext") and list(arguments) == [RANGE]:
-            return RANGE if function == "getiter" else types.Pair(types.int64, types.boolean)
+            return RANGE if function == "getiter" else Pair(types.int64, types.boolean)
         raise errors.TypingError(f"{function}({', '.join(map(str, arguments))}) is not part of the kernel language")
 
 

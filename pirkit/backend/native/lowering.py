@@ -6,6 +6,7 @@ from typing import Any
 
 from llvmlite import ir as llvm
 from numba.core import base, cgutils, compiler, errors, funcdesc, ir, lowering, targetconfig, types
+from numba.core.types.misc import Pair, unliteral
 
 from .inference import PLAIN_DTYPES, RANGE, TypingContext, VecType, expand
 from .language import PYTHON_CALLABLES, Builtin
@@ -28,9 +29,9 @@ def _value_type(numba_type: types.Type) -> llvm.Type:
     if isinstance(numba_type, VecType):
         element = _element_type(numba_type.dtype)
         return element if numba_type.lanes == 1 else llvm.VectorType(element, numba_type.lanes)
-    if dtype := PLAIN_DTYPES.get(types.unliteral(numba_type)):
+    if dtype := PLAIN_DTYPES.get(unliteral(numba_type)):
         return _element_type(dtype)
-    if isinstance(numba_type, types.Pair):
+    if isinstance(numba_type, Pair):
         return _ITEM
     return _CURSOR.as_pointer() if numba_type == RANGE else _NOTHING.type
 
@@ -55,7 +56,7 @@ class TargetContext(base.BaseContext):
         return _value_type(numba_type)(None)
 
     def cast(self, builder: llvm.IRBuilder, value: llvm.Value, source: types.Type, target: types.Type) -> llvm.Value:
-        if source is target or types.unliteral(source) == types.unliteral(target):
+        if source is target or unliteral(source) == unliteral(target):
             return value
         if source is types._undef_var:
             return self.get_constant_null(target)
@@ -86,7 +87,13 @@ class _Named(llvm.Value):
 
 class _KernelLowering(lowering.Lower):
     def init(self) -> None:
-        super().init()
+        # These need no stack slot. numba finds a few more, by an analysis that costs more than they save.
+        self._singly_assigned_vars = {
+            name
+            for name, definitions in self.func_ir._definitions.items()
+            if len(definitions) == 1 and name.startswith("$") and not name.startswith("$phi")
+        }
+        self._blk_local_varmap: dict[str, llvm.Value] = {}
         self.declarations: set[str] = set()
         self.sites = 0
 

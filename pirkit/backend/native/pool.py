@@ -41,6 +41,9 @@ def _immortal(size: int) -> int:
 class Pool:
     """Daemon threads that never leave native code. `threads` counts them and the caller."""
 
+    threads: int
+    _growing: threading.Lock
+
     def __init__(self) -> None:
         self.address = _immortal(8 * driver.POOL_WORDS)
         self._words = (ctypes.c_int64 * driver.POOL_WORDS).from_address(self.address)

@@ -232,9 +232,7 @@ def require(v: Vec, role: str, dtype: DType, lanes: int | None = None) -> Vec:
     return v
 
 
-def select(mask: Vec | bool, a: Operand, b: Operand) -> Vec:
-    # Type checkers take any `==` for a bool.
-    assert isinstance(mask, Vec)
+def select(mask: Vec, a: Operand, b: Operand) -> Vec:
     model = a if isinstance(a, Vec) else b
     assert isinstance(model, Vec)
     return emit(model.dtype, model.lanes, f"select {require(mask, 'a mask', bool_)}, {model.like(a)}, {model.like(b)}")
