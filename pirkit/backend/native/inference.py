@@ -7,7 +7,8 @@ from functools import cache, lru_cache
 from typing import Any
 
 from numba.core import errors, ir, typeinfer, types
-from numba.core.types.misc import Pair, literal, unliteral
+from numba.core.types.containers import Pair
+from numba.core.types.misc import literal, unliteral
 from numba.core.typing import context, templates
 
 from .language import PYTHON_CALLABLES, Builtin

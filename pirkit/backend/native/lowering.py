@@ -6,7 +6,8 @@ from typing import Any
 
 from llvmlite import ir as llvm
 from numba.core import base, cgutils, compiler, errors, funcdesc, ir, lowering, targetconfig, types
-from numba.core.types.misc import Pair, unliteral
+from numba.core.types.containers import Pair
+from numba.core.types.misc import unliteral
 
 from .inference import PLAIN_DTYPES, RANGE, TypingContext, VecType, expand
 from .language import PYTHON_CALLABLES, Builtin
