@@ -4,6 +4,8 @@ numba's stock pipeline spends most of its time on what a kernel never has (array
 Python wrapper) and on vectorising code that already states its vectors.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -18,34 +20,44 @@ from .lowering import contexts, lower
 
 def compile_kernel(source: str, symbol: str) -> bytes:
     """An object file that defines the `kernel` of `source` under the name `symbol`."""
-    return _machine().emit_object(_optimised(source, symbol))
+    with _optimised(source, symbol) as module:
+        return _machine().emit_object(module)
 
 
 def kernel_assembly(source: str) -> str:
     """The machine code of a kernel, for reading."""
-    return _machine().emit_assembly(_optimised(source, "kernel"))
+    with _optimised(source, "kernel") as module:
+        return _machine().emit_assembly(module)
 
 
-def _optimised(source: str, symbol: str) -> llvm.ModuleRef:
+@contextmanager
+def _optimised(source: str, symbol: str) -> Iterator[llvm.ModuleRef]:
     try:
         text = lower(*_typed(source), symbol)
     except errors.NumbaError as error:
         error.add_note("\n".join(f"{number:4} {line}" for number, line in enumerate(source.splitlines(), 1)))
         raise
-    machine = _machine()
-    # LLVM never frees the types and constants of a context, so each kernel has its own.
-    module = llvm.parse_assembly(text, llvm.create_context())
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    module.verify()
-    # Code generation itself hoists invariants, reduces strength and merges common subexpressions.
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.add_instruction_combine_pass()
-    passes.add_simplify_cfg_pass()
-    passes.add_loop_rotate_pass()
-    passes.add_simplify_cfg_pass()
-    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
-    return module
+    # LLVM never frees the types and constants of a context, so each kernel has its own. It is closed here because
+    # the garbage collector might free it before its module.
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        module.triple, module.data_layout = _machine().triple, str(_machine().target_data)
+        module.verify()
+        _run_passes(module)
+        yield module
+
+
+def _run_passes(module: llvm.ModuleRef) -> None:
+    """Code generation itself goes on to hoist invariants, reduce strength and merge common subexpressions."""
+    with (
+        llvm.create_pass_builder(_machine(), llvm.create_pipeline_tuning_options()) as builder,
+        llvm.create_new_module_pass_manager() as passes,
+    ):
+        passes.add_sroa_pass()
+        passes.add_instruction_combine_pass()
+        passes.add_simplify_cfg_pass()
+        passes.add_loop_rotate_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(module, builder)
 
 
 class _FrontEnd(interpreter.Interpreter):
