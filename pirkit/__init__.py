@@ -1,0 +1,14 @@
+"""pirkit: write an op once, as a rule, and its shapes, gradient, sharding, fast kernel and export follow."""
+
+import passes as _passes
+import pir as _pir
+from passes import *
+from pir import *
+from pirkit import backend, formats, ops, testing, training
+from pirkit.backend import *
+from pirkit.formats import *
+from pirkit.ops import *
+from pirkit.testing import *
+from pirkit.training import *
+
+__all__ = [name for part in (_pir, _passes, backend, formats, ops, testing, training) for name in part.__all__]

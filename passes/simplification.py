@@ -1,0 +1,97 @@
+"""simplify: constant folding, exact rewrites and common subexpressions."""
+
+from __future__ import annotations
+
+import math
+from collections import ChainMap
+from collections.abc import Hashable
+
+import numpy as np
+
+from passes.lowering import collector_paused
+from passes.pruning import remove_dead_ops
+from passes.rewrites import REWRITES, uniform_value
+from pir import Block, Operation, PirError, Program, Tensor, insert_before
+from pir.attributes import attribute_key
+from pir.interpreter import evaluate_primitive
+from pir.ops import constant, full
+from pir.primitive import PRIMITIVE_TABLE
+
+_MOST_NEW_ELEMENTS = 64
+
+
+def simplify(prog: Program) -> None:
+    """Fold constants, share equal ops and drop those that change nothing; then remove what is dead.
+
+    Every rewrite is exact, for NaN, inf and -0.0 too, and keeps gradients as they are.
+    """
+    with collector_paused():
+        remove_dead_ops(prog.entry)
+        _simplify_block(prog.entry, ChainMap())
+        remove_dead_ops(prog.entry)
+
+
+def _simplify_block(block: Block, available: ChainMap[Hashable, Operation]) -> None:
+    for op in block:
+        _simplify_op(op, available)
+
+
+def _simplify_op(op: Operation, available: ChainMap[Hashable, Operation]) -> None:
+    for region in op.regions:
+        _simplify_block(region, ChainMap() if op.name == "custom_vjp" else available.new_child())
+    if op.body is None and (op.name in REWRITES or _has_constant_operands(op)):
+        last = op._previous
+        with insert_before(op):
+            simpler = _folded(op) if _has_constant_operands(op) else None
+            if simpler is None and op.name in REWRITES:
+                simpler = REWRITES[op.name](op, *map(Tensor, op.operands), **op.attributes)
+        if simpler is not None:
+            added = []
+            while (last := last._next) is not op:
+                added.append(last)
+            op.replace_with(simpler)
+            for new in added:
+                _simplify_op(new, available)
+            return
+    if (twin := available.setdefault(_op_key(op), op)) is not op:
+        op.replace_with(*twin.results)
+
+
+def _has_constant_operands(op: Operation) -> bool:
+    sources = ("constant", "broadcast")
+    return bool(op.operands) and all(operand.op and operand.op.name in sources for operand in op.operands)
+
+
+def _folded(op: Operation) -> Tensor | None:
+    """The result as a constant, unless that is larger than what it is made from, or an error."""
+    primitive = PRIMITIVE_TABLE[op.name]
+    if primitive.structural or op.defines or op.name == "broadcast":
+        return None
+    scalars = [scalar for operand in op.operands if (scalar := uniform_value(operand)) is not None]
+    with np.errstate(all="ignore"):
+        if primitive.scalar and len(scalars) == len(op.operands):
+            return full(op.result.shape, evaluate_primitive(op, scalars, {})[0])
+        if op.mentioned_symbols() or any(operand.type.symbols for operand in op.operands):
+            return None
+        arrays, stored = [], 0
+        for operand in op.operands:
+            assert operand.op is not None
+            source = operand.op.operands[0].op if operand.op.name == "broadcast" else operand.op
+            if source is None or source.name != "constant":
+                return None
+            arrays.append(np.broadcast_to(source.attributes["value"], operand.shape))  # type: ignore[arg-type]
+            stored += source.attributes["value"].size
+        sizes = [math.prod(value.shape) for value in (*op.operands, op.result)]  # type: ignore[type-var]
+        if max(sizes) > max(stored, _MOST_NEW_ELEMENTS):
+            return None
+        try:
+            return constant(evaluate_primitive(op, arrays, {})[0])
+        except PirError:
+            return None  # it is raised if and when the op runs
+
+
+def _op_key(op: Operation) -> Hashable:
+    if op.regions:
+        # Equal backward regions are not worth comparing op by op; loops and branches are left alone.
+        return op
+    return op.name, op.operands, op.body or attribute_key(op.attributes)

@@ -1,0 +1,331 @@
+"""The registry of composite rules, and the tracing that gives a composite op its types and its body."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any, NamedTuple, TypeVar, overload
+
+import numpy as np
+
+from pir import dtypes, scope, trees
+from pir.attributes import Slot, attribute_key, frozen, is_plain, map_nested
+from pir.errors import ArgumentError, Location, PirError, RuleError
+from pir.ir import Block, Operation, RuleBody, Value
+from pir.ops.operands import as_tensor, full, with_shape
+from pir.ops.random import KEY_TYPE, next_key
+from pir.primitive import PRIMITIVE_TABLE
+from pir.tensor import FUNCTIONS, Tensor, View, emit
+from pir.types import TensorType
+
+_Rule = TypeVar("_Rule", bound=Callable[..., Any])
+
+_MAX_NESTING = 48
+_MAX_TRACES = 4096
+
+_tracing: ContextVar[tuple[str, ...]] = ContextVar("pir_rules_being_traced", default=())
+_tracing_vjps: ContextVar[frozenset[str]] = ContextVar("pir_vjps_being_traced", default=frozenset())
+
+
+class Trace(NamedTuple):
+    body: RuleBody
+    attributes: Mapping[str, Any]
+    result_tree: Any
+    viewed: tuple[int | None, ...]
+    """For each result, the operand that it is a view of."""
+
+
+class _BodyRandom:
+    """Draws inside a rule derive from a key that the op is handed, so that two calls draw differently."""
+
+    def __init__(self, block: Block) -> None:
+        self._block = block
+        self.argument: Value | None = None
+        self._sites = 0
+
+    def key(self) -> Value:
+        self.argument = self.argument or self._block.add_argument(KEY_TYPE)
+        return self.argument
+
+    def next_site(self) -> int:
+        self._sites += 1
+        return self._sites - 1
+
+
+@dataclass
+class Composite:
+    name: str
+    rule: Callable[..., Any]
+    reference: Callable[..., Any] | None = None
+    vjp: Callable[..., Any] | None = None
+    traces: dict[Hashable, Trace] = field(default_factory=dict)
+
+    @functools.cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.rule)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Emit one op."""
+        try:
+            bound = self.signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise _CallError(f"{self.name}{_plain_signature(self.signature)}: {error}") from None
+        bound.apply_defaults()
+        with scope.all_or_nothing():
+            handles: list[Tensor] = []
+            arguments = map_nested(lambda item: _slot_for_tensor(item, handles), bound.arguments)
+            operands = [handle.value for handle in handles]
+            try:
+                trace = self.trace(arguments, [operand.type for operand in operands])
+            except PirError as error:
+                error.location = error.location.within(scope.current_location(), self.name)
+                raise
+            if trace.body.takes_key:
+                operands.append(next_key().value)
+            types = [result.type for result in trace.body.block.results]
+            op = scope.append(
+                self.name,
+                operands,
+                lambda at: Operation(self.name, operands, types, trace.attributes, (), at, trace.body),
+            )
+        results = [Tensor(result) for result in op.results]
+        for position, viewed in enumerate(trace.viewed):
+            if viewed is not None:
+                reread = functools.partial(self._reread, arguments, handles, viewed, position)
+                results[position]._view = View(handles[viewed], operands[viewed], reread, None)
+        return trees.rebuild(trace.result_tree, results)
+
+    def _reread(self, arguments: Any, handles: list[Tensor], viewed: int, position: int, base: Tensor) -> Tensor:
+        tensors = [*handles[:viewed], base, *handles[viewed + 1 :]]
+        result: Tensor = trees.leaves(self.apply(self, fill_slots(arguments, tensors)))[position]
+        return result
+
+    def apply(self, function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
+        """Call `function`, which takes what the rule takes, with arguments given by name."""
+        bound = inspect.BoundArguments(self.signature, dict(arguments))  # type: ignore[arg-type]
+        return function(*bound.args, **bound.kwargs)
+
+    def trace(self, arguments: Mapping[str, Any], types: Sequence[TensorType]) -> Trace:
+        """The rule's body for these arguments, in which a `Slot` stands for each operand."""
+        key = attribute_key(arguments), tuple(types), _tracing_vjps.get()
+        if (trace := self.traces.get(key)) is not None:
+            return trace
+        if len(_tracing.get()) >= _MAX_NESTING:
+            raise RuleError(f"rule {self.name!r} recurses forever: rules are nested more than {_MAX_NESTING} deep")
+        token = _tracing.set((*_tracing.get(), self.name))
+        try:
+            trace = self._trace(arguments, types)
+        except PirError:
+            raise
+        except Exception as error:
+            raise RuleError(f"rule {self.name!r} raised {type(error).__name__}: {error}") from error
+        finally:
+            _tracing.reset(token)
+        # A size that depends on data needs a new symbol at each call; an arbitrary object may have changed.
+        reusable = [not any(op.defines for op in trace.body.block.walk())]
+        map_nested(lambda item: reusable.append(is_plain(item)), arguments)
+        if all(reusable):
+            if len(self.traces) >= _MAX_TRACES:
+                self.traces.clear()
+            self.traces[key] = trace
+        return trace
+
+    def retrace(self, arguments: Mapping[str, Any], types: Sequence[TensorType]) -> RuleBody:
+        """This rule's body for a call that was made of another rule, whose tensors may have had other names."""
+        names = list(self.signature.parameters)
+        leading = list(itertools.takewhile(lambda name: _has_slot(arguments[name]), arguments))
+        renamed = dict(zip(leading, names, strict=False)) if not set(leading) & set(names) else {}
+        given = {renamed.get(name, name): value for name, value in arguments.items()}
+        parameters = self.signature.parameters.values()
+        rest = next((p.name for p in parameters if p.kind is inspect.Parameter.VAR_KEYWORD), None)
+        if extra := {name: given.pop(name) for name in list(given) if name not in names}:
+            if rest is None:
+                raise RuleError(f"rule {self.name!r} must take the op's arguments, but lacks {', '.join(extra)}")
+            given[rest] = extra
+        return self.trace(given, types).body
+
+    def _trace(self, arguments: Mapping[str, Any], types: Sequence[TensorType]) -> Trace:
+        block = Block(types)
+        random = _BodyRandom(block)
+        handles = [Tensor(argument) for argument in block.arguments]
+        with scope.entered(scope.Scope(block, frozenset({block}), random, location=Location())):
+            returned = self.apply(self.rule, fill_slots(arguments, handles))
+            results = trees.leaves(returned)
+            if not results or not all(isinstance(result, Tensor) for result in results):
+                raise RuleError(f"rule {self.name!r} must return a Tensor or a tuple of them, but gave {returned!r}")
+            values = [result.value for result in results]
+            for value in values:
+                scope.check_visible(value, f"rule {self.name!r}")
+            # A VJP that calls its own op gets the rule's gradient there, or it would be traced forever.
+            if self.vjp and self.name not in _tracing_vjps.get():
+                inputs = block.arguments[: len(types)]
+                backward = self._trace_vjp(arguments, returned, [value.type for value in values], types)
+                values = list(scope.append_primitive("custom_vjp", values + inputs, {}, [backward]).results)
+            for position, value in enumerate(values):
+                if value.op is None or value in values[:position]:
+                    values[position] = emit("identity", Tensor(value)).value
+        block.results = values
+        holds_tensors = {name for name, value in arguments.items() if _has_slot(value)}
+        tensor_arguments = {name: frozen(value) for name, value in arguments.items() if name in holds_tensors}
+        attributes = {name: frozen(value) for name, value in arguments.items() if name not in holds_tensors}
+        defines = tuple({symbol: None for op in block for symbol in op.defines})
+        body = RuleBody(block, tensor_arguments, random.argument is not None, defines)
+        viewed = tuple(_viewed_operand(result, handles) for result in results)
+        return Trace(body, MappingProxyType(attributes), trees.map_leaves(lambda _: 0, returned), viewed)
+
+    def _trace_vjp(
+        self, arguments: Mapping[str, Any], returned: Any, results: list[TensorType], operands: Sequence[TensorType]
+    ) -> Block:
+        """The backward region: (cotangents, results, operands) to a gradient for each operand."""
+        assert self.vjp is not None
+        block = Block([*results, *results, *operands])
+        handles = [Tensor(argument) for argument in block.arguments]
+        count = len(results)
+        cotangent, output = trees.rebuild(returned, handles), trees.rebuild(returned, handles[count:])
+        inputs = handles[2 * count :]
+        positional, keywords = self._split_arguments(arguments)
+        token = _tracing_vjps.set(_tracing_vjps.get() | {self.name})
+        try:
+            with scope.entered(scope.Scope(block, frozenset({block}), location=Location())):
+                given = self.vjp(cotangent, output, *fill_slots(positional, inputs), **fill_slots(keywords, inputs))
+                gradients = self._gradient_for_each_operand(given, arguments, len(inputs))
+                block.results = [self._checked_gradient(g, x) for g, x in zip(gradients, operands, strict=True)]
+        finally:
+            _tracing_vjps.reset(token)
+        return block
+
+    def _split_arguments(self, arguments: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """The leading tensor arguments, to pass by position, and the others, to pass by name."""
+        positional: list[Any] = []
+        keywords: dict[str, Any] = {}
+        for name, value in arguments.items():
+            kind = self.signature.parameters[name].kind
+            if kind is inspect.Parameter.VAR_POSITIONAL:
+                positional += [*keywords.values(), *value]
+                keywords.clear()
+            elif kind is inspect.Parameter.VAR_KEYWORD:
+                keywords.update(value)
+            elif _has_slot(value) and not keywords and kind is not inspect.Parameter.KEYWORD_ONLY:
+                positional.append(value)
+            else:
+                keywords[name] = value
+        return positional, keywords
+
+    def _gradient_for_each_operand(self, given: Any, arguments: Mapping[str, Any], count: int) -> list[Any]:
+        gradients: list[Any] = []
+        map_nested(gradients.append, given)
+        if len(gradients) > count:  # entries for optional tensors that this call leaves out
+            places: list[Any] = []
+            map_nested(lambda item: (item is not None and not isinstance(item, Slot)) or places.append(item), arguments)
+            if len(gradients) <= len(places):
+                gradients = [g for g, place in zip(gradients, places, strict=False) if place or g is not None]
+        if len(gradients) != count:
+            raise RuleError(f"the vjp of {self.name!r} must give {count} gradients or Nones, but gave {len(gradients)}")
+        return gradients
+
+    def _checked_gradient(self, gradient: Any, operand: TensorType) -> Value:
+        if gradient is None or operand.dtype not in dtypes.FLOATS:
+            return full(operand.shape, 0, operand.dtype).value
+        gradient = with_shape(as_tensor(gradient), operand.shape, f"a gradient from the vjp of {self.name!r}")
+        scope.check_visible(gradient.value, f"the vjp of {self.name!r}")
+        value: Value = gradient.astype(operand.dtype).value
+        return value
+
+
+class _CallError(ArgumentError, TypeError):
+    """The arguments do not fit the rule's signature."""
+
+
+def _plain_signature(signature: inspect.Signature) -> inspect.Signature:
+    bare = [parameter.replace(annotation=inspect.Parameter.empty) for parameter in signature.parameters.values()]
+    return inspect.Signature(bare)
+
+
+def _slot_for_tensor(item: Any, handles: list[Tensor]) -> Any:
+    if not isinstance(item, Tensor | Value | np.ndarray):
+        return item
+    handles.append(as_tensor(item))
+    return Slot(len(handles) - 1)
+
+
+def _has_slot(value: Any) -> bool:
+    found: list[bool] = []
+    map_nested(lambda item: found.append(isinstance(item, Slot)), value)
+    return any(found)
+
+
+def _viewed_operand(result: Tensor, handles: list[Tensor]) -> int | None:
+    if result._view is None:
+        return None
+    while result._view:
+        result = result._view.base
+    return next((i for i, handle in enumerate(handles) if handle is result and not handle._version), None)
+
+
+def fill_slots(arguments: Any, operands: Sequence[Any]) -> Any:
+    return map_nested(lambda item: operands[item.index] if isinstance(item, Slot) else item, arguments)
+
+
+def call_arguments(op: Operation, operands: Sequence[Any]) -> dict[str, Any]:
+    """The arguments, by name, of the call that made a composite op, with `operands` for its tensors."""
+    assert op.body is not None
+    return {**fill_slots(op.body.tensor_arguments, operands), **op.attributes}
+
+
+COMPOSITE_TABLE: dict[str, Composite] = {}
+
+
+def composites() -> frozenset[str]:
+    """The names of the registered composites."""
+    return frozenset(COMPOSITE_TABLE)
+
+
+@overload
+def register_composite(name: _Rule) -> _Rule: ...
+
+
+@overload
+def register_composite(
+    name: str | None = None,
+    *,
+    reference: Callable[..., Any] | None = None,
+    vjp: Callable[..., Any] | None = None,
+    override: bool = False,
+) -> Callable[[_Rule], _Rule]: ...
+
+
+def register_composite(name: Any = None, *, reference: Any = None, vjp: Any = None, override: bool = False) -> Any:
+    """Register a rule, and return the function that emits it as one op.
+
+    A rule must be a pure function of its arguments: it is traced once for each set of types and attributes.
+    `reference` computes the op from arrays, for `op_check`. `vjp(cotangent, output, *args, **attributes)`
+    replaces the gradient that would follow from the rule. `override` replaces a rule, for ops built from now on.
+    """
+
+    def register(rule: Callable[..., Any]) -> Callable[..., Any]:
+        op_name = getattr(rule, "__name__", None) if name is None or callable(name) else name
+        if not isinstance(op_name, str) or not op_name or op_name == "<lambda>" or not callable(rule):
+            raise RuleError(f"register_composite needs a function and a name, but got {rule!r} and {op_name!r}")
+        if op_name in PRIMITIVE_TABLE or op_name == "yield":
+            raise RuleError(f"rule {op_name!r} cannot be registered: that is the name of a primitive")
+        if op_name in COMPOSITE_TABLE:
+            if not override:
+                raise RuleError(f"rule {op_name!r} is already registered; pass override=True to replace it")
+            for other in COMPOSITE_TABLE.values():
+                other.traces.clear()  # they may hold the old rule's body
+        COMPOSITE_TABLE[op_name] = Composite(op_name, rule, reference, vjp)
+
+        @functools.wraps(rule)
+        def emit_op(*args: Any, **kwargs: Any) -> Any:
+            return COMPOSITE_TABLE[op_name](*args, **kwargs)
+
+        emit_op.op_name = op_name  # type: ignore[attr-defined]
+        FUNCTIONS.setdefault(op_name, emit_op)
+        return emit_op
+
+    return register(name) if callable(name) else register

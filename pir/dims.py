@@ -1,0 +1,403 @@
+"""Symbolic sizes.
+
+A `Dim` is an int or a `SymDim`: an interned polynomial in canonical form, so `==` means "provably equal".
+Its variables are symbols (never negative), `a // b` and `max(a, 0)`. Remainders, minima and maxima are
+written with those, which gives different spellings of one size the same form.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+import operator
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, Literal, NoReturn, TypeAlias
+
+import numpy as np
+
+from pir.errors import ShapeError, TraceError
+
+Dim: TypeAlias = "int | SymDim"
+Shape: TypeAlias = "tuple[Dim, ...]"
+Monomial: TypeAlias = "tuple[Atom, ...]"
+Sizes: TypeAlias = "dict[SymDim, int]"
+
+_PROOF_DEPTH = 6
+_fresh_numbers = itertools.count()
+
+
+class SymbolicSizeError(TraceError):
+    """Python needed the number behind a symbolic size."""
+
+    def __init__(self, dim: Dim, wanted: str) -> None:
+        super().__init__(f"{wanted} needs the value of the size {dim}, which is known only when the program runs")
+        self.dim = dim
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class Atom:
+    """A variable of a polynomial. `text` identifies it."""
+
+    text: str
+    kind: Literal["symbol", "floordiv", "positive_part"]
+    operands: tuple[Any, ...]
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+
+@dataclass(frozen=True)
+class SizeFormula:
+    """A real number computed from symbolic sizes, such as `n ** -0.5`. In an op it acts as a Python float."""
+
+    function: Callable[[Any, Any], Any]
+    left: Any
+    right: Any
+
+    def __float__(self) -> float:
+        return float(self.function(float(self.left), float(self.right)))  # raises, naming the size
+
+
+def _formula_method(function: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[[Any, Any], Any]:
+    def method(self: Any, other: Any) -> Any:
+        if not isinstance(other, int | float | np.number | SymDim | SizeFormula):
+            return NotImplemented
+        return SizeFormula(function, other, self) if reflected else SizeFormula(function, self, other)
+
+    return method
+
+
+for _name in ("add", "sub", "mul", "truediv", "pow"):
+    setattr(SizeFormula, f"__{_name}__", _formula_method(getattr(operator, _name)))
+    setattr(SizeFormula, f"__r{_name}__", _formula_method(getattr(operator, _name), reflected=True))
+
+
+def _arithmetic(
+    exact: Callable[[Any, Any], Dim], inexact: Callable[[Any, Any], Any] | None
+) -> tuple[Callable[[Any, Any], Any], Callable[[Any, Any], Any]]:
+    """An operator and its reflection: `exact` between whole numbers, else a formula of `inexact`."""
+
+    def make(reflected: bool) -> Callable[[Any, Any], Any]:
+        def method(self: SymDim, other: Any) -> Any:
+            if isinstance(other, int | np.integer):
+                other = int(other)
+            elif not isinstance(other, SymDim):
+                return _formula_method(inexact, reflected)(self, other) if inexact else NotImplemented
+            return exact(other, self) if reflected else exact(self, other)
+
+        return method
+
+    return make(False), make(True)
+
+
+class SymDim:
+    """A size that is known only when the program runs."""
+
+    __slots__ = ("__weakref__", "symbols", "terms", "text")
+    __array_ufunc__ = None
+    terms: dict[Monomial, int]
+    symbols: frozenset[SymDim]
+    text: str
+
+    __add__, __radd__ = _arithmetic(lambda a, b: _add(a, b, 1), operator.add)
+    __sub__, __rsub__ = _arithmetic(lambda a, b: _add(a, b, -1), operator.sub)
+    __mul__, __rmul__ = _arithmetic(lambda a, b: _multiply(a, b), operator.mul)
+    __floordiv__, __rfloordiv__ = _arithmetic(lambda a, b: _floor_divide(a, b), None)
+    __mod__, __rmod__ = _arithmetic(lambda a, b: a - _floor_divide(a, b) * b, None)
+    __truediv__ = _formula_method(operator.truediv)
+    __rtruediv__ = _formula_method(operator.truediv, reflected=True)
+    __rpow__ = _formula_method(operator.pow, reflected=True)
+
+    def __pow__(self, exponent: Any) -> Any:
+        if isinstance(exponent, int) and exponent >= 0:
+            return product([self] * exponent)
+        return _formula_method(operator.pow)(self, exponent)
+
+    def __neg__(self) -> Dim:
+        return _add(0, self, -1)
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, str):
+            return self.name == other
+        return self is other if isinstance(other, int | SymDim) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+    def __ge__(self, other: Any) -> bool:
+        return _decide(self - other) if isinstance(other, int | np.integer | SymDim) else NotImplemented
+
+    def __le__(self, other: Any) -> bool:
+        return _decide(other - self) if isinstance(other, int | np.integer | SymDim) else NotImplemented
+
+    def __gt__(self, other: Any) -> bool:
+        return _decide(self - other - 1) if isinstance(other, int | np.integer | SymDim) else NotImplemented
+
+    def __lt__(self, other: Any) -> bool:
+        return _decide(other - self - 1) if isinstance(other, int | np.integer | SymDim) else NotImplemented
+
+    def __bool__(self) -> bool:
+        if is_nonnegative(self - 1) or is_nonnegative(-self - 1):
+            return True
+        raise SymbolicSizeError(self, "a truth test")
+
+    def __index__(self) -> NoReturn:
+        raise SymbolicSizeError(self, "a Python int")
+
+    def __float__(self) -> NoReturn:
+        raise SymbolicSizeError(self, "a Python float")
+
+    def __repr__(self) -> str:
+        return self.text
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return from_terms, (self.terms,)
+
+    @property
+    def atom(self) -> Atom | None:
+        """The one variable that this dim is, if it is nothing more."""
+        (monomial, coefficient), *others = self.terms.items()
+        return monomial[0] if not others and coefficient == 1 and len(monomial) == 1 else None
+
+    @property
+    def name(self) -> str | None:
+        """The symbol's name, if this dim is a bare symbol."""
+        atom = self.atom
+        return atom.operands[0] if atom and atom.kind == "symbol" else None
+
+
+_interned: weakref.WeakValueDictionary[str, SymDim] = weakref.WeakValueDictionary()
+
+
+def symbol(name: str) -> SymDim:
+    """The size called `name`. Names that start with $ belong to sizes that depend on data."""
+    bare = name.isascii() and (name.isidentifier() or (name[:1] == "$" and name[1:].isdigit()))
+    text = name if bare and name not in ("max", "min") else json.dumps(name)
+    return from_atom(Atom(text, "symbol", (name,)))
+
+
+def fresh_symbol() -> SymDim:
+    """A new symbol, for a size that an op finds in its data."""
+    return symbol(f"${next(_fresh_numbers)}")
+
+
+def is_fresh(dim: SymDim) -> bool:
+    return dim.text[0] == "$" and dim.name is not None
+
+
+def as_dim(value: Any) -> Dim:
+    """A dim from an int, a symbol's name or a dim."""
+    if isinstance(value, SymDim):
+        return value
+    if isinstance(value, int | np.integer) and not isinstance(value, bool):
+        return int(value)
+    if isinstance(value, str) and value and not value.startswith("$"):
+        return symbol(value)
+    raise ShapeError(f"a dim must be an int or a symbol's name, but is {value!r}")
+
+
+def terms(dim: Dim) -> dict[Monomial, int]:
+    return dim.terms if isinstance(dim, SymDim) else {(): dim} if dim else {}
+
+
+def symbols(dim: Dim) -> frozenset[SymDim]:
+    return dim.symbols if isinstance(dim, SymDim) else frozenset()
+
+
+def from_atom(atom: Atom) -> SymDim:
+    dim = from_terms({(atom,): 1})
+    assert isinstance(dim, SymDim)
+    return dim
+
+
+def from_terms(coefficients: Mapping[Monomial, int]) -> Dim:
+    ordered = sorted((term for term in coefficients.items() if term[1]), key=lambda t: (-len(t[0]), t[0]))
+    if not ordered or not ordered[0][0]:
+        return coefficients.get((), 0)
+    text = _polynomial_text(ordered)
+    dim = _interned.get(text)
+    if dim is None:
+        dim = SymDim()
+        dim.terms, dim.text = dict(ordered), text
+        atoms = {atom for monomial in dim.terms for atom in monomial}
+        dim.symbols = frozenset({dim}) if dim.name is not None else frozenset().union(*map(atom_symbols, atoms))
+        dim = _interned.setdefault(text, dim)
+    return dim
+
+
+def atom_symbols(atom: Atom) -> frozenset[SymDim]:
+    if atom.kind == "symbol":
+        return frozenset({from_atom(atom)})
+    return frozenset().union(*map(symbols, atom.operands))
+
+
+def _polynomial_text(ordered: list[tuple[Monomial, int]]) -> str:
+    text = ""
+    for monomial, coefficient in ordered:
+        factors = [str(abs(coefficient))] if abs(coefficient) != 1 or not monomial else []
+        sign = (" - " if text else "-") if coefficient < 0 else " + " if text else ""
+        text += sign + "*".join(factors + [atom.text for atom in monomial])
+    return text
+
+
+@lru_cache(1 << 16)
+def _add(a: Dim, b: Dim, factor: int) -> Dim:
+    total = dict(terms(a))
+    for monomial, coefficient in terms(b).items():
+        total[monomial] = total.get(monomial, 0) + factor * coefficient
+    return from_terms(total)
+
+
+@lru_cache(1 << 16)
+def _multiply(a: Dim, b: Dim) -> Dim:
+    total: dict[Monomial, int] = {}
+    for (left, c), (right, d) in itertools.product(terms(a).items(), terms(b).items()):
+        monomial = tuple(sorted(left + right))
+        total[monomial] = total.get(monomial, 0) + c * d
+    return from_terms(total)
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    return math.prod(dims)  # type: ignore[type-var,return-value]
+
+
+def long_divide(a: Dim, b: Dim) -> tuple[Dim, Dim]:
+    """Polynomials q and r with a = q*b + r, where b's leading term divides no term of r."""
+    leader, scale = next(iter(terms(b).items()))
+    needed = Counter(leader)
+    quotient: Dim = 0
+    while True:
+        for monomial, coefficient in terms(a).items():
+            if coefficient % scale == 0 and not needed - Counter(monomial):
+                part = from_terms({tuple(sorted((Counter(monomial) - needed).elements())): coefficient // scale})
+                quotient, a = quotient + part, a - part * b
+                break
+        else:
+            return quotient, a
+
+
+@lru_cache(1 << 16)
+def _floor_divide(a: Dim, b: Dim) -> Dim:
+    if b == 0:
+        raise ShapeError(f"the size {a} is divided by zero")
+    if isinstance(b, int) and b < 0:
+        return _floor_divide(-a, -b)
+    quotient, rest = long_divide(a, b)
+    if isinstance(b, int):
+        carried = terms(rest).get((), 0) // b
+        quotient, rest = quotient + carried, rest - carried * b
+    elif len(b.terms) > 1 and rest != 0:
+        quotient, rest = 0, a  # a partial quotient would only obscure the size
+    if rest == 0 or (is_nonnegative(rest) and is_nonnegative(b - 1 - rest)):
+        return quotient
+    common = math.gcd(*terms(rest).values(), *terms(b).values())
+    rest, b = long_divide(rest, common)[0], long_divide(b, common)[0]
+    inner = rest.atom if isinstance(rest, SymDim) else None
+    if inner and inner.kind == "floordiv" and is_nonnegative(b):
+        return quotient + _floor_divide(inner.operands[0], inner.operands[1] * b)
+    return quotient + from_atom(Atom(f"({_grouped(rest)} // {_grouped(b)})", "floordiv", (rest, b)))
+
+
+def _grouped(dim: Dim) -> str:
+    return str(dim) if isinstance(dim, int) or dim.atom else f"({dim})"
+
+
+def _positive_part(dim: Dim) -> Dim:
+    if is_nonnegative(dim):
+        return dim
+    if is_nonnegative(-dim):
+        return 0
+    if next(iter(terms(dim).values())) < 0:
+        return dim + _positive_part(-dim)
+    return from_atom(Atom(f"max({dim}, 0)", "positive_part", (dim,)))
+
+
+def dim_max(a: Dim, b: Dim) -> Dim:
+    """The larger of two sizes."""
+    return b + _positive_part(a - b)
+
+
+def dim_min(a: Dim, b: Dim) -> Dim:
+    """The smaller of two sizes."""
+    return a - _positive_part(a - b)
+
+
+def ceil_divide(a: Dim, b: Dim) -> Dim:
+    return (a + b - 1) // b
+
+
+def is_nonnegative(dim: Dim) -> bool:
+    """Whether `dim >= 0` can be proved."""
+    return dim >= 0 if isinstance(dim, int) else _prove_nonnegative(dim, _PROOF_DEPTH)
+
+
+@lru_cache(1 << 16)
+def _prove_nonnegative(dim: Dim, depth: int) -> bool:
+    if all(c > 0 and all(map(_is_nonnegative_atom, monomial)) for monomial, c in terms(dim).items()):
+        return True
+    compound = [atom for monomial in terms(dim) for atom in monomial if atom.kind != "symbol"]
+    if not depth or not compound:
+        return False
+    # Replace the outermost variable by the bounds that it has.
+    atom = max(compound, key=lambda candidate: len(candidate.text))
+    factor, rest = long_divide(dim, from_atom(atom))
+    rising = _prove_nonnegative(factor, depth - 1)
+    if not rising and not _prove_nonnegative(-factor, depth - 1):
+        return False
+    if atom.kind == "positive_part":
+        cases = (_prove_nonnegative(case, depth - 1) for case in (rest, rest + factor * atom.operands[0]))
+        return any(cases) if rising else all(cases)
+    top, bottom = atom.operands
+    if rising and _is_nonnegative_atom(atom) and _prove_nonnegative(rest, depth - 1):
+        return True
+    # The scaled sum is a multiple of `bottom`, so to exceed -bottom is to be at least 0.
+    scaled = rest * bottom + factor * (top - bottom + 1 if rising else top)
+    return is_nonnegative(bottom - 1) and _prove_nonnegative(scaled + bottom - 1, depth - 1)
+
+
+def _is_nonnegative_atom(atom: Atom) -> bool:
+    return atom.kind != "floordiv" or all(map(is_nonnegative, atom.operands))
+
+
+def _decide(difference: Dim) -> bool:
+    if is_nonnegative(difference):
+        return True
+    if is_nonnegative(-difference - 1):
+        return False
+    raise SymbolicSizeError(difference, "a comparison")
+
+
+def substitute(dim: Dim, values: Mapping[SymDim, Any]) -> Dim:
+    """`dim` with some symbols replaced by ints or by other dims."""
+    if isinstance(dim, int) or dim.symbols.isdisjoint(values):
+        return dim
+    if dim in values:
+        replacement: Dim = values[dim]
+        return replacement
+    total: Dim = 0
+    for monomial, coefficient in dim.terms.items():
+        total += coefficient * product(_substitute_atom(atom, values) for atom in monomial)
+    return total
+
+
+def _substitute_atom(atom: Atom, values: Mapping[SymDim, Any]) -> Dim:
+    if atom.kind == "symbol":
+        return substitute(from_atom(atom), values)
+    operands = [substitute(operand, values) for operand in atom.operands]
+    if atom.kind == "positive_part":
+        return _positive_part(operands[0])
+    return 0 if operands[1] == 0 else operands[0] // operands[1]  # only an empty tensor divides by zero
+
+
+def evaluate(dim: Dim, sizes: Mapping[SymDim, int]) -> int:
+    """The number that `dim` is once its symbols are bound."""
+    size = substitute(dim, sizes)
+    if not isinstance(size, int):
+        unbound = ", ".join(sorted(map(str, size.symbols)))
+        raise ShapeError(f"the size {dim} is unknown: no input or earlier op gives {unbound}")
+    return size

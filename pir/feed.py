@@ -1,0 +1,74 @@
+"""Checking what a caller passes against a program's inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from pir import dims, dtypes
+from pir.dims import Sizes, SymDim
+from pir.dtypes import Array, DType
+from pir.errors import ArgumentError, DTypeError, ShapeError, did_you_mean
+from pir.types import TensorType, shape_text
+
+
+def as_array(data: Any, dtype: DType | None, what: str) -> Array:
+    """`data` as an aligned C-ordered array of `dtype`, copied only if need be. A lossy cast is an error.
+
+    Python's numbers have no dtype of their own: floats are rounded to a float `dtype`, and are float32 by default.
+    """
+    typed = hasattr(data, "dtype") or hasattr(data, "__dlpack__")
+    try:
+        dlpack_only = hasattr(data, "__dlpack__") and not hasattr(data, "__array__")
+        array = np.from_dlpack(data) if dlpack_only else np.asarray(data)
+        given = dtypes.as_dtype(array.dtype)
+    except (TypeError, ValueError, RuntimeError, BufferError) as error:
+        raise DTypeError(f"{what} must be an array of numbers, but is a {type(data).__name__}: {error}") from None
+    if dtype is None:
+        dtype = dtypes.FLOAT32 if given == dtypes.FLOAT64 and not typed else given
+    if given == dtype:
+        return np.require(array, dtype, "CAE")
+    converted = dtypes.convert(array.astype(given), dtype)
+    if typed and dtypes.promote(given, dtype) != dtype:
+        raise DTypeError(f"{what} must be {dtype}, but is {given}; cast it with .astype({dtype.name!r})")
+    if given in dtypes.FLOATS and dtype in dtypes.FLOATS:
+        exact = np.array_equal(np.isfinite(converted), np.isfinite(array))
+    else:
+        exact = np.array_equal(dtypes.convert(converted, given), array) and np.array_equal(converted < 0, array < 0)
+    if not exact:
+        raise DTypeError(f"{what} must be {dtype}, which cannot hold its values")
+    return np.require(converted, dtype, "CAE")
+
+
+def input_arrays(inputs: Mapping[str, TensorType], feed: Any) -> list[Array]:
+    """The feed's arrays, in the inputs' order and dtypes."""
+    if not isinstance(feed, Mapping):
+        raise ArgumentError(f"pass a mapping from input name to array, not a {type(feed).__name__}")
+    expected = ", ".join(f"{name}: {input_type}" for name, input_type in inputs.items()) or "none"
+    for name in feed:
+        if name not in inputs:
+            raise ArgumentError(f"unknown input {name!r}{did_you_mean(name, inputs)}\n  the inputs are {expected}")
+    missing = [repr(name) for name in inputs if name not in feed]
+    if missing:
+        raise ArgumentError(f"missing input {', '.join(missing)}\n  the inputs are {expected}")
+    return [as_array(feed[name], input_type.dtype, f"input {name!r}") for name, input_type in inputs.items()]
+
+
+def bind_sizes(inputs: Mapping[str, TensorType], shapes: list[tuple[int, ...]]) -> Sizes:
+    """The size of each symbol, given each input's shape."""
+    sizes: Sizes = {}
+    origins: dict[SymDim, str] = {}
+    for (name, input_type), shape in zip(inputs.items(), shapes, strict=True):
+        for dim, size in zip(input_type.shape, shape, strict=False):
+            if isinstance(dim, SymDim) and dim.name is not None and dim not in sizes:
+                sizes[dim], origins[dim] = size, name
+    for (name, input_type), shape in zip(inputs.items(), shapes, strict=True):
+        if tuple(dims.substitute(dim, sizes) for dim in input_type.shape) != shape:
+            bound = [f"{s} = {sizes[s]} from input {origins[s]!r}" for s in input_type.symbols if s in sizes]
+            where = f" ({', '.join(sorted(bound))})" if bound and len(shape) == input_type.ndim else ""
+            raise ShapeError(
+                f"input {name!r} must have shape {shape_text(input_type.shape)}{where}, but has {list(shape)}"
+            )
+    return sizes

@@ -1,0 +1,101 @@
+"""The NumPy reference: what a program means."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from pir import dims
+from pir.attributes import map_dims
+from pir.dims import Sizes
+from pir.dtypes import Array
+from pir.errors import PirError
+from pir.feed import bind_sizes, input_arrays
+from pir.ir import Block, Operation, Value
+from pir.primitive import PRIMITIVE_TABLE, requirements
+from pir.primitives.control import bind_defined
+from pir.program import Program
+
+Observer = Callable[[Operation, Sequence[Array]], None]
+
+
+def interpret(prog: Program, feed: Mapping[str, Any]) -> dict[str, Array]:
+    """Run a program, lowered or not, on NumPy: a mapping of input arrays to a dict of output arrays."""
+    return run_observed(prog, feed, None)
+
+
+def run_observed(prog: Program, feed: Mapping[str, Any], observe: Observer | None) -> dict[str, Array]:
+    """`interpret`, showing `observe` the results of each op of the entry block."""
+    types = {name: value.type for name, value in prog.inputs.items()}
+    arrays = input_arrays(types, feed)
+    sizes = bind_sizes(types, [array.shape for array in arrays])
+    values = dict(zip(prog.inputs.values(), arrays, strict=True))
+    state, key = prog.state, prog.random.argument
+    with state.lock, np.errstate(all="ignore"):
+        values |= {value: state[name] for name, value in {**prog.parameters, **prog.buffers}.items() if value.users}
+        if key:
+            values[key] = state.random_key()
+        _run_ops(prog.entry, values, sizes, observe)
+        outputs, updates = (
+            {name: np.array(values[value], order="C") for name, value in named.items()}
+            for named in (prog.outputs, prog.updates)
+        )
+        state.commit(updates, advance_random=key is not None)
+    return outputs
+
+
+def evaluate_primitive(op: Operation, arrays: Sequence[Array], sizes: Sizes) -> Sequence[Array]:
+    """The results of a primitive that has no regions. Its requirements are the caller's to check."""
+    evaluate = PRIMITIVE_TABLE[op.name].evaluate
+    assert evaluate is not None
+    attributes = {
+        name: value if name == "defines" else map_dims(lambda dim: dims.evaluate(dim, sizes), value)
+        for name, value in op.attributes.items()
+    }
+    results = evaluate(*arrays, **attributes)
+    return results if isinstance(results, list) else [np.asarray(results)]
+
+
+def _run_ops(block: Block, values: dict[Value, Array], sizes: Sizes, observe: Observer | None = None) -> None:
+    """Run the ops, dropping each array of this block after its last use."""
+    ops = block.ops
+    last_use = {value: op for op in (*ops, block.terminator) for value in (*op.results, *op.operands, *op.captures())}
+    for op in ops:
+        try:
+            results = _run_op(op, values, sizes)
+        except PirError as error:
+            error.at(op.location)
+            raise
+        values.update(zip(op.results, results, strict=True))
+        if observe:
+            observe(op, results)
+        for value in (*op.operands, *op.results):
+            if value.block is block and last_use[value] is op:
+                values.pop(value, None)
+
+
+def _run_block(block: Block, outer: dict[Value, Array], sizes: Sizes, arguments: Sequence[Array]) -> list[Array]:
+    outer.update(zip(block.arguments, arguments, strict=True))
+    _run_ops(block, outer, sizes)
+    return [outer[result] for result in block.results]
+
+
+def _run_op(op: Operation, values: dict[Value, Array], sizes: Sizes) -> Sequence[Array]:
+    arrays = [values[operand] for operand in op.operands]
+    if op.body:
+        try:
+            return _run_block(op.body.block, {}, sizes, arrays)
+        except PirError as error:
+            error.location = error.location.within(op.location, op.name)
+            raise
+    for requirement in requirements(op):
+        requirement.check(sizes)
+    if execute := PRIMITIVE_TABLE[op.name].execute:
+        results = execute(op, arrays, [functools.partial(_run_block, r, values, sizes) for r in op.regions], sizes)
+    else:
+        results = evaluate_primitive(op, arrays, sizes)
+    bind_defined(op, results, sizes)
+    return results

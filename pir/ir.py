@@ -1,0 +1,286 @@
+"""Typed SSA: values, operations and blocks, and the edits that keep their use lists right."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from pir.attributes import map_dims
+from pir.dims import Shape, SymDim
+from pir.dtypes import DType
+from pir.errors import InvalidProgramError, Location
+from pir.types import TensorType
+
+if TYPE_CHECKING:
+    from pir.program import Program
+
+_NO_ATTRIBUTES: Mapping[str, Any] = MappingProxyType({})
+_NOWHERE = Location()
+
+
+class Use(NamedTuple):
+    """Operand `position` of `op`. A block's results are the operands of its op named yield."""
+
+    op: Operation
+    position: int
+
+
+class Value:
+    """One SSA value: a result of `op`, or an argument of a block when `op` is None."""
+
+    __slots__ = ("_block", "_users", "op", "type")
+
+    def __init__(self, type: TensorType, op: Operation | None = None, block: Block | None = None) -> None:
+        self.type = type
+        self.op = op
+        self._block = block
+        self._users: dict[Operation, int] = {}
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.type.shape)
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def block(self) -> Block | None:
+        """The block that defines this value; None once its op is erased."""
+        return self.op.block if self.op else self._block
+
+    @property
+    def users(self) -> list[Operation]:
+        return list(self._users)
+
+    @property
+    def uses(self) -> list[Use]:
+        return [Use(op, i) for op in self._users for i, operand in enumerate(op.operands) if operand is self]
+
+    def replace_uses(self, new: Any) -> None:
+        """Make every user of this value use `new`, a Value or Tensor of the same type, but for `new`'s own op."""
+        new = _replacement(self, new)
+        for op in self.users:
+            if op is not new.op:
+                op.set_operands([new if operand is self else operand for operand in op.operands])
+
+    def __repr__(self) -> str:
+        return f"<Value {self.type} from {self.op.name}>" if self.op else f"<Value {self.type}, an argument>"
+
+
+def _replacement(old: Value, new: Any) -> Value:
+    value = getattr(new, "value", new)
+    if not isinstance(value, Value) or value.type != old.type or value.block is None:
+        raise InvalidProgramError(f"a value of type {old.type} cannot be replaced by {new!r}")
+    return value
+
+
+@dataclass(frozen=True, eq=False)
+class RuleBody:
+    """What a composite op means: its rule, traced for its operand types. Equal calls share one; never edit it."""
+
+    block: Block
+    tensor_arguments: Mapping[str, Any]
+    """The rule's arguments that hold tensors, with a `Slot` for each."""
+    takes_key: bool
+    """Whether the last operand is a random key, which is no argument of the rule."""
+    defines: tuple[SymDim, ...]
+
+
+class Operation:
+    """One op. It is a composite if it has a `body`, else a primitive."""
+
+    __slots__ = (
+        "_next",
+        "_previous",
+        "attributes",
+        "block",
+        "body",
+        "location",
+        "name",
+        "operands",
+        "regions",
+        "results",
+    )
+
+    def __init__(
+        self,
+        name: str,
+        operands: Sequence[Value],
+        result_types: Iterable[TensorType],
+        attributes: Mapping[str, Any] = _NO_ATTRIBUTES,
+        regions: Sequence[Block] = (),
+        location: Location = _NOWHERE,
+        body: RuleBody | None = None,
+    ) -> None:
+        self.name = name
+        self.operands: tuple[Value, ...] = ()
+        self.set_operands(operands)
+        self.results = tuple([Value(result_type, self) for result_type in result_types])
+        self.attributes = attributes if isinstance(attributes, MappingProxyType) else MappingProxyType(attributes)
+        self.regions = tuple(regions)
+        for region in regions:
+            region.parent = self
+        self.location = location
+        self.body = body
+        self.block: Block | None = None
+        self._previous = self._next = self
+
+    @property
+    def result(self) -> Value:
+        if len(self.results) != 1:
+            raise InvalidProgramError(f"{self.name} has {len(self.results)} results; use .results")
+        return self.results[0]
+
+    @property
+    def defines(self) -> tuple[SymDim, ...]:
+        """The symbols whose sizes this op finds in its data."""
+        return self.body.defines if self.body else self.attributes.get("defines", ())
+
+    def mentioned_symbols(self) -> set[SymDim]:
+        """The symbols in this op's attributes and result types."""
+        found: set[SymDim] = set()
+        shapes = [result.type.shape for result in self.results]
+        map_dims(lambda dim: found.update(dim.symbols), (self.attributes, shapes))
+        return found
+
+    def captures(self) -> list[Value]:
+        """The outer values that this op's regions use."""
+        blocks = {block: None for region in self.regions for block in region.nested_blocks()}
+        used = (value for block in blocks for op in (*block, block.terminator) for value in op.operands)
+        return list({value: None for value in used if value.block not in blocks})
+
+    def set_operands(self, operands: Iterable[Value]) -> None:
+        for value in self.operands:
+            if value._users[self] == 1:
+                del value._users[self]
+            else:
+                value._users[self] -= 1
+        self.operands = tuple(operands)
+        for value in self.operands:
+            value._users[self] = value._users.get(self, 0) + 1
+
+    def adopt(self, position: int, value: Value) -> None:
+        """Make `value`, which another op defined until now, this op's result, so that handles to it stay valid."""
+        if self.results[position]._users:
+            self.results[position].replace_uses(value)
+        value.op = self
+        self.results = (*self.results[:position], value, *self.results[position + 1 :])
+
+    def replace_with(self, *values: Any) -> None:
+        """Replace each result by a Value or Tensor of its type, and erase this op."""
+        if len(values) != len(self.results):
+            raise InvalidProgramError(f"{self.name} has {len(self.results)} results, but {len(values)} replace them")
+        replacements = [_replacement(old, new) for old, new in zip(self.results, values, strict=True)]
+        if any(new.op and (new.op is self or any(v.op is self for v in new.op.operands)) for new in replacements):
+            raise InvalidProgramError(f"{self.name} cannot be replaced by a value that is computed from its result")
+        for old, new in zip(self.results, replacements, strict=True):
+            old.replace_uses(new)
+        self.erase()
+
+    def erase(self) -> None:
+        """Remove this op, whose results must be unused."""
+        if self.block is None or self is self.block.terminator:
+            raise InvalidProgramError(f"{self.name} is not among the ops of a block, so it cannot be erased")
+        for result in self.results:
+            if result.op is self and result._users:
+                raise InvalidProgramError(f"{self.name} cannot be erased: {result.users[0].name} uses its result")
+        for region in self.regions:
+            region.discard()
+        self.set_operands(())
+        self._previous._next, self._next._previous = self._next, self._previous
+        self.block = None
+
+    def __repr__(self) -> str:
+        return f"<Operation {self.name} -> {', '.join(str(result.type) for result in self.results)}>"
+
+
+class Block:
+    """Arguments, a list of ops and results. It is a program's entry, a region of `parent`, or a rule's body."""
+
+    __slots__ = ("_program", "arguments", "parent", "terminator")
+
+    def __init__(self, argument_types: Iterable[TensorType] = (), program: Program | None = None) -> None:
+        self.arguments = [Value(argument_type, block=self) for argument_type in argument_types]
+        self.parent: Operation | None = None
+        self._program = program
+        self.terminator = Operation("yield", (), ())  # closes the ring of ops, and uses the results
+        self.terminator.block = self
+
+    @property
+    def results(self) -> tuple[Value, ...]:
+        return self.terminator.operands
+
+    @results.setter
+    def results(self, values: Iterable[Value]) -> None:
+        self.terminator.set_operands(values)
+
+    @property
+    def ops(self) -> list[Operation]:
+        """The ops as they are now; the block may be edited while the list is read."""
+        found = []
+        op = self.terminator._next
+        while op is not self.terminator:
+            found.append(op)
+            op = op._next
+        return found
+
+    @property
+    def program(self) -> Program | None:
+        return self.ancestors()[-1]._program
+
+    def __iter__(self) -> Iterator[Operation]:
+        """The ops that were here when iteration began, less those erased since."""
+        return (op for op in self.ops if op.block is self)
+
+    def walk(self) -> Iterator[Operation]:
+        """Every op, each before those of its regions. Ops may be inserted and erased meanwhile."""
+        for op in self:
+            yield op
+            for region in op.regions:
+                yield from region.walk()
+
+    def nested_blocks(self) -> list[Block]:
+        """This block and all the regions inside it."""
+        return [self, *(region for op in self.walk() for region in op.regions)]
+
+    def ancestors(self) -> list[Block]:
+        """This block, then the blocks around it."""
+        chain = [self]
+        while chain[-1].parent and chain[-1].parent.block:
+            chain.append(chain[-1].parent.block)
+        return chain
+
+    def add_argument(self, argument_type: TensorType) -> Value:
+        self.arguments.append(Value(argument_type, block=self))
+        return self.arguments[-1]
+
+    def remove_arguments(self, unused: Iterable[Value]) -> None:
+        doomed = set(unused)
+        for argument in doomed:
+            argument._block = None
+        self.arguments = [argument for argument in self.arguments if argument not in doomed]
+
+    def insert(self, op: Operation, before: Operation | None = None) -> Operation:
+        """Link a new op in before another, or at the end."""
+        before = before or self.terminator
+        if before.block is not self:
+            raise InvalidProgramError(f"cannot insert before {before.name}, which is no longer in the block")
+        op.block, op._previous, op._next = self, before._previous, before
+        op._previous._next = before._previous = op
+        return op
+
+    def discard(self) -> None:
+        """Erase everything, which releases the outer values that the block uses."""
+        self.results = ()
+        for op in reversed(self.ops):
+            op.erase()
+
+    def __repr__(self) -> str:
+        return f"<Block of {len(self.ops)} ops>"

@@ -1,0 +1,165 @@
+"""Making operands fit a primitive: constants, promotion, broadcasting and requirements on sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from pir import dims, dtypes, scope
+from pir.dims import Dim, Shape, SizeFormula, SymDim
+from pir.dtypes import DType, DTypeLike
+from pir.errors import ArgumentError, DTypeError, PirError, ShapeError
+from pir.feed import as_array
+from pir.ir import Value
+from pir.requirement import Relation, Requirement
+from pir.tensor import Tensor, backs_method, emit
+from pir.types import as_shape, shape_text
+
+Operand: TypeAlias = Any
+"""A Tensor, a Value, an array, a nested list of numbers, a Python scalar or a dim."""
+
+_WEAK = (bool, int, float, SymDim, SizeFormula)
+
+
+def located(error: PirError) -> PirError:
+    return error.at(scope.current_location())
+
+
+def constant(value: Any, dtype: DTypeLike | None = None) -> Tensor:
+    """A tensor that holds a copy of `value`. Python's floats are float32 unless `dtype` is given."""
+    if isinstance(value, Tensor | Value | SymDim | SizeFormula):
+        return as_tensor(value) if dtype is None else cast(as_tensor(value, like=dtypes.as_dtype(dtype)), dtype)
+    if dtype is None:
+        array = as_array(value, None, "a constant").copy()
+    else:
+        dtype = dtypes.as_dtype(dtype)
+        if (
+            type(value) is int
+            and dtype in dtypes.INTEGERS
+            and not dtypes.lowest(dtype) <= value <= dtypes.highest(dtype)
+        ):
+            raise located(DTypeError(f"the Python int {value} does not fit in {dtype}"))
+        source = np.asarray(float(value) if type(value) is int and dtype in dtypes.FLOATS else value)
+        array = np.asarray(dtypes.convert(as_array(source, None, "a constant"), dtype), order="C")
+    array.flags.writeable = False
+    return emit("constant", value=array)
+
+
+def _weak_dtype(scalar: Any, like: DType | None) -> DType:
+    """The dtype that a Python scalar or a dim takes beside a tensor of dtype `like`."""
+    if isinstance(scalar, bool):
+        return dtypes.BOOL if like is None else like
+    if isinstance(scalar, int | SymDim):
+        return dtypes.INT64 if like is None or like == dtypes.BOOL else like
+    return dtypes.FLOAT32 if like is None else dtypes.to_float(like)
+
+
+def as_tensor(x: Operand, like: DType | None = None) -> Tensor:
+    """`x` as a Tensor. A Python scalar or a dim takes the dtype `like`, if that is of its kind or a wider one."""
+    if isinstance(x, Tensor):
+        return x
+    if isinstance(x, Value):
+        return Tensor(x)
+    if not isinstance(x, _WEAK):
+        return constant(x)
+    dtype = _weak_dtype(x, like)
+    if isinstance(x, SymDim):
+        return cast(emit("dim_value", dim=x), dtype)
+    if isinstance(x, SizeFormula):
+        wide = dtypes.promote(dtype, dtypes.FLOAT32)
+        return cast(x.function(as_tensor(x.left, wide), as_tensor(x.right, wide)), dtype)
+    return constant(x, dtype)
+
+
+@backs_method
+def cast(x: Operand, dtype: DTypeLike) -> Tensor:
+    """Convert to `dtype`. A float becomes an integer by truncation; it saturates, and NaN gives 0."""
+    dtype = dtypes.as_dtype(dtype)
+    x = as_tensor(x, like=dtype)
+    return x.copy() if x.dtype == dtype else emit("cast", x, dtype=dtype)
+
+
+def promoted(*operands: Operand, floating: bool = False) -> list[Tensor]:
+    """The operands in their common dtype, a floating-point one if `floating`."""
+    given = [x if isinstance(x, _WEAK) else as_tensor(x) for x in operands]
+    dtype: DType | None = None
+    for x in given:
+        if isinstance(x, Tensor):
+            dtype = x.dtype if dtype is None else dtypes.promote(dtype, x.dtype)
+    if dtype is None and (floating or any(isinstance(x, float | SizeFormula) for x in given)):
+        dtype = dtypes.FLOAT32
+    for x in given:
+        if not isinstance(x, Tensor):
+            dtype = _weak_dtype(x, dtype)
+    assert dtype is not None
+    dtype = dtypes.to_float(dtype) if floating else dtype
+    return [x if isinstance(x, Tensor) and x.dtype == dtype else cast(x, dtype) for x in given]
+
+
+def require(left: Dim, relation: Relation, right: Dim, message: str) -> None:
+    """Demand `left == right` or `left >= right` of two sizes: now if that can be decided, else at each run."""
+    if relation not in ("==", ">=", "indexes"):
+        raise located(ArgumentError(f"require: the relation must be '==' or '>=', but is {relation!r}"))
+    requirement = Requirement(dims.as_dim(left), relation, dims.as_dim(right), message)
+    try:
+        if requirement.is_open():
+            scope.append_primitive("require", [], requirement._asdict())
+    except PirError as error:
+        raise located(error) from None
+
+
+def may_equal(a: Dim, b: Dim) -> bool:
+    return a == b or not (dims.is_nonnegative(a - b - 1) or dims.is_nonnegative(b - a - 1))
+
+
+def with_shape(x: Tensor, shape: Sequence[Dim], what: str) -> Tensor:
+    """`x`, typed as having `shape`, which it must have. `what` names it in the error."""
+    shape = tuple(shape)
+    if x.shape == shape:
+        return x
+    message = f"{what} must have shape {shape_text(shape)}, but has {shape_text(x.shape)}"
+    if x.ndim != len(shape) or not all(map(may_equal, x.shape, shape)):
+        raise located(ShapeError(message))
+    for have, want in zip(x.shape, shape, strict=True):
+        require(have, "==", want, message)
+    return emit("reshape", x, shape=shape)
+
+
+def simplest(candidates: Sequence[Dim]) -> Dim:
+    """Of sizes that must be equal, the one to go on with."""
+    return min(candidates, key=lambda dim: (isinstance(dim, SymDim), "$" in str(dim), len(str(dim))))
+
+
+def broadcast_shapes(shapes: Sequence[Shape], name: str) -> Shape:
+    """NumPy's broadcasting. A symbolic size is not taken to be 1: it must equal its partner."""
+    if all(shape == shapes[0] for shape in shapes):
+        return shapes[0]
+    result = []
+    for axis in range(-max(map(len, shapes)), 0):
+        sizes = [shape[axis] for shape in shapes if len(shape) >= -axis and shape[axis] != 1] or [1]
+        result.append(simplest(sizes))
+        if not all(may_equal(size, result[-1]) for size in sizes):
+            raise located(ShapeError(f"{name}: the shapes {' and '.join(map(shape_text, shapes))} do not broadcast"))
+    return tuple(result)
+
+
+def broadcast(x: Tensor, shape: Shape, name: str) -> Tensor:
+    if x.shape == shape:
+        return x
+    aligned = shape[len(shape) - x.ndim :]
+    if x.ndim > len(shape) or not all(a == 1 or may_equal(a, b) for a, b in zip(x.shape, aligned, strict=True)):
+        raise located(ShapeError(f"{name}: the shape {shape_text(x.shape)} does not broadcast to {shape_text(shape)}"))
+    x = with_shape(x, [1 if a == 1 else b for a, b in zip(x.shape, aligned, strict=True)], f"{name}: an operand")
+    return x if x.shape == shape else emit("broadcast", x, shape=shape)
+
+
+def broadcast_together(*tensors: Tensor, name: str = "broadcast") -> list[Tensor]:
+    shape = broadcast_shapes([x.shape for x in tensors], name)
+    return [broadcast(x, shape, name) for x in tensors]
+
+
+def full(shape: Any, fill_value: Operand, dtype: DTypeLike | None = None) -> Tensor:
+    """A tensor of `shape` filled with `fill_value`."""
+    return broadcast(constant(fill_value, dtype), as_shape(shape), "full").copy()

@@ -1,0 +1,46 @@
+"""The checks that type rules are made of."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from pir import dtypes
+from pir.dims import SymDim
+from pir.dtypes import DType
+from pir.errors import DTypeError, ShapeError
+from pir.types import TensorType
+
+
+def expect(condition: object, name: str, requirement: str, *actual: Any) -> None:
+    if not condition:
+        raise ShapeError(f"{name}: {requirement}, but got {', '.join(map(str, actual))}")
+
+
+def expect_dtype(name: str, allowed: frozenset[DType], *operands: TensorType) -> None:
+    """The operands have one dtype, which is among `allowed`."""
+    dtype = operands[0].dtype
+    if dtype not in allowed or any(operand.dtype != dtype for operand in operands):
+        given = " and ".join(map(str, operands))
+        raise DTypeError(f"{name}: operands must have one {dtypes.describe(allowed)} dtype, but got {given}")
+
+
+def expect_dims(name: str, count: int | None, **attributes: Any) -> None:
+    """Each attribute is a tuple of dims, `count` of them if that is given."""
+    for label, sizes in attributes.items():
+        fits = isinstance(sizes, tuple) and all(type(size) in (int, SymDim) for size in sizes)
+        expect(fits and count in (None, len(sizes)), name, f"{label} must be {count or 'a tuple of'} sizes", sizes)
+
+
+def expect_steps(name: str, count: int, *, signed: bool = False, **attributes: Any) -> None:
+    """Each attribute is a tuple of `count` ints, positive ones unless `signed`, and none of them 0."""
+    for label, steps in attributes.items():
+        fits = isinstance(steps, tuple) and len(steps) == count
+        fits = fits and all(type(step) is int and (step > 0 or (signed and step < 0)) for step in steps)
+        expect(fits, name, f"{label} must be {count} {'nonzero' if signed else 'positive'} ints", steps)
+
+
+def expect_axes(name: str, axes: Sequence[int], ndim: int) -> None:
+    """`axes` are one or more rising axes of a tensor of rank `ndim`."""
+    fits = isinstance(axes, tuple) and all(type(axis) is int and 0 <= axis < ndim for axis in axes)
+    expect(fits and axes and list(axes) == sorted(set(axes)), name, f"axes must be rising and below {ndim}", axes)

@@ -1,0 +1,56 @@
+"""Primitives that have no operands."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from pir import dtypes
+from pir.dims import Dim
+from pir.dtypes import Array
+from pir.primitive import AxisMap, Sample, define
+from pir.primitives.checks import expect, expect_dims
+from pir.types import TensorType
+
+
+def _constant_type(*, value: Array) -> TensorType:
+    expect(isinstance(value, np.ndarray), "constant", "the value must be an array", type(value))
+    return TensorType(dtypes.as_dtype(value.dtype), value.shape)
+
+
+def _iota_type(*, size: Dim) -> TensorType:
+    expect_dims("iota", 1, size=(size,))
+    return TensorType(dtypes.INT64, (size,))
+
+
+def _dim_value_type(*, dim: Dim) -> TensorType:
+    expect_dims("dim_value", 1, dim=(dim,))
+    return TensorType(dtypes.INT64, ())
+
+
+def _sample(**attributes: Any) -> Any:
+    return lambda rng: [Sample([], attributes)]
+
+
+define(
+    "constant",
+    _constant_type,
+    lambda *, value: value,
+    axes=lambda *, value: AxisMap((), (None,) * value.ndim),
+    samples=lambda rng: [Sample([], {"value": rng.standard_normal(shape)}) for shape in [(), (2, 3)]],
+)
+define(
+    "iota",
+    _iota_type,
+    lambda *, size: np.arange(size, dtype=np.int64),
+    axes=lambda *, size: AxisMap((), (None,)),
+    samples=_sample(size=19),
+)
+define(
+    "dim_value",
+    _dim_value_type,
+    lambda *, dim: np.array(dim, np.int64),
+    axes=lambda *, dim: AxisMap((), ()),
+    samples=_sample(dim=7),
+)

@@ -1,0 +1,47 @@
+"""Primitives that annotate a program and compute nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from pir.dims import Dim
+from pir.ir import Block
+from pir.primitive import define
+from pir.primitives.checks import expect, expect_dims
+from pir.primitives.elementwise import same_axes
+from pir.requirement import Relation, Requirement
+from pir.types import TensorType
+
+
+def _require_type(*, left: Dim, relation: Relation, right: Dim, message: str) -> list[TensorType]:
+    expect_dims("require", 2, sides=(left, right))
+    expect(relation in ("==", ">=", "indexes"), "require", "the relation must be ==, >= or indexes", relation)
+    return []
+
+
+define("require", _require_type, lambda **_: [], requires=lambda **fields: [Requirement(**fields)], structural=True)
+
+
+# The identity, across which nothing is shared, fused or moved: what follows it is computed anew, where it stands.
+define("barrier", lambda x: x, lambda x: x, vjp=lambda g, y, x: g, axes=same_axes, structural=True)
+
+
+def _custom_vjp_type(*operands: TensorType, regions: Sequence[Block]) -> list[TensorType]:
+    """custom_vjp(*outputs, *inputs) gives the outputs back, and sends their gradient to the inputs instead.
+
+    Its region, which uses no outer value, maps (*cotangents, *outputs, *inputs) to a gradient for each input.
+    """
+    (backward,) = regions
+    count = len(backward.arguments) - len(operands)
+    arguments, results = ([value.type for value in values] for values in (backward.arguments, backward.results))
+    fits = count > 0 and arguments == [*operands[:count], *operands] and results == list(operands[count:])
+    expect(fits, "custom_vjp", "the region must map cotangents, outputs and inputs to gradients", arguments, results)
+    return list(operands[:count])
+
+
+def _forward(op: Any, arrays: Sequence[Any], regions: Any, sizes: Any) -> Sequence[Any]:
+    return arrays[: len(op.results)]
+
+
+define("custom_vjp", _custom_vjp_type, None, execute=_forward, structural=True)

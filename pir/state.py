@@ -1,0 +1,152 @@
+"""The data that outlives a run: parameters, buffers and the random stream's position."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import threading
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from pir.dtypes import Array
+from pir.errors import ArgumentError, PirError, ShapeError, did_you_mean
+from pir.feed import as_array
+from pir.types import TensorType, shape_text
+
+
+class MissingStateError(PirError, KeyError):
+    """A program has no parameter or buffer of that name, or no data for it."""
+
+
+class State(Mapping[str, Array]):
+    """Name to array for a program's parameters and buffers, shared by everything that runs the program.
+
+    An array that has been read is never written again: a run that wants to write in place copies it first.
+    """
+
+    def __init__(self, seed: int = 0) -> None:
+        self.lock = threading.RLock()
+        """Held for the whole of a run that updates state or draws random numbers."""
+        self.version = 0
+        """Rises whenever an entry changes."""
+        self._types: dict[str, TensorType] = {}
+        self._arrays: dict[str, Array] = {}
+        self._unread: set[str] = set()
+        self.restart_random(seed)
+        _all_states[id(self)] = self
+
+    def restart_random(self, seed: int, step: int = 0) -> None:
+        if isinstance(seed, bool) or not isinstance(seed, int | np.integer):
+            raise ArgumentError(f"a seed must be an int, but is {seed!r}")
+        with self.lock:
+            self.seed, self.step = int(seed), step
+
+    def random_key(self) -> Array:
+        """The key of the next run."""
+        return np.array(key_from_seed(self.seed, self.step), np.uint64)
+
+    def declare(self, name: str, entry_type: TensorType, array: Array | None) -> None:
+        """Add an entry, taking over `array` without a copy. None leaves it without data."""
+        with self.lock:
+            self._types[name] = entry_type
+            if array is not None:
+                self._arrays[name] = array
+            self.version += 1
+
+    def remove(self, name: str) -> None:
+        with self.lock:
+            del self._types[name]
+            self._arrays.pop(name, None)
+            self.version += 1
+
+    def writable(self, name: str) -> Array:
+        """The entry itself, for a run that holds the lock, writes in place and undoes that if it fails."""
+        if name not in self._unread:
+            self._arrays[name] = self.peek(name).copy()
+            self._unread.add(name)
+        return self._arrays[name]
+
+    def peek(self, name: str) -> Array:
+        """The entry itself, valid while the lock is held."""
+        if name not in self._arrays:
+            self._check_known(name)
+            raise MissingStateError(
+                f"{name!r} has no data, since a program's text holds none; assign prog.state[{name!r}]"
+            )
+        return self._arrays[name]
+
+    def commit(self, updates: Mapping[str, Array], advance_random: bool) -> None:
+        """End a run, taking over the new arrays."""
+        for name, array in updates.items():
+            if array is not self._arrays.get(name):
+                self._arrays[name] = array
+                self._unread.discard(name)
+        self.version += bool(updates)
+        self.step += advance_random
+
+    def copy(self) -> State:
+        with self.lock:
+            twin = State(self.seed)
+            twin.step, twin._types, twin._arrays = self.step, dict(self._types), dict(self._arrays)
+            self._unread.clear()
+            return twin
+
+    def update(self, arrays: Mapping[str, Any]) -> None:
+        """Assign several entries: all of them, or none if one does not fit."""
+        checked = {name: self._fitted(name, array) for name, array in arrays.items()}
+        with self.lock:
+            self.commit(checked, advance_random=False)
+
+    def __setitem__(self, name: str, array: Any) -> None:
+        self.update({name: array})
+
+    def __getitem__(self, name: str) -> Array:
+        with self.lock:
+            array = self.peek(name)
+            self._unread.discard(name)
+            array.flags.writeable = False
+            return array.view()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._types
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(list(self._types))
+
+    def __len__(self) -> int:
+        return len(self._types)
+
+    def __repr__(self) -> str:
+        return f"<State {self._types}>"
+
+    def _check_known(self, name: str) -> None:
+        if name not in self._types:
+            raise MissingStateError(f"the program has no parameter or buffer {name!r}{did_you_mean(name, self._types)}")
+
+    def _fitted(self, name: str, data: Any) -> Array:
+        self._check_known(name)
+        wanted = self._types[name]
+        array = as_array(data, wanted.dtype, f"state {name!r}")
+        if array.shape != wanted.shape:
+            raise ShapeError(f"state {name!r} must have shape {shape_text(wanted.shape)}, but has {list(array.shape)}")
+        return array.copy()
+
+
+def key_from_seed(seed: int, step: int = 0) -> int:
+    return int.from_bytes(hashlib.blake2b(f"{seed},{step}".encode(), digest_size=8).digest(), "little")
+
+
+_all_states: weakref.WeakValueDictionary[int, State] = weakref.WeakValueDictionary()
+
+
+def _renew_locks() -> None:
+    """A thread that held a lock at the fork does not exist in the child."""
+    for state in _all_states.values():
+        state.lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_locks)

@@ -1,0 +1,240 @@
+"""The handle that ops take and return."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn, TypeVar
+
+from pir import scope
+from pir.dims import Dim, Shape
+from pir.dtypes import DType, DTypeLike
+from pir.errors import DTypeError, RuleError, ShapeError, TraceError
+from pir.ir import Value
+from pir.types import TensorType
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {}
+"""What Tensor's methods call, by name: the calling layer and the composites, which both stand above this file."""
+
+serial_numbers = itertools.count(1)
+
+
+def backs_method(function: _Function) -> _Function:
+    FUNCTIONS[function.__name__] = function
+    return function
+
+
+def _call(name: str, *args: Any, **kwargs: Any) -> Tensor:
+    if name not in FUNCTIONS:
+        raise RuleError(f"no rule named {name!r} is registered; import prim_rules or pirkit first")
+    result: Tensor = FUNCTIONS[name](*args, **kwargs)
+    return result
+
+
+def _operator(name: str) -> Callable[[Tensor, Any], Tensor]:
+    return lambda self, other: _call(name, self, other)
+
+
+def _operators(name: str) -> tuple[Callable[[Tensor, Any], Tensor], ...]:
+    """`x + y`, `y + x` and `x += y`."""
+    return (
+        _operator(name),
+        lambda self, other: _call(name, other, self),
+        lambda self, other: _call("assign", self, _call(name, self, other)),
+    )
+
+
+def _forwarded(name: str) -> Callable[..., Tensor]:
+    return lambda self, *args, **kwargs: _call(name, self, *args, **kwargs)
+
+
+@dataclass
+class View:
+    """Ties a Tensor to the one that NumPy would have it share memory with."""
+
+    base: Tensor
+    seen: Value
+    """The base's value when the view last read it."""
+    read: Callable[[Tensor], Tensor]
+    write: Callable[[Tensor, Tensor], Tensor] | None
+    """(base, the view's new content) to the base's new content; None if the view cannot be written."""
+    contiguous: bool = False
+    index: Any = None
+
+
+class Tensor:
+    """A mutable handle on an immutable Value. A write points the handle at a new Value."""
+
+    __slots__ = ("__weakref__", "_on_write", "_serial", "_value", "_version", "_view")
+    __array_ufunc__ = None  # makes `array + tensor` reach __radd__
+
+    def __init__(self, value: Value) -> None:
+        if not isinstance(value, Value):
+            raise DTypeError(f"Tensor wraps a Value, but got {type(value).__name__}; use pk.constant for data")
+        self._value = value
+        self._serial = next(serial_numbers)
+        self._version = 0
+        self._view: View | None = None
+        self._on_write: Callable[[Value], None] | None = None
+
+    @property
+    def value(self) -> Value:
+        """The present IR Value."""
+        view = self._view
+        if view is None or (base := view.base.value) is view.seen:
+            return self._value
+        current = scope.open_scope()
+        if current is None and base.block:
+            with scope.insert_before(base.block.terminator):
+                return self.value
+        value = view.read(Tensor(base)).value
+        if current and self._serial >= current.first_serial:  # what a region computes must not outlive it
+            self._value, view.seen = value, base
+        return value
+
+    @property
+    def type(self) -> TensorType:
+        return self._value.type
+
+    @property
+    def shape(self) -> Shape:
+        return self._value.type.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self._value.type.shape)
+
+    @property
+    def size(self) -> Dim:
+        return self._value.type.size
+
+    @property
+    def dtype(self) -> DType:
+        return self._value.type.dtype
+
+    @property
+    def T(self) -> Tensor:
+        return _call("transpose", self)
+
+    @property
+    def inplace_version(self) -> int:
+        """How many writes this tensor, or the one that it views, has had."""
+        return self._view.base.inplace_version if self._view else self._version
+
+    def _write(self, value: Value) -> None:
+        view = self._view
+        if view is not None:
+            if view.write is None:
+                raise TraceError(
+                    "this tensor is a view of another, and a write cannot be passed on through it; "
+                    "write to the original, or to a .copy()"
+                ).at(scope.current_location())
+            view.base._write(view.write(Tensor(view.base.value), Tensor(value)).value)
+            if self._serial >= scope.current_scope().first_serial:
+                self._value, view.seen = value, view.base.value
+            self._version += 1
+            return
+        current = scope.current_scope()
+        if self._serial < current.first_serial:
+            current.outer_writes.setdefault(self, (self._value, self._version))
+        elif self._on_write:
+            self._on_write(value)
+        self._value = value
+        self._version += 1
+
+    def copy(self) -> Tensor:
+        """A handle on the same content that later writes do not share."""
+        return Tensor(self.value)
+
+    def astype(self, dtype: DTypeLike) -> Tensor:
+        return _call("cast", self, dtype)
+
+    def reshape(self, *shape: Any) -> Tensor:
+        return _call("reshape", self, shape[0] if len(shape) == 1 else shape)
+
+    def transpose(self, *axes: Any) -> Tensor:
+        return _call("transpose", self, axes[0] if len(axes) == 1 else axes or None)
+
+    sum = _forwarded("sum")
+    prod = _forwarded("prod")
+    mean = _forwarded("mean")
+    max = _forwarded("max")
+    min = _forwarded("min")
+    argmax = _forwarded("argmax")
+    argmin = _forwarded("argmin")
+    any = _forwarded("any")
+    all = _forwarded("all")
+
+    __add__, __radd__, __iadd__ = _operators("add")
+    __sub__, __rsub__, __isub__ = _operators("subtract")
+    __mul__, __rmul__, __imul__ = _operators("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
+    __mod__, __rmod__, __imod__ = _operators("remainder")
+    __pow__, __rpow__, __ipow__ = _operators("power")
+    __matmul__, __rmatmul__, __imatmul__ = _operators("matmul")
+    __and__, __rand__, __iand__ = _operators("bitwise_and")
+    __or__, __ror__, __ior__ = _operators("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = _operators("left_shift")
+    __rshift__, __rrshift__, __irshift__ = _operators("right_shift")
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+    __neg__ = _forwarded("negative")
+    __abs__ = _forwarded("abs")
+    __invert__ = _forwarded("bitwise_not")
+    __pos__ = __copy__ = copy
+    __getitem__ = _operator("get_item")
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: Any) -> Any:
+        return NotImplemented if other is None or isinstance(other, str) else _call("equal", self, other)
+
+    def __ne__(self, other: Any) -> Any:
+        return NotImplemented if other is None or isinstance(other, str) else _call("not_equal", self, other)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        # `x[i] += y` has written through the view x[i] by the time that Python stores the view back.
+        view = value._view if isinstance(value, Tensor) else None
+        if not (view and view.base is self and view.index is index and view.seen is self.value and value._version):
+            self._write(_call("set_value", self, index, value).value)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise ShapeError("a 0-d tensor has no length").at(scope.current_location())
+        return int(self.shape[0])
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[position] for position in range(len(self)))
+
+    def _needs_data(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TraceError(
+            f"Python needs the data of a {self.type} tensor, which exists only when the program runs; "
+            "use pk.where, pk.cond or pk.while_loop to act on it"
+        ).at(scope.current_location())
+
+    __bool__ = __int__ = __index__ = __float__ = __array__ = _needs_data
+
+    def __repr__(self) -> str:
+        return f"<Tensor {self.type}>"
+
+
+def emit(name: str, /, *operands: Tensor, **attributes: Any) -> Tensor:
+    """Add one primitive op with one result. It neither broadcasts nor promotes."""
+    return Tensor(scope.append_primitive(name, [operand.value for operand in operands], attributes).results[0])
+
+
+def as_view(
+    base: Tensor,
+    read: Callable[[Tensor], Tensor],
+    write: Callable[[Tensor, Tensor], Tensor] | None,
+    **details: Any,
+) -> Tensor:
+    """`read(base)`, as a handle that follows writes to `base` and passes its own on."""
+    seen = base.value
+    result = Tensor(read(Tensor(seen)).value)
+    result._view = View(base, seen, read, write, **details)
+    return result

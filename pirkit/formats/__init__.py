@@ -1,0 +1,3 @@
+"""Reading and writing models."""
+
+__all__: list[str] = []
