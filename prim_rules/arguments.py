@@ -1,0 +1,62 @@
+"""Checks of the arguments that many rules share."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from numbers import Integral, Real
+from typing import Any
+
+from pir import Tensor, dims, dtypes
+from pir.dims import Dim, SymDim
+from pir.errors import ArgumentError, DTypeError, ShapeError
+from pir.ops import require
+
+__all__: list[str] = []
+
+
+def one_of(value: Any, choices: Collection[Any], what: str) -> None:
+    if isinstance(value, Tensor | list) or value not in choices:
+        raise ArgumentError(f"{what} must be one of {', '.join(map(repr, choices))}, but is {value!r}")
+
+
+def number(value: Any, what: str, *, at_least: float | None = None, above: float | None = None) -> float:
+    """`value` as a Python float, which never widens a dtype."""
+    if not isinstance(value, Real):
+        raise ArgumentError(f"{what} must be a number, but is {value!r}")
+    result = float(value)
+    if at_least is not None and not result >= at_least:
+        raise ArgumentError(f"{what} must be at least {at_least}, but is {value!r}")
+    if above is not None and not result > above:
+        raise ArgumentError(f"{what} must be more than {above}, but is {value!r}")
+    return result
+
+
+def whole(value: Any, what: str, *, at_least: int | None = None) -> Dim:
+    """`value` as an int or a symbolic size."""
+    if isinstance(value, bool) or not isinstance(value, Integral | SymDim):
+        raise ArgumentError(f"{what} must be an int, but is {value!r}")
+    result = dims.as_dim(value)
+    if at_least is not None:
+        require(result, ">=", at_least, f"{what} must be at least {at_least}")
+    return result
+
+
+def tensor_list(tensors: Any, what: str) -> list[Tensor]:
+    if not isinstance(tensors, list | tuple) or not tensors:
+        raise ArgumentError(f"{what} must be a list of one or more tensors, but is {tensors!r}")
+    return list(tensors)
+
+
+def has_rank(x: Tensor, ranks: Collection[int], what: str) -> None:
+    if x.ndim not in ranks:
+        raise ShapeError(f"{what} must have rank {' or '.join(map(str, ranks))}, but is {x.type}")
+
+
+def has_matrices(x: Tensor, what: str) -> None:
+    if x.ndim < 2:
+        raise ShapeError(f"{what} must have at least two axes, but is {x.type}")
+
+
+def has_dtype(x: Tensor, allowed: frozenset[dtypes.DType], what: str) -> None:
+    if x.dtype not in allowed:
+        raise DTypeError(f"{what} must be {dtypes.describe(allowed)}, but is {x.type}")
