@@ -1,3 +1,68 @@
-"""Reading and writing models."""
+"""Reading and writing models. A format's module is imported on first use, since onnx is slow to import."""
 
-__all__: list[str] = []
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from pir import Program
+from pir.errors import ArgumentError
+from pirkit.formats.constant_inputs import with_constant_inputs
+from pirkit.formats.detection import detect_format
+from pirkit.formats.file_errors import PathLike, as_path
+from pirkit.formats.text_file import read_text
+
+__all__ = ["load", "save"]
+
+
+def load(path: PathLike, constants: Mapping[str, Any] | None = None) -> Program:
+    """Read a .pir file, an ONNX model or a program's text. The format follows from the content, not the suffix.
+
+    `constants` binds inputs to arrays, which an ONNX model needs for the inputs that decide its shapes.
+    """
+    return read_model(path, constants)
+
+
+def read_model(path: PathLike, constants: Mapping[str, Any] | None = None, keep_unknown: bool = False) -> Program:
+    """`load`. With `keep_unknown`, an ONNX op that pirkit lacks stays in the program, for export alone."""
+    file = as_path(path)
+    if constants is not None and not isinstance(constants, Mapping):
+        raise ArgumentError(f"constants must map input names to arrays, but is a {type(constants).__name__}")
+    match detect_format(file):
+        case "onnx":
+            from pirkit.formats.onnx_import import read_onnx
+
+            return read_onnx(file, constants=constants, keep_unknown=keep_unknown)
+        case "pir":
+            from pirkit.formats.pir_file import read_pir
+
+            prog = read_pir(file)
+        case "text":
+            prog = read_text(file)
+    return with_constant_inputs(prog, constants) if constants else prog
+
+
+def save(
+    prog: Program, path: PathLike, *, target: Iterable[str] | None = None, opset: int | None = None, **options: Any
+) -> None:
+    """Write a program as .pir or .onnx, by the suffix. On any failure, an old file at `path` stays as it was.
+
+    The other arguments are for ONNX: `target` lists the op types that the file may use, and `opset` is its version.
+    """
+    if not isinstance(prog, Program):
+        raise ArgumentError(f"save takes a Program and then a path, but got a {type(prog).__name__} first")
+    file = as_path(path)
+    options |= {name: value for name, value in (("target", target), ("opset", opset)) if value is not None}
+    match file.suffix.lower():
+        case ".onnx":
+            from pirkit.formats.onnx_export import write_onnx
+
+            write_onnx(prog, file, **options)
+        case ".pir":
+            from pirkit.formats.pir_file import write_pir
+
+            if options:
+                raise ArgumentError(f"cannot write {file} with {', '.join(options)}: only an .onnx file takes options")
+            write_pir(prog, file)
+        case _:
+            raise ArgumentError(f"cannot tell which format to write {file} in: its name must end in .pir or .onnx")

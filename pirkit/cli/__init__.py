@@ -1,0 +1,75 @@
+"""The `pirkit` command.
+
+Each module here whose name has no leading underscore is a subcommand. It has a docstring, `add_arguments(parser)` and
+`run(arguments)`, which returns the exit status. All are imported at every start, so they import heavy things in `run`.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import pkgutil
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from pir import PirError
+
+# As shells report a process that SIGINT or SIGPIPE ended.
+_INTERRUPTED = 130
+_BROKEN_PIPE = 141
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line and return its exit status."""
+    try:
+        status = _dispatch(argv)
+        sys.stdout.flush()  # a closed pipe must show here, not while Python exits
+    except KeyboardInterrupt:
+        print("pirkit: interrupted", file=sys.stderr)
+        return _INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more at exit
+        return _BROKEN_PIPE
+    except (PirError, OSError, MemoryError) as error:
+        if os.environ.get("PIRKIT_TRACEBACK"):
+            raise
+        print(f"pirkit: error: {str(error) or 'out of memory'}", file=sys.stderr)
+        return 1
+    return status
+
+
+def _dispatch(argv: Sequence[str] | None) -> int:
+    parser = _parser()
+    arguments = parser.parse_args(argv)
+    if "run" not in arguments:
+        parser.print_help(sys.stderr)
+        return 2
+    return arguments.run(arguments)
+
+
+def _parser() -> argparse.ArgumentParser:
+    # An abbreviated flag would stop working as soon as another flag began the same way.
+    parser = argparse.ArgumentParser(
+        "pirkit", description="Lower tensor programs to primitives, check them and run them.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name in (module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")):
+        command = importlib.import_module(f"{__name__}.{name}")
+        summary = (command.__doc__ or name).splitlines()[0]
+        subparser = commands.add_parser(name, help=summary, description=command.__doc__, allow_abbrev=False)
+        subparser.set_defaults(run=command.run)
+        command.add_arguments(subparser)
+    return parser
+
+
+class _ShowVersion(argparse.Action):
+    """Looks the version up only when asked, since importlib.metadata is slow to import."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *unused: Any, **also_unused: Any) -> NoReturn:
+        from importlib.metadata import version
+
+        print(f"pirkit {version('pirkit')}")
+        parser.exit()

@@ -1,0 +1,64 @@
+"""The MODEL argument and the --rules flag, which several commands share."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import sys
+import traceback
+from collections.abc import Iterable
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+
+from pir import PirError, Program
+from pir.errors import RuleError
+from pirkit.cli._progress import working
+from pirkit.formats import read_model
+from pirkit.formats.file_errors import accessing
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, metavar="MODEL", help="a .pir file, an ONNX model or a program's text")
+    add_rules_argument(parser)
+
+
+def add_rules_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--rules",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="a Python file to run first, which registers rules; may be repeated",
+    )
+
+
+def load_model(arguments: argparse.Namespace, keep_unknown: bool = False) -> Program:
+    """Run the --rules files, then read MODEL."""
+    load_rules(arguments.rules)
+    with working(f"reading {arguments.model}"):
+        return read_model(arguments.model, keep_unknown=keep_unknown)
+
+
+def load_rules(paths: Iterable[Path]) -> list[ModuleType]:
+    """Run each file once, as a module that can import the files beside it."""
+    return [_run_rules_file(path) for path in dict.fromkeys(paths)]
+
+
+def _run_rules_file(path: Path) -> ModuleType:
+    with accessing(path, "read"):
+        source = path.read_bytes()
+    loader = SourceFileLoader(f"_pirkit_rules_{len(sys.modules)}", str(path))
+    spec = importlib.util.spec_from_loader(loader.name, loader)
+    assert spec is not None
+    module = sys.modules[loader.name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.resolve().parent))
+    try:
+        exec(loader.source_to_code(source, str(path)), vars(module))
+    except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        where = f"{path}:{lines[-1]}" if lines else path
+        cause = error if isinstance(error, PirError) else f"{type(error).__name__}: {error}"
+        raise RuleError(f"{where}: {cause}") from error
+    return module

@@ -1,0 +1,51 @@
+"""The operating system's refusals, as PirErrors that name the file."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pir.errors import ArgumentError, PirError
+
+PathLike = str | os.PathLike[str]
+
+
+class FileError(PirError, OSError):
+    """A file cannot be opened, read or written."""
+
+
+class MissingFileError(FileError, FileNotFoundError):
+    """A file, or the folder for it, does not exist."""
+
+
+class ForbiddenFileError(FileError, PermissionError):
+    """This user may not read or write a file."""
+
+
+_ERROR_FOR = {FileNotFoundError: MissingFileError, PermissionError: ForbiddenFileError}
+
+
+def as_path(path: Any) -> Path:
+    try:
+        name = os.fsdecode(path)
+    except TypeError:
+        raise ArgumentError(f"expected the path of a file, but got a {type(path).__name__}") from None
+    if not name or "\0" in name:
+        raise ArgumentError(f"{name!r} is not the path of a file")
+    return Path(name)
+
+
+@contextmanager
+def accessing(path: PathLike, verb: str) -> Iterator[None]:
+    """Turn an OSError into "cannot `verb` `path`: the reason"."""
+    try:
+        yield
+    except (PirError, BrokenPipeError):
+        raise
+    except OSError as error:
+        refusal = _ERROR_FOR.get(type(error), FileError)(f"cannot {verb} {path}: {error.strerror or error}")
+        refusal.errno = error.errno
+        raise refusal from None

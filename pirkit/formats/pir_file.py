@@ -1,0 +1,204 @@
+"""The .pir file: safetensors, with the program's text in the metadata. docs/file-format.md specifies it."""
+
+from __future__ import annotations
+
+import json
+import math
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from pir import Program, dtypes, verify
+from pir.dtypes import Array
+from pir.errors import FormatError, PirError, UnsupportedError
+from pir.text.parser import parse_with_constants
+from pir.text.printer import program_text
+from pir.types import TensorType
+from pirkit.formats.atomic import replacing
+from pirkit.formats.file_errors import accessing
+
+FORMAT_VERSION = 1
+
+_BLOCK_BYTES = 1 << 20
+_MOST_HEADER_BYTES = 100_000_000  # safetensors' own limit
+_CONSTANT_PREFIX = "pir.constant."
+_DTYPES = {
+    "BOOL": dtypes.BOOL,
+    "BF16": dtypes.BFLOAT16,
+    **{f"{dtype.kind.upper()}{8 * dtype.itemsize}": dtype for dtype in dtypes.NUMBERS - {dtypes.BFLOAT16}},
+}
+
+
+def write_pir(prog: Program, path: Path) -> None:
+    verify(prog)  # a file that will not open must not replace one that does
+    with prog.state.lock:
+        tensors = {_state_key(name): array for name, array in prog.state.items()}
+        random_step = str(prog.state.step)
+    constant_keys: dict[int, str] = {}
+    constants: dict[str, Array] = {}
+
+    def store(array: Array) -> str:
+        key = constant_keys.setdefault(id(array), f"{_CONSTANT_PREFIX}{len(constant_keys)}")
+        constants[key] = array
+        return key
+
+    text = program_text(prog, store)
+    tensors = {key: np.asarray(array, order="C") for key, array in (tensors | constants).items()}
+    checksums = {
+        "program": _program_checksum(text, random_step),
+        "tensors": {key: _checksums(array) for key, array in tensors.items()},
+    }
+    metadata = {
+        "format": "pir",
+        "format_version": str(FORMAT_VERSION),
+        "program": text,
+        "random_step": random_step,
+        "checksums": json.dumps(checksums, separators=(",", ":")),
+    }
+    with replacing(path) as draft:
+        try:
+            save_file(tensors, draft, metadata)
+        except SafetensorError as error:
+            if len(json.dumps(metadata)) > _MOST_HEADER_BYTES:
+                raise UnsupportedError(f"cannot write {path}: the program's text is over 100 MB") from None
+            raise OSError(str(error)) from None
+
+
+def read_pir(path: Path) -> Program:
+    with open_pir(path) as reader:
+        prog = reader.program()
+        for name, value in {**prog.parameters, **prog.buffers}.items():
+            prog.state.declare(name, value.type, reader.state(name))
+        return prog
+
+
+@contextmanager
+def open_pir(path: Path) -> Iterator[PirReader]:
+    """A reader of the file. Whatever is wrong with it, inside the block too, becomes a FormatError that names it."""
+    try:
+        with accessing(path, "read"), safe_open(path, "numpy", backend="pread") as file:
+            yield PirReader(file)
+    except SafetensorError as error:
+        raise FormatError(f"{path}: the file is truncated or corrupt ({error})") from None
+    except FormatError as error:
+        raise FormatError(f"{path}: {error}") from None
+
+
+class PirReader:
+    """Reads a .pir file piece by piece, checking each piece against its checksum."""
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+        metadata = file.metadata() or {}
+        _check_version(metadata)
+        try:
+            self._text, self._random_step = metadata["program"], int(metadata["random_step"])
+            checksums = json.loads(metadata["checksums"])
+            self._checksums = {key: list(blocks) for key, blocks in checksums["tensors"].items()}
+            intact = checksums["program"] == _program_checksum(self._text, metadata["random_step"])
+        except (KeyError, ValueError, TypeError, AttributeError, RecursionError):
+            raise FormatError("the file is corrupt: its metadata is incomplete or malformed") from None
+        if not intact:
+            raise FormatError("the file is corrupt: the program's text does not match its checksum")
+        if odd := self._checksums.keys() ^ set(file.keys()):
+            raise FormatError(f"the file is corrupt: tensor {min(odd)!r} or its checksum is missing")
+
+    def program(self) -> Program:
+        """The program, with its constants and random stream, but no data for parameters and buffers."""
+        constants = {key: self._tensor(key) for key in self._checksums if key.startswith(_CONSTANT_PREFIX)}
+        try:
+            prog = parse_with_constants(self._text, constants)
+        except PirError as error:
+            raise FormatError(f"in the program's text, {error}") from None
+        prog.state.restart_random(prog.seed, self._random_step)
+        for name, value in {**prog.parameters, **prog.buffers}.items():
+            key = _state_key(name)
+            if (found := self._type(key) if key in self._checksums else "no data") != value.type:
+                raise FormatError(f"the program declares {name!r} as {value.type}, but the file holds {found} for it")
+        return prog
+
+    def state(self, name: str) -> Array:
+        """The data of a parameter or buffer."""
+        return self._tensor(_state_key(name))
+
+    def state_slice(self, name: str, axis: int, start: int, stop: int) -> Array:
+        """Positions `start` to `stop` along `axis` of a parameter or buffer, holding one block of the rest at most."""
+        key = _state_key(name)
+        whole = self._type(key)
+        wanted = [slice(0, size) for size in whole.shape]
+        wanted[axis] = slice(*slice(start, stop).indices(whole.shape[axis]))  # type: ignore[arg-type]
+        part = np.empty([max(span.stop - span.start, 0) for span in wanted], whole.dtype)
+        if part.size == 0:
+            return part
+        rows, count = wanted[0], _rows_per_block(whole)
+        for first in range(rows.start // count * count, rows.stop, count):
+            block = self._file.get_slice(key)[first : min(first + count, whole.shape[0])]
+            self._check(key, block, self._checksums[key][first // count :][:1])
+            low, high = max(first, rows.start), min(first + count, rows.stop)
+            part[low - rows.start : high - rows.start] = block[(slice(low - first, high - first), *wanted[1:])]
+        return part
+
+    def _type(self, key: str) -> TensorType:
+        entry = self._file.get_slice(key)
+        if entry.get_dtype() not in _DTYPES:
+            raise FormatError(f"tensor {key!r} has the dtype {entry.get_dtype()}, which pirkit lacks")
+        return TensorType(_DTYPES[entry.get_dtype()], tuple(entry.get_shape()))
+
+    def _tensor(self, key: str) -> Array:
+        tensor_type = self._type(key)
+        try:
+            array = self._file.get_tensor(key)
+        except (ValueError, OverflowError):
+            raise FormatError(f"tensor {key!r} is {tensor_type}, which no array can be") from None
+        self._check(key, array, self._checksums[key])
+        return array
+
+    def _check(self, key: str, array: Array, checksums: list[int]) -> None:
+        if _checksums(array) != checksums:
+            raise FormatError(f"the file is corrupt: tensor {key!r} does not match its checksum")
+        if array.dtype == dtypes.BOOL and array.view(np.uint8).max(initial=0) > 1:
+            raise FormatError(f"tensor {key!r} is bool, but holds bytes other than 0 and 1")
+
+
+def _check_version(metadata: Mapping[str, str]) -> None:
+    if metadata.get("format") != "pir":
+        raise FormatError("not a .pir file: it is a safetensors file with no program in it")
+    version = metadata.get("format_version", "")
+    if version.isascii() and version.isdigit() and int(version[:9]) > FORMAT_VERSION:
+        raise FormatError(
+            f"the file has format version {version[:20]}, newer than the {FORMAT_VERSION} that this pirkit reads; "
+            "upgrade pirkit"
+        )
+    if version != str(FORMAT_VERSION):
+        raise FormatError(f"the file is corrupt: its format version is {version[:20]!r}")
+
+
+def _state_key(name: str) -> str:
+    """State keeps its own name, for other safetensors tools, unless that is reserved or cannot be stored."""
+    plain = name.isprintable() and name != "__metadata__" and not name.startswith("pir.")
+    return name if plain else f"pir.state.{json.dumps(name)}"
+
+
+def _program_checksum(text: str, random_step: str) -> int:
+    return zlib.crc32(f"{random_step}\n{text}".encode())
+
+
+def _rows_per_block(tensor: TensorType) -> int:
+    return max(1, _BLOCK_BYTES // (math.prod(tensor.shape[1:]) * tensor.dtype.itemsize))  # type: ignore[arg-type]
+
+
+def _checksums(array: Array) -> list[int]:
+    """One for each block of whole rows, so that a slice can be checked without reading the rest."""
+    if array.size == 0:
+        return []
+    rows = np.atleast_1d(array)
+    count = _rows_per_block(TensorType(rows.dtype, rows.shape))
+    return [
+        zlib.crc32(rows[first : first + count].reshape(-1).view(np.uint8).data) for first in range(0, len(rows), count)
+    ]
