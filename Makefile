@@ -1,0 +1,40 @@
+# Each target installs what it needs into $(VENV) first. ARGS goes to pytest or to the benchmarks.
+
+VENV ?= .venv
+PYTHON ?= $(shell for python in python3 python3.11 python3.12 python3.13 python3.14 python; do \
+	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
+BIN = $(VENV)/bin
+INSTALL = $(BIN)/python -m pip install --disable-pip-version-check --quiet --editable
+
+.PHONY: demo test test-models bench lint
+.PRECIOUS: $(VENV)/.installed-%
+
+demo: $(VENV)/.installed
+	$(BIN)/pirkit demo
+
+test: $(VENV)/.installed-test
+	$(BIN)/python -m pytest $(ARGS)
+
+test-models: $(VENV)/.installed-test
+	$(BIN)/python -m pytest -m 'models and not slow' $(ARGS)
+
+bench: $(VENV)/.installed-bench
+	$(BIN)/python -m bench $(or $(ARGS),--write-docs)
+
+lint: $(VENV)/.installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	@test -n "$(PYTHON)" || { echo "pirkit needs Python 3.11 or later; name one with PYTHON=..." >&2; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/pip
+	$(INSTALL) .
+	@touch $@
+
+$(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
+	$(INSTALL) '.[$*]'
+	@touch $@ $(VENV)/.installed
