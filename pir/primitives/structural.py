@@ -27,12 +27,17 @@ define("require", _require_type, lambda **_: [], requires=lambda **fields: [Requ
 define("barrier", lambda x: x, lambda x: x, vjp=lambda g, y, x: g, axes=same_axes, structural=True)
 
 
-def _custom_vjp_type(*operands: TensorType, regions: Sequence[Block]) -> list[TensorType]:
+def _custom_vjp_type(*operands: TensorType, regions: Sequence[Block], recompute: bool = False) -> list[TensorType]:
     """custom_vjp(*outputs, *inputs) gives the outputs back, and sends their gradient to the inputs instead.
 
     Its region, which uses no outer value, maps (*cotangents, *outputs, *inputs) to a gradient for each input.
+    With `recompute` it maps the inputs to the outputs instead, and the gradient is that of running it again.
     """
     (backward,) = regions
+    if recompute:
+        signature = [value.type for value in (*backward.results, *backward.arguments)]
+        expect(signature == list(operands), "custom_vjp", "the region must map the inputs to the outputs", signature)
+        return list(operands[: len(backward.results)])
     count = len(backward.arguments) - len(operands)
     arguments, results = ([value.type for value in values] for values in (backward.arguments, backward.results))
     fits = count > 0 and arguments == [*operands[:count], *operands] and results == list(operands[count:])

@@ -1,0 +1,115 @@
+"""The backward sweep: from the cotangents of results to those of operands, one op at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from passes.autodiff.control import CONTROL_GRADIENTS, Contributions, Cotangents
+from passes.autodiff.flow import GradientFlow
+from passes.autodiff.replay import Replay, replay
+from passes.rewrites import uniform_value
+from pir import Block, Operation, Tensor, Value, scope
+from pir.ops import with_shape, zeros_like
+from pir.primitive import PRIMITIVE_TABLE
+from pir.tensor import emit
+
+
+class Sweep:
+    """Emits the gradient with respect to `sources`. A cotangent that is absent is zero.
+
+    A composite's body is copied next to its gradient, which needs the values inside it; once the program is
+    lowered, `simplify` shares the copy with the forward part. All levels add into one table of cotangents,
+    so the sums come in the same order whether or not the program was lowered first.
+    """
+
+    def __init__(self, sources: Iterable[Value], flow: GradientFlow) -> None:
+        self.flow = flow
+        self._sources = frozenset(sources)
+        self.active = set(self._sources)
+        """The values whose gradient reaches a source."""
+        self.cotangents: dict[Value, Tensor] = {}
+        self._bypassed: set[Operation] = set()
+
+    def run(self, ops: Sequence[Operation], results: Sequence[Value], cotangents: Cotangents) -> None:
+        """Send the cotangents of `results` back through `ops`."""
+        dependent = {op: self._activate(op) for op in ops}
+        self._add(zip(results, cotangents, strict=True))
+        for op in reversed(ops):
+            arriving = [self.cotangents.get(result) if result in dependent[op] else None for result in op.results]
+            if any(cotangent is not None for cotangent in arriving):
+                with scope.located(op.location):
+                    self._step(op, arriving)
+
+    def pull_back(
+        self, region: Block, arguments: Sequence[Tensor], cotangents: Cotangents, wanted: Sequence[Value]
+    ) -> list[Tensor]:
+        """Run a region again, and give the gradient of each of `wanted`, its arguments and outer values."""
+        given = {own: tensor.value for own, tensor in zip(region.arguments, arguments, strict=True)}
+        sources = [given.get(value, value) for value in wanted]
+        inner = Sweep(sources, self.flow)
+        inner.run(*replay(region, arguments), cotangents)
+        return [inner.gradient(source) for source in sources]
+
+    def gradient(self, source: Value) -> Tensor:
+        return self.cotangents[source] if source in self.cotangents else zeros_like(source)
+
+    def _activate(self, op: Operation) -> list[Value]:
+        """The results whose gradient goes on through `op` to a source."""
+        if op.attributes.get("recompute") and not op.body and self._encloses_source(op):
+            self._bypassed.add(op)
+            reached = [frozenset([output]) for output in op.operands[: len(op.results)]]
+        else:
+            reached = self.flow.of_op(op)
+        found = [result for result, each in zip(op.results, reached, strict=True) if not self.active.isdisjoint(each)]
+        self.active.update(found)
+        return found
+
+    def _encloses_source(self, op: Operation) -> bool:
+        """Whether a gradient is wanted for a value inside a recomputed function, which its copy would not reach."""
+        pending, seen = list(op.operands[: len(op.results)]), set(op.operands[len(op.results) :])
+        while pending:
+            value = pending.pop()
+            if value in self.active and value not in seen:
+                if value in self._sources:
+                    return True
+                seen.add(value)
+                pending += [*value.op.operands, *value.op.captures()] if value.op else []
+        return False
+
+    def _add(self, contributions: Contributions) -> None:
+        for value, gradient in contributions:
+            if gradient is not None and value in self.active:
+                gradient = with_shape(gradient, value.shape, "a gradient")
+                self.cotangents[value] = self.cotangents[value] + gradient if value in self.cotangents else gradient
+
+    def _step(self, op: Operation, cotangents: Cotangents) -> None:
+        if op.body:
+            self._through_body(op, replay(op.body.block, op.operands, op), cotangents)
+        elif op in self._bypassed:
+            self._add(zip(op.operands, cotangents, strict=False))
+        elif op.name == "custom_vjp":
+            self._through_custom_vjp(op, cotangents)
+        elif op.name in CONTROL_GRADIENTS:
+            self._add(CONTROL_GRADIENTS[op.name](op, cotangents, self))
+        else:
+            vjp = PRIMITIVE_TABLE[op.name].vjp
+            assert vjp is not None
+            gradients = vjp(cotangents[0], Tensor(op.results[0]), *map(Tensor, op.operands), **op.attributes)
+            self._add(zip(op.operands, [gradients] if isinstance(gradients, Tensor) else gradients, strict=True))
+
+    def _through_body(self, op: Operation, body: Replay, cotangents: Cotangents) -> None:
+        self.run(*body, cotangents)
+        for copy, result in zip(body.results, op.results, strict=True):
+            copy.replace_uses(result)
+
+    def _through_custom_vjp(self, op: Operation, cotangents: Cotangents) -> None:
+        (region,), inputs = op.regions, op.operands[len(op.results) :]
+        if op.attributes.get("recompute"):
+            fenced = [x if uniform_value(x) is not None else emit("barrier", Tensor(x)).value for x in inputs]
+            fences = [value.op for value, x in zip(fenced, inputs, strict=True) if value.op and value is not x]
+            again = replay(region, fenced)
+            self.run([*fences, *again.ops], again.results, cotangents)
+        else:
+            filled = [zeros_like(y) if g is None else g for y, g in zip(op.results, cotangents, strict=True)]
+            gradients = replay(region, [*filled, *op.results, *inputs]).results
+            self._add((x, Tensor(g)) for x, g in zip(inputs, gradients, strict=True) if uniform_value(g) != 0)

@@ -1,0 +1,54 @@
+"""recompute: trade time for memory by running part of the forward pass again in the backward part."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from passes.pruning import remove_dead_ops
+from pir import Block, Operation, Tensor, Value, dtypes, scope, trees
+from pir.copying import Copier
+from pir.errors import ArgumentError
+
+
+def recompute(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """`fn(*args, **kwargs)`, of which a gradient saves only what goes in, and computes the rest again.
+
+    Python calls `fn` once. What it closes over gets its gradient too, its random draws repeat exactly,
+    and its updates of state happen once.
+    """
+    if not callable(fn):
+        raise ArgumentError(f"recompute: fn must be a function, but is {fn!r}").at(scope.current_location())
+    current = scope.current_scope()
+    end = current.before or current.block.terminator
+    last = end._previous
+    with scope.all_or_nothing():
+        returned = fn(*args, **kwargs)
+        values = {leaf: leaf.value for leaf in trees.leaves(returned) if isinstance(leaf, Tensor)}
+    ops: list[Operation] = []
+    while (last := last._next) is not end:
+        ops.append(last)
+    computed = {result for op in ops for result in op.results if result.dtype in dtypes.FLOATS}
+    outputs = list(dict.fromkeys(value for value in values.values() if value in computed))
+    if not outputs:
+        return returned
+    region, inputs = _outlined(ops, outputs)
+    marker = scope.append_primitive("custom_vjp", [*outputs, *inputs], {"recompute": True}, [region])
+    marked = dict(zip(outputs, marker.results, strict=True))
+    handles = {leaf: Tensor(marked[value]) for leaf, value in values.items() if value in marked}
+    return trees.map_leaves(lambda leaf: handles.get(leaf, leaf) if isinstance(leaf, Tensor) else leaf, returned)
+
+
+def _outlined(ops: Sequence[Operation], outputs: Sequence[Value]) -> tuple[Block, list[Value]]:
+    """A block that computes `outputs` as `ops` do, and the outer values that are its arguments."""
+    inside = {result for op in ops for result in op.results}
+    outer = dict.fromkeys(value for op in ops for value in (*op.operands, *op.captures()) if value not in inside)
+    block = Block(value.type for value in outer)
+    copier = Copier(dict(zip(outer, block.arguments, strict=True)))
+    for op in ops:
+        copier.op(op, block)
+    block.results = [copier.values[output] for output in outputs]
+    remove_dead_ops(block)
+    inputs = [value for value in outer if copier.values[value].users]
+    block.remove_arguments([argument for argument in block.arguments if not argument.users])
+    return block, inputs
