@@ -1,3 +1,178 @@
-"""Optimisers."""
+"""Optimisers. Each appends the gradient and the update as ordinary ops, so a whole step compiles into one program."""
 
-__all__: list[str] = []
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from passes.autodiff import gradients
+from pir import Program, Tensor, Value, dtypes, scope
+from pir.dtypes import DType
+from pir.errors import ArgumentError, DTypeError, ShapeError, TraceError, did_you_mean
+from pir.ops import as_tensor, constant, sqrt, stop_gradient
+from pir.ops.operands import located
+
+__all__ = ["adamw", "sgd"]
+
+
+def sgd(
+    loss: Tensor,
+    params: Iterable[Tensor | Value | str],
+    lr: float | Tensor,
+    momentum: float = 0.0,
+    *,
+    weight_decay: float = 0.0,
+    nesterov: bool = False,
+) -> None:
+    """Make each run a step of gradient descent, as `torch.optim.SGD` computes it.
+
+    `lr` may be a 0-d tensor. With momentum, each parameter gets a buffer named "<its name>.momentum".
+    Parameters that are frozen, or that the loss does not depend on, stay as they are.
+    """
+    _check_range("sgd", math.inf, momentum=momentum, weight_decay=weight_decay)
+    if nesterov and not momentum:
+        raise located(ArgumentError("sgd: nesterov needs a momentum above 0"))
+    step = _Step("sgd", loss, params, lr, ["momentum"] if momentum else [])
+    for parameter in step.parameters:
+        weight, direction = parameter.weight, parameter.gradient
+        if weight_decay:
+            direction = direction + weight_decay * weight
+        if momentum:
+            velocity = step.state(parameter, "momentum", lambda old, new: momentum * old + new, direction)
+            direction = direction + momentum * velocity if nesterov else velocity
+        step.assign(parameter, weight - step.lr.astype(weight.dtype) * direction)
+
+
+def adamw(
+    loss: Tensor,
+    params: Iterable[Tensor | Value | str],
+    lr: float | Tensor = 1e-3,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    weight_decay: float = 0.01,
+) -> None:
+    """Make each run a step of Adam with decoupled weight decay, as `torch.optim.AdamW` computes it.
+
+    `lr` may be a 0-d tensor. Each parameter gets buffers named "<its name>.exp_avg" and "<its name>.exp_avg_sq",
+    and the first one's "<its name>.step" counts the steps. Parameters that are frozen, or that the loss does not
+    depend on, stay as they are.
+    """
+    if not isinstance(betas, Sequence) or len(betas) != 2:
+        raise located(ArgumentError(f"adamw: betas must be a pair of numbers, but is {betas!r}"))
+    first, second = betas
+    _check_range("adamw", 1, **{"betas[0]": first, "betas[1]": second})
+    _check_range("adamw", math.inf, eps=eps, weight_decay=weight_decay)
+    step = _Step("adamw", loss, params, lr, ["exp_avg", "exp_avg_sq", "step"])
+    count = step.program.buffer(f"{step.parameters[0].name}.step", np.zeros((), np.int64))
+    count += 1
+    # In float32, 1 - 0.999 would keep four digits.
+    time = count.astype(dtypes.FLOAT64)
+    factors = 1 - step.lr * weight_decay, step.lr / (1 - float(first) ** time), 1 / sqrt(1 - float(second) ** time)
+    for parameter in step.parameters:
+        gradient = parameter.gradient
+        decay, rate, correction = (factor.astype(gradient.dtype) for factor in factors)
+        mean = step.state(parameter, "exp_avg", lambda old, g: old + (g - old) * (1 - float(first)), gradient)
+        square = step.state(
+            parameter, "exp_avg_sq", lambda old, g: old * float(second) + (1 - float(second)) * g * g, gradient
+        )
+        step.assign(parameter, parameter.weight * decay - rate * mean / (sqrt(square) * correction + float(eps)))
+
+
+class _Parameter(NamedTuple):
+    """The weight and its gradient are in the precision of the update, which is float32 at least."""
+
+    name: str
+    weight: Tensor
+    gradient: Tensor
+
+
+class _Step:
+    """What optimisers share. It checks everything before it edits the program."""
+
+    def __init__(self, optimiser: str, loss: Any, params: Any, lr: Any, slots: Sequence[str]) -> None:
+        self._optimiser = optimiser
+        block = scope.current_scope().block
+        if block.program is None or block is not block.program.entry:
+            raise located(TraceError(f"{optimiser} cannot be called inside a rule, a branch or a loop"))
+        self.program: Program = block.program
+        if not isinstance(loss, Tensor | Value) or loss.type.size != 1:
+            raise located(ShapeError(f"{optimiser}: the loss must be a tensor of one element, but is {loss!r}"))
+        present = self._trainable(params)
+        taken = {*self.program.inputs, *self.program.parameters, *self.program.buffers}
+        if clash := next((f"{name}.{slot}" for name in present for slot in slots if f"{name}.{slot}" in taken), None):
+            raise located(ArgumentError(f"{optimiser}: the program already has {clash!r}; is it optimised twice?"))
+        with scope.all_or_nothing():
+            self.lr = self._learning_rate(lr)
+            self.parameters = self._with_gradients(loss, present)
+
+    def state(self, parameter: _Parameter, slot: str, rule: Callable[[Tensor, Tensor], Tensor], new: Tensor) -> Tensor:
+        """Declare a buffer of zeros that becomes `rule(itself, new)` at each run, and give that."""
+        zeros = np.zeros(parameter.weight.shape, parameter.weight.dtype)  # type: ignore[arg-type]
+        buffer = self.program.buffer(f"{parameter.name}.{slot}", zeros)
+        self.program.update(buffer, updated := rule(buffer, new))
+        return updated
+
+    def assign(self, parameter: _Parameter, new: Tensor) -> None:
+        declared = self.program.parameters[parameter.name]
+        self.program.update(declared, new.astype(declared.dtype))
+
+    def _learning_rate(self, lr: Any) -> Tensor:
+        if not isinstance(lr, Tensor | Value):
+            _check_range(self._optimiser, math.inf, lr=lr)
+            return constant(float(lr), dtypes.FLOAT64)
+        if lr.type.size != 1:
+            raise located(ShapeError(f"{self._optimiser}: lr must have one element, but is {lr.type}"))
+        return stop_gradient(as_tensor(lr).reshape(())).astype(dtypes.FLOAT64)
+
+    def _trainable(self, params: Any) -> dict[str, Value]:
+        """The name and the present value of each parameter that is not frozen."""
+        declared = self.program.parameters
+        names = {value: name for name, value in declared.items()}
+        if isinstance(params, Mapping):
+            params = params.values()
+        present = {}
+        for item in params if isinstance(params, Iterable) and not isinstance(params, Tensor | str) else [params]:
+            if isinstance(item, str) and item not in declared:
+                raise located(
+                    ArgumentError(f"{self._optimiser}: no parameter is {item!r}{did_you_mean(item, declared)}")
+                )
+            given = declared[item] if isinstance(item, str) else item
+            value = given.value if isinstance(given, Tensor) else given
+            origin = getattr(given._on_write, "declared", value) if isinstance(given, Tensor) else value
+            if not isinstance(origin, Value) or origin not in names:
+                raise located(ArgumentError(f"{self._optimiser}: {item!r} is no parameter of the open program"))
+            if names[origin] not in self.program.frozen:
+                if value.dtype not in dtypes.FLOATS:
+                    raise located(
+                        DTypeError(f"{self._optimiser}: {names[origin]!r} is {value.type}, so cannot be trained")
+                    )
+                present[names[origin]] = value
+        return present
+
+    def _with_gradients(self, loss: Any, present: Mapping[str, Value]) -> list[_Parameter]:
+        """A parameter that was written to is differentiated as the loss saw it, and stepped from its last value."""
+        declared, updates = self.program.parameters, self.program.updates
+        candidates = list(dict.fromkeys([*present.values(), *(declared[name] for name in present)]))
+        found = dict(zip(candidates, gradients(loss, candidates), strict=True))
+        parameters = []
+        for name, value in present.items():
+            gradient = found[declared[name]] if found[value] is None else found[value]
+            if gradient is not None:
+                wide: DType = dtypes.promote(value.dtype, dtypes.FLOAT32)
+                weight = Tensor(updates.get(name, declared[name]))
+                parameters.append(_Parameter(name, weight.astype(wide), gradient.astype(wide)))
+        if not parameters:
+            raise located(
+                ArgumentError(f"{self._optimiser}: the loss depends on none of the trainable parameters given")
+            )
+        return parameters
+
+
+def _check_range(optimiser: str, limit: float, **settings: Any) -> None:
+    for name, setting in settings.items():
+        if not isinstance(setting, Real) or not 0 <= float(setting) < limit:
+            raise located(ArgumentError(f"{optimiser}: {name} must be a number in [0, {limit}), but is {setting!r}"))
