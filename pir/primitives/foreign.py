@@ -1,0 +1,39 @@
+"""An op of a model format that pirkit has no meaning for: it has types, and can only be written back."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+from pir import dims, dtypes
+from pir.dims import SymDim
+from pir.errors import UnsupportedError
+from pir.primitive import define
+from pir.primitives.checks import expect
+from pir.types import TensorType, as_shape
+
+
+def _foreign_type(
+    *operands: TensorType,
+    domain: str,
+    op_type: str,
+    version: int,
+    attributes: tuple[str, ...],
+    inputs: tuple[bool, ...],
+    outputs: tuple[bool, ...],
+    types: Any,
+    defines: tuple[SymDim, ...],
+) -> list[TensorType]:
+    """`inputs` and `outputs` say which of the op's slots are filled; `types` has a dtype and a shape for each result."""
+    expect(sum(inputs) == len(operands) and sum(outputs) == len(types), "foreign", "its slots must be filled", op_type)
+    expect(all(map(dims.is_fresh, defines)), "foreign", "it can define only new symbols", defines)
+    return [TensorType(dtypes.as_dtype(dtype), as_shape(shape)) for dtype, shape in types]
+
+
+def _refuse(*operands: Any, domain: str, op_type: str, **_: Any) -> NoReturn:
+    raise UnsupportedError(
+        f"the op {op_type} of the domain {domain or 'ai.onnx'} cannot be run or differentiated; "
+        "register a composite under its name before loading the model"
+    )
+
+
+define("foreign", _foreign_type, _refuse, vjp=_refuse, structural=True)

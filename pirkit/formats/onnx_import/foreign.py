@@ -1,0 +1,78 @@
+"""Ops that pirkit cannot run, carried from one ONNX model to another as they are."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Sequence
+
+from onnx import AttributeProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+
+from pir import Operation, Tensor, dims, scope
+from pir.dims import Dim, SymDim
+from pirkit.formats.onnx_import.meanings import unknown_ops_error
+from pirkit.formats.onnx_import.node import Node
+from pirkit.formats.onnx_import.ordering import names_read
+from pirkit.formats.onnx_import.schemas import domain_of
+from pirkit.formats.onnx_import.tensors import element_type
+
+
+def keep_foreign(node: Node) -> list[Tensor | None]:
+    proto, inputs = node.proto, node.inputs
+    declared = {value.name: value for value in node.frame.declared if value.type.tensor_type.HasField("shape")}
+    outputs = list(filter(None, proto.output))
+    if untyped := [name for name in outputs if name not in declared]:
+        remark = f"It could pass through if the model declared the type and rank of {untyped[0]!r}. "
+        raise unknown_ops_error([(proto, node.opset)], remark)
+    if names_read(proto) - set(proto.input):
+        raise unknown_ops_error([(proto, node.opset)], "It cannot pass through: its subgraph reads outer values. ")
+    given = {size.name: size for x in node.frame.importer.program.inputs.values() for size in x.type.symbols}
+    defines: list[SymDim] = []
+    types = tuple(_result_type(declared[name], given, defines) for name in outputs)
+    attributes = {
+        "domain": domain_of(proto.domain),
+        "op_type": proto.op_type,
+        "version": node.frame.opsets.get(domain_of(proto.domain), 1),
+        "attributes": tuple(_encoded(node, name) for name in node.attributes),
+        "inputs": tuple(x is not None for x in inputs),
+        "outputs": tuple(map(bool, proto.output)),
+        "types": types,
+        "defines": tuple(defines),
+    }
+    results = iter(scope.append_primitive("foreign", [x.value for x in inputs if x is not None], attributes).results)
+    return [Tensor(next(results)) if name else None for name in proto.output]
+
+
+def foreign_node(op: Operation, input_names: Sequence[str], output_names: Sequence[str]) -> NodeProto:
+    """The node that a `foreign` op stands for, given a name for each operand and result."""
+
+    def in_slots(names: Sequence[str], present: Sequence[bool]) -> list[str]:
+        remaining = iter(names)
+        return [next(remaining) if is_present else "" for is_present in present]
+
+    fields = op.attributes
+    inputs, outputs = in_slots(input_names, fields["inputs"]), in_slots(output_names, fields["outputs"])
+    node = helper.make_node(fields["op_type"], inputs, outputs, domain=fields["domain"])
+    node.attribute.extend(AttributeProto.FromString(base64.b64decode(text)) for text in fields["attributes"])
+    return node
+
+
+def _result_type(value: ValueInfoProto, given: dict[str | None, SymDim], defines: list[SymDim]) -> tuple[object, ...]:
+    shape: list[Dim] = []
+    for size in value.type.tensor_type.shape.dim:
+        if size.HasField("dim_value") and size.dim_value >= 0:
+            shape.append(size.dim_value)
+        elif size.dim_param in given:
+            shape.append(given[size.dim_param])
+        else:
+            defines.append(dims.fresh_symbol())
+            shape.append(defines[-1])
+    return element_type(value.type.tensor_type.elem_type, repr(value.name)), tuple(shape)
+
+
+def _encoded(node: Node, name: str) -> str:
+    attribute = AttributeProto()
+    attribute.CopyFrom(node.attributes[name])
+    attribute.name = name
+    if attribute.type == AttributeProto.TENSOR and attribute.t.data_location == TensorProto.EXTERNAL:
+        attribute.t.CopyFrom(numpy_helper.from_array(node[name]))
+    return base64.b64encode(attribute.SerializeToString()).decode()

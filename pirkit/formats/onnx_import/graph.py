@@ -1,0 +1,186 @@
+"""Walking a graph: each node's meaning is emitted into the open program."""
+
+from __future__ import annotations
+
+import itertools
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto
+
+from pir import PirError, Program, Tensor, dtypes, scope
+from pir.composite import Composite
+from pir.dtypes import Array
+from pir.errors import FormatError, Location
+from pir.tensor import emit
+from pir.types import TensorType
+from pirkit.formats.dim_arithmetic import MAX_DIMS
+from pirkit.formats.onnx_import.foreign import keep_foreign
+from pirkit.formats.onnx_import.limits import check_shape
+from pirkit.formats.onnx_import.meanings import Meanings, check_depth, check_node_count, opsets_of, standard_body
+from pirkit.formats.onnx_import.node import Item, Node
+from pirkit.formats.onnx_import.ordering import in_running_order, label, names_read
+from pirkit.formats.onnx_import.schemas import Schema, check_node, domain_of, find_schema
+from pirkit.formats.onnx_import.tensors import read_sparse_tensor, read_tensor
+from pirkit.formats.static_values import StaticValues
+
+# What a row raises when a node's attributes or inputs make no sense.
+_SYMPTOMS = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError)
+
+
+class Importer:
+    """What all the graphs of one model share."""
+
+    def __init__(self, model: ModelProto, path: Path | None) -> None:
+        self.path = path
+        self.program = Program()
+        self.static = StaticValues()
+        self.meanings = Meanings(model)
+        self.nodes_visited = 0
+        self._weights: dict[str, Tensor] = {}
+
+    def initializers(self, graph: GraphProto) -> Iterator[tuple[str, Array]]:
+        yield from ((tensor.name, read_tensor(tensor, self.path)) for tensor in graph.initializer)
+        yield from ((each.values.name, read_sparse_tensor(each, self.path)) for each in graph.sparse_initializer)
+
+    def weight(self, name: str, array: Array, is_read: bool) -> Tensor:
+        """Floats become a parameter, a few integers that the graph reads a constant, and others a buffer."""
+        if array.dtype not in dtypes.FLOATS and array.size <= MAX_DIMS and is_read:
+            return emit("constant", value=array)
+        # Subgraphs may reuse a name, and a loop's body is walked more than once.
+        for candidate in itertools.chain([name], (f"{name}.{number}" for number in itertools.count(1))):
+            if candidate in self._weights and _same(self.program.state[candidate], array):
+                break
+            if candidate not in self._weights and candidate not in self.program.inputs:
+                role: Any = "parameter" if array.dtype in dtypes.FLOATS else "buffer"
+                self._weights[candidate] = self.program.declare(
+                    role, candidate, TensorType(array.dtype, array.shape), array
+                )
+                self.static.assume(self._weights[candidate].value, array)
+                break
+        return self._weights[candidate]
+
+
+def _same(a: Array, b: Array) -> bool:
+    return a.dtype == b.dtype and np.array_equal(a, b, equal_nan=a.dtype.kind == "f")
+
+
+@dataclass
+class Frame:
+    """The names and opsets in force in one graph or function."""
+
+    importer: Importer
+    opsets: Mapping[str, int]
+    names: ChainMap[str, Item] = field(default_factory=ChainMap)
+    declared: Sequence[ValueInfoProto] = ()
+    """The types that the graph states for its names."""
+    arguments: Mapping[str, AttributeProto] = field(default_factory=dict)
+    """In a function: the attributes of the call."""
+    caller: str = ""
+    """What precedes a node's name in its location."""
+    location: Location | None = None
+    """Replaces the location of each node."""
+    depth: int = 0
+
+    def run_subgraph(self, graph: GraphProto, inputs: Sequence[Item]) -> list[Item]:
+        """Emit a graph that sees this one's names."""
+        if len(inputs) != len(graph.input):
+            raise FormatError(f"the subgraph {graph.name!r} must take {len(inputs)} inputs, not {len(graph.input)}")
+        inner = replace(self, names=self.names.new_child(), depth=self.depth + 1)
+        inner.add_initializers(graph, {})
+        inner.names.update(zip((value.name for value in graph.input), inputs, strict=True))
+        return inner.run_graph(graph)
+
+    def add_initializers(self, graph: GraphProto, replaced: Mapping[str, Any]) -> None:
+        read = {value.name for value in graph.output}.union(*map(names_read, graph.node))
+        for name, array in self.importer.initializers(graph):
+            if name not in replaced:
+                self._define(name, self.importer.weight(name, array, name in read))
+
+    def run_graph(self, graph: GraphProto) -> list[Item]:
+        self.declared = [*graph.value_info, *graph.output]
+        self._run_nodes(graph.node)
+        return [self._look_up(value.name) for value in graph.output]
+
+    def _run_nodes(self, nodes: Sequence[NodeProto]) -> None:
+        check_depth(self.depth)
+        self.importer.nodes_visited += len(nodes)
+        check_node_count(self.importer.nodes_visited)
+        for proto in in_running_order(nodes):
+            with scope.located(self.location or Location(self.caller + label(proto))):
+                try:
+                    results = self._emit(proto)
+                except PirError:
+                    raise
+                except _SYMPTOMS as error:
+                    raise FormatError(f"{proto.op_type}: its inputs or attributes are not valid ({error})") from error
+                self._define_outputs(proto, results if isinstance(results, tuple | list) else [results])
+
+    def _emit(self, proto: NodeProto) -> Any:
+        meaning = self.importer.meanings.find(proto, self.opsets)
+        schema = None if domain_of(proto.domain) else find_schema(proto.op_type, self.opsets[""])
+        attributes = self._attributes(proto)
+        if schema:
+            check_node(proto, attributes, schema)
+        node = Node(proto, attributes, schema, [self._look_up(name) if name else None for name in proto.input], self)
+        if meaning is None:
+            return keep_foreign(node)
+        if isinstance(meaning, Composite):
+            return meaning(*node.inputs, **{name: node[name] for name in attributes})
+        if isinstance(meaning, Schema):
+            return self._call(standard_body(node), node, meaning.defaults, scope.current_location())
+        if isinstance(meaning, FunctionProto):
+            return self._call(meaning, node, {each.name: each for each in meaning.attribute_proto}, self.location)
+        return meaning(node)
+
+    def _attributes(self, proto: NodeProto) -> dict[str, AttributeProto]:
+        found = {
+            each.name: self.arguments.get(each.ref_attr_name) if each.ref_attr_name else each
+            for each in proto.attribute
+        }
+        return {name: attribute for name, attribute in found.items() if attribute is not None}
+
+    def _call(
+        self, function: FunctionProto, node: Node, defaults: Mapping[str, AttributeProto], location: Location | None
+    ) -> list[Item]:
+        if len(node.items) > len(function.input):
+            raise node.invalid(f"it takes {len(function.input)} inputs, but has {len(node.items)}")
+        inner = Frame(
+            self.importer,
+            {**self.opsets, **opsets_of(function.opset_import)},
+            ChainMap(dict(itertools.zip_longest(function.input, node.items))),
+            function.value_info,
+            {**defaults, **node.attributes},
+            f"{self.caller}{label(node.proto)} > ",
+            location,
+            self.depth + 1,
+        )
+        inner._run_nodes(function.node)
+        return [inner._look_up(name) if node.wants(i) else None for i, name in enumerate(function.output)]
+
+    def _look_up(self, name: str) -> Item:
+        try:
+            return self.names[name]
+        except KeyError:
+            raise FormatError(f"no input, initializer or node gives {name!r}") from None
+
+    def _define(self, name: str, item: Item) -> None:
+        if name in self.names.maps[0]:
+            raise FormatError(f"{name!r} is defined twice")
+        self.names[name] = item
+
+    def _define_outputs(self, proto: NodeProto, results: Sequence[Item]) -> None:
+        for position, name in enumerate(proto.output):
+            if not name:
+                continue
+            if position >= len(results):
+                raise FormatError(f"{proto.op_type} gives {len(results)} outputs here, but the node has more")
+            result = results[position]
+            if isinstance(result, Tensor):
+                check_shape(result.shape, f"the output {name!r}")
+                result = result.copy()
+            self._define(name, result)

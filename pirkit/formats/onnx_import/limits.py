@@ -1,0 +1,22 @@
+"""Bounds, far above any real model, beyond which a file is taken to be corrupt."""
+
+from __future__ import annotations
+
+import math
+
+from pir.dims import Shape
+from pir.errors import FormatError
+from pir.types import shape_text
+
+MAX_ELEMENTS = 2**36
+MAX_RANK = 32
+MAX_NESTING = 32
+MAX_NODES = 2_000_000
+MAX_SEQUENCE_LENGTH = 4096
+
+
+def check_shape(shape: Shape, what: str) -> None:
+    if len(shape) > MAX_RANK:
+        raise FormatError(f"{what} has {len(shape)} axes, and the limit is {MAX_RANK}")
+    if math.prod(size for size in shape if isinstance(size, int) and size) > MAX_ELEMENTS:
+        raise FormatError(f"{what} has the shape {shape_text(shape)}, and the limit is {MAX_ELEMENTS:,} elements")

@@ -1,0 +1,161 @@
+"""Finding what a node means, and listing the nodes that mean nothing to pirkit."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import TypeAlias
+
+from onnx import FunctionProto, ModelProto, NodeProto, OperatorSetIdProto, TypeProto, helper
+
+import pirkit.formats.onnx_import.rows  # noqa: F401  (fills the table)
+from pir import Tensor
+from pir.composite import COMPOSITE_TABLE, Composite
+from pir.errors import FormatError, UnsupportedError
+from pirkit.formats.onnx_import.limits import MAX_NESTING, MAX_NODES
+from pirkit.formats.onnx_import.node import Node
+from pirkit.formats.onnx_import.ordering import label, subgraphs
+from pirkit.formats.onnx_import.schemas import NEWEST_OPSET, OLDEST_OPSET, Schema, domain_of, find_schema, is_too_old
+from pirkit.formats.onnx_import.table import Row, find_row
+
+Meaning: TypeAlias = Row | Composite | FunctionProto | Schema | None
+"""A row of the table, a user's rule, a function of the model, or a schema that has a function body."""
+
+_FunctionKey: TypeAlias = tuple[str, str, str]
+
+
+def opsets_of(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
+    opsets = {domain_of(entry.domain): entry.version for entry in imports}
+    if not 1 <= opsets.get("", 1) <= NEWEST_OPSET:
+        raise UnsupportedError(
+            f"the model has opset {opsets['']}, and opsets {OLDEST_OPSET} to {NEWEST_OPSET} are read"
+        )
+    return opsets
+
+
+class Meanings:
+    def __init__(self, model: ModelProto) -> None:
+        self._functions = {(domain_of(f.domain), f.name, f.overload): f for f in model.functions}
+
+    def find(self, node: NodeProto, opsets: Mapping[str, int]) -> Meaning:
+        domain, op_type = domain_of(node.domain), node.op_type
+        schema = None if domain else find_schema(op_type, opsets.get("", 0))
+        if schema and is_too_old(op_type, opsets[""]):
+            return None
+        if schema and (row := find_row(op_type, opsets[""])):
+            return row
+        if meaning := _user_rule(domain, op_type) or self._functions.get((domain, op_type, node.overload)):
+            return meaning
+        return schema if schema and _body_versions(schema, opsets[""]) else None
+
+    def check_all_known(self, model: ModelProto, opsets: Mapping[str, int], keep_unknown: bool) -> None:
+        """Refuse a model that has ops without a meaning, or that would expand without end, before any work."""
+        survey = _Survey(self)
+        survey.count(model.graph.node, opsets, 0)
+        if not keep_unknown and survey.unknown:
+            raise unknown_ops_error(survey.unknown)
+
+
+class _Survey:
+    def __init__(self, meanings: Meanings) -> None:
+        self._meanings = meanings
+        self._sizes: dict[_FunctionKey, int | None] = {}
+        self.unknown: list[tuple[NodeProto, int]] = []
+
+    def count(self, nodes: Iterable[NodeProto], opsets: Mapping[str, int], depth: int) -> int:
+        """How many nodes these are once functions are inlined."""
+        check_depth(depth)
+        total = 0
+        for node in nodes:
+            if not all(isinstance(text, str) for text in (node.op_type, node.domain, *node.input, *node.output)):
+                raise FormatError(f"the node {label(node)} has a name that is not UTF-8")
+            if not domain_of(node.domain) and "" not in opsets:
+                raise FormatError(f"the model does not say in which opset {label(node)} is written")
+            meaning = self._meanings.find(node, opsets)
+            if meaning is None:
+                self.unknown.append((node, opsets.get("", 0)))
+            total += 1 + sum(self.count(graph.node, opsets, depth + 1) for graph in subgraphs(node))
+            if isinstance(meaning, FunctionProto):
+                total += self._function_size(meaning, opsets, depth + 1)
+            check_node_count(total)
+        return total
+
+    def _function_size(self, function: FunctionProto, opsets: Mapping[str, int], depth: int) -> int:
+        key = function.domain, function.name, function.overload
+        if key not in self._sizes:
+            self._sizes[key] = None
+            self._sizes[key] = self.count(function.node, {**opsets, **opsets_of(function.opset_import)}, depth)
+        size = self._sizes[key]
+        if size is None:
+            raise FormatError(f"the function {function.name!r} calls itself")
+        return size
+
+
+def check_depth(depth: int) -> None:
+    if depth > MAX_NESTING:
+        raise FormatError(f"subgraphs and functions are nested more than {MAX_NESTING} deep")
+
+
+def check_node_count(count: int) -> None:
+    if count > MAX_NODES:
+        raise FormatError(f"the model expands to more than {MAX_NODES:,} nodes")
+
+
+def unknown_ops_error(unknown: Iterable[tuple[NodeProto, int]], remark: str = "") -> UnsupportedError:
+    by_op: dict[str, list[str]] = {}
+    for node, opset in unknown:
+        domain = domain_of(node.domain)
+        title = f"{node.op_type} of the domain {domain}" if domain else f"{node.op_type} in opset {opset}"
+        if not domain and find_schema(node.op_type, opset) and is_too_old(node.op_type, opset):
+            title += f" (convert the model to opset {OLDEST_OPSET} or later)"
+        by_op.setdefault(title, []).append(label(node).removesuffix(f" ({node.op_type})"))
+    lines = [
+        f"  {title}: at {', '.join(nodes[:8])}" + (f" and {len(nodes) - 8} more" if len(nodes) > 8 else "")
+        for title, nodes in by_op.items()
+    ]
+    advice = "To supply an op, register a composite under its name (on the command line, with --rules FILE)."
+    return UnsupportedError("\n".join(["the model has unsupported ops:", *lines, remark + advice]))
+
+
+def _user_rule(domain: str, op_type: str) -> Composite | None:
+    """A built-in rule never counts: another domain's op may share its name and mean something else."""
+    snake_case = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", op_type).lower()
+    for name in (f"{domain}.{op_type}", f"{domain}::{op_type}", op_type, snake_case):
+        composite = COMPOSITE_TABLE.get(name)
+        if composite and not (getattr(composite.rule, "__module__", None) or "").startswith("prim_rules."):
+            return composite
+    return None
+
+
+def _body_versions(schema: Schema, opset: int) -> list[int]:
+    definition = schema.definition
+    versions = {*definition.function_opset_versions, *definition.context_dependent_function_opset_versions}  # type: ignore[attr-defined]
+    return sorted(versions, key=lambda version: (version > opset, abs(version - opset)))
+
+
+def standard_body(node: Node) -> FunctionProto:
+    """The function by which the standard defines a node. These are often unstable, so a row is always preferred."""
+    assert node.schema is not None
+    definition = node.schema.definition
+    version = _body_versions(node.schema, node.opset)[0]
+    if version in definition.function_opset_versions:  # type: ignore[attr-defined]
+        data = definition.get_function_with_opset_version(version)  # type: ignore[attr-defined]
+    else:
+        resolved = NodeProto(op_type=node.op_type, input=node.proto.input, output=node.proto.output)
+        resolved.attribute.extend(node.attributes.values())
+        for attribute, name in zip(resolved.attribute, node.attributes, strict=True):
+            attribute.name = name
+        types = [_type_proto(x).SerializeToString() for x in node.inputs]
+        data = definition.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
+            version, resolved.SerializeToString(), types
+        )
+    if not data:
+        raise node.unsupported("this combination of attributes and types")
+    return FunctionProto.FromString(data)
+
+
+def _type_proto(x: Tensor | None) -> TypeProto:
+    if x is None:
+        return TypeProto()
+    shape = [size if isinstance(size, int) else str(size) for size in x.shape]
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype), shape)

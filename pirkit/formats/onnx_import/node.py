@@ -1,0 +1,171 @@
+"""A node of the graph, as a row of the table sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from onnx import AttributeProto, NodeProto, helper
+
+from pir import Tensor, Value, dtypes
+from pir.dims import Dim
+from pir.dtypes import Array, DType
+from pir.errors import FormatError, UnsupportedError
+from pirkit.formats.dim_arithmetic import is_small
+from pirkit.formats.onnx_import.schemas import Schema
+from pirkit.formats.onnx_import.tensors import element_type, read_sparse_tensor, read_tensor
+
+if TYPE_CHECKING:
+    from pirkit.formats.onnx_import.graph import Frame
+
+Item: TypeAlias = "Tensor | list[Tensor] | None"
+"""What a name of the graph stands for: a tensor, a sequence, or nothing (an omitted input, an empty optional)."""
+
+
+class Node:
+    """Each method that reads a known input gives None if that input is omitted."""
+
+    def __init__(
+        self,
+        proto: NodeProto,
+        attributes: Mapping[str, AttributeProto],
+        schema: Schema | None,
+        items: Sequence[Item],
+        frame: Frame,
+    ) -> None:
+        self.proto = proto
+        self.op_type: str = proto.op_type
+        self.opset = frame.opsets.get("", 0)
+        self.attributes = attributes
+        self.schema = schema
+        self.items = items
+        self.frame = frame
+        self._static = frame.importer.static
+
+    @property
+    def inputs(self) -> list[Any]:
+        """The input tensors, with None for each that is omitted."""
+        return [self.optional(position) for position in range(len(self.items))]
+
+    def input(self, position: int) -> Tensor:
+        tensor = self.optional(position)
+        if tensor is None:
+            raise self.invalid(f"input {position} is missing")
+        return tensor
+
+    def optional(self, position: int) -> Tensor | None:
+        item = self.items[position] if position < len(self.items) else None
+        if isinstance(item, list):
+            raise self.invalid(f"input {position} must be a tensor, but is a sequence")
+        return None if item is None else item.copy()  # a row may write to its handle
+
+    @property
+    def output_count(self) -> int:
+        return len(self.proto.output)
+
+    def wants(self, position: int) -> bool:
+        """Whether the node has this optional output."""
+        return position < self.output_count and bool(self.proto.output[position])
+
+    def __getitem__(self, name: str) -> Any:
+        """An attribute's value, else its default in the standard, else None."""
+        return self.get(name, None)
+
+    def get(self, name: str, fallback: Any) -> Any:
+        attribute = self.attributes.get(name)
+        if attribute is None and self.schema:
+            attribute = self.schema.defaults.get(name)
+        if attribute is None:
+            return fallback
+        value, path = helper.get_attribute_value(attribute), self.frame.importer.path
+        match attribute.type:
+            case AttributeProto.STRING:
+                return value.decode(errors="replace")
+            case AttributeProto.STRINGS:
+                return [text.decode(errors="replace") for text in value]
+            case AttributeProto.TENSOR:
+                return read_tensor(value, path)
+            case AttributeProto.TENSORS:
+                return [read_tensor(tensor, path) for tensor in value]
+            case AttributeProto.SPARSE_TENSOR:
+                return read_sparse_tensor(value, path)
+        return value
+
+    def dtype(self, name: str) -> DType | None:
+        """The dtype that an attribute names."""
+        code = self[name]
+        return element_type(code, f"the attribute {name!r} of {self.op_type}") if code else None
+
+    def is_known(self, position: int) -> bool:
+        """Whether an input's numbers follow from the model alone."""
+        tensor = self.optional(position)
+        if tensor is None:
+            return False
+        content = self._static.peek(tensor.value)
+        return content.is_numeric and content.assumptions.isdisjoint(self.frame.importer.program.inputs.values())
+
+    def array(self, position: int) -> Any:
+        """An input that must be known at import, as an array."""
+        tensor = self.optional(position)
+        if tensor is None:
+            return None
+        array: Array | None = self._static.numbers(tensor)
+        if array is None:
+            raise self._not_known(position, "must be known when the model is loaded")
+        return array
+
+    def ints(self, position: int) -> Any:
+        """An input that must be known at import, as a list."""
+        array = self.array(position)
+        return None if array is None else [int(item) for item in array.flat]
+
+    def number(self, position: int) -> Any:
+        """An input of one element that must be known at import, as a Python number."""
+        array = self.array(position)
+        if array is not None and array.size != 1:
+            raise self.invalid(f"input {position} must have one element, but has the shape {list(array.shape)}")
+        return None if array is None else array.item()
+
+    def dims(self, position: int) -> Any:
+        """An integer input as a list of dims. What only a run can tell becomes a new symbol, and cannot be negative."""
+        return None if self.optional(position) is None else self._static.dims(self._sizes(position))
+
+    def entries(self, position: int) -> list[Dim | Tensor]:
+        """An integer input's elements: a dim where one is known, else a 0-d tensor."""
+        return self._static.entries(self._sizes(position))
+
+    def unsupported(self, what: str) -> UnsupportedError:
+        return UnsupportedError(f"{self.op_type}: {what} is not supported")
+
+    def invalid(self, why: str) -> FormatError:
+        return FormatError(f"{self.op_type}: {why}")
+
+    def _sizes(self, position: int) -> Tensor:
+        tensor = self.input(position)
+        if tensor.dtype not in dtypes.INTEGERS:
+            raise self.invalid(f"input {position} must hold integers, but is {tensor.type}")
+        if tensor.type.symbols:
+            raise self._not_known(position, "must have a fixed length")
+        if not is_small(tensor.value):
+            raise self.invalid(f"input {position} lists sizes, but is {tensor.type}")
+        return tensor
+
+    def _not_known(self, position: int, demand: str) -> UnsupportedError:
+        sources = _arguments_behind(self.input(position).value)
+        names = [name for name, value in self.frame.importer.program.inputs.items() if value in sources]
+        bindings = ", ".join(f"{name!r}: ..." for name in names)
+        cause = f"it depends on the model's inputs; bind them with constants={{{bindings}}}"
+        return UnsupportedError(
+            f"{self.op_type}: the input {self.proto.input[position]!r} {demand}, but "
+            + (cause if names else "it depends on a dynamic size or on a loop")
+        )
+
+
+def _arguments_behind(value: Value) -> set[Value]:
+    seen, pending = {value}, [value]
+    while pending:
+        if op := pending.pop().op:
+            new = {*op.operands, *op.captures()} - seen
+            seen |= new
+            pending += new
+    return {each for each in seen if each.op is None}

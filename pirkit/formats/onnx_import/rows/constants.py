@@ -1,0 +1,80 @@
+"""Constants, casts, and tensors that hold sizes."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from pir import Tensor, dims, dtypes
+from pir.ops import arange, as_tensor, bitcast, broadcast_to, cast, constant, floor, iota, maximum, read_dim
+from pir.tensor import emit
+from pirkit.formats.onnx_import.limits import check_shape
+from pirkit.formats.onnx_import.node import Item
+from pirkit.formats.onnx_import.table import Node, row
+from pirkit.formats.static_values import tensor_of
+
+row("Cast")(lambda node: cast(node.input(0), node.dtype("to")))
+row("CastLike")(lambda node: cast(node.input(0), node.input(1).dtype))
+row("Shape")(lambda node: tensor_of(node.input(0).shape[node["start"] : node["end"]]))
+row("Size")(lambda node: as_tensor(node.input(0).size))
+
+
+@row("Identity")
+def _identity(node: Node) -> tuple[Item]:
+    return (node.items[0],)
+
+
+@row("Constant")
+def _constant(node: Node) -> Tensor:
+    if len(node.attributes) != 1:
+        raise node.invalid(f"it needs exactly one attribute, but has {len(node.attributes)}")
+    (kind,) = node.attributes
+    if kind.startswith("value_string"):
+        raise node.unsupported("a string")
+    if kind in ("value", "sparse_value"):
+        return emit("constant", value=node[kind])
+    return constant(np.array(node[kind], np.float32 if kind.startswith("value_float") else np.int64))
+
+
+@row("ConstantOfShape")
+def _constant_of_shape(node: Node) -> Tensor:
+    return broadcast_to(constant(node.get("value", np.float32(0)).reshape(())), node.dims(0))
+
+
+@row("BitCast")
+def _bit_cast(node: Node) -> Tensor:
+    x, dtype = node.input(0), dtypes.as_dtype(node.dtype("to"))
+    if x.dtype.itemsize != dtype.itemsize:
+        raise node.invalid(f"{x.dtype} and {dtype} differ in width")
+    if dtypes.BOOL in (x.dtype, dtype):
+        return cast(x, dtype)
+    return bitcast(x, dtype)
+
+
+@row("EyeLike")
+def _eye_like(node: Node) -> Tensor:
+    x = node.input(0)
+    if x.ndim != 2:
+        raise node.invalid(f"the input must be a matrix, but is {x.type}")
+    return cast(iota(x.shape, 1) - iota(x.shape, 0) == node["k"], node.dtype("dtype") or x.dtype)
+
+
+@row("Range")
+def _range(node: Node) -> Tensor:
+    start, limit, delta = (x.reshape(()) for x in node.inputs)
+    dtype = start.dtype
+    if dtype in dtypes.INTEGERS:
+        (first,), (last,), (step,) = (node.entries(position) for position in range(3))
+        if isinstance(step, int):
+            return arange(first, last, step, dtype)
+    else:
+        wide = dtypes.promote(dtype, node.dtype("stash_type") or dtypes.FLOAT32)
+        start, limit, delta = (cast(x, wide) for x in (start, limit, delta))
+    if dtype in dtypes.FLOATS:
+        span = (cast(start, dtypes.FLOAT64) - cast(limit, dtypes.FLOAT64)) / cast(delta, dtypes.FLOAT64)
+        steps = cast(-floor(span), dtypes.INT64)
+    else:
+        steps = -((start - limit) // delta)
+    (known,) = node.frame.importer.static.entries(steps)
+    count = read_dim(maximum(known, 0)) if isinstance(known, Tensor) else dims.dim_max(known, 0)
+    check_shape((count,), "the range")
+    return cast(start + cast(iota([count], 0), start.dtype) * delta, dtype)

@@ -1,0 +1,33 @@
+"""The table of ops: for each op type, and each opset that changed its meaning, the function that imports it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from pirkit.formats.onnx_import.node import Node
+
+__all__ = ["ROWS", "Node", "find_row", "row"]
+
+Row = Callable[[Node], Any]
+_Row = TypeVar("_Row", bound=Row)
+
+ROWS: dict[str, dict[int, Row]] = {}
+
+
+def row(*op_types: str, since: int = 1) -> Callable[[_Row], _Row]:
+    """Register the meaning of some ops from opset `since` on. The function gives a node's output, or a tuple."""
+
+    def register(function: _Row) -> _Row:
+        for op_type in op_types:
+            versions = ROWS.setdefault(op_type, {})
+            assert since not in versions, f"{op_type} has two rows for opset {since}"
+            versions[since] = function
+        return function
+
+    return register
+
+
+def find_row(op_type: str, opset: int) -> Row | None:
+    versions = ROWS.get(op_type, {})
+    return versions.get(max((since for since in versions if since <= opset), default=0))
