@@ -69,6 +69,16 @@ class Composite:
     def signature(self) -> inspect.Signature:
         return inspect.signature(self.rule)
 
+    def emitter(self) -> Callable[..., Any]:
+        """The function that users call: it looks like the rule, and emits whichever rule has its name by then."""
+
+        @functools.wraps(self.rule)
+        def emit_op(*args: Any, **kwargs: Any) -> Any:
+            return COMPOSITE_TABLE[self.name](*args, **kwargs)
+
+        emit_op.op_name = self.name  # type: ignore[attr-defined]
+        return emit_op
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Emit one op."""
         try:
@@ -319,12 +329,7 @@ def register_composite(name: Any = None, *, reference: Any = None, vjp: Any = No
             for other in COMPOSITE_TABLE.values():
                 other.traces.clear()  # they may hold the old rule's body
         COMPOSITE_TABLE[op_name] = Composite(op_name, rule, reference, vjp)
-
-        @functools.wraps(rule)
-        def emit_op(*args: Any, **kwargs: Any) -> Any:
-            return COMPOSITE_TABLE[op_name](*args, **kwargs)
-
-        emit_op.op_name = op_name  # type: ignore[attr-defined]
+        emit_op = COMPOSITE_TABLE[op_name].emitter()
         FUNCTIONS.setdefault(op_name, emit_op)
         return emit_op
 

@@ -1,3 +1,5 @@
 """Proof that a rule, or a lowered model, is right."""
 
-__all__: list[str] = []
+from pirkit.testing.rule_check import op_check
+
+__all__ = ["op_check"]

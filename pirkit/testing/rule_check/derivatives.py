@@ -1,0 +1,135 @@
+"""Checking an op's first and second derivatives against finite differences, in float64.
+
+Order 0 is a weighted total of the op's results, and order k + 1 a weighted total of order k's gradients.
+Along a random direction, each total must change at the rate that its gradient gives.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+import passes
+from pir import Program, Tensor, dtypes, interpret, ops
+from pir.dtypes import Array
+from pir.errors import UnsupportedError
+from pirkit.testing.rule_check.call import Call, Mismatch, Shapes
+
+_ORDINALS = ("first", "second")
+# The step and the tolerance, by the narrowest dtype to which the op itself rounds.
+_STEPS = {8: (1e-5, 1e-5), 4: (4e-3, 1e-2)}
+_NUDGES = (0, 1e-3, 3e-2)
+
+
+def check_derivatives(call: Call, shapes: Shapes | None, orders: int) -> None:
+    call = call.in_float64()
+    varied = [name for name, array in call.feed.items() if array.dtype == dtypes.FLOAT64 and array.size]
+    if not varied or not orders:
+        return
+    prog = call.program(shapes)
+    width = _narrowest_rounding(prog)
+    if width not in _STEPS or not any(value.dtype in dtypes.FLOATS for value in prog.outputs.values()):
+        return
+    try:
+        totals = _add_derivatives(prog, varied, orders)
+    except UnsupportedError:
+        return  # the op has no gradient, and `grad` says so
+    probe = _Probe(prog, totals, orders, *_STEPS[width], np.random.default_rng(0))
+    pending = varied
+    for nudge in _NUDGES:  # a sample may sit on a kink, where finite differences say nothing
+        point = {name: probe.nudged(x, nudge) if name in varied else x for name, x in call.feed.items()}
+        at_point = _run(prog, point)
+        if not (pending := [name for name in pending if not probe.check(point, at_point, name)]):
+            return
+
+
+def _narrowest_rounding(prog: Program) -> int:
+    lowered = prog.clone()
+    passes.to_prim(lowered)
+    casts = [op for op in lowered.walk() if op.name == "cast" and op.operands[0].dtype in dtypes.FLOATS]
+    return min((op.result.dtype.itemsize for op in casts if op.result.dtype in dtypes.FLOATS), default=8)
+
+
+def _add_derivatives(prog: Program, varied: Sequence[str], orders: int) -> Program:
+    """Add each order's total and its gradients as outputs. Return a copy without the last gradients."""
+    tensors = [Tensor(value) for value in prog.outputs.values()]
+    for order in range(orders):
+        with prog:
+            terms = [_weighted(x, position) for position, x in enumerate(tensors) if x.dtype in dtypes.FLOATS]
+            total = sum(term.sum() for term in terms)
+            prog.output(f"total {order}", total)
+            prog.output(f"magnitude {order}", sum(abs(term).sum() for term in terms))
+            totals = prog.clone()
+            tensors = passes.grad(total, [prog.inputs[name] for name in varied])
+            for name, gradient in zip(varied, tensors, strict=True):
+                prog.output(f"gradient {order} {name}", gradient)
+    passes.prune(prog)
+    passes.prune(totals)
+    return totals
+
+
+def _weighted(x: Tensor, phase: int) -> Tensor:
+    """The finite elements of `x`, each times a weight of its own. Its size may depend on data."""
+    x = x.astype(dtypes.FLOAT64).reshape([x.size])
+    weights = ops.sin(ops.arange(x.size, dtype=dtypes.FLOAT64) * 2.4 + (phase + 1))
+    return ops.where(abs(x) < np.inf, x, 0) * weights
+
+
+def _run(prog: Program, feed: dict[str, Array]) -> dict[str, Array]:
+    prog.seed = 0  # a random op draws the same at every point
+    return interpret(prog, feed)
+
+
+@dataclass
+class _Probe:
+    gradients: Program
+    totals: Program
+    orders: int
+    step: float
+    tolerance: float
+    rng: np.random.Generator
+
+    def _direction(self, x: Array) -> Array:
+        finite = np.isfinite(x)
+        return np.where(finite, self.rng.standard_normal(x.shape) * (1 + 1e-3 * np.abs(np.where(finite, x, 0))), 0)
+
+    def nudged(self, x: Array, amount: float) -> Array:
+        return np.asarray(x + amount * self._direction(x))
+
+    def check(self, point: dict[str, Array], at_point: dict[str, Array], name: str) -> bool:
+        """Check the gradients with respect to one input. False if the op is not smooth enough here to tell."""
+        direction = self._direction(point[name])
+        results = [array for label, array in at_point.items() if label.startswith("y")]
+        if not all(np.isfinite(array).all() for array in [*point.values(), *results]):
+            for order in range(self.orders):  # beside inf or NaN, a gradient need not be finite
+                direction = np.where(np.isfinite(at_point[f"gradient {order} {name}"]), direction, 0)
+        moved = [
+            _run(self.totals, {**point, name: np.asarray(point[name] + steps * self.step * direction)})
+            for steps in (-2, -1, 1, 2)
+        ]
+        finite = [[np.isfinite(run[label]) for label in run if label.startswith("y")] for run in (at_point, *moved)]
+        if not all(np.array_equal(a, b) for run in finite for a, b in zip(run, finite[0], strict=True)):
+            return False  # the edge of the op's domain
+        return all(self._check_order(order, name, direction, at_point, moved) for order in range(self.orders))
+
+    def _check_order(
+        self, order: int, name: str, direction: Array, at_point: dict[str, Array], moved: list[dict[str, Array]]
+    ) -> bool:
+        far_back, back, ahead, far_ahead = (float(run[f"total {order}"] - at_point[f"total {order}"]) for run in moved)
+        slope, far_slope = (ahead - back) / (2 * self.step), (far_ahead - far_back) / (4 * self.step)
+        # A smooth function's second difference grows fourfold over twice the step; a kink's only twofold.
+        kink = abs(4 * (ahead + back) - (far_ahead + far_back)) / (2 * self.step)
+        terms = np.where(direction == 0, 0, at_point[f"gradient {order} {name}"]) * direction
+        rounding = self.tolerance**2 * 1e-4 * (float(at_point[f"magnitude {order}"]) + 1) / self.step
+        allowed = self.tolerance * max(abs(slope), float(np.linalg.norm(terms[np.isfinite(terms)]))) + rounding
+        if not kink + abs(slope - far_slope) <= allowed:
+            return False
+        if not abs(terms.sum() - slope) <= 4 * allowed:
+            raise Mismatch(
+                f"its {_ORDINALS[order]} derivative with respect to {name} is wrong: along a random direction the "
+                f"gradient gives {terms.sum():.7g}, but finite differences give {slope:.7g}\n"
+                "  look at the op's vjp, and at any stop_gradient in its rule"
+            )
+        return True

@@ -1,0 +1,209 @@
+"""op_check: one call that proves a rule."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from passes import to_prim
+from pir import PRIMITIVES, PirError, Program, dims, dtypes, interpret, verify
+from pir.composite import COMPOSITE_TABLE
+from pir.dtypes import Array
+from pir.errors import ArgumentError, did_you_mean
+from pir.feed import bind_sizes
+from pirkit import backend
+from pirkit.testing.rule_check.call import Call, Mismatch, Shapes
+from pirkit.testing.rule_check.derivatives import check_derivatives
+from pirkit.testing.rule_check.draws import check_draws
+from pirkit.testing.rule_check.values import Comparison
+
+Reference = Callable[..., Any]
+Runner = Callable[[Mapping[str, Array]], Mapping[str, Array]]
+
+_DRAWN_ELEMENTS = 20_000
+_FEWEST_RUNS, _MOST_RUNS = 100, 400
+
+
+def op_check(
+    op: Callable[..., Any] | str,
+    *arrays: Any,
+    attributes: Mapping[str, Any] | None = None,
+    reference: Reference | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> None:
+    """Prove that `op(*arrays, **attributes)` is what `reference` computes, or raise AssertionError.
+
+    The op must lower to primitives, and give the reference's shapes, dtypes and values on the interpreter and
+    compiled, with static and with symbolic sizes. Its first and second derivatives must match finite differences.
+    `reference` defaults to the rule's own. That of a random op draws too, or gives the expected value.
+    """
+    call = Call(_emitter(op), arrays, attributes or {})
+    composite = COMPOSITE_TABLE.get(getattr(call.op, "op_name", ""))
+    built_in = getattr(composite.rule if composite else op, "__module__", "").partition(".")[0] in ("pir", "prim_rules")
+    with _stage(call, "before it began"):
+        if composite is None and not built_in:
+            raise Mismatch("it emits no op of its own; register it with @register_composite")
+        reference = reference or (composite and composite.reference)
+        if reference is None and not built_in:
+            raise Mismatch("it has no reference to compare with; pass reference= here or to register_composite")
+    check_call(call, reference, rtol=rtol, atol=atol, thorough=True, needs_symbols=not built_in)
+
+
+def _emitter(op: Callable[..., Any] | str) -> Callable[..., Any]:
+    if isinstance(op, str) and op in COMPOSITE_TABLE:
+        return COMPOSITE_TABLE[op].emitter()
+    if isinstance(op, str) or not callable(op):
+        raise ArgumentError(f"op_check takes an op or its name, not {op!r}{did_you_mean(str(op), COMPOSITE_TABLE)}")
+    return op
+
+
+def check_call(
+    call: Call,
+    reference: Reference | None,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+    derivatives: int = 2,
+    compiled: bool = True,
+    thorough: bool = False,
+    needs_symbols: bool = False,
+) -> None:
+    """The stages of `op_check`. Without a reference, the op as it is interpreted before lowering stands for one.
+
+    With `thorough`, the static program is compiled as well as the symbolic one.
+    With `needs_symbols`, a rule fails if it needs a static size on every axis.
+    """
+    comparison = Comparison(call.arrays, rtol, atol)
+    with _stage(call, "with static shapes, on the interpreter"):
+        static = call.program()
+        results = _first_run(static, functools.partial(interpret, static), call)
+        _lower(call, static)
+        is_random = "random_bits" in static.op_counts()
+        if reference is None:
+            expected = results
+        elif is_random:
+            expected = _check_random(call, static, reference, comparison)
+        else:
+            expected = _check_values(call, results, reference, comparison)
+        comparison.check(_first_run(static, functools.partial(interpret, static), call), expected)
+    shapes = call.symbolic_shapes()
+    if compiled and (thorough or shapes is None):
+        with _stage(call, "with static shapes, compiled"):
+            comparison.check(_first_run(static, backend.compile(static), call), expected)
+    if shapes is not None:
+        _check_symbolic(call, shapes, expected, None if is_random else reference, comparison, compiled)
+    elif needs_symbols and any(size != 1 for array in call.arrays for size in array.shape):
+        with _stage(call, "with symbolic shapes, which it takes on no axis"):
+            call.program([[size if size == 1 else f"n{size}" for size in array.shape] for array in call.arrays])
+    with _stage(call, "in its gradient"):
+        check_derivatives(call, shapes, derivatives)
+
+
+@contextmanager
+def _stage(call: Call, name: str) -> Iterator[None]:
+    try:
+        yield
+    except PirError as error:
+        problem = str(error) if isinstance(error, Mismatch) else f"{type(error).__name__}: {error}"
+        cause = None if isinstance(error, Mismatch) else error
+        raise Mismatch(f"op_check: {call} failed {name}:\n  {problem}") from cause
+
+
+def _first_run(prog: Program, runner: Runner, call: Call) -> list[Array]:
+    prog.seed = 0
+    return list(runner(call.feed).values())
+
+
+def _lower(call: Call, prog: Program) -> None:
+    if hasattr(call.op, "op_name") and call.name not in prog.op_counts():
+        raise Mismatch(f"the call left no op named {call.name} in the program")
+    to_prim(prog)
+    if left := prog.op_counts().keys() - PRIMITIVES:
+        raise Mismatch(f"to_prim left ops that are no primitives: {', '.join(sorted(left))}")
+    verify(prog)
+
+
+def _expected(call: Call, reference: Reference) -> list[Array]:
+    try:
+        return call.evaluate(reference)
+    except Exception as error:
+        if any(array.dtype in dtypes.HALVES for array in call.arrays):  # which many NumPy and SciPy functions lack
+            return _expected(call.in_float64(), reference)
+        raise ArgumentError(f"the reference raised {type(error).__name__}: {error}") from error
+
+
+def _check_values(call: Call, results: Sequence[Array], reference: Reference, comparison: Comparison) -> list[Array]:
+    """Return the reference's results. Where its own rounding is what differs, they are those from float64."""
+    expected = _expected(call, reference)
+    comparison.check_types(results, expected)
+    try:
+        comparison.check(results, expected)
+    except Mismatch:
+        precise = _expected(call.in_float64(), reference)
+        with np.errstate(all="ignore"):
+            expected = [wide.astype(result.dtype) for wide, result in zip(precise, results, strict=True)]
+        comparison.check(results, expected)
+    return expected
+
+
+def _check_random(call: Call, prog: Program, reference: Reference, comparison: Comparison) -> list[Array]:
+    """Return the first run's results, which every other way to run the op must draw too."""
+    draws = [_first_run(prog, functools.partial(interpret, prog), call)]
+    runs = min(max(_DRAWN_ELEMENTS // max(draws[0][0].size, 1), _FEWEST_RUNS), _MOST_RUNS)
+    if prog.random.argument:  # a fixed seed has only one draw to show
+        draws += [list(interpret(prog, call.feed).values()) for _ in range(runs - 1)]
+    expected = [_expected(call, reference) for _ in range(runs)]
+    comparison.check_types(draws[0], expected[0])
+    for position in range(len(draws[0])):
+        have, want = (np.stack([run[position] for run in rows]) for rows in (draws, expected))
+        check_draws(have, want, comparison, f"result {position}")
+    return draws[0]
+
+
+def _check_symbolic(
+    call: Call,
+    shapes: Shapes,
+    expected: Sequence[Array],
+    reference: Reference | None,
+    comparison: Comparison,
+    compiled: bool,
+) -> None:
+    described = f"with the symbolic shapes {', '.join(map(str, shapes))}".replace("'", "")
+    with _stage(call, f"{described}, on the interpreter"):
+        prog = call.program(shapes)
+        _lower(call, prog)
+        results = _first_run(prog, functools.partial(interpret, prog), call)
+        comparison.check(results, expected)
+        _check_inferred_shapes(call, prog, results)
+    if compiled:
+        with _stage(call, f"{described}, compiled"):
+            comparison.check(_first_run(prog, backend.compile(prog), call), expected)
+    if reference is not None:
+        for other in call.grown(shapes):
+            with _stage(other, f"{described}, at other sizes than the sample's"):
+                _check_other_size(other, prog, reference, expected, comparison)
+
+
+def _check_inferred_shapes(call: Call, prog: Program, results: Sequence[Array]) -> None:
+    sizes = bind_sizes({name: value.type for name, value in prog.inputs.items()}, [x.shape for x in call.arrays])
+    for position, (value, result) in enumerate(zip(prog.outputs.values(), results, strict=True)):
+        inferred = [dims.substitute(dim, sizes) for dim in value.shape]
+        if any(isinstance(dim, int) and dim != size for dim, size in zip(inferred, result.shape, strict=True)):
+            raise Mismatch(f"result {position} is typed {value.type}, but has shape {result.shape}")
+
+
+def _check_other_size(
+    call: Call, prog: Program, reference: Reference, of_sample: Sequence[Array], comparison: Comparison
+) -> None:
+    """Catch a size that the rule has built in. The op or the reference may refuse the size, or ignore it."""
+    try:
+        results, expected = list(interpret(prog, call.feed).values()), _expected(call, reference)
+    except PirError:
+        return
+    if not all(map(np.array_equal, expected, of_sample)):
+        _check_values(call, results, reference, Comparison(call.arrays, comparison.rtol, comparison.atol))

@@ -1,0 +1,28 @@
+import os
+import shutil
+import tempfile
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import pirkit as pk
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=50, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Give the run a kernel cache of its own, which its workers and subprocesses inherit."""
+    if not os.environ.get("PIRKIT_CACHE_DIR"):
+        folder = os.environ["PIRKIT_CACHE_DIR"] = tempfile.mkdtemp(prefix="pirkit-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+@pytest.fixture(params=["interpreter", "compiled"])
+def run(request):
+    """`run(prog, feed)`, once on the interpreter and once compiled."""
+    if request.param == "interpreter":
+        return lambda prog, feed=None: pk.interpret(prog, feed or {})
+    return lambda prog, feed=None: pk.compile(prog)(feed or {})

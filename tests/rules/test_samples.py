@@ -1,0 +1,38 @@
+"""Every sample of every built-in rule goes through op_check. Select with `-k family` or `-k op`."""
+
+from collections import Counter
+
+import pytest
+
+from passes.lowering import composite_names
+from pir.composite import COMPOSITE_TABLE
+from pirkit.testing.rule_check import Call, check_call
+from tests.rules.sample_table import samples_by_family
+
+
+def _numbered_cases():
+    seen = Counter()
+    for family, cases in samples_by_family().items():
+        for case in cases:
+            yield pytest.param(case, seen[case.name], id=f"{family}-{case.name}-{seen[case.name]}")
+            seen[case.name] += 1
+
+
+CASES = list(_numbered_cases())
+
+
+@pytest.mark.parametrize(("case", "number"), CASES)
+def test_sample(case, number):
+    # Kernels are slow to compile, so one program of each op is: the first sample's, with symbolic sizes.
+    check_call(Call(case.op, case.arguments, case.attributes), case.reference, compiled=number == 0, **case.options)
+
+
+def test_every_built_in_rule_has_a_sample():
+    built_in = {name for name, entry in COMPOSITE_TABLE.items() if entry.rule.__module__.startswith("prim_rules.")}
+    sampled = set()
+    for case, _ in (parameters.values for parameters in CASES):
+        if hasattr(case.op, "op_name"):
+            sampled.add(case.op.op_name)
+        else:
+            sampled |= composite_names([Call(case.op, case.arguments, case.attributes).program().entry])
+    assert sorted(built_in - sampled) == []
