@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NoReturn, TypeVar
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
 
 from pir import scope
 from pir.dims import Dim, Shape
-from pir.dtypes import DType, DTypeLike
+from pir.dtypes import Array, DType, DTypeLike
 from pir.errors import DTypeError, RuleError, ShapeError, TraceError
 from pir.ir import Value
 from pir.types import TensorType
@@ -20,6 +23,19 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {}
 """What Tensor's methods call, by name: the calling layer and the composites, which both stand above this file."""
 
 serial_numbers = itertools.count(1)
+
+
+class Host(Protocol):
+    """What runs Python beside the program that it builds, and so can give a Tensor's data: `to_static`."""
+
+    def created(self, tensor: Tensor) -> None: ...
+
+    def wrote(self, tensor: Tensor) -> None: ...
+
+    def data(self, tensor: Tensor, wanted_by: str) -> Array: ...
+
+
+current_host: ContextVar[Host | None] = ContextVar("pir_host", default=None)
 
 
 def backs_method(function: _Function) -> _Function:
@@ -79,6 +95,8 @@ class Tensor:
         self._version = 0
         self._view: View | None = None
         self._on_write: Callable[[Value], None] | None = None
+        if host := current_host.get():
+            host.created(self)
 
     @property
     def value(self) -> Value:
@@ -144,6 +162,8 @@ class Tensor:
             self._on_write(value)
         self._value = value
         self._version += 1
+        if host := current_host.get():
+            host.wrote(self)
 
     def copy(self) -> Tensor:
         """A handle on the same content that later writes do not share."""
@@ -210,13 +230,44 @@ class Tensor:
     def __iter__(self) -> Iterator[Tensor]:
         return (self[position] for position in range(len(self)))
 
-    def _needs_data(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _data(self, wanted_by: str) -> Array:
+        if host := current_host.get():
+            return host.data(self, wanted_by)
         raise TraceError(
-            f"Python needs the data of a {self.type} tensor, which exists only when the program runs; "
+            f"{wanted_by} needs the data of a {self.type} tensor, which exists only when the program runs; "
             "use pk.where, pk.cond or pk.while_loop to act on it"
         ).at(scope.current_location())
 
-    __bool__ = __int__ = __index__ = __float__ = __array__ = _needs_data
+    def numpy(self) -> Array:
+        """A copy of the data. Only a function under `to_static` has any, at the cost of a graph break."""
+        return self._data("numpy()").copy()
+
+    def item(self) -> Any:
+        return self._data("item()").item()
+
+    def tolist(self) -> Any:
+        return self._data("tolist()").tolist()
+
+    def __bool__(self) -> bool:
+        return bool(self._data("a truth test"))
+
+    def __int__(self) -> int:
+        return int(self._data("int()").item())
+
+    def __float__(self) -> float:
+        return float(self._data("float()").item())
+
+    def __index__(self) -> int:
+        return self._data("an index").__index__()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self._data("NumPy"), dtype)
+
+    def __str__(self) -> str:
+        return str(self._data("str()")) if current_host.get() else repr(self)
+
+    def __format__(self, spec: str) -> str:
+        return format(self._data("format()") if current_host.get() else repr(self), spec)
 
     def __repr__(self) -> str:
         return f"<Tensor {self.type}>"
