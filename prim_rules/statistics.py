@@ -1,0 +1,69 @@
+"""Spread and order statistics."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from pir import Tensor, dims, dtypes, register_composite
+from pir.errors import ArgumentError
+from pir.ops import argsort, cast, floor, moveaxis, require, sum, take, take_along_axis, where
+from prim_rules.arguments import number
+from prim_rules.elementwise import ceil, guarded_sqrt, isnan, lerp
+from prim_rules.precision import real_valued
+from prim_rules.reductions import axes_or_all, mean
+from prim_rules.shapes import flatten, stack
+
+__all__ = ["median", "quantile", "std", "var"]
+
+
+@register_composite("var")
+@real_valued
+def var(x: Tensor, axis: Any = None, unbiased: bool = True, keepdim: bool = False) -> Tensor:
+    """The variance over `axis`. If `unbiased`, the squares are divided by one less than their number."""
+    axes = axes_or_all(axis, x.ndim)
+    centred = x - mean(x, axes, keepdim=True)  # two passes: E[x²] - E[x]² would cancel
+    freedom = dims.dim_max(dims.product(x.shape[each] for each in axes) - bool(unbiased), 0)
+    return sum(centred * centred, axes, keepdim=keepdim) / freedom
+
+
+@register_composite("std")
+@real_valued
+def std(x: Tensor, axis: Any = None, unbiased: bool = True, keepdim: bool = False) -> Tensor:
+    """The square root of `var`. Where it is 0, so is its gradient."""
+    return guarded_sqrt(var(x, axis, unbiased, keepdim))
+
+
+@register_composite("quantile")
+@real_valued
+def quantile(x: Tensor, q: float | Sequence[float], axis: Any = None, keepdim: bool = False) -> Tensor:
+    """The value below which the share `q` of the elements lies, interpolated linearly; NaN if any element is.
+
+    A list of shares gives a new first axis.
+    """
+    axes = axes_or_all(axis, x.ndim)
+    rows = flatten(moveaxis(x, axes, range(-len(axes), 0)), -len(axes)) if axes else x.reshape([1])
+    require(rows.shape[-1], ">=", 1, "quantile: there must be elements to choose from")
+    ordered = take_along_axis(rows, argsort(rows), -1)
+    shape = [1 if each in axes else size for each, size in enumerate(x.shape)] if keepdim else rows.shape[:-1]
+    if isinstance(q, Sequence):
+        return stack([_at_share(ordered, share).reshape(shape) for share in q])
+    return _at_share(ordered, q).reshape(shape)
+
+
+def _at_share(ordered: Tensor, q: float) -> Tensor:
+    if not 0 <= number(q, "quantile: q") <= 1:
+        raise ArgumentError(f"quantile: q must be from 0 to 1, but is {q!r}")
+    place = cast(ordered.shape[-1] - 1, dtypes.FLOAT64) * float(q)
+    below, above = (take(ordered, each.astype(dtypes.INT64), -1) for each in (floor(place), ceil(place)))
+    weight = (place - floor(place)).astype(ordered.dtype)
+    # Next to an infinity lerp would subtract it from itself.
+    between = where(below == -math.inf, below, where(above == math.inf, above, lerp(below, above, weight)))
+    return where(isnan(ordered[..., -1]), math.nan, between)  # NaN sorts last
+
+
+@register_composite("median")
+def median(x: Tensor, axis: Any = None, keepdim: bool = False) -> Tensor:
+    """The middle element, or the mean of the middle two; NaN if any element is."""
+    return quantile(x.astype(dtypes.to_float(x.dtype)), 0.5, axis, keepdim)
