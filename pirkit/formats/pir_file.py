@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
 
 from pir import Program, dtypes, verify
 from pir.dtypes import Array
@@ -28,11 +27,9 @@ FORMAT_VERSION = 1
 _BLOCK_BYTES = 1 << 20
 _MOST_HEADER_BYTES = 100_000_000  # safetensors' own limit
 _CONSTANT_PREFIX = "pir.constant."
-_DTYPES = {
-    "BOOL": dtypes.BOOL,
-    "BF16": dtypes.BFLOAT16,
-    **{f"{dtype.kind.upper()}{8 * dtype.itemsize}": dtype for dtype in dtypes.NUMBERS - {dtypes.BFLOAT16}},
-}
+_DTYPE_CODES = {dtype: f"{dtype.kind.upper()}{8 * dtype.itemsize}" for dtype in dtypes.NUMBERS}
+_DTYPE_CODES |= {dtypes.BOOL: "BOOL", dtypes.BFLOAT16: "BF16"}
+_DTYPES = {code: dtype for dtype, code in _DTYPE_CODES.items()}
 
 
 def write_pir(prog: Program, path: Path) -> None:
@@ -49,7 +46,7 @@ def write_pir(prog: Program, path: Path) -> None:
         return key
 
     text = program_text(prog, store)
-    tensors = {key: np.asarray(array, order="C") for key, array in (tensors | constants).items()}
+    tensors |= constants
     checksums = {
         "program": _program_checksum(text, random_step),
         "tensors": {key: _checksums(array) for key, array in tensors.items()},
@@ -61,13 +58,26 @@ def write_pir(prog: Program, path: Path) -> None:
         "random_step": random_step,
         "checksums": json.dumps(checksums, separators=(",", ":")),
     }
-    with replacing(path) as draft:
-        try:
-            save_file(tensors, draft, metadata)
-        except SafetensorError as error:
-            if len(json.dumps(metadata)) > _MOST_HEADER_BYTES:
-                raise UnsupportedError(f"cannot write {path}: the program's text is over 100 MB") from None
-            raise OSError(str(error)) from None
+    _write_safetensors(tensors, metadata, path)
+
+
+def _write_safetensors(tensors: Mapping[str, Array], metadata: Mapping[str, str], path: Path) -> None:
+    """The library's writer would order the metadata at random, and ignore the umask and the old file's mode."""
+    order = sorted(tensors, key=lambda key: -tensors[key].itemsize)  # which aligns every tensor
+    entries: dict[str, Any] = {"__metadata__": metadata}
+    end = 0
+    for key in order:
+        array = tensors[key]
+        start, end = end, end + array.nbytes
+        entries[key] = {"dtype": _DTYPE_CODES[array.dtype], "shape": array.shape, "data_offsets": [start, end]}
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    if len(header) > _MOST_HEADER_BYTES:
+        raise UnsupportedError(f"cannot write {path}: the program's text is over the format's limit of 100 MB")
+    with replacing(path) as draft, draft.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        for key in order:
+            file.write(_bytes_of(tensors[key]))
 
 
 def read_pir(path: Path) -> Program:
@@ -79,10 +89,12 @@ def read_pir(path: Path) -> Program:
 
 
 @contextmanager
-def open_pir(path: Path) -> Iterator[PirReader]:
+def open_pir(path: Path, for_slices: bool = False) -> Iterator[PirReader]:
     """A reader of the file. Whatever is wrong with it, inside the block too, becomes a FormatError that names it."""
+    # Mapping reads only the pages that a slice needs, but would hold a whole file in memory beside its copy.
+    backend = "mmap" if for_slices else "pread"
     try:
-        with accessing(path, "read"), safe_open(path, "numpy", backend="pread") as file:
+        with accessing(path, "read"), safe_open(path, "numpy", backend=backend) as file:
             yield PirReader(file)
     except SafetensorError as error:
         raise FormatError(f"{path}: the file is truncated or corrupt ({error})") from None
@@ -199,6 +211,8 @@ def _checksums(array: Array) -> list[int]:
         return []
     rows = np.atleast_1d(array)
     count = _rows_per_block(TensorType(rows.dtype, rows.shape))
-    return [
-        zlib.crc32(rows[first : first + count].reshape(-1).view(np.uint8).data) for first in range(0, len(rows), count)
-    ]
+    return [zlib.crc32(_bytes_of(rows[first : first + count])) for first in range(0, len(rows), count)]
+
+
+def _bytes_of(array: Array) -> memoryview:
+    return np.ravel(array).view(np.uint8).data
