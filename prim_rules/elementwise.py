@@ -41,7 +41,7 @@ from prim_rules.precision import real_valued
 __all__ = [
     "add_n", "ceil", "clip", "copysign", "erfc", "exp2", "fmax", "fmin", "fmod", "frac", "heaviside", "hypot",
     "isclose", "isfinite", "isinf", "isnan", "lerp", "log2", "log10", "logaddexp", "logit", "nan_to_num", "pow",
-    "reciprocal", "scale", "sign", "signbit", "square", "trunc", "xlogy",
+    "reciprocal", "scale", "sign", "signbit", "square", "trunc", "trunc_divide", "xlogy",
 ]  # fmt: skip
 
 pow = power
@@ -136,6 +136,16 @@ def fmod(x: Tensor, y: Operand) -> Tensor:
         return where(x < 0, -rest, rest)
     rest = x % y  # the lowest integer has no magnitude
     return where((rest != 0) & ((x < 0) != (y < 0)), rest - y, rest)
+
+
+@register_composite("trunc_divide")
+def trunc_divide(x: Tensor, y: Operand) -> Tensor:
+    """x / y rounded towards 0, as in C. An integer divided by 0 gives 0."""
+    x, y = promoted(x, y)
+    if x.dtype in dtypes.FLOATS:
+        return trunc(x / y)
+    floored = x // y
+    return where((x < 0) != (y < 0), floored + (x % y != 0), floored)
 
 
 @register_composite("reciprocal")

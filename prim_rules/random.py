@@ -176,8 +176,7 @@ def gumbel_softmax(
 def multinomial(x: Tensor, num_samples: Dim = 1, replacement: bool = False, *, seed: int | None = None) -> Tensor:
     """For each row of weights, int64 positions drawn in proportion to them.
 
-    A row with a weight that is negative or not finite, or with too few above 0, yields -1 for a position, which
-    raises IndexError.
+    A row with a weight that is negative or not finite, or with too few above 0, raises IndexError at the run.
     """
     has_dtype(x, dtypes.FLOATS, "multinomial: x")
     has_rank(x, (1, 2), "multinomial: x")
@@ -186,9 +185,8 @@ def multinomial(x: Tensor, num_samples: Dim = 1, replacement: bool = False, *, s
     require(x.shape[-1], ">=", needed, "multinomial: there are too few weights to draw from")
     if replacement:
         ends = cumsum(weights, -1)
-        draws = random_uniform([*x.shape[:-1], count], dtypes.FLOAT64, seed) * narrow(
-            ends, x.ndim - 1, x.shape[-1] - 1, 1
-        )
+        total = narrow(ends, x.ndim - 1, x.shape[-1] - 1, 1)
+        draws = random_uniform([*x.shape[:-1], count], dtypes.FLOAT64, seed) * total
         drawn = sum(expand_dims(ends, -2) <= expand_dims(draws, -1), -1)
     else:
         ranking = argsort(log(weights) + _gumbel_noise(weights, seed), descending=True)

@@ -1,0 +1,121 @@
+"""Arithmetic, comparisons, logic and the elementary functions."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from pir import Tensor, dtypes, ops
+from pirkit.formats.onnx_import.table import Node, row
+from prim_rules import elementwise, trigonometry
+
+_UNARY: dict[str, Callable[[Tensor], Tensor]] = {
+    "Abs": ops.abs,
+    "Acos": trigonometry.acos,
+    "Acosh": trigonometry.acosh,
+    "Asin": trigonometry.asin,
+    "Asinh": trigonometry.asinh,
+    "Atan": trigonometry.atan,
+    "Atanh": trigonometry.atanh,
+    "BitwiseNot": ops.bitwise_not,
+    "Ceil": elementwise.ceil,
+    "Cos": ops.cos,
+    "Cosh": trigonometry.cosh,
+    "Erf": lambda x: ops.erf(x).astype(x.dtype),  # it takes integers too
+    "Exp": ops.exp,
+    "Expm1": ops.expm1,
+    "Floor": ops.floor,
+    "IsNaN": elementwise.isnan,
+    "Log": ops.log,
+    "Log1p": ops.log1p,
+    "Neg": ops.negative,
+    "Not": ops.logical_not,
+    "Reciprocal": elementwise.reciprocal,
+    "Round": ops.round,
+    "Sign": elementwise.sign,
+    "Sin": ops.sin,
+    "Sinh": trigonometry.sinh,
+    "Sqrt": ops.sqrt,
+    "Tan": trigonometry.tan,
+    "Tanh": ops.tanh,
+}
+_BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "Add": ops.add,
+    "And": ops.logical_and,
+    "BitwiseAnd": ops.bitwise_and,
+    "BitwiseOr": ops.bitwise_or,
+    "BitwiseXor": ops.bitwise_xor,
+    "Div": lambda x, y: x / y if x.dtype in dtypes.FLOATS else elementwise.trunc_divide(x, y),
+    "Equal": ops.equal,
+    "Greater": ops.greater,
+    "GreaterOrEqual": ops.greater_equal,
+    "Less": ops.less,
+    "LessOrEqual": ops.less_equal,
+    "Mul": ops.multiply,
+    "Or": ops.logical_or,
+    "Sub": ops.subtract,
+    "Xor": ops.logical_xor,
+}
+
+
+def of_one_dtype(node: Node, *positions: int) -> list[Tensor]:
+    """Inputs, by default all, that must share a dtype. ONNX never promotes."""
+    tensors = [node.input(position) for position in positions or range(max(len(node.inputs), 1))]
+    if any(x.dtype != tensors[0].dtype for x in tensors):
+        raise node.invalid(f"the inputs must have one dtype, but are {' and '.join(str(x.type) for x in tensors)}")
+    return tensors
+
+
+def _scalar(node: Node, position: int) -> Any:
+    """An input of one element: a number if it is known, so that the op can specialise on it."""
+    if node.is_known(position):
+        return node.number(position)
+    tensor = node.optional(position)
+    return None if tensor is None else tensor.reshape(())
+
+
+row(*_UNARY)(lambda node: _UNARY[node.op_type](node.input(0)))
+row(*_BINARY)(lambda node: _BINARY[node.op_type](*of_one_dtype(node, 0, 1)))
+row("Where")(lambda node: ops.where(node.input(0), *of_one_dtype(node, 1, 2)))
+row("Mod")(lambda node: (elementwise.fmod if node["fmod"] else ops.remainder)(*of_one_dtype(node, 0, 1)))
+row("Max")(lambda node: functools.reduce(ops.maximum, of_one_dtype(node)))
+row("Min")(lambda node: functools.reduce(ops.minimum, of_one_dtype(node)))
+row("Sum")(lambda node: elementwise.add_n(ops.broadcast_together(*of_one_dtype(node), name="Sum")))
+row("Clip")(lambda node: elementwise.clip(node.input(0), node["min"], node["max"]))
+row("Clip", since=11)(lambda node: elementwise.clip(node.input(0), _scalar(node, 1), _scalar(node, 2)))
+
+
+@row("Mean")
+def _mean(node: Node) -> Tensor:
+    terms = ops.broadcast_together(*of_one_dtype(node), name="Mean")
+    wide = dtypes.promote(terms[0].dtype, dtypes.FLOAT32)
+    return (elementwise.add_n([x.astype(wide) for x in terms]) / len(terms)).astype(terms[0].dtype)
+
+
+@row("Pow")
+def _power(node: Node) -> Tensor:
+    base, exponent = node.input(0), node.input(1)
+    if base.dtype in dtypes.FLOATS and exponent.size == 1 and exponent.ndim <= base.ndim and node.is_known(1):
+        number = node.number(1)
+        if number in (2, 3):  # a product is much cheaper than a power
+            return base**number
+    if {base.dtype, exponent.dtype} <= dtypes.INTEGERS:
+        exponent = exponent.astype(base.dtype)  # a signed and an unsigned integer would meet in float64
+    return (base**exponent).astype(base.dtype)
+
+
+@row("BitShift")
+def _bit_shift(node: Node) -> Tensor:
+    if node["direction"] not in ("LEFT", "RIGHT"):
+        raise node.invalid(f"direction must be LEFT or RIGHT, but is {node['direction']!r}")
+    return (ops.left_shift if node["direction"] == "LEFT" else ops.right_shift)(*of_one_dtype(node, 0, 1))
+
+
+@row("IsInf")
+def _is_infinite(node: Node) -> Any:
+    x, positive, negative = node.input(0), node["detect_positive"], node["detect_negative"]
+    if positive and negative:
+        return elementwise.isinf(x)
+    return x == (math.inf if positive else -math.inf) if positive or negative else ops.zeros_like(x, dtypes.BOOL)

@@ -1,0 +1,50 @@
+"""Matrix products and determinants."""
+
+from __future__ import annotations
+
+from pir import Tensor, dtypes
+from pir.ops import gather_axes, matmul, swapaxes, with_shape, zeros
+from pir.ops.operands import broadcast
+from pirkit.formats.onnx_import.rows.elementwise import of_one_dtype
+from pirkit.formats.onnx_import.table import Node, row
+from prim_rules.linear_algebra import addmm, det
+from prim_rules.shapes import flatten
+
+row("MatMul")(lambda node: matmul(*of_one_dtype(node, 0, 1)))
+row("Det")(lambda node: det(node.input(0)))
+
+
+@row("Gemm")
+def _gemm(node: Node) -> Tensor:
+    (a, b), c = of_one_dtype(node, 0, 1), node.optional(2)
+    if b.ndim != 2 or not a.ndim or (a.ndim != 2 and node.opset < 29):
+        raise node.invalid(f"A and B must be matrices, but are {a.type} and {b.type}")
+    a = swapaxes(a, -1, -2) if node["transA"] and a.ndim > 1 else a
+    b = b.T if node["transB"] else b
+    if c is None and node["alpha"] == 1:
+        return a @ b
+    c, beta = (zeros((), a.dtype), 0) if c is None else (c, node["beta"])
+    shape = (*a.shape[:-1], b.shape[1])
+    if a.ndim != 2:
+        a, c = _as_rows(a), c if c.ndim < 2 else _as_rows(broadcast(c, shape, "Gemm: C"))
+    return addmm(c, a, b, beta, node["alpha"]).astype(a.dtype).reshape(shape)
+
+
+def _as_rows(x: Tensor) -> Tensor:
+    return x.reshape([1, x.size]) if x.ndim == 1 else flatten(x, 0, -2)
+
+
+@row("GroupedMatMul")
+def _grouped_matmul(node: Node) -> Tensor:
+    """Every group's product, and then the chosen ones: a copy of the weights for each choice would cost more."""
+    (x, weights), chosen, bias = of_one_dtype(node, 0, 1), node.input(2), node.optional(3)
+    if (x.ndim, weights.ndim, chosen.ndim) != (2, 3, 2):
+        raise node.invalid(f"the inputs must have ranks 2, 3 and 2, but are {x.type}, {weights.type} and {chosen.type}")
+    dtype = x.dtype
+    if dtype in dtypes.HALVES:
+        x, weights = x.astype(dtypes.FLOAT32), weights.astype(dtypes.FLOAT32)
+    products = swapaxes(x @ (swapaxes(weights, 1, 2) if node["transB"] else weights), 0, 1)
+    if bias is not None:
+        products = products + with_shape(bias, products.shape[1:], "GroupedMatMul: bias")
+    chosen = with_shape(chosen, (x.shape[0], chosen.shape[1]), "GroupedMatMul: group_indices")
+    return gather_axes(products, [chosen], [1], batch=1, wrap=False).astype(dtype)
