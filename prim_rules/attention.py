@@ -1,1 +1,287 @@
-__all__: list[str] = []
+"""Attention and its position embeddings."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from typing import Any
+
+from pir import Tensor, dims, dtypes, register_composite
+from pir.errors import ArgumentError, DTypeError, ShapeError
+from pir.ops import (
+    broadcast_to,
+    concatenate,
+    exp,
+    expand_dims,
+    iota,
+    require,
+    scan,
+    swapaxes,
+    tanh,
+    where,
+    with_shape,
+    zeros,
+)
+from pir.ops.movement import reshaped
+from pir.ops.operands import broadcast
+from prim_rules.activations import softmax
+from prim_rules.arguments import one_of
+from prim_rules.precision import real_valued
+from prim_rules.random import dropout
+from prim_rules.shapes import narrow
+from prim_rules.sliding import divided
+
+__all__ = ["attention", "cached_attention", "linear_attention", "rotary_embedding", "scaled_dot_product_attention"]
+
+
+def _group_size(query: Tensor, key: Tensor) -> Any:
+    """How many query heads share each head of the keys."""
+    if query.ndim < 3 or query.shape[-3] in (key.shape[-3], 1) or key.shape[-3] == 1:
+        return 1
+    return divided(query.shape[-3], key.shape[-3], "attention: the number of query heads")
+
+
+def _grouped_product(x: Tensor, shared: Tensor, group: Any) -> Tensor:
+    """x @ shared, where `group` neighbouring heads of x meet one head of `shared`, which is not copied."""
+    if group == 1:
+        return x @ shared
+    *batch, heads, rows, depth = x.shape
+    product = reshaped(x, [*batch, shared.shape[-3], group * rows, depth]) @ shared
+    return reshaped(product, [*product.shape[:-3], heads, rows, shared.shape[-1]])
+
+
+def _within_reach(queries: Any, keys: Any, offset: Any, back: int | None, ahead: int | None) -> list[Tensor]:
+    for reach in (back, ahead):
+        if reach is not None and (type(reach) is not int or reach < 0):
+            raise ArgumentError(f"attention: each side of window must be None or an int from 0 up, but is {reach!r}")
+    if back is None and ahead is None:
+        return []
+    distance = iota([queries, keys], 1) - iota([queries, keys], 0)
+    if isinstance(offset, Tensor) or offset != 0:
+        distance = distance - (expand_dims(offset, (-2, -1)) if isinstance(offset, Tensor) else offset)
+    return ([] if back is None else [distance >= -back]) + ([] if ahead is None else [distance <= ahead])
+
+
+def _without_unseen(rows: Tensor, allowed: Tensor, group: Any) -> Tensor:
+    """Zero the keys or values that no query may see: a weight of 0 would not stop their NaN or inf."""
+    seen = allowed.max(-2)
+    if group != 1 and seen.ndim > 1 and seen.shape[-2] != 1:
+        seen = reshaped(seen, [*seen.shape[:-2], rows.shape[-3], group, seen.shape[-1]]).max(-2)
+    return where(expand_dims(seen, -1), rows, 0)
+
+
+def _as_mask(mask: Tensor) -> tuple[Tensor, Tensor | None]:
+    """What a mask allows, and what it adds to the scores."""
+    if mask.dtype != dtypes.BOOL and mask.dtype not in dtypes.FLOATS:
+        raise DTypeError(f"attention: the mask must be bool or floating-point, but is {mask.type}")
+    mask = reshaped(mask, (1,) * (2 - mask.ndim) + mask.shape)
+    return (mask, None) if mask.dtype == dtypes.BOOL else (mask != -math.inf, mask)
+
+
+@register_composite("attention")
+@real_valued
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    offset: Any = 0,
+    window: tuple[int | None, int | None] = (None, None),
+    softcap: float | None = None,
+    return_scores: str | None = None,
+) -> Any:
+    """softmax(query @ keyᵀ * scale + mask) @ value, on [..., heads, length, size]. Keys may have fewer heads.
+
+    A bool `attn_mask` is true where a key may be seen; a floating-point one is added to the scores. A query that
+    sees no key gives 0. Query i stands at key position i + `offset`, a size or an integer tensor that broadcasts
+    to [..., heads]; `is_causal` hides the keys after it, and `window` says how far back and ahead it sees.
+    `scale` is 1 / sqrt(size) by default, and `softcap` bounds the scores by softcap * tanh(scores / softcap).
+    With `return_scores` the result is (y, the scores when "scaled", "capped", "masked" or "normalised").
+    """
+    if not query.ndim == key.ndim == value.ndim >= 2:
+        raise ShapeError(
+            f"attention: query, key and value must have one rank, of 2 or more, "
+            f"but are {query.type}, {key.type} and {value.type}"
+        )
+    one_of(return_scores, (None, "scaled", "capped", "masked", "normalised"), "attention: return_scores")
+    key = with_shape(key, [*key.shape[:-1], query.shape[-1]], "attention: key, to match query,")
+    value = with_shape(value, [*value.shape[:-2], key.shape[-2], value.shape[-1]], "attention: value, to match key,")
+    group, (back, ahead) = _group_size(query, key), window
+    limits = _within_reach(query.shape[-2], key.shape[-2], offset, back, 0 if is_causal else ahead)
+    bias = None
+    if attn_mask is not None:
+        given, bias = _as_mask(attn_mask)
+        limits.append(given)
+    allowed = functools.reduce(operator.and_, limits) if limits else None
+    # Causal queries at or after the first key all see that one.
+    may_hide_all = attn_mask is not None or back is not None or isinstance(offset, Tensor)
+    may_hide_all = may_hide_all or not dims.is_nonnegative(dims.as_dim(offset))
+    if allowed is not None and may_hide_all:
+        value = _without_unseen(value, allowed, group)
+        key = key if return_scores in ("scaled", "capped") else _without_unseen(key, allowed, group)
+
+    if scale is None:
+        scale = dims.dim_max(query.shape[-1], 1) ** -0.5
+    scaled = _grouped_product(query, swapaxes(key, -1, -2), group) * scale
+    capped = softcap * tanh(scaled / softcap) if softcap else scaled
+    biased = capped if bias is None else capped + broadcast(bias.astype(capped.dtype), capped.shape, "attention: mask")
+    if allowed is None:
+        masked, live, weights = biased, None, softmax(biased)
+    else:
+        live = allowed.max(-1, keepdim=True) if may_hide_all else None
+        allowed = broadcast(allowed, biased.shape, "attention: mask")
+        masked = where(allowed, biased, -math.inf)
+        # A row that is all hidden takes even weights rather than NaN, and is zeroed below.
+        weights = softmax(
+            masked if live is None else where(allowed, biased, where(live, -math.inf, zeros((), biased.dtype)))
+        )
+    y = _grouped_product(weights if dropout_p == 0 else dropout(weights, dropout_p), value, group)
+    y = y if live is None else where(live, y, 0)
+    if return_scores is None:
+        return y
+    weights = weights if live is None else where(live, weights, 0)
+    return y, {"scaled": scaled, "capped": capped, "masked": masked, "normalised": weights}[return_scores]
+
+
+@register_composite("scaled_dot_product_attention")
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    training: bool = True,
+    *,
+    scale: float | None = None,
+) -> Tensor:
+    """`attention` in Paddle's layout, [batch, length, heads, size]; the mask is [batch, heads, queries, keys].
+
+    [batch, length, size] and [length, size] are one head.
+    """
+    if not query.ndim == key.ndim == value.ndim in (2, 3, 4):
+        raise ShapeError(
+            f"scaled_dot_product_attention: query, key and value must be [batch, length, heads, size], "
+            f"but are {query.type}, {key.type} and {value.type}"
+        )
+
+    def turned(x: Tensor) -> Tensor:
+        return swapaxes(x, 1, 2).copy() if x.ndim == 4 else x
+
+    dropout_p = dropout_p if training else 0.0
+    return turned(attention(turned(query), turned(key), turned(value), attn_mask, dropout_p, is_causal, scale=scale))
+
+
+@register_composite("cached_attention")
+def cached_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    past_key: Tensor,
+    past_value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    window: tuple[int | None, int | None] = (None, None),
+    softcap: float | None = None,
+    return_scores: str | None = None,
+) -> tuple[Tensor, ...]:
+    """`attention` for queries that follow a cache, which may be empty. Returns (y, all keys, all values).
+
+    The scores, if asked for, come fourth.
+    """
+    key, value = concatenate([past_key, key], -2), concatenate([past_value, value], -2)
+    options = {"scale": scale, "window": window, "softcap": softcap, "return_scores": return_scores}
+    result = attention(query, key, value, attn_mask, dropout_p, is_causal, offset=past_key.shape[-2], **options)
+    return (result[0], key, value, result[1]) if return_scores else (result, key, value)
+
+
+@register_composite("rotary_embedding")
+@real_valued
+def rotary_embedding(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
+    """Rotate n pairs of the first 2n features of `x` by the angles of cos[..., n] and sin[..., n], which broadcast.
+
+    Feature i pairs with feature n + i; with `interleaved`, neighbours pair.
+    """
+    if not x.ndim or not cos.ndim:
+        raise ShapeError(f"rotary_embedding: x and cos must have an axis of features, but are {x.type} and {cos.type}")
+    *leading, features = x.shape
+    pairs, sin = cos.shape[-1], with_shape(sin, cos.shape, "rotary_embedding: sin, like cos,")
+    require(features, ">=", 2 * pairs, "rotary_embedding: x must have two features for each angle")
+    cos, sin = (broadcast(each, (*leading, pairs), "rotary_embedding: cos and sin") for each in (cos, sin))
+    member = -1 if interleaved else -2
+    paired = reshaped(narrow(x, -1, 0, 2 * pairs), [*leading, *((pairs, 2) if interleaved else (2, pairs))])
+    a, b = (reshaped(narrow(paired, member, which, 1), cos.shape) for which in (0, 1))
+    turned = concatenate([expand_dims(part, member) for part in (a * cos - b * sin, a * sin + b * cos)], member)
+    y = reshaped(turned, [*leading, 2 * pairs])
+    return y if features == 2 * pairs else concatenate([y, narrow(x, -1, 2 * pairs, features - 2 * pairs)], -1)
+
+
+def _repeated_heads(x: Tensor, heads: Any) -> Tensor:
+    batch, length, have, size = x.shape
+    group = divided(heads, have, "linear_attention: the number of value heads")
+    return reshaped(broadcast_to(expand_dims(x, 3), [batch, length, have, group, size]), [batch, length, heads, size])
+
+
+@register_composite("linear_attention")
+def linear_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    state: Tensor | None = None,
+    decay: Tensor | None = None,
+    beta: Tensor | None = None,
+    scale: float | None = None,
+    return_states: bool = False,
+) -> tuple[Tensor, ...]:
+    """Attention by a running state[batch, heads, key size, value size], on [batch, length, heads, size].
+
+    At each step the state is multiplied by exp(decay[batch, length, heads, key size or 1]) and gains key ⊗ value, or
+    with beta[batch, length, heads or 1] key ⊗ beta * (value - key @ state); y is scale * query @ state.
+    Returns (y, the last state), and with `return_states` each step's state too.
+    """
+    if not query.ndim == key.ndim == value.ndim == 4 or query.dtype not in dtypes.FLOATS:
+        raise ShapeError(
+            f"linear_attention: query, key and value must be floating-point [batch, length, heads, size], "
+            f"but are {query.type}, {key.type} and {value.type}"
+        )
+    (batch, length, heads, width), depth = value.shape, key.shape[-1]
+    given, kept, wide = (
+        query.dtype,
+        (query if state is None else state).dtype,
+        dtypes.promote(query.dtype, dtypes.FLOAT32),
+    )
+    if query.shape[2] == key.shape[2]:
+        query = _repeated_heads(query, heads)
+    group = divided(query.shape[2], heads, "linear_attention: the number of query heads")
+    query = with_shape(query, [batch, length, heads * group, depth], "linear_attention: query")
+    steps = {
+        "query": reshaped(query, [batch, length, heads, group, depth]),
+        "key": expand_dims(
+            with_shape(_repeated_heads(key, heads), [batch, length, heads, depth], "linear_attention: key"), 3
+        ),
+        "value": expand_dims(value, 3),
+    }
+    if decay is not None:
+        steps["decay"] = expand_dims(broadcast(decay, (batch, length, heads, depth), "linear_attention: decay"), 4)
+    if beta is not None:
+        steps["beta"] = expand_dims(broadcast(beta, (batch, length, heads), "linear_attention: beta"), (3, 4))
+
+    def step(memory: Tensor, now: dict[str, Tensor]) -> tuple[Tensor, list[Tensor]]:
+        memory = memory * exp(now["decay"]) if "decay" in now else memory
+        update = now["beta"] * (now["value"] - now["key"] @ memory) if "beta" in now else now["value"]
+        memory = memory + swapaxes(now["key"], -1, -2) * update
+        return memory, [now["query"] @ memory, *([memory] if return_states else [])]
+
+    shape = [batch, heads, depth, width]
+    first = zeros(shape, wide) if state is None else with_shape(state, shape, "linear_attention: state").astype(wide)
+    last, (y, *states) = scan(step, first, {name: swapaxes(x, 0, 1).astype(wide) for name, x in steps.items()})
+    y = reshaped(swapaxes(y, 0, 1), [batch, length, heads * group, width]) * (depth**-0.5 if scale is None else scale)
+    return y.astype(given), last.astype(kept), *(swapaxes(each, 0, 1).astype(kept) for each in states)

@@ -4,14 +4,47 @@ from __future__ import annotations
 
 from typing import Any
 
-from pir import Tensor, register_composite
-from pir.errors import ShapeError
-from pir.ops import rsqrt, with_shape
-from pir.types import as_shape, shape_text
+from pir import Tensor, dims, register_composite
+from pir.errors import ArgumentError, ShapeError
+from pir.ops import pad_constant, rsqrt, sqrt, where, windows, with_shape
+from pir.ops.movement import reshaped
+from pir.types import as_axis, as_shape, shape_text
 from prim_rules.precision import real_valued
 from prim_rules.reductions import mean
+from prim_rules.sliding import channels_first, divided, in_format, per_axis, per_channel
 
-__all__ = ["layer_norm"]
+__all__ = [
+    "group_norm", "instance_norm", "layer_norm", "local_response_norm", "mean_variance_norm", "rms_norm", "weight_norm",
+]  # fmt: skip
+
+
+def _unit_square(x: Tensor, axes: Any, epsilon: float) -> Tensor:
+    return x * rsqrt(mean(x * x, axes, keepdim=True) + epsilon)
+
+
+def _standardised(x: Tensor, axes: Any, epsilon: float) -> Tensor:
+    return _unit_square(x - mean(x, axes, keepdim=True), axes, epsilon)  # two passes: E[x²] - E[x]² would cancel
+
+
+def _last_axes(x: Tensor, normalized_shape: Any, name: str) -> tuple[Tensor, tuple[int, ...]]:
+    shape = as_shape(normalized_shape)
+    if not 0 < len(shape) <= x.ndim:
+        raise ShapeError(f"{name}: normalized_shape must be the last sizes of {x.type}, but is {shape_text(shape)}")
+    axes = tuple(range(x.ndim - len(shape), x.ndim))
+    return with_shape(x, x.shape[: axes[0]] + shape, f"{name}: x, by normalized_shape,"), axes
+
+
+def _per_element(factor: Tensor, shape: Any, name: str) -> Tensor:
+    what = f"{name}, one for each normalised element,"
+    if factor.ndim == 1 < len(shape):  # Paddle keeps the factors of several axes flat
+        return reshaped(with_shape(factor, [dims.product(shape)], what), shape)
+    return with_shape(factor, shape, what)
+
+
+def _scaled_by_channel(y: Tensor, weight: Tensor | None, bias: Tensor | None, name: str) -> Tensor:
+    if weight is not None:
+        y = y * per_channel(weight, y, f"{name}: weight")
+    return y if bias is None else y + per_channel(bias, y, f"{name}: bias")
 
 
 @register_composite("layer_norm")
@@ -20,20 +53,101 @@ def layer_norm(
     x: Tensor, normalized_shape: Any, weight: Tensor | None = None, bias: Tensor | None = None, epsilon: float = 1e-5
 ) -> Tensor:
     """Give the last axes, of `normalized_shape`, mean 0 and variance 1; then scale and shift."""
-    shape = as_shape(normalized_shape)
-    if not 0 < len(shape) <= x.ndim:
-        raise ShapeError(f"layer_norm: normalized_shape must be the last sizes of {x.type}, but is {shape_text(shape)}")
-    axes = tuple(range(x.ndim - len(shape), x.ndim))
-    x = with_shape(x, x.shape[: axes[0]] + shape, "layer_norm: x, by normalized_shape,")
-    centred = x - mean(x, axes, keepdim=True)  # two passes: E[x²] - E[x]² would cancel
-    y = centred * rsqrt(mean(centred * centred, axes, keepdim=True) + epsilon)
+    x, axes = _last_axes(x, normalized_shape, "layer_norm")
+    y, shape = _standardised(x, axes, epsilon), x.shape[axes[0] :]
     if weight is not None:
-        y = y * _per_element(weight, shape, "weight")
-    return y if bias is None else y + _per_element(bias, shape, "bias")
+        y = y * _per_element(weight, shape, "layer_norm: weight")
+    return y if bias is None else y + _per_element(bias, shape, "layer_norm: bias")
 
 
-def _per_element(factor: Tensor, shape: Any, name: str) -> Tensor:
-    """Paddle keeps the factors of several axes flat."""
-    if factor.ndim == 1 < len(shape):
-        return factor.reshape(shape)
-    return with_shape(factor, shape, f"layer_norm: {name}, one for each normalised element,")
+@register_composite("rms_norm")
+@real_valued
+def rms_norm(x: Tensor, normalized_shape: Any, weight: Tensor | None = None, epsilon: float = 1e-5) -> Tensor:
+    """Give the last axes, of `normalized_shape`, a mean square of 1; then scale."""
+    x, axes = _last_axes(x, normalized_shape, "rms_norm")
+    y = _unit_square(x, axes, epsilon)
+    return y if weight is None else y * _per_element(weight, x.shape[axes[0] :], "rms_norm: weight")
+
+
+@register_composite("group_norm")
+@real_valued
+def group_norm(
+    x: Tensor,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    data_format: str = "NCHW",
+) -> Tensor:
+    """Give each sample's groups of channels mean 0 and variance 1; then scale and shift each channel."""
+    x = channels_first(x, data_format, "group_norm")
+    (groups,) = per_axis([num_groups], 1, "group_norm: num_groups")
+    members = divided(x.shape[1], groups, "group_norm: the number of channels")
+    grouped = reshaped(x, [x.shape[0], groups, members, *x.shape[2:]])
+    y = reshaped(_standardised(grouped, tuple(range(2, grouped.ndim)), epsilon), x.shape)
+    return in_format(_scaled_by_channel(y, weight, bias, "group_norm"), data_format)
+
+
+@register_composite("instance_norm")
+@real_valued
+def instance_norm(
+    x: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.9,
+    eps: float = 1e-5,
+    data_format: str = "NCHW",
+) -> Tensor:
+    """Give each channel of each sample mean 0 and variance 1; then scale and shift it.
+
+    The running statistics are read when `use_input_stats` is false. As in Paddle they are never updated,
+    so `momentum` has no effect.
+    """
+    x = channels_first(x, data_format, "instance_norm")
+    if use_input_stats:
+        if x.ndim == 2:
+            raise ShapeError(f"instance_norm: x must have an axis beside batch and channels, but is {x.type}")
+        y = _standardised(x, tuple(range(2, x.ndim)), eps)
+    elif running_mean is None or running_var is None:
+        raise ArgumentError("instance_norm: use_input_stats=False needs running_mean and running_var")
+    else:
+        centred = x - per_channel(running_mean, x, "instance_norm: running_mean")
+        y = centred * rsqrt(per_channel(running_var, x, "instance_norm: running_var") + eps)
+    return in_format(_scaled_by_channel(y, weight, bias, "instance_norm"), data_format)
+
+
+@register_composite("local_response_norm")
+@real_valued
+def local_response_norm(
+    x: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0, data_format: str = "NCHW"
+) -> Tensor:
+    """x / (k + alpha * the mean of x² over `size` neighbouring channels) ** beta."""
+    x = channels_first(x, data_format, "local_response_norm")
+    (size,) = per_axis([size], 1, "local_response_norm: size")
+    before, after = ([0, amount, *[0] * (x.ndim - 2)] for amount in (size // 2, (size - 1) // 2))
+    energy = windows(pad_constant(x * x, before, after), [1], [size], [1], [1]).sum(-1)
+    return in_format(x * (k + energy * (alpha / size)) ** -beta, data_format)
+
+
+@register_composite("mean_variance_norm")
+@real_valued
+def mean_variance_norm(x: Tensor, axis: Any = None, epsilon: float = 1e-9) -> Tensor:
+    """(x - mean) / (standard deviation + epsilon) over `axis`: one axis, several, or None for all."""
+    centred = x - mean(x, axis, keepdim=True)
+    variance = mean(centred * centred, axis, keepdim=True)
+    deviation = where(variance == 0, 0, sqrt(where(variance == 0, 1, variance)))  # sqrt has no slope at 0
+    return centred / (deviation + epsilon)
+
+
+@register_composite("weight_norm")
+@real_valued
+def weight_norm(v: Tensor, g: Tensor, axis: int | None = 0) -> Tensor:
+    """Rescale each slice of `v` along `axis`, or with None all of it, to the length that `g` gives."""
+    kept = None if axis is None else as_axis(axis, v.ndim)
+    lengths = [size if each == kept else 1 for each, size in enumerate(v.shape)]
+    g = with_shape(reshaped(g, [g.size]), [dims.product(lengths)], "weight_norm: g, flattened,")
+    squares = (v * v).sum([each for each in range(v.ndim) if each != kept], keepdim=True)
+    return v * (reshaped(g, lengths) * rsqrt(squares))

@@ -1,1 +1,286 @@
-__all__: list[str] = []
+"""Resizing, and moving elements between space and channels."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any
+
+from pir import Tensor, dims, dtypes, register_composite
+from pir.dims import Dim
+from pir.errors import ArgumentError, ShapeError
+from pir.ops import arange, as_tensor, expand_dims, floor, gather_axes, maximum, minimum, require, round, where
+from pir.ops.movement import reshaped, transposed
+from pir.types import as_axes
+from prim_rules.arguments import one_of
+from prim_rules.pooling import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
+from prim_rules.sliding import CHANNELS_FIRST, channels_first, divided, in_format, per_axis
+
+__all__ = [
+    "channel_shuffle", "depth_to_space", "interpolate", "pixel_shuffle", "pixel_unshuffle", "resample",
+    "space_to_depth", "upsample",
+]  # fmt: skip
+
+_COORDINATES = (
+    "half_pixel",
+    "half_pixel_symmetric",
+    "half_pixel_unshifted",
+    "pytorch_half_pixel",
+    "align_corners",
+    "asymmetric",
+    "crop",
+)
+_ROUNDINGS = {
+    "floor": floor,
+    "ceil": lambda x: -floor(-x),
+    "round_prefer_floor": lambda x: -floor(0.5 - x),
+    "round_prefer_ceil": lambda x: floor(x + 0.5),
+}
+RADIUS = {"linear": 1, "cubic": 2}
+_MAX_UNROLLED_TAPS = 4
+
+
+def filter_weight(distance: Tensor, mode: str, a: float = -0.75) -> Tensor:
+    """The triangle filter, or Keys' cubic one, at a distance from 0 up."""
+    if mode == "linear":
+        return where(distance > 1, 0, 1 - distance)
+    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    far = a * (distance - 1) * (distance - 2) * (distance - 2)
+    return where(distance > 2, 0, where(distance > 1, far, near))
+
+
+def clamped_index(position: Tensor, size: Dim) -> Tensor:
+    return minimum(maximum(position, 0), size - 1).astype(dtypes.INT64)
+
+
+def as_ratio(scale: Any, what: str) -> Fraction:
+    """The simplest fraction that float32 cannot tell from `scale`, so that 0.7 of 10 is 7 and sizes stay whole."""
+    if isinstance(scale, bool | Tensor) or not isinstance(scale, int | float) or not 0 < scale < math.inf:
+        raise ArgumentError(f"{what} must be a positive number, but is {scale!r}")
+    ratios = (Fraction(scale).limit_denominator(10**digits) for digits in range(1, 9))
+    return next((ratio for ratio in ratios if abs(ratio - scale) <= scale * 2**-24), Fraction(scale))
+
+
+def _source_positions(size: Dim, count: Dim, ratio: tuple[Dim, Dim], coordinates: str, crop: Any) -> Tensor:
+    """Where on the input each of `count` outputs lies. Each formula divides once, so exact ties stay exact."""
+    index, (grown, base) = arange(count, dtype=dtypes.FLOAT64), ratio
+    alone = as_tensor(count) == 1
+    if coordinates == "asymmetric":
+        return index * base / grown
+    if coordinates == "half_pixel_unshifted":
+        return (index + 0.5) * base / grown
+    if coordinates in ("align_corners", "crop"):
+        spread = index * ((size - 1) * base) / where(alone, 1, as_tensor(size * grown - base, dtypes.FLOAT64))
+        if coordinates == "align_corners":
+            return spread
+        start, end = (as_tensor(bound, dtypes.FLOAT64).astype(dtypes.FLOAT64) for bound in crop)
+        return start * (size - 1) + where(alone, as_tensor(size - 1, dtypes.FLOAT64) / 2, spread) * (end - start)
+    centring = size * grown - count * base if coordinates == "half_pixel_symmetric" else 0
+    centres = (index * (2 * base) + (base - grown + centring)) / (2 * grown)
+    return where(alone, 0, centres) if coordinates == "pytorch_half_pixel" else centres
+
+
+def _filtered(
+    x: Tensor, axis: int, source: Tensor, mode: str, a: float, shrink: tuple[Dim, Dim], exclude_outside: bool
+) -> Tensor:
+    """Weighted sums around `source`, with a filter that is stretched by shrink[1] / shrink[0]."""
+    size, reach = x.shape[axis], dims.ceil_divide(RADIUS[mode] * shrink[1], dims.dim_max(shrink[0], 1))
+    taps = floor(source) + expand_dims(arange(1 - reach, reach + 1, dtype=dtypes.FLOAT64), 1)
+    stretched = shrink[0] != shrink[1]
+    distance = abs(taps - source)
+    weights = filter_weight(distance * shrink[0] / shrink[1] if stretched else distance, mode, a)
+    if exclude_outside:
+        weights = where((taps < 0) | (taps >= size), 0, weights)
+    if exclude_outside or stretched:
+        total = weights.sum(0)
+        weights = weights / where(total == 0, 1, total)
+    weights = reshaped(weights.astype(x.dtype), [*taps.shape, *[1] * (x.ndim - 1 - axis)])
+    index = clamped_index(taps, size)
+    if isinstance(reach, int) and 2 * reach <= _MAX_UNROLLED_TAPS:  # elementwise, so it fuses with its neighbours
+        terms = (gather_axes(x, [index[tap]], [axis], wrap=False) * weights[tap] for tap in range(2 * reach))
+        return functools.reduce(operator.add, terms)
+    return (gather_axes(x, [index], [axis], wrap=False) * weights).sum(axis)
+
+
+@register_composite("resample")
+def resample(
+    x: Tensor,
+    axes: Sequence[int],
+    sizes: Sequence[Dim] | None = None,
+    scales: Sequence[float] | None = None,
+    mode: str = "nearest",
+    coordinates: str = "half_pixel",
+    *,
+    rounding: str = "round_prefer_floor",
+    cubic_coefficient: float = -0.75,
+    exclude_outside: bool = False,
+    antialias: bool = False,
+    crop: Any = None,
+    fill: float = 0.0,
+) -> Tensor:
+    """Resize any `axes`, with the options of ONNX's Resize. `mode` is "nearest", "linear" or "cubic".
+
+    `sizes` are floor(size * scale) by default, and `scales` follow from `sizes`. `coordinates` maps outputs to inputs:
+    "half_pixel", "half_pixel_symmetric", "half_pixel_unshifted", "pytorch_half_pixel", "align_corners", "asymmetric",
+    or "crop", which takes a (start, end) from 0 to 1 for each axis in `crop`, and gives `fill` outside the input.
+    """
+    axes = as_axes(axes, x.ndim)
+    one_of(mode, ("nearest", *RADIUS), "resample: mode")
+    one_of(coordinates, _COORDINATES, "resample: coordinates")
+    one_of(rounding, list(_ROUNDINGS), "resample: rounding")
+    if (sizes is None and scales is None) or any(e is not None and len(e) != len(axes) for e in (sizes, scales, crop)):
+        raise ArgumentError(f"resample: give sizes or scales, with one entry for each of the axes {list(axes)}")
+    if (crop is None) == (coordinates == "crop") or (antialias and mode == "nearest"):
+        raise ArgumentError("resample: `crop` goes with coordinates='crop', and `antialias` with linear or cubic mode")
+    y = x if mode == "nearest" else x.astype(dtypes.promote(x.dtype, dtypes.FLOAT32))
+    outside = []
+    for place, axis in enumerate(axes):
+        size = x.shape[axis]
+        ratio: Any = None if scales is None else as_ratio(scales[place], "resample: a scale").as_integer_ratio()
+        count = size * ratio[0] // ratio[1] if sizes is None else sizes[place]
+        (count,) = per_axis([count], 1, "resample: a size", least=0, symbolic=True)
+        ratio = ratio or (count, size)
+        if count == size and ratio[0] == ratio[1] and crop is None:
+            continue
+        require(size * count, ">=", count, "resample: an empty axis cannot grow")
+        source = _source_positions(size, count, ratio, coordinates, None if crop is None else crop[place])
+        if crop is not None:
+            outside.append(reshaped((source < 0) | (source > size - 1), [count, *[1] * (x.ndim - 1 - axis)]))
+        if mode == "nearest":
+            y = gather_axes(y, [clamped_index(_ROUNDINGS[rounding](source), size)], [axis], wrap=False)
+        else:
+            shrink = (dims.dim_min(*ratio), ratio[1]) if antialias else (1, 1)
+            y = _filtered(y, axis, source, mode, cubic_coefficient, shrink, exclude_outside)
+    if outside:
+        y = where(functools.reduce(operator.or_, outside), as_tensor(fill, y.dtype).astype(y.dtype), y)
+    return (y if x.dtype in dtypes.FLOATS else round(y)).astype(x.dtype)
+
+
+_MODE_RANKS = {
+    "nearest": None,
+    "nearest-exact": None,
+    "area": None,
+    "linear": 1,
+    "bilinear": 2,
+    "trilinear": 3,
+    "bicubic": 2,
+}
+
+
+@register_composite("interpolate")
+def interpolate(
+    x: Tensor,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool = False,
+    align_mode: int = 0,
+    data_format: str | None = None,
+    *,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Tensor:
+    """Resize the one to three spatial axes to `size`, or by `scale_factor`.
+
+    `mode` is "nearest", "nearest-exact", "area", "linear", "bilinear", "trilinear" or "bicubic". The linear modes line
+    up the pixels' centres; with `align_mode=1`, the first pixels; with `align_corners`, the first and the last.
+    """
+    mode, rank = mode.lower() if isinstance(mode, str) else mode, x.ndim - 2
+    one_of(mode, list(_MODE_RANKS), "interpolate: mode")
+    one_of(align_mode, (0, 1), "interpolate: align_mode")
+    if rank not in CHANNELS_FIRST or _MODE_RANKS[mode] not in (None, rank):
+        raise ShapeError(f"interpolate: {mode} needs {_MODE_RANKS[mode] or '1 to 3'} spatial axes, but x is {x.type}")
+    if (size is None) == (scale_factor is None):
+        raise ArgumentError("interpolate: give either size or scale_factor")
+    if _MODE_RANKS[mode] is None and (align_corners or antialias):
+        raise ArgumentError(f"interpolate: align_corners and antialias need a linear or cubic mode, not {mode!r}")
+    data_format = data_format or CHANNELS_FIRST[rank]
+    x, scales = channels_first(x, data_format, "interpolate", rank), None
+    if size is None:
+        scales = list(scale_factor) if isinstance(scale_factor, tuple | list) else [scale_factor] * rank
+        if len(scales) != rank:
+            raise ArgumentError(f"interpolate: scale_factor must be one number or {rank}, but is {scale_factor!r}")
+        ratios = [as_ratio(scale, "interpolate: scale_factor") for scale in scales]
+        size = [have * ratio.numerator // ratio.denominator for have, ratio in zip(x.shape[2:], ratios, strict=True)]
+    sizes = per_axis(size, rank, "interpolate: the output's size", symbolic=True)
+    if mode == "area":
+        return in_format(
+            (adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d)[rank - 1](x, sizes), data_format
+        )
+    kind = "cubic" if mode == "bicubic" else "linear" if "linear" in mode else "nearest"
+    from_origin = mode == "nearest" or (kind == "linear" and align_mode == 1)
+    y = resample(
+        x,
+        tuple(range(2, x.ndim)),
+        sizes,
+        None if align_corners or recompute_scale_factor else scales,
+        kind,
+        "align_corners" if align_corners else "asymmetric" if from_origin else "half_pixel",
+        rounding="floor" if from_origin else "round_prefer_ceil",
+        cubic_coefficient=-0.5 if antialias else -0.75,
+        exclude_outside=antialias,
+        antialias=antialias,
+    )
+    return in_format(y, data_format)
+
+
+upsample = interpolate
+
+
+def _blocks_to_space(x: Tensor, block: Any, data_format: str, name: str, channel_major: bool) -> Tensor:
+    (block,) = per_axis([block], 1, f"{name}: the factor")
+    x = channels_first(x, data_format, name, 2)
+    batch, channels, height, width = x.shape
+    kept = divided(channels, block * block, f"{name}: the number of channels")
+    split, order = (
+        ([kept, block, block], [0, 1, 4, 2, 5, 3]) if channel_major else ([block, block, kept], [0, 3, 4, 1, 5, 2])
+    )
+    y = transposed(reshaped(x, [batch, *split, height, width]), order)
+    return in_format(reshaped(y, [batch, kept, height * block, width * block]), data_format)
+
+
+def _space_to_blocks(x: Tensor, block: Any, data_format: str, name: str, channel_major: bool) -> Tensor:
+    (block,) = per_axis([block], 1, f"{name}: the factor")
+    x = channels_first(x, data_format, name, 2)
+    batch, channels = x.shape[:2]
+    height, width = (divided(size, block, f"{name}: a spatial size") for size in x.shape[2:])
+    order = [0, 1, 3, 5, 2, 4] if channel_major else [0, 3, 5, 1, 2, 4]
+    y = transposed(reshaped(x, [batch, channels, height, block, width, block]), order)
+    return in_format(reshaped(y, [batch, channels * block * block, height, width]), data_format)
+
+
+@register_composite("pixel_shuffle")
+def pixel_shuffle(x: Tensor, upscale_factor: int, data_format: str = "NCHW") -> Tensor:
+    """Spread each r² neighbouring channels over an r × r block of one channel."""
+    return _blocks_to_space(x, upscale_factor, data_format, "pixel_shuffle", channel_major=True)
+
+
+@register_composite("pixel_unshuffle")
+def pixel_unshuffle(x: Tensor, downscale_factor: int, data_format: str = "NCHW") -> Tensor:
+    """The inverse of pixel_shuffle."""
+    return _space_to_blocks(x, downscale_factor, data_format, "pixel_unshuffle", channel_major=True)
+
+
+@register_composite("depth_to_space")
+def depth_to_space(x: Tensor, block_size: int, data_format: str = "NCHW") -> Tensor:
+    """pixel_shuffle for channels in the order (row, column, channel)."""
+    return _blocks_to_space(x, block_size, data_format, "depth_to_space", channel_major=False)
+
+
+@register_composite("space_to_depth")
+def space_to_depth(x: Tensor, block_size: int, data_format: str = "NCHW") -> Tensor:
+    """The inverse of depth_to_space."""
+    return _space_to_blocks(x, block_size, data_format, "space_to_depth", channel_major=False)
+
+
+@register_composite("channel_shuffle")
+def channel_shuffle(x: Tensor, groups: int, data_format: str = "NCHW") -> Tensor:
+    """Interleave `groups` runs of channels."""
+    (groups,) = per_axis([groups], 1, "channel_shuffle: groups")
+    x = channels_first(x, data_format, "channel_shuffle")
+    members = divided(x.shape[1], groups, "channel_shuffle: the number of channels")
+    y = transposed(reshaped(x, [x.shape[0], groups, members, *x.shape[2:]]), [0, 2, 1, *range(3, x.ndim + 1)])
+    return in_format(reshaped(y, x.shape), data_format)

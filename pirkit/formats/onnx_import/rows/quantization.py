@@ -1,0 +1,64 @@
+"""Linear quantisation, and products of quantised tensors."""
+
+from __future__ import annotations
+
+from pir import Tensor, dtypes
+from pir.ops import round
+from pirkit.formats.onnx_import.rows.windows import convolved
+from pirkit.formats.onnx_import.table import Node, row
+from prim_rules.quantization import dequantize_linear, dynamic_quantize_linear, quantize_linear, spread
+
+
+@row("QuantizeLinear")
+def _quantize_linear(node: Node) -> Tensor:
+    x, scale = node.input(0), node.input(1)
+    precision = node.dtype("precision") if node["precision"] else dtypes.to_float(scale.dtype)
+    layout = node.get("axis", 1), node.get("block_size", 0)
+    return quantize_linear(
+        x.astype(precision), scale.astype(precision), node.optional(2), *layout, node.dtype("output_dtype")
+    )
+
+
+@row("DequantizeLinear")
+def _dequantize_linear(node: Node) -> Tensor:
+    layout = node.get("axis", 1), node.get("block_size", 0)
+    return dequantize_linear(node.input(0), node.input(1), node.optional(2), *layout, node.dtype("output_dtype"))
+
+
+row("DynamicQuantizeLinear")(lambda node: dynamic_quantize_linear(node.input(0)))
+
+
+def _centred(node: Node, position: int, zero_position: int, axis: int) -> Tensor:
+    """An input minus its zero point, in int32."""
+    x = node.input(position).astype("int32")
+    return x if node.optional(zero_position) is None else x - _along(node, zero_position, x, axis).astype("int32")
+
+
+def _along(node: Node, position: int, x: Tensor, axis: int) -> Tensor:
+    """A scale or zero point that broadcasts to `x`. A vector runs along `axis`."""
+    parameter = node.input(position)
+    return parameter if parameter.ndim > 1 else spread(parameter, x, axis, 0, f"{node.op_type}: input {position}")
+
+
+def _requantised(node: Node, sums: Tensor, axes: tuple[int, int]) -> Tensor:
+    """The result of a QLinear op. `axes` are those of the sums along which the operands' scales may vary."""
+    left, right, result = (
+        _along(node, at, sums, axis).astype("float32") for at, axis in zip((1, 4, 6), (*axes, axes[0]), strict=True)
+    )
+    zero_point = _along(node, 7, sums, axes[0])
+    return (round(sums.astype("float32") * (left * right / result)) + zero_point).astype(zero_point.dtype)
+
+
+row("MatMulInteger")(lambda node: _centred(node, 0, 2, -2) @ _centred(node, 1, 3, -1))
+row("ConvInteger")(lambda node: convolved(node, _centred(node, 0, 2, 1), _centred(node, 1, 3, 0), None))
+
+
+@row("QLinearMatMul")
+def _qlinear_matmul(node: Node) -> Tensor:
+    return _requantised(node, _centred(node, 0, 2, -2) @ _centred(node, 3, 5, -1), (-2, -1))
+
+
+@row("QLinearConv")
+def _qlinear_conv(node: Node) -> Tensor:
+    sums = convolved(node, _centred(node, 0, 2, 1), _centred(node, 3, 5, 0), node.optional(8))
+    return _requantised(node, sums, (1, 1))
