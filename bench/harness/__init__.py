@@ -1,0 +1,1 @@
+"""What runs the cases and reports on them."""
