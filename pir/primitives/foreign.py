@@ -23,7 +23,7 @@ def _foreign_type(
     types: Any,
     defines: tuple[SymDim, ...],
 ) -> list[TensorType]:
-    """`inputs` and `outputs` say which of the op's slots are filled; `types` has a dtype and a shape for each result."""
+    """`inputs` and `outputs` say which slots are filled; `types` has a dtype and a shape for each result."""
     expect(sum(inputs) == len(operands) and sum(outputs) == len(types), "foreign", "its slots must be filled", op_type)
     expect(all(map(dims.is_fresh, defines)), "foreign", "it can define only new symbols", defines)
     return [TensorType(dtypes.as_dtype(dtype), as_shape(shape)) for dtype, shape in types]

@@ -1,0 +1,220 @@
+"""If, Loop and Scan."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from onnx import GraphProto
+
+from pir import Block, PirError, Tensor, dims, dtypes
+from pir.dims import Dim
+from pir.errors import ArgumentError, ShapeError
+from pir.ops import (
+    arange,
+    as_tensor,
+    concatenate,
+    cond,
+    maximum,
+    moveaxis,
+    read_dim,
+    scan,
+    while_loop,
+    with_shape,
+    zeros,
+)
+from pir.ops.control import Region
+from pir.program import ProgramRandom
+from pir.types import TensorType
+from pirkit.formats.onnx_import.limits import MAX_SEQUENCE_LENGTH
+from pirkit.formats.onnx_import.table import Node, row
+from pirkit.formats.static_values import tensor_of
+from prim_rules.shapes import flip, stack
+
+
+@row("If")
+def _if(node: Node) -> Any:
+    def branch(is_true: bool) -> list[Any]:
+        return node.frame.run_subgraph(node["then_branch" if is_true else "else_branch"], [])
+
+    if node.is_known(0):
+        return branch(node.number(0))
+    finished: list[list[Any]] = []
+
+    def traced(is_true: bool) -> list[Any]:
+        finished.append(branch(is_true))
+        return finished[-1]
+
+    try:
+        return cond(node.input(0), lambda: traced(True), lambda: traced(False))
+    except PirError as error:
+        if (condition := node.frame.importer.static.numbers(node.input(0))) is not None:
+            return branch(condition.item())
+        if len(finished) == 2 and isinstance(error, ShapeError | ArgumentError):
+            reason = f"a condition that only a run decides, with branches of different ranks or lengths ({finished}),"
+            raise node.unsupported(reason) from None
+        raise
+
+
+class _Step(NamedTuple):
+    goes_on: Tensor
+    carried: list[Any]
+    scanned: list[Any]
+
+
+class _Loop:
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self.body: GraphProto = node["body"]
+        self.initial: list[Any] = list(node.items[2:])
+        self.limit, self.condition = (None if x is None else x.reshape(()) for x in map(node.optional, (0, 1)))
+        self.static = node.frame.importer.static
+        if len(self.body.output) <= len(self.initial):
+            raise node.invalid(f"the body must give a condition and {len(self.initial)} carried values")
+
+    def step(self, iteration: Tensor, carried: Sequence[Any]) -> _Step:
+        """The body runs only while the condition holds, so it is told that it does."""
+        counters = [
+            x.reshape([1] * len(declared.type.tensor_type.shape.dim))
+            for x, declared in zip((iteration, as_tensor(True)), self.body.input, strict=False)
+        ]
+        goes_on, *results = self.node.frame.run_subgraph(self.body, [*counters, *carried])
+        if not isinstance(goes_on, Tensor):
+            raise self.node.invalid("the body's first output must be a condition")
+        count = len(carried)
+        scanned = [_as_declared(x, v) for x, v in zip(results[count:], self.body.output[1 + count :], strict=True)]
+        return _Step(goes_on.reshape(()), results[:count], scanned)
+
+    def unrolled(self) -> list[Any]:
+        """A sequence's length is fixed at import, so a loop that carries one is written out."""
+        count = self.node.number(0)
+        if count is None or count > MAX_SEQUENCE_LENGTH:
+            raise self.node.unsupported(f"carrying a sequence for more than {MAX_SEQUENCE_LENGTH} iterations")
+        step, history = _Step(as_tensor(True) if self.condition is None else self.condition, self.initial, []), []
+        for iteration in range(count):
+            if (goes_on := self.static.numbers(step.goes_on)) is None:
+                raise self.node.unsupported("carrying a sequence under a condition that only a run decides")
+            if not goes_on:
+                break
+            step = self.step(as_tensor(iteration), step.carried)
+            history.append(step.scanned)
+        if not history and len(self.body.output) > 1 + len(self.initial):
+            raise self.node.unsupported("carrying a sequence for no iteration, with scan outputs,")
+        return [*step.carried, *map(stack, zip(*history, strict=True))]
+
+    def preview(self) -> tuple[bool, list[TensorType]]:
+        """Whether the loop is a scan, with a known count and steady shapes, and the types of its scan outputs."""
+        block = Block([TensorType(dtypes.INT64, ()), *(x.type for x in self.initial)])
+        try:
+            with Region(block, ProgramRandom(block)).opened():
+                iteration, *carried = map(Tensor, block.arguments)
+                step = self.step(iteration, carried)
+                never_stops = all(self._is_true(x) for x in (self.condition, step.goes_on) if x is not None)
+                varying = {symbol for op in block for symbol in op.defines}
+        finally:
+            block.discard()
+        steady = [x.type for x in step.carried] == [x.type for x in self.initial]
+        steady &= all(varying.isdisjoint(y.type.symbols) for y in step.scanned)
+        return self.limit is not None and never_stops and steady, [y.type for y in step.scanned]
+
+    def _is_true(self, x: Tensor) -> bool:
+        content = self.static.peek(x.value)
+        return content.is_numeric and not content.assumptions and bool(content.array)
+
+    def as_scan(self) -> list[Any]:
+        assert self.limit is not None
+        content = self.static.peek(self.limit.value)
+        count: Dim
+        if content.is_complete and not content.assumptions:
+            count = dims.dim_max(*self.static.dims(self.limit), 0)
+        else:
+            count = read_dim(maximum(self.limit, 0))
+        carried, scanned = scan(lambda carried, i: self.step(i, carried)[1:], self.initial, arange(count))
+        return [*carried, *scanned]
+
+    def as_while(self, scanned_types: Sequence[TensorType]) -> list[Any]:
+        """Each scan output grows as a flat vector, and its shape is carried beside it."""
+
+        def should_run(iteration: Tensor, goes_on: Tensor, *_: Any) -> Tensor:
+            return goes_on if self.limit is None else goes_on & (iteration < self.limit)
+
+        def run(iteration: Tensor, _: Tensor, carried: list[Any], flats: list[Tensor], shapes: list[Tensor]) -> Any:
+            step = self.step(iteration, carried)
+            flats = [concatenate([flat, y.reshape([y.size])]) for flat, y in zip(flats, step.scanned, strict=True)]
+            return iteration + 1, step.goes_on, step.carried, flats, [tensor_of(y.shape) for y in step.scanned]
+
+        start = (
+            as_tensor(0),
+            as_tensor(True) if self.condition is None else self.condition,
+            self.initial,
+            [zeros([0], each.dtype) for each in scanned_types],
+            [tensor_of(0 if dims.symbols(size) else size for size in each.shape) for each in scanned_types],
+        )
+        iterations, _, carried, flats, shapes = while_loop(should_run, run, start)
+        count = read_dim(iterations) if flats else 0
+        return [*carried, *map(_unflattened, flats, [count] * len(flats), shapes, scanned_types)]
+
+
+def _as_declared(x: Any, declared: Any) -> Any:
+    """`x`, with the sizes that the graph declares in place of those that depend on data."""
+    sizes = declared.type.tensor_type.shape.dim
+    if not isinstance(x, Tensor) or len(sizes) != x.ndim:
+        return x
+    shape = [
+        stated.dim_value if stated.dim_value > 0 and any(map(dims.is_fresh, dims.symbols(size))) else size
+        for size, stated in zip(x.shape, sizes, strict=True)
+    ]
+    return with_shape(x, shape, f"as declared, {declared.name!r}")
+
+
+def _unflattened(flat: Tensor, count: Dim, sizes: Tensor, first: TensorType) -> Tensor:
+    shape = [read_dim(sizes[axis]) if dims.symbols(size) else size for axis, size in enumerate(first.shape)]
+    return flat.reshape([count, *shape])
+
+
+@row("Loop")
+def _loop(node: Node) -> list[Any]:
+    loop = _Loop(node)
+    if not all(isinstance(item, Tensor) for item in loop.initial):
+        return loop.unrolled()
+    is_scan, scanned_types = loop.preview()
+    return loop.as_scan() if is_scan else loop.as_while(scanned_types)
+
+
+def _scanned(node: Node, operands: Sequence[Tensor], backwards: Sequence[int]) -> tuple[list[Tensor], list[Tensor]]:
+    """The final states and the stacked outputs, for states followed by sequences along their first axes."""
+    count, body = len(operands) - node["num_scan_inputs"], node["body"]
+    if not 0 <= count < len(operands):
+        raise node.invalid(f"num_scan_inputs must be from 1 to {len(operands)}")
+
+    def step(states: list[Tensor], slices: list[Tensor]) -> tuple[list[Any], list[Any]]:
+        results = node.frame.run_subgraph(body, [*states, *slices])
+        return results[:count], [_as_declared(y, v) for y, v in zip(results[count:], body.output[count:], strict=True)]
+
+    return scan(step, list(operands[:count]), _flipped(operands[count:], backwards))
+
+
+def _flipped(sequences: Sequence[Tensor], backwards: Sequence[int] | None) -> list[Tensor]:
+    return [flip(x, 0) if back else x for x, back in zip(sequences, backwards or [0] * len(sequences), strict=True)]
+
+
+@row("Scan")
+def _scan_each_of_a_batch(node: Node) -> list[Tensor]:
+    if node.optional(0) is not None:
+        raise node.unsupported("sequence_lens")
+
+    def one_example(_: None, operands: list[Tensor]) -> tuple[None, Any]:
+        return None, _scanned(node, operands, node["directions"])
+
+    states, outputs = scan(one_example, None, node.inputs[1:])[1]
+    return [*states, *outputs]
+
+
+@row("Scan", since=9)
+def _scan(node: Node) -> list[Tensor]:
+    operands, axes = node.inputs, node["scan_input_axes"] or []
+    for position, axis in enumerate(axes, len(operands) - node["num_scan_inputs"]):
+        operands[position] = moveaxis(operands[position], axis, 0)
+    states, outputs = _scanned(node, operands, node["scan_input_directions"])
+    outputs, axes = _flipped(outputs, node["scan_output_directions"]), node["scan_output_axes"] or [0] * len(outputs)
+    return [*states, *(moveaxis(y, 0, axis) for y, axis in zip(outputs, axes, strict=True))]

@@ -1,0 +1,97 @@
+"""Sequences and optionals, which exist only during import: as a list of tensors, and as a value or None."""
+
+from __future__ import annotations
+
+from pir import Tensor
+from pir.ops import as_tensor, concatenate
+from pir.types import as_axis
+from pirkit.formats.onnx_import.limits import MAX_SEQUENCE_LENGTH
+from pirkit.formats.onnx_import.node import Item
+from pirkit.formats.onnx_import.table import Node, row
+from prim_rules.shapes import split, stack, unbind
+
+# A row gives its outputs, so one that is a sequence comes in a tuple.
+row("SequenceEmpty")(lambda node: ([],))
+row("SequenceConstruct")(lambda node: (node.inputs,))
+row("SequenceLength")(lambda node: as_tensor(len(_sequence(node))))
+row("Optional")(lambda node: (node.items[0] if node.items else None,))
+row("OptionalHasElement")(lambda node: as_tensor(any(item is not None for item in node.items)))
+
+
+def _sequence(node: Node) -> list[Tensor]:
+    if not isinstance(node.items[0], list):
+        raise node.invalid("input 0 must be a sequence")
+    return node.items[0]
+
+
+def _position(node: Node, position: int, last: int) -> int:
+    """The position that an input gives, from the front; `last` is both the default and the largest."""
+    length, given = len(_sequence(node)), node.number(position)
+    place = last if given is None else given + length if given < 0 else given
+    if not 0 <= place <= last:
+        raise node.invalid(f"position {given} is out of range for a sequence of length {length}")
+    return place
+
+
+@row("SequenceAt")
+def _sequence_at(node: Node) -> Tensor:
+    tensors = _sequence(node)
+    if not node.is_known(1) and len({x.type for x in tensors}) == 1:
+        return stack(tensors)[node.input(1).reshape(())]
+    return tensors[_position(node, 1, len(tensors) - 1)]
+
+
+@row("SequenceInsert")
+def _sequence_insert(node: Node) -> tuple[Item]:
+    tensors = _sequence(node)
+    place = _position(node, 2, len(tensors))
+    return ([*tensors[:place], node.input(1), *tensors[place:]],)
+
+
+@row("SequenceErase")
+def _sequence_erase(node: Node) -> tuple[Item]:
+    tensors = _sequence(node)
+    place = _position(node, 1, len(tensors) - 1)
+    return (tensors[:place] + tensors[place + 1 :],)
+
+
+@row("ConcatFromSequence")
+def _concat_from_sequence(node: Node) -> Tensor:
+    return (stack if node["new_axis"] else concatenate)(_sequence(node), node["axis"])
+
+
+@row("SplitToSequence")
+def _split_to_sequence(node: Node) -> tuple[Item]:
+    x, sizes = node.input(0), node.optional(1)
+    axis = as_axis(node["axis"], x.ndim)
+    if sizes is not None and sizes.ndim:
+        return (split(x, node.dims(1), axis),)
+    extent, part = x.shape[axis], 1 if sizes is None else node.number(1)
+    if part < 1:
+        raise node.invalid(f"the parts must have a size of at least 1, not {part}")
+    if not isinstance(extent, int) or extent > part * MAX_SEQUENCE_LENGTH:
+        raise node.unsupported(
+            f"a sequence whose length is dynamic or over {MAX_SEQUENCE_LENGTH}, as that of {x.type},"
+        )
+    if extent == 0:
+        return ([],)
+    if sizes is None and not node["keepdims"]:
+        return (unbind(x, axis),)
+    return (split(x, [min(part, extent - start) for start in range(0, extent, part)], axis),)
+
+
+@row("SequenceMap")
+def _sequence_map(node: Node) -> list[Item]:
+    body = node["body"]
+    rounds = [
+        node.frame.run_subgraph(body, [item[place] if isinstance(item, list) else item for item in node.items])
+        for place in range(len(_sequence(node)))
+    ]
+    return [[outputs[position] for outputs in rounds] for position in range(len(body.output))]  # type: ignore[misc]
+
+
+@row("OptionalGetElement")
+def _optional_get_element(node: Node) -> tuple[Item]:
+    if node.items[0] is None:
+        raise node.invalid("the optional is empty")
+    return (node.items[0],)

@@ -1,0 +1,201 @@
+"""Ops that rearrange elements."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from pir import Tensor, dims
+from pir.dims import Dim, SymDim
+from pir.ops import (
+    arange,
+    as_tensor,
+    broadcast_to,
+    concatenate,
+    expand_dims,
+    gather_axes,
+    maximum,
+    minimum,
+    pad_constant,
+    read_dim,
+    require,
+    transpose,
+    where,
+)
+from pir.types import as_axes, as_axis, shape_text
+from pirkit.formats.onnx_import.table import Node, row
+from prim_rules.diagonals import tril, triu
+from prim_rules.padding import pad
+from prim_rules.shapes import split, squeeze, tile, unsqueeze
+
+_PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
+_TO_THE_END = 2**31 - 1  # models write the largest int32 or int64 for a slice without an end
+
+row("Transpose")(lambda node: transpose(node.input(0), node["perm"]))
+row("Concat")(lambda node: concatenate(node.inputs, node["axis"]))
+
+
+@row("Reshape")
+def _reshape(node: Node) -> Tensor:
+    x, sizes = node.input(0), node.entries(1)
+    if not node["allowzero"]:
+        if any(isinstance(size, int) and size == 0 for size in sizes[x.ndim :]):
+            raise node.invalid(f"a 0 copies a size of {x.type}, but there is none to copy")
+        sizes[: x.ndim] = map(_or_if_zero, sizes, x.shape)
+    if any(isinstance(size, Tensor) for size in sizes):
+        sizes = _sizes_read_at_run_time(sizes, x.size)
+    return x.reshape(sizes)
+
+
+def _or_if_zero(size: Any, copied: Dim) -> Any:
+    return where(size == 0, copied, size) if isinstance(size, Tensor) else copied if size == 0 else size
+
+
+def _sizes_read_at_run_time(sizes: Sequence[Any], total: Dim) -> list[Any]:
+    """Any of the tensors among `sizes` may be the -1 that stands for the rest."""
+    others = as_tensor(1)
+    for size in sizes:
+        others = others * (where(size == -1, 1, size) if isinstance(size, Tensor) else 1 if size == -1 else size)
+    return [read_dim(where(size == -1, total // others, size)) if isinstance(size, Tensor) else size for size in sizes]
+
+
+@row("Flatten")
+def _flatten(node: Node) -> Tensor:
+    x, axis = node.input(0), node["axis"]
+    axis = axis if axis == x.ndim else as_axis(axis, x.ndim)
+    return x.reshape([dims.product(x.shape[:axis]), dims.product(x.shape[axis:])])
+
+
+@row("Squeeze")
+def _squeeze(node: Node) -> Tensor:
+    x, axes = node.input(0), node["axes"] or node.ints(1)
+    if not axes:
+        for size in x.shape:
+            if isinstance(size, SymDim):  # the rank is fixed at import
+                require((size - 1) ** 2, ">=", 1, f"Squeeze names no axes, so the dynamic size {size} cannot be 1")
+        return squeeze(x)
+    for axis in as_axes(axes, x.ndim):
+        if isinstance(x.shape[axis], int) and x.shape[axis] != 1:
+            raise node.invalid(f"axis {axis} of {x.type} does not have size 1")
+    return squeeze(x, axes)
+
+
+@row("Unsqueeze")
+def _unsqueeze(node: Node) -> Tensor:
+    x, axes = node.input(0), node["axes"] if node.opset < 13 else node.ints(1)
+    return unsqueeze(x, sorted(as_axes(axes, x.ndim + len(axes))))
+
+
+@row("Expand")
+def _expand(node: Node) -> Tensor:
+    x, wanted = node.input(0), node.entries(1)
+    x = expand_dims(x, range(max(len(wanted) - x.ndim, 0)))
+    wanted = [1] * (x.ndim - len(wanted)) + wanted
+    shape = []
+    for axis, (have, want) in enumerate(zip(x.shape, wanted, strict=True)):
+        size = read_dim(where(want == 1, have, want)) if isinstance(want, Tensor) else have if want == 1 else want
+        if have not in (1, size):
+            # Either may be a dynamic size that turns out to be 1.
+            size = have if isinstance(have, int) else size
+            other = size if isinstance(want, Tensor) else want
+            either = (have - 1) * (have - other) if isinstance(have, SymDim) else (other - 1) * (have - other)
+            require(either, "==", 0, f"Expand: the size {have} of axis {axis} does not broadcast to {other}")
+            if have != size:
+                x = gather_axes(x, [minimum(arange(size), have - 1)], [axis], wrap=False)
+        shape.append(size)
+    return broadcast_to(x, shape)
+
+
+@row("Tile")
+def _tile(node: Node) -> Tensor:
+    x, repeats = node.input(0), node.dims(1)
+    if len(repeats) != x.ndim:
+        raise node.invalid(f"each axis of {x.type} needs one count, but they are {shape_text(repeats)}")
+    return tile(x, repeats)
+
+
+@row("Split")
+def _split(node: Node) -> list[Tensor]:
+    x, count = node.input(0), node.output_count
+    axis = as_axis(node["axis"], x.ndim)
+    sizes = node["split"] or node.dims(1)
+    if node["num_outputs"] not in (None, count) or (sizes and len(sizes) != count):
+        raise node.invalid(f"it has {count} outputs, but asks for {node['num_outputs'] or len(sizes)} parts")
+    if not sizes and node.opset >= 18:
+        part = dims.ceil_divide(x.shape[axis], count)
+        sizes = [part] * (count - 1) + [x.shape[axis] - part * (count - 1)]
+    return split(x, sizes or count, axis)
+
+
+@row("Slice")
+def _slice_by_attributes(node: Node) -> Tensor:
+    return _sliced(node.input(0), node["starts"], node["ends"], node["axes"], None)
+
+
+@row("Slice", since=10)
+def _slice(node: Node) -> Tensor:
+    return _sliced(node.input(0), node.entries(1), node.entries(2), node.ints(3), node.ints(4))
+
+
+def _sliced(x: Tensor, starts: Any, ends: Any, axes: Any, steps: Any) -> Tensor:
+    index = [slice(None)] * x.ndim
+    axes = as_axes(axes or range(len(starts)), x.ndim)
+    for axis, start, end, step in zip(axes, starts, ends, steps or [1] * len(starts), strict=True):
+        size = x.shape[axis]
+        if step < 0 and isinstance(start, Tensor):  # going backwards, ONNX starts at 0 at the least; Python before it
+            start = maximum(start, -size)
+        elif step < 0 and isinstance(start, int) and isinstance(size, int):
+            start = max(start, -size)
+        direction = 1 if step > 0 else -1
+        index[axis] = slice(_open_if_far(start, -direction), _open_if_far(end, direction), step)
+    return x[tuple(index)]
+
+
+def _open_if_far(bound: Any, direction: int) -> Any:
+    return None if isinstance(bound, int) and bound * direction >= _TO_THE_END else bound
+
+
+@row("Pad")
+def _pad_by_attributes(node: Node) -> Tensor:
+    return _padded(node, node["pads"], node["value"], None)
+
+
+@row("Pad", since=11)
+def _pad(node: Node) -> Tensor:
+    amounts = [
+        read_dim(maximum(each, 0)) - read_dim(maximum(-each, 0)) if isinstance(each, Tensor) else each
+        for each in node.entries(1)
+    ]
+    value = node.optional(2)
+    return _padded(node, amounts, False if value is None or value.size == 0 else value, node.ints(3))
+
+
+def _padded(node: Node, amounts: Sequence[Any], value: Any, axes: Sequence[int] | None) -> Tensor:
+    x = node.input(0)
+    axes = as_axes(range(x.ndim) if axes is None else axes, x.ndim)
+    if len(amounts) != 2 * len(axes):
+        raise node.invalid(f"{len(axes)} axes need {2 * len(axes)} amounts, but there are {len(amounts)}")
+    if node["mode"] not in _PAD_MODES:
+        raise node.unsupported(f"the mode {node['mode']!r}")
+    pairs: list[Dim] = [0] * (2 * x.ndim)
+    for position, axis in enumerate(axes):
+        pairs[2 * axis : 2 * axis + 2] = amounts[position :: len(axes)]
+    return pad(x, pairs, _PAD_MODES[node["mode"]], value)
+
+
+@row("CenterCropPad")
+def _center_crop_pad(node: Node) -> Tensor:
+    x = node.input(0)
+    low: list[Dim] = [0] * x.ndim
+    high: list[Dim] = [0] * x.ndim
+    for axis, size in zip(as_axes(node["axes"] or range(x.ndim), x.ndim), node.dims(1), strict=True):
+        growth = size - x.shape[axis]
+        low[axis] = dims.dim_max(growth, 0) // 2 - dims.dim_max(-growth, 0) // 2
+        high[axis] = growth - low[axis]
+    return pad_constant(x, low, high, False)
+
+
+@row("Trilu")
+def _trilu(node: Node) -> Tensor:
+    diagonal = node.number(1) if node.is_known(1) else node.optional(1)
+    return (triu if node["upper"] else tril)(node.input(0), 0 if diagonal is None else diagonal)

@@ -1,0 +1,41 @@
+"""Counting n-grams of token ids."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from pir import Tensor, dims, dtypes
+from pir.ops import arange, cast, constant, minimum, scatter_axes, take, zeros
+from pirkit.formats.onnx_import.limits import MAX_SEQUENCE_LENGTH
+from pirkit.formats.onnx_import.table import Node, row
+
+
+@row("TfIdfVectorizer")
+def _tf_idf_vectorizer(node: Node) -> Tensor:
+    if node["pool_int64s"] is None or node["mode"] not in ("TF", "IDF", "TFIDF"):
+        raise node.unsupported("a pool of strings, or a mode other than TF, IDF and TFIDF,")
+    if node["max_skip_count"] * len(node["ngram_counts"]) > MAX_SEQUENCE_LENGTH:
+        raise node.unsupported(f"a max_skip_count of {node['max_skip_count']}")
+    tokens, columns = cast(node.input(0), dtypes.INT64), np.array(node["ngram_indexes"], np.int64)
+    counts = zeros([*tokens.shape[:-1], int(columns.max()) + 1])
+    pools = np.split(np.array(node["pool_int64s"], np.int64), node["ngram_counts"])[1:]
+    first = 0
+    for n, pool in enumerate(pools, 1):
+        grams = pool.reshape(-1, n)
+        targets, first = constant(columns[first : first + len(grams)]), first + len(grams)
+        if len(grams) and node["min_gram_length"] <= n <= node["max_gram_length"]:
+            for stride in range(1, node["max_skip_count"] + 2) if n > 1 else [1]:
+                counts = scatter_axes(
+                    counts, _occurrences(tokens, grams, stride), [targets], [tokens.ndim - 1], combine="add"
+                )
+    if node["mode"] == "TF":
+        return counts
+    counts = minimum(counts, 1) if node["mode"] == "IDF" else counts
+    return counts * constant(node["weights"]) if node["weights"] else counts
+
+
+def _occurrences(tokens: Tensor, grams: dtypes.Array, stride: int) -> Tensor:
+    offsets = np.arange(grams.shape[1]) * stride
+    starts = arange(dims.dim_max(tokens.shape[-1] - int(offsets[-1]), 0))
+    found = take(tokens, starts[:, None, None] + offsets, -1) == grams
+    return cast(found.all(-1), dtypes.FLOAT32).sum(-2)
