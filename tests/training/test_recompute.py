@@ -1,0 +1,118 @@
+"""`recompute` changes what is stored, and no value."""
+
+import numpy as np
+import pytest
+
+import pirkit as pk
+from tests.training.derivatives import assert_matches_differences, build, gradient_of, normal, run
+
+
+def closure(x, w):
+    return pk.recompute(lambda a: pk.tanh(a * w) * w, x)
+
+
+def no_arguments(x, w):
+    return pk.recompute(lambda: pk.softmax(x * w)) * x
+
+
+def several_results(x, w):
+    def function(a, *, scale):
+        hidden = pk.sin(a * w)
+        return {"hidden": hidden, "rest": [hidden * scale, a, hidden, pk.argmax(a), None, "text", pk.sqrt(a - a)]}
+
+    returned = pk.recompute(function, x, scale=3)
+    assert returned["rest"][4:6] == [None, "text"]
+    return returned["hidden"] * returned["rest"][0] + returned["rest"][1] * returned["rest"][2]
+
+
+def nested(x, w):
+    return pk.recompute(lambda a: pk.sin(closure(closure(a, w), a)), x)
+
+
+def in_a_loop(x, w):
+    return pk.scan(lambda carry, item: (closure(carry, w) + item, None), x, x)[0]
+
+
+def around_a_loop(x, w):
+    return pk.recompute(in_a_loop, x, w)
+
+
+def with_a_write(x, w):
+    outer = x * 2
+
+    def function(a):
+        outer[0] = (a * w).sum()
+        return pk.sin(outer)
+
+    return pk.recompute(function, x) * outer
+
+
+def with_a_mask(x, w):
+    return pk.sin(pk.recompute(lambda a: (a * w)[a > 0] ** 2, x))
+
+
+@pytest.mark.parametrize(
+    "function", [closure, no_arguments, several_results, nested, in_a_loop, around_a_loop, with_a_write, with_a_mask]
+)
+def test_first_and_second_derivatives(function):
+    assert_matches_differences(function, *normal(3, 3), shapes=[["n"], ["n"]], order=2)
+
+
+def test_the_gradient_of_a_value_inside_the_function():
+    def function(x):
+        inside = []
+
+        def body(a):
+            inside.append(a * a)
+            return 3 * inside[0]
+
+        return pk.grad(pk.recompute(body, x), [inside[0], x])
+
+    assert run(function, 2.0) == [3, 12]
+
+
+@pytest.mark.parametrize("lower_first", [False, True])
+def test_simplify_does_not_undo_it(lower_first):
+    prog, _ = build(lambda x: pk.recompute(lambda a: pk.dropout(pk.softmax(a)), x), normal(4))
+    forward = prog.clone()
+    pk.to_prim(forward)
+    if lower_first:
+        pk.to_prim(prog)
+        pk.simplify(prog)
+        prog = pk.parse(str(prog))
+    with prog:
+        prog.output("dx", pk.grad(pk.sin(prog.outputs["y0"]), prog.inputs.values())[0])
+    pk.to_prim(prog)
+    pk.simplify(prog)
+    once, twice = ([op.name for op in each.entry] for each in (forward, prog))
+    for name in ("exp", "random_bits"):
+        assert twice.count(name) == 2 * once.count(name) > 0
+
+
+def test_each_part_is_recomputed_just_before_its_gradient():
+    prog, _ = build(gradient_of(lambda x: pk.recompute(pk.tanh, pk.recompute(pk.exp, x))), normal(4))
+    steps = [op.name for op in prog.entry if op.name in ("exp", "tanh", "sub", "barrier")]
+    assert steps == ["exp", "tanh", "barrier", "tanh", "sub", "barrier", "exp"]
+
+
+def test_state_declared_and_updated_inside(run):
+    def function(x):
+        calls = prog.buffer("calls", np.float32(1))
+        prog.update(calls, calls + 1)
+        return pk.exp(prog.parameter("w", np.float32(0)) * calls) * x.astype("float32")
+
+    with pk.Program() as prog:
+        y = pk.recompute(function, prog.input("x", [], "int64"))
+        prog.output("dw", pk.grad(y, prog.parameters.values())[0])
+    assert [run(prog, {"x": np.array(5)})["dw"] for _ in range(2)] == [5, 10]
+    assert prog.state["calls"] == 3
+
+
+def test_a_function_that_raises_leaves_nothing():
+    with pk.Program() as prog:
+        x = prog.input("x", [3], "float32")
+        with pytest.raises(pk.PirError, match="broadcast"):
+            pk.recompute(lambda a: pk.exp(a) + pk.ones([4]), x)
+        with pytest.raises(pk.PirError, match="must be a function"):
+            pk.recompute(x)
+    assert not prog.op_counts()
