@@ -7,7 +7,7 @@ import math
 from pir import Tensor, register_composite
 from pir.dtypes import DTypeLike
 from pir.errors import ArgumentError
-from pir.ops import abs, erf, exp, expm1, iota, log, log1p, logistic, max, require, stop_gradient, sum, tanh, where
+from pir.ops import abs, erf, exp, expm1, iota, log1p, logistic, max, require, stop_gradient, sum, tanh, where
 from pir.ops.operands import broadcast
 from pir.types import as_axis, reduction_axes
 from prim_rules.arguments import number, one_of, whole
@@ -242,7 +242,10 @@ def _softmax(x: Tensor, axes: tuple[int, ...]) -> Tensor:
 @real_valued
 def _log_softmax(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     shifted = _shifted(x, axes)
-    return shifted - log(sum(exp(shifted), axes, keepdim=True))
+    # The largest element adds 1 to the sum, which would round away the rest, and so a log-probability near 0.
+    is_largest = (shifted == 0).astype(x.dtype)
+    excess = sum(exp(shifted) - is_largest, axes, keepdim=True) + (sum(is_largest, axes, keepdim=True) - 1)
+    return shifted - log1p(excess)
 
 
 @register_composite("softmax")
