@@ -25,6 +25,10 @@ def recompute(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     with scope.all_or_nothing():
         returned = fn(*args, **kwargs)
         values = {leaf: leaf.value for leaf in trees.leaves(returned) if isinstance(leaf, Tensor)}
+        if not values:
+            raise ArgumentError(
+                f"recompute: fn must return a Tensor, or tuples, lists or dicts that hold some, but gave {returned!r}"
+            ).at(scope.current_location())
     ops: list[Operation] = []
     while (last := last._next) is not end:
         ops.append(last)

@@ -111,7 +111,7 @@ class _Step:
 
     def state(self, parameter: _Parameter, slot: str, rule: Callable[[Tensor, Tensor], Tensor], new: Tensor) -> Tensor:
         """Declare a buffer of zeros that becomes `rule(itself, new)` at each run, and give that."""
-        zeros = np.zeros(parameter.weight.shape, parameter.weight.dtype)  # type: ignore[arg-type]
+        zeros = np.zeros(parameter.weight.shape, parameter.weight.dtype)
         buffer = self.program.buffer(f"{parameter.name}.{slot}", zeros)
         self.program.update(buffer, updated := rule(buffer, new))
         return updated

@@ -81,9 +81,14 @@ def batch_norm(*args: Any, **kwargs: Any) -> Tensor:
         given = call.arguments
         running = given["running_mean"], given["running_var"]
         if _uses_batch(given["training"], given["use_global_stats"]) and any(each is not None for each in running):
-            handles = [_writable(each) for each in running]
-            moved = running_statistics(given["x"], *handles, given["momentum"], given["data_format"])
-            for handle, new in zip(handles, moved, strict=True):
+            if not any(block.program for block in scope.current_scope().visible):
+                raise ArgumentError(
+                    "batch_norm: a rule is pure, so it cannot update running statistics; "
+                    "pass None for both, or call batch_norm outside the rule"
+                )
+            mean, variance = map(_writable, running)
+            moved = running_statistics(given["x"], mean, variance, given["momentum"], given["data_format"])
+            for handle, new in zip((mean, variance), moved, strict=True):
                 handle._write(stop_gradient(new).value)
     return y
 
@@ -101,7 +106,7 @@ def _writable(statistic: Any) -> Tensor:
             "batch_norm: training updates running_mean and running_var, so both must be buffers or both None, "
             f"but one is {type(statistic).__name__}"
         ).at(scope.current_location())
-    name = next((name for name, value in (program.parameters | program.buffers).items() if value is statistic), "")
+    name = next((name for name, value in {**program.parameters, **program.buffers}.items() if value is statistic), "")
     handle = Tensor(program.updates.get(name, statistic))
     handle._on_write = functools.partial(program.update, statistic)
     return handle

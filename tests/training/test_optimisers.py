@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import pirkit as pk
+from pir.composite import Composite
 from tests.training.derivatives import normal
 
 X, W, B = normal((6, 3), (3, 4), 4)
@@ -111,6 +112,12 @@ def test_batch_norm_refuses_statistics_that_it_cannot_update():
     with pk.Program() as prog, pytest.raises(pk.PirError, match="must be buffers"):
         pk.batch_norm(prog.input("x", [6, 4], "float64"), B, B, training=True)
     assert not prog.op_counts()
+
+
+def test_batch_norm_in_a_rule_does_not_drop_its_update():
+    rule = Composite("block", lambda x, mean, variance: pk.batch_norm(x, mean, variance, training=True))
+    with pk.Program() as prog, pytest.raises(pk.PirError, match="cannot update running statistics"):
+        rule(prog.input("x", [6, 4], "float64"), prog.buffer("mean", B), prog.buffer("variance", B))
 
 
 def test_the_gradient_of_cross_entropy_needs_no_scatter():

@@ -115,4 +115,6 @@ def test_a_function_that_raises_leaves_nothing():
             pk.recompute(lambda a: pk.exp(a) + pk.ones([4]), x)
         with pytest.raises(pk.PirError, match="must be a function"):
             pk.recompute(x)
+        with pytest.raises(pk.PirError, match="must return a Tensor"):
+            pk.recompute(lambda a: {pk.exp(a)}, x)
     assert not prog.op_counts()
