@@ -292,7 +292,9 @@ def logit(x: Tensor, eps: float | None = None) -> Tensor:
     """log(x / (1 - x)), after x is clipped to [eps, 1 - eps]."""
     if eps is not None:
         x = clip(x, number(eps, "logit: eps"), 1 - float(eps))
-    return log(x / (1 - x))
+    is_central = abs(x - 0.5) < 0.25  # where the two logarithms would cancel
+    central = where(is_central, x, 0.5)
+    return where(is_central, log1p((2 * central - 1) / (1 - central)), log(x) - log1p(-x))
 
 
 @register_composite("xlogy")

@@ -129,10 +129,12 @@ def split(x: Tensor, num_or_sections: Any, axis: int = 0) -> list[Tensor]:
         sizes = [extent // count] * count
         message = f"split: the size of axis {axis} must be a multiple of {count}"
     require(sum(sizes), "==", extent, message)
+    for size in sizes:
+        require(size, ">=", 0, message)
     parts: list[Tensor] = []
     start: Dim = 0
     for size in sizes:
-        parts.append(narrow(x, axis, start, whole(size, "split: each section", at_least=0)))
+        parts.append(narrow(x, axis, start, size))
         start += size
     return parts
 

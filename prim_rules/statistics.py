@@ -8,14 +8,19 @@ from typing import Any
 
 from pir import Tensor, dims, dtypes, register_composite
 from pir.errors import ArgumentError
-from pir.ops import argsort, cast, floor, moveaxis, require, sum, take, take_along_axis, where
+from pir.ops import argsort, cast, floor, moveaxis, require, sqrt, sum, take, take_along_axis, where
 from prim_rules.arguments import number
-from prim_rules.elementwise import ceil, guarded_sqrt, isnan, lerp
+from prim_rules.elementwise import ceil, isnan, lerp
+from prim_rules.norms import p_norm
 from prim_rules.precision import real_valued
 from prim_rules.reductions import axes_or_all, mean
 from prim_rules.shapes import flatten, stack
 
 __all__ = ["median", "quantile", "std", "var"]
+
+
+def _degrees_of_freedom(x: Tensor, axes: Sequence[int], unbiased: bool) -> Tensor:
+    return cast(dims.dim_max(dims.product(x.shape[axis] for axis in axes) - bool(unbiased), 0), x.dtype)
 
 
 @register_composite("var")
@@ -24,15 +29,16 @@ def var(x: Tensor, axis: Any = None, unbiased: bool = True, keepdim: bool = Fals
     """The variance over `axis`. If `unbiased`, the squares are divided by one less than their number."""
     axes = axes_or_all(axis, x.ndim)
     centred = x - mean(x, axes, keepdim=True)  # two passes: E[x²] - E[x]² would cancel
-    freedom = dims.dim_max(dims.product(x.shape[each] for each in axes) - bool(unbiased), 0)
-    return sum(centred * centred, axes, keepdim=keepdim) / freedom
+    return sum(centred * centred, axes, keepdim=keepdim) / _degrees_of_freedom(x, axes, unbiased)
 
 
 @register_composite("std")
 @real_valued
 def std(x: Tensor, axis: Any = None, unbiased: bool = True, keepdim: bool = False) -> Tensor:
-    """The square root of `var`. Where it is 0, so is its gradient."""
-    return guarded_sqrt(var(x, axis, unbiased, keepdim))
+    """The square root of `var`, also where that would overflow. Where it is 0, so is its gradient."""
+    axes = axes_or_all(axis, x.ndim)
+    spread = p_norm(x - mean(x, axes, keepdim=True), 2, axes, keepdim=keepdim)
+    return spread / sqrt(_degrees_of_freedom(x, axes, unbiased))
 
 
 @register_composite("quantile")
