@@ -8,7 +8,6 @@ from typing import Any
 from pir import Tensor, dtypes, register_composite
 from pir.errors import ArgumentError, ShapeError
 from pir.ops import (
-    abs,
     broadcast_to,
     cast,
     full,
@@ -68,14 +67,12 @@ def _combined(
     wide = dtypes.FLOAT64 if x.dtype in dtypes.FLOATS else dtypes.UINT64 if x.dtype in dtypes.UNSIGNED else dtypes.INT64
     total = _combined(cast(x, wide), cast(updates, wide), indices, axes, "add", batch)
     count = _combined(ones(x.shape, wide), ones(updates.shape, wide), indices, axes, "add", batch)
-    if wide == dtypes.INT64:
-        return cast(where(total < 0, -1, 1) * (abs(total) // count), x.dtype)
     return cast(total / count if wide == dtypes.FLOAT64 else total // count, x.dtype)
 
 
 @register_composite("scatter_elements")
 def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, axis: int = 0, reduce: str = "assign") -> Tensor:
-    """The mirror image of `gather_elements`. An integer mean rounds towards zero."""
+    """The mirror image of `gather_elements`. An integer mean rounds down."""
     one_of(reduce, (*_COMBINERS, "mean"), "scatter_elements: reduce")
     axis = as_axis(axis, x.ndim)
     part = _covered_part(x, indices, axis, "scatter_elements")

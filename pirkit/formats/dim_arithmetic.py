@@ -152,7 +152,7 @@ def _evaluate_on_dims(op: Operation, arrays: Sequence[Array | None]) -> Array | 
         rows = np.moveaxis(operands[0], axes, range(-len(axes), 0)).reshape(int(op.result.type.size), -1)
         combine = _if_known(_REDUCTIONS[op.name])
         return np.fromiter((functools.reduce(combine, row) for row in rows), object).reshape(op.result.shape)
-    function = _scalar_function(op)
+    function = _scalar_function(op) if all(value.shape == op.result.shape for value in op.operands) else None
     if function is None:
         return None
     results = (function(*items) for items in zip(*(operand.flat for operand in operands), strict=True))

@@ -24,7 +24,7 @@ import pirkit as pk
 from pir.errors import UnsupportedError
 from pirkit.formats.atomic import replacing
 from pirkit.formats.onnx_import import import_onnx
-from pirkit.formats.onnx_import.model import fed_inputs
+from pirkit.formats.onnx_import.inputs import fed_inputs
 from pirkit.formats.onnx_import.tensors import ELEMENT_TYPES
 
 PLAIN_TYPES = set(ELEMENT_TYPES) - {TensorProto.BFLOAT16}

@@ -70,9 +70,7 @@ def _split_to_sequence(node: Node) -> tuple[Item]:
     if part < 1:
         raise node.invalid(f"the parts must have a size of at least 1, not {part}")
     if not isinstance(extent, int) or extent > part * MAX_SEQUENCE_LENGTH:
-        raise node.unsupported(
-            f"a sequence whose length is dynamic or over {MAX_SEQUENCE_LENGTH}, as that of {x.type},"
-        )
+        raise node.unsupported(f"splitting {x.type} into a dynamic number of parts, or over {MAX_SEQUENCE_LENGTH},")
     if extent == 0:
         return ([],)
     if sizes is None and not node["keepdims"]:

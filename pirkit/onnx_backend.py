@@ -1,0 +1,171 @@
+"""ONNX's standard Backend interface, on compiled kernels.
+
+    from pirkit import onnx_backend
+    outputs = onnx_backend.prepare(model).run(inputs)
+
+A model is imported at its first run. Where an input decides a shape, it is imported again for each new value.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx.backend.base import Backend, BackendRep, namedtupledict
+
+from pir import PirError
+from pir.dtypes import Array
+from pir.errors import ArgumentError, ShapeError, UnsupportedError
+from pir.feed import as_array
+from pirkit.backend import compile
+from pirkit.formats.onnx_import import import_onnx
+from pirkit.formats.onnx_import.inputs import fed_inputs, input_dtype
+from pirkit.formats.onnx_import.meanings import Meanings, opsets_of
+from pirkit.formats.onnx_import.schemas import NEWEST_OPSET
+
+__all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
+
+_MAX_VERSIONS = 16
+
+
+class _Version(NamedTuple):
+    """The model, compiled for the runs whose inputs have certain values and shapes."""
+
+    run: Callable[[Mapping[str, Array]], Mapping[str, Array]]
+    constants: Mapping[str, Array]
+    """The initializers that a run has overridden."""
+    values: Mapping[str, Array]
+    shapes: Mapping[str, tuple[int, ...]]
+
+    def fits(self, feed: Mapping[str, Array], constants: Mapping[str, Array]) -> bool:
+        given = {**feed, **constants}
+        return (
+            self.constants.keys() == constants.keys()
+            and all(given[name].shape == shape for name, shape in self.shapes.items())
+            and all(np.array_equal(given[name], array) for name, array in {**self.values, **self.constants}.items())
+        )
+
+
+class PreparedModel(BackendRep):
+    def __init__(self, model: ModelProto, threads: int | None) -> None:
+        Meanings(model).check_all_known(model, opsets_of(model.opset_import), keep_unknown=False)
+        self._model, self._threads = model, threads
+        self._required = {value.name: input_dtype(value) for value in fed_inputs(model)}
+        self._declared = {value.name: value for value in model.graph.input}
+        self._output_names = [value.name for value in model.graph.output]
+        self._outputs = namedtupledict("Outputs", self._output_names)
+        self._versions: deque[_Version] = deque(maxlen=_MAX_VERSIONS)
+        self._lock = threading.Lock()
+
+    def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Take arrays in the order of the model's inputs, or by name; give the outputs, by position or name."""
+        given = self._arrays(inputs)
+        feed = {name: given.pop(name) for name in self._required}
+        version = self._version(feed, given, exact_shapes=False)
+        try:
+            results = version.run(feed)
+        except ShapeError:
+            if version.shapes.keys() == feed.keys():
+                raise
+            # ONNX lets a dynamic size of 1 broadcast, and a program does only where it knows the size.
+            results = self._version(feed, given, exact_shapes=True).run(feed)
+        return self._outputs(*(results[name] for name in self._output_names))
+
+    def _arrays(self, inputs: Any) -> dict[str, Array]:
+        if not isinstance(inputs, Mapping):
+            items = inputs if isinstance(inputs, list | tuple) else [inputs]
+            if len(items) != len(self._required):
+                raise ArgumentError(f"the model takes the inputs {list(self._required)}, but was given {len(items)}")
+            inputs = dict(zip(self._required, items, strict=True))
+        if not self._required.keys() <= inputs.keys() <= self._declared.keys():
+            raise ArgumentError(f"the model takes the inputs {list(self._required)}, but was given {list(inputs)}")
+        return {
+            name: as_array(_plain(data), input_dtype(self._declared[name]), f"input {name!r}")
+            for name, data in inputs.items()
+        }
+
+    def _version(self, feed: Mapping[str, Array], constants: Mapping[str, Array], exact_shapes: bool) -> _Version:
+        with self._lock:
+            for version in self._versions:
+                if version.fits(feed, constants) and (version.shapes.keys() == feed.keys() or not exact_shapes):
+                    return version
+            try:
+                version = self._compile(feed, constants, exact_shapes)
+            except (ShapeError, UnsupportedError):
+                if exact_shapes:
+                    raise
+                version = self._compile(feed, constants, exact_shapes=True)
+            self._versions.appendleft(version)
+            return version
+
+    def _compile(self, feed: Mapping[str, Array], constants: Mapping[str, Array], exact_shapes: bool) -> _Version:
+        model = import_onnx(self._model, constants, example=feed, exact_shapes=exact_shapes)
+        unranked = [name for name in feed if not self._declared[name].type.tensor_type.HasField("shape")]
+        return _Version(
+            compile(model.program, threads=self._threads),
+            {name: array.copy() for name, array in constants.items()},
+            {name: feed[name].copy() for name in model.specialised_on},
+            {name: feed[name].shape for name in (feed if exact_shapes else unranked)},
+        )
+
+
+def _plain(data: Any) -> Any:
+    return numpy_helper.to_array(data) if isinstance(data, TensorProto) else data
+
+
+class PirkitBackend(Backend):
+    @classmethod
+    def supports_device(cls, device: str) -> bool:
+        return device.partition(":")[0] == "CPU"
+
+    @classmethod
+    def is_compatible(cls, model: ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
+        """Whether the device, the model's ops and the types of its inputs are supported."""
+        try:
+            cls.prepare(model, device)
+        except PirError:
+            return False
+        return True
+
+    @classmethod
+    def prepare(
+        cls, model: ModelProto, device: str = "CPU", threads: int | None = None, **kwargs: Any
+    ) -> PreparedModel:
+        if not isinstance(model, ModelProto):
+            raise ArgumentError(f"prepare takes an onnx.ModelProto, not a {type(model).__name__}; see onnx.load")
+        if not cls.supports_device(device):
+            raise UnsupportedError(f"the device {device!r} is not supported; use 'CPU'")
+        return PreparedModel(model, threads)
+
+    @classmethod
+    def run_node(
+        cls, node: NodeProto, inputs: Any, device: str = "CPU", outputs_info: Sequence[Any] | None = None, **kwargs: Any
+    ) -> tuple[Any, ...]:
+        """Run one node, in the opset `opset_version` or the newest."""
+        names = list(filter(None, node.input))
+        if not isinstance(inputs, Mapping) and len(inputs) != len(names):
+            raise ArgumentError(f"the node takes the inputs {names}, but was given {len(inputs)}")
+        named = inputs if isinstance(inputs, Mapping) else dict(zip(names, inputs, strict=True))
+        feed = {name: as_array(_plain(data), None, f"input {name!r}") for name, data in named.items()}
+        graph = helper.make_graph(
+            [node],
+            node.op_type,
+            [
+                helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+                for n, x in feed.items()
+            ],
+            [helper.make_empty_tensor_value_info(name) for name in node.output if name],
+        )
+        opset = helper.make_opsetid("", kwargs.pop("opset_version", NEWEST_OPSET))
+        return cls.prepare(helper.make_model(graph, opset_imports=[opset]), device, **kwargs).run(feed)
+
+
+is_compatible = PirkitBackend.is_compatible
+prepare = PirkitBackend.prepare
+run_model = PirkitBackend.run_model
+run_node = PirkitBackend.run_node
+supports_device = PirkitBackend.supports_device
