@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 from pir import Tensor, dims, dtypes, register_composite
+from pir.dims import Shape
 from pir.errors import ArgumentError, DTypeError, ShapeError
 from pir.ops import (
     broadcast_to,
@@ -24,7 +25,8 @@ from pir.ops import (
     zeros,
 )
 from pir.ops.movement import reshaped
-from pir.ops.operands import broadcast
+from pir.ops.operands import broadcast, broadcast_shapes
+from pir.types import shape_text
 from prim_rules.activations import softmax
 from prim_rules.arguments import one_of
 from prim_rules.precision import real_valued
@@ -51,32 +53,55 @@ def _grouped_product(x: Tensor, shared: Tensor, group: Any) -> Tensor:
     return reshaped(product, [*product.shape[:-3], heads, rows, shared.shape[-1]])
 
 
-def _within_reach(queries: Any, keys: Any, offset: Any, back: int | None, ahead: int | None) -> list[Tensor]:
-    for reach in (back, ahead):
-        if reach is not None and (type(reach) is not int or reach < 0):
-            raise ArgumentError(f"attention: each side of window must be None or an int from 0 up, but is {reach!r}")
-    if back is None and ahead is None:
-        return []
-    distance = iota([queries, keys], 1) - iota([queries, keys], 0)
-    if isinstance(offset, Tensor) or offset != 0:
-        distance = distance - (expand_dims(offset, (-2, -1)) if isinstance(offset, Tensor) else offset)
-    return ([] if back is None else [distance >= -back]) + ([] if ahead is None else [distance <= ahead])
+def _fitted_mask(mask: Tensor, scores: Shape) -> Tensor:
+    """The mask with an axis for queries and one for keys. It keeps its sizes of 1, so that work on it stays small."""
+    if mask.dtype != dtypes.BOOL and mask.dtype not in dtypes.FLOATS:
+        raise DTypeError(f"attention: the mask must be bool or floating-point, but is {mask.type}")
+    sizes = (1,) * (2 - mask.ndim) + mask.shape
+    wanted = [1 if size == 1 else full for size, full in zip(reversed(sizes), reversed(scores), strict=False)]
+    what = f"attention: to broadcast to the scores, {shape_text(scores)}, the mask"
+    return with_shape(reshaped(mask, sizes), wanted[::-1], what)
 
 
-def _without_unseen(rows: Tensor, allowed: Tensor, group: Any) -> Tensor:
-    """Zero the keys or values that no query may see: a weight of 0 would not stop their NaN or inf."""
-    seen = allowed.max(-2)
+class _Visibility(NamedTuple):
+    """Which keys each query sees. None stands for "all"."""
+
+    allowed: Tensor | None
+    live: Tensor | None
+    """The queries that see some key."""
+    hides_keys: bool
+    """Whether there may be a key that no query sees."""
+
+
+def _visibility(scores: Shape, mask: Tensor | None, is_causal: bool, offset: Any, window: Any) -> _Visibility:
+    if len(window) != 2 or not all(reach is None or (type(reach) is int and reach >= 0) for reach in window):
+        raise ArgumentError(f"attention: window must be a pair, each None or an int from 0 up, but is {window!r}")
+    back, ahead = window[0], 0 if is_causal else window[1]
+    limits = [] if mask is None else [mask if mask.dtype == dtypes.BOOL else mask != -math.inf]
+    if back is not None or ahead is not None:
+        position = iota(scores[-2:], 0) + (expand_dims(offset, (-2, -1)) if isinstance(offset, Tensor) else offset)
+        limits += [] if back is None else [iota(scores[-2:], 1) >= position - back]
+        limits += [] if ahead is None else [iota(scores[-2:], 1) <= (position + ahead if ahead else position)]
+    if not limits:
+        return _Visibility(None, None, False)
+    allowed = functools.reduce(operator.and_, limits)
+    if mask is None and back is None and not isinstance(offset, Tensor) and dims.is_nonnegative(offset):
+        return _Visibility(allowed, None, scores[-2] + offset != scores[-1])  # each query sees the first key
+    return _Visibility(allowed, allowed.max(-1, keepdim=True), True)
+
+
+def _without_unseen(rows: Tensor, visible: _Visibility, group: Any) -> Tensor:
+    """Zero the keys or values that no query sees: a weight of 0 would not stop their NaN or inf."""
+    if visible.allowed is None or not visible.hides_keys:
+        return rows
+    seen = visible.allowed.max(-2)
     if group != 1 and seen.ndim > 1 and seen.shape[-2] != 1:
         seen = reshaped(seen, [*seen.shape[:-2], rows.shape[-3], group, seen.shape[-1]]).max(-2)
     return where(expand_dims(seen, -1), rows, 0)
 
 
-def _as_mask(mask: Tensor) -> tuple[Tensor, Tensor | None]:
-    """What a mask allows, and what it adds to the scores."""
-    if mask.dtype != dtypes.BOOL and mask.dtype not in dtypes.FLOATS:
-        raise DTypeError(f"attention: the mask must be bool or floating-point, but is {mask.type}")
-    mask = reshaped(mask, (1,) * (2 - mask.ndim) + mask.shape)
-    return (mask, None) if mask.dtype == dtypes.BOOL else (mask != -math.inf, mask)
+def _only(kept: Tensor | None, x: Tensor, fill: Any = 0) -> Tensor:
+    return x if kept is None else where(kept, x, fill)
 
 
 @register_composite("attention")
@@ -111,41 +136,27 @@ def attention(
     one_of(return_scores, (None, "scaled", "capped", "masked", "normalised"), "attention: return_scores")
     key = with_shape(key, [*key.shape[:-1], query.shape[-1]], "attention: key, to match query,")
     value = with_shape(value, [*value.shape[:-2], key.shape[-2], value.shape[-1]], "attention: value, to match key,")
-    group, (back, ahead) = _group_size(query, key), window
-    limits = _within_reach(query.shape[-2], key.shape[-2], offset, back, 0 if is_causal else ahead)
-    bias = None
-    if attn_mask is not None:
-        given, bias = _as_mask(attn_mask)
-        limits.append(given)
-    allowed = functools.reduce(operator.and_, limits) if limits else None
-    # Causal queries at or after the first key all see that one.
-    may_hide_all = attn_mask is not None or back is not None or isinstance(offset, Tensor)
-    may_hide_all = may_hide_all or not dims.is_nonnegative(dims.as_dim(offset))
-    if allowed is not None and may_hide_all:
-        value = _without_unseen(value, allowed, group)
-        key = key if return_scores in ("scaled", "capped") else _without_unseen(key, allowed, group)
+    group = _group_size(query, key)
+    key_batch = key.shape[:-2] if group == 1 else (*key.shape[:-3], 1)
+    shape = (*broadcast_shapes([query.shape[:-2], key_batch], "attention"), query.shape[-2], key.shape[-2])
+    mask = None if attn_mask is None else _fitted_mask(attn_mask, shape)
+    visible = _visibility(shape, mask, is_causal, offset, window)
+    if return_scores not in ("scaled", "capped"):  # for the gradients' sake
+        query, key = _only(visible.live, query), _without_unseen(key, visible, group)
 
-    if scale is None:
-        scale = dims.dim_max(query.shape[-1], 1) ** -0.5
+    scale = dims.dim_max(query.shape[-1], 1) ** -0.5 if scale is None else scale
     scaled = _grouped_product(query, swapaxes(key, -1, -2), group) * scale
     capped = softcap * tanh(scaled / softcap) if softcap else scaled
-    biased = capped if bias is None else capped + broadcast(bias.astype(capped.dtype), capped.shape, "attention: mask")
-    if allowed is None:
-        masked, live, weights = biased, None, softmax(biased)
-    else:
-        live = allowed.max(-1, keepdim=True) if may_hide_all else None
-        allowed = broadcast(allowed, biased.shape, "attention: mask")
-        masked = where(allowed, biased, -math.inf)
-        # A row that is all hidden takes even weights rather than NaN, and is zeroed below.
-        weights = softmax(
-            masked if live is None else where(allowed, biased, where(live, -math.inf, zeros((), biased.dtype)))
-        )
-    y = _grouped_product(weights if dropout_p == 0 else dropout(weights, dropout_p), value, group)
-    y = y if live is None else where(live, y, 0)
+    biased = capped if mask is None or mask.dtype == dtypes.BOOL else capped + mask.astype(capped.dtype)
+    # A row that is all hidden takes even weights rather than NaN, and is zeroed afterwards.
+    hidden = -math.inf if visible.live is None else where(visible.live, -math.inf, zeros((), biased.dtype))
+    weights = softmax(_only(visible.allowed, biased, hidden))
+    kept = weights if dropout_p == 0 else dropout(weights, dropout_p)
+    y = _only(visible.live, _grouped_product(kept, _without_unseen(value, visible, group), group))
     if return_scores is None:
         return y
-    weights = weights if live is None else where(live, weights, 0)
-    return y, {"scaled": scaled, "capped": capped, "masked": masked, "normalised": weights}[return_scores]
+    masked, normalised = _only(visible.allowed, biased, -math.inf), _only(visible.live, weights)
+    return y, {"scaled": scaled, "capped": capped, "masked": masked, "normalised": normalised}[return_scores]
 
 
 @register_composite("scaled_dot_product_attention")

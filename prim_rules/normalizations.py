@@ -9,6 +9,7 @@ from pir.errors import ArgumentError, ShapeError
 from pir.ops import pad_constant, rsqrt, sqrt, where, windows, with_shape
 from pir.ops.movement import reshaped
 from pir.types import as_axis, as_shape, shape_text
+from prim_rules.arguments import number
 from prim_rules.precision import real_valued
 from prim_rules.reductions import mean
 from prim_rules.sliding import channels_first, divided, in_format, per_axis, per_channel
@@ -19,7 +20,7 @@ __all__ = [
 
 
 def _unit_square(x: Tensor, axes: Any, epsilon: float) -> Tensor:
-    return x * rsqrt(mean(x * x, axes, keepdim=True) + epsilon)
+    return x * rsqrt(mean(x * x, axes, keepdim=True) + number(epsilon, "epsilon", at_least=0))
 
 
 def _standardised(x: Tensor, axes: Any, epsilon: float) -> Tensor:

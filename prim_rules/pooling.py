@@ -37,7 +37,11 @@ __all__ = [
 
 
 def _window(x: Tensor, size: Any, stride: Any, padding: Any, dilation: Any, name: str, data_format: str) -> Window:
-    return Window.over(x.shape[2:], size, size if stride is None else stride, padding, dilation, name, data_format)
+    window = Window.over(x.shape[2:], size, size if stride is None else stride, padding, dilation, name, data_format)
+    for span, pair in zip(window.spans, window.padding, strict=True):
+        if any(isinstance(span - amount, int) and amount >= span for amount in pair):
+            raise ArgumentError(f"{name}: the padding must be smaller than the window ({span}), but is {padding!r}")
+    return window
 
 
 def _places(x: Tensor) -> tuple[int, ...]:

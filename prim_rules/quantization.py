@@ -82,7 +82,7 @@ def dequantize_linear(
 def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Quantise to uint8 over the range of `x`, widened to hold 0. Returns (y, scale, zero point)."""
     low, high = minimum(x.min(), 0), maximum(x.max(), 0)
-    scale = where(high == low, 1, high - low) / 255
+    scale = where(high == low, 1, (high - low) / 255)
     zero_point = round(-low / scale).astype("uint8")
     return quantize_linear(x, scale, zero_point), scale, zero_point
 

@@ -73,7 +73,7 @@ def _source_positions(size: Dim, count: Dim, ratio: tuple[Dim, Dim], coordinates
     if coordinates == "half_pixel_unshifted":
         return (index + 0.5) * base / grown
     if coordinates in ("align_corners", "crop"):
-        spread = index * ((size - 1) * base) / where(alone, 1, as_tensor(size * grown - base, dtypes.FLOAT64))
+        spread = index * (size - 1) / dims.dim_max(count - 1, 1)
         if coordinates == "align_corners":
             return spread
         start, end = (as_tensor(bound, dtypes.FLOAT64).astype(dtypes.FLOAT64) for bound in crop)
@@ -216,7 +216,7 @@ def interpolate(
         x,
         tuple(range(2, x.ndim)),
         sizes,
-        None if align_corners or recompute_scale_factor else scales,
+        None if recompute_scale_factor else scales,
         kind,
         "align_corners" if align_corners else "asymmetric" if from_origin else "half_pixel",
         rounding="floor" if from_origin else "round_prefer_ceil",

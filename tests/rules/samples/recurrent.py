@@ -1,0 +1,53 @@
+import numpy as np
+
+import pirkit as pk
+from pir import trees
+from tests.rules.layer_references import in_torch, normal, torch
+from tests.rules.sample_table import Case
+
+
+def weights(gates, inputs=4, seed=0):
+    shapes = (gates * 5, inputs), (gates * 5, 5), (gates * 5,), (gates * 5,)
+    return [normal(*shape, seed=4 * seed + place) / 2 for place, shape in enumerate(shapes)]
+
+
+def cell(name):
+    return in_torch(lambda x, states, *tensors: getattr(torch, name)(x, states, *tensors))
+
+
+def stacked(x, states, layers, mode="LSTM", bidirectional=False, sequence_length=None):
+    module = {"LSTM": torch.nn.LSTM, "GRU": torch.nn.GRU, "RNN_TANH": torch.nn.RNN}[mode]
+    depth, hidden = len(layers) // (1 + bidirectional), layers[0][1].shape[1]
+    net = module(x.shape[2], hidden, depth, batch_first=True, bidirectional=bidirectional, dtype=x.dtype)
+    for parameter, tensor in zip(net.parameters(), trees.leaves(layers), strict=True):
+        parameter.data.copy_(tensor)
+    if sequence_length is None:
+        return net(x, states)
+    y, last = net(torch.nn.utils.rnn.pack_padded_sequence(x, sequence_length, True, False), states)
+    return torch.nn.utils.rnn.pad_packed_sequence(y, True, total_length=x.shape[1])[0], last
+
+
+def layer(mode):
+    def reference(x, states, *tensors, sequence_length=None):
+        y, last = stacked(x, trees.map_leaves(lambda s: s[None], states), [tensors], mode, False, sequence_length)
+        return y, trees.map_leaves(lambda s: s[0], last)
+
+    return in_torch(reference)
+
+
+step, sequence, lengths = normal(2, 4), normal(2, 3, 4), np.array([2, 3])
+h, c = normal(2, 5), normal(2, 5, seed=1)
+two_by_two = [weights(4, inputs, seed) for seed, inputs in enumerate((4, 4, 10, 10))]
+
+SAMPLES = [
+    Case(pk.simple_rnn_cell, step, h, *weights(1), reference=cell("rnn_tanh_cell")),
+    Case(pk.gru_cell, step, h, *weights(3), reference=cell("gru_cell")),
+    Case(pk.lstm_cell, step, (h, c), *weights(4), reference=cell("lstm_cell")),
+    Case(pk.simple_rnn, sequence, h, *weights(1), reference=layer("RNN_TANH")),
+    Case(pk.gru, sequence, h, *weights(3), sequence_length=lengths, reference=layer("GRU")),
+    Case(pk.lstm, sequence, (h, c), *weights(4), reference=layer("LSTM")),
+    Case(pk.rnn, sequence, normal(1, 2, 5), [weights(1)], "RNN_TANH", reference=in_torch(stacked)),
+    Case(pk.rnn, sequence, None, two_by_two, "LSTM", True, lengths, reference=in_torch(stacked)).checked_with(
+        derivatives=1
+    ),
+]
