@@ -104,11 +104,15 @@ class State(Mapping[str, Array]):
         self.update({name: array})
 
     def __getitem__(self, name: str) -> Array:
+        return self.share(name).view()
+
+    def share(self, name: str) -> Array:
+        """The entry itself, which from now on never changes."""
         with self.lock:
             array = self.peek(name)
             self._unread.discard(name)
             array.flags.writeable = False
-            return array.view()
+            return array
 
     def __contains__(self, name: object) -> bool:
         return name in self._types
