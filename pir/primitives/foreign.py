@@ -36,4 +36,4 @@ def _refuse(*operands: Any, domain: str, op_type: str, **_: Any) -> NoReturn:
     )
 
 
-define("foreign", _foreign_type, _refuse, vjp=_refuse, structural=True)
+define("foreign", _foreign_type, _refuse, vjp=_refuse, execute=lambda op, *_: _refuse(**op.attributes), structural=True)

@@ -46,7 +46,7 @@ class Meanings:
             return row
         if meaning := _user_rule(domain, op_type) or self._functions.get((domain, op_type, node.overload)):
             return meaning
-        return schema if schema and _body_versions(schema, opsets[""]) else None
+        return schema if schema and has_standard_body(schema) else None
 
     def check_all_known(self, model: ModelProto, opsets: Mapping[str, int], keep_unknown: bool) -> None:
         """Refuse a model that has ops without a meaning, or that would expand without end, before any work."""
@@ -125,6 +125,10 @@ def _user_rule(domain: str, op_type: str) -> Composite | None:
         if composite and not (getattr(composite.rule, "__module__", None) or "").startswith("prim_rules."):
             return composite
     return None
+
+
+def has_standard_body(schema: Schema) -> bool:
+    return bool(_body_versions(schema, NEWEST_OPSET))
 
 
 def _body_versions(schema: Schema, opset: int) -> list[int]:

@@ -144,8 +144,8 @@ def _sliced(x: Tensor, starts: Any, ends: Any, axes: Any, steps: Any) -> Tensor:
         size = x.shape[axis]
         if step < 0 and isinstance(start, Tensor):  # going backwards, ONNX starts at 0 at the least; Python before it
             start = maximum(start, -size)
-        elif step < 0 and isinstance(start, int) and isinstance(size, int):
-            start = max(start, -size)
+        elif step < 0 and isinstance(start, int) and start < -1:
+            start = dims.dim_max(start + size, 0) if start > -_TO_THE_END else 0
         direction = 1 if step > 0 else -1
         index[axis] = slice(_open_if_far(start, -direction), _open_if_far(end, direction), step)
     return x[tuple(index)]

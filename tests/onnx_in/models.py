@@ -1,0 +1,33 @@
+"""Small ONNX models from text, and onnxruntime as their oracle."""
+
+import numpy as np
+import onnx
+import onnxruntime
+
+import pirkit as pk
+from pirkit.formats.onnx_import import read_onnx
+
+
+def model(text, opset=18, **initializers):
+    header = f'<ir_version: 10, opset_import: ["": {opset}, "custom": 3]>'
+    parsed = onnx.parser.parse_model(f"{header} main {text}")
+    parsed.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in initializers.items())
+    return parsed
+
+
+def floats(*shape):
+    return np.random.default_rng(sum(shape)).standard_normal(shape).astype(np.float32)
+
+
+def assert_like_onnxruntime(source, *feeds, run=pk.interpret):
+    """Import once, compare on each feed, and return the program."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 3, 1
+    session = onnxruntime.InferenceSession(source.SerializeToString(), options)
+    prog = read_onnx(source)
+    pk.verify(prog)
+    for feed in feeds:
+        feed = {name: np.asarray(data) for name, data in feed.items()}
+        for got, want in zip(run(prog, feed).values(), session.run(None, feed), strict=True):
+            np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-6, strict=True)
+    return prog

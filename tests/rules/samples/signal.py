@@ -1,0 +1,40 @@
+import numpy as np
+import scipy.signal
+
+from prim_rules import signal as rules
+from tests.rules.sample_table import Case
+
+rng = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return rng.standard_normal(shape).astype(np.float32)
+
+
+def dft(x, length=None, axis=-2, inverse=False, onesided=False):
+    signal = x[..., 0] + 1j * x[..., 1] if x.shape[-1] == 2 else x[..., 0]
+    transform = getattr(np.fft, "i" * inverse + "r" * onesided + "fft")
+    y = transform(signal, length, axis % x.ndim)
+    return np.stack([y] if inverse and onesided else [y.real, y.imag], -1).astype(x.dtype)
+
+
+def stft(x, frame_step, frame_length, window=None, onesided=True):
+    frames = np.stack([x[:, at : at + frame_length] for at in range(0, x.shape[1] - frame_length + 1, frame_step)], 1)
+    return dft(frames if window is None else frames * window[:, None], onesided=onesided)
+
+
+def cosine_window(size, coefficients, periodic=True):
+    return scipy.signal.windows.general_cosine(size, coefficients, sym=not periodic).astype(np.float32)
+
+
+SAMPLES = [
+    Case(rules.dft, normal(3, 7, 1), reference=dft),
+    Case(rules.dft, normal(5, 3, 2), 8, axis=0, inverse=True, reference=dft),
+    Case(rules.dft, normal(3, 7, 1), 6, onesided=True, reference=dft),
+    Case(rules.dft, normal(3, 5, 2), inverse=True, onesided=True, reference=dft),
+    Case(rules.dft, normal(3, 5, 2), 7, inverse=True, onesided=True, reference=dft),
+    Case(rules.stft, normal(3, 17, 1), 3, 6, normal(6), reference=stft),
+    Case(rules.stft, normal(3, 9, 2), 2, 4, onesided=False, reference=stft),
+    Case(rules.cosine_window, 9, (0.42, 0.5, 0.08), reference=cosine_window),
+    Case(rules.cosine_window, 8, (0.54, 0.46), periodic=False, reference=cosine_window),
+]
