@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pir import Tensor, register_composite
+from pir import Tensor, dtypes, register_composite
 from pir.errors import ShapeError
 from pir.ops import expand_dims, gather_axes, require, where
 from pir.ops.operands import broadcast
@@ -15,6 +15,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x @ weight + bias, with a weight of shape [in, out]."""
     if weight.ndim != 2:
         raise ShapeError(f"linear: weight must be a matrix [in, out], but is {weight.type}")
+    if bias is not None and x.dtype in dtypes.HALVES and x.dtype == weight.dtype == bias.dtype:
+        # A product that is rounded before the bias cancels most of it would keep few digits.
+        return linear(*(each.astype(dtypes.FLOAT32) for each in (x, weight, bias))).astype(x.dtype)
     y = x @ weight
     return y if bias is None else y + broadcast(bias, y.shape, "linear: bias")
 

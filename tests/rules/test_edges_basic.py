@@ -131,6 +131,7 @@ def test_second_derivative_where_branches_meet(function, arrays, expected):
     triangle_hides_nan=(pk.tril, [[[1, nan], [2, 3]]], [[1, 0], [2, 3]]),
     padding_hides_nan=(lambda w, ids: pk.embedding(ids, w, 0), [[[nan], [1]], np.array([0, 1])], [[0], [1]]),
     half_terms=(lambda x: pk.add_n([x, x, -x]), [floats(60000, dtype="float16")], [60000]),
+    half_bias=(pk.linear, [np.float16([2048, 1]), np.float16([[1], [1]]), np.float16([-2048])], [1]),
     squeeze_leaves_other_sizes=(lambda x: pk.squeeze(x, [0, 1]), [[[1, 2]]], [1, 2]),
 )
 def test_more_values(function, arrays, expected):
