@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import gc
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any
 
 import prim_rules  # noqa: F401  (registers the names that a blacklist may hold)
 from pir import Block, Operation, Program
 from pir.attributes import Slot
-from pir.composite import COMPOSITE_TABLE, Composite, call_arguments
+from pir.collector import collector_paused
+from pir.composite import COMPOSITE_TABLE, MAX_NESTING, Composite
 from pir.copying import inline
 from pir.errors import ArgumentError, PirError, RuleError, did_you_mean
 from pir.ir import RuleBody
 from pir.primitive import PRIMITIVE_TABLE
-
-_MAX_NESTING = 64
+from pir.rule_arguments import call_arguments
 
 
 @dataclass
@@ -54,7 +53,7 @@ def to_prim(
     Tensors and Values stay valid, and a failure leaves the program as it was.
     """
     blocks = _outermost_blocks(target)
-    lowering = _Lowering(_names(blacklist, "blacklist"), _names(whitelist, "whitelist"), rules or {})
+    lowering = _Lowering(_names(blacklist, "blacklist"), _names(whitelist, "whitelist"), _replacements(rules))
     lowering.check_names(blocks)
     covered, spared = [], []
     for block in blocks:
@@ -75,18 +74,6 @@ def to_prim(
     return lowering.report
 
 
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """Python's cycle collector would scan the growing program again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def _outermost_blocks(target: Any) -> list[Block]:
     given = [target.entry] if isinstance(target, Program) else target if isinstance(target, Sequence) else [target]
     if not given or not all(isinstance(block, Block) and block.program for block in given):
@@ -96,25 +83,33 @@ def _outermost_blocks(target: Any) -> list[Block]:
 
 
 def _names(names: Any, what: str) -> frozenset[str]:
-    listed = [names] if isinstance(names, str) else list(names or ())
+    listed = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names] if names else []
     found = [getattr(name, "op_name", name) for name in listed]
     if not all(isinstance(name, str) for name in found):
         raise ArgumentError(f"to_prim: the {what} must hold op names, but is {names!r}")
     return frozenset(found)
 
 
+def _replacements(rules: Any) -> dict[str, Composite]:
+    if not isinstance(rules or {}, Mapping) or not all(map(callable, (rules or {}).values())):
+        raise ArgumentError(f"to_prim: rules must map op names to functions, but is {rules!r}")
+    return {name: Composite(name, rule) for op, rule in (rules or {}).items() for name in _names([op], "rules")}
+
+
 def _covered_range(count: int, start_idx: int, backward_length: int) -> tuple[int, int]:
     for name, given in (("start_idx", start_idx), ("backward_length", backward_length)):
-        if not isinstance(given, int) or not -1 <= given <= count:
+        if not isinstance(given, Integral) or not -1 <= given <= count:
             raise ArgumentError(f"to_prim: {name} must be -1, or from 0 to the block's {count} ops, but is {given!r}")
     first = max(start_idx, 0)
     return first, max(count - max(backward_length, 0), first)
 
 
 class _Lowering:
-    def __init__(self, blacklist: frozenset[str], whitelist: frozenset[str], rules: Mapping[str, Any]) -> None:
+    def __init__(
+        self, blacklist: frozenset[str], whitelist: frozenset[str], replacements: dict[str, Composite]
+    ) -> None:
         self.blacklist, self.whitelist = blacklist, whitelist
-        self.replacements = {name: Composite(name, rule) for name, rule in rules.items()}
+        self.replacements = replacements
         self.report = LoweringReport()
         self._replaced: dict[RuleBody, RuleBody] = {}
         self._rehearsed: set[RuleBody] = set()
@@ -133,7 +128,7 @@ class _Lowering:
         """Trace every replacement rule that lowering `op` will need, before anything is edited."""
         inner = [each for region in op.regions for each in region]
         if op.body and not self._reason_to_leave(op) and op.body not in self._rehearsed:
-            if depth > _MAX_NESTING:
+            if depth > MAX_NESTING:
                 raise RuleError(f"rule {op.name!r} recurses forever: its result holds {op.name} again").at(op.location)
             if op.name in self.replacements:
                 self._replaced[op.body] = self._traced_replacement(op, op.body)
@@ -183,7 +178,9 @@ class _Lowering:
 
 def composite_names(blocks: Iterable[Block]) -> set[str]:
     """The names of the composites in these blocks, and in their bodies."""
-    names, seen, pending = set(), set(), list(blocks)
+    names: set[str] = set()
+    seen: set[RuleBody] = set()
+    pending = list(blocks)
     while pending:
         for op in pending.pop().walk():
             if op.body and op.body not in seen:

@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any, TextIO
 
-from pir import Program, verify
+from pir import Program, verifier
 from pir.errors import ArgumentError, InvalidProgramError
-
-_verify_program = verify
 
 
 class PassManager:
@@ -31,7 +29,7 @@ class PassManager:
     def run(self, prog: Program) -> list[Any]:
         """Run the passes, and return what each returned."""
         if self._verify:
-            _verify_program(prog)
+            verifier.verify(prog)
         return [self._run_one(each, prog) for each in self._passes]
 
     __call__ = run
@@ -45,7 +43,7 @@ class PassManager:
             print(f"# after {name}\n{prog}", file=self._print_to)
         if self._verify:
             try:
-                _verify_program(prog)
+                verifier.verify(prog)
             except InvalidProgramError as error:
                 raise InvalidProgramError(f"pass {name} broke the program: {error}") from None
         return result

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 from pir import Block, Operation, Program, Value
 from pir.dims import SymDim
@@ -27,59 +27,76 @@ def prune(prog: Program, outputs: Iterable[str] | None = None, *, keep_state: bo
         prog.remove_arguments([name for name, value in state.items() if not value.users and name not in updated])
 
 
-def remove_dead_ops(block: Block, needed: set[SymDim] | None = None) -> None:
-    """Erase the ops that the block's results do not need. `needed` gains the outer sizes that the rest use."""
-    needed = set() if needed is None else needed
+def remove_dead_ops(block: Block) -> set[SymDim]:
+    """Erase the ops that the block's results do not need. For a region, return the outer sizes that the rest use.
+
+    An op is needed for a result, for a size that it finds in its data, or because it is a `require`.
+    """
+    sizes: set[SymDim] = set()
     ops = block.ops
-    has_data_sizes = any(op.defines for op in ops)
-    track_sizes = has_data_sizes or block.parent is not None
+    tracks_sizes = block.parent is not None or any(op.defines for op in ops)
     for op in reversed(ops):
-        if op.name == "require":
-            needed |= op.mentioned_symbols()
-        elif any(result._users for result in op.results) or not needed.isdisjoint(op.defines):
-            if op.name in ("cond", "while", "scan"):
-                op = _without_dead_results(op, needed)
-            for region in op.regions:
-                remove_dead_ops(region, needed)
-            if track_sizes:
-                needed |= _used_symbols(op)
-                needed.difference_update(op.defines)
-        else:
+        if not (any(result._users for result in op.results) or op.name == "require" or sizes.intersection(op.defines)):
             op.erase()
+            continue
+        if op.name == "cond":
+            op = _slimmed_cond(op, sizes)
+        elif op.name in ("while", "scan"):
+            op = _slimmed_loop(op, sizes)
+        for region in op.regions:
+            sizes |= remove_dead_ops(region)
+        if tracks_sizes:
+            sizes |= _used_symbols(op)
+            sizes.difference_update(op.defines)
+    return sizes
 
 
 def _used_symbols(op: Operation) -> set[SymDim]:
     return op.mentioned_symbols().union(*(operand.type.symbols for operand in op.operands))
 
 
-def _without_dead_results(op: Operation, needed: set[SymDim]) -> Operation:
-    """The control-flow op, less the results that nothing needs and whatever it carries only for them."""
-    live = {
-        i
-        for i, result in enumerate(op.results)
-        if result.users or (not needed.isdisjoint(op.defines) and needed & result.type.symbols)
-    }
-    carried = 0 if op.name == "cond" else op.attributes.get("carried", len(op.results))
-    body = op.regions[-1]
-    arguments = set(range(len(op.operands))) if op.name == "cond" else _needed_arguments(op, live, carried)
-    live |= {position for position in arguments if position < carried}
-    if len(live) == len(op.results) and len(arguments) == len(op.operands):
+def _live_results(op: Operation, needed_sizes: set[SymDim]) -> set[int]:
+    own_sizes = needed_sizes.intersection(op.defines)
+    return {position for position, result in enumerate(op.results) if result.users or own_sizes & result.type.symbols}
+
+
+def _slimmed_cond(op: Operation, needed_sizes: set[SymDim]) -> Operation:
+    """The op, less the results that nothing needs."""
+    live = sorted(_live_results(op, needed_sizes))
+    if len(live) == len(op.results):
         return op
-    results = [op.results[position] for position in sorted(live)]
-    for region in op.regions if op.name == "cond" else [body]:
-        region.results = [region.results[position] for position in sorted(live)]
-    for region in op.regions if op.name != "cond" else ():
+    for branch in op.regions:
+        branch.results = [branch.results[position] for position in live]
+    return _rebuilt(op, op.operands, live, {})
+
+
+def _slimmed_loop(loop: Operation, needed_sizes: set[SymDim]) -> Operation:
+    """The loop, less the results that nothing needs and whatever it takes or carries only for them."""
+    carried = loop.attributes.get("carried", len(loop.results))
+    wanted = _live_results(loop, needed_sizes)
+    arguments = _needed_arguments(loop, wanted, carried)
+    still_carried = {position for position in arguments if position < carried}
+    live = sorted(wanted | still_carried)
+    if len(live) == len(loop.results) and len(arguments) == len(loop.operands):
+        return loop
+    body = loop.regions[-1]
+    body.results = [body.results[position] for position in live]
+    for region in loop.regions:
         remove_dead_ops(region)
         region.remove_arguments([value for position, value in enumerate(region.arguments) if position not in arguments])
-    attributes = dict(op.attributes)
-    if "defines" in attributes:
-        attributes["defines"] = tuple(s for s in op.defines if any(s in result.shape for result in results))
-    if "carried" in attributes:
-        attributes["carried"] = sum(position < carried for position in live)
-    operands = [op.operands[position] for position in sorted(arguments)]
+    operands = [loop.operands[position] for position in sorted(arguments)]
+    return _rebuilt(loop, operands, live, {"carried": len(still_carried)} if loop.name == "scan" else {})
+
+
+def _rebuilt(op: Operation, operands: Sequence[Value], live: Sequence[int], changes: Mapping[str, int]) -> Operation:
+    """An op in place of `op` that takes over its regions and its live results."""
+    assert op.block is not None
+    results = [op.results[position] for position in live]
+    attributes = {**op.attributes, **changes}
+    if op.defines:
+        attributes["defines"] = tuple(size for size in op.defines if any(size in result.shape for result in results))
     regions, op.regions = op.regions, ()
     slim = Operation(op.name, operands, [result.type for result in results], attributes, regions, op.location)
-    assert op.block is not None
     op.block.insert(slim, op)
     for position, result in enumerate(results):
         slim.adopt(position, result)

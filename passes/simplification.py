@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from collections import ChainMap
 from collections.abc import Hashable
 
 import numpy as np
 
-from passes.lowering import collector_paused
 from passes.pruning import remove_dead_ops
 from passes.rewrites import REWRITES, uniform_value
 from pir import Block, Operation, PirError, Program, Tensor, insert_before
 from pir.attributes import attribute_key
+from pir.collector import collector_paused
 from pir.interpreter import evaluate_primitive
 from pir.ops import constant, full
 from pir.primitive import PRIMITIVE_TABLE
@@ -38,7 +37,9 @@ def _simplify_block(block: Block, available: ChainMap[Hashable, Operation]) -> N
 
 def _simplify_op(op: Operation, available: ChainMap[Hashable, Operation]) -> None:
     for region in op.regions:
-        _simplify_block(region, ChainMap() if op.name == "custom_vjp" else available.new_child())
+        # A backward region sees no outer value, and in a loop that changes a size its symbol means another number.
+        closed = op.name == "custom_vjp" or (op.name == "while" and op.defines)
+        _simplify_block(region, ChainMap() if closed else available.new_child())
     if op.body is None and (op.name in REWRITES or _has_constant_operands(op)):
         last = op._previous
         with insert_before(op):
@@ -79,9 +80,9 @@ def _folded(op: Operation) -> Tensor | None:
             source = operand.op.operands[0].op if operand.op.name == "broadcast" else operand.op
             if source is None or source.name != "constant":
                 return None
-            arrays.append(np.broadcast_to(source.attributes["value"], operand.shape))  # type: ignore[arg-type]
+            arrays.append(np.broadcast_to(source.attributes["value"], [int(size) for size in operand.shape]))
             stored += source.attributes["value"].size
-        sizes = [math.prod(value.shape) for value in (*op.operands, op.result)]  # type: ignore[type-var]
+        sizes = [int(value.type.size) for value in (*op.operands, op.result)]
         if max(sizes) > max(stored, _MOST_NEW_ELEMENTS):
             return None
         try:
@@ -91,7 +92,7 @@ def _folded(op: Operation) -> Tensor | None:
 
 
 def _op_key(op: Operation) -> Hashable:
-    if op.regions:
-        # Equal backward regions are not worth comparing op by op; loops and branches are left alone.
+    if op.regions or op.name in ("barrier", "foreign"):
+        # Regions are not worth comparing op by op, a barrier exists to stop sharing, and a foreign op may draw.
         return op
     return op.name, op.operands, op.body or attribute_key(op.attributes)

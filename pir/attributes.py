@@ -9,6 +9,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -30,16 +31,30 @@ class Opaque:
     name: str
 
 
+_COMMON_LEAVES = frozenset({int, float, bool, str, type(None), SymDim, Slot, np.ndarray})
+
+
 def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
     """`value` with `function` applied to everything in it but its containers."""
-    if isinstance(value, tuple | list):
+    if type(value) in _COMMON_LEAVES:
+        return function(value)
+    if isinstance(value, list):
+        return [map_nested(function, item) for item in value]
+    if isinstance(value, tuple):
         items = [map_nested(function, item) for item in value]
-        return items if isinstance(value, list) else tuple(items)
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
     if isinstance(value, slice):
         return slice(*map_nested(function, (value.start, value.stop, value.step)))
     if isinstance(value, Mapping):
         return {name: map_nested(function, item) for name, item in value.items()}
     return function(value)
+
+
+def nested_items(value: Any) -> list[Any]:
+    """Everything in `value` but its containers."""
+    found: list[Any] = []
+    map_nested(found.append, value)
+    return found
 
 
 def map_dims(function: Callable[[SymDim], Any], value: Any) -> Any:
@@ -82,5 +97,5 @@ def attribute_key(value: Any) -> Hashable:
 
 def is_plain(value: Any) -> bool:
     """Whether `value`, no container, is data that cannot change."""
-    plain = int | float | str | range | type | SymDim | np.dtype | np.generic | Slot
+    plain = int | float | str | range | type | SymDim | np.dtype | np.generic | Slot | Enum
     return value is None or value is Ellipsis or isinstance(value, plain)

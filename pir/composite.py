@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -14,18 +13,21 @@ from typing import Any, NamedTuple, TypeVar, overload
 import numpy as np
 
 from pir import dtypes, scope, trees
-from pir.attributes import Slot, attribute_key, frozen, is_plain, map_nested
+from pir.attributes import Slot, attribute_key, frozen, is_plain, map_nested, nested_items
+from pir.dims import Shape
 from pir.errors import ArgumentError, Location, PirError, RuleError
 from pir.ir import Block, Operation, RuleBody, Value
 from pir.ops.operands import as_tensor, full, with_shape
 from pir.ops.random import KEY_TYPE, next_key
 from pir.primitive import PRIMITIVE_TABLE
+from pir.rule_arguments import fill_slots, has_slot, rebound, without_annotations
+from pir.strides import is_dense
 from pir.tensor import FUNCTIONS, Tensor, View, emit
 from pir.types import TensorType
 
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])
 
-_MAX_NESTING = 48
+MAX_NESTING = 128
 _MAX_TRACES = 4096
 
 _tracing: ContextVar[tuple[str, ...]] = ContextVar("pir_rules_being_traced", default=())
@@ -36,8 +38,8 @@ class Trace(NamedTuple):
     body: RuleBody
     attributes: Mapping[str, Any]
     result_tree: Any
-    viewed: tuple[int | None, ...]
-    """For each result, the operand that it is a view of."""
+    views: tuple[tuple[int, Shape] | None, ...]
+    """For each result that is a view, the operand that it views and its strides."""
 
 
 class _BodyRandom:
@@ -84,7 +86,7 @@ class Composite:
         try:
             bound = self.signature.bind(*args, **kwargs)
         except TypeError as error:
-            raise _CallError(f"{self.name}{_plain_signature(self.signature)}: {error}") from None
+            raise _CallError(f"{self.name}{without_annotations(self.signature)}: {error}") from None
         bound.apply_defaults()
         with scope.all_or_nothing():
             handles: list[Tensor] = []
@@ -94,6 +96,7 @@ class Composite:
                 trace = self.trace(arguments, [operand.type for operand in operands])
             except PirError as error:
                 error.location = error.location.within(scope.current_location(), self.name)
+                error.operands = error.operands or _described(arguments, operands)
                 raise
             if trace.body.takes_key:
                 operands.append(next_key().value)
@@ -104,16 +107,28 @@ class Composite:
                 lambda at: Operation(self.name, operands, types, trace.attributes, (), at, trace.body),
             )
         results = [Tensor(result) for result in op.results]
-        for position, viewed in enumerate(trace.viewed):
+        for position, viewed in enumerate(trace.views):
             if viewed is not None:
-                reread = functools.partial(self._reread, arguments, handles, viewed, position)
-                results[position]._view = View(handles[viewed], operands[viewed], reread, None)
+                results[position]._view = self._view(arguments, handles, position, *viewed)
         return trees.rebuild(trace.result_tree, results)
 
-    def _reread(self, arguments: Any, handles: list[Tensor], viewed: int, position: int, base: Tensor) -> Tensor:
-        tensors = [*handles[:viewed], base, *handles[viewed + 1 :]]
-        result: Tensor = trees.leaves(self.apply(self, fill_slots(arguments, tensors)))[position]
-        return result
+    def _view(self, arguments: Any, handles: list[Tensor], position: int, viewed: int, strides: Shape) -> View:
+        """Ties result `position` to the operand that the rule made it a view of."""
+        pinned = [handle.copy() for handle in handles]
+
+        def result_of(function: Callable[..., Any], base: Tensor) -> Tensor:
+            tensors = [base if i == viewed else handle.copy() for i, handle in enumerate(pinned)]
+            result: Tensor = trees.leaves(self.apply(function, fill_slots(arguments, tensors)))[position]
+            return result
+
+        def write(base: Tensor, content: Tensor) -> Tensor:
+            result_of(self.rule, base)._write(content.value)
+            return base
+
+        base = handles[viewed]
+        # The rule saw a dense operand. Of another, NumPy might have made a copy, so a write's meaning is unclear.
+        passes_on = is_dense(base.shape, base._strides)
+        return View(base, base.value, functools.partial(result_of, self), write if passes_on else None, strides)
 
     def apply(self, function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
         """Call `function`, which takes what the rule takes, with arguments given by name."""
@@ -125,39 +140,35 @@ class Composite:
         key = attribute_key(arguments), tuple(types), _tracing_vjps.get()
         if (trace := self.traces.get(key)) is not None:
             return trace
-        if len(_tracing.get()) >= _MAX_NESTING:
-            raise RuleError(f"rule {self.name!r} recurses forever: rules are nested more than {_MAX_NESTING} deep")
+        if len(_tracing.get()) >= MAX_NESTING:
+            raise RuleError(f"rule {self.name!r} recurses forever: rules are nested more than {MAX_NESTING} deep")
         token = _tracing.set((*_tracing.get(), self.name))
         try:
             trace = self._trace(arguments, types)
         except PirError:
             raise
+        except RecursionError:
+            raise RuleError(f"rule {self.name!r} recurses forever, or deeper than Python allows") from None
         except Exception as error:
             raise RuleError(f"rule {self.name!r} raised {type(error).__name__}: {error}") from error
         finally:
             _tracing.reset(token)
         # A size that depends on data needs a new symbol at each call; an arbitrary object may have changed.
-        reusable = [not any(op.defines for op in trace.body.block.walk())]
-        map_nested(lambda item: reusable.append(is_plain(item)), arguments)
-        if all(reusable):
+        if all(map(is_plain, nested_items(arguments))) and not any(op.defines for op in trace.body.block.walk()):
             if len(self.traces) >= _MAX_TRACES:
                 self.traces.clear()
             self.traces[key] = trace
         return trace
 
     def retrace(self, arguments: Mapping[str, Any], types: Sequence[TensorType]) -> RuleBody:
-        """This rule's body for a call that was made of another rule, whose tensors may have had other names."""
-        names = list(self.signature.parameters)
-        leading = list(itertools.takewhile(lambda name: _has_slot(arguments[name]), arguments))
-        renamed = dict(zip(leading, names, strict=False)) if not set(leading) & set(names) else {}
-        given = {renamed.get(name, name): value for name, value in arguments.items()}
-        parameters = self.signature.parameters.values()
-        rest = next((p.name for p in parameters if p.kind is inspect.Parameter.VAR_KEYWORD), None)
-        if extra := {name: given.pop(name) for name in list(given) if name not in names}:
-            if rest is None:
-                raise RuleError(f"rule {self.name!r} must take the op's arguments, but lacks {', '.join(extra)}")
-            given[rest] = extra
-        return self.trace(given, types).body
+        """This rule's body for a call that was made of another rule of its name."""
+        original = COMPOSITE_TABLE.get(self.name)
+        try:
+            bound = rebound(arguments, original.signature if original else None, self.signature)
+        except TypeError as error:
+            raise RuleError(f"rule {self.name!r} must take the op's arguments {list(arguments)}: {error}") from None
+        bound.apply_defaults()
+        return self.trace(bound.arguments, types).body
 
     def _trace(self, arguments: Mapping[str, Any], types: Sequence[TensorType]) -> Trace:
         block = Block(types)
@@ -180,13 +191,13 @@ class Composite:
                 if value.op is None or value in values[:position]:
                     values[position] = emit("identity", Tensor(value)).value
         block.results = values
-        holds_tensors = {name for name, value in arguments.items() if _has_slot(value)}
+        holds_tensors = {name for name, value in arguments.items() if has_slot(value)}
         tensor_arguments = {name: frozen(value) for name, value in arguments.items() if name in holds_tensors}
         attributes = {name: frozen(value) for name, value in arguments.items() if name not in holds_tensors}
         defines = tuple({symbol: None for op in block for symbol in op.defines})
         body = RuleBody(block, tensor_arguments, random.argument is not None, defines)
-        viewed = tuple(_viewed_operand(result, handles) for result in results)
-        return Trace(body, MappingProxyType(attributes), trees.map_leaves(lambda _: 0, returned), viewed)
+        views = tuple(_viewed_operand(result, handles) for result in results)
+        return Trace(body, MappingProxyType(attributes), trees.map_leaves(lambda _: 0, returned), views)
 
     def _trace_vjp(
         self, arguments: Mapping[str, Any], returned: Any, results: list[TensorType], operands: Sequence[TensorType]
@@ -198,42 +209,29 @@ class Composite:
         count = len(results)
         cotangent, output = trees.rebuild(returned, handles), trees.rebuild(returned, handles[count:])
         inputs = handles[2 * count :]
-        positional, keywords = self._split_arguments(arguments)
+        try:
+            call = rebound(arguments, self.signature, inspect.signature(self.vjp), cotangent, output)
+        except TypeError as error:
+            wanted = ", ".join(["cotangent", "output", *arguments])
+            raise RuleError(f"the vjp of {self.name!r} must take ({wanted}): {error}") from None
         token = _tracing_vjps.set(_tracing_vjps.get() | {self.name})
         try:
             with scope.entered(scope.Scope(block, frozenset({block}), location=Location())):
-                given = self.vjp(cotangent, output, *fill_slots(positional, inputs), **fill_slots(keywords, inputs))
+                given = self.vjp(*fill_slots(call.args, inputs), **fill_slots(call.kwargs, inputs))
                 gradients = self._gradient_for_each_operand(given, arguments, len(inputs))
                 block.results = [self._checked_gradient(g, x) for g, x in zip(gradients, operands, strict=True)]
         finally:
             _tracing_vjps.reset(token)
         return block
 
-    def _split_arguments(self, arguments: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        """The leading tensor arguments, to pass by position, and the others, to pass by name."""
-        positional: list[Any] = []
-        keywords: dict[str, Any] = {}
-        for name, value in arguments.items():
-            kind = self.signature.parameters[name].kind
-            if kind is inspect.Parameter.VAR_POSITIONAL:
-                positional += [*keywords.values(), *value]
-                keywords.clear()
-            elif kind is inspect.Parameter.VAR_KEYWORD:
-                keywords.update(value)
-            elif _has_slot(value) and not keywords and kind is not inspect.Parameter.KEYWORD_ONLY:
-                positional.append(value)
-            else:
-                keywords[name] = value
-        return positional, keywords
-
     def _gradient_for_each_operand(self, given: Any, arguments: Mapping[str, Any], count: int) -> list[Any]:
-        gradients: list[Any] = []
-        map_nested(gradients.append, given)
+        gradients = nested_items(given)
         if len(gradients) > count:  # entries for optional tensors that this call leaves out
-            places: list[Any] = []
-            map_nested(lambda item: (item is not None and not isinstance(item, Slot)) or places.append(item), arguments)
+            places = [item for item in nested_items(arguments) if item is None or isinstance(item, Slot)]
             if len(gradients) <= len(places):
                 gradients = [g for g, place in zip(gradients, places, strict=False) if place or g is not None]
+        if len(gradients) > count and all(gradient is None for gradient in gradients[count:]):
+            del gradients[count:]  # entries for attributes
         if len(gradients) != count:
             raise RuleError(f"the vjp of {self.name!r} must give {count} gradients or Nones, but gave {len(gradients)}")
         return gradients
@@ -251,9 +249,9 @@ class _CallError(ArgumentError, TypeError):
     """The arguments do not fit the rule's signature."""
 
 
-def _plain_signature(signature: inspect.Signature) -> inspect.Signature:
-    bare = [parameter.replace(annotation=inspect.Parameter.empty) for parameter in signature.parameters.values()]
-    return inspect.Signature(bare)
+def _described(arguments: Mapping[str, Any], operands: Sequence[Value]) -> str:
+    types = [operand.type for operand in operands]
+    return ", ".join(f"{name}: {fill_slots(value, types)}" for name, value in arguments.items() if has_slot(value))
 
 
 def _slot_for_tensor(item: Any, handles: list[Tensor]) -> Any:
@@ -263,28 +261,13 @@ def _slot_for_tensor(item: Any, handles: list[Tensor]) -> Any:
     return Slot(len(handles) - 1)
 
 
-def _has_slot(value: Any) -> bool:
-    found: list[bool] = []
-    map_nested(lambda item: found.append(isinstance(item, Slot)), value)
-    return any(found)
-
-
-def _viewed_operand(result: Tensor, handles: list[Tensor]) -> int | None:
-    if result._view is None:
-        return None
-    while result._view:
-        result = result._view.base
-    return next((i for i, handle in enumerate(handles) if handle is result and not handle._version), None)
-
-
-def fill_slots(arguments: Any, operands: Sequence[Any]) -> Any:
-    return map_nested(lambda item: operands[item.index] if isinstance(item, Slot) else item, arguments)
-
-
-def call_arguments(op: Operation, operands: Sequence[Any]) -> dict[str, Any]:
-    """The arguments, by name, of the call that made a composite op, with `operands` for its tensors."""
-    assert op.body is not None
-    return {**fill_slots(op.body.tensor_arguments, operands), **op.attributes}
+def _viewed_operand(result: Tensor, handles: list[Tensor]) -> tuple[int, Shape] | None:
+    base = result
+    while base._view:
+        base = base._view.base
+    unwritten = (i for i, handle in enumerate(handles) if handle is base and not handle._version)
+    viewed = next(unwritten, None) if result._view else None
+    return None if viewed is None else (viewed, result._strides)
 
 
 COMPOSITE_TABLE: dict[str, Composite] = {}
@@ -321,6 +304,8 @@ def register_composite(name: Any = None, *, reference: Any = None, vjp: Any = No
         op_name = getattr(rule, "__name__", None) if name is None or callable(name) else name
         if not isinstance(op_name, str) or not op_name or op_name == "<lambda>" or not callable(rule):
             raise RuleError(f"register_composite needs a function and a name, but got {rule!r} and {op_name!r}")
+        if not all(function is None or callable(function) for function in (reference, vjp)):
+            raise RuleError(f"the reference and the vjp of rule {op_name!r} must be functions")
         if op_name in PRIMITIVE_TABLE or op_name == "yield":
             raise RuleError(f"rule {op_name!r} cannot be registered: that is the name of a primitive")
         if op_name in COMPOSITE_TABLE:

@@ -29,6 +29,8 @@ class PirError(Exception):
     """The base of every error that pirkit raises on purpose."""
 
     location = Location()
+    operands = ""
+    """The tensors given to the innermost rule that failed."""
 
     def at(self, location: Location) -> Self:
         """Say where the error happened, unless that is known already."""
@@ -38,7 +40,7 @@ class PirError(Exception):
 
     def __str__(self) -> str:
         message = str(self.args[0]) if self.args else ""
-        return f"{message}\n  {self.location}" if any(self.location) else message
+        return "\n  ".join([message, *filter(None, (self.operands, str(self.location)))])
 
 
 class ArgumentError(PirError, ValueError):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from pir.attributes import map_dims
+from pir.attributes import nested_items
 from pir.dims import Shape, SymDim
 from pir.dtypes import DType
 from pir.errors import InvalidProgramError, Location
@@ -67,8 +67,9 @@ class Value:
         """Make every user of this value use `new`, a Value or Tensor of the same type, but for `new`'s own op."""
         new = _replacement(self, new)
         for op in self.users:
-            if op is not new.op:
-                op.set_operands([new if operand is self else operand for operand in op.operands])
+            if op is not new.op and new is not self:
+                op.operands = tuple([new if operand is self else operand for operand in op.operands])
+                new._users[op] = new._users.get(op, 0) + self._users.pop(op)
 
     def __repr__(self) -> str:
         return f"<Value {self.type} from {self.op.name}>" if self.op else f"<Value {self.type}, an argument>"
@@ -120,8 +121,9 @@ class Operation:
         body: RuleBody | None = None,
     ) -> None:
         self.name = name
-        self.operands: tuple[Value, ...] = ()
-        self.set_operands(operands)
+        self.operands = tuple(operands)
+        for value in self.operands:
+            value._users[self] = value._users.get(self, 0) + 1
         self.results = tuple([Value(result_type, self) for result_type in result_types])
         self.attributes = attributes if isinstance(attributes, MappingProxyType) else MappingProxyType(attributes)
         self.regions = tuple(regions)
@@ -145,13 +147,15 @@ class Operation:
 
     def mentioned_symbols(self) -> set[SymDim]:
         """The symbols in this op's attributes and result types."""
-        found: set[SymDim] = set()
-        shapes = [result.type.shape for result in self.results]
-        map_dims(lambda dim: found.update(dim.symbols), (self.attributes, shapes))
-        return found
+        items = [dim for result in self.results for dim in result.type.shape]
+        if self.attributes:
+            items += nested_items(tuple(self.attributes.values()))
+        return {symbol for item in items if type(item) is SymDim for symbol in item.symbols}
 
     def captures(self) -> list[Value]:
         """The outer values that this op's regions use."""
+        if not self.regions:
+            return []
         blocks = {block: None for region in self.regions for block in region.nested_blocks()}
         used = (value for block in blocks for op in (*block, block.terminator) for value in op.operands)
         return list({value: None for value in used if value.block not in blocks})
@@ -166,6 +170,20 @@ class Operation:
         for value in self.operands:
             value._users[self] = value._users.get(self, 0) + 1
 
+    def set_operand(self, position: int, value: Any) -> None:
+        """Use `value`, a Value or Tensor of the same type, in place of one operand."""
+        old = self.operands[position]
+        self.splice_operand(range(len(self.operands))[position], _replacement(old, value))
+
+    def splice_operand(self, position: int, value: Value) -> None:
+        """Replace an operand by any value, or add one at the end, without touching the others' use lists."""
+        for old in self.operands[position : position + 1]:
+            old._users[self] -= 1
+            if not old._users[self]:
+                del old._users[self]
+        self.operands = (*self.operands[:position], value, *self.operands[position + 1 :])
+        value._users[self] = value._users.get(self, 0) + 1
+
     def adopt(self, position: int, value: Value) -> None:
         """Make `value`, which another op defined until now, this op's result, so that handles to it stay valid."""
         if self.results[position]._users:
@@ -177,6 +195,8 @@ class Operation:
         """Replace each result by a Value or Tensor of its type, and erase this op."""
         if len(values) != len(self.results):
             raise InvalidProgramError(f"{self.name} has {len(self.results)} results, but {len(values)} replace them")
+        if self.block is None:
+            raise InvalidProgramError(f"{self.name} has been erased, so it cannot be replaced")
         replacements = [_replacement(old, new) for old, new in zip(self.results, values, strict=True)]
         if any(new.op and (new.op is self or any(v.op is self for v in new.op.operands)) for new in replacements):
             raise InvalidProgramError(f"{self.name} cannot be replaced by a value that is computed from its result")

@@ -8,6 +8,7 @@ from types import MappingProxyType
 from typing import Any, Literal, Self
 
 from pir import dims, dtypes, scope
+from pir.collector import collector_paused
 from pir.copying import Copier
 from pir.dims import Dim, SymDim
 from pir.dtypes import Array, DTypeLike
@@ -194,10 +195,8 @@ class Program:
         if value.block is not self.entry:
             with self:
                 scope.check_visible(value, f"{role} {name!r}")
-        results = list(self.entry.results)
-        position = self._result_positions.setdefault((role, name), len(results))
-        results[position : position + 1] = [value]
-        self.entry.results = results
+        position = self._result_positions.setdefault((role, name), len(self.entry.results))
+        self.entry.terminator.splice_operand(position, value)
 
     def remove_results(self, role: ResultRole, names: Iterable[str]) -> None:
         doomed = {(role, name) for name in names}
@@ -239,7 +238,8 @@ def copy_program(program: Program, state: State, sizes: Mapping[SymDim, Dim] | N
     """A copy of the ops that runs on `state`, with `sizes` in place of some symbols."""
     twin = Program()
     copier = Copier(sizes=sizes or {})
-    copier.block(program.entry, twin.entry)
+    with collector_paused():
+        copier.block(program.entry, twin.entry)
     values = copier.values
     twin._state, twin.frozen = state, set(program.frozen)
     twin._arguments = {role: {n: values[v] for n, v in table.items()} for role, table in program._arguments.items()}

@@ -15,6 +15,7 @@ from pir.dims import Dim, Shape
 from pir.dtypes import Array, DType, DTypeLike
 from pir.errors import DTypeError, RuleError, ShapeError, TraceError
 from pir.ir import Value
+from pir.strides import dense_strides, is_dense
 from pir.types import TensorType
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -67,6 +68,15 @@ def _forwarded(name: str) -> Callable[..., Tensor]:
     return lambda self, *args, **kwargs: _call(name, self, *args, **kwargs)
 
 
+def _reduction(name: str) -> Callable[..., Tensor]:
+    """The method takes NumPy's `keepdims` as well as the op's `keepdim`."""
+
+    def method(self: Tensor, *args: Any, keepdims: bool | None = None, **kwargs: Any) -> Tensor:
+        return _call(name, self, *args, **kwargs, **({} if keepdims is None else {"keepdim": keepdims}))
+
+    return method
+
+
 @dataclass
 class View:
     """Ties a Tensor to the one that NumPy would have it share memory with."""
@@ -77,7 +87,7 @@ class View:
     read: Callable[[Tensor], Tensor]
     write: Callable[[Tensor, Tensor], Tensor] | None
     """(base, the view's new content) to the base's new content; None if the view cannot be written."""
-    contiguous: bool = False
+    strides: Shape
     index: Any = None
 
 
@@ -142,6 +152,10 @@ class Tensor:
         """How many writes this tensor, or the one that it views, has had."""
         return self._view.base.inplace_version if self._view else self._version
 
+    @property
+    def _strides(self) -> Shape:
+        return self._view.strides if self._view else dense_strides(self.shape)
+
     def _write(self, value: Value) -> None:
         view = self._view
         if view is not None:
@@ -178,15 +192,26 @@ class Tensor:
     def transpose(self, *axes: Any) -> Tensor:
         return _call("transpose", self, axes[0] if len(axes) == 1 else axes or None)
 
-    sum = _forwarded("sum")
-    prod = _forwarded("prod")
-    mean = _forwarded("mean")
-    max = _forwarded("max")
-    min = _forwarded("min")
-    argmax = _forwarded("argmax")
-    argmin = _forwarded("argmin")
-    any = _forwarded("any")
-    all = _forwarded("all")
+    def ravel(self) -> Tensor:
+        dense = is_dense(self.shape, self._strides)
+        return (self if dense else self.copy()).reshape([self.size])
+
+    def flatten(self) -> Tensor:
+        return self.copy().reshape([self.size])
+
+    swapaxes = _forwarded("swapaxes")
+    squeeze = _forwarded("squeeze")
+    clip = _forwarded("clip")
+    cumsum = _forwarded("cumsum")
+    sum = _reduction("sum")
+    prod = _reduction("prod")
+    mean = _reduction("mean")
+    max = _reduction("max")
+    min = _reduction("min")
+    argmax = _reduction("argmax")
+    argmin = _reduction("argmin")
+    any = _reduction("any")
+    all = _reduction("all")
 
     __add__, __radd__, __iadd__ = _operators("add")
     __sub__, __rsub__, __isub__ = _operators("subtract")
@@ -282,10 +307,11 @@ def as_view(
     base: Tensor,
     read: Callable[[Tensor], Tensor],
     write: Callable[[Tensor, Tensor], Tensor] | None,
-    **details: Any,
+    strides: Shape,
+    index: Any = None,
 ) -> Tensor:
     """`read(base)`, as a handle that follows writes to `base` and passes its own on."""
     seen = base.value
     result = Tensor(read(Tensor(seen)).value)
-    result._view = View(base, seen, read, write, **details)
+    result._view = View(base, seen, read, write, strides, index)
     return result

@@ -6,6 +6,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import pirkit as pk
+from pir.composite import COMPOSITE_TABLE
+from pir.tensor import FUNCTIONS
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=50, suppress_health_check=list(HealthCheck)
@@ -26,3 +28,16 @@ def run(request):
     if request.param == "interpreter":
         return lambda prog, feed=None: pk.interpret(prog, feed or {})
     return lambda prog, feed=None: pk.compile(prog)(feed or {})
+
+
+@pytest.fixture
+def scratch_rules():
+    """Forget the rules that the test registers."""
+    before = dict(COMPOSITE_TABLE)
+    yield
+    for name in COMPOSITE_TABLE.keys() - before.keys():
+        FUNCTIONS.pop(name, None)
+    COMPOSITE_TABLE.clear()
+    COMPOSITE_TABLE.update(before)
+    for composite in before.values():
+        composite.traces.clear()

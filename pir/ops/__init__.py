@@ -1,4 +1,5 @@
 """The calling layer: NumPy's names, broadcasting and promotion over the strict primitives."""
+# ruff: noqa: F401
 
 from pir.ops.control import cond, scan, while_loop
 from pir.ops.creation import arange, iota, ones, ones_like, zeros, zeros_like
@@ -9,5 +10,3 @@ from pir.ops.movement import *
 from pir.ops.operands import as_tensor, broadcast_together, cast, constant, full, require, with_shape
 from pir.ops.random import random_uniform
 from pir.ops.reductions import argsort, cumsum, max, min, prod, sum
-
-__all__ = [name for name, item in list(globals().items()) if callable(item) and not name.startswith("_")]

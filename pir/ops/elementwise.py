@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from pir import dtypes
+from pir.dims import SymDim
 from pir.dtypes import DTypeLike
 from pir.errors import DTypeError
 from pir.ops.operands import Operand, as_tensor, broadcast, broadcast_together, cast, located, promoted
@@ -45,6 +46,26 @@ def _binary(
     return function
 
 
+def _comparison(name: str, doc: str, primitive: str, *, swapped: bool = False) -> Callable[[Operand, Operand], Tensor]:
+    compare = _binary(name, doc, primitive, swapped=swapped)
+
+    def function(x: Operand, y: Operand) -> Tensor:
+        return compare(_able_to_hold(x, y), _able_to_hold(y, x))
+
+    _named(function, name, doc)
+    return function
+
+
+def _able_to_hold(x: Operand, other: Operand) -> Operand:
+    """An integer tensor, widened if it is compared with an int or a size that its dtype might not hold."""
+    if isinstance(x, Tensor) and x.dtype in dtypes.INTEGERS:
+        if isinstance(other, int) and not dtypes.lowest(x.dtype) <= other <= dtypes.highest(x.dtype):
+            return cast(x, dtypes.INT64 if x.dtype.itemsize < 8 and -(2**63) <= other < 2**63 else dtypes.FLOAT64)
+        if isinstance(other, SymDim) and x.dtype.itemsize < 4:
+            return cast(x, dtypes.INT64)
+    return x
+
+
 def _logical(
     name: str, doc: str, bitwise: Callable[[Operand, Operand], Tensor]
 ) -> Callable[[Operand, Operand], Tensor]:
@@ -82,12 +103,12 @@ arctan2 = _binary(
 )
 maximum = _binary("maximum", "The larger of x and y; NaN if either is.", "maximum")
 minimum = _binary("minimum", "The smaller of x and y; NaN if either is.", "minimum")
-equal = _binary("equal", "x == y.", "eq")
-not_equal = _binary("not_equal", "x != y.", "ne")
-less = _binary("less", "x < y.", "lt")
-less_equal = _binary("less_equal", "x <= y.", "le")
-greater = _binary("greater", "x > y.", "lt", swapped=True)
-greater_equal = _binary("greater_equal", "x >= y.", "le", swapped=True)
+equal = _comparison("equal", "x == y.", "eq")
+not_equal = _comparison("not_equal", "x != y.", "ne")
+less = _comparison("less", "x < y.", "lt")
+less_equal = _comparison("less_equal", "x <= y.", "le")
+greater = _comparison("greater", "x > y.", "lt", swapped=True)
+greater_equal = _comparison("greater_equal", "x >= y.", "le", swapped=True)
 bitwise_and = _binary("bitwise_and", "x & y.", "and")
 bitwise_or = _binary("bitwise_or", "x | y.", "or")
 bitwise_xor = _binary("bitwise_xor", "x ^ y.", "xor")

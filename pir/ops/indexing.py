@@ -141,6 +141,13 @@ class _Selection:
             return content.copy()
         return emit("update_slice", x, content, starts=tuple(self.starts), steps=tuple(self.steps))
 
+    def strides(self, of_x: Shape) -> Shape:
+        """Of the view that results if every index array is 0-d. The window only gains and loses axes of size 1."""
+        windows = zip(of_x, self.sizes, self.steps, strict=True)
+        moving = (stride * step for stride, size, step in windows if size != 1)
+        strides = [0 if size == 1 else next(moving) for size in self.shape]
+        return tuple(stride for axis, stride in enumerate(strides) if axis not in self.axes)
+
     def gathered_shape(self) -> Shape:
         index_shape = broadcast_shapes([index.shape for index in self.indices], "index")
         rest = [size for axis, size in enumerate(self.shape) if axis not in self.axes]
@@ -291,13 +298,9 @@ def get_item(x: Tensor, index: Any) -> Tensor:
     if is_element or any(positions.ndim for positions in selection.indices):
         return _read(x, selection).copy()
     selection.indices = [positions.copy() for positions in selection.indices]
-    contiguous = all(isinstance(item, int | Tensor) for item in items)
+    strides = selection.strides(x._strides)
     return as_view(
-        x,
-        lambda base: _read(base, selection),
-        lambda base, new: _write(base, selection, new),
-        contiguous=contiguous,
-        index=index,
+        x, lambda base: _read(base, selection), lambda base, new: _write(base, selection, new), strides, index
     )
 
 

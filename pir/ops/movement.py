@@ -9,6 +9,7 @@ from pir import dims
 from pir.dims import Dim, Shape
 from pir.errors import ArgumentError, ShapeError
 from pir.ops.operands import Operand, as_tensor, broadcast, cast, located, promoted, simplest, with_shape
+from pir.strides import reshaped_strides
 from pir.tensor import Tensor, as_view, backs_method, emit
 from pir.types import as_axes, as_axis, as_dims, as_shape, shape_text
 
@@ -32,10 +33,6 @@ def inverse_permutation(axes: Sequence[int]) -> tuple[int, ...]:
     return tuple(sorted(range(len(axes)), key=axes.__getitem__))
 
 
-def _is_contiguous(x: Tensor) -> bool:
-    return x._view is None or (x._view.contiguous and _is_contiguous(x._view.base))
-
-
 @backs_method
 def reshape(x: Operand, shape: Any) -> Tensor:
     """The same elements in another shape, of which one size may be -1."""
@@ -47,9 +44,10 @@ def reshape(x: Operand, shape: Any) -> Tensor:
             raise located(ShapeError(f"reshape: -1 is ambiguous in {shape_text(sizes)}, which has no elements"))
         sizes = tuple(x.size // known if size == -1 else size for size in sizes)
     sizes = as_shape(sizes)
-    # NumPy may copy when it reshapes a strided view, so what a write there should reach is unclear.
-    write = (lambda base, new: reshaped(new, base.shape)) if _is_contiguous(x) else None
-    return as_view(x, lambda base: reshaped(base, sizes), write, contiguous=True)
+    strides = reshaped_strides(x.shape, x._strides, sizes)
+    if strides is None:
+        return reshaped(x, sizes).copy()
+    return as_view(x, lambda base: reshaped(base, sizes), lambda base, new: reshaped(new, base.shape), strides)
 
 
 @backs_method
@@ -59,9 +57,11 @@ def transpose(x: Operand, axes: Sequence[int] | None = None) -> Tensor:
     order = tuple(reversed(range(x.ndim))) if axes is None else as_axes(axes, x.ndim)
     if len(order) != x.ndim:
         raise located(ShapeError(f"transpose: {list(order)} must name all the axes of {x.type}"))
-    return as_view(x, lambda base: transposed(base, order), lambda _, new: transposed(new, inverse_permutation(order)))
+    inverse, strides = inverse_permutation(order), tuple(x._strides[axis] for axis in order)
+    return as_view(x, lambda base: transposed(base, order), lambda _, new: transposed(new, inverse), strides)
 
 
+@backs_method
 def swapaxes(x: Operand, axis1: int, axis2: int) -> Tensor:
     """Exchange two axes."""
     x = as_tensor(x)
@@ -91,8 +91,9 @@ def expand_dims(x: Operand, axis: Any) -> Tensor:
 
 def broadcast_to(x: Operand, shape: Any) -> Tensor:
     """Repeat `x` along new leading axes and along its axes of size 1."""
-    sizes = as_shape(shape)
-    return as_view(as_tensor(x), lambda base: broadcast(base, sizes, "broadcast_to"), None)
+    x, sizes = as_tensor(x), as_shape(shape)
+    own = tuple(0 if size == 1 else stride for size, stride in zip(x.shape, x._strides, strict=True))
+    return as_view(x, lambda base: broadcast(base, sizes, "broadcast_to"), None, (0,) * (len(sizes) - x.ndim) + own)
 
 
 def sum_to(x: Tensor, shape: Shape) -> Tensor:

@@ -30,7 +30,7 @@ def located(error: PirError) -> PirError:
 def constant(value: Any, dtype: DTypeLike | None = None) -> Tensor:
     """A tensor that holds a copy of `value`. Python's floats are float32 unless `dtype` is given."""
     if isinstance(value, Tensor | Value | SymDim | SizeFormula):
-        return as_tensor(value) if dtype is None else cast(as_tensor(value, like=dtypes.as_dtype(dtype)), dtype)
+        return as_tensor(value).copy() if dtype is None else cast(as_tensor(value, like=dtypes.as_dtype(dtype)), dtype)
     if dtype is None:
         array = as_array(value, None, "a constant").copy()
     else:

@@ -52,6 +52,7 @@ def min(x: Operand, axis: Any = None, keepdim: bool = False) -> Tensor:
     return _reduce("reduce_min", as_tensor(x), axis, keepdim)
 
 
+@backs_method
 def cumsum(x: Operand, axis: int | None = None, dtype: DTypeLike | None = None) -> Tensor:
     """Running sums along `axis`, or along the flattened tensor."""
     x = _for_accumulation(x, dtype)

@@ -50,7 +50,7 @@ class LiteralReader:
         return TensorType(dtype, shape)
 
     def dim(self) -> Dim:
-        total = -self._term() if self._tokens.accept("-") else self._term()
+        total = self._term()
         while self._tokens.next in ("+", "-"):
             total = total + self._term() if self._tokens.take() == "+" else total - self._term()
         return total
@@ -66,6 +66,8 @@ class LiteralReader:
 
     def _factor(self) -> Dim:
         tokens = self._tokens
+        if tokens.accept("-"):
+            return -self._factor()
         if tokens.next[:1].isdigit():
             return tokens.integer()
         if tokens.next[:1] == "$":

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from pir.attributes import Slot, map_nested
+from pir.collector import collector_paused
 from pir.dtypes import Array
 from pir.errors import FormatError, Location, PirError, did_you_mean
 from pir.ir import Block, Operation, RuleBody, Value
@@ -31,7 +32,8 @@ def parse_with_constants(text: str, stored: Mapping[str, Array]) -> Program:
     tokens = Tokens(text)
     try:
         try:
-            program = _Parser(tokens, stored).program()
+            with collector_paused():
+                program = _Parser(tokens, stored).program()
         except FormatError:
             raise
         except PirError as error:

@@ -1,4 +1,4 @@
-"""A program as text. docs/format.md has the grammar."""
+"""A program as text."""
 
 from __future__ import annotations
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from pir import PirError, Program, Tensor, dtypes, trees
 from pir.attributes import Slot, map_nested
-from pir.composite import fill_slots
 from pir.dtypes import Array
 from pir.feed import as_array
+from pir.rule_arguments import fill_slots
 from pir.types import TensorType
 
 Shapes = list[list[int | str]]

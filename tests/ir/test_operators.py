@@ -1,0 +1,107 @@
+"""The calling layer against NumPy."""
+
+import operator
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as hnp
+
+import pirkit as pk
+from tests.ir.programs import assert_same, computed, floats, program_of
+
+rng = np.random.default_rng(0)
+DTYPES = ["int8", "uint8", "int32", "int64", "float16", "float32", "float64"]
+OPERATORS = ["add", "sub", "mul", "floordiv", "mod", "lt", "le", "gt", "ge", "eq", "ne"]
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+@given(hnp.mutually_broadcastable_shapes(num_shapes=2, min_side=0, max_side=3), *[st.sampled_from(DTYPES)] * 2)
+def test_operators_broadcast_and_promote(name, shapes, left, right):
+    values = np.random.default_rng(0)
+    x, y = (np.asarray(values.integers(1, 9, s), d) for s, d in zip(shapes.input_shapes, (left, right), strict=True))
+    function = getattr(operator, name)
+    with np.errstate(over="ignore"):
+        assert_same(computed(function, x, y), function(x, y))
+
+
+@pytest.mark.parametrize("dtype", ["float16", ml_dtypes.bfloat16, "float32", "int8", "uint16"])
+def test_a_python_scalar_never_widens(dtype):
+    scalar = 2 if np.dtype(dtype).kind in "iu" else 2.0
+    results = computed(lambda x: [x * scalar, scalar + x, x**scalar, pk.where(x > 1, x, scalar)], np.ones(2, dtype))
+    assert [result.dtype for result in results] == [np.dtype(dtype)] * 4
+
+
+def test_an_int_that_the_dtype_cannot_hold_compares_but_does_not_add():
+    x = np.array([0, 255], np.uint8)
+    assert_same(computed(lambda x: [x > -1, x == 511, operator.gt(256, x)], x), [x > -1, x == 511, x < 256])
+    with pytest.raises(pk.PirError, match="256 does not fit in uint8"):
+        computed(lambda x: x + 256, x)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.T,
+        lambda x: x.reshape(-1, 4),
+        lambda x: x.reshape((4, 6)),
+        lambda x: x.transpose(1, 0, 2),
+        lambda x: x.swapaxes(0, 2).ravel(),
+        lambda x: x[:, :1].squeeze(1).flatten(),
+        lambda x: x.astype("int16"),
+        lambda x: x.sum(axis=(0, 2)),
+        lambda x: x.sum(-1, keepdims=True),
+        lambda x: x.mean(axis=0, keepdims=True),
+        lambda x: x.max(1) - x.min(),
+        lambda x: x.argmax(1) + x.argmin(),
+        lambda x: (x > 0).any(0) ^ (x > -3).all(0),
+        lambda x: x.clip(-1, 2).cumsum(1),
+        lambda x: -abs(x) / 4,
+        lambda x: np.arange(4.0) - x,
+        lambda x: ~(x.astype("int32") << 2) >> 1 & 12 | 1,
+    ],
+)
+def test_methods_are_numpys(function):
+    x = rng.integers(-4, 5, (2, 3, 4)).astype(float)
+    assert_same(computed(function, x), function(x))
+
+
+@pytest.mark.parametrize(
+    "shapes", [((3,), (3,)), ((2, 3), (3,)), ((3,), (4, 3, 2)), ((2, 1, 4, 3), (5, 3, 2)), ((2, 0), (0, 3))], ids=str
+)
+def test_matmul(shapes):
+    x, y = map(rng.standard_normal, shapes)
+    np.testing.assert_allclose(computed(operator.matmul, x, y), x @ y, rtol=1e-12, strict=True)
+
+
+def test_a_float_cast_to_an_integer_saturates():
+    x = floats(np.nan, np.inf, -np.inf, 300, -1.9)
+    assert computed(lambda x: x.astype("int8"), x).tolist() == [0, 127, -128, 127, -1]
+
+
+def test_sizes_take_part_in_arithmetic(run):
+    def function(x):
+        return x * x.shape[0] ** -0.5 + pk.arange(x.shape[0]).astype("float32") + x.shape[0] // 2
+
+    got = computed(function, floats(2, 2, 2, 2), shapes=[["n"]], run=run)
+    np.testing.assert_allclose(got, [3, 4, 5, 6], rtol=1e-6)
+
+
+def test_symbols_that_must_agree_are_checked_at_each_run(run):
+    prog, feed = program_of(operator.add, floats(1, 2), floats(3, 4), shapes=[["n"], ["m"]])
+    assert run(prog, feed)["y0"].tolist() == [4, 6]
+    with pytest.raises(ValueError, match="m = 3, n = 2"):
+        run(prog, {**feed, "x1": floats(1, 2, 3)})
+
+
+def test_an_error_names_the_shapes_and_the_users_line():
+    with pytest.raises(pk.PirError, match=r"(?s)\[2\] and \[3\] do not broadcast.*test_operators.py:\d+"):
+        computed(lambda x, y: x + y, floats(1, 2), floats(1, 2, 3))
+
+
+@pytest.mark.parametrize("ask", [bool, int, float, np.asarray])
+def test_python_cannot_see_the_data(ask):
+    with pytest.raises(pk.PirError, match="only when the program runs"):
+        computed(ask, np.float32(1))
