@@ -127,6 +127,7 @@ _FUNCTIONS = [
     Builtin("word", memory.word, plain_result=True),
     Builtin("set_word", memory.set_word),
     Builtin("load", memory.load, literals=(1,)),
+    Builtin("load_strided", memory.load_strided, literals=(1,)),
     Builtin("store", memory.store),
     Builtin("gather", memory.gather),
     Builtin("scatter", memory.scatter),

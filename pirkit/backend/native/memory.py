@@ -76,6 +76,16 @@ def gather(dtype: DType, pointer: Vec, offsets: Vec, mask: Vec | None = None) ->
     return cast(gathered, dtype)
 
 
+def load_strided(dtype: DType, lanes: int, pointer: Vec, offset: Vec, stride: Vec) -> Vec:
+    """Lane by lane, which beats a gather: no vector of addresses has to be built and taken apart."""
+    stored = stored_dtype(dtype)
+    loaded = constant(stored, lanes, 0)
+    for lane in range(lanes):
+        element = load(stored, 1, pointer, offset + stride * lane)
+        loaded = emit(stored, lanes, f"insertelement {loaded}, {element}, i32 {lane}")
+    return cast(loaded, dtype)
+
+
 def scatter(pointer: Vec, offsets: Vec, v: Vec, mask: Vec | None = None) -> None:
     offsets, v = broadcast(_as_int64(offsets), to_stored(v))
     if v.lanes == 1:

@@ -1,0 +1,1 @@
+"""From the loop IR to source in the kernel language, and the block sizes to run it with."""

@@ -1,0 +1,139 @@
+"""How a kernel's rows are cut into blocks, and its units into tasks, once the sizes are known.
+
+Blocks decide what stays in the cache and what threads can share. No choice here changes a result.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from pir import dims
+from pir.dims import Dim
+from pir.primitive import PRIMITIVE_TABLE
+from pirkit.backend.codegen.product import ROW_MULTIPLE
+from pirkit.backend.loops.ir import Apply, Kernel, Product, Stage, accesses_in, expressions_in, is_scattered
+
+_VECTOR_MULTIPLE = 64  # every count of lanes divides it
+_BLOCK_ELEMENTS = 4096
+_MOST_ROWS = 256
+_WIDEST_STRIP = 1024
+_TRANSPOSE_TILE = 64
+_PRODUCT_ROWS = 144
+_PRODUCT_COLUMNS = 128
+_WHOLE_ROW_ELEMENTS = 32768
+# Work counts instructions for single elements, of which a core runs some 30,000 in a microsecond.
+_TASK_WORK = 100_000
+_THREADED_WORK = 300_000
+_TASKS_PER_THREAD = 6
+
+
+class Blocking(NamedTuple):
+    sizes: tuple[int, ...]
+    units: int
+    units_per_task: int
+
+
+class Workload(NamedTuple):
+    """What the choice of blocks depends on."""
+
+    choose: Callable[[list[int], int, int, int], tuple[int, ...]]
+    outer: Dim
+    blocked: tuple[Dim, ...]
+    widths: tuple[Dim, ...]
+    work_per_row: Dim
+
+    @staticmethod
+    def of(kernel: Kernel) -> Workload:
+        widths: list[Dim] = []
+        work: Dim = 0
+        for stage in kernel.stages:
+            loops = [stage.columns] if isinstance(stage, Product) else stage.loops
+            widths.append(dims.product(axis.extent for axis in loops if axis not in kernel.blocked))
+            work += widths[-1] * (stage.depth * stage.tap_count if isinstance(stage, Product) else _cost(stage))
+        outer = dims.product(axis.extent for axis in kernel.outer)
+        return Workload(_policy(kernel), outer, tuple(axis.extent for axis in kernel.blocked), tuple(widths), work)
+
+    def blocking(self, size_of: Callable[[Dim], int], threads: int) -> Blocking:
+        outer, extents = size_of(self.outer), [size_of(extent) for extent in self.blocked]
+        work = outer * math.prod(extents) * size_of(self.work_per_row)
+        if outer <= 0 or min(extents, default=1) <= 0:
+            return Blocking((1,) * len(extents), 0, 1)
+        threads = threads if work >= _THREADED_WORK else 1
+        sizes = self.choose(extents, max(1, *map(size_of, self.widths)), outer, threads) if extents else ()
+        units = outer * math.prod(map(_ceil_divide, extents, sizes))
+        return Blocking(sizes, units, units if threads == 1 else max(1, _TASK_WORK * units // work))
+
+
+def _cost(stage: Stage) -> int:
+    expressions = expressions_in(stage.statements)
+    arithmetic = sum(PRIMITIVE_TABLE[e.primitive].cost for e in expressions if isinstance(e, Apply))
+    return arithmetic + 4 * (1 + len(accesses_in(stage.statements)))
+
+
+def _policy(kernel: Kernel) -> Callable[[list[int], int, int, int], tuple[int, ...]]:
+    stages = [stage for stage in kernel.stages if isinstance(stage, Stage)]
+    across = [stage for stage in stages if stage.loops and stage.loops[-1] in kernel.blocked]
+    walks_across = any(len(stage.loops) > len(kernel.blocked) for stage in across)
+    if len(stages) < len(kernel.stages):
+        return _product_tiles if len(kernel.blocked) == 2 else _strips if walks_across else _product_rows
+    if walks_across:
+        return _strips
+    if len(across) < len(stages):
+        return _rows
+    scattered = (is_scattered(a.index, s.loops[-1]) for s in across for a in accesses_in(s.statements))
+    return _transpose_tiles if len(kernel.blocked) == 2 and any(scattered) else _runs
+
+
+def _runs(extents: list[int], width: int, outer: int, threads: int) -> tuple[int, ...]:
+    """Elementwise work: long runs of memory."""
+    run = min(_rounded_up(extents[-1], _VECTOR_MULTIPLE), _BLOCK_ELEMENTS)
+    return (run,) if len(extents) == 1 else (min(extents[0], _BLOCK_ELEMENTS // run), run)
+
+
+def _transpose_tiles(extents: list[int], width: int, outer: int, threads: int) -> tuple[int, ...]:
+    """Squares, whose cache lines serve whichever way they are read."""
+    return min(extents[0], _TRANSPOSE_TILE), _TRANSPOSE_TILE
+
+
+def _rows(extents: list[int], width: int, outer: int, threads: int) -> tuple[int, ...]:
+    """As many rows as stay in the first-level cache from one stage to the next."""
+    return (max(1, min(_BLOCK_ELEMENTS // width, _MOST_ROWS, outer * extents[0] // threads, extents[0])),)
+
+
+def _strips(extents: list[int], width: int, outer: int, threads: int) -> tuple[int, ...]:
+    """Columns that are walked down together: as wide as still leaves some for each thread."""
+    shares = max(_ceil_divide(threads, outer), _ceil_divide(extents[0], _WIDEST_STRIP))
+    return (_rounded_up(_ceil_divide(extents[0], shares), _VECTOR_MULTIPLE),)
+
+
+def _product_rows(extents: list[int], width: int, outer: int, threads: int) -> tuple[int, ...]:
+    """Whole rows of a product, as many as stay in the second-level cache."""
+    most = min(max(_WHOLE_ROW_ELEMENTS // width, ROW_MULTIPLE), _PRODUCT_ROWS)
+    shares = max(_ceil_divide(extents[0], most), _ceil_divide(threads, outer))
+    return (_rounded_up(_ceil_divide(extents[0], shares), ROW_MULTIPLE),)
+
+
+def _product_tiles(extents: list[int], width: int, outer: int, threads: int) -> tuple[int, ...]:
+    """Tall tiles, since each reads its panels anew; narrower and then lower ones if the threads need more."""
+    rows, columns = extents
+    height = _rounded_up(_ceil_divide(rows, _ceil_divide(rows, _PRODUCT_ROWS)), ROW_MULTIPLE)
+    span = min(_rounded_up(columns, _VECTOR_MULTIPLE), _PRODUCT_COLUMNS)
+
+    def too_few(wanted: int) -> bool:
+        return threads > 1 and outer * _ceil_divide(rows, height) * _ceil_divide(columns, span) < wanted
+
+    if too_few(_TASKS_PER_THREAD * threads):
+        span = _VECTOR_MULTIPLE
+    while height > 2 * ROW_MULTIPLE and too_few(2 * threads):
+        height -= ROW_MULTIPLE
+    return height, span
+
+
+def _ceil_divide(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _rounded_up(size: int, multiple: int) -> int:
+    return _ceil_divide(size, multiple) * multiple

@@ -1,0 +1,195 @@
+"""Expressions, indices and memory accesses of the loop IR in the kernel language."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from pir import dtypes
+from pir.dtypes import DType
+from pir.primitive import PRIMITIVE_TABLE
+from pirkit.backend.codegen.writer import Code, Writer
+from pirkit.backend.loops.index import Axis, Index
+from pirkit.backend.loops.ir import (
+    Apply,
+    AtLeastZero,
+    Buffer,
+    Checked,
+    Expression,
+    Literal,
+    Load,
+    Number,
+    Store,
+    Temporary,
+)
+
+UNIT_DEPTH = 1
+"""Memory is read inside the loop over units, which does not run at all for an empty tensor."""
+
+
+class Lanes(NamedTuple):
+    """The loop that runs `count` iterations at once. In its last round, `live` masks those that are past the end."""
+
+    axis: Axis | None = None
+    count: int = 1
+    live: Code | None = None
+
+
+class Address(NamedTuple):
+    """An index in its parts: that of lane 0, the step from lane to lane, and what data adds to each lane."""
+
+    first: Code
+    stride: Code | None
+    scattered: Code | None
+
+    @property
+    def is_vector(self) -> bool:
+        return bool(self.stride or self.scattered)
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self.stride == _ONE and not self.scattered
+
+
+_ONE = Code("1")
+
+
+def dtype_name(dtype: DType) -> str:
+    return "bool_" if dtype == dtypes.BOOL else dtypes.NAMES[dtype]
+
+
+class ExpressionEmitter:
+    """Sizes and strides are arguments, but for strides of 1, so that one kernel serves every shape."""
+
+    def __init__(self, writer: Writer) -> None:
+        self.writer = writer
+        self.lanes = Lanes()
+
+    def value(self, expression: Expression) -> Code:
+        return self.writer.recall(expression) or self.writer.remember(expression, self._new_value(expression))
+
+    def all_lanes(self, code: Code) -> Code:
+        if code.is_vector or self.lanes.count == 1:
+            return code
+        return self.writer.let("v", f"splat({code}, {self.lanes.count})", code, is_vector=True)
+
+    def pointer(self, buffer: Buffer) -> Code:
+        if not isinstance(buffer, Temporary):
+            return self.writer.argument("buffer", buffer, buffer)
+        return self.writer.let("temp", f"scratch + {self.writer.argument('at', buffer, buffer)}")
+
+    def literal(self, dtype: DType, value: Any) -> Code:
+        if dtype == dtypes.UINT64:  # seeds and the sites of random draws, each of which would make a kernel of its own
+            word = int(value) - (int(value) >> 63 << 64)
+            return self.writer.let("c", f"const(uint64, {self.writer.argument('n', word, (dtype, word))})")
+        number = float(value) if dtype in dtypes.FLOATS else bool(value) if dtype == dtypes.BOOL else int(value)
+        return self.writer.let("c", f"const({dtype_name(dtype)}, {number!r})")
+
+    def store(self, statement: Store, value: Code) -> None:
+        pointer, address = self.pointer(statement.buffer), self.address(statement.index)
+        mask = _optional(self.lanes.live)
+        if address.is_contiguous or not address.is_vector:
+            self.writer.line(f"store({pointer}, {address.first}, {self.all_lanes(value)}{mask})")
+        else:
+            self.writer.line(f"scatter({pointer}, {self._each_lane(address)}, {value}{mask})")
+
+    def address(self, index: Index) -> Address:
+        """Summed from the outermost loop in, so that each loop adds only its own term."""
+        stride = scattered = None
+        terms = []
+        for variable, size in index.terms.items():
+            code = self._variable(variable)
+            factor = _ONE if size == 1 else self.writer.argument("stride", size, (variable, size))
+            term = code._replace(text=code.text if size == 1 else f"{code} * {factor}")
+            if code.is_vector:
+                text = f"{scattered} + {term}" if scattered else term.text
+                scattered = self.writer.let("places", text, term, scattered)
+            else:
+                terms.append(term)
+                stride = factor if variable is self.lanes.axis else stride
+        first = None if index.offset == 0 else self.writer.argument("offset", index.offset, index)
+        for term in sorted(terms, key=lambda term: term.depth):
+            if first is None and term.text.isidentifier():
+                first = term
+            else:
+                first = self.writer.let("o", f"{first} + {term}" if first else term.text, first, term)
+        return Address(first or Code("0"), stride, scattered)
+
+    def _variable(self, variable: Any) -> Code:
+        if isinstance(variable, Checked | Load):
+            code = self.value(variable)
+            return code if code.is_vector else self.writer.let("o", f"integer({code})", code)
+        known = self.writer.recall(variable)
+        assert known, "an index is used outside its loop"
+        return known
+
+    def _each_lane(self, address: Address) -> Code:
+        parts = [address.first, address.scattered]
+        if address.stride:
+            parts.append(self.writer.let("steps", f"lane_ids({self.lanes.count}) * {address.stride}", is_vector=True))
+        return self.writer.let("places", " + ".join(str(part) for part in parts if part), *parts)
+
+    def _new_value(self, expression: Expression) -> Code:
+        match expression:
+            case Literal():
+                return self.literal(expression.dtype, expression.value)
+            case Apply():
+                operands = [self.value(operand) for operand in expression.operands]
+                return self.apply(expression.primitive, operands, expression.dtype)
+            case Number():
+                return self._number(self.address(expression.index))
+            case AtLeastZero():
+                return self._at_least_zero(expression.index)
+            case Checked():
+                return self._checked(expression)
+        return self._load(expression)
+
+    def apply(self, primitive: str, operands: list[Code], dtype: DType) -> Code:
+        formula = PRIMITIVE_TABLE[primitive].scalar
+        assert formula is not None
+        return self.writer.let("v", formula.format(*operands, dtype=dtype_name(dtype)), *operands)
+
+    def _number(self, address: Address) -> Code:
+        if address.is_vector:
+            return self._each_lane(address)
+        return self.writer.let("v", f"const(int64, {address.first})", address.first)
+
+    def _at_least_zero(self, index: Index) -> Code:
+        address = self.address(index)
+        stride = index.stride(self.lanes.axis) if self.lanes.axis else 0
+        if stride in (1, -1) and not address.scattered:  # a run of lanes: no need for 64-bit comparisons
+            run = f"~first_lanes(-{address.first}" if stride == 1 else f"first_lanes({address.first} + 1"
+            return self.writer.let("inside", f"{run}, {self.lanes.count})", address.first, is_vector=True)
+        number = self._number(address)
+        return self.writer.let("inside", f"{number} >= 0", number)
+
+    def _checked(self, check: Checked) -> Code:
+        position = self.value(check.position)
+        extent = self.writer.argument("size", check.extent, ("checked", check.extent))
+        mask = self._mask(check.guard, position.is_vector)
+        text = f"checked_index(args, {position}, {extent}, {check.wrap}{_optional(mask)})"
+        depth = max(UNIT_DEPTH, mask.depth if mask else 0)
+        return self.writer.let("index", text, position, depth=depth)
+
+    def _load(self, load: Load) -> Code:
+        pointer, address = self.pointer(load.buffer), self.address(load.index)
+        dtype, mask = dtype_name(load.dtype), self._mask(load.guard, address.is_vector)
+        if address.is_contiguous or not address.is_vector:
+            count = self.lanes.count if address.is_vector else 1
+            text = f"load({dtype}, {count}, {pointer}, {address.first}{_optional(mask)})"
+        elif mask or address.scattered:
+            text = f"gather({dtype}, {pointer}, {self._each_lane(address)}{_optional(mask)})"
+        else:
+            text = f"load_strided({dtype}, {self.lanes.count}, {pointer}, {address.first}, {address.stride})"
+        needed = (mask, address.first, address.scattered, *map(self._variable, load.repeats))
+        depth = max(UNIT_DEPTH, *(code.depth for code in needed if code))
+        return self.writer.let("v", text, depth=depth, is_vector=address.is_vector)
+
+    def _mask(self, guard: Expression | None, for_vector: bool) -> Code | None:
+        inside, live = self.value(guard) if guard else None, self.lanes.live
+        if inside and live and (for_vector or inside.is_vector):
+            return self.writer.let("mask", f"{inside} & {live}", inside, live)
+        return inside or (live if for_vector else None)
+
+
+def _optional(mask: Code | None) -> str:
+    return f", {mask}" if mask else ""

@@ -1,0 +1,209 @@
+"""A kernel's loops in the kernel language: over its units, then those of each stage, the innermost in vectors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+from pir.primitives.reductions import accumulator_dtype, identity_of
+from pirkit.backend.codegen import product
+from pirkit.backend.codegen.expressions import UNIT_DEPTH, ExpressionEmitter, Lanes, dtype_name
+from pirkit.backend.codegen.writer import Code, Writer
+from pirkit.backend.loops.index import Axis, Index, Start
+from pirkit.backend.loops.ir import (
+    BLOCK_SIZES,
+    Buffer,
+    Checked,
+    Kernel,
+    Product,
+    Reduce,
+    Stage,
+    Temporary,
+    accesses_in,
+    is_scattered,
+)
+from pirkit.backend.native import Cpu
+
+_ACROSS_LANES = {"add": "reduce_add", "mul": "reduce_mul", "maximum": "reduce_max", "minimum": "reduce_min"}
+
+
+class Routine(NamedTuple):
+    """Another kernel, which this one calls."""
+
+    source: str
+
+
+class KernelSource(NamedTuple):
+    text: str
+    arguments: list[Any]
+    """What each argument is: a Value's address, a Temporary's offset in the scratch, a Routine's address or a size."""
+
+
+def generate(kernel: Kernel, cpu: Cpu) -> KernelSource:
+    emitter = _KernelEmitter(kernel, cpu)
+    with emitter.units():
+        for stage in kernel.stages:
+            if isinstance(stage, Product):
+                emitter.product(stage)
+            else:
+                emitter.stage(stage)
+    return KernelSource(emitter.writer.source(), emitter.writer.arguments)
+
+
+class _KernelEmitter:
+    def __init__(self, kernel: Kernel, cpu: Cpu) -> None:
+        self.kernel, self.cpu = kernel, cpu
+        self.writer = Writer()
+        self.expressions = ExpressionEmitter(self.writer)
+        self._ranges: dict[Axis, tuple[Code, Code]] = {}
+
+    @contextmanager
+    def units(self) -> Iterator[None]:
+        """The last axis varies fastest from unit to unit."""
+        writer, blocked = self.writer, self.kernel.blocked
+        with writer.scope("for unit in range(begin, end):"):
+            axes, rest = [*self.kernel.outer, *blocked], Code("unit", UNIT_DEPTH)
+            for axis in reversed(axes):
+                extent = count = self._extent(axis)
+                if axis in blocked:
+                    block = self._size(BLOCK_SIZES[blocked.index(axis)], "block")
+                    count = extent if axis is axes[0] else writer.let("n", f"({extent} + {block} - 1) // {block}")
+                place = rest if axis is axes[0] else writer.let("i", f"{rest} % {count}", rest)
+                rest = rest if axis is axes[0] else writer.let("rest", f"{rest} // {count}", rest)
+                if axis in blocked:
+                    start = writer.remember(Start(axis), writer.let("start", f"{place} * {block}", place))
+                    self._ranges[axis] = start, writer.let("stop", f"min({start} + {block}, {extent})", start)
+                else:
+                    writer.remember(axis, place)
+            yield
+
+    def stage(self, stage: Stage) -> None:
+        kept = len(stage.loops) - stage.reduced
+        reductions = [statement for statement in stage.statements if isinstance(statement, Reduce)]
+        lanes = self._lane_count(stage)
+        with self._loops(stage.loops[: min(kept, len(stage.loops) - 1)]):
+            totals = {reduction: self._start_total(reduction, lanes) for reduction in reductions}
+            with self._loops(stage.loops[kept:-1]):
+                for _ in self._innermost(stage, lanes):
+                    for statement in stage.statements:
+                        if isinstance(statement, Checked):
+                            self.expressions.value(statement)
+                        elif isinstance(statement, Reduce):
+                            self._add_to_total(statement, totals[statement])
+                        else:
+                            self.expressions.store(statement, self.expressions.value(statement.value))
+            for reduction, total in totals.items():
+                text = f"cast({_ACROSS_LANES[reduction.combine]}({total}), {dtype_name(reduction.buffer.dtype)})"
+                self.expressions.store(reduction, Code(text))
+
+    def product(self, stage: Product) -> None:
+        """List where the block's rows start, and leave the rest to the routine that all products share."""
+        writer, expressions, itemsize = self.writer, self.expressions, stage.result.dtype.itemsize
+        (first_row, last_row), (first_column, last_column) = self._range(stage.rows), self._range(stage.columns)
+        starts = expressions.pointer(Temporary(product.ADDRESS, BLOCK_SIZES[0]))
+        with self._loops([stage.rows]):
+            row, left = writer.recall(stage.rows), self._byte_address(stage.left.buffer, stage.left.index)
+            writer.line(f"set_word({starts}, {row} - {first_row}, {left})")
+        depth, tap_count = self._size(stage.depth, (stage, "depth")), self._size(stage.tap_count, (stage, "taps"))
+        right = self._byte_address(stage.right.buffer, stage.right.index)
+        words = product.Arguments(
+            row_starts=starts,
+            rows=f"{last_row} - {first_row}",
+            panels=f"{right} + {first_column} * {tap_count} * {depth} * {itemsize}",
+            columns=f"{last_column} - {first_column}",
+            taps=expressions.pointer(stage.taps) if stage.taps else 0,
+            tap_count=tap_count,
+            depth=depth,
+            result=expressions.pointer(stage.result),
+            row_stride=self._size(stage.row_stride, (stage, "stride")),
+        )
+        routine = Routine(product.routine_source(stage.result.dtype, stage.panel_width, self.cpu))
+        call = writer.let("call", f"stack_words({len(words)})")
+        for place, word in enumerate(words):
+            writer.line(f"set_word({call}, {place}, {word})")
+        writer.line(f"call_kernel({writer.argument('routine', routine, routine)}, {call}, 0, 0, 0)")
+
+    def _byte_address(self, buffer: Buffer, index: Index) -> str:
+        """Of the first element: an axis that no loop here runs over is the routine's, and starts at 0."""
+        terms = {v: by for v, by in index.terms.items() if not isinstance(v, Axis) or self.writer.recall(v)}
+        offset = self.expressions.address(Index(terms, index.offset)).first
+        return f"{self.expressions.pointer(buffer)} + {offset} * {buffer.dtype.itemsize}"
+
+    def _lane_count(self, stage: Stage) -> int:
+        """Two registers' worth hides latency, where the loop is long enough and reads in order."""
+        if not stage.loops or stage.sequential or stage.loops[-1].extent == 1:
+            return 1
+        axis, register = stage.loops[-1], self.cpu.vector_bytes // 4
+        short = isinstance(axis.extent, int) and axis.extent < 8 * register and axis.extent % (2 * register)
+        scattered = any(is_scattered(access.index, axis) for access in accesses_in(stage.statements))
+        return register if short or scattered or self._is_minor(stage) else 2 * register
+
+    def _is_minor(self, stage: Stage) -> bool:
+        """Whether it handles one number for each row, in a kernel that also walks the rows."""
+        longer = (other for other in self.kernel.stages if isinstance(other, Stage))
+        return any(len(other.loops) > len(stage.loops) for other in longer)
+
+    def _innermost(self, stage: Stage, lanes: int) -> Iterator[None]:
+        """Yields inside the loop over whole vectors, and again inside that over the rest, where each can run."""
+        if lanes == 1:
+            with self._loops(stage.loops[-1:]):
+                yield
+            return
+        writer, axis = self.writer, stage.loops[-1]
+        start, stop = self._range(axis)
+        size = axis.extent if isinstance(axis.extent, int) else None
+        minor = self._is_minor(stage)
+        has_whole, has_rest = not minor and (size is None or size >= lanes), minor or size is None or size % lanes
+        split = stop if has_whole else start
+        if has_whole and has_rest:
+            split = writer.let("whole", f"{stop} - (({stop} - {start}) & {lanes - 1})", start, stop)
+        for masked in [False] * has_whole + [True] * bool(has_rest):
+            with self._loop(axis, *((split, stop) if masked else (start, split)), lanes) as place:
+                live = f"first_lanes({stop} - {place}, {lanes})"
+                self.expressions.lanes = Lanes(
+                    axis, lanes, writer.let("live", live, place, is_vector=True) if masked else None
+                )
+                yield
+        self.expressions.lanes = Lanes()
+
+    def _start_total(self, reduction: Reduce, lanes: int) -> str:
+        total = self.writer.name("total")
+        self.writer.line(f"{total} = splat({self._identity(reduction)}, {lanes})")
+        return total
+
+    def _identity(self, reduction: Reduce) -> Code:
+        dtype = accumulator_dtype(reduction.combine, reduction.buffer.dtype)
+        return self.expressions.literal(dtype, identity_of(reduction.combine, dtype))
+
+    def _add_to_total(self, reduction: Reduce, total: str) -> None:
+        expressions, dtype = self.expressions, accumulator_dtype(reduction.combine, reduction.buffer.dtype)
+        value = expressions.value(reduction.value)
+        if dtype != reduction.value.dtype:
+            value = expressions.apply("cast", [value], dtype)
+        if live := expressions.lanes.live:
+            value = expressions.apply("select", [live, value, self._identity(reduction)], dtype)
+        so_far = Code(total, self.writer.depth, is_vector=True)
+        self.writer.line(f"{total} = {expressions.apply(reduction.combine, [value, so_far], dtype)}")
+
+    @contextmanager
+    def _loops(self, axes: Sequence[Axis]) -> Iterator[None]:
+        with ExitStack() as stack:
+            for axis in axes:
+                stack.enter_context(self._loop(axis, *self._range(axis), 1))
+            yield
+
+    @contextmanager
+    def _loop(self, axis: Axis, start: Code, stop: Code, step: int) -> Iterator[Code]:
+        name = self.writer.name("i")
+        with self.writer.scope(f"for {name} in range({start}, {stop}{f', {step}' if step > 1 else ''}):"):
+            yield self.writer.remember(axis, Code(name, self.writer.depth))
+
+    def _range(self, axis: Axis) -> tuple[Code, Code]:
+        return self._ranges.get(axis) or (Code("0"), self._extent(axis))
+
+    def _extent(self, axis: Axis) -> Code:
+        return self._size(axis.extent, axis)
+
+    def _size(self, size: Any, owner: Any) -> Code:
+        return self.writer.argument("size", size, ("size", size, owner))

@@ -1,0 +1,1 @@
+"""From a block of primitives to kernels in the loop IR."""

@@ -1,0 +1,237 @@
+"""Jobs: the loops that fill a stored value.
+
+A job's iterations form a `Frame` of three parts: before, width and after. Those that differ before or after are
+independent; together these two are the job's *rows*.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+from pir import Operation, Value, dims
+from pir.dims import Dim, Shape
+from pirkit.backend.fusion.storage import REDUCTIONS
+from pirkit.backend.fusion.tracing import MustStore, Tracer, run_sizes, unfolded_position, window_position
+from pirkit.backend.loops.index import Axis, Index, Position
+from pirkit.backend.loops.ir import Expression, Literal, Load, Product
+from pirkit.backend.rewriting.panels import PANEL_PRODUCT
+
+
+class Frame(NamedTuple):
+    before: Dim
+    width: Dim = 1
+    after: Dim = 1
+
+    @property
+    def rows(self) -> Dim:
+        return self.before * self.after
+
+    @staticmethod
+    def around(shape: Shape, first: int, last: int) -> Frame:
+        return Frame(*map(dims.product, (shape[:first], shape[first : last + 1], shape[last + 1 :])))
+
+
+class Loops(NamedTuple):
+    """The axes that run over the three parts of a frame."""
+
+    before: list[Axis]
+    inner: list[Axis]
+    after: list[Axis]
+
+    @property
+    def position(self) -> Position:
+        return Position.over([*self.before, *self.inner, *self.after])
+
+
+class Element(NamedTuple):
+    """What one iteration gives, and where in the target that goes."""
+
+    place: Index
+    value: Expression
+
+
+@dataclass(eq=False)
+class Job:
+    op: Operation
+    frame: Frame
+    combine: str | None = None
+    """The primitive that joins an element with what its place holds already."""
+
+    fuses: ClassVar[bool] = False
+    sequential: ClassVar[bool] = False
+    """Whether the iterations along the width must run in order."""
+
+    @property
+    def target(self) -> Value:
+        return self.op.result
+
+    def trace(self, tracer: Tracer, loops: Loops) -> Element | Product:
+        raise NotImplementedError
+
+
+class Pointwise(Job):
+    """Its elements are independent, so it fits any frame."""
+
+    fuses = True
+
+    def trace(self, tracer: Tracer, loops: Loops) -> Element:
+        position = loops.position
+        return Element(position.flat, tracer.compute(self.op, position))
+
+
+class Reduction(Job):
+    fuses = True
+
+    def trace(self, tracer: Tracer, loops: Loops) -> Element:
+        (x,) = self.op.operands
+        row = Position.over([*loops.before, *loops.after])
+        if 0 in x.shape:
+            return Element(row.flat, Literal(x.dtype, 0))
+        runs = run_sizes(x.shape, self.op.attributes["axes"])
+        parts = {
+            reduced: iter(position.cut([size for is_reduced, size in runs if is_reduced == reduced]))
+            for reduced, position in ((False, row), (True, Position.over(loops.inner)))
+        }
+        return Element(row.flat, tracer.element(x, Position.joined(next(parts[reduced]) for reduced, _ in runs)))
+
+
+class PanelProduct(Job):
+    fuses = True
+
+    def trace(self, tracer: Tracer, loops: Loops) -> Product:
+        x, panels, *tables = self.op.operands
+        rows, (columns,) = loops.before[-1], loops.inner or loops.after
+        *batch, count, depth, width = panels.shape
+        matrix = Position.over(loops.before[:-1] if batch else ()).flat
+        right = Load(tracer.storage.home(panels), matrix * (count * depth * width))
+        assert isinstance(width, int)
+        if not tables:
+            return Product(rows, columns, self._first_of_row(tracer, loops), right, depth, width)
+        row_offsets, taps = map(tracer.storage.home, tables)
+        left = Load(tracer.storage.home(x), Index.of(Load(row_offsets, Position.over(loops.before).flat)))
+        if left.buffer not in tracer.storage:
+            raise MustStore(x)
+        return Product(rows, columns, left, right, self.op.attributes["depth"], width, taps, taps.type.size)
+
+    def _first_of_row(self, tracer: Tracer, loops: Loops) -> Load:
+        """A row of the left matrix must lie in memory, without gaps."""
+        x = self.op.operands[0]
+        depth = Axis(x.shape[-1], rigid=True)
+        position = Position.over([*loops.before, depth])
+        try:
+            home = tracer.storage.home(x)
+            load = tracer.read(home, position.flat, None) if home in tracer.storage else tracer.element(x, position)
+        except MustStore:
+            raise MustStore(x) from None
+        if not isinstance(load, Load) or load.guard or tracer.checks:
+            raise MustStore(x)
+        if depth.extent != 1 and load.index.stride(depth) != 1:
+            raise MustStore(x)
+        return load
+
+
+@dataclass(eq=False)
+class Fill(Job):
+    """Starts the target off as `source`, or as zeros, for the next job to write into."""
+
+    source: Value | None = None
+
+    def trace(self, tracer: Tracer, loops: Loops) -> Element:
+        position = loops.position
+        value = tracer.element(self.source, position) if self.source else Literal(self.target.dtype, 0)
+        return Element(position.flat, value)
+
+
+@dataclass(eq=False)
+class Piece(Job):
+    """Writes an operand into a window of the target."""
+
+    operand: int = 0
+    starts: Shape = ()
+    steps: tuple[int, ...] = ()
+
+    def trace(self, tracer: Tracer, loops: Loops) -> Element:
+        source, position = self.op.operands[self.operand], loops.position
+        place = window_position(position, source.shape, self.target.shape, self.starts, self.steps)
+        return Element(place.flat, tracer.element(source, position))
+
+
+class Scatter(Job):
+    sequential = True
+
+    def trace(self, tracer: Tracer, loops: Loops) -> Element:
+        x, updates, *indices = self.op.operands
+        place = tracer.indexed_position(loops.position, None, x.shape, indices, **self.op.attributes)
+        return Element(place.flat, tracer.element(updates, loops.position))
+
+
+class Fold(Job):
+    """Its width is the window, then the axes that the window slides along."""
+
+    def trace(self, tracer: Tracer, loops: Loops) -> Element:
+        (x,), axes, rank = self.op.operands, self.op.attributes["axes"], self.target.ndim
+        sizes = [dims.product(x.shape[rank:]), Frame.around(x.shape[:rank], axes[0], axes[-1]).width]
+        window, places = Position.over(loops.inner).cut(sizes)
+        position = Position.joined([Position.over(loops.before), places, Position.over(loops.after), window])
+        place = unfolded_position(position, x.shape, self.target.shape, **self.op.attributes)
+        return Element(place.flat, tracer.element(x, position))
+
+
+class RunningTotal(Job):
+    sequential = True
+
+    def trace(self, tracer: Tracer, loops: Loops) -> Element:
+        step = Position.over(loops.inner)
+        if self.op.attributes["reverse"]:
+            step = Position.at(step.flat * -1 + (self.frame.width - 1), self.frame.width)
+        position = Position.joined([Position.over(loops.before), step, Position.over(loops.after)])
+        return Element(position.flat, tracer.element(self.op.operands[0], position))
+
+
+def jobs_for(op: Operation) -> list[Job]:
+    """The jobs that fill the op's result, in order."""
+    whole, attributes = Frame(op.result.type.size), op.attributes
+    if op.name in REDUCTIONS:
+        return [Reduction(op, _reduction_frame(op), REDUCTIONS[op.name])]
+    if op.name == PANEL_PRODUCT:
+        return [PanelProduct(op, Frame(dims.product(op.result.shape[:-1]), 1, op.result.shape[-1]))]
+    if op.name == "cumsum":
+        return [RunningTotal(op, Frame.around(op.result.shape, attributes["axis"], attributes["axis"]), "add")]
+    if op.name == "concat":
+        return _concat_pieces(op)
+    if op.name == "update_slice":
+        piece = Piece(op, Frame(op.operands[1].type.size), None, 1, attributes["starts"], attributes["steps"])
+        return [Fill(op, whole, source=op.operands[0]), *_unless_empty(piece)]
+    if op.name == "scatter":
+        first, listed = attributes["axes"][0], op.operands[2].ndim - attributes["batch"]
+        frame = Frame.around(op.operands[1].shape, first, first + listed - 1)
+        scatter = Scatter(op, frame, None if attributes["combine"] == "set" else attributes["combine"])
+        return [Fill(op, whole, source=op.operands[0]), *_unless_empty(scatter)]
+    if op.name == "fold":
+        shape, rank = op.operands[0].shape, op.result.ndim
+        before, places, after = Frame.around(shape[:rank], attributes["axes"][0], attributes["axes"][-1])
+        fold = Fold(op, Frame(before, dims.product(shape[rank:]) * places, after), "add")
+        return [Fill(op, whole), *_unless_empty(fold)]
+    return [Pointwise(op, whole)]
+
+
+def _unless_empty(job: Job) -> list[Job]:
+    return [] if 0 in job.frame else [job]
+
+
+def _reduction_frame(op: Operation) -> Frame:
+    shape, axes = op.operands[0].shape, op.attributes["axes"]
+    last = max((axis for axis in axes if shape[axis] != 1), default=len(shape))
+    before = dims.product(size for axis, size in enumerate(shape[:last]) if axis not in axes)
+    return Frame(before, dims.product(shape[axis] for axis in axes), dims.product(shape[last + 1 :]))
+
+
+def _concat_pieces(op: Operation) -> list[Job]:
+    axis, rank = op.attributes["axis"], op.result.ndim
+    starts: list[Dim] = [0] * rank
+    pieces = []
+    for number, part in enumerate(op.operands):
+        pieces += _unless_empty(Piece(op, Frame(part.type.size), None, number, tuple(starts), (1,) * rank))
+        starts[axis] += part.shape[axis]
+    return pieces

@@ -1,0 +1,125 @@
+"""Fusing a block: which group each job joins, and the order of the groups among the ops that run on the host."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from pir import Block, Operation, Value
+from pir.primitive import PRIMITIVE_TABLE, requirements
+from pir.requirement import Requirement
+from pirkit.backend.fusion.group import Group
+from pirkit.backend.fusion.jobs import Job, PanelProduct, Reduction, jobs_for
+from pirkit.backend.fusion.staging import kernel_for
+from pirkit.backend.fusion.storage import Storage, runs_on_host
+from pirkit.backend.fusion.tracing import MustStore
+from pirkit.backend.loops.ir import Kernel
+
+
+class Stretch(NamedTuple):
+    """Conditions on sizes, then the kernels that rely on them, then the host op that ends the stretch, if any."""
+
+    requirements: dict[Requirement, Operation]
+    kernels: list[Kernel]
+    host_op: Operation | None
+
+
+def fuse(block: Block, storage: Storage) -> list[Stretch]:
+    orders = [_Order(storage)]
+    for op in block.ops:
+        orders[-1].add(op)
+        if orders[-1].host_op:
+            orders.append(_Order(storage))
+    readers: dict[Value, set[int]] = defaultdict(set)
+    for order in orders:
+        for group in order.groups:
+            for value in group.reads:
+                readers[value].add(id(group))
+    for op in (block.terminator, *(order.host_op for order in orders if order.host_op)):
+        for value in (*op.operands, *op.captures()):
+            readers[storage.home(value)].add(id(op))
+    stretches = []
+    for order in orders:
+        kernels = [kernel_for(group, readers) for group in _with_sandwiches_fused(order.groups, readers)]
+        stretches.append(Stretch(order.requirements, kernels, order.host_op))
+    return stretches
+
+
+class _Order:
+    """The groups of one stretch. A job joins the last group that it reads from, else the last of all, else a new one."""
+
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+        self.requirements: dict[Requirement, Operation] = {}
+        self.groups: list[Group] = []
+        self.host_op: Operation | None = None
+        self._first_readable: dict[Value, int] = {}
+
+    def add(self, op: Operation) -> None:
+        for requirement in requirements(op) if op.name in PRIMITIVE_TABLE else ():
+            self.requirements.setdefault(requirement, op)
+        if runs_on_host(op):
+            self.host_op = op
+        elif op.name == "barrier":
+            self._first_readable[op.result] = len(self.groups)
+        elif op.results and op.result in self.storage:
+            self._schedule(op)
+
+    def _schedule(self, op: Operation) -> None:
+        if op.name == "constant" or 0 in op.result.shape:
+            return
+        for job in jobs_for(op):
+            while True:
+                try:
+                    self._first_readable[job.target] = self._place(job)
+                    break
+                except MustStore as failure:
+                    needed = self.storage.home(failure.value)
+                    assert needed.op and needed not in self.storage
+                    self.storage.store(needed)
+                    self._schedule(needed.op)
+
+    def _place(self, job: Job) -> int:
+        sources = self.storage.sources(job.op) if job.fuses else []
+        earliest = max((self._first_readable.get(value, -1) for value in sources), default=-1)
+        last = len(self.groups) - 1
+        candidates = [earliest] if 0 <= earliest <= last else []
+        if earliest < last and self._shares_input(job, sources, self.groups[last]):
+            candidates.append(last)
+        for number in candidates:
+            if joined := self.groups[number].joined_by(job):
+                self.groups[number] = joined
+                return number
+        self.groups.append(Group.of(self.storage, job))
+        return last + 1
+
+    def _shares_input(self, job: Job, sources: list[Value], group: Group) -> bool:
+        """Whether one pass over a tensor would serve both."""
+        size = job.frame.rows * job.frame.width
+        large = {self.storage.home(value) for value in sources if value.type.size == size}
+        return not isinstance(group.jobs[0], PanelProduct) and not large.isdisjoint(group.reads)
+
+
+def _with_sandwiches_fused(groups: list[Group], readers: dict[Value, set[int]]) -> list[Group]:
+    """Fuse product, row reductions and product, as in attention, where nothing else needs what lies between."""
+    makers = {value: group for group in groups for value in group.members}
+    replacements: dict[int, Group | None] = {}
+
+    def feeds_only(group: Group, allowed: set[int]) -> bool:
+        return id(group) not in replacements and all(readers[value] <= allowed for value in group.members)
+
+    def sandwich(last: Group) -> list[Group]:
+        middle = makers.get(last.storage.home(last.jobs[0].op.operands[0]))
+        if middle and any(isinstance(job, Reduction) for job in middle.jobs) and feeds_only(middle, {id(last)}):
+            for first in (makers[value] for value in middle.reads if value in makers):
+                if isinstance(first.jobs[0], PanelProduct) and feeds_only(first, {id(middle)}):
+                    return [first, middle, last]
+        return []
+
+    for group in groups:
+        parts = sandwich(group) if isinstance(group.jobs[0], PanelProduct) else []
+        if parts and (fused := Group.of_whole_rows(group.storage, [job for part in parts for job in part.jobs])):
+            replacements |= {id(parts[0]): None, id(parts[1]): None, id(group): fused}
+            for value in (*parts[0].members, *parts[1].members):
+                readers[value].clear()
+    return [kept for group in groups if (kept := replacements.get(id(group), group))]

@@ -1,0 +1,170 @@
+"""From a finished group to its kernel: where each value lives, and in which order each phase runs its loops."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+
+from pir import Value, dims
+from pir.dims import Dim
+from pir.dtypes import DType
+from pir.primitives.reductions import accumulator_dtype, identity_of
+from pirkit.backend.fusion.group import Group, Traced
+from pirkit.backend.fusion.jobs import Element, Fill, Reduction, RunningTotal
+from pirkit.backend.loops.index import ZERO, Axis, Index, Position, Start
+from pirkit.backend.loops.ir import (
+    BLOCK_SIZES,
+    Apply,
+    Buffer,
+    Expression,
+    Kernel,
+    Literal,
+    Load,
+    Product,
+    Reduce,
+    Stage,
+    Statement,
+    Store,
+    Temporary,
+    accesses_in,
+    is_scattered,
+)
+
+_SHORT_LOOP = 8
+_SCATTERED_COST = 3
+
+
+def kernel_for(group: Group, readers: Mapping[Value, Collection[object]]) -> Kernel:
+    """A value with no `readers` outside the group never reaches memory."""
+    staging = _Staging(group, [value for value in group.members if readers.get(value) or not group.jobs[0].fuses])
+    stages = [stage for phase in range(len(group.phases)) for stage in staging.stages(phase)]
+    ops = list(dict.fromkeys(op for member in group.members.values() for op in member.ops))
+    job = group.jobs[0]
+    copied = group.storage.home(job.source) if isinstance(job, Fill) and job.source else None
+    copies = copied if copied and copied in group.storage else None
+    return Kernel(staging.outer, staging.blocked, stages, group.reads, staging.writes, ops, copies)
+
+
+class _Staging:
+    def __init__(self, group: Group, writes: list[Value]) -> None:
+        self.group, self.writes = group, writes
+        rows = [*group.before, *group.after]
+        count = min(len(rows), 1 if any(group.phases) else 2)
+        self.outer, self.blocked = rows[: len(rows) - count], rows[len(rows) - count :]
+        self._temporaries: dict[Value, tuple[Temporary, Dim]] = {}
+        for value, member in group.members.items():
+            if isinstance(member.result, Product):
+                self._give_product_room(value, member.result)
+        for member in group.members.values():
+            for load, value, place in member.row_reads:
+                if value not in writes and value not in self._temporaries:
+                    self._temporaries[value] = self._temporary(value.dtype, size := group.row_size(value)), size
+                if value in self._temporaries:
+                    load.buffer, load.index = self._in_temporary(value, place)
+
+    def stages(self, phase: int) -> Iterator[Stage | Product]:
+        members = [member for member in self.group.members.values() if member.phase == phase]
+        inner, first = self.group.phases[phase], members[0]
+        if isinstance(first.result, Product):
+            yield first.result
+            if first.job.target in self.writes:
+                product = Load(*self._in_temporary(first.job.target, Position.over(inner).flat))
+                place = Position.over([*self.group.before, *inner, *self.group.after]).flat
+                yield Stage([*self.blocked, *inner], [Store(first.job.target, place, product)])
+            return
+        along = Stage([*self.blocked, *inner], [], reduced=len(inner))
+        for member in members:
+            along.statements += self._statements(member, inner)
+        if not first.job.sequential and (not inner or self._prefers_along(along)):
+            yield along
+        else:
+            yield from self._across(members, inner)
+
+    def _statements(self, member: Traced, inner: list[Axis]) -> list[Statement]:
+        job, element = member.job, member.result
+        assert isinstance(element, Element)
+        value = element.value
+        if isinstance(job, Reduction) and inner:
+            assert job.combine
+            places = self._places(member, ZERO)
+            return [*member.checks, *(Reduce(buffer, index, value, job.combine) for buffer, index in places)]
+        if job.combine and not isinstance(job, Reduction):
+            value = Apply(job.combine, (Load(job.target, element.place, repeats=tuple(inner)), value), value.dtype)
+        places = self._places(member, Position.over(inner).flat)
+        return [*member.checks, *(Store(buffer, index, value) for buffer, index in places)]
+
+    def _prefers_along(self, along: Stage) -> bool:
+        """Whether the innermost loop should run along the row, rather than across the block's rows."""
+        accesses = accesses_in(along.statements)
+
+        def cost(axis: Axis) -> float:
+            length = min(axis.extent, _SHORT_LOOP) if isinstance(axis.extent, int) else _SHORT_LOOP
+            return (1 + _SCATTERED_COST * sum(is_scattered(access.index, axis) for access in accesses)) / max(length, 1)
+
+        return not self.blocked or cost(along.loops[-1]) <= cost(self.blocked[-1])
+
+    def _across(self, members: list[Traced], inner: list[Axis]) -> Iterator[Stage]:
+        """All the block's rows advance together, so their totals are kept in temporaries."""
+        start: list[Statement] = []
+        step: list[Statement] = []
+        finish: list[Statement] = []
+        for member in members:
+            job, element = member.job, member.result
+            if not isinstance(job, Reduction | RunningTotal):
+                step += self._statements(member, inner)
+                continue
+            assert job.combine and isinstance(element, Element)
+            dtype = accumulator_dtype(job.combine, job.target.dtype)
+            totals, row = self._temporary(dtype, 1), self._row_in_block()
+            so_far = Load(totals, row, repeats=tuple(inner))
+            total = Apply(job.combine, (so_far, _cast(element.value, dtype)), dtype)
+            start.append(Store(totals, row, Literal(dtype, identity_of(job.combine, dtype))))
+            step += [*member.checks, Store(totals, row, total)]
+            if isinstance(job, RunningTotal):
+                step.append(Store(job.target, element.place, _cast(total, job.target.dtype)))
+            else:
+                result = _cast(Load(totals, row), job.target.dtype)
+                finish += [Store(buffer, index, result) for buffer, index in self._places(member, ZERO)]
+        if start:
+            yield Stage(self.blocked, start)
+        yield Stage([*inner, *self.blocked], step, sequential=not self.blocked)
+        if finish:
+            yield Stage(self.blocked, finish)
+
+    def _places(self, member: Traced, within_row: Index) -> list[tuple[Buffer, Index]]:
+        """Where a job's element goes: nowhere, if only its own phase reads it."""
+        target = member.job.target
+        assert isinstance(member.result, Element)
+        if target in self._temporaries:
+            return [self._in_temporary(target, within_row)]
+        return [(target, member.result.place)] if target in self.writes else []
+
+    def _give_product_room(self, value: Value, product: Product) -> None:
+        """A product writes whole panels, so its rows are padded."""
+        padded = dims.ceil_divide(self.group.row_size(value), product.panel_width) * product.panel_width
+        row_size = 1 if product.columns in self.blocked else padded
+        product.result = self._temporary(value.dtype, row_size)
+        product.row_stride = BLOCK_SIZES[1] if product.columns in self.blocked else padded
+        self._temporaries[value] = product.result, row_size
+
+    def _temporary(self, dtype: DType, row_size: Dim) -> Temporary:
+        return Temporary(dtype, self._rows_in_block() * row_size)
+
+    def _in_temporary(self, value: Value, within_row: Index) -> tuple[Buffer, Index]:
+        """A temporary keeps the order of the value's own axes."""
+        temporary, row_size = self._temporaries[value]
+        if self.group.after:
+            return temporary, within_row * self._rows_in_block() + self._row_in_block()
+        return temporary, self._row_in_block() * row_size + within_row
+
+    def _rows_in_block(self) -> Dim:
+        return dims.product(BLOCK_SIZES[: len(self.blocked)])
+
+    def _row_in_block(self) -> Index:
+        row = ZERO
+        for axis, size in zip(self.blocked, BLOCK_SIZES, strict=False):
+            row = row * size + Index({axis: 1, Start(axis): -1})
+        return row
+
+
+def _cast(value: Expression, dtype: DType) -> Expression:
+    return value if value.dtype == dtype else Apply("cast", (value,), dtype)

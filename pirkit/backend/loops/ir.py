@@ -1,0 +1,197 @@
+"""Kernels, their stages and statements, and the expressions in those.
+
+A kernel runs one *unit* of work for each point of its `outer` axes and each block of its `blocked` axes. Units are
+independent. A unit runs the stages in order, and they pass values on through temporaries of its own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from pir import Operation, Value, dims
+from pir.dims import Dim
+from pir.dtypes import BOOL, INT64, DType
+from pirkit.backend.loops.index import Axis, Index
+
+BLOCK_SIZES = (dims.symbol("$block0"), dims.symbol("$block1"))
+"""The block size of each blocked axis. It is chosen when the sizes are known, and changes no result."""
+
+
+@dataclass(eq=False)
+class Temporary:
+    dtype: DType
+    size: Dim
+
+
+Buffer: TypeAlias = Value | Temporary
+
+
+@dataclass(eq=False)
+class Literal:
+    dtype: DType
+    value: Any
+
+
+@dataclass(eq=False)
+class Number:
+    """An index as a value."""
+
+    index: Index
+    dtype: DType = INT64
+
+
+@dataclass(eq=False)
+class AtLeastZero:
+    index: Index
+    dtype: DType = BOOL
+
+
+@dataclass(eq=False)
+class Load:
+    """An element of a buffer; where `guard` is false, nothing is read. `repeats` are loops that rewrite it."""
+
+    buffer: Buffer
+    index: Index
+    guard: Expression | None = None
+    repeats: tuple[Axis, ...] = ()
+
+    @property
+    def dtype(self) -> DType:
+        return self.buffer.dtype
+
+
+@dataclass(eq=False)
+class Apply:
+    """An elementwise primitive."""
+
+    primitive: str
+    operands: tuple[Expression, ...]
+    dtype: DType
+
+
+@dataclass(eq=False)
+class Checked:
+    """A position that comes from data. Out of range, it ends the run. As a statement, it is only the check."""
+
+    position: Expression
+    extent: Dim
+    wrap: bool
+    guard: Expression | None
+    dtype: DType = INT64
+
+
+Expression: TypeAlias = Literal | Number | AtLeastZero | Load | Apply | Checked
+
+
+@dataclass(eq=False)
+class Store:
+    buffer: Buffer
+    index: Index
+    value: Expression
+
+
+@dataclass(eq=False)
+class Reduce(Store):
+    """Combine `value` over the stage's reduced loops, and store the total."""
+
+    combine: str
+
+
+Statement: TypeAlias = Store | Checked
+
+
+@dataclass(eq=False)
+class Stage:
+    """A nest of loops, outermost first, of which the last `reduced` are those that a `Reduce` combines over.
+
+    The iterations of the last loop are independent, unless the stage is `sequential`.
+    """
+
+    loops: list[Axis]
+    statements: list[Statement]
+    reduced: int = 0
+    sequential: bool = False
+
+
+@dataclass(eq=False)
+class Product:
+    """A stage that multiplies the block's rows of a matrix by its columns of another, which is stored in panels.
+
+    A row of the left matrix is `depth` elements from each of `tap_count` places: `left` plus each of `taps`.
+    """
+
+    rows: Axis
+    columns: Axis
+    left: Load
+    right: Load
+    depth: Dim
+    panel_width: int
+    taps: Value | None = None
+    tap_count: Dim = 1
+    result: Temporary = field(init=False)
+    row_stride: Dim = field(init=False)
+
+
+@dataclass(eq=False)
+class Kernel:
+    outer: list[Axis]
+    blocked: list[Axis]
+    stages: list[Stage | Product]
+    reads: list[Value]
+    writes: list[Value]
+    ops: list[Operation]
+    """The primitives that it computes."""
+    copies: Value | None = None
+    """If all that it does is copy a value for the next kernel to overwrite in part: that value."""
+
+
+def operands_of(expression: Expression) -> list[Expression]:
+    match expression:
+        case Apply():
+            return list(expression.operands)
+        case Checked():
+            return [operand for operand in (expression.position, expression.guard) if operand]
+        case Load():
+            return data_in(expression.index) + ([expression.guard] if expression.guard else [])
+        case Number() | AtLeastZero():
+            return data_in(expression.index)
+    return []
+
+
+def data_in(index: Index) -> list[Expression]:
+    return [variable for variable in index.terms if isinstance(variable, Checked | Load)]
+
+
+def expressions_in(statements: list[Statement]) -> Iterator[Expression]:
+    """Each expression once, after its operands."""
+    seen: set[Expression] = set()
+
+    def visit(expression: Expression) -> Iterator[Expression]:
+        if expression not in seen:
+            seen.add(expression)
+            for operand in operands_of(expression):
+                yield from visit(operand)
+            yield expression
+
+    for statement in statements:
+        for root in [statement.value, *data_in(statement.index)] if isinstance(statement, Store) else [statement]:
+            yield from visit(root)
+
+
+def accesses_in(statements: list[Statement]) -> list[Load | Store]:
+    """What each iteration reads and writes."""
+    loads = [expression for expression in expressions_in(statements) if isinstance(expression, Load)]
+    return [*loads, *(statement for statement in statements if type(statement) is Store)]
+
+
+def is_scattered(index: Index, axis: Axis) -> bool:
+    """Whether the elements that `index` names along `axis` are neither one nor adjacent."""
+    return index.stride(axis) not in (0, 1) or any(_varies(data, axis) for data in data_in(index))
+
+
+def _varies(expression: Expression, axis: Axis) -> bool:
+    if isinstance(expression, Load | Number | AtLeastZero) and axis in expression.index.terms:
+        return True
+    return any(_varies(operand, axis) for operand in operands_of(expression))

@@ -1,0 +1,62 @@
+"""From any program to the private copy that the backend compiles."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+
+from passes import simplify, to_prim
+from passes.pruning import remove_dead_ops
+from pir import Block, Operation, Program, Tensor, Value, insert_before, scope
+from pir.primitive import requirements
+from pir.program import copy_program
+from pirkit.backend.codegen.product import panel_width
+from pirkit.backend.native import Cpu
+from pirkit.backend.rewriting.fixed import FixedValues
+from pirkit.backend.rewriting.layout import Layouts, Permuted
+from pirkit.backend.rewriting.panels import Products
+from pirkit.backend.rewriting.reductions import in_two_steps
+
+
+def lowered_copy(prog: Program) -> Program:
+    """The program in primitives, without what only gradients need. It shares its state with `prog`."""
+    copy = copy_program(prog, prog.state)
+    to_prim(copy)
+    for op in copy.walk():
+        if op.name in ("custom_vjp", "stop_gradient"):
+            op.replace_with(*op.operands[: len(op.results)])
+    simplify(copy)
+    return copy
+
+
+def rewrite_for_speed(entry: Block, fixed_arguments: Iterable[Value], cpu: Cpu) -> None:
+    """Afterwards the block holds ops of the backend's own, and only the backend can read it."""
+    fixed = FixedValues(entry, fixed_arguments)
+    ops = list(entry.walk())
+    for op in ops:
+        fixed.note(op)
+    weights = {op.operands[1] for op in ops if op.name == "matmul" and op.operands[1] in fixed}
+    products = Products(functools.partial(panel_width, cpu=cpu), weights.__contains__)
+    layouts = Layouts()
+    for op in ops:
+        with insert_before(op):
+            faster = _faster_form(op, products, layouts)
+            for requirement in requirements(op) if faster is not None else ():
+                scope.append_primitive("require", [], requirement._asdict())
+        if faster is not None:
+            if op.result in fixed:
+                weights.add(faster.value)
+            op.replace_with(faster)
+    remove_dead_ops(entry)
+
+
+def _faster_form(op: Operation, products: Products, layouts: Layouts) -> Tensor | None:
+    if op.name == "matmul":
+        return products.matmul(*map(Tensor, op.operands))
+    if op.name == "conv":
+        x, w = op.operands
+        order = (0, *range(2, x.ndim), 1)
+        result = products.conv(layouts.in_order(x, order), Tensor(w), op.result.shape[2:], **op.attributes)
+        return layouts.restored(Permuted(result, order))
+    permuted = layouts.following_operands(op)
+    return in_two_steps(op) if permuted is None and op.name.startswith("reduce_") else permuted

@@ -1,0 +1,1 @@
+"""Rewrites of a lowered program into the forms that run fast."""

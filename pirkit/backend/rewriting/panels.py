@@ -1,0 +1,137 @@
+"""matmul and conv as one op of the backend's own, whose right matrix is packed in panels by ordinary movement ops.
+
+panel_product(x, panels) is x[..., m, k] times panels[..., n / width, k, width].
+panel_product(x, panels, row_offsets, taps) is a conv: row r of its left matrix is `depth` elements of x from
+row_offsets[r] + taps[t], for each t in turn, so no patch is ever copied.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pir import Operation, Tensor, Value, dims, dtypes, scope
+from pir.dims import Dim
+from pir.dtypes import DType
+from pir.ops.movement import pad_constant, reshaped, transposed
+from pir.ops.operands import broadcast, cast, constant
+from pir.tensor import emit
+
+PANEL_PRODUCT = "panel_product"
+
+_MOST_UNROLLED_TAPS = 49
+
+
+class Products:
+    """Builds products. Each matrix is packed once, however many use it."""
+
+    def __init__(self, panel_width: Callable[[DType, Dim], int], is_fixed: Callable[[Value], bool]) -> None:
+        self._panel_width, self._is_fixed = panel_width, is_fixed
+        self._packed: dict[Value, Tensor] = {}
+
+    def matmul(self, x: Tensor, y: Tensor) -> Tensor:
+        shape = (*x.shape[:-1], y.shape[-1])
+        if 0 in x.shape or 0 in y.shape:
+            return _zeros(shape, x.dtype)
+        rows = dims.product(x.shape[y.ndim - 2 : -1])
+        # Packing a matrix costs more than one pass over it.
+        if shape[-1] == 1 or (rows == 1 and not self._is_fixed(y.value)):
+            return cast(_sum_of_products(_widened(x), _widened(y)), x.dtype)
+        if y.value not in self._packed or self._packed[y.value].value.block not in scope.current_scope().visible:
+            self._packed[y.value] = self._pack(y)
+        return cast(_panel_product([_widened(x), self._packed[y.value]], shape), x.dtype)
+
+    def conv(self, x: Tensor, w: Tensor, places: Sequence[Dim], **geometry: Any) -> Tensor:
+        """With the channels of x and of the result last."""
+        groups, strides, dilations = geometry["groups"], geometry["strides"], geometry["dilations"]
+        (filters, channels, *window), dtype = w.shape, x.dtype
+        shape = (x.shape[0], *places, filters)
+        if 0 in w.shape or 0 in shape:
+            return _zeros(shape, dtype)
+        low, high = zip((0, 0), *geometry["padding"], (0, 0), strict=True)
+        x, w = _widened(x), _widened(w)
+        if any(amount != 0 for amount in low + high):
+            x = pad_constant(x, low, high)
+        w = transposed(w, [*range(2, w.ndim), 1, 0])
+        tap_count = dims.product(window)
+        if channels == 1 and filters == groups and isinstance(tap_count, int) and tap_count <= _MOST_UNROLLED_TAPS:
+            return cast(_depthwise(x, w, shape, strides, dilations), dtype)
+        matrices = transposed(reshaped(w, [tap_count * channels, groups, filters // groups]), [1, 0, 2])
+        row_offsets, taps, depth = _patch_offsets(x.shape, places, window, channels, **geometry)
+        products = _panel_product(
+            [x, self._pack(matrices), row_offsets, taps], (*row_offsets.shape, filters // groups), depth=depth
+        )
+        return cast(reshaped(transposed(products, [1, 0, 2]) if groups > 1 else products, shape), dtype)
+
+    def _pack(self, y: Tensor) -> Tensor:
+        y = _widened(y)
+        *batch, depth, columns = y.shape
+        width, rank = self._panel_width(y.dtype, columns), len(batch)
+        count = dims.ceil_divide(columns, width)
+        if count * width != columns:
+            y = pad_constant(y, [0] * y.ndim, [0] * (rank + 1) + [count * width - columns])
+        return transposed(reshaped(y, [*batch, depth, count, width]), [*range(rank), rank + 1, rank, rank + 2])
+
+
+def _panel_product(operands: Sequence[Tensor], shape: Sequence[Dim], **attributes: Any) -> Tensor:
+    values, result = [operand.value for operand in operands], operands[0].type.with_shape(shape)
+    op = scope.append(PANEL_PRODUCT, values, lambda at: Operation(PANEL_PRODUCT, values, [result], attributes, (), at))
+    return Tensor(op.result)
+
+
+def _widened(x: Tensor) -> Tensor:
+    """Narrow integers wrap to the same result from 32 bits."""
+    if x.dtype.itemsize >= 4:
+        return x
+    return cast(x, dtypes.FLOAT32 if x.dtype in dtypes.FLOATS else dtypes.as_dtype("int32"))
+
+
+def _zeros(shape: Sequence[Dim], dtype: DType) -> Tensor:
+    return broadcast(constant(0, dtype), tuple(shape), "product")
+
+
+def _sum_of_products(x: Tensor, y: Tensor) -> Tensor:
+    shape = (*x.shape, y.shape[-1])
+    left = broadcast(reshaped(x, [*x.shape, 1]), shape, "matmul")
+    right = broadcast(reshaped(y, [*y.shape[:-2], 1, *y.shape[-2:]]), shape, "matmul")
+    return emit("reduce_sum", emit("mul", left, right), axes=(x.ndim - 1,))
+
+
+def _depthwise(x: Tensor, w: Tensor, shape: tuple[Dim, ...], strides: Any, dilations: Any) -> Tensor:
+    """Each channel by itself: a sum of shifted copies of x, which is elementwise and fuses with what follows."""
+    window: Any = w.shape[:-2]
+    taps, terms = reshaped(w, [math.prod(window), shape[-1]]), []
+    for number, tap in enumerate(itertools.product(*map(range, window))):
+        starts = (0, *map(operator.mul, tap, dilations), 0)
+        shifted = emit("slice", x, starts=starts, sizes=shape, steps=(1, *strides, 1))
+        weights = emit("slice", taps, starts=(number, 0), sizes=(1, shape[-1]), steps=(1, 1))
+        terms.append(emit("mul", shifted, broadcast(weights, shape, "conv")))
+    return functools.reduce(functools.partial(emit, "add"), terms)
+
+
+def _patch_offsets(
+    shape: Sequence[Dim], places: Sequence[Dim], window: Sequence[Dim], channels: Dim, **geometry: Any
+) -> tuple[Tensor, Tensor, Dim]:
+    """Where each patch of each group starts in x, where its taps lie from there, and the length of a tap."""
+    groups, dilations = geometry["groups"], geometry["dilations"]
+    image, *space = (dims.product(shape[axis + 1 :]) for axis in range(len(shape) - 1))
+    steps = [channels, image, *map(operator.mul, space, geometry["strides"])]
+    row_offsets = reshaped(_offsets([groups, shape[0], *places], steps), [groups, shape[0] * dims.product(places)])
+    tap_steps, depth = list(map(operator.mul, space, dilations)), channels
+    if groups == 1 and dilations[-1] == 1:  # the taps along the last axis are adjacent
+        window, tap_steps, depth = window[:-1], tap_steps[:-1], channels * window[-1]
+    return row_offsets, _offsets(window, tap_steps), depth
+
+
+def _offsets(sizes: Sequence[Dim], steps: Sequence[Dim]) -> Tensor:
+    total = _zeros(sizes, dtypes.INT64)
+    for axis, (size, step) in enumerate(zip(sizes, steps, strict=True)):
+        along = emit("mul", emit("iota", size=size), broadcast(emit("dim_value", dim=step), (size,), "conv"))
+        total = emit(
+            "add", total, broadcast(reshaped(along, [size] + [1] * len(sizes[axis + 1 :])), total.shape, "conv")
+        )
+    return total

@@ -1,0 +1,1 @@
+"""Planning memory for kernels, and running them in turn with the ops that stay on the host."""

@@ -1,0 +1,30 @@
+"""The most memory that a plan holds at one time."""
+
+from __future__ import annotations
+
+from pir import Value
+from pir.dims import Sizes
+from pirkit.backend.runtime.launch import size_evaluator
+from pirkit.backend.runtime.runner import HostOp, Runner
+from pirkit.backend.runtime.segment import Segment
+
+
+def planned_peak(runner: Runner, sizes: Sizes, threads: int) -> int:
+    """The arena, which all segments share, and the arrays that pass from step to step or are returned."""
+    arena = max((segment.bind(sizes, threads).arena_bytes for segment in runner.segments()), default=0)
+    return arena + _array_peak(runner, sizes)
+
+
+def _array_peak(runner: Runner, sizes: Sizes) -> int:
+    size_of = size_evaluator(sizes)
+    held: dict[Value, int] = {}
+    total = peak = 0
+    for step, dead in runner.steps:
+        made = step.created if isinstance(step, Segment) else step.op.results if isinstance(step, HostOp) else ()
+        for value in made:
+            held[value] = size_of(value.type.size) * value.dtype.itemsize
+            total += held[value]
+        regions = step.regions if isinstance(step, HostOp) else []
+        peak = max(peak, total + max((_array_peak(region, sizes) for region in regions), default=0))
+        total -= sum(held.pop(value, 0) for value in dead)
+    return peak

@@ -1,0 +1,153 @@
+"""Running a block: its segments in native code, and between them the ops that stay on the host."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from pir import Block, Operation, PirError, Value, dims
+from pir.attributes import map_dims
+from pir.dims import Sizes
+from pir.dtypes import Array
+from pir.interpreter import evaluate_primitive
+from pir.primitive import PRIMITIVE_TABLE
+from pir.primitives.control import bind_defined
+from pirkit.backend.runtime.memory import Workspace
+from pirkit.backend.runtime.plan import Backup, Kernels, Plan
+from pirkit.backend.runtime.segment import Segment
+
+Values = dict[Value, Array]
+
+
+class Runner:
+    """The results at the positions `unshared` are arrays that nothing else refers to. See `Plan` for the rest."""
+
+    def __init__(
+        self, block: Block, writable: Mapping[Value, int] = {}, backs_up: bool = False, unshared: bool = False
+    ) -> None:
+        plan = Plan(block, writable, backs_up)
+        self.arguments, self.overwritten = block.arguments, plan.overwritten
+        results = [plan.buffer(result) for result in block.results]
+        touched = [plan.buffers_of(step) for step in plan.steps]
+        last_step = {buffer: number for number, buffers in enumerate(touched) for buffer in buffers}
+        last_step |= dict.fromkeys(results, len(touched))
+        self.constants = {buffer: array for buffer in last_step if (array := _known_array(buffer, block)) is not None}
+        existing = set(block.arguments)
+        self.steps: list[tuple[Segment | HostOp | _BackupStep, list[Value]]] = []
+        for number, (step, buffers) in enumerate(zip(plan.steps, touched, strict=True)):
+            runnable: Segment | HostOp | _BackupStep
+            if isinstance(step, Kernels):
+                runnable = Segment(step, plan, existing, {buffer for buffer in buffers if last_step[buffer] > number})
+                existing.update(runnable.created)
+            else:
+                runnable = _BackupStep(step.write, plan) if isinstance(step, Backup) else HostOp(step, plan)
+                existing.update(buffers)
+            dead = [b for b in buffers if last_step[b] == number and b.op and b.block is block and b in existing]
+            self.steps.append((runnable, dead))
+        handed_on = {writable[argument] for argument in plan.overwritten}
+        self._results = [
+            (_Reader(result, plan), (unshared or place in handed_on) and not plan.is_unshared[place])
+            for place, result in enumerate(block.results)
+        ]
+
+    def run(self, values: Values, sizes: Sizes, workspace: Workspace) -> list[Array]:
+        """`values` has the arrays of the arguments and of what the block uses from outside; it is used up."""
+        values.update(self.constants)
+        for step, dead in self.steps:
+            step.run(values, sizes, workspace)
+            for buffer in dead:
+                del values[buffer]
+        return [
+            reader.read(values, sizes).copy() if must_copy else reader.read(values, sizes)
+            for reader, must_copy in self._results
+        ]
+
+    def segments(self) -> Iterator[Segment]:
+        """Those of its regions too."""
+        for step, _ in self.steps:
+            if isinstance(step, Segment):
+                yield step
+            for region in step.regions if isinstance(step, HostOp) else ():
+                yield from region.segments()
+
+
+def _known_array(buffer: Value, block: Block) -> Array | None:
+    """That of a constant; or a stand-in for a value that has no elements, which no kernel makes."""
+    if buffer.op and buffer.op.name == "constant":
+        return np.require(buffer.op.attributes["value"], requirements="CA")
+    return np.empty(0, buffer.dtype) if buffer.op and buffer.block is block and 0 in buffer.shape else None
+
+
+class _Reader:
+    """Gives a value's array, in its own shape rather than that of its buffer."""
+
+    def __init__(self, value: Value, plan: Plan) -> None:
+        self._buffer = plan.buffer(value)
+        self._shape = None if value.shape == self._buffer.shape and 0 not in value.shape else value.shape
+
+    def read(self, values: Values, sizes: Sizes) -> Array:
+        array = values[self._buffer]
+        return array if self._shape is None else array.reshape([dims.evaluate(dim, sizes) for dim in self._shape])
+
+
+class HostOp:
+    """Control flow, which steers the runners of its regions, or an op that NumPy computes."""
+
+    def __init__(self, op: Operation, plan: Plan) -> None:
+        self.op = op
+        self._operands = [_Reader(operand, plan) for operand in op.operands]
+        self._captures = {value: _Reader(value, plan) for value in op.captures()}
+        carried = len(op.operands) if op.name == "while" else op.attributes["carried"] if op.name == "scan" else 0
+        self.regions = [Runner(region) for region in op.regions[:-1]]
+        self._overwritten: list[int] = []
+        for body in op.regions[-1:]:
+            writable = {argument: place for place, argument in enumerate(body.arguments[:carried])}
+            self.regions.append(Runner(body, writable))
+            self._overwritten = [writable[argument] for argument in self.regions[-1].overwritten]
+
+    def run(self, values: Values, sizes: Sizes, workspace: Workspace) -> None:
+        op, arrays = self.op, [reader.read(values, sizes) for reader in self._operands]
+        for place in self._overwritten:
+            arrays[place] = arrays[place].copy()
+        outer = {value: reader.read(values, sizes) for value, reader in self._captures.items()}
+        try:
+            if execute := PRIMITIVE_TABLE[op.name].execute:
+                regions = [functools.partial(_run_region, region, outer, sizes, workspace) for region in self.regions]
+                results = execute(op, arrays, regions, sizes)
+            else:
+                results = evaluate_primitive(op, arrays, sizes)
+        except PirError as error:
+            error.at(op.location)
+            raise
+        bind_defined(op, results, sizes)
+        values.update(zip(op.results, (np.require(array, requirements="CA") for array in results), strict=True))
+
+
+def _run_region(
+    region: Runner, outer: Values, sizes: Sizes, workspace: Workspace, arguments: Sequence[Array]
+) -> list[Array]:
+    return region.run(outer | dict(zip(region.arguments, arguments, strict=True)), sizes, workspace)
+
+
+class _BackupStep:
+    def __init__(self, write: Operation, plan: Plan) -> None:
+        self._write = write
+        self._operands = [_Reader(operand, plan) for operand in write.operands]
+
+    def run(self, values: Values, sizes: Sizes, workspace: Workspace) -> None:
+        target, update, *indices = (reader.read(values, sizes) for reader in self._operands)
+        attributes = dict(map_dims(lambda dim: dims.evaluate(dim, sizes), self._write.attributes))
+        if self._write.name == "scatter":
+            del attributes["combine"]
+            reading, extra, restoring = "gather", {}, {"combine": "set"}
+        else:
+            reading, extra, restoring = "slice", {"sizes": update.shape}, {}
+        read, write = (PRIMITIVE_TABLE[name].evaluate for name in (reading, self._write.name))
+        assert read and write
+        try:
+            old = np.array(read(target, *indices, **attributes, **extra))
+        except PirError as error:
+            raise error.at(self._write.location) from None
+        workspace.undo.append(lambda: np.copyto(target, write(target, old, *indices, **attributes, **restoring)))

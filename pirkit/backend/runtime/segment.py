@@ -1,0 +1,152 @@
+"""Kernels that run in one native call: their table of cells, and their memory for each set of sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from pir import PirError, Value, dims
+from pir.dims import Sizes
+from pir.dtypes import Array, DType
+from pir.primitives.indexing import index_error
+from pirkit.backend.codegen.kernels import Routine, generate
+from pirkit.backend.loops.ir import BLOCK_SIZES
+from pirkit.backend.native import Fault, StepTable, host_cpu
+from pirkit.backend.runtime.launch import Launch, size_evaluator
+from pirkit.backend.runtime.memory import RECYCLED_BYTES, Workspace, pack
+from pirkit.backend.runtime.plan import Kernels, Plan
+
+_MOST_BINDINGS = 1024
+
+
+@dataclass(slots=True)
+class Binding:
+    """A segment at one set of sizes. The arena starts with each thread's scratch."""
+
+    cells: Array
+    offsets: Array
+    arena_bytes: int
+    scratch_bytes: int
+    new_arrays: list[tuple[Value, tuple[int, ...], DType, int]]
+    arena_address: int = 0
+
+
+class Segment:
+    """The cells are the addresses of the arena's buffers, of the arrays and of the routines, then the launches'."""
+
+    def __init__(self, step: Kernels, plan: Plan, existing: Container[Value], needed_later: Container[Value]) -> None:
+        self.kernels, self._requirements = step.kernels, step.requirements
+        self.generated = [generate(kernel, host_cpu()) for kernel in step.kernels]
+        buffers = plan.buffers_of(step)
+        written = {plan.buffer(value) for kernel in step.kernels for value in kernel.writes}
+        made = [buffer for buffer in buffers if buffer in written and buffer not in existing]
+        self.created = [buffer for buffer in made if buffer in needed_later]
+        self._transient = [buffer for buffer in made if buffer not in needed_later]
+        own = set(made)
+        self._given = [buffer for buffer in buffers if buffer not in own]
+        self._routines = list(
+            {a: None for source in self.generated for a in source.arguments if isinstance(a, Routine)}
+        )
+        addressed = [*self._transient, *self._given, *self.created, *self._routines]
+        self._address_cells = {thing: cell for cell, thing in enumerate(addressed)}
+        self._events = self._lifetimes(plan)
+        self._launches: dict[Launch, int] = {}
+        self._calls = self._lay_out_calls(plan)
+        sizes = [size for launch in self._launches for size in launch.dims]
+        sizes += [size for buffer in made for size in buffer.shape]
+        sizes += [side for requirement in self._requirements for side in (requirement.left, requirement.right)]
+        self._symbols = list(frozenset().union(*map(dims.symbols, sizes)).difference(BLOCK_SIZES))
+        self._addresses: Mapping[str, int] = {}
+        self._table: StepTable
+
+    @property
+    def sources(self) -> list[str]:
+        return [*(routine.source for routine in self._routines), *(source.text for source in self.generated)]
+
+    def link(self, addresses: Mapping[str, int]) -> None:
+        self._addresses = addresses
+        self._table = self.table_for(range(len(self.kernels)))
+
+    def table_for(self, numbers: range) -> StepTable:
+        steps = [(self._addresses[self.generated[number].text], *self._calls[number]) for number in numbers]
+        first = len(self._transient)
+        return StepTable(steps, range(first, first + len(self._given) + len(self.created)))
+
+    def run(self, values: dict[Value, Array], sizes: Sizes, workspace: Workspace) -> None:
+        key = (self, *[sizes[symbol] for symbol in self._symbols]) if self._symbols else self
+        binding = workspace.bindings.get(key)
+        if binding is None:
+            if len(workspace.bindings) >= _MOST_BINDINGS:
+                workspace.bindings.clear()
+            binding = workspace.bindings[key] = self.bind(sizes, workspace.threads)
+        if binding.arena_bytes > workspace.arena.size:
+            workspace.grow(binding.arena_bytes)
+        address = workspace.arena.address
+        if binding.arena_address != address:
+            binding.cells[: len(binding.offsets)] = binding.offsets + address
+            binding.arena_address = address
+        arrays = [values[buffer] for buffer in self._given]
+        for buffer, shape, dtype, size in binding.new_arrays:
+            array = np.empty(shape, dtype) if size < RECYCLED_BYTES else workspace.new_array(buffer, shape, dtype, size)
+            values[buffer] = array
+            arrays.append(array)
+        if fault := self._table.run(binding.cells, arrays, workspace.threads, address, binding.scratch_bytes):
+            raise self._error(fault)
+
+    def bind(self, sizes: Sizes, threads: int) -> Binding:
+        size_of = size_evaluator(sizes)
+        for requirement, op in self._requirements.items():
+            if any(size_of(margin) < 0 for margin in requirement.margins):
+                try:
+                    requirement.check(sizes)
+                except PirError as error:
+                    raise error.at(op.location) from None
+        cells = [0] * (len(self._address_cells) - len(self._routines))
+        cells += [self._addresses.get(routine.source, 0) for routine in self._routines]
+        scratch = 0
+        for launch in self._launches:
+            words, needed = launch.words(sizes, threads)
+            cells += words
+            scratch = max(scratch, needed)
+        offsets, top = pack([size_of(size) for size in self._transient_bytes], self._events)
+        new_arrays = []
+        for buffer in self.created:
+            shape = tuple(map(size_of, buffer.shape))
+            new_arrays.append((buffer, shape, buffer.dtype, size_of(buffer.type.size) * buffer.dtype.itemsize))
+        placed = np.array(offsets, np.int64) + scratch * threads
+        return Binding(np.array(cells, np.int64), placed, scratch * threads + top, scratch, new_arrays)
+
+    def _lifetimes(self, plan: Plan) -> list[tuple[bool, int]]:
+        """The births and deaths of the arena's buffers, in order."""
+        self._transient_bytes = [buffer.type.size * buffer.dtype.itemsize for buffer in self._transient]
+        first: dict[int, int] = {}
+        last: dict[int, int] = {}
+        for number, kernel in enumerate(self.kernels):
+            for value in (*kernel.writes, *kernel.reads):
+                if (cell := self._address_cells[plan.buffer(value)]) < len(self._transient):
+                    first.setdefault(cell, number)
+                    last[cell] = number
+        events = [(number, 0, cell) for cell, number in first.items()]
+        events += [(number, 1, cell) for cell, number in last.items()]
+        return [(not is_death, cell) for _, is_death, cell in sorted(events)]
+
+    def _lay_out_calls(self, plan: Plan) -> list[tuple[int, int, list[int]]]:
+        """For each kernel, the cells of its units, its units per task and its arguments."""
+        calls, free = [], len(self._address_cells)
+        for kernel, source in zip(self.kernels, self.generated, strict=True):
+            launch = Launch.of(kernel, source)
+            if launch not in self._launches:
+                self._launches[launch] = free
+                free += 2 + len(launch.numbers)
+            own = iter(range(self._launches[launch], free))
+            units, grain = next(own), next(own)
+            things = [plan.buffer(thing) if isinstance(thing, Value) else thing for thing in source.arguments]
+            cells = [self._address_cells[t] if isinstance(t, Value | Routine) else next(own) for t in things]
+            calls.append((units, grain, cells))
+        return calls
+
+    def _error(self, fault: Fault) -> PirError:
+        indexing = next(op for op in self.kernels[fault.step].ops if op.name in ("gather", "scatter"))
+        return index_error(fault.index, fault.size).at(indexing.location)
