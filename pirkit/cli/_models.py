@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from pir import PirError, Program
 from pir.errors import RuleError
@@ -34,11 +35,11 @@ def add_rules_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def load_model(arguments: argparse.Namespace, keep_unknown: bool = False) -> Program:
-    """Run the --rules files, then read MODEL."""
+def load_model(arguments: argparse.Namespace, **options: Any) -> Program:
+    """Run the --rules files, then read MODEL with the options of `read_model`."""
     load_rules(arguments.rules)
     with working(f"reading {arguments.model}"):
-        return read_model(arguments.model, keep_unknown=keep_unknown)
+        return read_model(arguments.model, **options)
 
 
 def load_rules(paths: Iterable[Path]) -> list[ModuleType]:

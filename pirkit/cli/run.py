@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     feed = read_arrays(arguments.input) if arguments.input else {}
-    outputs = compile_and_run(load_model(arguments), feed, arguments.threads)
+    outputs = compile_and_run(load_model(arguments, only_feed=feed), feed, arguments.threads)
     if arguments.output:
         write_arrays(outputs, arguments.output)
     for name, array in outputs.items():

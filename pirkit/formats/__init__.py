@@ -23,16 +23,24 @@ def load(path: PathLike, constants: Mapping[str, Any] | None = None) -> Program:
     return read_model(path, constants)
 
 
-def read_model(path: PathLike, constants: Mapping[str, Any] | None = None, keep_unknown: bool = False) -> Program:
-    """`load`. With `keep_unknown`, an ONNX op that pirkit lacks stays in the program, for export alone."""
+def read_model(
+    path: PathLike,
+    constants: Mapping[str, Any] | None = None,
+    keep_unknown: bool = False,
+    only_feed: Mapping[str, Any] | None = None,
+) -> Program:
+    """`load`. With `keep_unknown`, an ONNX op that pirkit lacks stays in the program, for export alone.
+
+    `only_feed` is all that the program will be run on, so an input that decides a shape takes its value from there.
+    """
     file = as_path(path)
     if constants is not None and not isinstance(constants, Mapping):
         raise ArgumentError(f"constants must map input names to arrays, but is a {type(constants).__name__}")
     match detect_format(file):
         case "onnx":
-            from pirkit.formats.onnx_import import read_onnx
+            from pirkit.formats.onnx_import import import_onnx
 
-            return read_onnx(file, constants=constants, keep_unknown=keep_unknown)
+            return import_onnx(file, constants, keep_unknown, example=only_feed).program
         case "pir":
             from pirkit.formats.pir_file import read_pir
 

@@ -1,6 +1,8 @@
 import sys
 
 import numpy as np
+import onnx
+import onnx.parser
 import pytest
 
 import pirkit as pk
@@ -47,6 +49,30 @@ def test_run_writes_the_very_file_that_was_named(capsys):
 def test_run_prints_the_values_when_it_writes_no_file(capsys):
     assert main(["run", "model.pir", "--input", "in.npz"]) == 0
     assert "[[1. 2.]" in capsys.readouterr().out
+
+
+def save_onnx(graph):
+    heading = '<ir_version: 10, opset_import: ["" : 21, "mine" : 1]>'
+    onnx.save(onnx.parser.parse_model(f"{heading} main {graph}"), "model.onnx")
+
+
+def test_run_takes_an_onnx_shape_from_its_input(capsys):
+    save_onnx("(float[n] x, int64[2] shape) => (float[a, b] y) { y = Reshape (x, shape) }")
+    x = np.arange(6, dtype="float32")
+    np.savez("in.npz", x=x, shape=[-1, 2])
+    assert main(["run", "model.onnx", "--input", "in.npz", "-o", "out.npz"]) == 0
+    with np.load("out.npz") as outputs:
+        assert outputs["y"].tolist() == [[0, 1], [2, 3], [4, 5]]
+    for arrays, name in [({"x": x}, "'shape'"), ({"x": x, "shape": [0.5, 2]}, "'shape'"), ({"shape": [3, 2]}, "'x'")]:
+        np.savez("in.npz", **arrays)
+        assert main(["run", "model.onnx", "--input", "in.npz"]) == 1
+        assert name in capsys.readouterr().err
+
+
+def test_an_unsupported_op_is_named(capsys):
+    save_onnx("(float[n] x) => (float[n] y) { y = mine.Frobnicate (x) }")
+    assert main(["run", "model.onnx"]) == 1
+    assert "Frobnicate" in capsys.readouterr().err
 
 
 def test_bfloat16_passes_through_npz_files():
