@@ -65,7 +65,7 @@ def main() -> int:
     setting = _describe_setting(arguments)
     print("\n".join(f"{what}: {value}" for what, value in setting.items()), end="\n\n")
 
-    earlier = report.read_json(json_path)[0] if arguments.update and json_path.exists() else []
+    earlier = report.read_results(json_path) if arguments.update and json_path.exists() else []
     by_name = {result.name: result for result in earlier}
     results: list[Result] = []
     with (_RESULTS / "workers.log").open("w") as log, Referee(arguments.rounds, log) as referee:

@@ -37,10 +37,10 @@ def write_json(results: Sequence[Result], setting: Mapping[str, str], path: Path
         draft.write_text(json.dumps({"setting": setting, "cases": cases}, indent=1) + "\n")
 
 
-def read_json(path: Path) -> tuple[list[Result], dict[str, str]]:
+def read_results(path: Path) -> list[Result]:
     saved = json.loads(path.read_text())
     names = [field.name for field in dataclasses.fields(Result)]
-    return [Result(**{name: case[name] for name in names}) for case in saved["cases"]], saved["setting"]
+    return [Result(**{name: case[name] for name in names}) for case in saved["cases"]]
 
 
 def write_docs(results: Sequence[Result], setting: Mapping[str, str], page: Path, section: str) -> None:

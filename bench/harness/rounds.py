@@ -35,7 +35,7 @@ class Referee(ExitStack):
                 self._fetched.add(case.fetch)
         if not result.failures:
             method = self._in_warm_processes if case.measure == "steady time" else self._in_new_processes
-            _compare(method(module, case, libraries, result), case.tolerance, result)
+            compare_outputs(method(module, case, libraries, result), case.tolerance, result)
         result.samples = {name: samples for name, samples in result.samples.items() if name not in result.failures}
         return result
 
@@ -85,7 +85,7 @@ def _recording_failure(result: Result, who: str) -> Iterator[None]:
         result.failures[who] = str(error)
 
 
-def _compare(outputs: dict[str, list[np.ndarray]], tolerance: float, result: Result) -> None:
+def compare_outputs(outputs: dict[str, list[np.ndarray]], tolerance: float, result: Result) -> None:
     judge = next((library for library in outputs if library != OURS), None)
     for library in outputs.keys() - {judge} if judge else ():
         difference = result.differences[library] = _difference(outputs[library], outputs[judge])

@@ -57,15 +57,15 @@ class Session:
         """The time or the memory of this process's first call, and the arrays to compare."""
         case = cases_of(module)[name]
         call = case.setups[library]()
-        baseline = _memory("VmRSS") if case.measure == "peak memory" else None
+        baseline = process_memory("VmRSS") if case.measure == "peak memory" else None
         start = time.perf_counter()
         results = call()
-        figure = time.perf_counter() - start if baseline is None else _memory("VmHWM") - baseline
+        figure = time.perf_counter() - start if baseline is None else process_memory("VmHWM") - baseline
         return figure, [np.asarray(array) for array in case.digest(results)]
 
 
-def _memory(field: str) -> int:
-    """From Linux's status file. getrusage would count the peak of the parent process too."""
+def process_memory(field: str) -> int:
+    """Bytes, from Linux's status file. getrusage would count the peak of the parent process too."""
     return 1024 * int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0])
 
 
