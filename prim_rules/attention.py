@@ -209,7 +209,7 @@ def cached_attention(
     The scores, if asked for, come fourth.
     """
     key, value = concatenate([past_key, key], -2), concatenate([past_value, value], -2)
-    options = {"scale": scale, "window": window, "softcap": softcap, "return_scores": return_scores}
+    options: dict[str, Any] = {"scale": scale, "window": window, "softcap": softcap, "return_scores": return_scores}
     result = attention(query, key, value, attn_mask, dropout_p, is_causal, offset=past_key.shape[-2], **options)
     return (result[0], key, value, result[1]) if return_scores else (result, key, value)
 

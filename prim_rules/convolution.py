@@ -30,11 +30,13 @@ __all__ = [
 ]  # fmt: skip
 
 
-def check_filters(weight: Tensor, x: Tensor, groups: int, name: str) -> None:
+def checked_filters(weight: Tensor, x: Tensor, groups: int, name: str) -> Tensor:
+    """`weight`, typed so that its first size is known to divide into the groups."""
     if weight.ndim != x.ndim:
         raise ShapeError(f"{name}: weight must have the rank of x, which is {x.type}, but is {weight.type}")
     per_axis([groups], 1, f"{name}: groups")
-    divided(weight.shape[0], groups, f"{name}: for these groups, the first size of weight")
+    members = divided(weight.shape[0], groups, f"{name}: for these groups, the first size of weight")
+    return with_shape(weight, [groups * members, *weight.shape[1:]], f"{name}: weight")
 
 
 def with_bias(y: Tensor, bias: Tensor | None, name: str) -> Tensor:
@@ -61,7 +63,7 @@ def _conv_rule(rank: int) -> Rule:
         `padding` is "SAME", "VALID", an int, or for each spatial axis an int, two ints or a pair.
         """
         x = channels_first(x, data_format, name, rank)
-        check_filters(weight, x, groups, name)
+        weight = checked_filters(weight, x, groups, name)
         window = Window.over(x.shape[2:], weight.shape[2:], stride, padding, dilation, name, data_format)
         y = conv(x, weight, window.strides, window.padding, window.dilations, groups)
         return in_format(with_bias(y, bias, name), data_format)
@@ -103,7 +105,7 @@ def _conv_transpose(
 ) -> Tensor:
     name = f"conv{rank}d_transpose"
     x = channels_first(x, data_format, name, rank)
-    check_filters(weight, x, groups, name)
+    weight = checked_filters(weight, x, groups, name)
     (batch, _, *places), (channels, outputs, *kernel) = x.shape, weight.shape
     x = with_shape(x, [batch, channels, *places], f"{name}: for weight {weight.type}, x")
     window = Window.over(places, kernel, stride, padding, dilation, name, data_format)
@@ -183,7 +185,7 @@ def causal_conv1d(
     """
     name = "causal_conv1d"
     batch, channels, length = channels_first(x, "NCL", name, 1).shape
-    check_filters(weight, x, 1, name)
+    weight = checked_filters(weight, x, 1, name)
     weight = with_shape(weight, [channels, 1, weight.shape[2]], f"{name}: weight")
     memory = (weight.shape[2] - 1) * per_axis(dilation, 1, f"{name}: dilation")[0]
     held = [batch, channels, memory]

@@ -44,7 +44,7 @@ def _clipped(x: Tensor, low: float, high: float) -> Tensor:
     return where(x < low, low, where(x > high, high, x))
 
 
-_ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
+_ACTIVATIONS: dict[str, Any] = {
     "tanh": tanh,
     "sigmoid": logistic,
     "relu": lambda x: where(x <= 0, 0, x),

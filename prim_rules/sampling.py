@@ -35,7 +35,7 @@ from pir.ops.linear import conv_filters
 from pir.ops.movement import moveaxis, reshaped
 from pir.types import as_shape
 from prim_rules.arguments import one_of
-from prim_rules.convolution import check_filters, with_bias
+from prim_rules.convolution import checked_filters, with_bias
 from prim_rules.precision import real_valued
 from prim_rules.resampling import RADIUS, clamped_index, filter_weight
 from prim_rules.sliding import Window, channels_first, divided, per_axis
@@ -48,7 +48,7 @@ _FAR_OUTSIDE = 4  # no filter reaches an image from this distance
 class _Tap(NamedTuple):
     """One of the neighbours of a position along an axis."""
 
-    index: Tensor
+    pixel: Tensor
     weight: Tensor | None
     outside: Tensor | None
 
@@ -78,7 +78,7 @@ def _corners(taps: Sequence[list[_Tap]], read: Callable[[list[Tensor]], Tensor],
     """The weighted neighbours. `read` gathers at indices, and adds an axis of channels at `channel`."""
     terms = []
     for corner in itertools.product(*taps):
-        term = read([tap.index for tap in corner])
+        term = read([tap.pixel for tap in corner])
         if outside := [tap.outside for tap in corner if tap.outside is not None]:
             term = where(expand_dims(functools.reduce(operator.or_, outside), channel), 0, term)
         if weights := [tap.weight for tap in corner if tap.weight is not None]:
@@ -151,7 +151,7 @@ def deform_conv2d(
     mask[batch, deformable_groups * kernel, *places] scales them. Other numbers of spatial axes work alike.
     """
     name, rank = "deform_conv2d", x.ndim - 2
-    check_filters(weight, channels_first(x, "NCHW", name), groups, name)
+    weight = checked_filters(weight, channels_first(x, "NCHW", name), groups, name)
     x = with_shape(x, [x.shape[0], weight.shape[1] * groups, *x.shape[2:]], f"{name}: for weight {weight.type}, x")
     batch, channels, *space = x.shape
     window = Window.over(space, weight.shape[2:], stride, padding, dilation, name, "NCHW")

@@ -223,3 +223,12 @@ def test_bad_arguments_are_refused_by_name(message):
 def test_a_requirement_on_a_symbolic_size_is_checked_at_the_run(run):
     with pytest.raises(pk.PirError, match="multiple of 2"):
         results(lambda x: pk.pixel_unshuffle(x, 2), normal(1, 1, 4, 5), run=run, symbolic=True)
+
+
+def test_grouped_convolutions_take_sizes_that_are_all_symbolic():
+    def both(x, weight):
+        return pk.conv1d(x, weight, groups=2), pk.conv1d_transpose(x, weight, groups=2)
+
+    x, weight = normal(2, 4, 5), normal(4, 2, 3)
+    for y, oracle in zip(results(both, x, weight, symbolic=True), (F.conv1d, F.conv_transpose1d), strict=True):
+        assert_allclose(y, oracle(torch.from_numpy(x), torch.from_numpy(weight), groups=2).numpy(), atol=1e-5)

@@ -97,7 +97,7 @@ def _conv_transpose(node: Node) -> Any:
         surplus = [size + more - goal for size, more, goal in zip(whole, extra, wanted, strict=True)]
         padding = [halves(dims.dim_max(amount, 0)) for amount in surplus]
         padding = padding if mode == "SAME_UPPER" else [(high, low) for low, high in padding]
-        extra = [more + dims.dim_max(-amount, 0) for more, amount in zip(extra, surplus, strict=True)]  # type: ignore[misc]
+        extra = [more + dims.dim_max(-amount, 0) for more, amount in zip(extra, surplus, strict=True)]
     return conv(x, weight, bias, strides, padding, extra, dilation=dilations, groups=node["group"])
 
 
