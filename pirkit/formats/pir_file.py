@@ -144,7 +144,7 @@ class PirReader:
         key = _state_key(name)
         whole = self._type(key)
         wanted = [slice(0, size) for size in whole.shape]
-        wanted[axis] = slice(*slice(start, stop).indices(whole.shape[axis]))  # type: ignore[arg-type]
+        wanted[axis] = slice(*slice(start, stop).indices(whole.shape[axis]))
         part = np.empty([max(span.stop - span.start, 0) for span in wanted], whole.dtype)
         if part.size == 0:
             return part
@@ -202,7 +202,7 @@ def _program_checksum(text: str, random_step: str) -> int:
 
 
 def _rows_per_block(tensor: TensorType) -> int:
-    return max(1, _BLOCK_BYTES // (math.prod(tensor.shape[1:]) * tensor.dtype.itemsize))  # type: ignore[arg-type]
+    return max(1, _BLOCK_BYTES // (math.prod(tensor.shape[1:]) * tensor.dtype.itemsize))
 
 
 def _checksums(array: Array) -> list[int]:
