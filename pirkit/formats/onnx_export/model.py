@@ -1,0 +1,161 @@
+"""A whole program as an ONNX file."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from passes.lowering import collector_paused
+from pir import Program, Value
+from pir.dims import SymDim
+from pir.dtypes import Array
+from pir.errors import ArgumentError, Location
+from pirkit.formats.onnx_export.files import write_model
+from pirkit.formats.onnx_export.gaps import TargetError
+from pirkit.formats.onnx_export.graph import Node, Term, Wire, as_term, reached
+from pirkit.formats.onnx_export.options import fixed_sizes, kept_op_types
+from pirkit.formats.onnx_export.protos import ModelWriter
+from pirkit.formats.onnx_export.target import DEFAULT_OPSET, OpList, Target, checked_opset, op_types
+from pirkit.formats.onnx_export.translation import Translator
+
+NEXT = ".next"
+"""Ends the name of the output that holds the new value of a parameter or buffer."""
+
+RANDOM_KEY = "random_key"
+
+
+@dataclass(frozen=True)
+class Approximation:
+    op: str
+    by: str
+    bound: str
+    sources: list[str]
+
+    def __str__(self) -> str:
+        return f"approximated {self.op} by {self.by} in {len(self.sources)} place(s): {self.bound}"
+
+
+@dataclass(frozen=True)
+class ExportReport:
+    opset: int
+    op_counts: Counter[str]
+    approximations: list[Approximation]
+    notes: list[str]
+
+
+def write_onnx(
+    prog: Program,
+    path: str | os.PathLike[str],
+    *,
+    target: OpList | None = None,
+    opset: int | None = None,
+    keep: Iterable[str] | None = None,
+    shape: Mapping[str, int] | None = None,
+    narrow: bool = False,
+    allow_approximate: bool = False,
+) -> ExportReport:
+    """Write `prog`, which is left as it is, as an ONNX model. docs/targets.md describes the options.
+
+    A composite stays whole if the target has an op that fits it. With `keep` and no target, only those named do.
+    """
+    foreign = [op.attributes for op in prog.walk() if op.name == "foreign"]
+    kept = None if keep is None else kept_op_types(keep)
+    ops = None if target is None else op_types(target, [each["op_type"] for each in foreign]) | (kept or frozenset())
+    pinned = opset if opset is not None else next((each["version"] for each in foreign if not each["domain"]), None)
+    goal = Target(ops, checked_opset(DEFAULT_OPSET if pinned is None else pinned), narrow, None if ops else kept)
+    sizes = fixed_sizes(prog, shape)
+    with collector_paused():
+        export = _Export(prog, goal, sizes, allow_approximate)
+        while pinned is None and export.wanted_opset > goal.opset:
+            goal = replace(goal, opset=export.wanted_opset)
+            export = _Export(prog, goal, sizes, allow_approximate)
+        if export.placeholders:
+            raise TargetError(export.placeholders)
+        writer = ModelWriter(export.nodes, export.names, goal.opset)
+        write_model(writer.model(export.graph), writer.initializers(export.initializers), Path(path))
+    counts = Counter(node.op_type for node in export.nodes)
+    unkept = [f"kept no {op_type}: the model has no op that fits it" for op_type in sorted((kept or set()) - counts.keys())]
+    return ExportReport(goal.opset, counts, export.approximations(), export.notes + unkept)
+
+
+class _Export:
+    """One try at the graph, for one opset."""
+
+    def __init__(self, prog: Program, target: Target, sizes: Mapping[SymDim, int], allow_approximate: bool) -> None:
+        self._translator = translator = Translator(target, sizes, allow_approximate)
+        self._target = target
+        self.graph = translator.builder.graph
+        self.names: dict[Wire, str] = {}
+        self.notes: list[str] = []
+        self._taken = {*prog.inputs, *prog.outputs, *prog.state}
+        with prog.state.lock:
+            arguments = self._arguments(prog)
+        translator.bind(self.graph.inputs)
+        terms: dict[Value, Term] = {}
+        translator.run(prog.entry, [arguments[argument] for argument in prog.entry.arguments], terms)
+        for name, value in prog.outputs.items():
+            self._add_output(name, terms[value], value)
+        for name, value in prog.updates.items():
+            self._add_output(self._free_name(name + NEXT), terms[value], value)
+        self.nodes, used = reached(term.wire for term in self.graph.outputs)
+        weights = [term.wire for term in arguments.values() if term.wire.data is not None]
+        self.initializers = list(dict.fromkeys([*weights, *used]))
+        if prog.updates:
+            self.notes.append(f"each updated parameter or buffer is an optional input, and comes back as NAME{NEXT}")
+        if key := prog.random.argument:
+            self._keep_key_if_used(arguments[key], used)
+        self.placeholders = [node for node in self.nodes if node.gap]
+        gap_opsets = [node.gap.opset for node in self.placeholders if node.gap and node.gap.opset]
+        self.wanted_opset = max([translator.builder.wanted_opset, *gap_opsets])
+
+    def approximations(self) -> list[Approximation]:
+        live: set[Node | None] = set(self.nodes)
+        sources: dict[tuple[str, str, str], list[str]] = {}
+        for wire, uses in self._translator.search.approximated.items():
+            for op, form, location in uses if wire.node in live or wire.node is None else ():
+                sources.setdefault((op, form.label, str(form.bound)), []).append(location.source)
+        return [Approximation(*what, list(dict.fromkeys(where))) for what, where in sources.items()]
+
+    def _arguments(self, prog: Program) -> dict[Value, Term]:
+        arguments = {value: self._argument(name, value, None, True) for name, value in prog.inputs.items()}
+        outputs, updates = prog.outputs, prog.updates
+        for name, value in {**prog.parameters, **prog.buffers}.items():
+            # ONNX has one namespace, in which an output's name matters more than a weight's.
+            stored_as = self._free_name(f"{name}.value") if outputs.get(name, value) is not value else name
+            arguments[value] = self._argument(stored_as, value, prog.state[name], name in updates)
+        if key := prog.random.argument:
+            arguments[key] = self._argument(self._free_name(RANDOM_KEY), key, prog.state.random_key(), True)
+        return arguments
+
+    def _argument(self, name: str, value: Value, data: Array | None, is_fed: bool) -> Term:
+        wire = Wire(self._target.stored(value.dtype), data=data, name=name, is_fed=is_fed)
+        term = as_term(wire, self._translator.type_of(value))
+        self.names[wire] = name
+        self.graph.inputs += [term] if is_fed else []
+        return term
+
+    def _keep_key_if_used(self, key: Term, used: list[Wire]) -> None:
+        if key.wire in used:
+            self.notes.append(f"the model draws the same random numbers at each run, unless {key.wire.name} is fed")
+        else:
+            self.graph.inputs.remove(key)
+            self.initializers.remove(key.wire)
+
+    def _add_output(self, name: str, term: Term, value: Value) -> None:
+        if term.wire.name == name and term.stored == term.type.shape:
+            self.graph.outputs.append(term)
+            return
+        if name in self.names.values():
+            raise ArgumentError(f"ONNX cannot give an input and a different output the one name {name!r}; rename one")
+        self._translator.builder.location = value.op.location if value.op else Location(f"the output {name}")
+        self._translator.finish([term])
+        self.names[self.graph.outputs[-1].wire] = name
+
+    def _free_name(self, name: str) -> str:
+        while name in self._taken:
+            name += "_"
+        self._taken.add(name)
+        return name

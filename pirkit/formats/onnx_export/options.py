@@ -1,0 +1,51 @@
+"""Checking the options of an export against the program."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from pir import Program
+from pir.composite import COMPOSITE_TABLE
+from pir.dims import SymDim
+from pir.errors import ArgumentError, did_you_mean
+from pirkit.formats.onnx_export.forms import FORMS
+from pirkit.formats.onnx_export.target import standard_op
+
+
+def fixed_sizes(prog: Program, shape: Mapping[str, int] | None) -> dict[SymDim, int]:
+    if shape is not None and not isinstance(shape, Mapping):
+        raise ArgumentError(f"shape must map the names of dims to sizes, but is {shape!r}")
+    symbols = {str(symbol.name): symbol for value in prog.inputs.values() for symbol in value.type.symbols}
+    for name, size in (shape or {}).items():
+        if name not in symbols:
+            known = did_you_mean(name, symbols) or f"; it has {', '.join(sorted(symbols)) or 'none'}"
+            raise ArgumentError(f"the model has no dynamic dim named {name!r}{known}")
+        if isinstance(size, bool) or not isinstance(size, int | np.integer) or size < 0:
+            raise ArgumentError(f"the size of {name} must be a whole number from 0 up, but is {size!r}")
+    return {symbols[name]: int(size) for name, size in (shape or {}).items()}
+
+
+def whole_forms() -> dict[str, list[str]]:
+    """For each composite that has any, the ONNX op types that it can stay whole as."""
+    table = {name: [form.whole_as for form in forms if form.whole_as] for name, forms in FORMS.items()}
+    return {name: list(dict.fromkeys(op_types)) for name, op_types in table.items() if op_types}
+
+
+def kept_op_types(keep: Iterable[str]) -> frozenset[str]:
+    """The ONNX op types that `keep` names, by their own names or by those of their composites."""
+    table, found = whole_forms(), set()
+    for name in [keep] if isinstance(keep, str) else keep:
+        if not isinstance(name, str):
+            raise ArgumentError(f"keep must hold the names of ops, but holds {name!r}")
+        if name in table or (not standard_op(name) and name.lower() in table):
+            found.update(table[name.lower()])
+        elif op_type := standard_op(name):
+            found.add(op_type)
+        elif name in COMPOSITE_TABLE:
+            raise ArgumentError(f"cannot keep {name}: ONNX has no op for it")
+        else:
+            known = [*table, *(op_type for op_types in table.values() for op_type in op_types)]
+            raise ArgumentError(f"cannot keep {name!r}: no op has that name{did_you_mean(name, known)}")
+    return frozenset(found)

@@ -1,0 +1,274 @@
+"""Finding, among an op's forms, the first that the target can have. Forms use other ops, so this is a search."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from pir import Block, Tensor, dtypes
+from pir.attributes import attribute_key
+from pir.composite import COMPOSITE_TABLE, fill_slots
+from pir.errors import Location, PirError
+from pir.types import TensorType
+from pirkit.formats.onnx_export.builder import Builder
+from pirkit.formats.onnx_export.folding import constant_data, folded, uniform_data
+from pirkit.formats.onnx_export.forms import FORMS, Form, traced
+from pirkit.formats.onnx_export.gaps import Gap
+from pirkit.formats.onnx_export.graph import Term, Wire, as_term
+from pirkit.formats.onnx_export.rows.widening import widened
+from pirkit.formats.onnx_export.target import Lacking, Target
+from pirkit.formats.user_rewrites import USER_REWRITES
+
+_MOST_REENTRIES = 2
+_RANKS = {"row": 0, "user": 1, "rewrite": 2}
+
+
+class Call(NamedTuple):
+    name: str
+    attributes: Mapping[str, Any]
+    """For a composite, all its arguments, with a `Slot` for each operand."""
+    results: tuple[TensorType, ...]
+    is_composite: bool = False
+
+
+class Approximated(NamedTuple):
+    op: str
+    form: Form
+    location: Location
+
+
+class _Mode(NamedTuple):
+    target: Target
+    portable: bool
+    approximate: bool
+
+
+class Search:
+    def __init__(
+        self, builder: Builder, run_block: Callable[[Block, Sequence[Term]], list[Term]], allow_approximate: bool
+    ) -> None:
+        self.builder, self.allow_approximate = builder, allow_approximate
+        self.approximated: dict[Wire, list[Approximated]] = {}
+        self.depth = 0
+        """How many forms are being tried."""
+        self._run_block = run_block
+        self._approximate = False
+        self._active_calls: set[Hashable] = set()
+        self._active_forms: Counter[Form] = Counter()
+        self._traces: dict[Hashable, Block | None] = {}
+        self._chosen: dict[Hashable, Form] = {}
+        self._failed: dict[Hashable, Lacking] = {}
+        self._asked_for: dict[str, None] = {}
+        self._gaps: dict[Hashable, Gap] = {}
+
+    def settle(self, call: Call, terms: Sequence[Term]) -> list[Term]:
+        """The call's results. Inside a form a failure raises; outside, a placeholder notes it, to report them all."""
+        forms = self._forms(call)
+        if self.depth:
+            return self._first_fitting(call, terms, forms)
+        for approximate in (False, True)[: 1 + self.allow_approximate]:
+            for portable in (True, False):
+                with suppress(Lacking), self._in_mode(_Mode(self.builder.target, portable, approximate)):
+                    return self._first_fitting(call, terms, forms)
+        key = call.name, tuple((term.type.dtype, bool(term.type.symbols)) for term in terms)
+        if key not in self._gaps or not self._closes(call, terms, forms, self._gaps[key].add):
+            self._gaps[key] = self._diagnosed(call, terms, forms)
+        return self.placeholder(self._gaps[key], terms, call.results)
+
+    def composite(self, call: Call, terms: Sequence[Term], built_in: bool, body: Callable[[], list[Term]]) -> Any:
+        """A composite's results by one of its forms, or else by its `body`."""
+        forms = [form for form in self._forms(call) if built_in or form.kind == "user"]
+        with suppress(Lacking):
+            return self._first_fitting(call, terms, forms)
+        if self.allow_approximate and not self.depth and any(form.bound for form in forms):
+            with suppress(Lacking), self._trying():
+                return body()
+            with suppress(Lacking), self._in_mode(_Mode(self.builder.target, True, True)):
+                return self._first_fitting(call, terms, forms)
+        return body()
+
+    def placeholder(self, gap: Gap, terms: Sequence[Term], results: Sequence[TensorType]) -> list[Term]:
+        stored = [self.builder.target.stored(result.dtype) for result in results]
+        node = self.builder.new_node(gap.op, [term.wire for term in terms], stored, {})
+        node.gap = gap
+        return list(map(as_term, node.outputs, results))
+
+    @contextmanager
+    def afresh(self) -> Iterator[None]:
+        """For a job that cannot lead back to the forms that are being tried, so may use them again."""
+        active, self._active_forms = self._active_forms, Counter()
+        try:
+            yield
+        finally:
+            self._active_forms = active
+
+    def _forms(self, call: Call) -> list[Form]:
+        kept = self.builder.target.kept
+        forms = [f for f in FORMS.get(call.name, ()) if not f.whole_as or kept is None or f.whole_as in kept]
+        forms += [_user_form(*rewrite) for rewrite in USER_REWRITES.get(call.name, ())]
+        return sorted(forms, key=lambda form: (form.bound is not None, _RANKS[form.kind]))
+
+    def _first_fitting(self, call: Call, terms: Sequence[Term], forms: Sequence[Form]) -> list[Term]:
+        if not forms:
+            raise Lacking(call.name, f"ONNX has no form of {call.name}")
+        uniform = tuple(map(uniform_data, terms))
+        signature = call.name, attribute_key((call.attributes, uniform)), call.results, *(term.type for term in terms)
+        mode = _Mode(self.builder.target, self.builder.portable, self._approximate)
+        key = signature, mode, *((term.stored, term.wire.data is None) for term in terms)
+        if key in self._active_calls:
+            raise Lacking(call.name, f"every form of {call.name} leads back to it", about_dtype=True)
+        if key in self._failed:
+            raise self._failed[key].with_traceback(None)
+        pending = [self._chosen[key], *forms] if key in self._chosen else list(forms)
+        lacks: list[Lacking] = []
+        failures_before = len(self._failed)
+        self._active_calls.add(key)
+        try:
+            while pending:
+                form = pending.pop(0)
+                try:
+                    results = self._attempt(form, call, terms, uniform, signature)
+                except Lacking as lack:
+                    lacks.append(lack)
+                    self._asked_for |= {lack.op_type: None} if lack.is_addable else {}
+                    if lack.about_dtype and form.kind == "row":  # the same op in a wider dtype beats a rewrite
+                        pending.sort(key=lambda later: later.function is not widened)
+                    continue
+                if results is not None:
+                    while len(self._failed) > failures_before:  # they may have failed only for want of this call
+                        self._failed.popitem()
+                    self._chosen[key] = form
+                    return results
+        finally:
+            self._active_calls.remove(key)
+        if not call.is_composite and (constant := folded(self.builder, *call[:2], terms, call.results[0], forced=True)):
+            return [constant]
+        none_applies = Lacking(call.name, f"ONNX has no form of {call.name} for these operands", about_dtype=True)
+        lack = min(lacks, key=lambda lack: (not lack.is_addable, lack.about_dtype), default=none_applies)
+        if self.depth:
+            self._failed[key] = lack
+        else:
+            self._failed.clear()
+        raise lack
+
+    def _attempt(
+        self, form: Form, call: Call, terms: Sequence[Term], uniform: Any, signature: Hashable
+    ) -> list[Term] | None:
+        if (form.bound and not self._approximate) or self._active_forms[form] >= _MOST_REENTRIES:
+            return None
+        builder, outer = self.builder, self.builder.location
+        if form.whole_as and not _may_stay_whole(form.whole_as, call, terms, builder.target):
+            return None
+        if form.label:
+            builder.location = Location(outer.source, (*outer.rules, f"{call.name} by {form.label}"))
+        self._active_forms[form] += 1
+        try:
+            if (form, signature) not in self._traces:
+                types = [term.type for term in terms]
+                block = traced(form, _caller(call), types, uniform, call.results, builder.target)
+                self._traces[form, signature] = block
+            if (block := self._traces[form, signature]) is None:
+                return None
+            with self._trying():
+                results = self._run_block(block, terms)
+        except PirError as error:
+            error.location = builder.location
+            raise
+        finally:
+            self._active_forms[form] -= 1
+            builder.location = outer
+        if form.bound:
+            self.approximated.setdefault(results[0].wire, []).append(Approximated(call.name, form, outer))
+        return results
+
+    @contextmanager
+    def _trying(self) -> Iterator[None]:
+        self.depth += 1
+        try:
+            yield
+        finally:
+            self.depth -= 1
+
+    @contextmanager
+    def _in_mode(self, mode: _Mode) -> Iterator[None]:
+        builder = self.builder
+        before = builder.target, builder.portable, self._approximate
+        builder.target, builder.portable, self._approximate = mode
+        try:
+            yield
+        finally:
+            builder.target, builder.portable, self._approximate = before
+
+    def _lack(
+        self, call: Call, terms: Sequence[Term], forms: Sequence[Form], added: Sequence[str], approximate: bool = False
+    ) -> Lacking | None:
+        """What would still be lacking if the target had these ops too."""
+        target = self.builder.target
+        richer = replace(target, ops=None if target.ops is None else target.ops.union(added))
+        try:
+            with self._in_mode(_Mode(richer, False, approximate)):
+                self._first_fitting(call, terms, forms)
+        except Lacking as lack:
+            return lack
+        return None
+
+    def _closes(self, call: Call, terms: Sequence[Term], forms: Sequence[Form], added: Sequence[str]) -> bool:
+        return bool(added) and self._lack(call, terms, forms, added) is None
+
+    def _diagnosed(self, call: Call, terms: Sequence[Term], forms: Sequence[Form]) -> Gap:
+        wanted_opset = self.builder.wanted_opset
+        self._asked_for = {}
+        lack = self._lack(call, terms, forms, ())
+        candidates = list(self._asked_for)
+        add: list[str] = []
+        while lack and lack.is_addable and lack.op_type not in add:
+            add.append(lack.op_type)
+            lack = self._lack(call, terms, forms, add)
+        if lack:
+            return Gap(call.name, reason=lack.reason, opset=lack.opset)
+        for op_type in add[::-1]:
+            if self._closes(call, terms, forms, rest := [other for other in add if other != op_type]):
+                add = rest
+        others = [other for other in candidates if [other] != add and self._closes(call, terms, forms, [other])]
+        hint = "or fix the model's dynamic sizes with --shape NAME=SIZE" if "Shape" in add else ""
+        approximated, self.approximated = self.approximated, {}
+        if self._lack(call, terms, forms, (), approximate=True) is None:
+            used = {use.form: use.op for uses in self.approximated.values() for use in uses}
+            offers = "; ".join(f"{op} by {form.label}, {form.bound}" for form, op in used.items())
+            hint = f"or pass --allow-approximate, for {offers}"
+        self.approximated, self.builder.wanted_opset = approximated, wanted_opset
+        return Gap(call.name, tuple(add), tuple(others), hint=hint)
+
+
+def _may_stay_whole(op_type: str, call: Call, terms: Sequence[Term], target: Target) -> bool:
+    """The conditions that all composites share. Unless the op is named, only the dtypes that every runtime has."""
+    types = [*(term.type for term in terms), *call.results]
+    floats = {each.dtype for each in types} & dtypes.FLOATS
+    is_usual = floats <= {dtypes.FLOAT16, dtypes.FLOAT32} or target.names(op_type)
+    is_constant = all(constant_data(term) is not None and not term.type.symbols for term in terms)
+    is_empty = any(0 in each.shape for each in types)
+    return target.has(op_type) and len(floats) <= 1 and is_usual and not is_empty and not is_constant
+
+
+def _caller(call: Call) -> Callable[[Callable[..., Any], list[Tensor]], Any]:
+    if call.is_composite:
+        return lambda function, operands: COMPOSITE_TABLE[call.name].apply(
+            function, fill_slots(call.attributes, operands)
+        )
+    return lambda function, operands: (
+        widened(call.name, *operands, **call.attributes)
+        if function is widened
+        else function(*operands, **call.attributes)
+    )
+
+
+_user_forms: dict[Hashable, Form] = {}
+
+
+def _user_form(function: Callable[..., Any], error_bound: float | None) -> Form:
+    bound = None if error_bound is None else f"absolute error at most {error_bound:g}"
+    form = Form(function, "user", bound, getattr(function, "__name__", "a rewrite"))
+    return _user_forms.setdefault((function, error_bound), form)
