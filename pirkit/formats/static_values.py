@@ -95,7 +95,7 @@ class StaticValues:
                 continue
             if not any(result.users for result in op.results):
                 op.erase()
-            elif op.operands and all(result.dtype in dtypes.BITS for result in op.results):
+            elif op.operands and op.name != "broadcast" and all(result.dtype in dtypes.BITS for result in op.results):
                 with insert_before(op):
                     op.replace_with(*(tensor_of(self._contents[r].array, r.dtype) for r in op.results))
 

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import pirkit as pk
+from pirkit import onnx_backend
 from pirkit.formats.onnx_import import read_onnx
 from tests.onnx_in.models import assert_like_onnxruntime, floats, model
 
@@ -20,7 +21,7 @@ def test_if_with_outer_values_own_weights_and_differing_sizes(run):
     assert list(prog.parameters) == ["w", "w.1"]
 
 
-def test_if_on_a_size_folds_once_the_size_is_fixed():
+def test_if_on_a_size_with_branches_of_different_ranks():
     source = model(
         """(float[n, 2] x) => (float[] y) {
             n = Shape<end = 1>(x)  single = Equal(n, one)
@@ -32,9 +33,23 @@ def test_if_on_a_size_folds_once_the_size_is_fixed():
         zero=ZERO,
         one=ONE,
     )
-    with pytest.raises(pk.PirError, match=r"(?s)different ranks.*choice"):
-        read_onnx(source)
+    prog = assert_like_onnxruntime(source, {"x": floats(3, 2)})
+    with pytest.raises(pk.PirError, match=r"(?s)only the else branch was loaded.*fix n .*choice"):
+        pk.interpret(prog, {"x": floats(1, 2)})
+    assert onnx_backend.run_model(source, [floats(1, 2)])[0].shape == (2,)
     assert [read_onnx(source, sizes={"n": n}).outputs["y"].shape for n in (1, 3)] == [(2,), (3, 2)]
+
+
+def test_data_cannot_choose_a_rank():
+    source = model("""(bool c, float[2] x) => (float[] y) {
+        y = If<
+            then_branch = a () => (float[] r) { r = Flatten(x) }, else_branch = b () => (float[] r) { r = Abs(x) }
+        >(c)
+    }""")
+    with pytest.raises(pk.PirError, match="different ranks"):
+        read_onnx(source)
+    prepared = onnx_backend.prepare(source)
+    assert [prepared.run([c, floats(2)])[0].shape for c in (True, False)] == [(2, 1), (2,)]
 
 
 def test_a_counted_loop_is_a_scan(run):

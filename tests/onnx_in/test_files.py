@@ -31,6 +31,22 @@ def test_a_sparse_initializer():
     np.testing.assert_array_equal(read_onnx(source).state["w"], [0, floats(2)[0], 0, floats(2)[1]])
 
 
+def test_large_weights_are_read_straight_from_the_file(tmp_path):
+    weights = {"big": floats(200, 100), "w": floats(4), "other": np.arange(10_000), "last": floats(3)}
+    source, path = model(SCALE, **weights), tmp_path / "m.onnx"
+    source.graph.initializer[0].data_location = onnx.TensorProto.DEFAULT
+    data = source.SerializeToString()
+    path.write_bytes(data)
+    state = pk.load(path).state
+    assert list(state) == list(weights)
+    for name, array in weights.items():
+        np.testing.assert_array_equal(state[name], array, strict=True)
+    for length in range(70_000, len(data) - 30, 9_973):
+        path.write_bytes(data[:length])
+        with pytest.raises(pk.PirError, match="cut short"):
+            read_onnx(path)
+
+
 def with_external_weight(folder, **entries):
     source = model(SCALE, w=floats(4))
     (weight,) = source.graph.initializer
@@ -115,8 +131,13 @@ def test_an_unknown_op_with_known_types_is_kept():
     assert (op.attributes["version"], op.result.shape[0], op.result.shape[2]) == (3, "n", 3)
     with pytest.raises(pk.PirError, match="Odd of the domain custom cannot be run"):
         pk.interpret(prog, {"x": [1.0]})
-    with pytest.raises(pk.PirError, match="declared the type and rank of 'a'"):
-        read_onnx(model(text.format("")), keep_unknown=True)
+    with pytest.raises(pk.PirError, match=r"(?s)Odd.*Last.*declared the type and rank of 'a'"):
+        read_onnx(model(text.format("").replace("Relu", "custom.Last")), keep_unknown=True)
+
+
+def nested_loops(depth):
+    body = nested_loops(depth - 1) if depth else "y = Abs(x)"
+    return f'y = Loop<body = g (int64 i, bool go, float[2] x) => (bool go, float[2] y) {{ {body} }}>("", "", x)'
 
 
 def functions(count, body):
@@ -143,6 +164,7 @@ def functions(count, body):
         ("s = Constant<value_ints = [1000000, 1000000]>()  y = ConstantOfShape(s)", "the limit is"),
         ("s = Constant<value_ints = [1000000000000]>()  y = Tile(x, s)", "the limit is"),
         ("z = Constant<value_float = 0.0>()  n = Constant<value_float = 1e12>()  d = Constant<value_float = 1.0>()  y = Range(z, n, d)", "the limit is"),  # noqa: E501
+        (nested_loops(20), "expands to more than"),
         (functions(1, "y = custom.F0(x)"), "calls itself"),
         (functions(500, "y = {next}(x)"), "nested more than"),
         (functions(30, "a = {next}(x)  y = {next}(a)"), "expands to more than"),

@@ -18,13 +18,14 @@ from pirkit.formats.onnx_import.tensors import element_type
 
 def keep_foreign(node: Node) -> list[Tensor | None]:
     proto, inputs = node.proto, node.inputs
-    declared = {value.name: value for value in node.frame.declared if value.type.tensor_type.HasField("shape")}
+    declared, unknown = node.frame.declared, node.frame.importer.meanings.unknown
     outputs = list(filter(None, proto.output))
-    if untyped := [name for name in outputs if name not in declared]:
-        remark = f"It could pass through if the model declared the type and rank of {untyped[0]!r}. "
-        raise unknown_ops_error([(proto, node.opset)], remark)
+    for name in outputs:
+        if name not in declared or not declared[name].type.tensor_type.HasField("shape"):
+            remark = f"{proto.op_type} could pass through if the model declared the type and rank of {name!r}. "
+            raise unknown_ops_error(unknown, remark)
     if names_read(proto) - set(proto.input):
-        raise unknown_ops_error([(proto, node.opset)], "It cannot pass through: its subgraph reads outer values. ")
+        raise unknown_ops_error(unknown, f"{proto.op_type} cannot pass through: its subgraph reads outer values. ")
     given = {size.name: size for x in node.frame.importer.program.inputs.values() for size in x.type.symbols}
     defines: list[SymDim] = []
     types = tuple(_result_type(declared[name], given, defines) for name in outputs)

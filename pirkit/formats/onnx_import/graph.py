@@ -76,7 +76,7 @@ class Frame:
     importer: Importer
     opsets: Mapping[str, int]
     names: ChainMap[str, Item] = field(default_factory=ChainMap)
-    declared: Sequence[ValueInfoProto] = ()
+    declared: Mapping[str, ValueInfoProto] = field(default_factory=dict)
     """The types that the graph states for its names."""
     arguments: Mapping[str, AttributeProto] = field(default_factory=dict)
     """In a function: the attributes of the call."""
@@ -102,7 +102,7 @@ class Frame:
                 self._define(name, self.importer.weight(name, array, name in read))
 
     def run_graph(self, graph: GraphProto) -> list[Item]:
-        self.declared = [*graph.value_info, *graph.output]
+        self.declared = {value.name: value for value in (*graph.output, *graph.value_info)}
         self._run_nodes(graph.node)
         return [self._look_up(value.name) for value in graph.output]
 
@@ -153,7 +153,7 @@ class Frame:
             self.importer,
             {**self.opsets, **opsets_of(function.opset_import)},
             ChainMap(dict(itertools.zip_longest(function.input, node.items))),
-            function.value_info,
+            {value.name: value for value in function.value_info},
             {**defaults, **node.attributes},
             f"{self.caller}{label(node.proto)} > ",
             location,

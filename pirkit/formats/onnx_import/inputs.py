@@ -73,7 +73,7 @@ def add_inputs(frame: Frame, model: ModelProto, bindings: Bindings) -> None:
         check_shape(shape, f"the input {name!r}")
         frame.names[name] = x = frame.importer.program.input(name, shape, input_type.dtype)
         if name in example and len(shape) <= 1 and example[name].shape == shape and example[name].size <= MAX_DIMS:
-            frame.importer.static.assume(x.value, example[name].copy())
+            frame.importer.static.assume(x.value, as_array(example[name], x.dtype, f"input {name!r}").copy())
 
 
 def _given_sizes(sizes: Mapping[str, int], types: Mapping[str, TensorType]) -> dims.Sizes:

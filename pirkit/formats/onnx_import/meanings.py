@@ -23,6 +23,8 @@ Meaning: TypeAlias = Row | Composite | FunctionProto | Schema | None
 
 _FunctionKey: TypeAlias = tuple[str, str, str]
 
+_WALKS_OF_A_LOOP = 4  # its body is imported again until its types have settled
+
 
 def opsets_of(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
     opsets = {domain_of(entry.domain): entry.version for entry in imports}
@@ -36,6 +38,8 @@ def opsets_of(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
 class Meanings:
     def __init__(self, model: ModelProto) -> None:
         self._functions = {(domain_of(f.domain), f.name, f.overload): f for f in model.functions}
+        self.unknown: list[tuple[NodeProto, int]] = []
+        """The nodes without a meaning, each with its opset."""
 
     def find(self, node: NodeProto, opsets: Mapping[str, int]) -> Meaning:
         domain, op_type = domain_of(node.domain), node.op_type
@@ -52,7 +56,8 @@ class Meanings:
         """Refuse a model that has ops without a meaning, or that would expand without end, before any work."""
         survey = _Survey(self)
         survey.count(model.graph.node, opsets, 0)
-        if not keep_unknown and survey.unknown:
+        self.unknown = survey.unknown
+        if survey.unknown and not keep_unknown:
             raise unknown_ops_error(survey.unknown)
 
 
@@ -74,7 +79,8 @@ class _Survey:
             meaning = self._meanings.find(node, opsets)
             if meaning is None:
                 self.unknown.append((node, opsets.get("", 0)))
-            total += 1 + sum(self.count(graph.node, opsets, depth + 1) for graph in subgraphs(node))
+            walks = _WALKS_OF_A_LOOP if node.op_type == "Loop" else 1
+            total += 1 + walks * sum(self.count(graph.node, opsets, depth + 1) for graph in subgraphs(node))
             if isinstance(meaning, FunctionProto):
                 total += self._function_size(meaning, opsets, depth + 1)
             check_node_count(total)

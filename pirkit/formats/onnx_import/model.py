@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-from google.protobuf.message import DecodeError
 from onnx import ModelProto, ValueInfoProto
 
 from pir import PirError, Program, Tensor, Value, scope
@@ -20,11 +19,10 @@ from pirkit.formats.onnx_import.idioms import restore_log_softmax
 from pirkit.formats.onnx_import.inputs import Bindings, add_inputs
 from pirkit.formats.onnx_import.meanings import opsets_of
 from pirkit.formats.onnx_import.node import Item
+from pirkit.formats.onnx_import.parsing import parse_model
 from pirkit.formats.onnx_import.tensors import element_type
 
 Source = str | os.PathLike[str] | ModelProto
-
-_MAX_FILE_BYTES = 2**31  # protobuf's own limit
 
 
 @dataclass(frozen=True)
@@ -67,21 +65,10 @@ def import_onnx(
         return _import(source, None, bindings, keep_unknown)
     path = Path(source)
     try:
-        return _import(_parse(path), path, bindings, keep_unknown)
+        return _import(parse_model(path), path, bindings, keep_unknown)
     except PirError as error:
         error.args = (f"{path}: {error.args[0]}", *error.args[1:])
         raise
-
-
-def _parse(path: Path) -> ModelProto:
-    try:
-        if path.stat().st_size > _MAX_FILE_BYTES:
-            raise FormatError("the file is over 2 GB, which an ONNX model's own file cannot be")
-        return ModelProto.FromString(path.read_bytes())
-    except OSError as error:
-        raise FormatError(f"the file cannot be read: {error.strerror}") from None
-    except (DecodeError, UnicodeDecodeError):
-        raise FormatError("the file is no ONNX model, or is cut short, corrupt or nested too deeply") from None
 
 
 def _import(model: ModelProto, path: Path | None, bindings: Bindings, keep_unknown: bool) -> ImportedModel:

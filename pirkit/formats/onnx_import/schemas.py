@@ -35,7 +35,7 @@ def find_schema(op_type: str, opset: int) -> Schema | None:
     attributes = definition.attributes
     return Schema(
         definition,
-        {name: int(attribute.type.value) for name, attribute in attributes.items()},
+        {name: attribute.type.value for name, attribute in attributes.items()},  # type: ignore[attr-defined]
         {name: attribute.default_value for name, attribute in attributes.items() if attribute.default_value.type},
         frozenset(name for name, attribute in attributes.items() if attribute.required),
     )

@@ -31,6 +31,7 @@ def read_tensor(tensor: TensorProto, model_path: Path | None) -> Array:
     what = f"the tensor {tensor.name!r}" if tensor.name else "a tensor"
     dtype, shape = element_type(tensor.data_type, what), _checked_shape(tuple(tensor.dims), what)
     size = math.prod(shape) * dtype.itemsize
+    data: bytes | memoryview
     if tensor.data_location == TensorProto.EXTERNAL:
         data = _external_bytes(tensor, size, model_path, what)
     elif tensor.HasField("raw_data"):
@@ -70,7 +71,7 @@ def _checked_shape(shape: tuple[int, ...], what: str) -> tuple[int, ...]:
     return shape
 
 
-def _external_bytes(tensor: TensorProto, size: int, model_path: Path | None, what: str) -> bytes:
+def _external_bytes(tensor: TensorProto, size: int, model_path: Path | None, what: str) -> memoryview:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")
     if model_path is None:
@@ -86,7 +87,8 @@ def _external_bytes(tensor: TensorProto, size: int, model_path: Path | None, wha
             )
         with path.open("rb") as file:
             file.seek(offset)
-            return file.read(size)
+            data = np.empty(size, np.uint8).data  # NumPy asks for huge pages, which are quicker to fill
+            return data[: file.readinto(data)].toreadonly()
     except FormatError:
         raise
     except (OSError, ValueError, TypeError, RuntimeError) as error:

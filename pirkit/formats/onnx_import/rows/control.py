@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from onnx import GraphProto
 
-from pir import Block, PirError, Tensor, dims, dtypes
+from pir import Block, Tensor, dims, dtypes
 from pir.dims import Dim
-from pir.errors import ArgumentError, ShapeError
+from pir.errors import ArgumentError, OutOfRangeError, ShapeError, UnsupportedError
 from pir.ops import (
     arange,
     as_tensor,
@@ -18,6 +18,7 @@ from pir.ops import (
     maximum,
     moveaxis,
     read_dim,
+    require,
     scan,
     while_loop,
     with_shape,
@@ -30,6 +31,8 @@ from pirkit.formats.onnx_import.limits import MAX_SEQUENCE_LENGTH
 from pirkit.formats.onnx_import.table import Node, row
 from pirkit.formats.static_values import tensor_of
 from prim_rules.shapes import flip, stack
+
+_TYPICAL_SIZE = 1009
 
 
 @row("If")
@@ -47,13 +50,29 @@ def _if(node: Node) -> Any:
 
     try:
         return cond(node.input(0), lambda: traced(True), lambda: traced(False))
-    except PirError as error:
-        if (condition := node.frame.importer.static.numbers(node.input(0))) is not None:
-            return branch(condition.item())
-        if len(finished) == 2 and isinstance(error, ShapeError | ArgumentError):
-            reason = f"a condition that only a run decides, with branches of different ranks or lengths ({finished}),"
-            raise node.unsupported(reason) from None
-        raise
+    except (ShapeError, ArgumentError, OutOfRangeError, UnsupportedError):
+        if (assumed := _assumed_condition(node)) is not None:
+            return branch(assumed)
+        if len(finished) < 2:
+            raise
+    raise node.unsupported(f"a choice by data between results of different ranks, {finished[0]} and {finished[1]},")
+
+
+def _assumed_condition(node: Node) -> bool | None:
+    """For branches that do not fit one type: the example's choice, or that of typical sizes, checked at each run."""
+    static = node.frame.importer.static
+    content = static.peek(node.input(0).value)
+    if not content.is_complete:
+        return None
+    (truth,) = static.dims(node.input(0))
+    names = sorted(dims.symbols(truth), key=str)
+    typical = dims.evaluate(truth, {name: _TYPICAL_SIZE + place for place, name in enumerate(names)})
+    message = (
+        f"If: only the {'then' if typical else 'else'} branch was loaded, since the two do not fit one type; "
+        f"fix {', '.join(map(str, names))} when loading to get the other"
+    )
+    require(truth, "==", typical, message)
+    return bool(typical)
 
 
 class _Step(NamedTuple):
@@ -126,7 +145,7 @@ class _Loop:
         content = self.static.peek(self.limit.value)
         count: Dim
         if content.is_complete and not content.assumptions:
-            count = dims.dim_max(*self.static.dims(self.limit), 0)
+            count = dims.dim_max(self.static.dims(self.limit)[0], 0)
         else:
             count = read_dim(maximum(self.limit, 0))
         carried, scanned = scan(lambda carried, i: self.step(i, carried)[1:], self.initial, arange(count))

@@ -30,10 +30,18 @@ from prim_rules.sorting import ranks, topk, unique
 _REDUCTIONS = {"none": "assign", "add": "add", "mul": "mul", "max": "amax", "min": "amin", "mean": "mean"}
 
 row("Gather")(lambda node: take(node.input(0), node.input(1), node["axis"]))
-row("GatherElements")(lambda node: gather_elements(*node.inputs, node["axis"]))
-row("GatherND")(lambda node: gather_nd(*node.inputs, node.get("batch_dims", 0)))
-row("Scatter", "ScatterElements")(lambda node: scatter_elements(*node.inputs, node["axis"], _reduction(node)))
-row("ScatterND")(lambda node: put_nd(*node.inputs, _reduction(node)))
+row("GatherElements")(lambda node: gather_elements(node.input(0), node.input(1), node["axis"]))
+row("GatherND")(lambda node: gather_nd(node.input(0), node.input(1), node.get("batch_dims", 0)))
+
+
+@row("Scatter", "ScatterElements")
+def _scatter_elements(node: Node) -> Tensor:
+    return scatter_elements(node.input(0), node.input(1), node.input(2), node["axis"], _reduction(node))
+
+
+@row("ScatterND")
+def _scatter_nd(node: Node) -> Tensor:
+    return put_nd(node.input(0), node.input(1), node.input(2), _reduction(node))
 
 
 def _reduction(node: Node) -> str:

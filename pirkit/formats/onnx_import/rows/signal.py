@@ -29,7 +29,7 @@ def _stft(node: Node) -> Tensor:
 @row(*_WINDOWS)
 def _window(node: Node) -> Tensor:
     coefficients = _WINDOWS[node.op_type] if node["alpha"] is None else (node["alpha"], node["beta"])
-    return cosine_window(*node.dims(0), coefficients, bool(node["periodic"]), node.dtype("output_datatype"))
+    return cosine_window(node.dims(0)[0], coefficients, bool(node["periodic"]), node.dtype("output_datatype"))
 
 
 @row("MelWeightMatrix")
