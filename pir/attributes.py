@@ -78,7 +78,7 @@ def frozen(value: Any) -> Any:
 
 def attribute_key(value: Any) -> Hashable:
     """Equal only for attributes that mean the same: 1, 1.0 and True differ, and so do 0.0 and -0.0."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind is int or kind is SymDim or value is None:
         return value
     if isinstance(value, tuple | list):

@@ -132,7 +132,7 @@ class Composite:
 
     def apply(self, function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
         """Call `function`, which takes what the rule takes, with arguments given by name."""
-        bound = inspect.BoundArguments(self.signature, dict(arguments))  # type: ignore[arg-type]
+        bound = inspect.BoundArguments(self.signature, dict(arguments))
         return function(*bound.args, **bound.kwargs)
 
     def trace(self, arguments: Mapping[str, Any], types: Sequence[TensorType]) -> Trace:

@@ -16,7 +16,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, Literal, NoReturn, TypeAlias
+from typing import Any, Literal, NoReturn, TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -29,6 +29,11 @@ Sizes: TypeAlias = "dict[SymDim, int]"
 
 _PROOF_DEPTH = 6
 _fresh_numbers = itertools.count()
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _memoised(function: _Function) -> _Function:
+    return cast(_Function, lru_cache(1 << 16)(function))
 
 
 class SymbolicSizeError(TraceError):
@@ -245,7 +250,7 @@ def _polynomial_text(ordered: list[tuple[Monomial, int]]) -> str:
     return text
 
 
-@lru_cache(1 << 16)
+@_memoised
 def _add(a: Dim, b: Dim, factor: int) -> Dim:
     total = dict(terms(a))
     for monomial, coefficient in terms(b).items():
@@ -253,7 +258,7 @@ def _add(a: Dim, b: Dim, factor: int) -> Dim:
     return from_terms(total)
 
 
-@lru_cache(1 << 16)
+@_memoised
 def _multiply(a: Dim, b: Dim) -> Dim:
     total: dict[Monomial, int] = {}
     for (left, c), (right, d) in itertools.product(terms(a).items(), terms(b).items()):
@@ -263,7 +268,7 @@ def _multiply(a: Dim, b: Dim) -> Dim:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    return math.prod(dims)  # type: ignore[type-var,return-value]
+    return math.prod(dims)
 
 
 def long_divide(a: Dim, b: Dim) -> tuple[Dim, Dim]:
@@ -281,7 +286,7 @@ def long_divide(a: Dim, b: Dim) -> tuple[Dim, Dim]:
             return quotient, a
 
 
-@lru_cache(1 << 16)
+@_memoised
 def _floor_divide(a: Dim, b: Dim) -> Dim:
     if b == 0:
         raise ShapeError(f"the size {a} is divided by zero")
@@ -336,7 +341,7 @@ def is_nonnegative(dim: Dim) -> bool:
     return dim >= 0 if isinstance(dim, int) else _prove_nonnegative(dim, _PROOF_DEPTH)
 
 
-@lru_cache(1 << 16)
+@_memoised
 def _prove_nonnegative(dim: Dim, depth: int) -> bool:
     if all(c > 0 and all(map(_is_nonnegative_atom, monomial)) for monomial, c in terms(dim).items()):
         return True

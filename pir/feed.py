@@ -29,7 +29,7 @@ def as_array(data: Any, dtype: DType | None, what: str) -> Array:
     if dtype is None:
         dtype = dtypes.FLOAT32 if given == dtypes.FLOAT64 and not typed else given
     if given == dtype:
-        return np.require(array, dtype, "CAE")
+        return _dense(array, dtype)
     converted = dtypes.convert(array.astype(given), dtype)
     if typed and dtypes.promote(given, dtype) != dtype:
         raise DTypeError(f"{what} must be {dtype}, but is {given}; cast it with .astype({dtype.name!r})")
@@ -39,7 +39,11 @@ def as_array(data: Any, dtype: DType | None, what: str) -> Array:
         exact = np.array_equal(dtypes.convert(converted, given), array) and np.array_equal(converted < 0, array < 0)
     if not exact:
         raise DTypeError(f"{what} must be {dtype}, which cannot hold its values")
-    return np.require(converted, dtype, "CAE")
+    return _dense(converted, dtype)
+
+
+def _dense(array: Array, dtype: DType) -> Array:
+    return np.require(np.asarray(array), dtype, ["C_CONTIGUOUS", "ALIGNED"])
 
 
 def input_arrays(inputs: Mapping[str, TensorType], feed: Any) -> list[Array]:

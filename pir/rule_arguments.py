@@ -44,7 +44,7 @@ def rebound(arguments: Mapping[str, Any], own: Signature | None, other: Signatur
         for name, value in keywords.items()
         if name in other.parameters or name not in own.parameters or not _is_default(value, own.parameters[name])
     }
-    in_order = BoundArguments(own, dict(arguments))  # type: ignore[arg-type]
+    in_order = BoundArguments(own, dict(arguments))
     attempts = [(positional, keywords), (in_order.args, in_order.kwargs), (positional, needed)]
     if not other.parameters.keys().isdisjoint(keywords):  # the names say more than the order
         del attempts[1]

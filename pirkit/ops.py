@@ -1,5 +1,5 @@
 """The ops that users see, flat in `pirkit`: part of the calling layer, and what each family of rules offers."""
-# ruff: noqa: F401, I001
+# ruff: noqa: F401, F403, I001
 
 from pir.dims import dim_max, dim_min
 from pir.ops import (
@@ -10,14 +10,35 @@ from pir.ops import (
     ones_like, power, prod, remainder, require, reshape, right_shift, round, rsqrt, scan, sin, sqrt, stop_gradient,
     subtract, sum, swapaxes, take, take_along_axis, tanh, transpose, where, while_loop, zeros, zeros_like,
 )  # fmt: skip
-
-import importlib
-import pkgutil
-
-import prim_rules
-
-for _family in pkgutil.iter_modules(prim_rules.__path__):
-    _module = importlib.import_module(f"prim_rules.{_family.name}")
-    globals().update({name: getattr(_module, name) for name in getattr(_module, "__all__", ())})
+from prim_rules.activations import *
+from prim_rules.attention import *
+from prim_rules.batch_norm import *
+from prim_rules.convolution import *
+from prim_rules.creation import *
+from prim_rules.cross_entropy import *
+from prim_rules.cumulative import *
+from prim_rules.dense import *
+from prim_rules.diagonals import *
+from prim_rules.einsum import *
+from prim_rules.elementwise import *
+from prim_rules.gathering import *
+from prim_rules.indexing import *
+from prim_rules.linear_algebra import *
+from prim_rules.losses import *
+from prim_rules.normalizations import *
+from prim_rules.norms import *
+from prim_rules.padding import *
+from prim_rules.pooling import *
+from prim_rules.quantization import *
+from prim_rules.random import *
+from prim_rules.recurrent import *
+from prim_rules.reductions import *
+from prim_rules.resampling import *
+from prim_rules.sampling import *
+from prim_rules.selection import *
+from prim_rules.shapes import *
+from prim_rules.sorting import *
+from prim_rules.statistics import *
+from prim_rules.trigonometry import *
 
 __all__ = [name for name, item in list(globals().items()) if callable(item)]

@@ -25,7 +25,9 @@ def bind_defined(op: Operation, arrays: Sequence[Array], sizes: Sizes) -> None:
     """Read the symbols that `op` defines off arrays of its results' types."""
     if defines := op.defines:
         for result, array in zip(op.results, arrays, strict=True):
-            sizes.update((dim, size) for dim, size in zip(result.shape, array.shape, strict=True) if dim in defines)
+            for dim, size in zip(result.shape, array.shape, strict=True):
+                if isinstance(dim, SymDim) and dim in defines:
+                    sizes[dim] = size
 
 
 def _types(values: Sequence[Value]) -> list[TensorType]:

@@ -81,7 +81,8 @@ def _power(x: Array, y: Array) -> Array:
 
 def _threefry(key: Array, counter: Array) -> Array:
     """Threefry-2x32 with 20 rounds (Salmon et al., 2011). Word 0 is the low half of each number."""
-    k0, k1, x0, x1 = ((word >> shift).astype(np.uint32) for word in (key, counter) for shift in (0, 32))
+    words: list[Array] = [(number >> shift).astype(np.uint32) for number in (key, counter) for shift in (0, 32)]
+    k0, k1, x0, x1 = words
     keys = (k0, k1, k0 ^ k1 ^ np.uint32(0x1BD11BDA))
     x0, x1 = x0 + k0, x1 + k1
     for block in range(5):

@@ -56,8 +56,8 @@ def _as_numpy_indexing(x: Array, indices: Sequence[Array], axes: Any, batch: int
     rank = indices[0].ndim
     grid = np.indices(indices[0].shape, sparse=True)[:batch]
     places = [axis if axis < batch else rank + others.index(axis) if axis in others else None for axis in range(x.ndim)]
-    index = (*grid, *(np.array(index, order="C") for index in indices), ...)
-    return x.transpose([*range(batch), *axes, *others]), index, gathered(places, range(rank), axes, batch)
+    selection = (*grid, *(np.array(index, order="C") for index in indices), ...)
+    return x.transpose([*range(batch), *axes, *others]), selection, gathered(places, range(rank), axes, batch)
 
 
 def _gather(x: Array, *indices: Array, **layout: Any) -> Array:
@@ -164,7 +164,10 @@ def _scatter_axes(x: TensorType, updates: TensorType, *indices: TensorType, comb
 
 def _scatter_samples(rng: np.random.Generator) -> list[Sample]:
     return [
-        Sample([x, rng.standard_normal(_gather(x, *indices, **layout).shape), *indices], {**layout, "combine": combine})
+        Sample(
+            [x, np.asarray(rng.standard_normal(_gather(x, *indices, **layout).shape)), *indices],
+            {**layout, "combine": combine},
+        )
         for (x, *indices), layout in _gather_samples(rng)
         for combine in ("set", *UFUNCS)
     ]

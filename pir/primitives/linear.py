@@ -78,11 +78,11 @@ def _conv_type(x: TensorType, w: TensorType, *, strides: Any, padding: Any, dila
 def _conv(x: Array, w: Array, *, strides: Any, padding: Any, dilations: Any, groups: int) -> Array:
     space = tuple(range(2, x.ndim))
     grown = np.pad(x, [(0, 0), (0, 0), *((max(low, 0), max(high, 0)) for low, high in padding)])
-    crop = [
+    crop: list[Any] = [
         slice(max(-low, 0), max(-low, 0) + size)
         for (low, _), size in zip(padding, _padded_sizes(x, padding), strict=True)
     ]
-    patches = unfold(grown[(..., *crop)], axes=space, window=w.shape[2:], strides=strides, dilations=dilations)
+    patches = unfold(grown[:, :, *crop], axes=space, window=w.shape[2:], strides=strides, dilations=dilations)
     places, depth = patches.shape[2 : x.ndim], math.prod(w.shape[1:])
     patches = patches.transpose(0, 1, *range(x.ndim, patches.ndim), *space)
     products = _matmul(

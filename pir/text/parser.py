@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from pir.attributes import Slot, map_nested
 from pir.collector import collector_paused
+from pir.composite import MAX_NESTING
 from pir.dtypes import Array
 from pir.errors import FormatError, Location, PirError, did_you_mean
 from pir.ir import Block, Operation, RuleBody, Value
@@ -19,6 +20,7 @@ from pir.verifier import verify
 
 _ARGUMENT_ROLES: dict[str, ArgumentRole] = {"input": "input", "parameter": "parameter", "buffer": "buffer"}
 _RESULT_ROLES: dict[str, ResultRole] = {"output": "output", "update": "update"}
+_MOST_LOWERED_OPS = 20_000_000
 
 
 def parse(text: str) -> Program:
@@ -50,6 +52,7 @@ class _Parser:
         self._literals = LiteralReader(tokens, stored)
         self._values: dict[str, Value] = {}
         self._bodies: dict[str, RuleBody] = {}
+        self._extents: dict[RuleBody | None, tuple[int, int]] = {None: (0, 0)}
 
     def program(self) -> Program:
         tokens = self._tokens
@@ -63,6 +66,7 @@ class _Parser:
         while not tokens.accept("}"):
             self._statement(program)
         tokens.expect(END_OF_LINE, END_OF_TEXT)
+        self._extent(program.entry)
         return program
 
     def _setting(self, name: str) -> int:
@@ -102,7 +106,16 @@ class _Parser:
             raise tokens.error(f"rule {label} stands twice, or its heading does not name each operand once")
         defines = tuple({symbol: None for op in block for symbol in op.defines})
         self._bodies[label] = RuleBody(block, arguments, takes_key, defines)
+        self._extents[self._bodies[label]] = self._extent(block)
         self._values.clear()
+
+    def _extent(self, block: Block) -> tuple[int, int]:
+        """How many ops lowering the block makes, and how deep its rules nest. A short text can stand for 2^60 ops."""
+        extents = [self._extents[op.body] for op in block.walk()]
+        count, depth = sum(ops + 1 for ops, _ in extents), max((depth for _, depth in extents), default=0)
+        if count > _MOST_LOWERED_OPS or depth > MAX_NESTING:
+            raise self._tokens.error(f"the rules expand to {count} ops, nested {depth} deep, which is too much to run")
+        return count, depth + 1
 
     def _block(self) -> Block:
         tokens, block = self._tokens, Block()

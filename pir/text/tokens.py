@@ -26,7 +26,7 @@ class Tokens:
     def take(self) -> str:
         token, self.line_number = self.next, self._line
         while not self._pending:
-            self._line, line = next(self._lines, (self._line, None))  # type: ignore[assignment]
+            self._line, line = next(self._lines, (self._line, None))
             if line is None:
                 self._pending = [END_OF_TEXT]
             elif found := [item for item in _TOKEN.findall(line) if item[0] != "#"]:

@@ -70,7 +70,7 @@ def test_the_vjp_matches_finite_differences(name):
         call = Call(emitter(name, attributes), operands, {})
         if any(x.dtype == np.float64 for x in operands) and call.program().outputs["y0"].dtype in dtypes.FLOATS:
             assert (PRIMITIVE_TABLE[name].vjp is None) == (name in WITH_ZERO_GRADIENT)
-            check_derivatives(call, None, 0 if name == "stop_gradient" else 2)
+            assert not check_derivatives(call, None, 0 if name == "stop_gradient" else 2)
             checked += 1
     assert checked or PRIMITIVE_TABLE[name].vjp is None
 

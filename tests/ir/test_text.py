@@ -98,3 +98,15 @@ def test_damaged_text_gives_a_valid_program_or_a_pir_error(random):
     except pk.PirError:
         return
     assert str(pk.parse(str(damaged))) == str(damaged)
+
+
+@pytest.mark.parametrize(("calls", "levels"), [(2, 60), (1, 300)])
+def test_rules_that_expand_beyond_reach_are_refused(calls, levels):
+    lines = []
+    for level in range(levels):
+        call = "f(%{0}) @" + str(level - 1) if level else "neg(%{0})"
+        lines.append(f"rule @{level} {{x=operand(0)}} (%0: float32[]) {{")
+        lines += [f"%{i + 1} = {call.format(i)} : float32[]" for i in range(calls)]
+        lines += [f"yield %{calls}", "}"]
+    with pytest.raises(pk.PirError, match="too much to run"):
+        pk.parse("\n".join(lines) + WRITTEN)

@@ -1,9 +1,13 @@
 """Every sample of every built-in rule goes through op_check. Select with `-k family` or `-k op`."""
 
+import importlib
+import pkgutil
 from collections import Counter
 
 import pytest
 
+import pirkit as pk
+import prim_rules
 from passes.lowering import composite_names
 from pir.composite import COMPOSITE_TABLE
 from pirkit.testing.rule_check import Call, check_call
@@ -36,3 +40,10 @@ def test_every_built_in_rule_has_a_sample():
         else:
             sampled |= composite_names([Call(case.op, case.arguments, case.attributes).program().entry])
     assert sorted(built_in - sampled) == []
+
+
+def test_pirkit_offers_what_each_family_offers():
+    for found in pkgutil.iter_modules(prim_rules.__path__):
+        family = importlib.import_module(f"prim_rules.{found.name}")
+        for name in getattr(family, "__all__", ()):
+            assert getattr(pk, name, None) is getattr(family, name), f"pirkit/ops.py must import {found.name}.{name}"

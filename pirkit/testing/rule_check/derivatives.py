@@ -23,26 +23,29 @@ _STEPS = {8: (1e-5, 1e-5), 4: (4e-3, 1e-2)}
 _NUDGES = (0, 1e-3, 3e-2)
 
 
-def check_derivatives(call: Call, shapes: Shapes | None, orders: int) -> None:
+def check_derivatives(call: Call, shapes: Shapes | None, orders: int) -> list[str]:
+    """Return the inputs for which finite differences could not tell."""
     call = call.in_float64()
     varied = [name for name, array in call.feed.items() if array.dtype == dtypes.FLOAT64 and array.size]
     if not varied or not orders:
-        return
+        return []
     prog = call.program(shapes)
-    width = _narrowest_rounding(prog)
-    if width not in _STEPS or not any(value.dtype in dtypes.FLOATS for value in prog.outputs.values()):
-        return
+    if not any(value.dtype in dtypes.FLOATS for value in prog.outputs.values()):
+        return []
+    if (width := _narrowest_rounding(prog)) not in _STEPS:
+        return varied
     try:
         totals = _add_derivatives(prog, varied, orders)
     except UnsupportedError:
-        return  # the op has no gradient, and `grad` says so
+        return []  # the op has no gradient, and `grad` says so
     probe = _Probe(prog, totals, orders, *_STEPS[width], np.random.default_rng(0))
     pending = varied
     for nudge in _NUDGES:  # a sample may sit on a kink, where finite differences say nothing
         point = {name: probe.nudged(x, nudge) if name in varied else x for name, x in call.feed.items()}
         at_point = _run(prog, point)
         if not (pending := [name for name in pending if not probe.check(point, at_point, name)]):
-            return
+            break
+    return pending
 
 
 def _narrowest_rounding(prog: Program) -> int:

@@ -62,7 +62,8 @@ def _check_mean(have: Array, mean: Array, what: str) -> None:
 
 def _check_ranks(have: Array, want: Array, dtype: DType, what: str) -> None:
     """If both draw alike, an element's ranks among all its draws are spread alike."""
-    ranks = _centred_ranks(np.concatenate([have, want]), dtype)
+    pooled = np.concatenate([have, want])
+    ranks = _centred_ranks(pooled, dtype) * np.where((pooled <= 0).all(0), -1, 1)  # a mask moves all the same way
     statistics = {"the mean rank": ranks.mean(1), "the spread of the ranks": (ranks**2).mean(1)}
     if len(have) > 1:
         statistics["how much the elements vary together"] = np.abs(ranks.mean(1))

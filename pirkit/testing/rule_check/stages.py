@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -51,7 +52,9 @@ def op_check(
         reference = reference or (composite and composite.reference)
         if reference is None and not built_in:
             raise Mismatch("it has no reference to compare with; pass reference= here or to register_composite")
-    check_call(call, reference, rtol=rtol, atol=atol, thorough=True, needs_symbols=not built_in)
+    if unchecked := check_call(call, reference, rtol=rtol, atol=atol, thorough=True, needs_symbols=not built_in):
+        problem = f"is not smooth in {', '.join(unchecked)} near this sample, so those derivatives went unchecked"
+        warnings.warn(f"op_check: {call} {problem}", stacklevel=2)
 
 
 def _emitter(op: Callable[..., Any] | str) -> Callable[..., Any]:
@@ -72,11 +75,12 @@ def check_call(
     compiled: bool = True,
     thorough: bool = False,
     needs_symbols: bool = False,
-) -> None:
+) -> list[str]:
     """The stages of `op_check`. Without a reference, the op as it is interpreted before lowering stands for one.
 
     With `thorough`, the static program is compiled as well as the symbolic one.
     With `needs_symbols`, a rule fails if it needs a static size on every axis.
+    Returns the inputs whose derivatives could not be checked.
     """
     comparison = Comparison(call.arrays, rtol, atol)
     with _stage(call, "with static shapes, on the interpreter"):
@@ -101,7 +105,7 @@ def check_call(
         with _stage(call, "with symbolic shapes, which it takes on no axis"):
             call.program([[size if size == 1 else f"n{size}" for size in array.shape] for array in call.arrays])
     with _stage(call, "in its gradient"):
-        check_derivatives(call, shapes, derivatives)
+        return check_derivatives(call, shapes, derivatives)
 
 
 @contextmanager
