@@ -178,6 +178,12 @@ def test_a_bad_graph_is_refused_with_its_file_and_cause(tmp_path, nodes, message
         read_onnx(path)
 
 
+def test_a_size_that_is_squared_again_and_again():
+    steps = " ".join(f"s{i} = Shape(x{i})  x{i + 1} = Tile(x{i}, s{i})" for i in range(60))
+    with pytest.raises(pk.PirError, match="formula"):
+        read_onnx(model(f"(float[n] x0) => (float[?] x60) {{ {steps} }}"))
+
+
 def test_nodes_out_of_order_are_sorted():
     prog = read_onnx(model("(float[1] x) => (float[1] y) { y = Neg(a)  a = Abs(x) }"))
     np.testing.assert_array_equal(pk.interpret(prog, {"x": [-2.0]})["y"], [-2])

@@ -13,10 +13,13 @@ MAX_RANK = 32
 MAX_NESTING = 32
 MAX_NODES = 2_000_000
 MAX_SEQUENCE_LENGTH = 4096
+MAX_FORMULA_LENGTH = 20_000
 
 
 def check_shape(shape: Shape, what: str) -> None:
     if len(shape) > MAX_RANK:
         raise FormatError(f"{what} has {len(shape)} axes, and the limit is {MAX_RANK}")
+    if any(len(str(size)) > MAX_FORMULA_LENGTH for size in shape):
+        raise FormatError(f"{what} has a size whose formula is over {MAX_FORMULA_LENGTH:,} characters; fix the dims")
     if math.prod(size for size in shape if isinstance(size, int) and size) > MAX_ELEMENTS:
         raise FormatError(f"{what} has the shape {shape_text(shape)}, and the limit is {MAX_ELEMENTS:,} elements")
