@@ -24,7 +24,6 @@ from pirkit.backend.rewriting.fixed import hoist_fixed
 from pirkit.backend.runtime.memory import RECYCLED_BYTES, Workspace
 from pirkit.backend.runtime.peak import planned_peak
 from pirkit.backend.runtime.runner import Runner, Values
-from pirkit.backend.runtime.segment import Segment
 
 _MOST_SIGNATURES = 1024
 _MOST_THREADS = 1024
@@ -95,10 +94,6 @@ class Executable:
     def peak_bytes(self, feed: Mapping[str, Any]) -> int:
         """The most memory that a run on `feed` plans to hold, besides its inputs, the state and packed weights."""
         return planned_peak(self._runner, self._bind_inputs(feed)[1], self.threads)
-
-    def segments(self) -> list[Segment]:
-        """The kernels of a run, for pirkit's own tools."""
-        return list(self._runner.segments())
 
     def _bind_inputs(self, feed: Mapping[str, Any]) -> tuple[Values, Sizes]:
         values, shapes = {}, []

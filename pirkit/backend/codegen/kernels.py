@@ -14,13 +14,14 @@ from pirkit.backend.loops.index import Axis, Index, Start
 from pirkit.backend.loops.ir import (
     BLOCK_SIZES,
     Buffer,
-    Checked,
     Kernel,
     Product,
     Reduce,
     Stage,
+    Store,
     Temporary,
     accesses_in,
+    expressions_in,
     is_scattered,
 )
 from pirkit.backend.native import Cpu
@@ -87,11 +88,11 @@ class _KernelEmitter:
             with self._loops(stage.loops[kept:-1]):
                 for _ in self._innermost(stage, lanes):
                     for statement in stage.statements:
-                        if isinstance(statement, Checked):
-                            self.expressions.value(statement)
-                        elif isinstance(statement, Reduce):
+                        for expression in expressions_in([statement]):
+                            self.expressions.value(expression)
+                        if isinstance(statement, Reduce):
                             self._add_to_total(statement, totals[statement])
-                        else:
+                        elif isinstance(statement, Store):
                             self.expressions.store(statement, self.expressions.value(statement.value))
             for reduction, total in totals.items():
                 text = f"cast({_ACROSS_LANES[reduction.combine]}({total}), {dtype_name(reduction.buffer.dtype)})"

@@ -19,6 +19,7 @@ from pirkit.backend.loops.index import ZERO, Axis, Index, NotAffine, Position, S
 from pirkit.backend.loops.ir import Checked, Expression, Load, Product
 
 _MOST_JOBS = 24
+_MOST_OPS = 400
 
 
 class _DoesNotFit(Exception):
@@ -90,7 +91,8 @@ class Group:
     def joined_by(self, job: Job) -> Group | None:
         """This group and one more job, if that fits."""
         jobs = self.jobs
-        if not isinstance(job, Pointwise | Reduction) or not jobs[0].fuses or len(jobs) >= _MOST_JOBS:
+        is_full = len(jobs) >= _MOST_JOBS or sum(len(member.ops) for member in self.members.values()) >= _MOST_OPS
+        if not isinstance(job, Pointwise | Reduction) or not jobs[0].fuses or is_full:
             return None
         if isinstance(job, Reduction) and all(isinstance(other, Pointwise) for other in jobs):
             if jobs[0].frame.rows != job.frame.rows * job.frame.width or job.frame.width == 0:

@@ -46,7 +46,7 @@ def fuse(block: Block, storage: Storage) -> list[Stretch]:
 
 
 class _Order:
-    """The groups of one stretch. A job joins the last group that it reads from, else the last of all, else a new one."""
+    """The groups of a stretch. A job joins the last one that it reads from, else the last of all, else a new one."""
 
     def __init__(self, storage: Storage) -> None:
         self.storage = storage

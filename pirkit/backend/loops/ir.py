@@ -6,7 +6,7 @@ independent. A unit runs the stages in order, and they pass values on through te
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -164,20 +164,23 @@ def data_in(index: Index) -> list[Expression]:
     return [variable for variable in index.terms if isinstance(variable, Checked | Load)]
 
 
-def expressions_in(statements: list[Statement]) -> Iterator[Expression]:
+def expressions_in(statements: list[Statement]) -> list[Expression]:
     """Each expression once, after its operands."""
-    seen: set[Expression] = set()
+    return _with_operands(
+        root for s in statements for root in ([s.value, *data_in(s.index)] if isinstance(s, Store) else [s])
+    )
 
-    def visit(expression: Expression) -> Iterator[Expression]:
-        if expression not in seen:
-            seen.add(expression)
-            for operand in operands_of(expression):
-                yield from visit(operand)
-            yield expression
 
-    for statement in statements:
-        for root in [statement.value, *data_in(statement.index)] if isinstance(statement, Store) else [statement]:
-            yield from visit(root)
+def _with_operands(roots: Iterable[Expression]) -> list[Expression]:
+    ordered: dict[Expression, None] = {}
+    pending = list(roots)[::-1]
+    while pending:
+        missing = [] if pending[-1] in ordered else [e for e in operands_of(pending[-1]) if e not in ordered]
+        if missing:
+            pending += missing[::-1]
+        else:
+            ordered[pending.pop()] = None
+    return list(ordered)
 
 
 def accesses_in(statements: list[Statement]) -> list[Load | Store]:
@@ -188,10 +191,5 @@ def accesses_in(statements: list[Statement]) -> list[Load | Store]:
 
 def is_scattered(index: Index, axis: Axis) -> bool:
     """Whether the elements that `index` names along `axis` are neither one nor adjacent."""
-    return index.stride(axis) not in (0, 1) or any(_varies(data, axis) for data in data_in(index))
-
-
-def _varies(expression: Expression, axis: Axis) -> bool:
-    if isinstance(expression, Load | Number | AtLeastZero) and axis in expression.index.terms:
-        return True
-    return any(_varies(operand, axis) for operand in operands_of(expression))
+    indexed = (e for e in _with_operands(data_in(index)) if isinstance(e, Load | Number | AtLeastZero))
+    return index.stride(axis) not in (0, 1) or any(axis in expression.index.terms for expression in indexed)

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from pir import Operation, Tensor, Value
-from pir.ops.movement import inverse_permutation, transposed
+from pir.ops.movement import inverse_permutation, reshaped, transposed
 from pir.primitive import PRIMITIVE_TABLE
 from pir.tensor import emit
+from pirkit.backend.rewriting.built import Built
 
 _PER_AXIS_ATTRIBUTES = {"pad": ("low", "high"), "slice": ("starts", "sizes", "steps")}
 
@@ -23,10 +24,18 @@ class Permuted(NamedTuple):
 class Layouts:
     def __init__(self) -> None:
         self._permuted: dict[Value, Permuted] = {}
+        self._transposes = Built()
 
     def in_order(self, value: Value, order: Sequence[int]) -> Tensor:
         known = self._permuted.get(value)
-        return known.tensor if known and known.order == tuple(order) else transposed(Tensor(value), order)
+        if known and known.order == tuple(order):
+            return known.tensor
+        if value.op is None or value.op.name != "broadcast":
+            return self._transposes.once((value, tuple(order)), lambda: transposed(Tensor(value), order))
+        # Permuting before the broadcast keeps the repeated axes in one run, which a product's rows need.
+        (small,) = value.op.operands
+        aligned = reshaped(Tensor(small), (1,) * (value.ndim - small.ndim) + small.shape)
+        return emit("broadcast", transposed(aligned, order), shape=tuple(value.shape[axis] for axis in order))
 
     def restored(self, permuted: Permuted) -> Tensor:
         """The value in its own order, for the users that cannot take it as it is."""

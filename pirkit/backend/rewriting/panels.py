@@ -20,6 +20,7 @@ from pir.dtypes import DType
 from pir.ops.movement import pad_constant, reshaped, transposed
 from pir.ops.operands import broadcast, cast, constant
 from pir.tensor import emit
+from pirkit.backend.rewriting.built import Built
 
 PANEL_PRODUCT = "panel_product"
 
@@ -31,7 +32,7 @@ class Products:
 
     def __init__(self, panel_width: Callable[[DType, Dim], int], is_fixed: Callable[[Value], bool]) -> None:
         self._panel_width, self._is_fixed = panel_width, is_fixed
-        self._packed: dict[Value, Tensor] = {}
+        self._built = Built()
 
     def matmul(self, x: Tensor, y: Tensor) -> Tensor:
         shape = (*x.shape[:-1], y.shape[-1])
@@ -41,9 +42,8 @@ class Products:
         # Packing a matrix costs more than one pass over it.
         if shape[-1] == 1 or (rows == 1 and not self._is_fixed(y.value)):
             return cast(_sum_of_products(_widened(x), _widened(y)), x.dtype)
-        if y.value not in self._packed or self._packed[y.value].value.block not in scope.current_scope().visible:
-            self._packed[y.value] = self._pack(y)
-        return cast(_panel_product([_widened(x), self._packed[y.value]], shape), x.dtype)
+        panels = self._built.once(y.value, lambda: self._pack(y))
+        return cast(_panel_product([_widened(x), panels], shape), x.dtype)
 
     def conv(self, x: Tensor, w: Tensor, places: Sequence[Dim], **geometry: Any) -> Tensor:
         """With the channels of x and of the result last."""
@@ -61,11 +61,31 @@ class Products:
         if channels == 1 and filters == groups and isinstance(tap_count, int) and tap_count <= _MOST_UNROLLED_TAPS:
             return cast(_depthwise(x, w, shape, strides, dilations), dtype)
         matrices = transposed(reshaped(w, [tap_count * channels, groups, filters // groups]), [1, 0, 2])
-        row_offsets, taps, depth = _patch_offsets(x.shape, places, window, channels, **geometry)
+        if groups == tap_count == 1 and x.shape[:-1] == shape[:-1]:
+            return cast(_panel_product([x, self._pack(reshaped(w, w.shape[-2:]))], shape), dtype)
+        row_offsets, taps, depth = self._patch_offsets(x.shape, places, window, channels, **geometry)
         products = _panel_product(
             [x, self._pack(matrices), row_offsets, taps], (*row_offsets.shape, filters // groups), depth=depth
         )
         return cast(reshaped(transposed(products, [1, 0, 2]) if groups > 1 else products, shape), dtype)
+
+    def _patch_offsets(
+        self, shape: Sequence[Dim], places: Sequence[Dim], window: Sequence[Dim], channels: Dim, **geometry: Any
+    ) -> tuple[Tensor, Tensor, Dim]:
+        """Where each patch of each group starts in x, where its taps lie from there, and the length of a tap."""
+        groups, dilations = geometry["groups"], geometry["dilations"]
+        image, *space = (dims.product(shape[axis + 1 :]) for axis in range(len(shape) - 1))
+        steps = (channels, image, *map(operator.mul, space, geometry["strides"]))
+        row_offsets = reshaped(
+            self._table((groups, shape[0], *places), steps), [groups, shape[0] * dims.product(places)]
+        )
+        tap_steps, depth = tuple(map(operator.mul, space, dilations)), channels
+        if groups == 1 and dilations[-1] == 1:  # the taps along the last axis are adjacent
+            window, tap_steps, depth = window[:-1], tap_steps[:-1], channels * window[-1]
+        return row_offsets, self._table(tuple(window), tap_steps), depth
+
+    def _table(self, sizes: tuple[Dim, ...], steps: tuple[Dim, ...]) -> Tensor:
+        return self._built.once((sizes, steps), lambda: _offsets(sizes, steps))
 
     def _pack(self, y: Tensor) -> Tensor:
         y = _widened(y)
@@ -111,20 +131,6 @@ def _depthwise(x: Tensor, w: Tensor, shape: tuple[Dim, ...], strides: Any, dilat
         weights = emit("slice", taps, starts=(number, 0), sizes=(1, shape[-1]), steps=(1, 1))
         terms.append(emit("mul", shifted, broadcast(weights, shape, "conv")))
     return functools.reduce(functools.partial(emit, "add"), terms)
-
-
-def _patch_offsets(
-    shape: Sequence[Dim], places: Sequence[Dim], window: Sequence[Dim], channels: Dim, **geometry: Any
-) -> tuple[Tensor, Tensor, Dim]:
-    """Where each patch of each group starts in x, where its taps lie from there, and the length of a tap."""
-    groups, dilations = geometry["groups"], geometry["dilations"]
-    image, *space = (dims.product(shape[axis + 1 :]) for axis in range(len(shape) - 1))
-    steps = [channels, image, *map(operator.mul, space, geometry["strides"])]
-    row_offsets = reshaped(_offsets([groups, shape[0], *places], steps), [groups, shape[0] * dims.product(places)])
-    tap_steps, depth = list(map(operator.mul, space, dilations)), channels
-    if groups == 1 and dilations[-1] == 1:  # the taps along the last axis are adjacent
-        window, tap_steps, depth = window[:-1], tap_steps[:-1], channels * window[-1]
-    return row_offsets, _offsets(window, tap_steps), depth
 
 
 def _offsets(sizes: Sequence[Dim], steps: Sequence[Dim]) -> Tensor:

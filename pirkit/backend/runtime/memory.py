@@ -81,6 +81,8 @@ class Workspace:
         self.bindings: dict[Hashable, Any] = {}
         self.undo: list[Any] = []
         """Functions that restore what this run overwrote in the program's state."""
+        self.timings: dict[Any, list[float]] | None = None
+        """If set, each kernel and host op runs by itself, and adds its seconds to its list here."""
         self._handed_out: dict[Hashable, deque[_Allocation]] = {}
 
     def grow(self, size: int) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import time
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -117,7 +118,10 @@ class HostOp:
                 regions = [functools.partial(_run_region, region, outer, sizes, workspace) for region in self.regions]
                 results = execute(op, arrays, regions, sizes)
             else:
+                start = time.perf_counter()
                 results = evaluate_primitive(op, arrays, sizes)
+                if workspace.timings is not None:
+                    workspace.timings.setdefault(op, []).append(time.perf_counter() - start)
         except PirError as error:
             error.at(op.location)
             raise

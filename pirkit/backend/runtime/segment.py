@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping
+import time
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +14,7 @@ from pir.dims import Sizes
 from pir.dtypes import Array, DType
 from pir.primitives.indexing import index_error
 from pirkit.backend.codegen.kernels import Routine, generate
-from pirkit.backend.loops.ir import BLOCK_SIZES
+from pirkit.backend.loops.ir import BLOCK_SIZES, Kernel
 from pirkit.backend.native import Fault, StepTable, host_cpu
 from pirkit.backend.runtime.launch import Launch, size_evaluator
 from pirkit.backend.runtime.memory import RECYCLED_BYTES, Workspace, pack
@@ -67,9 +69,9 @@ class Segment:
 
     def link(self, addresses: Mapping[str, int]) -> None:
         self._addresses = addresses
-        self._table = self.table_for(range(len(self.kernels)))
+        self._table = self._table_for(range(len(self.kernels)))
 
-    def table_for(self, numbers: range) -> StepTable:
+    def _table_for(self, numbers: Iterable[int]) -> StepTable:
         steps = [(self._addresses[self.generated[number].text], *self._calls[number]) for number in numbers]
         first = len(self._transient)
         return StepTable(steps, range(first, first + len(self._given) + len(self.created)))
@@ -92,8 +94,18 @@ class Segment:
             array = np.empty(shape, dtype) if size < RECYCLED_BYTES else workspace.new_array(buffer, shape, dtype, size)
             values[buffer] = array
             arrays.append(array)
-        if fault := self._table.run(binding.cells, arrays, workspace.threads, address, binding.scratch_bytes):
-            raise self._error(fault)
+        if workspace.timings is not None:
+            self._run_timed(workspace.timings, binding.cells, arrays, workspace.threads, address, binding.scratch_bytes)
+        elif fault := self._table.run(binding.cells, arrays, workspace.threads, address, binding.scratch_bytes):
+            raise self._error(self.kernels[fault.step], fault)
+
+    def _run_timed(self, timings: dict[Any, list[float]], *arguments: Any) -> None:
+        tables = [self._table_for([number]) for number in range(len(self.kernels))]
+        for kernel, table in zip(self.kernels, tables, strict=True):
+            start = time.perf_counter()
+            if fault := table.run(*arguments):
+                raise self._error(kernel, fault)
+            timings.setdefault(kernel, []).append(time.perf_counter() - start)
 
     def bind(self, sizes: Sizes, threads: int) -> Binding:
         size_of = size_evaluator(sizes)
@@ -147,6 +159,6 @@ class Segment:
             calls.append((units, grain, cells))
         return calls
 
-    def _error(self, fault: Fault) -> PirError:
-        indexing = next(op for op in self.kernels[fault.step].ops if op.name in ("gather", "scatter"))
+    def _error(self, kernel: Kernel, fault: Fault) -> PirError:
+        indexing = next(op for op in kernel.ops if op.name in ("gather", "scatter"))
         return index_error(fault.index, fault.size).at(indexing.location)

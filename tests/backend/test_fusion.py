@@ -1,0 +1,108 @@
+"""What becomes one kernel, and what the plan holds in memory."""
+
+import numpy as np
+import pytest
+
+import pirkit as pk
+from pirkit.backend.native import compiled_count
+from tests.backend.programs import assert_compiles_right, built, kernel_count, normal
+
+
+def _users_norm(x):
+    gated = x * pk.tanh(x)
+    return gated / pk.sqrt((gated * gated).mean(-1)[:, None] + 1e-5)
+
+
+@pytest.mark.parametrize("rows", [6, "rows"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w: pk.softmax(x),
+        lambda x, w: pk.softmax(x, 0),
+        lambda x, w: pk.layer_norm(x, [40], w, w),
+        lambda x, w: pk.layer_norm(pk.dropout(x, 0.1) + x, [40], w, w),
+        lambda x, w: pk.gelu(x + w),
+        lambda x, w: _users_norm(x),
+        lambda x, w: pk.grad(pk.softmax(x), [x], x + w),
+        lambda x, w: pk.exp(x.reshape(-1, 4, 10).transpose((1, 0, 2))[:, :, ::2]),
+    ],
+)
+def test_one_kernel(function, rows):
+    prog, feed = built(function, normal(6, 40), normal(40), shapes=[(rows, 40), (40,)])
+    assert pk.compile(prog).source().count("def kernel(") == kernel_count(prog) == 1
+    assert_compiles_right(prog, feed)
+
+
+def test_weights_are_packed_once_and_a_product_takes_its_epilogue():
+    with pk.Program() as prog:
+        x = prog.input("x", ["batch", "length", 24], "float32")
+        w, bias = prog.parameter("w", normal(24, 24)), prog.parameter("bias", normal(24))
+        prog.output("y", pk.gelu(x @ w.T + bias) + x)
+    assert kernel_count(prog) == 1
+    assert_compiles_right(prog, {"x": normal(2, 5, 24)})
+
+
+def test_conv_batch_norm_and_relu_are_one_kernel_between_the_changes_of_layout():
+    with pk.Program() as prog:
+        y = prog.input("x", ["batch", 8, "height", "width"], "float32")
+        for layer in range(5):
+            w, *statistics = (
+                prog.parameter(f"{layer}.{place}", np.abs(normal(*shape)))
+                for place, shape in enumerate([(8, 8, 1, 1), *[(8,)] * 4])
+            )
+            y = pk.relu(pk.batch_norm(pk.conv2d(y, w), *statistics)) + y
+        prog.output("y", y)
+    assert kernel_count(prog) == 5 + 2
+    assert_compiles_right(prog, {"x": normal(2, 8, 3, 5)})
+
+
+@pytest.mark.parametrize("batch", [(), (2, 3)])
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_never_stores_its_scores(batch, causal):
+    def attention(q, k, v):
+        scores = q @ pk.swapaxes(k, -1, -2) * 0.25
+        places = pk.arange(q.shape[-2])
+        return pk.softmax(pk.where(places[:, None] >= places, scores, -np.inf) if causal else scores) @ v
+
+    arrays = [normal(*batch, 50, 16) * scale for scale in (1, 2, 3)]
+    prog, feed = built(attention, *arrays, shapes=[(*batch, "length", 16)] * 3)
+    assert_compiles_right(prog, feed)
+    run = pk.compile(prog)
+    short, long = (run.peak_bytes(dict.fromkeys(feed, np.empty((*batch, n, 16), "float32"))) for n in (2048, 20480))
+    assert long <= 11 * short
+
+
+def test_new_sizes_compile_no_kernel():
+    def layer(x, w):
+        return pk.layer_norm(pk.softmax(x @ w), [33]).mean(1)
+
+    prog, feed = built(layer, normal(2, 3, 8), normal(8, 33), shapes=[("batch", "length", 8), (8, 33)])
+    run = pk.compile(prog)
+    run(feed)
+    before = compiled_count()
+    for batch, length in [(1, 1), (0, 4), (7, 129), (300, 64)]:
+        feed["x0"] = normal(batch, length, 8)
+        np.testing.assert_allclose(run(feed)["y0"], pk.interpret(prog, feed)["y0"], atol=1e-4)
+    assert compiled_count() == before
+
+
+def test_buffers_are_reused():
+    def chain(x, depth):
+        for _ in range(depth):
+            x = pk.softmax(pk.softmax(x, 0), 1)
+        return x
+
+    peaks = []
+    for depth in (2, 20):
+        prog, feed = built(lambda x, depth=depth: chain(x, depth), normal(256, 256))
+        peaks.append(pk.compile(prog).peak_bytes(feed))
+    assert peaks[0] == peaks[1]
+
+
+def test_a_long_chain_of_ops_compiles():
+    def chain(x):
+        for _ in range(1500):
+            x = pk.minimum(x + 1, 1000)
+        return x
+
+    assert_compiles_right(*built(chain, normal(5)))

@@ -1,0 +1,120 @@
+"""Generated kernels against the interpreter and NumPy."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import pirkit as pk
+from pir.primitive import PRIMITIVE_TABLE
+from pir.tensor import emit
+from tests.backend.programs import assert_compiles_right, built, normal
+from tests.fuzz.random_programs import Generator
+
+
+@pytest.mark.parametrize("name", [name for name, primitive in PRIMITIVE_TABLE.items() if primitive.samples])
+def test_every_primitive_compiles(name):
+    primitive = PRIMITIVE_TABLE[name]
+    samples = list(primitive.samples(np.random.default_rng(0)))
+    # The native tests cover each function in each dtype; here two dtypes show that the row's formula is right.
+    for sample in [samples[0], samples[-1]] if primitive.scalar and len(samples) > 5 else samples:
+        prog, feed = built(lambda *xs, sample=sample: emit(name, *xs, **sample.attributes), *sample.operands)
+        assert_compiles_right(prog, feed, 1e-2 if sample.operands and sample.operands[0].itemsize == 2 else 1e-6)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_programs_are_exact(seed):
+    generated = Generator(seed)
+    assert_compiles_right(generated.program, generated.feed, tolerance=0)
+
+
+def test_matmul_at_every_edge_of_a_tile():
+    prog, _ = built(pk.matmul, normal(1, 1), normal(1, 1), shapes=[("m", "k"), ("k", "n")])
+    run = pk.compile(prog)
+    sizes = [(m, 5, 17) for m in range(26)] + [(7, k, 3) for k in (0, 1, 3, 4, 383, 384, 385, 1000)]
+    for m, k, n in [*sizes, *((5, 9, n) for n in (0, 1, 15, 16, 64, 65, 129)), (301, 70, 263)]:
+        x, y = normal(m, k), normal(k, n)
+        np.testing.assert_allclose(run({"x0": x, "x1": y})["y0"], x.astype("float64") @ y, atol=2e-4)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float16", "int8", "int64", "uint32"])
+def test_matmul_in_other_dtypes(dtype):
+    x, y = (np.abs(normal(*shape) * 9).astype(dtype) for shape in [(2, 9, 21), (2, 21, 35)])
+    assert_compiles_right(*built(pk.matmul, x, y), 1e-3 if dtype == "float16" else 1e-12)
+
+
+@pytest.mark.parametrize(
+    ("channels", "filters", "window", "options"),
+    [
+        (3, 20, 7, {"stride": 2, "padding": 3}),
+        (150, 9, 3, {"padding": 1}),
+        (8, 70, 1, {"stride": 2}),
+        (6, 9, 3, {"groups": 3, "dilation": 2}),
+        (19, 19, 3, {"groups": 19, "padding": 1, "stride": 2}),
+        (4, 8, 3, {"groups": 4}),
+    ],
+)
+def test_conv_with_what_follows_it(channels, filters, window, options):
+    def block(x, w, bias):
+        y = pk.relu(pk.conv2d(x, w, bias, **options))
+        return pk.max_pool2d(y, 2, padding=1), pk.concatenate([y, -y], 1).mean((2, 3))
+
+    arrays = normal(2, channels, 9, 11), normal(filters, channels // options.get("groups", 1), window, window)
+    shapes = [("batch", channels, "height", "width"), arrays[1].shape, (filters,)]
+    assert_compiles_right(*built(block, *arrays, normal(filters), shapes=shapes))
+
+
+@pytest.mark.parametrize("shape", [(2**25,), (2**13, 2**12)])
+def test_a_long_sum_loses_nothing(shape):
+    prog, feed = built(pk.sum, np.ones(shape, "float32"))
+    assert pk.compile(prog)(feed)["y0"] == 2**25
+
+
+def _busy(x, w):
+    h = pk.layer_norm(pk.dropout(x @ w, 0.1), w.shape[1:])
+    return pk.softmax(h, 0), abs(h).sum(), h.mean(0), pk.softmax(h @ h.T) @ h, pk.cumsum(h, 0)
+
+
+def test_results_do_not_depend_on_the_thread_count():
+    prog, feed = built(_busy, normal(523, 400), normal(400, 301))
+    first, *others = (pk.compile(prog.clone(), threads=threads)(feed) for threads in (1, 2, 5))
+    for other in others:
+        for name in first:
+            np.testing.assert_array_equal(other[name], first[name])
+    assert_compiles_right(prog, feed, 1e-4)
+
+
+_ON_ANOTHER_CPU = """
+from pirkit.backend.native import host_cpu
+from tests.backend.programs import assert_compiles_right, built, normal
+from tests.backend.test_kernels import _busy
+assert_compiles_right(*built(_busy, normal(37, 21), normal(21, 83)), 1e-4)
+print(host_cpu().vector_bytes)
+"""
+
+
+@pytest.mark.parametrize(("cpu", "vector_bytes"), [("haswell", 32), ("generic", 16)])
+def test_code_for_narrower_cpus(cpu, vector_bytes):
+    from pirkit.backend.native import host_cpu
+
+    if host_cpu().vector_bytes < vector_bytes:
+        pytest.skip(f"this machine cannot run code for {cpu}")
+    environment = {**os.environ, "NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": ""}
+    done = subprocess.run([sys.executable, "-c", _ON_ANOTHER_CPU], env=environment, capture_output=True, text=True)
+    assert done.stdout.strip() == str(vector_bytes), done.stderr
+
+
+def test_code_for_the_widest_vectors(monkeypatch):
+    """LLVM splits vectors that are wider than the registers, so AVX-512's tiles and lanes run anywhere."""
+    from dataclasses import replace
+
+    from pirkit.backend import executable, native
+    from pirkit.backend.runtime import segment
+
+    wide = replace(native.host_cpu(), vector_bytes=64, vector_registers=32)
+    for module in (executable, segment):
+        monkeypatch.setattr(module, "host_cpu", lambda: wide)
+    for columns in (24, 128):
+        assert_compiles_right(*built(_busy, normal(37, 21), normal(21, columns)), 1e-4)
