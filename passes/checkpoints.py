@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import statistics
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from pir.tensor import emit
 _PRICES = tuple(4**power for power in range(7))
 """What a saved byte is worth, in units of work: from only the cheapest ops to large matrix products."""
 _ANY_PRICE = 2**40
-_SEGMENT_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+_SEGMENT_COUNTS = (2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64)
 
 
 class Costs(NamedTuple):
@@ -45,7 +46,8 @@ def recomputing_variants(prog: Program, costs: Costs) -> Iterator[Program]:
         return
     graph = _JointGraph(prog, costs)
     by_price = (graph.cut(price, set()) for price in _PRICES)
-    by_segments = (graph.cut(_ANY_PRICE, graph.checkpoints(count)) for count in _SEGMENT_COUNTS)
+    splits = dict.fromkeys(borders for count in _SEGMENT_COUNTS for borders in graph.segmentations(count))
+    by_segments = (graph.cut(_ANY_PRICE, graph.checkpoints(borders)) for borders in splits)
     tried: set[frozenset[Value]] = set()
     for plan in heapq.merge(by_price, by_segments, key=lambda plan: plan.work):
         if plan.work and plan.recomputed not in tried:
@@ -110,19 +112,33 @@ class _JointGraph:
         recomputed = frozenset(value for value in needed if ("made", self._node(value)) in sink_side)
         return _Plan(sum(self._work[value] for value in recomputed), recomputed)
 
-    def checkpoints(self, segments: int) -> set[Value]:
-        """What passes between segments of about equal memory, and all of the last one, which is needed at once."""
+    def segmentations(self, segments: int) -> list[tuple[int, ...]]:
+        """Borders where few bytes pass: evenly spaced, which suits layers, and tapered, which suits long chains.
+
+        A later segment is recomputed while one more checkpoint is alive, so tapering makes it that much smaller.
+        """
         saved = [0] * self._split
         for value in set(map(self._stored, self._crossing)):
             saved[self._position[value]] += self._bytes[value]
-        progress = list(itertools.accumulate(saved, initial=0))
+        *progress, total = itertools.accumulate(saved, initial=0)
         passing = self._bytes_alive(self._split)
-        borders = []
-        for segment in range(1, segments):
-            distances = [abs(done * segments - progress[-1] * segment) for done in progress[:-1]]
-            near = [i for i, distance in enumerate(distances) if 2 * distance <= progress[-1]]
-            if near:
-                borders.append(min((passing[i], distances[i], i) for i in near)[2])
+
+        def spaced(taper: float) -> tuple[int, ...]:
+            found = []
+            for count in range(1, segments):
+                target = count * total / segments + taper * count * (segments - count) / 2
+                next_size = total / segments + taper * ((segments - 1) / 2 - count)
+                places = ((passing[i], abs(done - target), i) for i, done in enumerate(progress))
+                if near := [place for place in places if place[1] <= next_size / 2]:
+                    found.append(min(near)[2])
+            return tuple(found)
+
+        even = spaced(0)
+        checkpoint = statistics.median([passing[border] for border in even] or [0])
+        return [even, spaced(min(checkpoint, 2 * total / (segments * (segments + 1))))]
+
+    def checkpoints(self, borders: tuple[int, ...]) -> set[Value]:
+        """What passes between segments, and all of the last one, which is needed at once."""
         last_use = self._last_uses(self._split)
         return {
             value

@@ -45,8 +45,9 @@ class BudgetedExecutable:
     """An executable that runs, for each set of input shapes, a variant of the program that fits the budget."""
 
     def __init__(self, lowered: Program, threads: int | None, budget: float) -> None:
-        self._lowered, self._threads, self._budget = lowered, threads, budget
+        self._lowered, self._budget = lowered, budget
         self._plain = self._latest = Executable(lowered, threads)
+        self.threads = self._plain.threads
         self._by_shapes: dict[tuple[tuple[int, ...], ...], Executable] = {}
         self._lock = threading.Lock()
 
@@ -83,7 +84,7 @@ class BudgetedExecutable:
         known: Sizes = defaultdict(lambda: 1, sizes)  # a size that depends on data is not known yet
         costs = Costs(functools.partial(_memory, sizes=known), functools.partial(_work, sizes=known))
         for variant in recomputing_variants(self._lowered, costs):
-            executable = Executable(variant, self._threads)
+            executable = Executable(variant, self.threads)
             least = min(least, executable.peak_bytes(feed))
             if least <= self._budget:
                 return executable

@@ -85,4 +85,4 @@ def test_a_chain_of_equal_layers_needs_about_the_root_of_its_length():
 
     prog, _, found = variants(function, normal(1))
     assert most_alive(prog) >= 64
-    assert min(map(most_alive, found)) <= 2 * 8 + 2
+    assert min(map(most_alive, found)) <= math.sqrt(2 * 64) + 3

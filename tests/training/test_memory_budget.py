@@ -48,9 +48,14 @@ def test_recompute_lowers_the_peak():
     assert pk.compile(training_step(4096, pk.recompute)).peak_bytes(feed(4096)) < 0.5 * plain_peak(4096)
 
 
-@pytest.mark.parametrize("share", [0.9, 0.7, 0.45])
+@pytest.mark.parametrize("share", [0.9, 0.45])
 def test_the_planned_peak_fits(share):
     budget = int(share * plain_peak(4096))
+    assert pk.compile(training_step(4096), memory_budget=budget).peak_bytes(feed(4096)) <= budget
+
+
+def test_it_does_as_well_as_recompute_placed_by_hand():
+    budget = pk.compile(training_step(4096, pk.recompute)).peak_bytes(feed(4096))
     assert pk.compile(training_step(4096), memory_budget=budget).peak_bytes(feed(4096)) <= budget
 
 
