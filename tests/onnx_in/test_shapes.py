@@ -171,3 +171,10 @@ def test_a_spelt_out_log_softmax_is_one_op_and_a_near_miss_is_not():
     for keepdims in (1, 0):
         prog = assert_like_onnxruntime(model(text.format(keepdims), last=ints(1)), {"x": floats(3, 3)})
         assert (prog.op_counts() == {"log_softmax": 1}) == bool(keepdims)
+
+
+def test_a_chain_of_crops_keeps_a_short_size():
+    crops = " ".join(f"x{i + 1} = Slice(x{i}, start, end)" for i in range(20))
+    source = model(f"(float[n] x0) => (float[?] x20) {{ {crops} }}", start=ints(1), end=ints(-1))
+    (size,) = output_shape(assert_like_onnxruntime(source, {"x0": floats(45)}, {"x0": floats(3)}))
+    assert len(size) < 400
