@@ -9,6 +9,7 @@ from pathlib import Path
 import pirkit as pk
 from pir.dtypes import Array
 from pir.types import TensorType
+from pirkit.backend.progress import reporting
 from pirkit.cli._arrays import read_arrays, write_arrays
 from pirkit.cli._models import add_model_arguments, load_model
 from pirkit.cli._progress import working
@@ -34,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def compile_and_run(prog: pk.Program, feed: Mapping[str, Array], threads: int | None = None) -> dict[str, Array]:
-    with working("compiling and running"):
+    with working("compiling and running") as count, reporting(count):
         return pk.compile(prog, threads=threads)(feed)
 
 
