@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from pir import Block, Operation, Program, Value
+from pir import Block, Operation, Program, Tensor, Value
 from pir.dims import SymDim
 from pir.errors import ArgumentError, did_you_mean
+from pir.program import check_program
 
 
 def prune(prog: Program, outputs: Iterable[str] | None = None, *, keep_state: bool = True) -> None:
@@ -14,8 +15,9 @@ def prune(prog: Program, outputs: Iterable[str] | None = None, *, keep_state: bo
 
     `outputs` names the outputs to keep. Inputs always stay; parameters and buffers do unless `keep_state` is false.
     """
+    check_program(prog, "prune")
     if outputs is not None:
-        kept = [outputs] if isinstance(outputs, str) else list(outputs)
+        kept = list(outputs) if isinstance(outputs, Iterable) and not isinstance(outputs, str | Tensor) else [outputs]
         for name in kept:
             if not isinstance(name, str) or name not in prog.outputs:
                 known = did_you_mean(name, prog.outputs) or f"; it has {', '.join(map(repr, prog.outputs))}"

@@ -15,6 +15,7 @@ from pir.collector import collector_paused
 from pir.interpreter import evaluate_primitive
 from pir.ops import constant, full
 from pir.primitive import PRIMITIVE_TABLE
+from pir.program import check_program
 
 _MOST_NEW_ELEMENTS = 64
 
@@ -24,6 +25,7 @@ def simplify(prog: Program) -> None:
 
     Every rewrite is exact, for NaN, inf and -0.0 too, and keeps gradients as they are.
     """
+    check_program(prog, "simplify")
     with collector_paused():
         remove_dead_ops(prog.entry)
         _simplify_block(prog.entry, ChainMap())

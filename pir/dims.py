@@ -64,6 +64,9 @@ class SizeFormula:
     left: Any
     right: Any
 
+    def __neg__(self) -> SizeFormula:
+        return SizeFormula(operator.mul, -1.0, self)
+
     def __float__(self) -> float:
         return float(self.function(float(self.left), float(self.right)))  # raises, naming the size
 
@@ -302,10 +305,16 @@ def _floor_divide(a: Dim, b: Dim) -> Dim:
         return quotient
     common = math.gcd(*terms(rest).values(), *terms(b).values())
     rest, b = long_divide(rest, common)[0], long_divide(b, common)[0]
-    inner = rest.atom if isinstance(rest, SymDim) else None
+    offset = terms(rest).get((), 0)
+    inner = _lone_atom(rest - offset)
     if inner and inner.kind == "floordiv" and is_nonnegative(b):
-        return quotient + _floor_divide(inner.operands[0], inner.operands[1] * b)
+        top, bottom = inner.operands
+        return quotient + _floor_divide(top + offset * bottom, bottom * b)
     return quotient + from_atom(Atom(f"({_grouped(rest)} // {_grouped(b)})", "floordiv", (rest, b)))
+
+
+def _lone_atom(dim: Dim) -> Atom | None:
+    return dim.atom if isinstance(dim, SymDim) else None
 
 
 def _grouped(dim: Dim) -> str:
@@ -319,6 +328,10 @@ def _positive_part(dim: Dim) -> Dim:
         return 0
     if next(iter(terms(dim).values())) < 0:
         return dim + _positive_part(-dim)
+    offset = terms(dim).get((), 0)
+    inner = _lone_atom(dim - offset)
+    if inner and inner.kind == "positive_part" and offset < 0:
+        return _positive_part(inner.operands[0] + offset)
     return from_atom(Atom(f"max({dim}, 0)", "positive_part", (dim,)))
 
 

@@ -149,6 +149,8 @@ class Program:
         """An independent copy, state and random stream included."""
         return copy_program(self, self._state.copy())
 
+    __copy__ = clone
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Program:
         return self.clone()
 
@@ -225,6 +227,11 @@ class _UpdateOnWrite:
 
     def __call__(self, value: Value) -> None:
         self.program.update(self.declared, value)
+
+
+def check_program(given: Any, function: str) -> None:
+    if not isinstance(given, Program):
+        raise ArgumentError(f"{function} takes a Program, not a {type(given).__name__}")
 
 
 def _check_name(name: Any, role: str, taken: bool) -> None:

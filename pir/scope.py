@@ -76,8 +76,8 @@ def entered(scope: Scope) -> Iterator[Scope]:
 @contextmanager
 def insert_before(op: Operation) -> Iterator[None]:
     """Inside this context new ops go just before `op`, and take its location."""
-    if op.block is None:
-        raise InvalidProgramError(f"cannot insert before {op.name}, which has been erased")
+    if not isinstance(op, Operation) or op.block is None:
+        raise InvalidProgramError(f"insert_before takes an Operation that is in a block, not {op!r}")
     ancestors = op.block.ancestors()
     # A loop's draws need the loop's own key, which only tracing the loop can add.
     in_loop = any(block.parent and block.parent.name != "cond" for block in ancestors)

@@ -8,11 +8,12 @@ from pir.dims import SymDim
 from pir.errors import InvalidProgramError, PirError
 from pir.ir import Block, Operation, RuleBody, Value
 from pir.primitive import PRIMITIVE_TABLE
-from pir.program import Program
+from pir.program import Program, check_program
 
 
 def verify(prog: Program) -> None:
     """Raise InvalidProgramError unless the program is well-typed SSA whose symbols are all given by something."""
+    check_program(prog, "verify")
     symbols = {dim for value in prog.inputs.values() for dim in value.shape if isinstance(dim, SymDim) and dim.name}
     for name, value in prog.inputs.items():
         if not value.type.symbols <= symbols:

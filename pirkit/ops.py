@@ -1,6 +1,8 @@
 """The ops that users see, flat in `pirkit`: part of the calling layer, and what each family of rules offers."""
 # ruff: noqa: F401, F403, I001
 
+import typing
+
 from pir.dims import dim_max, dim_min
 from pir.ops import (
     abs, add, arange, arctan2, argsort, bitwise_and, bitwise_not, bitwise_or, bitwise_xor, broadcast_to, cast,
@@ -41,4 +43,5 @@ from prim_rules.sorting import *
 from prim_rules.statistics import *
 from prim_rules.trigonometry import *
 
-__all__ = [name for name, item in list(globals().items()) if callable(item)]
+if not typing.TYPE_CHECKING:  # a type checker would take a computed __all__ for an empty one
+    __all__ = [name for name, item in list(globals().items()) if callable(item)]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from pir import dtypes
 from pir.dims import SymDim
-from pir.dtypes import DTypeLike
+from pir.dtypes import DType, DTypeLike
 from pir.errors import DTypeError
 from pir.ops.operands import Operand, as_tensor, broadcast, broadcast_together, cast, located, promoted
 from pir.tensor import Tensor, backs_method, emit
@@ -50,10 +50,19 @@ def _comparison(name: str, doc: str, primitive: str, *, swapped: bool = False) -
     compare = _binary(name, doc, primitive, swapped=swapped)
 
     def function(x: Operand, y: Operand) -> Tensor:
+        if isinstance(x, Tensor) and isinstance(y, Tensor) and _lack_a_common_integer(x.dtype, y.dtype):
+            wide = [cast(each, dtypes.UINT64) for each in (x, y)]
+            # Where the signed one is negative, comparing the signs gives the answer.
+            signs = [-cast(less(each, 0), "int8") for each in (x, y)]
+            return where(not_equal(*signs), compare(*signs), compare(*wide))
         return compare(_able_to_hold(x, y), _able_to_hold(y, x))
 
     _named(function, name, doc)
     return function
+
+
+def _lack_a_common_integer(a: DType, b: DType) -> bool:
+    return {a, b} <= dtypes.INTEGERS and dtypes.promote(a, b) in dtypes.FLOATS
 
 
 def _able_to_hold(x: Operand, other: Operand) -> Operand:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pir import dims, dtypes, trees
+from pir import dims, dtypes
 from pir.dims import Dim, Shape, SymDim
 from pir.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
 from pir.ir import Value
@@ -22,6 +22,7 @@ from pir.ops.operands import (
     broadcast_together,
     cast,
     constant,
+    holds_tensors,
     located,
     require,
     with_shape,
@@ -169,8 +170,8 @@ def _index_item(item: Any) -> Any:
     if isinstance(item, int | np.integer) and not isinstance(item, bool):
         return int(item)
     if isinstance(item, bool | np.bool_ | list | tuple | range | np.ndarray):
-        if any(isinstance(leaf, Tensor | Value) for leaf in trees.leaves(item)):
-            raise located(_IndexKindError("a list in an index cannot hold tensors; stack them into one"))
+        if holds_tensors(item):
+            return constant(item)
         array = np.asarray(item)
         if array.dtype == dtypes.BOOL:
             return array
@@ -249,12 +250,15 @@ def _slice_window(item: slice, size: Dim) -> tuple[Dim, Dim, int]:
         raise located(_IndexKindError(f"a slice's bounds must be ints, dims or 0-d tensors, but it is {item}"))
     bounds = [_as_positions(bound) if isinstance(bound, Tensor) else bound for bound in bounds]
     low, high = (0, size) if step > 0 else (-1, size - 1)
-    start, stop = (
-        default if bound is None else _smaller(_larger(_from_front(bound, size), low), high)
-        for bound, default in zip(bounds, (low, high) if step > 0 else (high, low), strict=True)
-    )
-    span = stop - start if step > 0 else start - stop
+    first, last = bounds if step > 0 else bounds[::-1]
+    first = low if first is None else _larger(_from_front(first, size), low)
+    last = high if last is None else _smaller(_from_front(last, size), high)
+    # A bound beyond the far end gives an empty window anyway. Clamping a dim there would make a chain's sizes explode.
+    first = minimum(first, high) if isinstance(first, Tensor) else first
+    last = maximum(last, low) if isinstance(last, Tensor) else last
+    start, span = first if step > 0 else last, last - first
     length = _larger(span + abs(step) - 1, 0) // abs(step)
+    start = 0 if isinstance(length, int) and length == 0 else start
     start, length = (read_dim(_larger(v, 0)) if isinstance(v, Tensor) else v for v in (start, length))
     return start, length, step
 

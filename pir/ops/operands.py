@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from pir import dims, dtypes, scope
+from pir.attributes import nested_items
 from pir.dims import Dim, Shape, SizeFormula, SymDim
 from pir.dtypes import DType, DTypeLike
 from pir.errors import ArgumentError, DTypeError, PirError, ShapeError
@@ -31,6 +32,8 @@ def constant(value: Any, dtype: DTypeLike | None = None) -> Tensor:
     """A tensor that holds a copy of `value`. Python's floats are float32 unless `dtype` is given."""
     if isinstance(value, Tensor | Value | SymDim | SizeFormula):
         return as_tensor(value).copy() if dtype is None else cast(as_tensor(value, like=dtypes.as_dtype(dtype)), dtype)
+    if isinstance(value, list | tuple) and holds_tensors(value):
+        return _stacked(value if dtype is None else [constant(item, dtype) for item in value])
     if dtype is None:
         array = as_array(value, None, "a constant").copy()
     else:
@@ -45,6 +48,17 @@ def constant(value: Any, dtype: DTypeLike | None = None) -> Tensor:
         array = np.asarray(dtypes.convert(as_array(source, None, "a constant"), dtype), order="C")
     array.flags.writeable = False
     return emit("constant", value=array)
+
+
+def holds_tensors(items: Any) -> bool:
+    return any(isinstance(item, Tensor | Value | SymDim) for item in nested_items(items))
+
+
+def _stacked(items: Sequence[Operand]) -> Tensor:
+    parts = promoted(*items)
+    shape = parts[0].shape
+    rows = [emit("reshape", with_shape(part, shape, "each item of a list"), shape=(1, *shape)) for part in parts]
+    return rows[0] if len(rows) == 1 else emit("concat", *rows, axis=0)
 
 
 def _weak_dtype(scalar: Any, like: DType | None) -> DType:

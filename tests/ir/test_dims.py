@@ -68,6 +68,7 @@ def test_a_dim_reads_back_as_itself(formula):
         (6 * n * m // (2 * n), 3 * m),
         ((4 * n + 3) // 4, n),
         (n // 2 // 3, n // 6),
+        ((((n + 1) // 2 + 1) // 2 + 1) // 2, (n + 7) // 8),
         (n // 3 * 3 + n % 3, n),
         (dims.dim_max(n, m), dims.dim_max(m, n)),
         (dims.dim_min(n, m) + dims.dim_max(n, m), n + m),

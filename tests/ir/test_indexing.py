@@ -208,3 +208,25 @@ def test_an_inplace_operator_keeps_the_type():
         computed(lambda x: x.__imul__(0.5), np.ones(2, np.int32))
     with pytest.raises(pk.PirError, match="does not broadcast"):
         computed(lambda x: x.__iadd__(np.ones((2, 2), np.float32)), floats(1, 2))
+
+
+def test_chained_slices_keep_a_short_size_and_may_run_out(run):
+    def function(x):
+        inner = x[1:-1][1:-1][3:][::-1][1:]
+        return inner, *pk.grad(inner, [x])
+
+    prog, _ = program_of(function, floats(0), shapes=[["n"]])
+    assert str(prog.outputs["y0"].shape) == "(max(n - 8, 0),)"
+    for size in (0, 3, 6, 10):
+        expected = numbered(size)[5:-3][::-1]
+        inner, gradient = run(prog, {"x0": numbered(size)}).values()
+        assert_same(inner, expected)
+        np.testing.assert_array_equal(gradient, np.isin(numbered(size), expected))
+
+
+def test_a_list_may_hold_tensors_and_sizes():
+    def function(x):
+        x[0] = [x[1, 0], 7, x.shape[0]]
+        return x[[x.argmin() // 3, 1, 0]]
+
+    assert_same(computed(function, numbered((2, 3)), shapes=[["n", 3]]), function(numbered((2, 3))))

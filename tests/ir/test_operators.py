@@ -41,6 +41,14 @@ def test_an_int_that_the_dtype_cannot_hold_compares_but_does_not_add():
         computed(lambda x: x + 256, x)
 
 
+@pytest.mark.parametrize("name", ["eq", "lt", "ge"])
+def test_signed_and_unsigned_64_bit_integers_compare_exactly(name):
+    x, y = np.array([[2**62 + 1], [2**64 - 1], [0]], np.uint64), np.array([2**62, 2**62 + 1, -1, 0])
+    compare = getattr(operator, name)
+    assert_same(computed(compare, x, y), compare(x, y))
+    assert_same(computed(compare, y, x), compare(y, x))
+
+
 @pytest.mark.parametrize(
     "function",
     [
@@ -83,7 +91,7 @@ def test_a_float_cast_to_an_integer_saturates():
 
 def test_sizes_take_part_in_arithmetic(run):
     def function(x):
-        return x * x.shape[0] ** -0.5 + pk.arange(x.shape[0]).astype("float32") + x.shape[0] // 2
+        return -x * -(x.shape[0] ** -0.5) + pk.arange(x.shape[0]).astype("float32") + x.shape[0] // 2
 
     got = computed(function, floats(2, 2, 2, 2), shapes=[["n"]], run=run)
     np.testing.assert_allclose(got, [3, 4, 5, 6], rtol=1e-6)

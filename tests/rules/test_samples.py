@@ -28,7 +28,9 @@ CASES = list(_numbered_cases())
 @pytest.mark.parametrize(("case", "number"), CASES)
 def test_sample(case, number):
     # Kernels are slow to compile, so one program of each op is: the first sample's, with symbolic sizes.
-    check_call(Call(case.op, case.arguments, case.attributes), case.reference, compiled=number == 0, **case.options)
+    call = Call(case.op, case.arguments, case.attributes)
+    unchecked = check_call(call, case.reference, compiled=number == 0, **case.options)
+    assert not unchecked, "the op is not smooth near this sample; choose another, or lower `derivatives`"
 
 
 def test_every_built_in_rule_has_a_sample():

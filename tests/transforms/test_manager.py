@@ -40,3 +40,9 @@ def test_the_example_pass(capsys):
     prog, _ = program_of(lambda x: [pk.sigmoid(x) * x, pk.sigmoid(-x) * x], floats(1))
     pk.PassManager([recognise_silu, pk.prune])(prog)
     assert op_names(prog.entry) == ["silu", "neg", "sigmoid", "mul"]
+
+
+@pytest.mark.parametrize("function", [pk.to_prim, pk.prune, pk.simplify, pk.verify])
+def test_a_pass_takes_a_program(function):
+    with pytest.raises(pk.PirError, match="takes a Program"):
+        function("model.onnx")

@@ -12,6 +12,7 @@ import numpy as np
 
 from passes import to_prim
 from pir import PRIMITIVES, PirError, Program, dims, dtypes, interpret, verify
+from pir.attributes import nested_items
 from pir.composite import COMPOSITE_TABLE
 from pir.dtypes import Array
 from pir.errors import ArgumentError, did_you_mean
@@ -43,6 +44,8 @@ def op_check(
     compiled, with static and with symbolic sizes. Its first and second derivatives must match finite differences.
     `reference` defaults to the rule's own. That of a random op draws too, or gives the expected value.
     """
+    if arrays and any(type(item) is float for item in nested_items(arrays[0])):  # data, written as a list
+        arrays = (np.asarray(arrays[0]), *arrays[1:])
     call = Call(_emitter(op), arrays, attributes or {})
     composite = COMPOSITE_TABLE.get(getattr(call.op, "op_name", ""))
     built_in = getattr(composite.rule if composite else op, "__module__", "").partition(".")[0] in ("pir", "prim_rules")
