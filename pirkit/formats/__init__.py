@@ -11,8 +11,9 @@ from pirkit.formats.constant_inputs import with_constant_inputs
 from pirkit.formats.detection import detect_format
 from pirkit.formats.file_errors import PathLike, as_path
 from pirkit.formats.text_file import read_text
+from pirkit.formats.user_rewrites import register_rewrite
 
-__all__ = ["load", "save"]
+__all__ = ["load", "register_rewrite", "save"]
 
 
 def load(path: PathLike, constants: Mapping[str, Any] | None = None) -> Program:

@@ -77,7 +77,9 @@ def write_onnx(
         writer = ModelWriter(export.nodes, export.names, goal.opset)
         write_model(writer.model(export.graph), writer.initializers(export.initializers), Path(path))
     counts = Counter(node.op_type for node in export.nodes)
-    unkept = [f"kept no {op_type}: the model has no op that fits it" for op_type in sorted((kept or set()) - counts.keys())]
+    unkept = [
+        f"kept no {op_type}: the model has no op that fits it" for op_type in sorted((kept or set()) - counts.keys())
+    ]
     return ExportReport(goal.opset, counts, export.approximations(), export.notes + unkept)
 
 

@@ -15,7 +15,7 @@ from pir.errors import Location, PirError
 from pir.types import TensorType
 from pirkit.formats.onnx_export.builder import Builder
 from pirkit.formats.onnx_export.folding import constant_data, folded, uniform_data
-from pirkit.formats.onnx_export.forms import FORMS, Form, traced
+from pirkit.formats.onnx_export.forms import COPY, FORMS, NARROWING, Form, traced
 from pirkit.formats.onnx_export.gaps import Gap
 from pirkit.formats.onnx_export.graph import Term, Wire, as_term
 from pirkit.formats.onnx_export.rows.widening import widened
@@ -23,6 +23,8 @@ from pirkit.formats.onnx_export.target import Lacking, Target
 from pirkit.formats.user_rewrites import USER_REWRITES
 
 _MOST_REENTRIES = 2
+_GIVE_REAL_TENSORS = frozenset({"broadcast", COPY, NARROWING})
+"""Their result must be a node's output of the whole shape, not a constant or an implicit broadcast."""
 _RANKS = {"row": 0, "user": 1, "rewrite": 2}
 
 
@@ -114,7 +116,7 @@ class Search:
     def _first_fitting(self, call: Call, terms: Sequence[Term], forms: Sequence[Form]) -> list[Term]:
         if not forms:
             raise Lacking(call.name, f"ONNX has no form of {call.name}")
-        uniform = tuple(map(uniform_data, terms))
+        uniform = tuple(None if call.name in _GIVE_REAL_TENSORS else uniform_data(term) for term in terms)
         signature = call.name, attribute_key((call.attributes, uniform)), call.results, *(term.type for term in terms)
         mode = _Mode(self.builder.target, self.builder.portable, self._approximate)
         key = signature, mode, *((term.stored, term.wire.data is None) for term in terms)
@@ -180,6 +182,8 @@ class Search:
         finally:
             self._active_forms[form] -= 1
             builder.location = outer
+        if call.name in _GIVE_REAL_TENSORS and results[0].stored != call.results[0].shape:
+            return None
         if form.bound:
             self.approximated.setdefault(results[0].wire, []).append(Approximated(call.name, form, outer))
         return results

@@ -98,7 +98,11 @@ def op_types(listed: OpList, also: Iterable[str] = ()) -> frozenset[str]:
         lines = [(f"{listed}, line {number}: ", line) for number, line in enumerate(_file_lines(Path(listed)), 1)]
         described = f"the target {listed}"
     else:
-        items = listed.splitlines() if isinstance(listed, str) else list(listed if isinstance(listed, Iterable) else [listed])
+        items = (
+            listed.splitlines()
+            if isinstance(listed, str)
+            else list(listed if isinstance(listed, Iterable) else [listed])
+        )
         if not all(isinstance(item, str) for item in items):
             raise ArgumentError(f"a target must be a list of ONNX op types or a file of them, but is {listed!r}")
         lines, described = [("", item) for item in items], "the target"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -46,7 +45,6 @@ whole("ThresholdedRelu", "thresholded_relu")(
 )
 whole("Shrink", "hardshrink")(lambda x, threshold: node("Shrink", x, lambd=threshold) if threshold >= 0 else None)
 whole("Shrink", "softshrink")(lambda x, threshold: node("Shrink", x, lambd=threshold, bias=threshold))
-whole("SwiGLU", "swiglu")(lambda x, y: node("SwiGLU", x, y) if y is not None and x.type == y.type else None)
 
 
 def _is_plain_softplus(x: Tensor, beta: float, threshold: float) -> bool:
@@ -128,7 +126,9 @@ _without_where("prelu", lambda x, *slopes: maximum(x, 0) + minimum(x, 0) * _slop
 _without_where("elu", lambda x, alpha: maximum(x, 0) + alpha * expm1(minimum(x, 0)))
 _without_where("celu", lambda x, alpha: maximum(x, 0) + alpha * expm1(minimum(x, 0) / alpha))
 _without_where("selu", lambda x, scale, alpha: scale * (maximum(x, 0) + alpha * expm1(minimum(x, 0))))
-_without_where("softplus", lambda x, beta, limit: _softplus(x * beta) / beta if _is_plain_softplus(x, 1, limit) else None)
+_without_where(
+    "softplus", lambda x, beta, limit: _softplus(x * beta) / beta if _is_plain_softplus(x, 1, limit) else None
+)
 _without_where("log_sigmoid", lambda x: -_softplus(-x))
 _without_where("mish", lambda x: x * tanh(_softplus(x)))
 rewrite("log_softmax")(_log_softmax)
@@ -141,7 +141,9 @@ def _along_axis(name: str, op_type: str) -> None:
             return None
         axis = as_axis(axis, x.ndim)
         # Before opset 13 the op runs over all the axes from `axis` on.
-        return node(op_type, x.astype(wanted().dtype), axis=axis) if target().opset >= 13 or axis == x.ndim - 1 else None
+        return (
+            node(op_type, x.astype(wanted().dtype), axis=axis) if target().opset >= 13 or axis == x.ndim - 1 else None
+        )
 
 
 _along_axis("softmax", "Softmax")

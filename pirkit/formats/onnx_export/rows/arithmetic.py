@@ -86,7 +86,9 @@ def _extreme_forms(primitive: str, op_type: str, is_maximum: bool) -> None:
         return node("Relu", x) if is_maximum and known(y) == 0 else None
 
     @rewrite(primitive)
-    def chosen(x: Tensor, y: Tensor) -> Tensor:
+    def chosen(x: Tensor, y: Tensor) -> Tensor | None:
+        if x.dtype == BOOL:
+            return None
         x, y = (y, x) if known(y) is None else (x, y)
         takes_y = x < y if is_maximum else y < x
         return where(takes_y | (y != y) if _is_float(x) else takes_y, y, x)

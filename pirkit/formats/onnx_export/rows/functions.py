@@ -94,7 +94,15 @@ _formula("cos", lambda x: 1 - 2 * _applied("Sin", 0.5 * x) ** 2)
 
 same_op("erf", "Erf")
 
-ERF_AS_TANH = (1.128379705, 0.1027654815, -1.843837337e-4, -6.257195318e-4, 8.971256935e-5, -5.985687395e-6, 1.589600193e-7)
+ERF_AS_TANH = (
+    1.128379705,
+    0.1027654815,
+    -1.843837337e-4,
+    -6.257195318e-4,
+    8.971256935e-5,
+    -5.985687395e-6,
+    1.589600193e-7,
+)
 """A minimax fit of artanh(erf(x)) / x, in powers of x². It rises for ever, so large x and inf give ±1."""
 
 approximation("erf", "the tanh of a polynomial", "absolute error at most 6e-08, plus rounding (4e-07 in float32)")(

@@ -43,7 +43,9 @@ class _Table:
         shape = self.indices[0].shape
         if self.batch == 0 and len(self.axes) == 1 and may_be_negative:
             return self.indices[0]
-        total = reshaped(iota([dims.product(shape[: self.batch])], 0), shape[: self.batch] + (1,) * (len(shape) - self.batch))
+        total = reshaped(
+            iota([dims.product(shape[: self.batch])], 0), shape[: self.batch] + (1,) * (len(shape) - self.batch)
+        )
         for index, axis in zip(self.indices, self.axes, strict=True):
             extent = self.x.shape[axis]
             total = total * extent + (_from_front(index, extent) if self.wrap else index)
@@ -81,7 +83,9 @@ def _gather_nd(x: Tensor, *indices: Tensor, axes: Sequence[int], batch: int, wra
     table = _Table(x, indices, axes, batch, wrap)
     coordinates = concatenate([expand_dims(index, -1) for index in indices], -1)
     picked = x.type.with_shape(indices[0].shape + table.row_shape)
-    return table.result(node("GatherND", transposed(x, table.order), coordinates, batch_dims=batch or None, gives=picked))
+    return table.result(
+        node("GatherND", transposed(x, table.order), coordinates, batch_dims=batch or None, gives=picked)
+    )
 
 
 @rewrite("gather")

@@ -216,7 +216,13 @@ def _lrn(x: Tensor, size: int, alpha: float, beta: float, k: float, layout: str)
     return node("LRN", x, size=size, alpha=alpha, beta=beta, bias=k) if fits else None
 
 
-_COORDINATES = {"half_pixel": 11, "pytorch_half_pixel": 11, "align_corners": 11, "asymmetric": 11, "half_pixel_symmetric": 19}
+_COORDINATES = {
+    "half_pixel": 11,
+    "pytorch_half_pixel": 11,
+    "align_corners": 11,
+    "asymmetric": 11,
+    "half_pixel_symmetric": 19,
+}
 """The first opset that has each."""
 
 
@@ -228,11 +234,18 @@ def _resize(
     changed = [axis for axis in axes if x.shape[axis] != shape[axis]]
     # Runtimes interpolate only the last axes of an image or a volume.
     is_usual = mode == "nearest" or (x.ndim in ((4, 5) if mode == "linear" else (4,)) and min(changed, default=2) >= 2)
-    if target().opset < _COORDINATES.get(coordinates, 99) or not is_usual or options["antialias"] or x.dtype not in FLOATS:
+    if (
+        target().opset < _COORDINATES.get(coordinates, 99)
+        or not is_usual
+        or options["antialias"]
+        or x.dtype not in FLOATS
+    ):
         return None
     factors = [1.0 if scales is None or axis not in axes else scales[axes.index(axis)] for axis in range(x.ndim)]
     exact = [float(factor).as_integer_ratio() for factor in factors]
-    if scales is not None and any(a * top != b * bottom for a, b, (top, bottom) in zip(x.shape, shape, exact, strict=True)):
+    if scales is not None and any(
+        a * top != b * bottom for a, b, (top, bottom) in zip(x.shape, shape, exact, strict=True)
+    ):
         return None  # the scales place the samples, and rounding would give other sizes or positions
     if mode == "nearest" and not all(_is_multiple(x.shape[axis], shape[axis], coordinates) for axis in changed):
         return None  # a runtime's rounding errors would pick other pixels

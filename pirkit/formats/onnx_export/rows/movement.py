@@ -13,7 +13,7 @@ from pir.dims import Dim, Shape
 from pir.ops import concatenate, constant, cumsum, full, iota, ones, pad_constant, scatter_axes, slice_axes, take
 from pir.ops.movement import reshaped
 from pir.types import TensorType
-from pirkit.formats.onnx_export.forms import is_static, known, node, nodes, rewrite, row, sizes, target, wanted
+from pirkit.formats.onnx_export.forms import is_static, node, nodes, rewrite, row, sizes, target, wanted
 
 _BEFORE_THE_START = -(2**31)
 _MOST_COPIES = 256
@@ -143,11 +143,7 @@ for _op_type, _neutral in (("Mul", 1), ("Add", -0.0), ("And", True), ("Or", Fals
 
 
 def _with_rank(x: Tensor, ndim: int) -> Tensor:
-    """By a node: a constant would otherwise be taken for a broadcast again."""
-    shape = (1,) * (ndim - x.ndim) + x.shape
-    if x.ndim == ndim or known(x) is not None:
-        return x if x.ndim == ndim else constant(np.full(shape, known(x), x.dtype))  # type: ignore[arg-type]
-    return reshaped(x, shape)
+    return reshaped(x, (1,) * (ndim - x.ndim) + x.shape)
 
 
 @rewrite("broadcast")
@@ -238,7 +234,9 @@ def _update_by_concat(x: Tensor, update: Tensor, *, starts: Shape, steps: Sequen
         return None  # an empty window may lie outside x
     for axis in _touched(x, starts, update.shape, steps):
         # The slab is whole along the axes that are done, and as narrow as the update along the others.
-        slab = slice_axes(x, [0] * (axis + 1) + list(starts[axis + 1 :]), x.shape[: axis + 1] + update.shape[axis + 1 :])
+        slab = slice_axes(
+            x, [0] * (axis + 1) + list(starts[axis + 1 :]), x.shape[: axis + 1] + update.shape[axis + 1 :]
+        )
         end = starts[axis] + update.shape[axis]
         parts = [sliced(slab, axis, 0, starts[axis]), update, sliced(slab, axis, end, x.shape[axis] - end)]
         update = concatenate(parts, axis)

@@ -24,7 +24,9 @@ def _count(x: Tensor, axes: Sequence[int]) -> Dim:
 
 def _as_rows(x: Tensor, axes: Sequence[int]) -> Tensor:
     """x with the axes to reduce merged into its last."""
-    return reshaped(transposed(x, [*(a for a in range(x.ndim) if a not in axes), *axes]), (*wanted().shape, _count(x, axes)))
+    return reshaped(
+        transposed(x, [*(a for a in range(x.ndim) if a not in axes), *axes]), (*wanted().shape, _count(x, axes))
+    )
 
 
 def _reduction_forms(primitive: str, op_type: str) -> None:
@@ -61,7 +63,9 @@ def _sum_by_product(x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
 @rewrite("reduce_sum")
 def _sum_by_running_sum(x: Tensor, *, axes: tuple[int, ...]) -> Tensor | None:
     rows = _as_rows(x, axes)
-    rows = pad_constant(rows, [0] * rows.ndim, replaced([0] * rows.ndim, rows.ndim - 1, int(not is_static(rows.shape[-1:]))))
+    rows = pad_constant(
+        rows, [0] * rows.ndim, replaced([0] * rows.ndim, rows.ndim - 1, int(not is_static(rows.shape[-1:])))
+    )
     running = node("CumSum", rows, constant(rows.ndim - 1), gives=rows.type)
     return reshaped(sliced(running, rows.ndim - 1, rows.shape[-1] - 1, 1), wanted().shape)
 
@@ -95,7 +99,7 @@ _extreme_forms("reduce_min", "ReduceMax", False)
 def _halving_form(primitive: str) -> None:
     @rewrite(primitive)
     def halved(x: Tensor, *, axes: tuple[int, ...]) -> Tensor | None:
-        if not is_static(x.shape[axis] for axis in axes) or x.dtype in dtypes.HALVES and primitive == "reduce_sum":
+        if not is_static(x.shape[axis] for axis in axes) or (x.dtype in dtypes.HALVES and primitive == "reduce_sum"):
             return None
         for axis in axes:
             odd: list[Tensor] = []

@@ -115,7 +115,9 @@ def _pad(x: Tensor, amounts: Any, mode: str, value: Any, data_format: Any) -> Te
     low, high = pad_amounts(amounts, x.ndim, channels_last=data_format is not None and data_format.endswith("C"))
     if not is_static([*low, *high]) or min(*low, *high) < 0:
         return None
-    too_far = (dims.is_nonnegative(amount - extent) for pad in (low, high) for amount, extent in zip(pad, x.shape, strict=True))
+    too_far = (
+        dims.is_nonnegative(amount - extent) for pad in (low, high) for amount, extent in zip(pad, x.shape, strict=True)
+    )
     if mode != "replicate" and any(too_far):
         return None
     return node("Pad", x, pads=sizes([*low, *high]), mode=_PAD_MODES[mode])

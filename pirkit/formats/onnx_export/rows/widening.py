@@ -43,9 +43,9 @@ def widened(name: str, *operands: Tensor, **attributes: Any) -> Tensor | None:
     is_ordered = name in _ORDERING or attributes.get("combine") in ("maximum", "minimum")
     offset = dtypes.lowest(wide) if dtype == dtypes.UINT64 and is_ordered else 0
     wide_operands = list(operands)
-    wide_operands[data] = [x.astype(wide) + offset for x in operands[data]] if offset else [
-        x.astype(wide) for x in operands[data]
-    ]
+    wide_operands[data] = (
+        [x.astype(wide) + offset for x in operands[data]] if offset else [x.astype(wide) for x in operands[data]]
+    )
     result = emit(name, *wide_operands, **attributes)
     if wanted().dtype != dtype:
         return result

@@ -1,0 +1,30 @@
+"""Run two models on the same inputs, and say whether they agree.
+
+The exit status is 1 if an output differs by more than the tolerance.
+"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from pirkit.cli._checking import add_check_arguments, compared, errors_as_json, given_feed, print_json
+from pirkit.cli._models import add_rules_argument, load_rules
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", type=Path, metavar="A", help="the model that is taken to be right")
+    parser.add_argument("other", type=Path, metavar="B", help="the model to check against it")
+    add_check_arguments(parser, "the size of a dynamic dim in the generated inputs; may be repeated")
+    add_rules_argument(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    with errors_as_json(arguments):
+        load_rules(arguments.rules)
+        comparison = compared(arguments, arguments.source, arguments.other, given_feed(arguments))
+    if arguments.json:
+        print_json(comparison.as_data())
+    else:
+        print(comparison)
+    return 0 if comparison.ok else 1

@@ -1,0 +1,141 @@
+"""Lower a model to primitives, or to the ONNX ops that a target has.
+
+The output is a .pir or an .onnx file. If the model cannot be written in the target's ops, nothing is written.
+"""
+
+from __future__ import annotations
+
+import argparse
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from passes import prune, simplify, to_prim
+from passes.lowering import collector_paused, composite_names
+from pir import Program, composites
+from pir.errors import ArgumentError
+from pir.program import copy_program
+from pirkit.cli._checking import add_check_arguments, compared, errors_as_json, given_feed, given_sizes, print_json
+from pirkit.cli._models import add_model_arguments, load_rules
+from pirkit.cli._progress import working
+from pirkit.formats import read_model, save
+from pirkit.formats.detection import detect_format
+
+_ONLY_FOR_ONNX = ("target", "opset", "narrow", "allow_approximate")
+_ONLY_FOR_CHECKING = ("input", "tolerance")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="OUT", help="a .pir or an .onnx file")
+    parser.add_argument("--target", metavar="OPS", help="a file that lists the ONNX ops to use, or such a list itself")
+    parser.add_argument("--keep", action="append", default=[], metavar="OP", help="keep this op whole; may be repeated")
+    parser.add_argument("--opset", type=int, metavar="N", help="the ONNX version to write (default: 18, or as needed)")
+    parser.add_argument("--narrow", action="store_true", help="turn int64 and float64 into 32 bits")
+    parser.add_argument("--allow-approximate", action="store_true", help="approximate ops that have no exact form")
+    parser.add_argument("--check", action="store_true", help="run both models, and fail if they differ")
+    add_check_arguments(parser, "fix a dynamic dim, and fold what follows from it; may be repeated")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    with errors_as_json(arguments), collector_paused():
+        _check_flags(arguments)
+        feed = given_feed(arguments)
+        load_rules(arguments.rules)
+        prog, report, lines = _lower(arguments)
+        comparison = compared(arguments, arguments.model, arguments.output, feed, prog) if arguments.check else None
+    is_ok = comparison is None or comparison.ok
+    if arguments.json:
+        checked = comparison.as_data() if comparison else {}
+        notes = report["notes"] + checked.get("notes", [])
+        print_json({"ok": is_ok, "output": str(arguments.output), **report, **checked, "notes": notes})
+    else:
+        print(*lines, *([comparison] if comparison else []), sep="\n")
+    return 0 if is_ok else 1
+
+
+def _check_flags(arguments: argparse.Namespace) -> None:
+    def given(names: tuple[str, ...]) -> str:
+        flags = [
+            name for name in names if getattr(arguments, name) is not None and getattr(arguments, name) is not False
+        ]
+        return ", ".join(f"--{name.replace('_', '-')}" for name in flags)
+
+    suffix = arguments.output.suffix.lower()
+    if suffix not in (".onnx", ".pir"):
+        raise ArgumentError(f"cannot tell which format to write {arguments.output} in: it must end in .pir or .onnx")
+    if suffix == ".pir" and given(_ONLY_FOR_ONNX):
+        raise ArgumentError(f"{given(_ONLY_FOR_ONNX)} can only be used when the output is an .onnx file")
+    if not arguments.check and given(_ONLY_FOR_CHECKING):
+        raise ArgumentError(f"{given(_ONLY_FOR_CHECKING)} can only be used with --check")
+    model, output = arguments.model, arguments.output
+    if arguments.check and model.exists() and output.exists() and model.samefile(output):
+        raise ArgumentError("--check needs the source, so the output must be another file")
+
+
+def _lower(arguments: argparse.Namespace) -> tuple[Program | None, dict[str, Any], list[str]]:
+    """Write the output. Returns the source's program, if that is still as it was read, the report, and its text."""
+    sizes, to_onnx = given_sizes(arguments), arguments.output.suffix.lower() == ".onnx"
+    keep = [name for text in arguments.keep for name in text.replace(",", " ").split()]
+    with working(f"reading {arguments.model}"):
+        if detect_format(arguments.model) == "onnx":
+            from pirkit.formats.onnx_import import read_onnx
+
+            prog, unfixed = read_onnx(arguments.model, keep_unknown=to_onnx, sizes=sizes), {}
+        else:
+            prog, unfixed = read_model(arguments.model), sizes
+    before = prog.op_counts()
+    with working("lowering"):
+        report, remarks = (_write_onnx if to_onnx else _write_pir)(prog, keep, unfixed, arguments)
+    after = Counter(report["op_counts"])
+    version = f" (opset {report['opset']})" if to_onnx else ""
+    lines = [
+        f"wrote {arguments.output}{version}: {before.total()} ops became {after.total()}, of {len(after)} kinds",
+        "  " + ", ".join(f"{name} {count}" for name, count in after.most_common()),
+        *remarks,
+    ]
+    return prog if to_onnx and sizes == unfixed else None, report, lines
+
+
+def _write_onnx(
+    prog: Program, keep: list[str], sizes: dict[str, int], arguments: argparse.Namespace
+) -> tuple[dict[str, Any], list[str]]:
+    from pirkit.formats.onnx_export import write_onnx
+
+    options = {name: getattr(arguments, name) for name in _ONLY_FOR_ONNX}
+    written = write_onnx(prog, arguments.output, keep=keep, shape=sizes, **options)
+    report = {
+        "opset": written.opset,
+        "op_counts": dict(written.op_counts),
+        "approximations": list(map(asdict, written.approximations)),
+        "notes": written.notes,
+    }
+    return report, [*map(str, written.approximations), *(f"note: {note}" for note in written.notes)]
+
+
+def _write_pir(
+    prog: Program, keep: list[str], sizes: dict[str, int], arguments: argparse.Namespace
+) -> tuple[dict[str, Any], list[str]]:
+    kept = _kept_composites(prog, keep)
+    if sizes:
+        from pirkit.formats.onnx_export.options import fixed_sizes
+
+        prog = copy_program(prog, prog.state, fixed_sizes(prog, sizes))
+    to_prim(prog, blacklist=kept)
+    simplify(prog)
+    prune(prog)
+    save(prog, arguments.output)
+    return {"op_counts": dict(prog.op_counts()), "notes": []}, []
+
+
+def _kept_composites(prog: Program, keep: list[str]) -> set[str]:
+    """The composites that `keep` names, by their own names or by ONNX's."""
+    known = composites() | composite_names([prog.entry])
+    kept = set(keep) & known
+    if others := [name for name in keep if name not in known]:
+        from pirkit.formats.onnx_export.options import kept_op_types, whole_forms
+
+        op_types = kept_op_types(others)
+        kept |= {name for name, whole_as in whole_forms().items() if op_types.intersection(whole_as)}
+    return kept

@@ -1,0 +1,190 @@
+"""One side of a comparison: a model, and what runs it."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pir import Operation, PirError, Program, dims, dtypes
+from pir.dtypes import Array
+from pir.errors import FormatError, Location, UnsupportedError
+from pir.interpreter import run_observed
+from pir.types import TensorType
+from pirkit.formats import read_model
+from pirkit.formats.detection import detect_format
+
+INTERPRETER = "pirkit's interpreter"
+_NEXT = ".next"
+
+
+class RunError(PirError, RuntimeError):
+    """A model failed on its inputs."""
+
+
+class Probe(NamedTuple):
+    """A value that one source node hands to others."""
+
+    keys: tuple[str, ...]
+    """What it may be known by in the other model, the source node first."""
+    array: Array
+
+
+class Probed(NamedTuple):
+    probes: list[Probe]
+    rules: Mapping[str, list[tuple[str, ...]]]
+    """For each source node, the chains of rules that made its ops."""
+
+
+class Model:
+    """A model file. An ONNX model runs in onnxruntime if that is installed and able to, and else on the interpreter."""
+
+    def __init__(self, path: Path, program: Program | None = None) -> None:
+        self.path, self.notes = path, list[str]()
+        self._given, self._is_onnx = program, detect_format(path) == "onnx"
+        self._runtime = _onnxruntime() if self._is_onnx else None
+        self._session = self._opened() if self._runtime else None
+        self.runner = f"onnxruntime {self._runtime.__version__}" if self._runtime and self._session else INTERPRETER
+        if self._is_onnx and not self._runtime:
+            self.notes.append("pirkit stood in for an independent runtime; for one, pip install onnxruntime")
+
+    @functools.cached_property
+    def program(self) -> Program | None:
+        """None for a model that only onnxruntime can read."""
+        try:
+            return self._given or read_model(self.path, keep_unknown=True)
+        except UnsupportedError:
+            if self._session is None:
+                raise
+            return None
+
+    @functools.cached_property
+    def inputs(self) -> dict[str, TensorType]:
+        if self._session is None:
+            assert self.program is not None
+            return {name: value.type for name, value in self.program.inputs.items()}
+        return {given.name: self._input_type(given) for given in self._session.get_inputs()}
+
+    def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
+        """The outputs, and the new value of each updated parameter or buffer, named as in an exported model."""
+        if self._session is not None:
+            return self._run_session(self._session, feed)
+        assert self.program is not None
+        program = self.program.clone()
+        outputs = run_observed(program, feed, None)
+        return {name + _NEXT: program.state[name] for name in program.updates} | outputs
+
+    def probe(self, feed: Mapping[str, Array]) -> Probed:
+        return self._probe_program(feed) if self._session is None else self._probe_session(feed)
+
+    def _opened(self) -> Any:
+        try:
+            session = self._new_session(str(self.path))
+        except Exception as error:  # onnxruntime's errors share no base
+            cause = _cause(error)
+            if not any(sign in str(error) for sign in _LIMITS_OF_THE_RUNTIME):
+                self._given or read_model(self.path, keep_unknown=True)  # pirkit says more about a bad file
+                raise FormatError(f"{self.path}: onnxruntime refuses the model: {cause}") from None
+        else:
+            types = {value.type for value in (*session.get_inputs(), *session.get_outputs())}
+            if "tensor(bfloat16)" not in types:
+                return session
+            cause = "it takes no bfloat16 arrays"
+        self.notes.append(f"onnxruntime cannot run {self.path.name}: {cause}")
+        return None
+
+    def _new_session(self, model: str | bytes) -> Any:
+        runtime = self._runtime
+        options = runtime.SessionOptions()
+        options.log_severity_level = 4
+        options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL  # run the model as written
+        folder = str(self.path.absolute().parent)
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+        return runtime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+    def _input_type(self, given: Any) -> TensorType:
+        name = given.type.removeprefix("tensor(").removesuffix(")")
+        name = {"float": "float32", "double": "float64"}.get(name, name)
+        if name not in dtypes.BY_NAME:
+            raise UnsupportedError(f"{self.path}: the input {given.name!r} is a {given.type}, which cannot be checked")
+        shape = [
+            size
+            if isinstance(size, int) and size >= 0
+            else dims.symbol(size if isinstance(size, str) else f"{given.name}_{axis}")
+            for axis, size in enumerate(given.shape)
+        ]
+        return TensorType(dtypes.BY_NAME[name], tuple(shape))
+
+    def _run_session(self, session: Any, feed: Mapping[str, Array]) -> dict[str, Array]:
+        try:
+            arrays = session.run(None, dict(feed))
+        except Exception as error:
+            raise RunError(f"{self.path} fails in onnxruntime: {_cause(error)}") from None
+        named = zip(session.get_outputs(), arrays, strict=True)
+        return {output.name: array for output, array in named if isinstance(array, np.ndarray)}
+
+    def _probe_program(self, feed: Mapping[str, Array]) -> Probed:
+        assert self.program is not None
+        probes: list[Probe] = []
+        rules: defaultdict[str, list[tuple[str, ...]]] = defaultdict(list)
+
+        def observe(op: Operation, arrays: Any) -> None:
+            source = op.location.source
+            rules[source].append(op.location.rules + (op.name,) * bool(op.body))
+            for result, array in zip(op.results, arrays, strict=True):
+                if any(user.location.source != source for user in result.users):
+                    probes.append(Probe((source,), np.asarray(array)))
+
+        run_observed(self.program.clone(), feed, observe)
+        return Probed(probes, rules)
+
+    def _probe_session(self, feed: Mapping[str, Array]) -> Probed:
+        import onnx
+
+        from pirkit.formats.onnx_export.protos import PRODUCER, origin_of
+        from pirkit.formats.onnx_import.ordering import label, names_read
+
+        model = onnx.load(self.path, load_external_data=False)
+        is_lowered = model.producer_name == PRODUCER
+        origins = [origin_of(node) if is_lowered else Location(label(node)) for node in model.graph.node]
+        readers: defaultdict[str, set[str | None]] = defaultdict(set, {x.name: {None} for x in model.graph.output})
+        rules: defaultdict[str, list[tuple[str, ...]]] = defaultdict(list)
+        for node, origin in zip(model.graph.node, origins, strict=True):
+            rules[origin.source].append(origin.rules)
+            for name in names_read(node):
+                readers[name].add(origin.source)
+        keys = {}
+        for node, origin in zip(model.graph.node, origins, strict=True):
+            for name in filter(None, node.output):
+                if readers[name] - {origin.source}:
+                    keys[name] = (origin.source, label(node) if is_lowered else f"the tensor {name}")
+        returned = {output.name for output in model.graph.output}
+        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in keys if name not in returned)
+        arrays = self._run_session(self._new_session(model.SerializeToString()), feed)
+        return Probed([Probe(keys[name], arrays[name]) for name in keys if name in arrays], rules)
+
+
+_LIMITS_OF_THE_RUNTIME = (
+    "NOT_IMPLEMENTED",
+    "not a registered function",
+    "No Op registered",
+    "IR version",
+    "Opset ",
+    "opset ",
+)
+
+
+def _onnxruntime() -> Any:
+    with suppress(ImportError):
+        return importlib.import_module("onnxruntime")
+    return None
+
+
+def _cause(error: Exception) -> str:
+    return " ".join(str(error).rpartition("[ONNXRuntimeError] : ")[2].split())[:400]

@@ -1,0 +1,175 @@
+"""`pirkit lower` and `pirkit check`."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import onnx.parser
+import pytest
+from onnx import numpy_helper
+
+import pirkit as pk
+from pirkit.cli import main
+from pirkit.formats import user_rewrites
+from pirkit.testing.comparison import runners
+from tests.onnx_out.exporting import op_types
+
+SOURCE = """
+<ir_version: 9, opset_import: ["": 20]>
+model (int64[batch, length] ids) => (float[batch, length, 4] y) {
+    [embed] rows = Gather(table, ids)
+    [project] projected = MatMul(rows, weight)
+    [activate] active = Gelu(projected)
+    [normalise] y = Softmax(active)
+}"""
+TARGET = "Gather MatMul Add Sub Mul Div Exp Tanh ReduceMax ReduceSum Unsqueeze"
+
+
+def write(path, text, **weights):
+    model = onnx.parser.parse_model(text)
+    model.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in weights.items())
+    onnx.save(model, path)
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rng = np.random.default_rng(0)
+    weights = {"table": rng.standard_normal((3, 4), np.float32), "weight": rng.standard_normal((4, 4), np.float32)}
+    write("in.onnx", SOURCE, **weights)
+    write("bent.onnx", SOURCE, **weights | {"weight": weights["weight"] * 1.01})
+    (tmp_path / "ops.txt").write_text(TARGET)
+    yield tmp_path
+    user_rewrites.USER_REWRITES.clear()
+
+
+@pytest.fixture
+def pirkit(capsys):
+    def command(line, status=0):
+        assert main(line.split()) == status
+        printed = capsys.readouterr()
+        return json.loads(printed.out) if "--json" in line else printed.out + printed.err
+
+    return command
+
+
+def test_lower_and_check(pirkit):
+    report = pirkit("lower in.onnx -o out.onnx --target ops.txt --allow-approximate --check --json")
+    assert report["ok"] and report["oracle"].startswith("onnxruntime")
+    assert report["inputs"] == {"ids": "int64[2, 3]"}
+    assert 0 < report["outputs"][0]["error"] < 1e-5
+    assert report["approximations"][0]["sources"] == ["activate (Gelu)"]
+    assert set(report["op_counts"]) == op_types(onnx.load("out.onnx")) <= set(TARGET.split())
+    assert "the models agree" in pirkit("check in.onnx out.onnx --shape length=9")
+    assert "the models differ" in pirkit("check in.onnx out.onnx --tolerance 1e-12", 1)
+
+
+def test_nothing_is_written_when_an_op_is_missing(pirkit, folder):
+    report = pirkit("lower in.onnx -o out.onnx --target ops.txt --json", 1)
+    assert [(gap["add"], gap["sources"]) for gap in report["missing"]] == [(["Erf"], ["activate (Gelu)"])]
+    assert not (folder / "out.onnx").exists()
+
+
+def test_keep_shape_and_narrow(pirkit):
+    report = pirkit("lower in.onnx -o out.onnx --keep softmax --shape batch=1 --narrow --check --json")
+    assert report["inputs"] == {"ids": "int64[1, 2]"}
+    assert "Softmax" in report["op_counts"] and "Gelu" not in report["op_counts"]
+
+
+def test_lower_to_pir_and_back(pirkit):
+    pirkit("lower in.onnx -o out.pir --keep Softmax --check")
+    assert set(pk.load("out.pir").op_counts()) - pk.PRIMITIVES == {"softmax"}
+    pirkit("lower out.pir -o fixed.pir --shape batch=4 --check")
+    assert pk.load("fixed.pir").inputs["ids"].shape[0] == 4
+    assert "interpreter ran the source" in pirkit("lower out.pir -o out.onnx --check")
+
+
+def test_a_wrong_rewrite_is_traced_to_its_node_and_rule(pirkit, folder):
+    rules = "import pirkit as pk\n@pk.register_rewrite('erf')\ndef too_rough(x):\n    return pk.tanh(x)\n"
+    (folder / "rules.py").write_text(rules)
+    text = pirkit("lower in.onnx -o out.onnx --target ops.txt --rules rules.py --check", 1)
+    assert "first diverge at activate (Gelu), in rule gelu > erf by too_rough" in text
+
+
+def test_a_changed_weight_is_traced_to_its_node(pirkit):
+    pirkit("lower bent.onnx -o lowered.onnx")
+    pirkit("lower bent.onnx -o lowered.pir")
+    for other in ("bent.onnx", "lowered.onnx", "lowered.pir"):
+        assert pirkit(f"check in.onnx {other} --json", 1)["divergence"]["source"] == "project (MatMul)"
+
+
+def test_without_onnxruntime(pirkit, monkeypatch):
+    monkeypatch.setattr(runners, "_onnxruntime", lambda: None)
+    assert pirkit("lower in.onnx -o out.onnx --check --json")["oracle"] == runners.INTERPRETER
+    assert pirkit("check in.onnx bent.onnx --json", 1)["divergence"]["source"] == "project (MatMul)"
+
+
+def test_given_inputs(pirkit):
+    np.savez("good.npz", ids=np.zeros((1, 6), np.int64))
+    np.savez("bad.npz", idz=np.zeros((1, 6), np.int64))
+    assert pirkit("check in.onnx in.onnx --input good.npz --json")["inputs"] == {"ids": "int64[1, 6]"}
+    assert "did you mean 'ids'" in pirkit("check in.onnx in.onnx --input bad.npz", 1)
+
+
+def test_generated_inputs_meet_the_models_needs(pirkit):
+    with pk.Program() as prog:
+        x, y = prog.input("x", ["n", 1, "width"], "float32"), prog.input("y", ["m", "k"], "float32")
+        rows = pk.take(y, prog.input("rows", [50], "int32") + 1, 0)
+        prog.output("z", pk.log(pk.max_pool1d(x, 20)).reshape(-1, 6).sum() + (rows @ pk.ones([11, 2])).sum())
+    pk.save(prog, "needy.pir")
+    report = pirkit("lower needy.pir -o out.onnx --check --json")
+    assert report["ok"] and not report["notes"]
+    assert report["inputs"]["y"].endswith(", 11]")
+
+
+@pytest.mark.parametrize(
+    ("body", "problem"),
+    [("y = Log(x)", "NaN"), ("y = Concat<axis = 0>(x, x)", "types differ"), ("z = Abs(x)", "no such output")],
+)
+def test_mismatches_that_are_no_matter_of_degree(pirkit, body, problem):
+    header = '<ir_version: 9, opset_import: ["": 18]> m (float[20] x) => (float[?] {0}) {{ {1} }}'
+    write("a.onnx", header.format("y", "t = Abs(x) y = Log(t)"))
+    write("b.onnx", header.format(body[0], body))
+    assert problem in pirkit("check a.onnx b.onnx --json", 1)["outputs"][0]["problem"]
+
+
+def test_an_unknown_op_passes_through(pirkit):
+    text = """<ir_version: 9, opset_import: ["": 18, "com.microsoft": 1]>
+    m (float[n] x) => (float[n] y) <float[n] h> { [fused] h = com.microsoft.QuickGelu<alpha = 1.5>(x) y = Relu(h) }"""
+    write("custom.onnx", text)
+    pirkit("lower custom.onnx -o out.onnx --target Max,quickgelu --check")
+    onnx.checker.check_model("out.onnx", full_check=True)
+    given, kept = (onnx.load(path).graph.node[0] for path in ("custom.onnx", "out.onnx"))
+    assert (kept.name, kept.domain, kept.attribute) == (given.name, given.domain, given.attribute)
+    assert "missing QuickGelu" in pirkit("lower custom.onnx -o out.onnx --target Max", 1)
+    assert "QuickGelu" in pirkit("lower custom.onnx -o out.pir", 1)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("lower absent.onnx -o out.onnx", "absent.onnx"),
+        ("lower in.onnx -o out.bin", ".pir or .onnx"),
+        ("lower in.onnx -o out.pir --narrow", "--narrow"),
+        ("lower in.onnx -o out.onnx --opset 0", "opset must be"),
+        ("lower in.onnx -o out.onnx --tolerance 0", "--check"),
+        ("lower in.onnx -o out.onnx --shape batch", "batch=1"),
+        ("lower in.onnx -o out.onnx --shape bach=1", "batch"),
+        ("lower in.onnx -o out.onnx --target absent.txt", "absent.txt"),
+        ("lower in.onnx -o in.onnx --check", "another file"),
+        ("check in.onnx ops.txt", "ops.txt"),
+    ],
+)
+def test_bad_command_lines(pirkit, folder, line, message):
+    assert message in pirkit(line, 1)
+    assert not list(folder.glob("out.*"))
+
+
+def test_lowering_loads_no_compiler():
+    script = "from pirkit.cli import main; import sys; main(sys.argv[1:]); print(*sys.modules)"
+    command = [sys.executable, "-c", script, "lower", "in.onnx", "-o", "out.onnx"]
+    loaded = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
+    assert "onnx" in loaded
+    assert not {"numba", "llvmlite", "onnxruntime", "scipy"} & set(loaded)

@@ -1,0 +1,131 @@
+"""Every primitive exports, on its own samples: in each dtype, with dynamic sizes, in old opsets and by each form."""
+
+import numpy as np
+import onnx
+import pytest
+
+import pirkit as pk
+from pir import dtypes
+from pir.primitive import PRIMITIVE_TABLE
+from pir.tensor import emit
+from pirkit.formats.onnx_export import forms
+from pirkit.formats.onnx_export.gaps import TargetError
+from pirkit.formats.onnx_export.translation import STEERED, TRANSPARENT
+from tests.onnx_out.exporting import assert_exports, assert_same, exported, op_types, program, run
+
+SAMPLED = sorted(name for name, primitive in PRIMITIVE_TABLE.items() if primitive.samples)
+
+
+def samples(name):
+    return list(PRIMITIVE_TABLE[name].samples(np.random.default_rng(0)))
+
+
+def sample_program(name, sample, dtype=None, dynamic=False):
+    def retyped(x):
+        if dtype is None or x.dtype != np.float64:
+            return x
+        return dtypes.convert(x if dtype in dtypes.FLOATS else np.floor(x * 3).astype(np.int64), dtype)
+
+    arrays = [retyped(np.asarray(x)) for x in sample.operands]
+    return program(lambda *xs: emit(name, *xs, **sample.attributes), *arrays, dynamic=dynamic)
+
+
+def test_every_primitive_has_a_way_out():
+    written_directly = {"constant", "read_dim", *TRANSPARENT, *STEERED}
+    assert PRIMITIVE_TABLE.keys() - forms.FORMS.keys() - written_directly == set()
+
+
+@pytest.mark.parametrize("name", SAMPLED)
+def test_samples(name):
+    for sample in samples(name):
+        # The only oracle with a float64 Erf, ONNX's reference, computes it in float32.
+        in_float32 = name == "erf" and sample.operands[0].dtype == np.float64
+        assert_exports(*sample_program(name, sample), tolerance=1e-7 if in_float32 else None)
+
+
+@pytest.mark.parametrize("name", [name for name in SAMPLED if not PRIMITIVE_TABLE[name].scalar])
+def test_samples_in_other_dtypes_and_with_dynamic_sizes(name):
+    for position, sample in enumerate(samples(name)):
+        for dtype in sorted(dtypes.ALL, key=str)[position % 2 :: 2] + [dtypes.FLOAT32]:
+            try:
+                case = sample_program(name, sample, dtype, dynamic=dtype == dtypes.FLOAT32)
+            except pk.PirError:
+                continue  # the primitive does not take this dtype, or its attributes fix the sizes
+            assert_exports(*case, tolerance=0.1 if dtype in dtypes.HALVES else None)
+
+
+@pytest.mark.parametrize("opset", [7, 9, 11, 13, 21, 26])
+def test_opsets(opset):
+    refused = set()
+    for name in sorted(set(SAMPLED) - {"cast"}):  # its samples have bfloat16, which came with opset 13
+        chosen = [s for s in samples(name) if all(x.dtype.name in ("float64", "int64") for x in s.operands)]
+        for sample in chosen[:2]:
+            try:
+                model = assert_exports(*sample_program(name, sample, dtypes.FLOAT32), opset=opset)
+                assert model.opset_import[0].version == opset
+            except TargetError:
+                refused.add(name)
+    assert refused <= (set() if opset >= 18 else {"and", "or", "xor"} if opset >= 11 else refused - {"conv", "slice"})
+
+
+EDGES = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 1e-8, -1e-8, 40.0, -40.0, 1e20, np.inf, -np.inf, np.nan]
+
+
+def edge_operands(name, dtype):
+    if dtype in dtypes.FLOATS:
+        values = np.array([x for x in EDGES if name not in ("sin", "cos", "floordiv") or abs(x) != 1e20], dtype)
+    else:
+        extremes = [dtypes.lowest(dtype), dtypes.highest(dtype)]
+        values = np.array([*np.array([0, 1, 2, 3, 7, 8, 33, 64, -1, -2, -7]).astype(dtype), *extremes], dtype)
+    return np.meshgrid(values, values) if "{1}" in PRIMITIVE_TABLE[name].scalar else [values]
+
+
+ELEMENTWISE = [name for name in SAMPLED if PRIMITIVE_TABLE[name].scalar and name not in ("select", "cast", "bitcast")]
+
+
+@pytest.mark.parametrize("name", ELEMENTWISE)
+def test_edge_values(name):
+    for dtype in {sample.operands[0].dtype for sample in samples(name)} - dtypes.HALVES - {dtypes.FLOAT64}:
+        assert_exports(*program(lambda *xs: emit(name, *xs), *edge_operands(name, dtype)))
+
+
+def test_casts_saturate():
+    x = np.array([*EDGES, 300, -300, 2.0**31, 2.0**63, 2.0**64], np.float32)
+    assert_exports(*program(lambda x: [x.astype(dtype) for dtype in sorted(dtypes.BITS, key=str)], x))
+
+
+def test_small_arguments_keep_their_precision():
+    prog, feed = program(lambda x: (pk.expm1(x) / x, pk.log1p(x) / x), np.float32([1e-8, -3e-6, 2e-4, 0.01]))
+    assert_exports(prog, feed, tolerance=1e-6)
+
+
+EVERY_OP = frozenset(schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain)
+
+
+def fallback_cases(name, count):
+    if name not in ELEMENTWISE:
+        return [sample_program(name, sample, dtypes.FLOAT32) for sample in samples(name)[:count]]
+    taken = {sample.operands[0].dtype.name for sample in samples(name)} & {"float32", "int32", "bool"}
+    operands = [edge_operands(name, np.dtype(dtype)) for dtype in sorted(taken)]
+    if name in ("sqrt", "rsqrt"):  # as docs/targets.md says, Pow gives no NaN at -inf and loses the sign of -0.0
+        operands = [[x[(x != -np.inf) & (x != 0)]] for (x,) in operands]
+    return [program(lambda *xs: emit(name, *xs), *arrays) for arrays in operands]
+
+
+@pytest.mark.parametrize("breadth", [5, pytest.param(40, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", sorted(set(SAMPLED) - {"random_bits"}))
+def test_fallbacks(name, breadth):
+    """Take from the target, one at a time, the ops that the export chose, until it is refused."""
+    for prog, feed in fallback_cases(name, breadth // 2):
+        overflows = name == "pow" and feed["x0"].dtype == np.int32  # which Pow leaves to the runtime
+        removed, seen = [frozenset(["Pow"] * overflows)], set()
+        for lacking in removed:
+            try:
+                model = exported(prog, target=EVERY_OP - lacking, opset=26)
+            except TargetError as error:
+                assert all(gap["add"] for gap in error.missing)
+                continue
+            if (used := frozenset(op_types(model))) not in seen:
+                seen.add(used)
+                assert_same(run(model, feed), pk.interpret(prog, feed))
+                removed += [lacking | {op_type} for op_type in sorted(used)][: max(breadth - len(removed), 0)]
