@@ -1,0 +1,272 @@
+"""Reading and writing variables, attributes and items, and iterating."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import sys
+from collections.abc import Iterator
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from pir import Tensor, Value, ops
+from pirkit.capture.breaks import OWN_PACKAGES, UnsetVariableError, here
+from pirkit.capture.runtime.aliasing import Group, root_of
+from pirkit.capture.runtime.invocation import call_foreign, call_op, call_python, special_method
+from pirkit.capture.runtime.merging import Unusable
+from pirkit.capture.runtime.numbers import Number
+from pirkit.capture.runtime.session import Capture, active
+from pirkit.capture.runtime.values import ATOMS, SIZES, holds, is_opaque
+from pirkit.capture.state import Parameter, Stateful
+
+MISSING = object()
+STABLE_PACKAGES = OWN_PACKAGES | {"numpy", "math", "operator", "functools", "itertools"}
+"""Packages whose attributes nobody changes, so that no cached graph checks them."""
+
+
+def load(value: Any) -> Any:
+    """The value of a local variable."""
+    if type(value) is Unusable:
+        if value.unset:
+            raise UnsetVariableError(
+                f"the variable {value.name!r} is read on line {here('').line}, but is set on only one side of the "
+                f"branch on line {value.cause.line}, which tests a tensor; give it a value before that"
+            ).at(here("").location)
+        if capture := active():
+            capture.give_up(f"{value.cause.reason} (line {value.cause.line})")
+    return value.handle if isinstance(value, Parameter) and active() else value
+
+
+def load_global(value: Any, name: str) -> Any:
+    capture, namespace = active(), sys._getframe(1).f_globals
+    if capture is None or namespace.get(name, MISSING) is not value:
+        return value  # a built-in, or the variable of a comprehension
+    if not _is_stable(value):
+        capture.relies_on((id(namespace), name), functools.partial(namespace.get, name, MISSING), name=name)
+    return capture.seen(value)
+
+
+def _is_stable(value: Any) -> bool:
+    return isinstance(value, ModuleType) and value.__name__.partition(".")[0] in STABLE_PACKAGES
+
+
+def attribute(owner: Any, name: str) -> Any:
+    capture = active()
+    if capture is None or type(owner) in ATOMS or isinstance(owner, Value) or _is_stable(owner):
+        return getattr(owner, name)
+    if isinstance(owner, Tensor):
+        return _tensor_attribute(capture, owner, name)
+    if isinstance(owner, SIZES):
+        return getattr(capture.real(owner, f".{name}"), name)
+    if not is_opaque(owner) and type(owner).__module__ in ("builtins", "collections", "numpy") and not callable(owner):
+        return getattr(owner, name)
+    return capture.seen(_object_attribute(capture, owner, name))
+
+
+def _tensor_attribute(capture: Capture, tensor: Tensor, name: str) -> Any:
+    if isinstance(tensor, Number) and hasattr(0.0 if tensor.dtype.kind == "f" else 0, name):
+        return getattr(capture.real(tensor, f".{name}"), name)
+    if hasattr(Tensor, name) or not hasattr(np.ndarray, name):
+        return getattr(tensor, name)
+    if callable(getattr(np.ndarray, name)):
+        return functools.partial(_array_method, name, tensor)
+    return getattr(capture.data(tensor, f".{name}"), name)
+
+
+def _array_method(name: str, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """A method that only NumPy's arrays have."""
+    capture = active()
+    assert capture is not None
+    return call_foreign(capture, lambda x, *a, **k: getattr(x, name)(*a, **k), [tensor, *args], kwargs, f".{name}")
+
+
+def _class_attribute(kind: type, name: str) -> Any:
+    return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), MISSING)
+
+
+def _object_attribute(capture: Capture, owner: Any, name: str) -> Any:
+    if isinstance(owner, super):
+        classes = owner.__self_class__.__mro__  # type: ignore[attr-defined]
+        later = classes[classes.index(owner.__thisclass__) + 1 :]  # type: ignore[attr-defined]
+        inherited = next((vars(base)[name] for base in later if name in vars(base)), MISSING)
+        if isinstance(inherited, property) and isinstance(inherited.fget, FunctionType):
+            return call_python(capture, inherited.fget, [owner.__self__])  # type: ignore[attr-defined]
+        return getattr(owner, name)
+    kind = type(owner)
+    declared = _class_attribute(kind, name)
+    if isinstance(_class_attribute(kind, "__getattribute__"), FunctionType):
+        capture.effect(f"reading an attribute of a {kind.__name__}")
+        return getattr(owner, name)
+    if isinstance(declared, property) and isinstance(declared.fget, FunctionType):
+        return call_python(capture, declared.fget, [owner])
+    is_own = name in getattr(owner, "__dict__", ())
+    if isinstance(getattr(type(declared), "__get__", None), FunctionType) and not is_own:
+        capture.effect(f"computing the attribute {name}")
+        return getattr(owner, name)
+    fallback = _class_attribute(kind, "__getattr__")
+    if declared is MISSING and not is_own and isinstance(fallback, FunctionType) and not isinstance(owner, type):
+        if not capture.is_made(owner):
+            capture.relies_on((id(owner), name), lambda: name in getattr(owner, "__dict__", ()))
+        return call_python(capture, fallback, [owner, name])
+    if not is_own and (isinstance(owner, Stateful) or capture.is_made(owner)):
+        capture.relies_on((id(kind), name), functools.partial(getattr, kind, name, MISSING))
+    if not capture.is_made(owner):
+        capture.relies_on((id(owner), name), functools.partial(getattr, owner, name, MISSING), owner, name)
+    return getattr(owner, name)
+
+
+class Attributes:
+    """Stands for an object in `owner.name = value`, as a mapping of its attributes."""
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+
+    def __getitem__(self, name: str) -> Any:
+        return attribute(self._owner, name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        capture, owner = active(), self._owner
+        declared, setter = _class_attribute(type(owner), name), type(owner).__setattr__
+        if capture is None:
+            setattr(owner, name, value)
+        elif isinstance(declared, property) and isinstance(declared.fset, FunctionType):
+            call_python(capture, declared.fset, [owner, value])
+        elif isinstance(setter, FunctionType):
+            call_python(capture, setter, [owner, name, value])
+        # `owner.name += x` has written to the tensor by now, and stores the same one back.
+        elif not (isinstance(value, Tensor) and getattr(owner, "__dict__", {}).get(name) is value):
+            capture.changing(owner, f"setting the attribute {name}", value)
+            setattr(owner, name, value)
+
+    def __delitem__(self, name: str) -> None:
+        if capture := active():
+            capture.changing(self._owner, f"deleting the attribute {name}")
+        delattr(self._owner, name)
+
+
+class Variables:
+    """Stands for the scope of a global or nonlocal variable, which the lambda that it is given reads."""
+
+    def __init__(self, reader: Any) -> None:
+        self._cell = reader.__closure__[0] if reader.__closure__ else None
+        self._read, self._namespace = reader, reader.__globals__
+
+    def __getitem__(self, name: str) -> Any:
+        self._announce(name, None)  # it is read only to be updated
+        return load(self._read())
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._announce(name, value)
+        if self._cell is None:
+            self._namespace[name] = value
+        else:
+            self._cell.cell_contents = value
+
+    def __delitem__(self, name: str) -> None:
+        self[name]
+        if self._cell is None:
+            del self._namespace[name]
+        else:
+            del self._cell.cell_contents
+
+    def _announce(self, name: str, value: Any) -> None:
+        if capture := active():
+            holder = self._namespace if self._cell is None else self._cell
+            capture.changing(holder, f"setting the outer variable {name}", value)
+
+
+class Items:
+    """Stands for a container in `container[index]`."""
+
+    def __init__(self, container: Any) -> None:
+        self._container = container
+
+    def __getitem__(self, index: Any) -> Any:
+        capture, container = active(), self._container
+        if capture is None:
+            return container[index]
+        if isinstance(container, Tensor):
+            return call_op(capture, operator.getitem, (container, index), {})
+        if is_opaque(container) and hasattr(type(container), "__getitem__"):
+            return capture.seen(special_method(capture, container, "__getitem__", index))
+        if isinstance(container, np.ndarray) and holds(index, lambda leaf: isinstance(leaf, Tensor)):
+            return _look_up(capture, container, index)
+        item = container[capture.real(index, f"indexing a {type(container).__name__}")]
+        is_new = isinstance(index, slice) if isinstance(container, list) else isinstance(container, np.ndarray)
+        return capture.made(item) if is_new else capture.seen(item)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        capture, container = active(), self._container
+        if capture is None:
+            container[index] = value
+        elif isinstance(container, Tensor):
+            call_op(capture, container.__setitem__, (index, value), {})
+        elif is_opaque(container) and hasattr(type(container), "__setitem__"):
+            special_method(capture, container, "__setitem__", index, value)
+        else:
+            how = f"setting an item of a {type(container).__name__}"
+            index = capture.real(index, how)
+            if isinstance(container, np.ndarray):
+                value = capture.real(value, how)
+            elif isinstance(value, Tensor) and _item_or_missing(container, index) is value:
+                return  # `container[index] += x` has written to the tensor by now
+            capture.changing(container, how, value)
+            container[index] = value
+            capture.ran_python()
+
+    def __delitem__(self, index: Any) -> None:
+        if capture := active():
+            how = f"deleting an item of a {type(self._container).__name__}"
+            index = capture.real(index, how)
+            capture.changing(self._container, how)
+        del self._container[index]
+
+
+def _item_or_missing(container: Any, index: Any) -> Any:
+    try:
+        return container[index]
+    except (LookupError, TypeError):
+        return MISSING
+
+
+def _look_up(capture: Capture, table: Any, index: Any) -> Any:
+    """`table[index]`, for a NumPy array and an index that holds a tensor."""
+    item = call_op(capture, operator.getitem, (ops.constant(table), index), {})
+    if item._view:  # NumPy's result would share the table's memory
+        if not capture.optimistic:
+            return table[capture.real(index, "indexing a NumPy array")]
+        capture.freeze(table)
+        capture.aliases.add(root_of(item), group=Group(has_constant=True))
+    return item
+
+
+def iterate(iterable: Any) -> Any:
+    """Something with the same items, which Python may take from it without further ado."""
+    capture = active()
+    if capture is None:
+        return iterable
+    if isinstance(iterable, Tensor) and iterable.ndim:
+        return map(iterable.__getitem__, range(capture.real(iterable.shape[0], "iteration")))
+    if not is_opaque(iterable):
+        return iterable
+    if not isinstance(iterable, Iterator):
+        found = special_method(capture, iterable, "__iter__")
+        iterable = iterable if found is NotImplemented else found
+    if type(iterable).__module__ in ("builtins", "itertools"):
+        capture.changing(iterable, "taking an item from an iterator")
+    else:
+        capture.effect(f"taking an item from a {type(iterable).__name__}")
+    return iterable
+
+
+def inspected(value: Any, wanted_by: str) -> Any:
+    """A value that Python is about to look into in ways that are not followed."""
+    capture = active()
+    if capture is None:
+        return value
+    value = capture.real(value, wanted_by)
+    if holds(value, is_opaque):
+        capture.effect(f"{wanted_by} with an object")
+    return value

@@ -1,0 +1,93 @@
+"""The names that converted code uses."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from builtins import slice
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pir.errors import TraceError
+from pirkit.capture.breaks import GraphBreakError, UnsetVariableError
+from pirkit.capture.runtime.access import (
+    STABLE_PACKAGES,
+    Attributes,
+    Items,
+    Variables,
+    attribute,
+    inspected,
+    iterate,
+    load,
+    load_global,
+)
+from pirkit.capture.runtime.calls import call, call_to_loop, made
+from pirkit.capture.runtime.calls import followed as _followed
+from pirkit.capture.runtime.frame import Frame
+from pirkit.capture.runtime.operators import (
+    Decided,
+    both,
+    choose,
+    compare,
+    decide,
+    either,
+    negate,
+    operate,
+    predicate,
+    update,
+)
+from pirkit.capture.runtime.session import Abandon, Signal, active
+
+__all__ = [
+    "Attributes", "Decided", "Frame", "Items", "Variables", "attempt", "attribute", "both", "call", "call_to_loop",
+    "choose", "compare", "decide", "decorator", "either", "entering", "handling", "importing", "inspected", "iterate",
+    "load", "load_global", "made", "made_cells", "negate", "operate", "predicate", "slice", "unfollowed", "update",
+    "updater",
+]  # fmt: skip
+
+decorator = _followed
+
+
+def made_cells(variables: Any) -> None:
+    """Note the function's own variables, which the functions inside it may write."""
+    for cell in variables.__closure__ or ():
+        made(cell)
+
+
+def updater(name: str, container: Any, key: Any) -> Callable[[Any], None]:
+    """The first half of `container[key] op= value`, which reads the place before the value is computed."""
+    old = container[key]
+    return lambda value: container.__setitem__(key, update(name, old, value))
+
+
+def unfollowed(what: str, value: Any = None) -> Any:
+    if capture := active():
+        capture.effect(what)
+    return value
+
+
+def importing(module: str) -> None:
+    if module.partition(".")[0] not in STABLE_PACKAGES:
+        unfollowed(f"importing from {module}")
+
+
+def entering(manager: Any) -> Any:
+    if not isinstance(manager, np.errstate | contextlib.nullcontext):
+        unfollowed(f"entering a {type(manager).__name__}")
+    return manager
+
+
+def attempt() -> contextlib.AbstractContextManager[None]:
+    capture = active()
+    return capture.attempt() if capture else contextlib.nullcontext()
+
+
+def handling() -> None:
+    """The start of a handler, which must not get what Python would not have raised."""
+    error, capture = sys.exception(), active()
+    if isinstance(error, Signal | GraphBreakError | UnsetVariableError):
+        raise error
+    if capture and capture.speculating and isinstance(error, TraceError):
+        raise Abandon(f"a handler would catch what only tracing raises ({error.args[0]})")
