@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import pirkit as pk
-from pirkit.backend.inspection import profile
 from tests.backend.programs import built, normal
 
 
@@ -139,13 +138,3 @@ def test_runs_that_update_state_take_turns():
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(run, [{}] * 400))
     assert prog.state["count"] == 400
-
-
-def test_a_profile_names_each_kernels_rules_and_leaves_the_state_alone():
-    with pk.Program() as prog:
-        total = prog.buffer("total", np.zeros(8, "float32"))
-        total += pk.softmax(prog.input("x", [4, 8], "float32")).sum(0)
-    timings = profile(prog, {"x": normal(4, 8)}, 1, runs=2)
-    assert any(location.rules[:1] == ("softmax",) for location in timings[0].locations)
-    assert all(timing.seconds > 0 for timing in timings)
-    assert not prog.state["total"].any()

@@ -11,9 +11,8 @@ from typing import NamedTuple
 
 from pir import dims
 from pir.dims import Dim
-from pir.primitive import PRIMITIVE_TABLE
 from pirkit.backend.codegen.product import ROW_MULTIPLE
-from pirkit.backend.loops.ir import Apply, Kernel, Product, Stage, accesses_in, expressions_in, is_scattered
+from pirkit.backend.loops.ir import Kernel, Product, Stage, accesses_in, cost_of, is_scattered
 
 _VECTOR_MULTIPLE = 64  # every count of lanes divides it
 _BLOCK_ELEMENTS = 4096
@@ -51,7 +50,7 @@ class Workload(NamedTuple):
         for stage in kernel.stages:
             loops = [stage.columns] if isinstance(stage, Product) else stage.loops
             widths.append(dims.product(axis.extent for axis in loops if axis not in kernel.blocked))
-            work += widths[-1] * (stage.depth * stage.tap_count if isinstance(stage, Product) else _cost(stage))
+            work += widths[-1] * (stage.depth * stage.tap_count if isinstance(stage, Product) else cost_of(stage))
         outer = dims.product(axis.extent for axis in kernel.outer)
         return Workload(_policy(kernel), outer, tuple(axis.extent for axis in kernel.blocked), tuple(widths), work)
 
@@ -64,12 +63,6 @@ class Workload(NamedTuple):
         sizes = self.choose(extents, max(1, *map(size_of, self.widths)), outer, threads) if extents else ()
         units = outer * math.prod(map(_ceil_divide, extents, sizes))
         return Blocking(sizes, units, units if threads == 1 else max(1, _TASK_WORK * units // work))
-
-
-def _cost(stage: Stage) -> int:
-    expressions = expressions_in(stage.statements)
-    arithmetic = sum(PRIMITIVE_TABLE[e.primitive].cost for e in expressions if isinstance(e, Apply))
-    return arithmetic + 4 * (1 + len(accesses_in(stage.statements)))
 
 
 def _policy(kernel: Kernel) -> Callable[[list[int], int, int, int], tuple[int, ...]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from pir import dtypes
@@ -51,6 +52,9 @@ class Address(NamedTuple):
 
 
 _ONE = Code("1")
+_CACHE_LINE = 64
+_COMPARISONS = ("eq", "ne", "lt", "le")
+_INT32 = dtypes.as_dtype("int32")
 
 
 def dtype_name(dtype: DType) -> str:
@@ -91,6 +95,12 @@ class ExpressionEmitter:
             self.writer.line(f"store({pointer}, {address.first}, {self.all_lanes(value)}{mask})")
         else:
             self.writer.line(f"scatter({pointer}, {self._each_lane(address)}, {value}{mask})")
+
+    def prefetch(self, buffer: Buffer, index: Index) -> None:
+        pointer, size = self.pointer(buffer), buffer.dtype.itemsize
+        start = self.address(index).first
+        for line in range(0, self.lanes.count * size, _CACHE_LINE):
+            self.writer.line(f"prefetch({pointer}, {start} * {size} + {line})")
 
     def address(self, index: Index) -> Address:
         """Summed from the outermost loop in, so that each loop adds only its own term."""
@@ -134,6 +144,8 @@ class ExpressionEmitter:
                 return self.literal(expression.dtype, expression.value)
             case Apply():
                 operands = [self.value(operand) for operand in expression.operands]
+                if expression.primitive in _COMPARISONS:
+                    operands = self._narrowed(expression.operands, operands)
                 return self.apply(expression.primitive, operands, expression.dtype)
             case Number():
                 return self._number(self.address(expression.index))
@@ -147,6 +159,16 @@ class ExpressionEmitter:
         formula = PRIMITIVE_TABLE[primitive].scalar
         assert formula is not None
         return self.writer.let("v", formula.format(*operands, dtype=dtype_name(dtype)), *operands)
+
+    def _narrowed(self, sides: Sequence[Expression], codes: list[Code]) -> list[Code]:
+        """Operands that compare the same in 32 bits, if one counts the lanes and the other is the same for all."""
+        for side, (counter, bound) in enumerate(zip(sides, codes[::-1], strict=True)):
+            if isinstance(counter, Number) and not bound.is_vector and self.address(counter.index).is_contiguous:
+                first = self.address(counter.index).first
+                text = f"lane_excess({first}, {bound}, {self.lanes.count})"
+                pair = [self.writer.let("v", text, first, bound, is_vector=True), self.literal(_INT32, 0)]
+                return pair[::-1] if side else pair
+        return codes
 
     def _number(self, address: Address) -> Code:
         if address.is_vector:

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from pir.primitives.reductions import accumulator_dtype, identity_of
 from pirkit.backend.codegen import product
 from pirkit.backend.codegen.expressions import UNIT_DEPTH, ExpressionEmitter, Lanes, dtype_name
+from pirkit.backend.codegen.lookahead import lookahead
+from pirkit.backend.codegen.vectors import VectorPass, vector_passes
 from pirkit.backend.codegen.writer import Code, Writer
 from pirkit.backend.loops.index import Axis, Index, Start
 from pirkit.backend.loops.ir import (
@@ -20,9 +22,7 @@ from pirkit.backend.loops.ir import (
     Stage,
     Store,
     Temporary,
-    accesses_in,
     expressions_in,
-    is_scattered,
 )
 from pirkit.backend.native import Cpu
 
@@ -57,6 +57,7 @@ class _KernelEmitter:
         self.kernel, self.cpu = kernel, cpu
         self.writer = Writer()
         self.expressions = ExpressionEmitter(self.writer)
+        self._lookahead = lookahead(kernel)
         self._ranges: dict[Axis, tuple[Code, Code]] = {}
 
     @contextmanager
@@ -82,16 +83,17 @@ class _KernelEmitter:
     def stage(self, stage: Stage) -> None:
         kept = len(stage.loops) - stage.reduced
         reductions = [statement for statement in stage.statements if isinstance(statement, Reduce)]
-        lanes = self._lane_count(stage)
+        passes = vector_passes(stage, self.kernel, self.cpu)
+        lanes = passes[-1].lanes if passes else 1
         with self._loops(stage.loops[: min(kept, len(stage.loops) - 1)]):
             totals = {reduction: self._start_total(reduction, lanes) for reduction in reductions}
             with self._loops(stage.loops[kept:-1]):
-                for _ in self._innermost(stage, lanes):
+                for _ in self._innermost(stage, passes):
                     for statement in stage.statements:
                         for expression in expressions_in([statement]):
                             self.expressions.value(expression)
                         if isinstance(statement, Reduce):
-                            self._add_to_total(statement, totals[statement])
+                            self._add_to_total(statement, totals[statement], lanes)
                         elif isinstance(statement, Store):
                             self.expressions.store(statement, self.expressions.value(statement.value))
             for reduction, total in totals.items():
@@ -131,41 +133,26 @@ class _KernelEmitter:
         offset = self.expressions.address(Index(terms, index.offset)).first
         return f"{self.expressions.pointer(buffer)} + {offset} * {buffer.dtype.itemsize}"
 
-    def _lane_count(self, stage: Stage) -> int:
-        """Two registers' worth hides latency, where the loop is long enough and reads in order."""
-        if not stage.loops or stage.sequential or stage.loops[-1].extent == 1:
-            return 1
-        axis, register = stage.loops[-1], self.cpu.vector_bytes // 4
-        short = isinstance(axis.extent, int) and axis.extent < 8 * register and axis.extent % (2 * register)
-        scattered = any(is_scattered(access.index, axis) for access in accesses_in(stage.statements))
-        return register if short or scattered or self._is_minor(stage) else 2 * register
-
-    def _is_minor(self, stage: Stage) -> bool:
-        """Whether it handles one number for each row, in a kernel that also walks the rows."""
-        longer = (other for other in self.kernel.stages if isinstance(other, Stage))
-        return any(len(other.loops) > len(stage.loops) for other in longer)
-
-    def _innermost(self, stage: Stage, lanes: int) -> Iterator[None]:
-        """Yields inside the loop over whole vectors, and again inside that over the rest, where each can run."""
-        if lanes == 1:
+    def _innermost(self, stage: Stage, passes: list[VectorPass]) -> Iterator[None]:
+        """Yields inside each of the loops that together run over the stage's last axis."""
+        if not passes:
             with self._loops(stage.loops[-1:]):
                 yield
             return
         writer, axis = self.writer, stage.loops[-1]
         start, stop = self._range(axis)
-        size = axis.extent if isinstance(axis.extent, int) else None
-        minor = self._is_minor(stage)
-        has_whole, has_rest = not minor and (size is None or size >= lanes), minor or size is None or size % lanes
-        split = stop if has_whole else start
-        if has_whole and has_rest:
-            split = writer.let("whole", f"{stop} - (({stop} - {start}) & {lanes - 1})", start, stop)
-        for masked in [False] * has_whole + [True] * bool(has_rest):
-            with self._loop(axis, *((split, stop) if masked else (start, split)), lanes) as place:
+        for number, (lanes, is_masked) in enumerate(passes, 1):
+            end = stop
+            if number < len(passes):
+                end = writer.let("whole", f"{stop} - (({stop} - {start}) & {lanes - 1})", start, stop)
+            with self._loop(axis, start, end, lanes) as place:
                 live = f"first_lanes({stop} - {place}, {lanes})"
-                self.expressions.lanes = Lanes(
-                    axis, lanes, writer.let("live", live, place, is_vector=True) if masked else None
-                )
+                mask = writer.let("live", live, place, is_vector=True) if is_masked else None
+                self.expressions.lanes = Lanes(axis, lanes, mask)
+                for buffer, index in self._lookahead.get(stage, ()) if not is_masked else ():
+                    self.expressions.prefetch(buffer, index)
                 yield
+            start = end
         self.expressions.lanes = Lanes()
 
     def _start_total(self, reduction: Reduce, lanes: int) -> str:
@@ -177,15 +164,21 @@ class _KernelEmitter:
         dtype = accumulator_dtype(reduction.combine, reduction.buffer.dtype)
         return self.expressions.literal(dtype, identity_of(reduction.combine, dtype))
 
-    def _add_to_total(self, reduction: Reduce, total: str) -> None:
-        expressions, dtype = self.expressions, accumulator_dtype(reduction.combine, reduction.buffer.dtype)
-        value = expressions.value(reduction.value)
-        if dtype != reduction.value.dtype:
-            value = expressions.apply("cast", [value], dtype)
+    def _add_to_total(self, reduction: Reduce, total: str, total_lanes: int) -> None:
+        """The registers of one iteration are combined first, so that only one is widened and waits for the total."""
+        expressions, combine, dtype = self.expressions, reduction.combine, reduction.value.dtype
+        value, lanes = expressions.all_lanes(expressions.value(reduction.value)), expressions.lanes.count
         if live := expressions.lanes.live:
-            value = expressions.apply("select", [live, value, self._identity(reduction)], dtype)
+            value = expressions.apply(
+                "select", [live, value, expressions.literal(dtype, identity_of(combine, dtype))], dtype
+            )
+        while lanes > total_lanes:
+            halves = [value._replace(text=f"{half}({value})") for half in ("low_half", "high_half")]
+            value, lanes = expressions.apply(combine, halves, dtype), lanes // 2
+        if (wide := accumulator_dtype(combine, dtype)) != dtype:
+            value = expressions.apply("cast", [value], wide)
         so_far = Code(total, self.writer.depth, is_vector=True)
-        self.writer.line(f"{total} = {expressions.apply(reduction.combine, [value, so_far], dtype)}")
+        self.writer.line(f"{total} = {expressions.apply(combine, [value, so_far], wide)}")
 
     @contextmanager
     def _loops(self, axes: Sequence[Axis]) -> Iterator[None]:

@@ -88,8 +88,14 @@ class Group:
         assert size is not None
         return size
 
-    def joined_by(self, job: Job) -> Group | None:
-        """This group and one more job, if that fits."""
+    def joined_by(self, jobs: Sequence[Job]) -> Group | None:
+        """This group and some more jobs, if they all fit."""
+        group: Group | None = self
+        for job in jobs:
+            group = group and group._joined_by(job)
+        return group
+
+    def _joined_by(self, job: Job) -> Group | None:
         jobs = self.jobs
         is_full = len(jobs) >= _MOST_JOBS or sum(len(member.ops) for member in self.members.values()) >= _MOST_OPS
         if not isinstance(job, Pointwise | Reduction) or not jobs[0].fuses or is_full:

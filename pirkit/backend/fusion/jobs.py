@@ -110,8 +110,6 @@ class PanelProduct(Job):
             return Product(rows, columns, self._first_of_row(tracer, loops), right, depth, width)
         row_offsets, taps = map(tracer.storage.home, tables)
         left = Load(tracer.storage.home(x), Index.of(Load(row_offsets, Position.over(loops.before).flat)))
-        if left.buffer not in tracer.storage:
-            raise MustStore(x)
         return Product(rows, columns, left, right, self.op.attributes["depth"], width, taps, taps.type.size)
 
     def _first_of_row(self, tracer: Tracer, loops: Loops) -> Load:

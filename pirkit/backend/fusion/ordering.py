@@ -32,6 +32,7 @@ def fuse(block: Block, storage: Storage) -> list[Stretch]:
             orders.append(_Order(storage))
     readers: dict[Value, set[int]] = defaultdict(set)
     for order in orders:
+        order.close()
         for group in order.groups:
             for value in group.reads:
                 readers[value].add(id(group))
@@ -87,7 +88,7 @@ class _Order:
         if earliest < last and self._shares_input(job, sources, self.groups[last]):
             candidates.append(last)
         for number in candidates:
-            if joined := self.groups[number].joined_by(job):
+            if joined := self.groups[number].joined_by([job]):
                 self.groups[number] = joined
                 return number
         self.groups.append(Group.of(self.storage, job))
@@ -96,8 +97,22 @@ class _Order:
     def _shares_input(self, job: Job, sources: list[Value], group: Group) -> bool:
         """Whether one pass over a tensor would serve both."""
         size = job.frame.rows * job.frame.width
-        large = {self.storage.home(value) for value in sources if value.type.size == size}
-        return not isinstance(group.jobs[0], PanelProduct) and not large.isdisjoint(group.reads)
+        large = {self.storage.home(value) for value in sources if value.type.size == size != 1}
+        # Elementwise work would be stranded in a pass down columns, away from the rows that use it.
+        suits = not isinstance(group.jobs[0], PanelProduct) and (isinstance(job, Reduction) or not group.after)
+        return suits and not large.isdisjoint(group.reads)
+
+    def close(self) -> None:
+        """Merge each group into the last that it reads from: its first job may have had no reason to join that."""
+        moved: dict[int, int] = {}
+        for number, group in enumerate(self.groups):
+            sources = [v for job in group.jobs if job.fuses for v in self.storage.sources(job.op)]
+            places = [self._first_readable.get(value, -1) for value in sources if value not in group.members]
+            earliest = max((moved.get(place, place) for place in places), default=-1)
+            is_fenced = any(value.op and value.op.name == "barrier" for value in sources)
+            if 0 <= earliest < number and not is_fenced and (joined := self.groups[earliest].joined_by(group.jobs)):
+                self.groups[earliest], moved[number] = joined, earliest
+        self.groups = [group for number, group in enumerate(self.groups) if number not in moved]
 
 
 def _with_sandwiches_fused(groups: list[Group], readers: dict[Value, set[int]]) -> list[Group]:

@@ -12,13 +12,15 @@ REDUCTIONS = {"reduce_sum": "add", "reduce_prod": "mul", "reduce_max": "maximum"
 WRITES = frozenset({"update_slice", "scatter"})
 
 _ALIASES = frozenset({"reshape", "barrier"})
-_VIEWS = frozenset({"reshape", "transpose", "broadcast", "slice", "pad", "unfold"})
+_STRIDED_VIEWS = frozenset({"reshape", "transpose", "broadcast", "slice", "unfold"})
+_VIEWS = _STRIDED_VIEWS | {"pad"}
 _SOURCES = frozenset({"constant", "iota", "dim_value"})
 _OWN_LOOP = frozenset({*REDUCTIONS, *WRITES, "cumsum", "concat", "fold", PANEL_PRODUCT})
 _IN_KERNELS = _ALIASES | _VIEWS | _SOURCES | _OWN_LOOP | {"gather", "require"}
 
 _MOST_INLINED_OPS = 64
-_MOST_REPEATED_COST = 10
+_MOST_CHEAP_COST = 6
+_MOST_REPEATED_COST = 24
 
 
 def is_elementwise(op: Operation) -> bool:
@@ -38,8 +40,8 @@ class Storage:
         ops = block.ops
         for result in block.results:
             self.store(result)
+        self._store_around_products(ops)
         self._store_what_would_repeat(ops)
-        self._store_product_epilogues(ops)
         self._store_long_expressions(ops)
         self._store_what_writes_read(ops)
 
@@ -68,7 +70,7 @@ class Storage:
         return [value for value in seen if value in self]
 
     def _store_what_would_repeat(self, ops: list[Operation]) -> None:
-        cheap = _cheap_values(ops)
+        costs = _costs_to_recompute(ops)
         evaluations: Counter[Value] = Counter()  # of one element, were the value computed in its users
         for op in reversed(ops):
             if runs_on_host(op) or op.name == "barrier":
@@ -78,21 +80,25 @@ class Storage:
             elif op.results:
                 value = op.result
                 is_table = op.name == "constant" and value.type.size != 1
-                repeats = evaluations[value] > 1 and op.name not in _VIEWS and value not in cheap
+                is_cheap = value in costs and costs[value] * evaluations[value] <= _MOST_REPEATED_COST
+                repeats = evaluations[value] > 1 and op.name not in _VIEWS and not is_cheap
                 if op.name in _OWN_LOOP or is_table or repeats:
                     self._stored.add(value)
-                count = 1 if value in self._stored else min(evaluations[value], 2)
+                count = 1 if value in self._stored else min(evaluations[value], _MOST_REPEATED_COST)
                 for operand in dict.fromkeys(op.operands):
-                    evaluations[operand] += count * (2 if _reads_repeatedly(op, operand) else 1)
-                for table in op.operands[1:] if op.name == PANEL_PRODUCT else ():
-                    self.store(table)
+                    evaluations[operand] += count * _reads_of_each_element(op, operand)
 
-    def _store_product_epilogues(self, ops: list[Operation]) -> None:
-        """Arithmetic on a product is free in the product's kernel, so it is not put off until after a rearrangement."""
+    def _store_around_products(self, ops: list[Operation]) -> None:
+        """A product reads memory. Arithmetic on it is free in its kernel, so that does not wait for a rearrangement."""
         follows_product: set[Value] = set()
         for op in ops:
             if op.name == PANEL_PRODUCT:
                 follows_product.add(op.result)
+                left, *packed = op.operands
+                while len(packed) == 1 and left.op and left.op.name in _STRIDED_VIEWS and left not in self:
+                    left = left.op.operands[0]
+                for operand in (left, *packed):
+                    self.store(operand)
             elif not follows_product.isdisjoint(op.operands):
                 if op.name == "reshape" or is_elementwise(op):
                     follows_product.add(op.result)
@@ -116,23 +122,33 @@ class Storage:
                     self.store(operand)
 
 
-def _reads_repeatedly(op: Operation, operand: Value) -> bool:
+def _reads_of_each_element(op: Operation, operand: Value) -> int:
+    """Roughly. What a broadcast repeats is mostly hoisted out of the innermost loop, so that counts as two."""
+    if op.name == "unfold" or (op.name == "gather" and operand is op.operands[0]):
+        return _MOST_REPEATED_COST
     if op.name in ("broadcast", "gather"):
-        return operand.type.size != op.result.type.size or (op.name == "gather" and operand is op.operands[0])
-    if op.name == "scatter":
-        return operand in op.operands[2:] and operand.type.size != op.operands[1].type.size
-    return op.name in ("unfold", PANEL_PRODUCT)
+        return 1 if operand.type.size == op.result.type.size else 2
+    if op.name == "scatter" and operand in op.operands[2:]:
+        return 1 if operand.type.size == op.operands[1].type.size else 2
+    return 1
 
 
-def _cheap_values(ops: list[Operation]) -> set[Value]:
-    """What costs less to compute again than to load: short formulas of scalars and of positions."""
+def _costs_to_recompute(ops: list[Operation]) -> dict[Value, int]:
+    """For the values that are cheaper to compute again than to store: short formulas that load one tensor at most.
+
+    Scalars, positions and what is broadcast do not count as loads.
+    """
     costs: dict[Value, int] = {}
+    loads: dict[Value, frozenset[Value]] = {}
     for op in ops:
-        if op.name in _VIEWS or op.name in _SOURCES or is_elementwise(op):
-            is_scalar = op.result.type.size == 1  # computed outside the loops, so only its length counts
-            cost = 0 if not is_elementwise(op) else 1 if is_scalar else PRIMITIVE_TABLE[op.name].cost
-            for operand in op.operands:
-                cost += costs.get(operand, 0 if operand.type.size == 1 else _MOST_REPEATED_COST + 1)
-            if cost <= _MOST_REPEATED_COST and (op.name != "constant" or is_scalar):
-                costs[op.result] = cost
-    return set(costs)
+        if op.name not in _VIEWS and op.name not in ("iota", "dim_value") and not is_elementwise(op):
+            continue
+        is_scalar = op.result.type.size == 1  # computed outside the loops, so only its length counts
+        cost = 0 if not is_elementwise(op) else 1 if is_scalar else PRIMITIVE_TABLE[op.name].cost
+        tensors = frozenset().union(*(loads.get(operand, {operand}) for operand in op.operands))
+        if is_scalar or (op.name == "broadcast" and op.operands[0].type.size != op.result.type.size):
+            tensors = frozenset()
+        cost += sum(costs.get(operand, 0) for operand in set(op.operands))
+        if cost <= _MOST_CHEAP_COST and len(tensors) <= 1:
+            costs[op.result], loads[op.result] = cost, tensors
+    return costs

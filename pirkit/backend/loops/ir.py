@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 from pir import Operation, Value, dims
 from pir.dims import Dim
 from pir.dtypes import BOOL, INT64, DType
+from pir.primitive import PRIMITIVE_TABLE
 from pirkit.backend.loops.index import Axis, Index
 
 BLOCK_SIZES = (dims.symbol("$block0"), dims.symbol("$block1"))
@@ -187,6 +188,12 @@ def accesses_in(statements: list[Statement]) -> list[Load | Store]:
     """What each iteration reads and writes."""
     loads = [expression for expression in expressions_in(statements) if isinstance(expression, Load)]
     return [*loads, *(statement for statement in statements if type(statement) is Store)]
+
+
+def cost_of(stage: Stage) -> int:
+    """Roughly the instructions that one iteration takes."""
+    applied = (expression for expression in expressions_in(stage.statements) if isinstance(expression, Apply))
+    return sum(PRIMITIVE_TABLE[each.primitive].cost for each in applied) + 4 * (1 + len(accesses_in(stage.statements)))
 
 
 def is_scattered(index: Index, axis: Axis) -> bool:

@@ -25,13 +25,18 @@ def fma(a: Vec, b: Operand, c: Operand) -> Vec:
 
 
 def maximum(a: Vec, b: Vec) -> Vec:
-    larger = select(a > b, a, b)  # b if either is NaN, as x86's one instruction has it
-    return select(a != a, a, larger) if a.dtype.kind == "float" else larger
+    return _nan_where_nan(a, select(a > b, a, b))  # the select gives b if either is NaN, as x86's instruction does
 
 
 def minimum(a: Vec, b: Vec) -> Vec:
-    smaller = select(a < b, a, b)
-    return select(a != a, a, smaller) if a.dtype.kind == "float" else smaller
+    return _nan_where_nan(a, select(a < b, a, b))
+
+
+def _nan_where_nan(a: Vec, result: Vec) -> Vec:
+    """All ones is a NaN, and setting it is an `or`, where choosing `a` would be a slower blend."""
+    if a.dtype.kind != "float":
+        return result
+    return select(a != a, -1, result.view(UNSIGNED[a.dtype.bits])).view(a.dtype)
 
 
 def rounding(name: str) -> Callable[[Vec], Vec]:

@@ -14,13 +14,13 @@ from .vectors import (
     Vec,
     any_lane,
     declare,
+    either,
     emit,
     float32,
     float64,
     int32,
     int64,
     intrinsic,
-    rarely,
     select,
     shuffle,
 )
@@ -76,10 +76,19 @@ def _scale_avx512(x: Vec, n: Vec) -> Vec:
     return emit(float32, 16, f"call {x.type} @llvm.x86.avx512.mask.scalef.ps.512({x}, {n}, {x}, i16 -1, i32 4)")
 
 
-def _exp_below_89(x: Vec) -> Vec:
-    n, biased, r = _reduce_by_ln2(x)
+def _scales_in_one_step(x: Vec) -> bool:
+    return host_cpu().vector_bytes == 64 and x.lanes >= 16
+
+
+def _exp_within_86(x: Vec) -> Vec:
+    _, biased, r = _reduce_by_ln2(x)
+    return _polynomial(r, (1, 1, *_EXP)) * _power_of_two(biased)
+
+
+def _exp_anywhere(x: Vec) -> Vec:
+    n, biased, r = _reduce_by_ln2(_at_most(x, 89))
     mantissa = _polynomial(r, (1, 1, *_EXP))
-    if host_cpu().vector_bytes == 64 and x.lanes >= 16:
+    if _scales_in_one_step(x):
         scaled = _scale_avx512(mantissa, n)
     else:
         # 2**n itself may be out of range. The first product is exact, so a subnormal result rounds once.
@@ -97,7 +106,14 @@ def _expm1_within_87(x: Vec) -> Vec:
 
 
 def exp(x: Vec) -> Vec:
-    return _exp_below_89(_at_most(x, 89))
+    """Minding the ends of the range takes a third of the work, so it is done only when some lane is near one."""
+    if _scales_in_one_step(x) or x.lanes * 4 <= host_cpu().vector_bytes:
+        return _exp_anywhere(x)
+    largest = abs(x)
+    while largest.lanes * 4 > host_cpu().vector_bytes:
+        low, high = largest.halves()
+        largest = intrinsic("umax", low.view(int32), high.view(int32)).view(float32)
+    return either(any_lane(~(largest <= 86)), lambda: _exp_anywhere(x), lambda: _exp_within_86(x))
 
 
 def expm1(x: Vec) -> Vec:
@@ -108,7 +124,7 @@ def expm1(x: Vec) -> Vec:
 
 
 def logistic(x: Vec) -> Vec:
-    small = _exp_below_89(-abs(x)) if x.dtype == float32 else intrinsic("exp", -abs(x))
+    small = exp(-abs(x)) if x.dtype == float32 else intrinsic("exp", -abs(x))
     return select(x < 0, small, 1) / (1 + small)
 
 
@@ -158,7 +174,7 @@ def _sinusoid(name: str, phase: float) -> Callable[[Vec], Vec]:
         sine = r * _polynomial(r * r, (1, *_SIN))
         result = cast((sine.view(int64) ^ (rounded.view(int64) << 63)).view(float64), float32)
         huge = abs(x) > _LARGEST_ANGLE
-        return rarely(any_lane(huge), lambda: select(huge, intrinsic(name, x), result), result)
+        return either(any_lane(huge), lambda: select(huge, intrinsic(name, x), result), lambda: result)
 
     return formula
 

@@ -120,6 +120,7 @@ _FUNCTIONS = [
     Builtin("splat", splat, literals=(1,)),
     Builtin("lane_ids", memory.lane_ids, literals=(0,)),
     Builtin("first_lanes", memory.first_lanes, literals=(1,)),
+    Builtin("lane_excess", memory.lane_excess, literals=(2,)),
     Builtin("integer", _integer, plain_result=True),
     Builtin("cast", cast),
     Builtin("bitcast", bitcast),
@@ -145,6 +146,8 @@ _FUNCTIONS = [
     *(Builtin(name, _elementwise(arithmetic.rounding(name))) for name in ("floor", "ceil", "rint")),
     *(Builtin(name, _floating(formula)) for name, formula in elementary.FUNCTIONS.items()),
     # Across lanes.
+    Builtin("low_half", lambda v: v.halves()[0]),
+    Builtin("high_half", lambda v: v.halves()[1]),
     Builtin("reduce_add", arithmetic.reduction(operator.add)),
     Builtin("reduce_mul", arithmetic.reduction(operator.mul)),
     Builtin("reduce_max", arithmetic.reduction(arithmetic.maximum)),

@@ -38,6 +38,13 @@ def first_lanes(count: Vec, lanes: int) -> Vec:
     return integers(int32, range(lanes)) < splat(cast(clamped, int32), lanes)
 
 
+def lane_excess(first: Vec, bound: Vec, lanes: int) -> Vec:
+    """int32 lanes with the signs of `first + lane - bound`. Comparing those is far cheaper than comparing int64s."""
+    excess = intrinsic("ssub.sat", require(first, "the first lane", int64, 1), require(bound, "the bound", int64, 1))
+    clamped = intrinsic("smin", intrinsic("smax", excess, -lanes), 1)
+    return integers(int32, range(lanes)) + splat(cast(clamped, int32), lanes)
+
+
 def word(address: Vec, index: Vec) -> Vec:
     return load(int64, 1, address, index)
 

@@ -266,15 +266,17 @@ def branch(condition: Vec, taken: str, otherwise: str, *, rare: bool = False) ->
     statement(f"br {condition}, label {taken}, label {otherwise}{weights}")
 
 
-def rarely(condition: Vec, compute: Callable[[], Vec], usual: Vec) -> Vec:
-    """`compute()` if the one-lane `condition` holds, else `usual`, without paying for `compute`."""
-    before, detour, after = _fall_through(), fresh_name(), fresh_name()
-    branch(condition, detour, after, rare=True)
-    start_block(detour)
-    unusual, last = compute(), _trace.get().block
-    statement(f"br label {after}")
+def either(condition: Vec, if_true: Callable[[], Vec], if_false: Callable[[], Vec]) -> Vec:
+    """Compute only the side that the one-lane `condition` chooses. The first is taken to be the rare one."""
+    labels, after, sides = (fresh_name(), fresh_name()), fresh_name(), []
+    branch(condition, *labels, rare=True)
+    for label, compute in zip(labels, (if_true, if_false), strict=True):
+        start_block(label)
+        result = compute()
+        sides.append(f"[{result.name}, {_trace.get().block}]")
+        statement(f"br label {after}")
     start_block(after)
-    return emit(usual.dtype, usual.lanes, f"phi {usual.type} [{usual.name}, {before}], [{unusual.name}, {last}]")
+    return emit(result.dtype, result.lanes, f"phi {result.type} {', '.join(sides)}")
 
 
 def repeat(step: Callable[..., tuple[Vec, Sequence[Vec]]], *initial: Vec) -> Sequence[Vec]:

@@ -1,0 +1,50 @@
+"""How many iterations of a stage's innermost loop run at once."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from pir import Value, dtypes
+from pir.primitive import PRIMITIVE_TABLE
+from pirkit.backend.loops.ir import Apply, Kernel, Stage, accesses_in, expressions_in, is_scattered
+from pirkit.backend.native import Cpu
+
+LONG_FORMULA = 14
+_LANE_BY_LANE = 100  # the cost from which a primitive has no vector form
+_SLOW_FLOATS = dtypes.FLOATS - {dtypes.FLOAT32}
+
+
+class VectorPass(NamedTuple):
+    lanes: int
+    is_masked: bool
+
+
+def vector_passes(stage: Stage, kernel: Kernel, cpu: Cpu) -> list[VectorPass]:
+    """A loop over wide vectors, then one over single registers for the rest; none that a static size never enters."""
+    if not stage.loops or stage.sequential or stage.loops[-1].extent == 1:
+        return []
+    register, extent = cpu.vector_bytes // 4, stage.loops[-1].extent
+    if any(isinstance(other, Stage) and len(other.loops) > len(stage.loops) for other in kernel.stages):
+        return [VectorPass(register, is_masked=True)]  # one number for each row: too little work for two loops
+    wide = register * _registers(stage)
+    if not isinstance(extent, int):
+        return [VectorPass(wide, is_masked=False), VectorPass(register, is_masked=True)]
+    while wide > register and extent < 4 * wide and extent % wide:
+        wide //= 2
+    passes = [VectorPass(wide, is_masked=False)] if extent >= wide else []
+    return [*passes, VectorPass(register, is_masked=extent % register > 0)] if extent % wide else passes
+
+
+def _registers(stage: Stage) -> int:
+    """Several registers at once hide the latency of a formula: the more, the longer it is."""
+    if any(is_scattered(access.index, stage.loops[-1]) for access in accesses_in(stage.statements)):
+        return 1
+    stored = (access for access in accesses_in(stage.statements) if isinstance(access.buffer, Value))
+    if any(access.buffer.dtype in _SLOW_FLOATS for access in stored) or slowest_primitive(stage) >= _LANE_BY_LANE:
+        return 1
+    return 4 if slowest_primitive(stage) >= LONG_FORMULA else 2
+
+
+def slowest_primitive(stage: Stage) -> int:
+    applied = (expression for expression in expressions_in(stage.statements) if isinstance(expression, Apply))
+    return max((PRIMITIVE_TABLE[expression.primitive].cost for expression in applied), default=0)
