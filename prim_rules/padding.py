@@ -28,7 +28,7 @@ def pad(
     """
     one_of(mode, ("constant", "reflect", "replicate", "circular"), "pad: mode")
     one_of(data_format, _LAYOUTS, "pad: data_format")
-    low, high = _amounts(pad, x.ndim, channels_last=data_format is not None and data_format.endswith("C"))
+    low, high = pad_amounts(pad, x.ndim, channels_last=data_format is not None and data_format.endswith("C"))
     for axis, size in enumerate(x.shape):
         require(low[axis] + size + high[axis], ">=", 0, f"pad: no more than all of axis {axis} can be cropped")
     if mode == "constant":
@@ -39,7 +39,7 @@ def pad(
     return x
 
 
-def _amounts(pad: Any, ndim: int, channels_last: bool) -> tuple[list[Dim], list[Dim]]:
+def pad_amounts(pad: Any, ndim: int, channels_last: bool) -> tuple[list[Dim], list[Dim]]:
     if not isinstance(pad, Sequence) or len(pad) % 2 or len(pad) > 2 * ndim:
         raise ArgumentError(f"pad: pad must list at most {ndim} pairs of amounts in a row, but is {pad!r}")
     amounts = [whole(amount, "pad: each amount") for amount in pad]

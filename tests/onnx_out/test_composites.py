@@ -47,7 +47,7 @@ fitting(pk.tile, (2, 3), [2, 3])
 fitting(pk.attention, (2, 4, 3, 8), (2, 2, 5, 8), (2, 2, 5, 6), (3, 5), is_causal=True)
 
 WHOLE = whole_forms()
-EVERY_OP = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain} - {"Log1p", "Expm1"}
+EVERY_OP = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}
 
 
 def case_program(case):

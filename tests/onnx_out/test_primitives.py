@@ -94,6 +94,12 @@ def test_casts_saturate():
     assert_exports(*program(lambda x: [x.astype(dtype) for dtype in sorted(dtypes.BITS, key=str)], x))
 
 
+@pytest.mark.parametrize("dtype", ["int32", "int64", "uint64"])
+def test_integer_sums_are_exact_and_wrap(dtype):
+    x = np.array([np.iinfo(dtype).max - 12345, 3, np.iinfo(dtype).max // 2], dtype)
+    assert_exports(*program(lambda x: (pk.sum(x[:2], dtype=dtype), pk.sum(x, dtype=dtype)), x, dynamic=True))
+
+
 def test_small_arguments_keep_their_precision():
     prog, feed = program(lambda x: (pk.expm1(x) / x, pk.log1p(x) / x), np.float32([1e-8, -3e-6, 2e-4, 0.01]))
     assert_exports(prog, feed, tolerance=1e-6)

@@ -176,5 +176,7 @@ def test_the_opset_rises_only_when_the_model_needs_it():
 
     assert opset(pk.gelu) == opset(pk.exp, target=["Exp", "Gelu"]) == 18
     assert opset(pk.gelu, target=["Gelu"]) == 20
+    assert opset(pk.expm1, target=["Expm1", "Exp", "Tanh", "Add", "Mul"]) == 18
+    assert exported(program(pk.expm1, normal(3))[0], target=["Expm1"]).opset_import[0].version == 29
     with pytest.raises(pk.PirError, match="opset 18"):
         exported(program(lambda x: x & 6, np.int32([1]))[0], opset=13)

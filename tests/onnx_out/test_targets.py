@@ -9,7 +9,6 @@ import pirkit as pk
 from pirkit.formats import user_rewrites
 from pirkit.formats.onnx_export import write_onnx
 from pirkit.formats.onnx_export.target import op_types as listed
-from pirkit.formats.user_rewrites import register_rewrite
 from tests.onnx_out.exporting import assert_exports, exported, op_types, program, run
 
 X = np.random.default_rng(0).standard_normal((2, 5)).astype(np.float32)
@@ -99,6 +98,7 @@ def test_the_error_names_everything_that_is_missing(tmp_path):
         pk.save(prog, path, target=[*ARITHMETIC, "Tanh", "Cast", "Reshape"])
     message, line = str(raised.value), y.value.op.location.source
     assert f"missing Erf, for erf in gelu\n    needed by {line}" in message
+
     assert "--allow-approximate" in message and "--shape" in message
     assert message.endswith("add to the target: Erf, Log, Shape")
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]
@@ -119,16 +119,16 @@ def test_erf_is_approximated_within_its_reported_bound(dtype, bound, tmp_path):
 
 def test_a_users_rewrites():
     prog, feed = program(lambda x: pk.log(x * x + 1) + pk.sin(x * 1e-3), X)
-    register_rewrite("log")(lambda x: pk.asinh((x - 1 / x) / 2))
-    register_rewrite("sin", error_bound=1e-8)(lambda x: x)
+    pk.register_rewrite("log")(lambda x: pk.asinh((x - 1 / x) / 2))
+    pk.register_rewrite("sin", error_bound=1e-8)(lambda x: x)
     assert_exports(prog, feed, target=[*ARITHMETIC, "Asinh"], allow_approximate=True)
     with pytest.raises(pk.PirError, match="absolute error at most 1e-08"):
         exported(prog, target=[*ARITHMETIC, "Asinh"])
-    register_rewrite("log")(lambda x: x.sum())
+    pk.register_rewrite("log")(lambda x: x.sum())
     with pytest.raises(pk.PirError, match="must give"):
         exported(prog, target=ARITHMETIC)
     with pytest.raises(pk.PirError, match="did you mean 'erf'"):
-        register_rewrite("Erf")
+        pk.register_rewrite("Erf")
 
 
 def test_a_fixed_shape_folds_what_follows():
@@ -162,3 +162,8 @@ def test_narrowing_refuses_a_constant_that_does_not_fit(number):
     prog, _ = program(lambda x: x + number, np.ones(2, type(number)))
     with pytest.raises(pk.PirError, match=r"(?s)does not fit in \w+32.*test_targets"):
         exported(prog, narrow=True)
+
+
+def test_the_error_offers_to_keep_a_composite_whole():
+    with pytest.raises(pk.PirError, match=r"(?s)missing Exp, for exp in softmax.*adding Softmax"):
+        exported(program(pk.softmax, X)[0], target=[*ARITHMETIC, "ReduceSum", "ReduceMax", "Reshape"])

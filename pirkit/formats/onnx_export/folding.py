@@ -62,7 +62,7 @@ def folded(
         return None
     largest = [*shapes, *([result.shape] if not primitive.scalar and is_static(result.shape) else [])]
     allowed = max(sum(data.size for data in stored), _MOST_WHEN_FORCED if forced else _MOST_NEW_ELEMENTS)
-    if any(math.prod(shape) > allowed for shape in largest):  # type: ignore[type-var]
+    if any(math.prod(shape) > allowed for shape in largest):
         return None
     arrays = [np.broadcast_to(data, shape) for data, shape in zip(stored, shapes, strict=True)]  # type: ignore[arg-type]
     try:

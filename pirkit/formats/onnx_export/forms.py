@@ -49,7 +49,7 @@ class Form:
     """For an approximation, how far off it may be."""
     label: str = ""
     """For reports."""
-    whole_as: str | None = None
+    whole_as: str = ""
     """For a composite's row, the op type that it stays whole as."""
 
 

@@ -24,6 +24,8 @@ class Gap(NamedTuple):
     opset: int | None = None
     """A later opset that may close it."""
     hint: str = ""
+    whole_as: str = ""
+    """An op type that would keep the composite around it whole."""
 
 
 class TargetError(UnsupportedError):
@@ -63,6 +65,8 @@ class TargetError(UnsupportedError):
         if add:
             others = f", or one of {', '.join(alternatives)}" if len(alternatives) > 1 else ""
             remedies.append(f"add {' and '.join(add)}{others or ''.join(f', or {other}' for other in alternatives)}")
+        if whole_as := _distinct(gap.whole_as for gap in gaps):
+            remedies.append(f"adding {' and '.join(whole_as)} would keep its nodes whole, and spare them this")
         return lines + [f"    {line}" for line in (*remedies, *_distinct(gap.hint for gap in gaps))]
 
 

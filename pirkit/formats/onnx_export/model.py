@@ -111,7 +111,8 @@ class _Export:
             self._keep_key_if_used(arguments[key], used)
         self.placeholders = [node for node in self.nodes if node.gap]
         gap_opsets = [node.gap.opset for node in self.placeholders if node.gap and node.gap.opset]
-        self.wanted_opset = max([translator.builder.wanted_opset, *gap_opsets])
+        gap_opsets += [translator.builder.wanted_opset] if self.placeholders else []
+        self.wanted_opset = max([translator.search.opset_for_whole, *gap_opsets])
 
     def approximations(self) -> list[Approximation]:
         live: set[Node | None] = set(self.nodes)

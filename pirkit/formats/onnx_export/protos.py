@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -113,15 +114,10 @@ class ModelWriter:
         return helper.make_tensor_value_info(self._name(wire), element_code(wire.dtype), shape)
 
 
-_attribute_kinds: dict[tuple[str, int], dict[str, Any]] = {}
-
-
+@functools.cache
 def _attribute_kind(op_type: str, opset: int, name: str) -> Any:
-    if (op_type, opset) not in _attribute_kinds:
-        schema = schema_of(op_type, opset)
-        assert schema is not None
-        _attribute_kinds[op_type, opset] = {key: int(each.type) for key, each in schema.attributes.items()}
-    return _attribute_kinds[op_type, opset][name]
+    schema: Any = schema_of(op_type, opset)
+    return int(schema.attributes[name].type)
 
 
 def element_code(dtype: DType) -> int:

@@ -89,7 +89,9 @@ def scan(translator: Translator, op: Operation, operands: Sequence[Term], run: R
     return write(translator, op, operands, run, length)
 
 
-def _as_scan(translator: Translator, op: Operation, operands: Sequence[Term], run: RunRegion, _: Dim) -> list[Term]:
+def _as_scan(
+    translator: Translator, op: Operation, operands: Sequence[Term], run: RunRegion, length: Dim
+) -> list[Term]:
     (body,), carried = op.regions, op.attributes["carried"]
     inputs = [translator.exposed(term).wire for term in operands]
     with translator.builder.subgraph() as graph, translator.inner_sizes():

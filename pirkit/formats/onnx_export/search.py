@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -17,7 +18,7 @@ from pirkit.formats.onnx_export.builder import Builder
 from pirkit.formats.onnx_export.folding import constant_data, folded, uniform_data
 from pirkit.formats.onnx_export.forms import COPY, FORMS, NARROWING, Form, traced
 from pirkit.formats.onnx_export.gaps import Gap
-from pirkit.formats.onnx_export.graph import Term, Wire, as_term
+from pirkit.formats.onnx_export.graph import Node, Term, Wire, as_term
 from pirkit.formats.onnx_export.rows.widening import widened
 from pirkit.formats.onnx_export.target import Lacking, Target
 from pirkit.formats.user_rewrites import USER_REWRITES
@@ -56,6 +57,8 @@ class Search:
         self.approximated: dict[Wire, list[Approximated]] = {}
         self.depth = 0
         """How many forms are being tried."""
+        self.opset_for_whole = builder.target.opset
+        """The first opset in which every composite could stay whole that the user wants to."""
         self._run_block = run_block
         self._approximate = False
         self._active_calls: set[Hashable] = set()
@@ -64,6 +67,7 @@ class Search:
         self._chosen: dict[Hashable, Form] = {}
         self._failed: dict[Hashable, Lacking] = {}
         self._asked_for: dict[str, None] = {}
+        self._placeholders: list[Node] = []
         self._gaps: dict[Hashable, Gap] = {}
 
     def settle(self, call: Call, terms: Sequence[Term]) -> list[Term]:
@@ -90,12 +94,20 @@ class Search:
                 return body()
             with suppress(Lacking), self._in_mode(_Mode(self.builder.target, True, True)):
                 return self._first_fitting(call, terms, forms)
-        return body()
+        gaps_before = len(self._placeholders)
+        results = body()
+        if made := self._placeholders[gaps_before:]:
+            rows = (form for form in forms if form.whole_as)
+            whole_as = next((row.whole_as for row in rows if self._closes(call, terms, [row], [row.whole_as])), "")
+            for node in made:
+                node.gap = node.gap._replace(whole_as=whole_as) if node.gap and whole_as else node.gap
+        return results
 
     def placeholder(self, gap: Gap, terms: Sequence[Term], results: Sequence[TensorType]) -> list[Term]:
         stored = [self.builder.target.stored(result.dtype) for result in results]
         node = self.builder.new_node(gap.op, [term.wire for term in terms], stored, {})
         node.gap = gap
+        self._placeholders.append(node)
         return list(map(as_term, node.outputs, results))
 
     @contextmanager
@@ -135,6 +147,8 @@ class Search:
                     results = self._attempt(form, call, terms, uniform, signature)
                 except Lacking as lack:
                     lacks.append(lack)
+                    if lack.opset and lack.op_type == form.whole_as and mode.target.names(lack.op_type):
+                        self.opset_for_whole = max(self.opset_for_whole, lack.opset)
                     self._asked_for |= {lack.op_type: None} if lack.is_addable else {}
                     if lack.about_dtype and form.kind == "row":  # the same op in a wider dtype beats a rewrite
                         pending.sort(key=lambda later: later.function is not widened)
@@ -149,12 +163,12 @@ class Search:
         if not call.is_composite and (constant := folded(self.builder, *call[:2], terms, call.results[0], forced=True)):
             return [constant]
         none_applies = Lacking(call.name, f"ONNX has no form of {call.name} for these operands", about_dtype=True)
-        lack = min(lacks, key=lambda lack: (not lack.is_addable, lack.about_dtype), default=none_applies)
+        main_lack = min(lacks, key=lambda lack: (not lack.is_addable, lack.about_dtype), default=none_applies)
         if self.depth:
-            self._failed[key] = lack
+            self._failed[key] = main_lack
         else:
             self._failed.clear()
-        raise lack
+        raise main_lack
 
     def _attempt(
         self, form: Form, call: Call, terms: Sequence[Term], uniform: Any, signature: Hashable
@@ -269,10 +283,7 @@ def _caller(call: Call) -> Callable[[Callable[..., Any], list[Tensor]], Any]:
     )
 
 
-_user_forms: dict[Hashable, Form] = {}
-
-
+@functools.cache
 def _user_form(function: Callable[..., Any], error_bound: float | None) -> Form:
     bound = None if error_bound is None else f"absolute error at most {error_bound:g}"
-    form = Form(function, "user", bound, getattr(function, "__name__", "a rewrite"))
-    return _user_forms.setdefault((function, error_bound), form)
+    return Form(function, "user", bound, getattr(function, "__name__", "a rewrite"))

@@ -27,6 +27,8 @@ from pirkit.formats.user_rewrites import USER_REWRITES
 
 Terms = dict[Value, Term]
 
+_SMALL_CONSTANT = 64
+
 TRANSPARENT = frozenset({"identity", "stop_gradient", "barrier", "custom_vjp", "require"})
 """Primitives that leave nothing in the graph: their results are their first operands."""
 
@@ -104,9 +106,9 @@ class Translator:
             return term
         source = as_term(term.wire, term.type.with_shape(term.stored))
         call = Call("broadcast", {"shape": term.type.shape}, (term.type,))
-        if term.wire.data is not None and not term.type.symbols and term.type.size <= 64:
-            if constant := folded(self.builder, call.name, call.attributes, [source], term.type):
-                return constant
+        is_small = not term.type.symbols and term.type.size <= _SMALL_CONSTANT
+        if is_small and (constant := folded(self.builder, call.name, call.attributes, [source], term.type)):
+            return constant
         return self.search.settle(call, [source])[0]
 
     def exposed(self, term: Term) -> Term:
@@ -168,7 +170,7 @@ class Translator:
     def _learn_sizes(self, op: Operation, results: Sequence[Term]) -> None:
         for value, term in zip(op.results, results, strict=True) if op.defines else ():
             for axis, (declared, size) in enumerate(zip(value.shape, term.type.shape, strict=True)):
-                if declared is size and size in op.defines:
+                if isinstance(size, SymDim) and declared is size and size in op.defines:
                     self._define(size, term, axis)
                 elif declared in op.defines:
                     self._known[declared] = size  # type: ignore[index,assignment]
@@ -183,7 +185,8 @@ class Translator:
             return self.search.settle(call, operands)[0]
         (source,) = operands
         earlier, earlier_source = self._rearranged.get(source.wire, (None, source))
-        if earlier and earlier.name == name and earlier.results[0] == source.type and not self.search.depth:
+        may_skip = not self.search.depth and source.wire not in self.search.approximated  # which the report must find
+        if earlier and earlier.name == name and earlier.results[0] == source.type and may_skip:
             source = earlier_source
             if name == "transpose":
                 axes = tuple(earlier.attributes["axes"][axis] for axis in call.attributes["axes"])

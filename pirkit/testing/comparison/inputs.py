@@ -89,7 +89,7 @@ def _follow(block: Block, origins: dict[Value, _Origins], sizes: Sizes, limits: 
             for axis, index in zip(axes, op.operands[-len(axes) :], strict=True):
                 extent = dims.substitute(op.operands[0].shape[axis], sizes)
                 for name in of([index]) if isinstance(extent, int) else ():
-                    limits[name] = min(limits.get(name, extent), extent)  # type: ignore[type-var,assignment]
+                    limits[name] = min(limits.get(name, extent), extent)  # type: ignore[assignment]
             sources = of(op.operands[: -len(axes)])
         # What has become a flag or a real number no longer carries the input's size.
         origins |= {result: sources for result in op.results if sources and result.dtype in dtypes.INTEGERS}

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import onnx
 
 from pir import Operation, PirError, Program, dims, dtypes
 from pir.dtypes import Array
@@ -19,9 +20,11 @@ from pir.interpreter import run_observed
 from pir.types import TensorType
 from pirkit.formats import read_model
 from pirkit.formats.detection import detect_format
+from pirkit.formats.onnx_export.model import NEXT
+from pirkit.formats.onnx_export.protos import PRODUCER, origin_of
+from pirkit.formats.onnx_import.ordering import label, names_read
 
 INTERPRETER = "pirkit's interpreter"
-_NEXT = ".next"
 
 
 class RunError(PirError, RuntimeError):
@@ -48,7 +51,7 @@ class Model:
     def __init__(self, path: Path, program: Program | None = None) -> None:
         self.path, self.notes = path, list[str]()
         self._given, self._is_onnx = program, detect_format(path) == "onnx"
-        self._runtime = _onnxruntime() if self._is_onnx else None
+        self._runtime: Any = _onnxruntime() if self._is_onnx else None
         self._session = self._opened() if self._runtime else None
         self.runner = f"onnxruntime {self._runtime.__version__}" if self._runtime and self._session else INTERPRETER
         if self._is_onnx and not self._runtime:
@@ -78,7 +81,7 @@ class Model:
         assert self.program is not None
         program = self.program.clone()
         outputs = run_observed(program, feed, None)
-        return {name + _NEXT: program.state[name] for name in program.updates} | outputs
+        return {name + NEXT: program.state[name] for name in program.updates} | outputs
 
     def probe(self, feed: Mapping[str, Array]) -> Probed:
         return self._probe_program(feed) if self._session is None else self._probe_session(feed)
@@ -145,11 +148,6 @@ class Model:
         return Probed(probes, rules)
 
     def _probe_session(self, feed: Mapping[str, Array]) -> Probed:
-        import onnx
-
-        from pirkit.formats.onnx_export.protos import PRODUCER, origin_of
-        from pirkit.formats.onnx_import.ordering import label, names_read
-
         model = onnx.load(self.path, load_external_data=False)
         is_lowered = model.producer_name == PRODUCER
         origins = [origin_of(node) if is_lowered else Location(label(node)) for node in model.graph.node]

@@ -27,6 +27,8 @@ def _with_attributes(name: str, op_type: str, *attributes: str) -> None:
     @whole(op_type, name)
     def form(x: Tensor, *values: Any) -> Tensor | None:
         fits = x.dtype in FLOATS or (op_type in ("Relu", "Sign") and x.dtype in INTEGERS)
+        if op_type == "Swish" and not target().names(op_type):
+            return None  # onnxruntime has it in opset 24 alone
         return node(op_type, x, **dict(zip(attributes, values, strict=False))) if fits else None
 
 

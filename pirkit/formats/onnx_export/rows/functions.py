@@ -69,12 +69,13 @@ def _expm1_by_logarithm(x: Tensor) -> Tensor:
     return where(grown == 1, x, where(x * x < 1, (grown - 1) * x / log(grown), grown - 1))
 
 
+_EXPM1_SERIES = [1 / math.factorial(n) for n in range(1, 12)]  # to the last bit of float64, for |x| < 0.1
+
 same_op("expm1", "Expm1")
 _formula("expm1", _expm1_by_logarithm)
 _formula("expm1", lambda x: _applied("Tanh", 0.5 * x) * (exp(x) + 1))
 _formula("expm1", lambda x: where(x * x < 0.01, x * _polynomial(x, _EXPM1_SERIES), exp(x) - 1))
 approximation("expm1", "exp(x) - 1", "absolute error at most 1.2e-07 near 0 in float32")(lambda x: exp(x) - 1)
-_EXPM1_SERIES = [1 / math.factorial(n) for n in range(1, 12)]  # to the last bit of float64, for |x| < 0.1
 
 
 def _log1p_corrected(x: Tensor, small: Tensor) -> Tensor:

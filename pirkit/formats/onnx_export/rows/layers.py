@@ -88,7 +88,8 @@ def _conv_transpose(
 @whole("ConvTranspose", "conv2d_transpose")
 def _conv2d_transpose(*arguments: Any) -> Tensor | None:
     *leading, dilation, groups, output_size, layout = arguments
-    return _conv_transpose(*leading, groups, dilation, output_size, layout)
+    reordered = [*leading, groups, dilation, output_size, layout]
+    return _conv_transpose(*reordered)
 
 
 def _pool(op_type: str, x: Tensor, geometry: Sequence[Any], ceil_mode: bool, layout: str, **more: Any) -> Tensor | None:

@@ -38,8 +38,9 @@ def _reduction_forms(primitive: str, op_type: str) -> None:
             return full(wanted().shape, identity_of(combine, target().stored(x.dtype)), x.dtype)
         if _count(x, axes) == 1:
             return reshaped(x, wanted().shape)
-        if combine == "mul" and x.dtype not in FLOATS and not target().names(op_type) and is_static([_count(x, axes)]):
-            return None  # onnxruntime saturates an integer product, which must wrap
+        has_other_form = combine == "add" or (combine == "mul" and is_static([_count(x, axes)]))
+        if has_other_form and x.dtype not in FLOATS and not target().names(op_type):
+            return None  # onnxruntime accumulates integers in floating point, which neither wraps nor is exact
         return node(op_type, x, axes=axes, keepdims=0)
 
 

@@ -11,7 +11,7 @@ from pir.ops import broadcast_to, constant
 from pir.ops.movement import reshaped
 from pir.types import TensorType, as_axis, reduction_axes
 from pirkit.formats.onnx_export.forms import is_static, node, nodes, size, sizes, target, wanted, wanted_all, whole
-from prim_rules.padding import _amounts as pad_amounts
+from prim_rules.padding import pad_amounts
 
 _REDUCTIONS = {"assign": None, "add": "add", "mul": "mul", "amax": "max", "amin": "min"}
 _PAD_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
