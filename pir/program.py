@@ -19,6 +19,7 @@ from pir.ops.operands import as_tensor, with_shape
 from pir.ops.random import KEY_TYPE
 from pir.state import State
 from pir.tensor import Tensor
+from pir.text.notebook import program_html
 from pir.text.printer import program_text
 from pir.types import TensorType, as_shape
 
@@ -160,6 +161,9 @@ class Program:
     def __repr__(self) -> str:
         inputs = ", ".join(f"{name}: {value.type}" for name, value in self.inputs.items())
         return f"<Program ({inputs}) -> {', '.join(self.outputs)}; {self.op_counts().total()} ops>"
+
+    def _repr_html_(self) -> str:
+        return program_html(self)
 
     # What follows is for pirkit's own passes and formats.
 

@@ -29,6 +29,11 @@ def program_text(program: Program, store: Callable[[Array], str] | None = None) 
     return _Printer(store).program(program)
 
 
+def attribute_text(value: Any) -> str:
+    """An attribute for reading only, without the data of large arrays."""
+    return _Printer(store=lambda array: "not shown")._attribute(value)
+
+
 def _name(name: str) -> str:
     return name if _BARE_NAME.match(name) else json.dumps(name)
 
