@@ -1,55 +1,173 @@
-"""What a compiled program consists of, and where its time goes, for pirkit's own tools."""
+"""What a compiled program consists of, where each part came from and where its time goes, for pirkit's own tools."""
 
 from __future__ import annotations
 
 import statistics
-from collections import defaultdict
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pir import Operation, Program, Value
-from pir.errors import Location
+from pir.program import copy_program
 from pirkit.backend.executable import Executable
 from pirkit.backend.loops.ir import Kernel
 from pirkit.backend.preparation import lowered_copy
+from pirkit.backend.runtime.runner import HostOp, Runner
+from pirkit.backend.runtime.segment import Segment
+
+_FEWEST_RUNS, _MOST_RUNS = 3, 50
+_ENOUGH_SECONDS = 1.0
+
+_LITERALS = ("constant", "dim_value", "iota")
+_VIEWS = ("broadcast", "reshape", "transpose")
 
 
-class Timing(NamedTuple):
-    """A kernel or an op on the host, with its median seconds in a run."""
+@dataclass(eq=False)
+class Step:
+    """A kernel, or an op that runs on the host."""
 
-    seconds: float
-    results: list[Value]
-    locations: list[Location]
-    """Those of its primitives, each once."""
-    primitives: list[str]
+    name: str
+    work: Kernel | Operation
+    primitives: list[Operation]
+    """The ops of the lowered program that it computes."""
+    sources: list[Operation]
+    """The ops of the source program that it does work for."""
+    code: str
+    """A kernel's generated source."""
+
+    @property
+    def results(self) -> list[Value]:
+        return self.work.writes if isinstance(self.work, Kernel) else list(self.work.results)
+
+
+class _Marked(str):
+    """A location's source that also knows its op. Passes hand it on to what they make, and errors read as ever."""
+
+    op: Operation
+
+
+class Lineage:
+    """A program at each stage of compiling. Nothing is compiled to machine code until `executable` is called."""
+
+    def __init__(self, prog: Program, threads: int | None = None) -> None:
+        self.lowered = lowered_copy(_marked_copy(prog))
+        self.source_of = {op: source for op in self.lowered.walk() if (source := _origin(op))}
+        """For each op of `lowered`, the op of `prog` that it came from."""
+        self.executable = Executable(_marked_copy(self.lowered), threads)
+        self._places = {op: place for each in (prog, self.lowered) for place, op in enumerate(each.walk())}
+        run, setup = (list(_work_of(each)) for each in (self.executable._runner, self.executable._prelude_runner))
+        self._computed = {op for work, _ in run + setup for op in _primitives_of(work)}
+        self.steps = [self._step(number, *each) for number, each in enumerate(run)]
+        """Those of each run, in order, those of regions included."""
+        self.setup = [self._step(number, *each, is_setup=True) for number, each in enumerate(setup)]
+        """Those that run only when the weights have changed."""
+
+    def _step(self, number: int, work: Kernel | Operation, code: str, is_setup: bool = False) -> Step:
+        kind = "setup" if is_setup else "kernel" if isinstance(work, Kernel) else "host"
+        own = _primitives_of(work)
+        primitives = self._in_order(own if is_setup else self._with_views(own))
+        # Equal literals are shared by the whole program, so the op that first made one has no part in this work.
+        telling = [op for op in primitives if not _is_literal(op)] or primitives
+        return Step(f"{kind} {number}", work, primitives, self._in_order(map(self.source_of.get, telling)), code)
+
+    def _with_views(self, ops: set[Operation]) -> set[Operation]:
+        """A view that no step computes belongs to the steps that read through it."""
+        found, pending = set(ops), list(ops)
+        while pending:
+            for maker in (operand.op for operand in pending.pop().operands):
+                if maker and maker.name in _VIEWS and maker not in self._computed and maker not in found:
+                    found.add(maker)
+                    pending.append(maker)
+        return found
+
+    def _in_order(self, ops: Iterable[Operation | None]) -> list[Operation]:
+        return sorted({op for op in ops if op}, key=self._places.__getitem__)
+
+
+def _marked_copy(prog: Program) -> Program:
+    copy = copy_program(prog, prog.state)
+    for op, twin in zip(prog.walk(), copy.walk(), strict=True):
+        source = _Marked(op.location.source)
+        source.op = op
+        twin.location = op.location._replace(source=source)
+    return copy
+
+
+def _origin(op: Operation) -> Operation | None:
+    return op.location.source.op if isinstance(op.location.source, _Marked) else None
+
+
+def _primitives_of(work: Kernel | Operation) -> set[Operation]:
+    return {origin for op in (work.ops if isinstance(work, Kernel) else [work]) if (origin := _origin(op))}
+
+
+def _is_literal(op: Operation) -> bool:
+    while op.name in (*_VIEWS, "cast") and (maker := op.operands[0].op):
+        op = maker
+    return op.name in _LITERALS
+
+
+def _work_of(runner: Runner) -> Iterator[tuple[Kernel | Operation, str]]:
+    for step, _ in runner.steps:
+        if isinstance(step, Segment):
+            yield from zip(step.kernels, (generated.text for generated in step.generated), strict=True)
+        elif isinstance(step, HostOp):
+            yield step.op, ""
+            for region in step.regions:
+                yield from _work_of(region)
 
 
 def kernels_of(executable: Executable) -> list[Kernel]:
     """The kernels of a run, in order, those of regions included."""
-    return [kernel for segment in executable._runner.segments() for kernel in segment.kernels]
+    return [work for work, _ in _work_of(executable._runner) if isinstance(work, Kernel)]
 
 
-def profile(prog: Program, feed: Mapping[str, Any], threads: int | None, runs: int) -> list[Timing]:
-    """Time each step by itself, on a copy of the program, whose state stays as it is."""
-    executable = Executable(lowered_copy(prog.clone()), threads)
-    seconds: dict[Kernel | Operation, list[float]] = defaultdict(list)
-    for run in timed_runs(executable, feed, runs):
-        for step, total in run.items():
-            seconds[step].append(total)
-    timings = []
-    for step, totals in seconds.items():
-        ops, results = (step.ops, step.writes) if isinstance(step, Kernel) else ([step], list(step.results))
-        locations = list(dict.fromkeys(op.location for op in ops))
-        timings.append(Timing(statistics.median(totals), results, locations, [op.name for op in ops]))
-    return timings
+class Profile(NamedTuple):
+    steps: dict[Step, float]
+    """The median seconds of each in a run. A branch or a loop has none of its own, nor has a step that did not run."""
+    seconds: float
+    """The median of a whole call whose steps are not timed."""
+    runs: int
+    threads: int
 
 
-def timed_runs(executable: Executable, feed: Mapping[str, Any], runs: int) -> list[dict[Kernel | Operation, float]]:
+def profile(prog: Program, feed: Mapping[str, Any], threads: int | None = None) -> Profile:
+    """Time each step by itself. Every run starts from the program's state, which stays as it is."""
+    copy = prog.clone()
+    lineage = Lineage(copy, threads)
+    executable = lineage.executable
+
+    def restore_state() -> None:
+        for name in prog.updates:
+            copy.state[name] = prog.state[name]
+
+    executable(feed)
+    whole: list[float] = []
+    while len(whole) < _FEWEST_RUNS or (len(whole) < _MOST_RUNS and sum(whole) < _ENOUGH_SECONDS):
+        restore_state()
+        start = time.perf_counter()
+        executable(feed)
+        whole.append(time.perf_counter() - start)
+    runs = timed_runs(executable, feed, len(whole), restore_state)
+    steps = {
+        step: statistics.median(totals)
+        for step in lineage.steps
+        if (totals := [run[step.work] for run in runs if step.work in run])
+    }
+    return Profile(steps, statistics.median(whole), len(runs), executable.threads)
+
+
+def timed_runs(
+    executable: Executable, feed: Mapping[str, Any], runs: int, before_each: Callable[[], None] = lambda: None
+) -> list[dict[Kernel | Operation, float]]:
     """For each of some runs after a first one, the seconds that each step took, over all its iterations."""
+    before_each()
     executable(feed)
     workspace, totals = executable._idle[-1], []
     try:
         for _ in range(runs):
+            before_each()
             workspace.timings = {}
             executable(feed)
             totals.append({step: sum(seconds) for step, seconds in workspace.timings.items()})

@@ -19,6 +19,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("--input", type=Path, metavar="FILE", help="an .npz file with an array for each input")
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="the .npz file to write the outputs to")
+    add_threads_argument(parser)
+
+
+def add_threads_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=_thread_count, metavar="N", help="default: one for each core")
 
 

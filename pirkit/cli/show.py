@@ -1,43 +1,81 @@
-"""Print a model's text, then its inputs, outputs, weights and op counts."""
+"""Print a model's text and a summary, or draw it as a web page or a Graphviz graph."""
 
 from __future__ import annotations
 
 import argparse
-import json
 import math
+import os
 import sys
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 from pir import PRIMITIVES, Program, Value
+from pir.errors import ArgumentError
+from pir.text.listing import readable
 from pir.text.printer import program_text
 from pirkit.cli._models import add_model_arguments, load_model
+from pirkit.cli._progress import working
+from pirkit.formats.atomic import replacing
+from pirkit.viewer.graphviz import dot_graph
+
+_STANDARD_OUTPUT = Path("-")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("--summary", action="store_true", help="leave out the program's text")
+    parser.add_argument(
+        "--html", type=Path, metavar="FILE", help="write a page with the ops, their primitives and the fused kernels"
+    )
+    parser.add_argument(
+        "--dot",
+        type=Path,
+        nargs="?",
+        const=_STANDARD_OUTPUT,
+        metavar="FILE",
+        help="write a Graphviz graph; without FILE, to standard output",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
+    files = [path for path in (arguments.html, arguments.dot) if path]
+    if len({os.path.realpath(path) for path in (arguments.model, *files)}) <= len(files):
+        raise ArgumentError("the model, --html and --dot must be different files, or one would overwrite another")
     prog = load_model(arguments)
+    if arguments.html:
+        from pirkit.viewer.page import viewer_page  # loads the backend
+
+        with working("lowering and fusing"):
+            page = viewer_page(prog, arguments.model.name)
+        _write(page, arguments.html)
+    if arguments.dot:
+        _write(dot_graph(prog), arguments.dot)
     if arguments.summary:
         print("\n".join(_summary(prog)))
-        return 0
-    # A person is spared the data of large constants. A file gets it all, and the summary as comments, so it loads.
-    print(program_text(prog, store=(lambda array: "not shown") if sys.stdout.isatty() else None))
-    print("\n".join(f"# {line}" for line in _summary(prog)))
+    elif not files:
+        # A person is spared the data of large constants. A file gets it all, and the summary as comments, so it loads.
+        print(program_text(prog, store=(lambda array: "not shown") if sys.stdout.isatty() else None))
+        print("\n".join(f"# {line}" for line in _summary(prog)))
     return 0
+
+
+def _write(text: str, path: Path) -> None:
+    if path == _STANDARD_OUTPUT:
+        print(text, end="")
+        return
+    with replacing(path) as draft:
+        draft.write_bytes(text.encode())
 
 
 def _op_count_lines(prog: Program) -> list[str]:
     counts = prog.op_counts().most_common()
-    return [f"{count:>7} {_shown(name)}{'' if name in PRIMITIVES else ' (composite)'}" for name, count in counts]
+    return [f"{count:>7} {readable(name)}{'' if name in PRIMITIVES else ' (composite)'}" for name, count in counts]
 
 
 def _summary(prog: Program) -> Iterator[str]:
     for heading, values in (("inputs", prog.inputs), ("outputs", prog.outputs)):
         yield f"{heading}:"
-        yield from (f"  {_shown(name)}: {value.type}" for name, value in values.items())
+        yield from (f"  {readable(name)}: {value.type}" for name, value in values.items())
     yield f"parameters: {_amount(prog.parameters)}"
     yield f"buffers: {_amount(prog.buffers)}"
     yield f"ops: {prog.op_counts().total()}"
@@ -48,8 +86,3 @@ def _amount(values: Mapping[str, Value]) -> str:
     sizes = [(math.prod(value.shape), value.dtype.itemsize) for value in values.values()]
     elements, size = sum(count for count, _ in sizes), sum(count * itemsize for count, itemsize in sizes)
     return f"{len(values)}, with {elements:,} elements in {size:,} bytes" if values else "0"
-
-
-def _shown(name: str) -> str:
-    """A name from a file may hold line breaks or a terminal's control codes."""
-    return name if name.isprintable() else json.dumps(name)

@@ -1,0 +1,138 @@
+"""Time each kernel of a model, and name the source ops that it came from."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pir import Program, dims
+from pir.errors import ArgumentError, OutOfRangeError, ShapeError, did_you_mean
+from pir.text.listing import readable
+from pir.types import TensorType
+from pirkit.backend.progress import reporting
+from pirkit.cli._checking import errors_as_json, given_feed, given_sizes, print_json
+from pirkit.cli._models import add_model_arguments, load_model
+from pirkit.cli._progress import working
+from pirkit.cli.run import add_threads_argument
+
+if TYPE_CHECKING:
+    from pirkit.backend.inspection import Profile
+
+_MOST_ELEMENTS = 1 << 31
+_LEAST_SIZES = (2, 8, 32)
+"""Where the generated sizes start, at each try: a model may need more than it declares."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    inputs = parser.add_mutually_exclusive_group()
+    inputs.add_argument("--input", type=Path, metavar="FILE", help="an .npz file of inputs; default: generated ones")
+    inputs.add_argument(
+        "--shape", action="append", default=[], metavar="DIM=SIZE", help="the size of a dynamic dim; may be repeated"
+    )
+    add_threads_argument(parser)
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from pirkit.backend.inspection import profile
+
+    with errors_as_json(arguments):
+        sizes, feed = given_sizes(arguments), given_feed(arguments)
+        prog = load_model(arguments, only_feed=feed)
+        chosen = [name for name in _dynamic_dims(prog) if name not in sizes and feed is None]
+        with working("compiling and timing") as count, reporting(count):
+            if feed is None:
+                feed, measured = _profile_on_generated(prog, sizes, arguments.threads)
+            else:
+                measured = profile(prog, feed, arguments.threads)
+    report = _report(feed, measured)
+    if arguments.json:
+        print_json(report)
+    else:
+        print("\n".join(_lines(report, chosen)))
+    return 0
+
+
+def _dynamic_dims(prog: Program) -> dict[str, dims.SymDim]:
+    shapes = (value.shape for value in prog.inputs.values())
+    symbols = (symbol for shape in shapes for dim in shape for symbol in sorted(dims.symbols(dim), key=str))
+    return {str(symbol.name): symbol for symbol in symbols}
+
+
+def _profile_on_generated(
+    prog: Program, sizes: Mapping[str, int], threads: int | None
+) -> tuple[Mapping[str, Any], Profile]:
+    """The first generated inputs on which the model runs, and its profile on them."""
+    from pirkit.backend.inspection import profile
+    from pirkit.testing.comparison.inputs import candidate_feeds
+    from pirkit.testing.comparison.sizes import chosen_sizes
+
+    symbols = _dynamic_dims(prog)
+    for name in sorted(sizes.keys() - symbols.keys()):
+        hint = did_you_mean(name, symbols) or f"; it has {', '.join(map(repr, symbols)) or 'none'}"
+        raise ArgumentError(f"the model has no dynamic dim named {name!r}{hint}")
+    fixed = {symbols[name]: size for name, size in sizes.items()}
+    types = {name: value.type for name, value in prog.inputs.items()}
+    failures = []
+    for least in _LEAST_SIZES[: 1 if len(fixed) == len(symbols) else None]:
+        chosen = chosen_sizes(prog, list(symbols.values()), fixed, least)
+        for name, input_type in types.items():
+            if dims.evaluate(input_type.size, chosen) > _MOST_ELEMENTS:
+                raise ArgumentError(f"the input {name!r}, {input_type}, is too large to generate at these sizes")
+        for feed in candidate_feeds(prog, types, chosen):
+            try:
+                return feed, profile(prog, feed, threads)
+            except (OutOfRangeError, ShapeError) as error:
+                failures.append(error)
+    raise ArgumentError(f"found no inputs on which the model runs; give some with --input. {failures[0]}")
+
+
+def _report(feed: Mapping[str, Any], measured: Profile) -> dict[str, Any]:
+    total = sum(measured.steps.values())
+    kernels = [
+        {
+            "name": step.name,
+            "seconds": seconds,
+            "share": seconds / total,
+            "results": [str(value.type) for value in step.results],
+            "sources": [{"op": op.name, "location": op.location.source} for op in step.sources],
+            "primitives": [op.name for op in step.primitives],
+        }
+        for step, seconds in sorted(measured.steps.items(), key=lambda timing: -timing[1])
+    ]
+    return {
+        "ok": True,
+        "inputs": {name: str(TensorType(array.dtype, array.shape)) for name, array in feed.items()},
+        "threads": measured.threads,
+        "runs": measured.runs,
+        "seconds": measured.seconds,
+        "kernels": kernels,
+    }
+
+
+def _lines(report: Mapping[str, Any], chosen: list[str]) -> Iterator[str]:
+    """`chosen` are the dims whose sizes the user left open."""
+    yield from (f"{readable(name)}: {input_type}" for name, input_type in report["inputs"].items())
+    if chosen:
+        yield f"Small sizes stand in for {readable(', '.join(chosen))}; give real ones with --shape DIM=SIZE."
+    kernels = report["kernels"]
+    yield f"threads: {report['threads']}; each time is the median of {report['runs']} runs"
+    total = sum(kernel["seconds"] for kernel in kernels)
+    yield f"a whole call: {report['seconds'] * 1e3:.3f} ms; its kernels, timed one by one: {total * 1e3:.3f} ms"
+    yield ""
+    yield f"{'ms':>10}{'share':>8}  {'kernel':<13}source ops"
+    for kernel in kernels:
+        figures = f"{kernel['seconds'] * 1e3:>10.3f}{kernel['share']:>8.1%}  {kernel['name']:<13}"
+        for number, line in enumerate(_source_lines(kernel["sources"])):
+            yield (" " * len(figures) if number else figures) + line
+
+
+def _source_lines(sources: list[Mapping[str, str]]) -> Iterator[str]:
+    """A line for each node of the model, or each line of the user's code."""
+    for location, group in itertools.groupby(sources, key=lambda source: source["location"]):
+        names = readable(", ".join(dict.fromkeys(source["op"] for source in group)))
+        yield f"{names} at {readable(location)}" if location else names

@@ -1,0 +1,44 @@
+"""Programs for the viewer's tests."""
+
+import numpy as np
+
+import pirkit as pk
+from pir import scope
+from pir.errors import Location
+
+MARKUP = '</script><!--<img src=x onerror="window.injected=1"><b id=\'injected\'>&amp; \\" $data\\'
+
+
+def layers(count):
+    """`count` times matmul, relu and softmax; each op is located at its name and its layer's number."""
+    with pk.Program() as prog:
+        h = prog.input("x", ["batch", 8], "float32")
+        for layer in range(count):
+            w = prog.parameter(f"w{layer}", np.eye(8, dtype="float32"))
+            for name, op in (("matmul", lambda x, w=w: x @ w), ("relu", pk.relu), ("softmax", pk.softmax)):
+                with scope.located(Location(f"{name}_{layer}")):
+                    h = op(h)
+        prog.output("y", h)
+    return prog
+
+
+def with_regions():
+    with pk.Program() as prog:
+        x = prog.input("x", [4], "float32")
+        _, grown = pk.while_loop(lambda i, h: i < 3, lambda i, h: (i + 1, pk.tanh(h) + x), [0, x])
+        prog.output("y", pk.argsort(pk.cond(x.sum() > 0, pk.exp, pk.sin, grown)))
+    return prog
+
+
+def named(name):
+    """`name` wherever a file can put a text. It needs the fixture `scratch_rules`."""
+
+    @pk.register_composite("labelled", override=True)
+    def labelled(x, label):
+        return pk.exp(x)
+
+    with pk.Program() as prog, scope.located(Location(name, (name,))):
+        x = prog.input(name, [name], "float32")
+        prog.output(name, labelled(x + prog.parameter(f"{name}2", np.ones((), "float32")), name))
+    prog.entry.ops[-1].name = name
+    return prog
