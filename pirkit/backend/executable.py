@@ -13,7 +13,7 @@ from passes.lowering import collector_paused
 from pir import Program, Value
 from pir.dims import Sizes
 from pir.dtypes import Array
-from pir.errors import ArgumentError
+from pir.errors import ArgumentError, ShapeError
 from pir.feed import bind_sizes, input_arrays
 from pir.program import copy_program
 from pirkit.backend import progress
@@ -22,7 +22,7 @@ from pirkit.backend.native import default_threads, host_cpu, load_kernels
 from pirkit.backend.preparation import rewrite_for_speed
 from pirkit.backend.rewriting.fixed import hoist_fixed
 from pirkit.backend.runtime.memory import RECYCLED_BYTES, Workspace
-from pirkit.backend.runtime.peak import planned_peak
+from pirkit.backend.runtime.peak import LargestSizes, planned_peak
 from pirkit.backend.runtime.runner import Runner, Values
 
 _MOST_SIGNATURES = 1024
@@ -60,7 +60,9 @@ class Executable:
             self._prelude_runner = Runner(self._prelude.block)
             self._runner = Runner(lowered.entry, writable, backs_up=True, unshared=True)
         self._fixed = {value: name for value, name in fixed.items() if value.users or value in self._prelude.sources}
+        self._used_state = {name: value for name, value in state.items() if value.users or value in self._fixed}
         self._changing = [(state[name], name, state[name] in self._runner.overwritten) for name in updates]
+        self._defined_symbols = [symbol for op in lowered.walk() for symbol in op.defines]
         self._takes_turns = bool(updates or self._key)
         self._signatures: dict[tuple[tuple[int, ...], ...], Sizes] = {}
         self._idle: list[Workspace] = []
@@ -92,8 +94,19 @@ class Executable:
         return "\n\n".join(comment + text for text, comment in listed.items())
 
     def peak_bytes(self, feed: Mapping[str, Any]) -> int:
-        """The most memory that a run on `feed` plans to hold, besides its inputs, the state and packed weights."""
-        return planned_peak(self._runner, self._bind_inputs(feed)[1], self.threads)
+        """The most memory that a run on `feed` plans to hold, besides its inputs, the state and packed weights.
+
+        If some sizes depend on data, it finds them by a run that leaves the state as it is.
+        """
+        values, sizes = self._bind_inputs(feed)
+        if self._defined_symbols:
+            largest = LargestSizes(sizes)
+            with self._state.lock:
+                values |= {value: self._state.peek(name).copy() for value, name, _ in self._changing if value.users}
+                values |= {self._key: self._state.random_key()} if self._key else {}
+            self._run(values, largest, Workspace(self.threads))
+            sizes = dict.fromkeys(self._defined_symbols, 0) | largest.seen
+        return planned_peak(self._runner, sizes, self.threads)
 
     def _bind_inputs(self, feed: Mapping[str, Any]) -> tuple[Values, Sizes]:
         values, shapes = {}, []
@@ -147,6 +160,9 @@ class Executable:
             self._link()
         state, prelude, before = self._state, self._prelude, self._fixed_arrays[1]
         with state.lock:
+            for name, value in self._used_state.items():
+                if (array := state.peek(name)).shape != value.shape or array.dtype != value.dtype:
+                    raise ShapeError(f"{name!r} was {value.type} when the program was compiled; compile it again")
             arrays = {value: state.share(name) for value, name in self._fixed.items()}
             version = state.version
         sources = [arrays[source] for source in prelude.sources]

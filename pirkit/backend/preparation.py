@@ -8,8 +8,10 @@ from collections.abc import Iterable
 from passes import simplify, to_prim
 from passes.pruning import remove_dead_ops
 from pir import Block, Operation, Program, Tensor, Value, insert_before, scope
+from pir.ops.movement import transposed
 from pir.primitive import requirements
 from pir.program import copy_program
+from pir.tensor import emit
 from pirkit.backend.codegen.product import panel_width
 from pirkit.backend.native import Cpu
 from pirkit.backend.rewriting.fixed import FixedValues
@@ -31,6 +33,7 @@ def lowered_copy(prog: Program) -> Program:
 
 def rewrite_for_speed(entry: Block, fixed_arguments: Iterable[Value], cpu: Cpu) -> None:
     """Afterwards the block holds ops of the backend's own, and only the backend can read it."""
+    _swap_transposed_products(entry)
     fixed = FixedValues(entry, fixed_arguments)
     ops = list(entry.walk())
     for op in ops:
@@ -48,6 +51,17 @@ def rewrite_for_speed(entry: Block, fixed_arguments: Iterable[Value], cpu: Cpu) 
                 weights.add(faster.value)
             op.replace_with(faster)
     remove_dead_ops(entry)
+
+
+def _swap_transposed_products(entry: Block) -> None:
+    """(aᵀb)ᵀ, the gradient of a weight that is stored transposed, is bᵀa, which needs one transpose less."""
+    for op in entry.walk():
+        product = op.operands[0].op if op.name == "transpose" and op.result.ndim == 2 else None
+        if product and product.name == "matmul" and len(product.result.users) == 1:
+            left, right = product.operands
+            if left.op and left.op.name == "transpose":
+                with insert_before(op):
+                    op.replace_with(emit("matmul", transposed(Tensor(right), (1, 0)), Tensor(left.op.operands[0])))
 
 
 def _faster_form(op: Operation, products: Products, layouts: Layouts) -> Tensor | None:

@@ -1,5 +1,6 @@
 """Generated kernels against the interpreter and NumPy."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -118,3 +119,19 @@ def test_code_for_the_widest_vectors(monkeypatch):
         monkeypatch.setattr(module, "host_cpu", lambda: wide)
     for columns in (24, 128):
         assert_compiles_right(*built(_busy, normal(37, 21), normal(21, columns)), 1e-4)
+
+
+def test_transposes_at_every_edge_of_a_tile():
+    prog, _ = built(lambda x: pk.swapaxes(x, 0, 2) + 1, normal(1, 3, 1), shapes=[("rows", 3, "columns")])
+    run = pk.compile(prog)
+    for rows, columns in itertools.product([0, 1, 7, 8, 9, 64, 67, 75, 300], repeat=2):
+        x = normal(rows, 3, columns)
+        np.testing.assert_array_equal(run({"x0": x})["y0"], x.T + 1)
+
+
+def test_a_product_whose_block_ends_inside_a_tile():
+    def attention(q, k, v, bias):
+        return pk.softmax(q @ k + bias.transpose((0, 2, 1))) @ v
+
+    arrays = normal(8, 127, 64), normal(8, 64, 2), normal(8, 2, 64), normal(8, 2, 127)
+    assert_compiles_right(*built(attention, *arrays))

@@ -138,3 +138,37 @@ def test_runs_that_update_state_take_turns():
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(run, [{}] * 400))
     assert prog.state["count"] == 400
+
+
+def test_the_peak_follows_sizes_that_come_from_data_and_leaves_the_state_alone():
+    with pk.Program() as prog:
+        x, calls = prog.input("x", [10_000], "float32"), prog.buffer("calls", np.zeros((), "int64"))
+        calls += 1
+        prog.output("y", x[x > 0][:, None] * pk.ones(100))
+    run = pk.compile(prog)
+    few, many = (run.peak_bytes({"x": (np.arange(10_000) < n).astype("float32")}) for n in (10, 5000))
+    assert few < 100_000 < 5000 * 100 * 4 <= many
+    assert prog.state["calls"] == 0
+
+
+def test_an_index_is_checked_even_if_its_element_is_then_dropped():
+    prog, feed = built(lambda x, ids: (x[ids] + 1)[:1], normal(3, 4), np.array([0, 9]))
+    with pytest.raises(IndexError, match="index 9"):
+        pk.compile(prog)(feed)
+
+
+def test_state_that_was_declared_anew_is_not_read_as_the_old():
+    with pk.Program() as prog:
+        prog.output("y", prog.parameter("w", normal(3)) + prog.input("x", [3], "float32"))
+    run = pk.compile(prog)
+    pk.prune(prog, [], keep_state=False)
+    prog.parameter("w", np.ones(1, "int8"))
+    with pytest.raises(pk.PirError, match="compile it again"):
+        run({"x": normal(3)})
+
+
+def test_a_size_that_nothing_gives_is_named():
+    with pk.Program() as prog:
+        prog.output("y", pk.zeros(["q"]))
+    with pytest.raises(pk.PirError, match="size q is unknown"):
+        pk.compile(prog)({})

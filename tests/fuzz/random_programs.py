@@ -1,6 +1,7 @@
 """Random well-typed programs, each a function of its seed."""
 
 import math
+import operator
 
 import numpy as np
 
@@ -10,15 +11,16 @@ from pir.ops import fold_windows, gather_axes, pad_constant, scatter_axes, windo
 from pir.ops.linear import conv
 from pir.tensor import emit
 
-SIZES = [1, 2, 2, 3, 3, 4, 4, 5, 6, 8, 12, 16, 19, 33]
+SIZES = [1, 2, 2, 3, 3, 4, 4, 5, 6, 8, 12, 16, 19, 33, 72]
 MOST_ELEMENTS = 20_000
 
 
 class Generator:
-    """Builds a program move by move. Values are small whole numbers in float64, so that every path is exact."""
+    """Builds a program move by move. Values are small whole numbers, so that every path is exact."""
 
     def __init__(self, seed, moves=10):
         self.rng = np.random.default_rng(seed)
+        self.dtype = self.pick(["float32", "float32", "float64"])
         self.sizes = {dims.symbol(name): self.pick([0, *SIZES, *SIZES]) for name in "mn"}
         self.feed, self.tensors = {symbol.name: np.zeros(size) for symbol, size in self.sizes.items()}, []
         with pk.Program(seed=seed) as self.program:
@@ -45,7 +47,7 @@ class Generator:
 
     def fresh(self, shape, data=None):
         """A new input, or a parameter if its shape allows."""
-        data = self.rng.integers(-3, 4, self.concrete(shape)).astype("float64") if data is None else data
+        data = self.rng.integers(-3, 4, self.concrete(shape)).astype(self.dtype) if data is None else data
         name = f"x{len(self.program.entry.arguments)}"
         if all(isinstance(dim, int) for dim in shape) and self.rng.random() < 0.3:
             return self.program.parameter(name, data)
@@ -215,7 +217,7 @@ def convolve(g, x):
 
 @move()
 def numbered(g, x):
-    return x + emit("iota", size=x.size).reshape(x.shape).astype("float64")
+    return small(x + emit("iota", size=x.size).reshape(x.shape).astype(g.dtype))
 
 
 @move()
@@ -230,9 +232,18 @@ def loop(g, x):
 
     def body(step, carried, previous):
         old = carried.copy()
-        carried[index] = previous[index] + step.astype("float64")
+        carried[index] = previous[index] + step.astype(g.dtype)
         return step + 1, carried, old if keeps_old else previous
 
     keeps_old = g.rng.random() < 0.5
     _, last, before = pk.while_loop(lambda step, *_: step < 3, body, [pk.zeros((), "int64"), x, x])
     return last + before
+
+
+@move(rank=1)
+def masked(g, x):
+    (axis,) = g.axes(x, 1)
+    places = emit("iota", size=x.shape[axis]).reshape([x.shape[axis]] + [1] * (x.ndim - 1 - axis))
+    shape = [*x.shape[:axis], *[1] * (x.ndim - axis)]
+    bounds = g.fresh(shape, g.rng.choice([-(2**63), -1, 0, 2, 9, 17, 2**32, 2**63 - 1], g.concrete(shape)))
+    return pk.where(g.pick([operator.eq, operator.ne, operator.lt, operator.ge])(places, bounds), x, 1)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from pir import dims
 from pir.dims import Dim
 from pirkit.backend.codegen.product import ROW_MULTIPLE
-from pirkit.backend.loops.ir import Kernel, Product, Stage, accesses_in, cost_of, is_scattered
+from pirkit.backend.loops.ir import Kernel, Product, Stage, Transposition, accesses_in, cost_of, is_scattered
 
 _VECTOR_MULTIPLE = 64  # every count of lanes divides it
 _BLOCK_ELEMENTS = 4096
@@ -48,6 +48,8 @@ class Workload(NamedTuple):
         widths: list[Dim] = []
         work: Dim = 0
         for stage in kernel.stages:
+            if isinstance(stage, Transposition):
+                continue
             loops = [stage.columns] if isinstance(stage, Product) else stage.loops
             widths.append(dims.product(axis.extent for axis in loops if axis not in kernel.blocked))
             work += widths[-1] * (stage.depth * stage.tap_count if isinstance(stage, Product) else cost_of(stage))
@@ -69,6 +71,8 @@ def _policy(kernel: Kernel) -> Callable[[list[int], int, int, int], tuple[int, .
     stages = [stage for stage in kernel.stages if isinstance(stage, Stage)]
     across = [stage for stage in stages if stage.loops and stage.loops[-1] in kernel.blocked]
     walks_across = any(len(stage.loops) > len(kernel.blocked) for stage in across)
+    if any(isinstance(stage, Transposition) for stage in kernel.stages):
+        return _transpose_tiles
     if len(stages) < len(kernel.stages):
         return _product_tiles if len(kernel.blocked) == 2 else _strips if walks_across else _product_rows
     if walks_across:
@@ -86,8 +90,9 @@ def _runs(extents: list[int], width: int, outer: int, threads: int) -> tuple[int
 
 
 def _transpose_tiles(extents: list[int], width: int, outer: int, threads: int) -> tuple[int, ...]:
-    """Squares, whose cache lines serve whichever way they are read."""
-    return min(extents[0], _TRANSPOSE_TILE), _TRANSPOSE_TILE
+    """Tiles, whose cache lines serve whichever way they are read."""
+    columns = min(extents[1], _TRANSPOSE_TILE)
+    return min(extents[0], _rounded_up(_BLOCK_ELEMENTS // columns, _TRANSPOSE_TILE)), columns
 
 
 def _rows(extents: list[int], width: int, outer: int, threads: int) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 from pir.primitives.reductions import accumulator_dtype, identity_of
-from pirkit.backend.codegen import product
+from pirkit.backend.codegen import product, transposition
 from pirkit.backend.codegen.expressions import UNIT_DEPTH, ExpressionEmitter, Lanes, dtype_name
 from pirkit.backend.codegen.lookahead import lookahead
 from pirkit.backend.codegen.vectors import VectorPass, vector_passes
@@ -22,6 +22,7 @@ from pirkit.backend.loops.ir import (
     Stage,
     Store,
     Temporary,
+    Transposition,
     expressions_in,
 )
 from pirkit.backend.native import Cpu
@@ -47,6 +48,8 @@ def generate(kernel: Kernel, cpu: Cpu) -> KernelSource:
         for stage in kernel.stages:
             if isinstance(stage, Product):
                 emitter.product(stage)
+            elif isinstance(stage, Transposition):
+                emitter.transposition(stage)
             else:
                 emitter.stage(stage)
     return KernelSource(emitter.writer.source(), emitter.writer.arguments)
@@ -121,7 +124,24 @@ class _KernelEmitter:
             result=expressions.pointer(stage.result),
             row_stride=self._size(stage.row_stride, (stage, "stride")),
         )
-        routine = Routine(product.routine_source(stage.result.dtype, stage.panel_width, self.cpu))
+        self._call(Routine(product.routine_source(stage.result.dtype, stage.panel_width, self.cpu)), words)
+
+    def transposition(self, stage: Transposition) -> None:
+        (first_row, last_row), (first_column, last_column) = self._range(stage.rows), self._range(stage.columns)
+        source, stride = stage.source, self._size(stage.source.index.stride(stage.columns), stage)
+        corner = f"({first_column} * {stride} + {first_row}) * {source.dtype.itemsize}"
+        words = transposition.Arguments(
+            source=f"{self._byte_address(source.buffer, source.index)} + {corner}",
+            column_stride=stride,
+            rows=f"{last_row} - {first_row}",
+            columns=f"{last_column} - {first_column}",
+            result=self.expressions.pointer(stage.result),
+            row_stride=self._size(BLOCK_SIZES[1], "block"),
+        )
+        self._call(Routine(transposition.SOURCE), words)
+
+    def _call(self, routine: Routine, words: Sequence[Any]) -> None:
+        writer = self.writer
         call = writer.let("call", f"stack_words({len(words)})")
         for place, word in enumerate(words):
             writer.line(f"set_word({call}, {place}, {word})")

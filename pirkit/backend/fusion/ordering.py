@@ -15,6 +15,8 @@ from pirkit.backend.fusion.storage import Storage, runs_on_host
 from pirkit.backend.fusion.tracing import MustStore
 from pirkit.backend.loops.ir import Kernel
 
+_RECENT_GROUPS = 4
+
 
 class Stretch(NamedTuple):
     """Conditions on sizes, then the kernels that rely on them, then the host op that ends the stretch, if any."""
@@ -47,7 +49,7 @@ def fuse(block: Block, storage: Storage) -> list[Stretch]:
 
 
 class _Order:
-    """The groups of a stretch. A job joins the last one that it reads from, else the last of all, else a new one."""
+    """The groups of a stretch. A job joins the last that it reads from, a recent one with its input, or a new one."""
 
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
@@ -85,8 +87,8 @@ class _Order:
         earliest = max((self._first_readable.get(value, -1) for value in sources), default=-1)
         last = len(self.groups) - 1
         candidates = [earliest] if 0 <= earliest <= last else []
-        if earliest < last and self._shares_input(job, sources, self.groups[last]):
-            candidates.append(last)
+        recent = range(last, max(earliest, last - _RECENT_GROUPS), -1)
+        candidates += [number for number in recent if self._shares_input(job, sources, self.groups[number])]
         for number in candidates:
             if joined := self.groups[number].joined_by([job]):
                 self.groups[number] = joined
@@ -128,7 +130,7 @@ def _with_sandwiches_fused(groups: list[Group], readers: dict[Value, set[int]]) 
         if middle and any(isinstance(job, Reduction) for job in middle.jobs) and feeds_only(middle, {id(last)}):
             for first in (makers[value] for value in middle.reads if value in makers):
                 if isinstance(first.jobs[0], PanelProduct) and feeds_only(first, {id(middle)}):
-                    return [first, middle, last]
+                    return [first, middle, last] if _gains_from_whole_rows(first.jobs[0], last.jobs[0]) else []
         return []
 
     for group in groups:
@@ -138,3 +140,13 @@ def _with_sandwiches_fused(groups: list[Group], readers: dict[Value, set[int]]) 
             for value in (*parts[0].members, *parts[1].members):
                 readers[value].clear()
     return [kept for group in groups if (kept := replacements.get(id(group), group))]
+
+
+def _gains_from_whole_rows(first: Job, last: Job) -> bool:
+    """Threads can then share out only rows. That suits a batch of matrices, and a wide middle between narrow ends."""
+    middle, ends = first.frame.after, (first.op.operands[0].shape[-1], last.frame.after)
+    if len(first.op.operands) > 2 or len(last.op.operands) > 2:  # a conv
+        return False
+    if first.op.operands[1].ndim > 3 or not isinstance(middle, int):
+        return True
+    return all(isinstance(end, int) and 2 * end <= middle for end in ends)

@@ -25,7 +25,10 @@ from pirkit.backend.loops.ir import (
     Statement,
     Store,
     Temporary,
+    Transposition,
     accesses_in,
+    data_in,
+    expressions_in,
     is_scattered,
 )
 
@@ -36,7 +39,8 @@ _SCATTERED_COST = 3
 def kernel_for(group: Group, readers: Mapping[Value, Collection[object]]) -> Kernel:
     """A value with no `readers` outside the group never reaches memory."""
     staging = _Staging(group, [value for value in group.members if readers.get(value) or not group.jobs[0].fuses])
-    stages = [stage for phase in range(len(group.phases)) for stage in staging.stages(phase)]
+    stages: list[Stage | Product | Transposition] = [*staging.transpositions()]
+    stages += [stage for phase in range(len(group.phases)) for stage in staging.stages(phase)]
     ops = list(dict.fromkeys(op for member in group.members.values() for op in member.ops))
     job = group.jobs[0]
     copied = group.storage.home(job.source) if isinstance(job, Fill) and job.source else None
@@ -47,7 +51,7 @@ def kernel_for(group: Group, readers: Mapping[Value, Collection[object]]) -> Ker
 class _Staging:
     def __init__(self, group: Group, writes: list[Value]) -> None:
         self.group, self.writes = group, writes
-        rows = [*group.before, *group.after]
+        rows, self._turned = _row_order(group)
         count = min(len(rows), 1 if any(group.phases) else 2)
         self.outer, self.blocked = rows[: len(rows) - count], rows[len(rows) - count :]
         self._temporaries: dict[Value, tuple[Temporary, Dim]] = {}
@@ -60,6 +64,12 @@ class _Staging:
                     self._temporaries[value] = self._temporary(value.dtype, size := group.row_size(value)), size
                 if value in self._temporaries:
                     load.buffer, load.index = self._in_temporary(value, place)
+
+    def transpositions(self) -> Iterator[Transposition]:
+        for load in self._turned:
+            source, temporary = Load(load.buffer, load.index), self._temporary(load.dtype, 1)
+            load.buffer, load.index = temporary, self._row_in_block()
+            yield Transposition(self.blocked[0], self.blocked[1], source, temporary)
 
     def stages(self, phase: int) -> Iterator[Stage | Product]:
         members = [member for member in self.group.members.values() if member.phase == phase]
@@ -139,11 +149,10 @@ class _Staging:
         return [(target, member.result.place)] if target in self.writes else []
 
     def _give_product_room(self, value: Value, product: Product) -> None:
-        """A product writes whole panels, so its rows are padded."""
         padded = dims.ceil_divide(self.group.row_size(value), product.panel_width) * product.panel_width
         row_size = 1 if product.columns in self.blocked else padded
-        product.result = self._temporary(value.dtype, row_size)
         product.row_stride = BLOCK_SIZES[1] if product.columns in self.blocked else padded
+        product.result = Temporary(value.dtype, (BLOCK_SIZES[0] + Product.SPARE_ROWS) * product.row_stride)
         self._temporaries[value] = product.result, row_size
 
     def _temporary(self, dtype: DType, row_size: Dim) -> Temporary:
@@ -164,6 +173,30 @@ class _Staging:
         for axis, size in zip(self.blocked, BLOCK_SIZES, strict=False):
             row = row * size + Index({axis: 1, Start(axis): -1})
         return row
+
+
+def _row_order(group: Group) -> tuple[list[Axis], list[Load]]:
+    """The axes of the rows, outermost first; and the loads that are worth transposing, a block at a time, for that."""
+    rows = [*group.before, *group.after]
+    elements = [member.result for member in group.members.values()]
+    if len(rows) < 2 or any(group.phases) or not all(isinstance(element, Element) for element in elements):
+        return rows, []
+    long = [axis for axis in rows if not isinstance(axis.extent, int) or axis.extent >= _SHORT_LOOP]
+    if rows[-1] not in long:  # most lanes would idle
+        return [*(axis for axis in rows if axis not in long[-1:]), *long[-1:]], []
+    stores: list[Statement] = [
+        Store(group.jobs[0].target, e.place, e.value) for e in elements if isinstance(e, Element)
+    ]
+    loads = [
+        load
+        for load in expressions_in(stores)
+        if isinstance(load, Load) and load.dtype.itemsize == 4 and not load.guard and not data_in(load.index)
+        if load.buffer not in group.members and load.index.stride(rows[-1]) not in (0, 1)
+    ]
+    for axis in long[-2::-1]:
+        if turned := [load for load in loads if load.index.stride(axis) == 1]:
+            return [*(other for other in rows[:-1] if other is not axis), axis, rows[-1]], turned
+    return rows, []
 
 
 def _cast(value: Expression, dtype: DType) -> Expression:

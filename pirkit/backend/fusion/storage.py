@@ -14,6 +14,7 @@ WRITES = frozenset({"update_slice", "scatter"})
 _ALIASES = frozenset({"reshape", "barrier"})
 _STRIDED_VIEWS = frozenset({"reshape", "transpose", "broadcast", "slice", "unfold"})
 _VIEWS = _STRIDED_VIEWS | {"pad"}
+_SELECTIONS = frozenset({"slice", "pad", "unfold", "gather"})
 _SOURCES = frozenset({"constant", "iota", "dim_value"})
 _OWN_LOOP = frozenset({*REDUCTIONS, *WRITES, "cumsum", "concat", "fold", PANEL_PRODUCT})
 _IN_KERNELS = _ALIASES | _VIEWS | _SOURCES | _OWN_LOOP | {"gather", "require"}
@@ -72,6 +73,7 @@ class Storage:
     def _store_what_would_repeat(self, ops: list[Operation]) -> None:
         costs = _costs_to_recompute(ops)
         evaluations: Counter[Value] = Counter()  # of one element, were the value computed in its users
+        partly_read: set[Value] = set()
         for op in reversed(ops):
             if runs_on_host(op) or op.name == "barrier":
                 self._stored.update(op.results)
@@ -82,8 +84,13 @@ class Storage:
                 is_table = op.name == "constant" and value.type.size != 1
                 is_cheap = value in costs and costs[value] * evaluations[value] <= _MOST_REPEATED_COST
                 repeats = evaluations[value] > 1 and op.name not in _VIEWS and not is_cheap
-                if op.name in _OWN_LOOP or is_table or repeats:
+                would_skip_checks = op.name == "gather" and value in partly_read
+                if op.name in _OWN_LOOP or is_table or repeats or would_skip_checks:
                     self._stored.add(value)
+                if value in partly_read and value not in self._stored:
+                    partly_read.update(op.operands)
+                elif op.name in _SELECTIONS:
+                    partly_read.add(op.operands[0])
                 count = 1 if value in self._stored else min(evaluations[value], _MOST_REPEATED_COST)
                 for operand in dict.fromkeys(op.operands):
                     evaluations[operand] += count * _reads_of_each_element(op, operand)
@@ -149,6 +156,8 @@ def _costs_to_recompute(ops: list[Operation]) -> dict[Value, int]:
         if is_scalar or (op.name == "broadcast" and op.operands[0].type.size != op.result.type.size):
             tensors = frozenset()
         cost += sum(costs.get(operand, 0) for operand in set(op.operands))
-        if cost <= _MOST_CHEAP_COST and len(tensors) <= 1:
+        # What it is computed from would be stored in its place: a mask takes less room than the bits behind it.
+        narrows = any(t.op and is_elementwise(t.op) and t.dtype.itemsize > op.result.dtype.itemsize for t in tensors)
+        if cost <= _MOST_CHEAP_COST and len(tensors) <= 1 and not narrows:
             costs[op.result], loads[op.result] = cost, tensors
     return costs

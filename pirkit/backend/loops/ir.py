@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 from pir import Operation, Value, dims
 from pir.dims import Dim
@@ -123,6 +123,9 @@ class Product:
     A row of the left matrix is `depth` elements from each of `tap_count` places: `left` plus each of `taps`.
     """
 
+    SPARE_ROWS: ClassVar[int] = 3
+    """It works in tiles, so it may write this many rows past the block's last, and to the end of a panel."""
+
     rows: Axis
     columns: Axis
     left: Load
@@ -136,10 +139,20 @@ class Product:
 
 
 @dataclass(eq=False)
+class Transposition:
+    """A stage that copies the block's part of a buffer, which is stored column by column, into rows."""
+
+    rows: Axis
+    columns: Axis
+    source: Load
+    result: Temporary
+
+
+@dataclass(eq=False)
 class Kernel:
     outer: list[Axis]
     blocked: list[Axis]
-    stages: list[Stage | Product]
+    stages: list[Stage | Product | Transposition]
     reads: list[Value]
     writes: list[Value]
     ops: list[Operation]

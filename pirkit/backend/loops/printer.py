@@ -21,6 +21,7 @@ from pirkit.backend.loops.ir import (
     Stage,
     Store,
     Temporary,
+    Transposition,
     expressions_in,
 )
 
@@ -39,8 +40,11 @@ class _Printer:
         ranges += [f"blocks of {self._name(axis)} < {axis.extent}" for axis in kernel.blocked]
         yield f"parallel {', '.join(ranges)}:" if ranges else "once:"
         for stage in kernel.stages:
-            lines = self._product(stage) if isinstance(stage, Product) else self._stage(stage, kernel.blocked)
-            yield from (f"  {line}" for line in lines)
+            if isinstance(stage, Transposition):
+                yield f"  {self._name(stage.result)} = block of {self._access(stage.source)}, transposed"
+            else:
+                lines = self._product(stage) if isinstance(stage, Product) else self._stage(stage, kernel.blocked)
+                yield from (f"  {line}" for line in lines)
 
     def _product(self, stage: Product) -> Iterator[str]:
         yield f"product over {self._name(stage.rows)}, {self._name(stage.columns)}:"

@@ -132,6 +132,7 @@ _FUNCTIONS = [
     Builtin("store", memory.store),
     Builtin("gather", memory.gather),
     Builtin("scatter", memory.scatter),
+    Builtin("copy_transposed", memory.copy_transposed),
     Builtin("prefetch", memory.prefetch),
     Builtin("checked_index", memory.checked_index, literals=(3,)),
     # Elementwise.

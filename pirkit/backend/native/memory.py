@@ -11,6 +11,7 @@ from .vectors import (
     broadcast,
     constant,
     emit,
+    float32,
     fresh_name,
     instruction,
     int32,
@@ -20,6 +21,7 @@ from .vectors import (
     llvm_type,
     require,
     select,
+    shuffle,
     splat,
     start_block,
     statement,
@@ -91,6 +93,21 @@ def load_strided(dtype: DType, lanes: int, pointer: Vec, offset: Vec, stride: Ve
         element = load(stored, 1, pointer, offset + stride * lane)
         loaded = emit(stored, lanes, f"insertelement {loaded}, {element}, i32 {lane}")
     return cast(loaded, dtype)
+
+
+def copy_transposed(target: Vec, target_stride: Vec, source: Vec, source_stride: Vec) -> None:
+    """Eight by eight 32-bit elements. Loading by halves leaves only shuffles that stay within a half."""
+
+    def within_halves(a: Vec, b: Vec, picks: tuple[int, ...]) -> Vec:
+        return shuffle(a, b, [pick + half for half in (0, 4) for pick in picks])
+
+    for first in (0, 4):
+        quarters = [load(float32, 4, source, source_stride * row + first) for row in range(8)]
+        a, b, c, d = (shuffle(quarters[row], quarters[row + 4], range(8)) for row in range(4))
+        for pair, zipped in enumerate([(0, 8, 1, 9), (2, 10, 3, 11)]):
+            ab, cd = within_halves(a, b, zipped), within_halves(c, d, zipped)
+            for member, picks in enumerate([(0, 1, 8, 9), (2, 3, 10, 11)]):
+                store(target, target_stride * (first + 2 * pair + member), within_halves(ab, cd, picks))
 
 
 def scatter(pointer: Vec, offsets: Vec, v: Vec, mask: Vec | None = None) -> None:

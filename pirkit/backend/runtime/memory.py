@@ -30,7 +30,7 @@ def pack(sizes: Sequence[int], events: Iterable[tuple[bool, int]]) -> tuple[list
     gaps: list[tuple[int, int]] = []  # (start, end), in order
     for is_birth, buffer in events:
         size = aligned(sizes[buffer])
-        if not size:
+        if size <= 0:
             continue
         if not is_birth:
             _release(gaps, offsets[buffer], offsets[buffer] + size)

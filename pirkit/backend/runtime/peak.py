@@ -3,10 +3,22 @@
 from __future__ import annotations
 
 from pir import Value
-from pir.dims import Sizes
+from pir.dims import Sizes, SymDim
 from pirkit.backend.runtime.launch import size_evaluator
 from pirkit.backend.runtime.runner import HostOp, Runner
 from pirkit.backend.runtime.segment import Segment
+
+
+class LargestSizes(dict[SymDim, int]):
+    """Sizes that remember the most that each symbol has been, for a loop binds some anew in each round."""
+
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__(sizes)
+        self.seen = dict(sizes)
+
+    def __setitem__(self, symbol: SymDim, size: int) -> None:
+        super().__setitem__(symbol, size)
+        self.seen[symbol] = max(size, self.seen.get(symbol, 0))
 
 
 def planned_peak(runner: Runner, sizes: Sizes, threads: int) -> int:

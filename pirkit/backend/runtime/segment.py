@@ -77,11 +77,12 @@ class Segment:
         return StepTable(steps, range(first, first + len(self._given) + len(self.created)))
 
     def run(self, values: dict[Value, Array], sizes: Sizes, workspace: Workspace) -> None:
-        key = (self, *[sizes[symbol] for symbol in self._symbols]) if self._symbols else self
+        key = (self, *map(sizes.get, self._symbols)) if self._symbols else self
         binding = workspace.bindings.get(key)
         if binding is None:
             if len(workspace.bindings) >= _MOST_BINDINGS:
                 workspace.bindings.clear()
+            self._check(sizes)
             binding = workspace.bindings[key] = self.bind(sizes, workspace.threads)
         if binding.arena_bytes > workspace.arena.size:
             workspace.grow(binding.arena_bytes)
@@ -107,7 +108,7 @@ class Segment:
                 raise self._error(kernel, fault)
             timings.setdefault(kernel, []).append(time.perf_counter() - start)
 
-    def bind(self, sizes: Sizes, threads: int) -> Binding:
+    def _check(self, sizes: Sizes) -> None:
         size_of = size_evaluator(sizes)
         for requirement, op in self._requirements.items():
             if any(size_of(margin) < 0 for margin in requirement.margins):
@@ -115,6 +116,9 @@ class Segment:
                     requirement.check(sizes)
                 except PirError as error:
                     raise error.at(op.location) from None
+
+    def bind(self, sizes: Sizes, threads: int) -> Binding:
+        size_of = size_evaluator(sizes)
         cells = [0] * (len(self._address_cells) - len(self._routines))
         cells += [self._addresses.get(routine.source, 0) for routine in self._routines]
         scratch = 0

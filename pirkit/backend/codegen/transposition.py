@@ -1,0 +1,35 @@
+"""The routine that turns a tile of 32-bit elements, eight by eight."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+
+class Arguments(NamedTuple):
+    """result[row * row_stride + column] = source[column * column_stride + row]"""
+
+    source: Any
+    column_stride: Any
+    rows: Any
+    columns: Any
+    result: Any
+    row_stride: Any
+
+
+_WORDS = "\n    ".join(f"{name} = word(args, {place})" for place, name in enumerate(Arguments._fields))
+
+# The last square overlaps the one before it, so that none crosses the tile's edge.
+SOURCE = f"""def kernel(args, begin, end, scratch):
+    {_WORDS}
+    if min(rows, columns) < 8:
+        for column in range(columns):
+            for row in range(rows):
+                store(result, row * row_stride + column, load(int32, 1, source, column * column_stride + row))
+    else:
+        for column in range(0, columns, 8):
+            left = min(column, columns - 8)
+            for row in range(0, rows, 8):
+                top = min(row, rows - 8)
+                square = source + (left * column_stride + top) * 4
+                copy_transposed(result + (top * row_stride + left) * 4, row_stride, square, column_stride)
+"""
