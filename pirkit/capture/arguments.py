@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import inspect
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pir import Tensor, dims, dtypes
 from pir.dims import Dim
-from pir.dtypes import DTypeLike
+from pir.dtypes import DType, DTypeLike
 from pir.errors import ArgumentError, ShapeError
 from pir.feed import as_array, bind_sizes
 from pir.types import TensorType
@@ -27,7 +27,9 @@ class InputSpec:
     A size is an int, the name of a symbol, or None or -1 for a symbol of its own. `name` names the program's input.
     """
 
-    def __init__(self, shape: Iterable[Dim | str | None], dtype: DTypeLike = "float32", name: str | None = None) -> None:
+    def __init__(
+        self, shape: Iterable[Dim | str | None], dtype: DTypeLike = "float32", name: str | None = None
+    ) -> None:
         if isinstance(shape, str) or not isinstance(shape, Iterable):
             raise ArgumentError(f"InputSpec: the shape must be a list of sizes, but is {shape!r}")
         self.shape = tuple(None if size is None or size == -1 else dims.as_dim(size) for size in shape)
@@ -47,14 +49,17 @@ def is_array(value: Any) -> bool:
     return (type(value) in _ARRAY_TYPES or isinstance(value, np.generic)) and value.dtype in dtypes.ALL
 
 
-def describe(value: Any, arrays: list[Any]) -> Hashable:
+def describe(value: Any, arrays: list[Any]) -> Any:
     """All that a trace may rely on in an argument, but for sizes and the insides of objects. Collects the arrays."""
     kind = type(value)
     if kind in _ARRAY_TYPES and value.dtype in dtypes.ALL:
         arrays.append(value)
         return value.dtype, value.ndim
     if kind is tuple or kind is list or (isinstance(value, tuple) and hasattr(value, "_fields")):
-        return kind, *[describe(item, arrays) for item in value]
+        key = [kind]
+        for item in value:  # on the path of every call, where a comprehension's frame would show
+            key.append(describe(item, arrays))
+        return tuple(key)
     if kind in ATOMS:
         return kind, repr(value) if kind in (float, complex) else value
     if kind is dict or kind is OrderedDict:
@@ -75,6 +80,10 @@ class Input(NamedTuple):
     spec: InputSpec | None
 
     @property
+    def dtype(self) -> DType:
+        return dtypes.as_dtype((self.spec or self.array).dtype)
+
+    @property
     def declared_shape(self) -> tuple[Dim, ...]:
         assert self.spec is not None
         return tuple(dims.symbol(f"{self.name}_{i}") if n is None else n for i, n in enumerate(self.spec.shape))
@@ -83,7 +92,9 @@ class Input(NamedTuple):
 class Arguments:
     """One call's arguments, looked at closely. It is made only when no compiled graph takes the call."""
 
-    def __init__(self, signature: inspect.Signature | None, args: Sequence[Any], kwargs: dict[str, Any], spec: Any) -> None:
+    def __init__(
+        self, signature: inspect.Signature | None, args: Sequence[Any], kwargs: dict[str, Any], spec: Any
+    ) -> None:
         self.args, self.kwargs = args, kwargs
         self.inputs: list[Input] = []
         self.others: list[tuple[str, Any]] = []
@@ -113,7 +124,7 @@ class Arguments:
         """Raise unless each array fits its spec."""
         specified = [each for each in self.inputs if each.spec]
         for each in specified:
-            as_array(each.array, each.spec and each.spec.dtype, f"input {each.name!r}")
+            as_array(each.array, each.dtype, f"input {each.name!r}")
         types = {each.name: TensorType(each.array.dtype, each.declared_shape) for each in specified}
         bind_sizes(types, [each.array.shape for each in specified])
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Iterable
 from types import FrameType
@@ -33,6 +34,7 @@ def here(reason: str) -> Break:
     frame: FrameType = sys._getframe(1)
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in {*OWN_PACKAGES, "contextlib"}:
         frame = frame.f_back
+    reason = re.sub(r"\$\d+", "?", reason)  # a data-dependent size has a new name at each call
     return Break(os.path.basename(frame.f_code.co_filename), frame.f_lineno, reason)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from types import MethodType
 from typing import Any, NamedTuple, overload
@@ -21,7 +22,7 @@ from pirkit.capture.arguments import (
     is_array,
     placeholders,
 )
-from pirkit.capture.breaks import Explanation, GraphBreakError
+from pirkit.capture.breaks import Explanation, GraphBreakError, here
 from pirkit.capture.graph import Graph
 from pirkit.capture.guards import Guards
 from pirkit.capture.runtime import hooks
@@ -34,6 +35,7 @@ from pirkit.capture.tracing import trace
 
 _MAX_KEYS = 128
 _MAX_VARIANTS = 32
+_SHAPE = operator.attrgetter("shape")
 
 
 class _Variant(NamedTuple):
@@ -65,7 +67,7 @@ class StaticFunction(Wrapper):
             key = describe((args, kwargs) if kwargs else args, arrays), bool(kwargs)
         except GivenTensorError:
             return call_in_open_program(self.__wrapped__, *args, **kwargs)
-        shapes = tuple([array.shape for array in arrays])
+        shapes = tuple(map(_SHAPE, arrays))
         for variant in self._variants.get(key, ()):
             if variant.sizes.accept(shapes) and variant.guards.hold():
                 break
@@ -76,13 +78,16 @@ class StaticFunction(Wrapper):
             return self._step(args, kwargs)
         try:
             outputs = graph.run(arrays)
-        except PirError:
+        except PirError as error:
             if self._history.full_graph:
                 raise
+            cause = here(f"the graph raised {type(error).__name__}")
         else:
             return graph.result(outputs, arrays)
         # The run has changed nothing. Python may have a handler for the error, or writes that come before it.
-        return self._step(args, kwargs, exact=True)
+        result = self._step(args, kwargs, exact=True)
+        self._history.note(cause)
+        return result
 
     def program(self, /, *args: Any, **kwargs: Any) -> Program:
         """The function as a new Program, for arguments like these; with no arguments, for its `input_spec`.
@@ -219,6 +224,6 @@ def to_static(function: Any = None, input_spec: Any = None, *, full_graph: bool 
     lazy_kinds = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
     if any(is_kind(function) for is_kind in lazy_kinds):
         raise ArgumentError(f"to_static cannot wrap {function.__name__}, whose body runs only after it has returned")
-    if isinstance(function, Stateful):
+    if isinstance(function, Stateful) and callable(function):
         return StaticLayer(function, input_spec, full_graph)
     return functools.update_wrapper(StaticFunction(function, input_spec, full_graph), function, updated=())

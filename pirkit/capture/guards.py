@@ -98,6 +98,6 @@ def _has_items(container: Any, items: list[Any]) -> bool:
 def _array_check(array: Array) -> Callable[[], bool]:
     layout, content = (array.shape, array.dtype), array.tobytes()
     if array.flags.c_contiguous and not array.dtype.hasobject:
-        memory = memoryview(array.reshape(-1).view(np.uint8))  # compared in place, with no copy
+        memory = array.reshape(-1).view(np.uint8).data  # compared in place, with no copy
         return lambda: (array.shape, array.dtype) == layout and content.startswith(memory)
     return lambda: (array.shape, array.dtype) == layout and array.tobytes() == content

@@ -26,6 +26,8 @@ class Layer(Stateful):
 
     __slots__ = ("_static",)  # outside __dict__, so that a copy does not take it along
 
+    _static: StaticLayer
+
     training = True
     gradient_checkpointing = False
     """Whether a gradient computes this layer again, instead of saving its activations. It has no effect in eval."""

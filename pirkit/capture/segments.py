@@ -96,7 +96,8 @@ class _Copy:
         attributes = map_dims(self._dim, op.attributes)
         regions = [self._region(region, values) for region in op.regions]
         types = [self._type(result) for result in op.results]
-        self.key.append((op.name, attribute_key(attributes), *(self.numbers[operand] for operand in operands)))
+        meaning = attributes | {"message": None}  # a requirement's text names symbols, which are new at each call
+        self.key.append((op.name, attribute_key(meaning), *(self.numbers[operand] for operand in operands)))
         copy = into.insert(Operation(op.name, operands, types, attributes, regions, op.location))
         self._number(copy.results)
         return copy.results

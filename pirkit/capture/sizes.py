@@ -81,7 +81,7 @@ class Sizes:
         results = (result for op in program.walk() for result in op.results)
         derived = {size for value in results for size in value.shape if isinstance(size, SymDim)}
         derived = {size for size in derived if self._is_inferred(size)}
-        doubtful = [size for size in derived if dims.evaluate(size, self.inferred) == 1]
+        doubtful: list[Dim] = [size for size in derived if dims.evaluate(size, self.inferred) == 1]
         doubtful += [m for each in needed if not self._holds(each, self.inferred) for m in each.margins]
         if self._replace(merged) or self.fix({symbol for size in doubtful for symbol in dims.symbols(size)}):
             return True

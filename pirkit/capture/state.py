@@ -15,6 +15,7 @@ from pir.errors import ShapeError, TraceError
 from pir.feed import as_array
 from pir.program import ArgumentRole
 from pir.types import TensorType, shape_text
+from pirkit.capture.runtime.values import Wrapper
 
 
 class Clock:
@@ -124,13 +125,16 @@ class Stateful:
         pending: list[tuple[str, Any]] = [("", self)]
         while pending:
             name, item = pending.pop()
+            item = item.__wrapped__ if isinstance(item, Wrapper) else item
+            if not isinstance(item, _HOLDERS):
+                continue
             if id(item) in seen:
                 continue
             seen.add(id(item))
             if isinstance(item, Stateful | Parameter):
                 yield name, item
             if not isinstance(item, Parameter):
-                inside = vars(item) if isinstance(item, Stateful) else item
+                inside: Any = vars(item) if isinstance(item, Stateful) else item
                 pairs = inside.items() if isinstance(inside, dict) else enumerate(inside)
                 held = [(f"{name}.{key}" if name else str(key), x) for key, x in pairs if isinstance(x, _HOLDERS)]
                 pending += reversed(held)
@@ -139,7 +143,7 @@ class Stateful:
         return {name: item for name, item in self.walk() if isinstance(item, Parameter)}
 
 
-_HOLDERS = (Stateful, Parameter, list, tuple, dict)
+_HOLDERS = (Stateful, Parameter, Wrapper, list, tuple, dict)
 
 
 class Binding:

@@ -83,7 +83,7 @@ class Stepper(Capture):
         """The Python objects in which tensors have been put."""
 
     def run(self, function: Callable[..., Any], arguments: Arguments) -> Any:
-        result, copies = None, []  # type: Any, list[tuple[Any, Any]]
+        copies: list[tuple[Any, Any]] = []
         with self.program, self.running():
             handles = self._declare(arguments)
             given = tuple(arguments.args), arguments.kwargs
@@ -98,10 +98,11 @@ class Stepper(Capture):
 
     def _declare(self, arguments: Arguments) -> dict[int, Tensor]:
         handles: dict[int, Tensor] = {}
-        for name, array, spec in arguments.inputs:
+        for each in arguments.inputs:
+            name, array = each.name, each.array
             if id(array) not in handles:
                 self._notice(array)
-                content = as_array(array, spec and spec.dtype, f"input {name!r}").copy()
+                content = as_array(array, each.dtype, f"input {name!r}").copy()
                 handle = handles[id(array)] = self.program.input(name, content.shape, content.dtype)
                 self._known[handle.value] = content
                 if isinstance(array, np.ndarray):
@@ -121,8 +122,6 @@ class Stepper(Capture):
         self._replace_kept([result, [copy for _, copy in copies]], collect, {})
         self._compute(kept, is_last=True)
         self._write_arguments()
-        for name, value in self.program.updates.items():
-            self.binding.parameters[name].take_over(self._array(value).copy())
         arrays: dict[int, tuple[Any, Any]] = {key: (each.handle, each.array) for key, each in self._arguments.items()}
 
         def real(leaf: Any) -> Any:
@@ -135,7 +134,10 @@ class Stepper(Capture):
                 arrays[id(leaf)] = leaf, array.item() if numbers.is_number(leaf) else array.copy()
             return arrays[id(leaf)][1]
 
-        return self._replace_kept(result, real, copy_back(copies, real))
+        result = self._replace_kept(result, real, copy_back(copies, real))
+        for name, value in self.program.updates.items():
+            self.binding.parameters[name].take_over(self._array(value).copy())
+        return result
 
     def _replace_kept(self, result: Any, change: Callable[[Any], Any], done: dict[int, tuple[Any, Any]]) -> Any:
         for holder in self._holders.values():

@@ -69,8 +69,7 @@ class Tracer(Capture):
             self.guards.watch(value, name)
         with self.program as program, self.running():
             for each, shape in zip(arguments.inputs, self._sizes.shapes, strict=True):
-                dtype = (each.spec or each.array).dtype
-                self._inputs.append(program.input(self.binding.unused_name(each.name), shape, dtype))
+                self._inputs.append(program.input(self.binding.unused_name(each.name), shape, each.dtype))
                 if isinstance(each.array, np.ndarray):
                     self.aliases.add(self._inputs[-1])
             args, kwargs = arguments.with_arrays(self._inputs)
@@ -115,12 +114,16 @@ class Tracer(Capture):
     def without_source(self, name: str) -> None:
         if self._is_kept:  # nothing says what it reads or does, so no guard can stand for it
             raise Abandon(f"{name} has no source")
+        self._fix_all_sizes()  # it may compare one unnoticed
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
-        if self._sizes.inferred:  # sizes that do not fit must raise now, for the handler's sake
-            raise _Fix(frozenset(self._sizes.inferred))
+        self._fix_all_sizes()  # sizes that do not fit must raise now, for the handler's sake
         yield
+
+    def _fix_all_sizes(self) -> None:
+        if self._sizes.inferred:
+            raise _Fix(frozenset(self._sizes.inferred))
 
     def can_fix(self, size: Dim | SizeFormula) -> bool:
         return symbols_of(size) <= self._sizes.inferred.keys()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import operator
 import sys
@@ -58,6 +59,8 @@ def attribute(owner: Any, name: str) -> Any:
         return getattr(owner, name)
     if isinstance(owner, Tensor):
         return _tensor_attribute(capture, owner, name)
+    if isinstance(owner, enum.Enum) and name in ("name", "value"):
+        return getattr(owner, name)
     if isinstance(owner, SIZES):
         return getattr(capture.real(owner, f".{name}"), name)
     if not is_opaque(owner) and type(owner).__module__ in ("builtins", "collections", "numpy") and not callable(owner):

@@ -87,7 +87,8 @@ class Aliases:
 
     def reserve_tags(self, count: int) -> int:
         """The first of `count` new tags, which exceed those of all the tensors that there are."""
-        return [next(serial_numbers) for _ in range(count + 1)][0] - self._first_serial
+        first, *_ = itertools.islice(serial_numbers, count + 1)
+        return first - self._first_serial
 
     def add(self, handle: Tensor, tag: Tag | None = None, group: Group | None = None) -> _Member:
         """Note that a handle, no view, is an array with an identity."""

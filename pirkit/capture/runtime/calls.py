@@ -5,7 +5,9 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
+import itertools
 import operator
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType, ModuleType
@@ -23,7 +25,16 @@ from pirkit.capture.runtime.frame import CountedLoop, Private
 from pirkit.capture.runtime.invocation import Keywords, builds_ops, call_foreign, call_op, call_python, special_method
 from pirkit.capture.runtime.operators import choose, operate, predicate
 from pirkit.capture.runtime.session import Capture, active
-from pirkit.capture.runtime.values import ATOMS, MUTABLE_CONTAINERS, SIZES, TRACED, Wrapper, holds, holds_traced, is_opaque
+from pirkit.capture.runtime.values import (
+    ATOMS,
+    MUTABLE_CONTAINERS,
+    SIZES,
+    TRACED,
+    Wrapper,
+    holds,
+    holds_traced,
+    is_opaque,
+)
 
 _ARRAY_MAKERS = frozenset({"zeros", "ones", "full", "constant", "zeros_like", "ones_like", "full_like", "where"})
 _OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "neg", "abs", *numbers.COMPARISONS)
@@ -62,10 +73,18 @@ def call_to_loop(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not all(isinstance(bound, SymDim) and capture.can_fix(bound) for bound in traced):
             step = range(0, 0, capture.real(step, "the step of a range")).step
             return CountedLoop(_bound(start), _bound(stop), step)
-    result = call(function, *args, **kwargs)
-    if capture and any(function is kind for kind in (zip, enumerate, reversed)):
-        return result if any(isinstance(each, Iterator) for each in args) else Private(result)
-    return result
+    if capture and function is itertools.count and not kwargs and all(type(each) is int for each in args):
+        start, step = [*args, *[0, 1][len(args) :]]
+        if step > 0 and start >= 0:
+            return range(start, sys.maxsize, step)
+    return call_privately(function, *args, **kwargs)
+
+
+def call_privately(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A call whose result goes to a `for` statement alone, maybe through `zip` and its kin."""
+    result = call(function, *(each.iterator if isinstance(each, Private) else each for each in args), **kwargs)
+    is_passive = any(function is kind for kind in (zip, enumerate, reversed))
+    return Private(result) if is_passive and not any(isinstance(each, Iterator) for each in args) else result
 
 
 def _bound(value: Any) -> Any:
@@ -98,7 +117,8 @@ def _call_pirkit(capture: Capture, function: FunctionType, args: Sequence[Any], 
 
     def apply(*values: Any) -> Any:
         weak = numbers.weakened(values, elementwise=module == "pir.ops.elementwise")
-        return function(*weak[: len(args)], **dict(zip(kwargs, weak[len(args) :], strict=True)))
+        result = function(*weak[: len(args)], **dict(zip(kwargs, weak[len(args) :], strict=True)))
+        return numbers.narrowed(result, values)
 
     apply.__qualname__ = function.__name__
     result = call_op(capture, apply, given, {})
@@ -141,7 +161,8 @@ def _call_built_in(capture: Capture, function: Any, args: Sequence[Any], kwargs:
 
 def _call_method(capture: Capture, method: Any, owner: Any, args: Sequence[Any], kwargs: Keywords) -> Any:
     if type(owner) in MUTABLE_CONTAINERS or type(owner) in (tuple, frozenset):
-        return pure_calls.call_container_method(capture, method, args, {k: followed(v) if k == "key" else v for k, v in kwargs.items()})
+        keywords = {name: followed(each) if method.__name__ == "sort" else each for name, each in kwargs.items()}
+        return pure_calls.call_container_method(capture, method, args, keywords)
     if type(owner) in ATOMS:
         return pure_calls.call_on_values(capture, method, args, kwargs)
     if method.__name__ in ("__init__", "__setattr__") and getattr(method, "__objclass__", None) is object:
@@ -157,11 +178,9 @@ def _call_on_items(capture: Capture, function: Any, args: list[Any], kwargs: dic
         args[0] = list(iterate(source)) if hasattr(type(source), "__getitem__") else source
     elif function in (dict, OrderedDict) and is_opaque(source) and hasattr(source, "keys"):
         capture.effect(f"reading a {type(source).__name__}")
-    elif function in (min, max) and len(args) > 1:
-        pass
     elif function is iter and len(args) > 1:
         capture.effect("iter() with a sentinel")
-    elif function is not reversed:
+    elif function is not reversed and not (function in (min, max) and len(args) > 1):
         args[taken] = map(iterate, args[taken])
     if taken.start:
         args[0] = followed(args[0])
@@ -184,7 +203,7 @@ def made(value: Any) -> Any:
 
 
 def _construct(capture: Capture, kind: Any, args: Sequence[Any], kwargs: Keywords) -> Any:
-    if kind.__module__ == "builtins" and issubclass(kind, BaseException) or issubclass(kind, enum.Enum):
+    if (kind.__module__ == "builtins" and issubclass(kind, BaseException)) or issubclass(kind, enum.Enum):
         return pure_calls.call_on_values(capture, kind, args, kwargs)
     if issubclass(kind, tuple) and hasattr(kind, "_fields"):
         return kind(*args, **kwargs)

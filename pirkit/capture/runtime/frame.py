@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import CellType, GeneratorType
@@ -27,6 +28,9 @@ Site = tuple[tuple[str, ...], ...]
 
 _JUMP, _RESULT = "the jump", "the returned value"
 _MAX_UNROLLED = 4
+"""A range that a tensor may leave early becomes a loop if more than this is left of it."""
+_MAX_GUARDED = 1024
+"""The most iterations that are unrolled, each under a test of whether a tensor has ended the loop."""
 
 
 class Jump(enum.IntEnum):
@@ -151,8 +155,8 @@ class Frame:
     def _counted_loop(self, site: Site, count: CountedLoop, body: Body) -> None:
         if failure := self._trace_counted_loop(site, count, body):
             capture = _capture()
-            bounds = [regions.fall_back(capture, body, "a loop", failure, as_number(x)) for x in count[:2]]
-            self._python_loop(site, Private(map(count.item, range(*bounds, count.step))), body)
+            start, stop = (regions.fall_back(capture, body, "a loop", failure, as_number(x)) for x in count[:2])
+            self._python_loop(site, Private(map(count.item, range(start, stop, count.step))), body)
 
     def _python_loop(self, site: Site, iterable: Any, body: Body) -> None:
         iterator = iterable.iterator if isinstance(iterable, Private) else iter(iterate(iterable))
@@ -163,14 +167,19 @@ class Frame:
             self._split(site, body, functools.partial(self._iterate, body, item), lambda: None)
             if self._flow.is_undecided and is_rolled and len(rest := iterable[done:]) > _MAX_UNROLLED:
                 is_rolled = False
-                if not self._trace_counted_loop(site, CountedLoop(rest.start, rest.stop, rest.step), body, len(rest)):
+                limit = len(rest) if rest.stop != sys.maxsize else None
+                if not self._trace_counted_loop(site, CountedLoop(rest.start, rest.stop, rest.step), body, limit):
                     return
             if self._flow.is_undecided and not is_private:
                 self._decide_flow(body, "a loop", Abandon("it may leave an iterator half used"))
+            elif self._flow.is_undecided and done >= _MAX_GUARDED:
+                self._decide_flow(body, "a loop", Abandon("it is too long to unroll, and Python needs its items"))
             if Jump.NONE not in self._flow.kinds:
                 return
 
-    def _trace_counted_loop(self, site: Site, count: CountedLoop, body: Body, limit: int | None = None) -> Abandon | None:
+    def _trace_counted_loop(
+        self, site: Site, count: CountedLoop, body: Body, limit: int | None = None
+    ) -> Abandon | None:
         counter, stop = CellType(as_number(count.start)), as_number(count.stop)
         name = f"the counter {id(counter)}"
         self._cells[name] = counter

@@ -23,7 +23,7 @@ from pirkit.capture.runtime.access import (
     load,
     load_global,
 )
-from pirkit.capture.runtime.calls import call, call_to_loop, made
+from pirkit.capture.runtime.calls import call, call_privately, call_to_loop, made
 from pirkit.capture.runtime.calls import followed as _followed
 from pirkit.capture.runtime.frame import Frame
 from pirkit.capture.runtime.operators import (
@@ -41,10 +41,10 @@ from pirkit.capture.runtime.operators import (
 from pirkit.capture.runtime.session import Abandon, Signal, active
 
 __all__ = [
-    "Attributes", "Decided", "Frame", "Items", "Variables", "attempt", "attribute", "both", "call", "call_to_loop",
-    "choose", "compare", "decide", "decorator", "either", "entering", "handling", "importing", "inspected", "iterate",
-    "load", "load_global", "made", "made_cells", "negate", "operate", "predicate", "slice", "unfollowed", "update",
-    "updater",
+    "Attributes", "Decided", "Frame", "Items", "Variables", "attempt", "attribute", "both", "call", "call_privately",
+    "call_to_loop", "choose", "compare", "decide", "decorator", "either", "entering", "handling", "importing",
+    "inspected", "iterate", "load", "load_global", "made", "made_cells", "negate", "operate", "predicate",
+    "slice", "unfollowed", "update", "updater",
 ]  # fmt: skip
 
 decorator = _followed

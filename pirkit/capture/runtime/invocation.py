@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 import sysconfig
 from collections.abc import Callable, Mapping, Sequence
@@ -72,7 +73,8 @@ def call_python(capture: Capture, function: FunctionType, args: Sequence[Any], k
         return function(*args, **kwargs)
     if not capture.is_made(function):
         _rely_on_surroundings(capture, function)
-    return twin(*args, **kwargs)
+    result = twin(*args, **kwargs)
+    return capture.made(result) if inspect.isgeneratorfunction(twin) else result
 
 
 def _names_in(code: CodeType) -> set[str]:
@@ -133,7 +135,7 @@ def _call_with_retry(capture: Capture, function: Callable[..., Any], args: Seque
         raise
     except PirError as error:
         if isinstance(error, SymbolicSizeError) and capture.can_fix(error.dim):
-            capture.size(error.dim, name_of(function))
+            capture.real(error.dim, name_of(function))
         wants_sizes = isinstance(error, ShapeError)
         if not holds((args, kwargs), functools.partial(_is_symbolic, wants_sizes)):
             raise

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -69,12 +70,28 @@ def operate(name: str, operands: Sequence[Any]) -> Any:
 
 def weakened(arguments: Sequence[Any], elementwise: bool) -> list[Any]:
     """An op's arguments, with each Number as a tensor that will not widen the others. An int may be an index."""
-    typed = [x.dtype for x in arguments if isinstance(x, Tensor | np.ndarray) and not isinstance(x, Number)]
-    names_dtype = any(isinstance(x, str | type | np.dtype) for x in arguments)
-    like = max(typed, key=kind_of, default=dtypes.FLOAT64 if names_dtype else dtypes.BOOL)
+    like = max(_dtypes(arguments), key=kind_of, default=dtypes.FLOAT64 if _names_dtype(arguments) else dtypes.BOOL)
     return [
         beside(x, like) if isinstance(x, Number) and (elementwise or x.dtype in dtypes.FLOATS) else x for x in arguments
     ]
+
+
+def narrowed(result: Any, arguments: Sequence[Any]) -> Any:
+    """An op's result, in the dtype of its tensors again if an int Number that was no index has widened it."""
+    floats = [dtype for dtype in _dtypes(arguments) if dtype in dtypes.FLOATS]
+    has_number = any(isinstance(x, Number) for x in arguments)
+    if has_number and floats and isinstance(result, Tensor) and not _names_dtype(arguments):
+        common = functools.reduce(dtypes.promote, _dtypes(arguments))
+        return result.astype(common) if result.dtype == dtypes.FLOAT64 != common else result
+    return result
+
+
+def _dtypes(arguments: Sequence[Any]) -> list[DType]:
+    return [x.dtype for x in arguments if isinstance(x, Tensor | np.ndarray) and not isinstance(x, Number)]
+
+
+def _names_dtype(arguments: Sequence[Any]) -> bool:
+    return any(isinstance(x, type | np.dtype) or (isinstance(x, str) and x in dtypes.BY_NAME) for x in arguments)
 
 
 def _method(name: str, reflected: bool = False) -> Callable[..., Any]:

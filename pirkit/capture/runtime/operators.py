@@ -84,9 +84,9 @@ def _on_python_values(capture: Capture, name: str, operands: Sequence[Any]) -> A
             for a, b in zip(left, right, strict=True):
                 equal = operate("and", equal, predicate(operate("eq", a, b)))
             return equal if name == "eq" else negate(equal)
-    if name in ("eq", "ne") and any(operand is None or isinstance(operand, str) for operand in operands):
-        if any(isinstance(operand, TRACED) for operand in operands):
-            return name == "ne"
+    is_traced = any(isinstance(operand, TRACED) for operand in operands)
+    if is_traced and name in ("eq", "ne") and any(each is None or isinstance(each, str) for each in operands):
+        return name == "ne"
     # Joining and repeating sequences only moves their items; all else looks at them.
     moves = name in ("add", "mul", "or") and not any(isinstance(x, np.ndarray | np.generic) for x in operands)
     operands = [x if moves and is_container(x) else capture.real(x, "an operator") for x in operands]

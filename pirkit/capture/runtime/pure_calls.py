@@ -28,7 +28,26 @@ ITERATED_ARGUMENTS: dict[Any, slice] = {
 """Functions that pass items on without looking at them, and which of their arguments they take items from."""
 
 OF_VALUES = frozenset(
-    {int, float, bool, complex, str, bytes, repr, format, round, divmod, pow, chr, ord, hash, bin, hex, range, issubclass}
+    {
+        int,
+        float,
+        bool,
+        complex,
+        str,
+        bytes,
+        repr,
+        format,
+        round,
+        divmod,
+        pow,
+        chr,
+        ord,
+        hash,
+        bin,
+        hex,
+        range,
+        issubclass,
+    }
 )
 """Built-in functions of plain values."""
 

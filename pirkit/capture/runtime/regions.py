@@ -45,7 +45,9 @@ def _results(filled: Iterable[tuple[Slot, Tensor, Any]]) -> list[Tensor]:
     return results
 
 
-def branch(capture: Capture, origin: Callable[..., Any], predicate: Tensor, arms: Sequence[Callable[[], Outcome]]) -> Outcome:
+def branch(
+    capture: Capture, origin: Callable[..., Any], predicate: Tensor, arms: Sequence[Callable[[], Outcome]]
+) -> Outcome:
     """The variables after `arms[0]` if the predicate holds, else after `arms[1]`. `origin` identifies the branch."""
     merger = Merger(capture, is_loop=False)
     regions = [Region(Block(), scope.current_scope().random) for _ in arms]

@@ -20,7 +20,9 @@ SIZES = (SymDim, SizeFormula)
 TRACED = (Tensor, *SIZES)
 """Types that stand for a value that Python does not have."""
 
-_VIEWS = frozenset(type(view()) for kind in ({}, OrderedDict()) for view in (kind.keys, kind.values, kind.items))
+_VIEWS = frozenset(
+    type(getattr(kind(), view)()) for kind in (dict, OrderedDict) for view in ("keys", "values", "items")
+)
 _CONTAINERS = MUTABLE_CONTAINERS | _VIEWS | {tuple, frozenset, slice}
 
 
@@ -122,7 +124,7 @@ def replace_in_place(value: Any, change: Callable[[Any], Any], done: dict[int, t
 
 
 def copy_back(copies: list[tuple[Any, Any]], change: Callable[[Any], Any]) -> dict[int, tuple[Any, Any]]:
-    """Undo `replace_leaves`, passing on to each original what was done to its copy. Gives `replace_in_place`'s table."""
+    """Undo `replace_leaves`, doing to each original what was done to its copy. Gives `replace_in_place`'s table."""
     done = {id(copy): (copy, original) for original, copy in copies}
     for original, copy in copies:
         if type(original) in MUTABLE_CONTAINERS:

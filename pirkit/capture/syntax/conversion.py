@@ -1,13 +1,12 @@
 """A function's converted twin: the rewritten syntax tree, compiled, with the same globals and closure."""
 
 from __future__ import annotations
-
 import __future__
 
 import ast
 import copy
-
 import inspect
+import itertools
 from types import CellType, CodeType, FunctionType, ModuleType
 
 from pirkit.capture.syntax.expressions import RUNTIME, Scope
@@ -69,5 +68,5 @@ def _only_function(code: CodeType) -> CodeType:
 def _class_name(code: CodeType) -> str:
     """The innermost class around the code, which its private names are mangled with."""
     parts = code.co_qualname.split(".")
-    owners = [part for part, inner in zip(parts, parts[1:], strict=False) if "<locals>" not in (part, inner)]
+    owners = [part for part, inner in itertools.pairwise(parts) if "<locals>" not in (part, inner)]
     return owners[-1] if owners else ""

@@ -12,6 +12,9 @@ from pirkit.capture.syntax.names import Comprehension, own_nodes
 RUNTIME = "_pirkit_"
 """The free variable through which converted code reaches `pirkit.capture.runtime.hooks`."""
 
+FRAME_READERS = frozenset({"locals", "globals", "vars", "dir", "eval", "exec"})
+"""Built-in functions that look at their caller's variables, and so must be called directly."""
+
 _Node = TypeVar("_Node", bound=ast.AST)
 
 OPERATORS: dict[type[ast.AST], str] = {
@@ -132,8 +135,14 @@ class ExpressionRewriter(ast.NodeTransformer):
         bare_super = isinstance(node.func, ast.Name) and node.func.id == "super" and not node.args
         if bare_super and self.scope.receiver:
             node.args = [at_line_of(node, ast.Name(name, ast.Load())) for name in ("__class__", self.scope.receiver)]
-        self.generic_visit(node)
-        if isinstance(node.func, ast.Call) and _reads_frame(node.func):
+        name = node.func.id if isinstance(node.func, ast.Name) and node.func.id not in self.scope.variables else None
+        passes_items_on = runtime_name != "call" and name in ("zip", "enumerate", "reversed")
+        node.func, node.keywords = self.visit(node.func), [self.visit(keyword) for keyword in node.keywords]
+        node.args = [
+            self.visit_Call(x, "call_privately") if passes_items_on and isinstance(x, ast.Call) else self.visit(x)
+            for x in node.args
+        ]
+        if name in FRAME_READERS:
             return node
         call = hook(node, runtime_name, node.func, *node.args)
         call.keywords = node.keywords
@@ -192,13 +201,3 @@ class ExpressionRewriter(ast.NodeTransformer):
 
     visit_List = visit_Set = visit_Dict = _display
     visit_ListComp = visit_SetComp = visit_DictComp = visit_GeneratorExp = _display
-
-
-FRAME_READERS = frozenset({"locals", "globals", "vars", "dir", "eval", "exec"})
-"""Built-in functions that look at their caller's variables, and so must be called directly."""
-
-
-def _reads_frame(loaded: ast.Call) -> bool:
-    return any(isinstance(name, ast.Name) and name.id in FRAME_READERS for name in loaded.args[:1]) and (
-        isinstance(loaded.func, ast.Attribute) and loaded.func.attr == "load_global"
-    )

@@ -1,7 +1,6 @@
 """Finding the syntax tree that a code object was compiled from."""
 
 from __future__ import annotations
-
 import __future__
 
 import ast
@@ -78,7 +77,7 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
             yield from _nested(constant)
 
 
-def _fingerprint(code: CodeType) -> Hashable:
+def _fingerprint(code: CodeType) -> tuple[Any, ...]:
     """Equal for two compilations of one text. The bytecode is only compared, never read."""
     constants = tuple(_fingerprint(c) if isinstance(c, CodeType) else (type(c), c) for c in code.co_consts)
     return code.co_name, code.co_firstlineno, code.co_code, code.co_names, code.co_varnames, constants

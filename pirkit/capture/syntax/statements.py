@@ -286,7 +286,9 @@ class _FlowRewriter(_PlainRewriter):
     def visit_While(self, node: ast.While) -> list[ast.stmt]:
         sites = self._loop_sites(node, [node.test, *node.body])
         test = self._define(node, self._written([node.test]), [ast.Return(self.test(node.test))])
-        return self._steer(node, "while_loop", sites, [test, *(self._nested(node, x) for x in (node.body, node.orelse))])
+        return self._steer(
+            node, "while_loop", sites, [test, *(self._nested(node, x) for x in (node.body, node.orelse))]
+        )
 
     def visit_For(self, node: ast.For) -> list[ast.stmt]:
         sites = self._loop_sites(node, [node.target, *node.body])
@@ -306,7 +308,11 @@ class _FlowRewriter(_PlainRewriter):
         return self._steer(node, "leave_iteration", [], [])
 
     def after_try(self, node: ast.Try | ast.TryStar) -> list[ast.stmt]:
-        return self._unless_jumped(node.orelse) if node.orelse and any(map(_may_jump, node.body)) else self.block(node.orelse)
+        return (
+            self._unless_jumped(node.orelse)
+            if node.orelse and any(map(_may_jump, node.body))
+            else self.block(node.orelse)
+        )
 
     def visit_Try(self, node: ast.Try | ast.TryStar) -> ast.stmt:
         super().visit_Try(node)
