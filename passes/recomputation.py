@@ -24,14 +24,15 @@ def recompute(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     last = end._previous
     with scope.all_or_nothing():
         returned = fn(*args, **kwargs)
-        values = {leaf: leaf.value for leaf in trees.leaves(returned) if isinstance(leaf, Tensor)}
-        if not values:
+        handles = [leaf for leaf in trees.leaves(returned) if isinstance(leaf, Tensor)]
+        if not handles:
             raise ArgumentError(
                 f"recompute: fn must return a Tensor, or tuples, lists or dicts that hold some, but gave {returned!r}"
             ).at(scope.current_location())
     ops: list[Operation] = []
     while (last := last._next) is not end:
         ops.append(last)
+    values = {base: base.value for base in map(_viewed, handles)}
     computed = {result for op in ops for result in op.results if result.dtype in dtypes.FLOATS}
     outputs = list(dict.fromkeys(value for value in values.values() if value in computed))
     if not outputs:
@@ -39,8 +40,29 @@ def recompute(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     region, inputs = _outlined(ops, outputs)
     marker = scope.append_primitive("custom_vjp", [*outputs, *inputs], {"recompute": True}, [region])
     marked = dict(zip(outputs, marker.results, strict=True))
-    handles = {leaf: Tensor(marked[value]) for leaf, value in values.items() if value in marked}
-    return trees.map_leaves(lambda leaf: handles.get(leaf, leaf) if isinstance(leaf, Tensor) else leaf, returned)
+    # The caller gets the very handles that `fn` gave, so a write to one still reaches what it views or updates.
+    for base, value in values.items():
+        base._value = marked.get(value, value)
+    for handle in handles:
+        handle._value = handle.value  # a view reads its base again now, not at its next use
+    return returned
+
+
+def as_seen_inside(value: Value) -> Value:
+    """One result of a recomputed function may feed another, and there it is still the unmarked value."""
+    while (op := value.op) and is_recompute_marker(op) and len(op.results) > 1:
+        value = op.operands[op.results.index(value)]
+    return value
+
+
+def is_recompute_marker(op: Operation) -> bool:
+    return op.name == "custom_vjp" and bool(op.attributes.get("recompute"))
+
+
+def _viewed(handle: Tensor) -> Tensor:
+    while handle._view:
+        handle = handle._view.base
+    return handle
 
 
 def _outlined(ops: Sequence[Operation], outputs: Sequence[Value]) -> tuple[Block, list[Value]]:

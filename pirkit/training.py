@@ -130,7 +130,7 @@ class _Step:
 
     def _trainable(self, params: Any) -> dict[str, Value]:
         """The name and the present value of each parameter that is not frozen."""
-        declared = self.program.parameters
+        declared, updates = self.program.parameters, self.program.updates
         names = {value: name for name, value in declared.items()}
         if isinstance(params, Mapping):
             params = params.values()
@@ -145,12 +145,12 @@ class _Step:
             origin = getattr(given._on_write, "declared", value) if isinstance(given, Tensor) else value
             if not isinstance(origin, Value) or origin not in names:
                 raise located(ArgumentError(f"{self._optimiser}: {item!r} is no parameter of the open program"))
-            if names[origin] not in self.program.frozen:
-                if value.dtype not in dtypes.FLOATS:
-                    raise located(
-                        DTypeError(f"{self._optimiser}: {names[origin]!r} is {value.type}, so cannot be trained")
-                    )
-                present[names[origin]] = value
+            name = names[origin]
+            if name in self.program.frozen:
+                continue
+            if value.dtype not in dtypes.FLOATS:
+                raise located(DTypeError(f"{self._optimiser}: {name!r} is {value.type}, so cannot be trained"))
+            present[name] = value if isinstance(given, Tensor) else updates.get(name, value)
         return present
 
     def _with_gradients(self, loss: Any, present: Mapping[str, Value]) -> list[_Parameter]:

@@ -36,6 +36,8 @@ def normalised_batch(
     `momentum * running + (1 - momentum) * batch`, with the biased variance. Otherwise the running ones are used.
     `use_global_stats`, if given, makes that choice in place of `training`.
     """
+    if not isinstance(epsilon, Tensor) and not epsilon >= 0:
+        raise ArgumentError(f"batch_norm: epsilon must be 0 or more, but is {epsilon!r}")
     axis = _channel_axis(x, data_format)
     if _uses_batch(training, use_global_stats):
         mean, variance = _moments(x, axis)
@@ -125,8 +127,8 @@ def _channel_axis(x: Tensor, data_format: str) -> int:
 
 
 def _per_channel(values: Tensor, x: Tensor, axis: int, name: str) -> Tensor:
-    values = with_shape(values, [x.shape[axis]], f"batch_norm: {name}, one for each channel,")
-    return values.reshape([size if each == axis else 1 for each, size in enumerate(x.shape)]).astype(x.dtype)
+    values = with_shape(constant(values, x.dtype), [x.shape[axis]], f"batch_norm: {name}, one for each channel,")
+    return values.reshape([size if each == axis else 1 for each, size in enumerate(x.shape)])
 
 
 def _moments(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+from numbers import Integral
 
 from pir import Tensor, dtypes, register_composite
 from pir.errors import ArgumentError, DTypeError, ShapeError
-from pir.ops import arange, constant, exp, gather_axes, iota, log, max, stop_gradient, sum, where, with_shape
+from pir.ops import arange, as_tensor, constant, exp, gather_axes, iota, log, max, stop_gradient, sum, where, with_shape
 from pir.types import as_axis
 from prim_rules.precision import real_valued
 
@@ -37,8 +38,9 @@ def cross_entropy(
         raise ArgumentError(f"cross_entropy: reduction must be 'mean', 'sum' or 'none', but is {reduction!r}")
     if isinstance(label_smoothing, Tensor) or not 0 <= label_smoothing <= 1:
         raise ArgumentError(f"cross_entropy: label_smoothing must be from 0 to 1, but is {label_smoothing!r}")
-    if not isinstance(label, Tensor):
-        raise DTypeError(f"cross_entropy: label must be a tensor, but is {label!r}")
+    if not isinstance(ignore_index, Integral | Tensor):
+        raise ArgumentError(f"cross_entropy: ignore_index must be an int, but is {ignore_index!r}")
+    label = as_tensor(label)
     axis = as_axis(axis, input.ndim)
     classes = input.shape[axis]
     per_sample = (*input.shape[:axis], 1, *input.shape[axis + 1 :])
@@ -56,7 +58,7 @@ def cross_entropy(
     loss = (_of_class if target.dtype == dtypes.BOOL else _of_distribution)(input, target, axis, use_softmax)
     shares = None
     if weight is not None:
-        weight = with_shape(weight, [classes], "cross_entropy: weight, one for each class,").astype(input.dtype)
+        weight = with_shape(constant(weight, input.dtype), [classes], "cross_entropy: weight, one for each class,")
         weight = weight.reshape([classes if each == axis else 1 for each in range(input.ndim)])
         shares = sum(where(target, weight, 0) if target.dtype == dtypes.BOOL else target * weight, axis, keepdim=True)
         loss = loss * shares

@@ -6,11 +6,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from graphlib import TopologicalSorter
 from typing import Any
 
+import numpy as np
+
 from passes.autodiff.flow import GradientFlow
 from passes.autodiff.replay import replay
 from passes.autodiff.sweep import Sweep
 from passes.lowering import collector_paused
 from passes.pruning import remove_dead_ops
+from passes.recomputation import as_seen_inside
 from pir import Block, Operation, Tensor, Value, dtypes, scope
 from pir.errors import ArgumentError, DTypeError
 from pir.ops import constant, full, with_shape, zeros_like
@@ -24,7 +27,7 @@ def grad(y: Any, xs: Iterable[Tensor | Value] | Tensor | Value, cotangent: Any =
     An x that `y` does not depend on gets zeros.
     """
     with scope.located(scope.current_location()):
-        sources = _real_values(xs, "each of xs")
+        sources = [as_seen_inside(x) for x in _real_values(xs, "each of xs")]
         found = gradients(y, sources, cotangent)
         return [zeros_like(x) if gradient is None else gradient for x, gradient in zip(sources, found, strict=True)]
 
@@ -68,7 +71,7 @@ def _real_values(given: Any, what: str) -> list[Value]:
 
 
 def _seed(y: Value, cotangent: Any) -> Tensor:
-    if cotangent is None or isinstance(cotangent, int | float):
+    if cotangent is None or isinstance(cotangent, int | float | np.number):
         return full(y.shape, 1 if cotangent is None else cotangent, y.dtype)
     seed = with_shape(constant(cotangent, y.dtype), y.shape, "grad: the cotangent, like y,")
     scope.check_visible(seed.value, "grad")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TypeAlias
 
+from passes.recomputation import is_recompute_marker
 from passes.rewrites import uniform_value
 from pir import Block, Operation, Value, dtypes
 from pir.primitive import PRIMITIVE_TABLE
@@ -64,7 +65,7 @@ class GradientFlow:
             return [a | b for a, b in zip(*map(self.of_block, op.regions), strict=True)]
         if op.name in ("while", "scan"):
             return _seen_from_outside(self.of_iterations(op), op.regions[-1], op.operands)
-        if op.name == "custom_vjp" and op.attributes.get("recompute"):
+        if is_recompute_marker(op):
             return _seen_from_outside(self.of_block(op.regions[0]), op.regions[0], op.operands[count:])
         if op.name == "custom_vjp":
             pairs = zip(op.operands[count:], op.regions[0].results, strict=True)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from passes.autodiff.control import CONTROL_GRADIENTS, Contributions, Cotangents
 from passes.autodiff.flow import GradientFlow
 from passes.autodiff.replay import Replay, replay
+from passes.recomputation import is_recompute_marker
 from passes.rewrites import uniform_value
 from pir import Block, Operation, Tensor, Value, scope
 from pir.ops import with_shape, zeros_like
@@ -55,7 +56,7 @@ class Sweep:
 
     def _activate(self, op: Operation) -> list[Value]:
         """The results whose gradient goes on through `op` to a source."""
-        if op.attributes.get("recompute") and not op.body and self._encloses_source(op):
+        if is_recompute_marker(op) and self._encloses_source(op):
             self._bypassed.add(op)
             reached = [frozenset([output]) for output in op.operands[: len(op.results)]]
         else:
@@ -104,7 +105,7 @@ class Sweep:
 
     def _through_custom_vjp(self, op: Operation, cotangents: Cotangents) -> None:
         (region,), inputs = op.regions, op.operands[len(op.results) :]
-        if op.attributes.get("recompute"):
+        if is_recompute_marker(op):
             fenced = [x if uniform_value(x) is not None else emit("barrier", Tensor(x)).value for x in inputs]
             fences = [value.op for value, x in zip(fenced, inputs, strict=True) if value.op and value is not x]
             again = replay(region, fenced)

@@ -49,13 +49,14 @@ def test_parameters_by_name_or_value_and_frozen_ones_stay(choose):
     assert dict(prog.state) == {"w": 0.5, "frozen": 3}
 
 
+@pytest.mark.parametrize("by_name", [False, True])
 @pytest.mark.parametrize(("write_first", "expected"), [(True, 6 - 0.25 * 12), (False, 6 - 0.25 * 4)])
-def test_a_write_to_a_parameter_is_not_lost(write_first, expected):
+def test_a_write_to_a_parameter_is_not_lost(write_first, expected, by_name):
     with pk.Program() as prog:
         w = prog.parameter("w", 2.0)
         before = w * w
         w *= 3
-        pk.sgd(w * w if write_first else before, [w], lr=0.25)
+        pk.sgd(w * w if write_first else before, ["w" if by_name else w], lr=0.25)
     pk.interpret(prog, {})
     assert prog.state["w"] == expected
 
@@ -118,6 +119,28 @@ def test_batch_norm_in_a_rule_does_not_drop_its_update():
     rule = Composite("block", lambda x, mean, variance: pk.batch_norm(x, mean, variance, training=True))
     with pk.Program() as prog, pytest.raises(pk.PirError, match="cannot update running statistics"):
         rule(prog.input("x", [6, 4], "float64"), prog.buffer("mean", B), prog.buffer("variance", B))
+
+
+def test_labels_weights_and_statistics_may_be_lists():
+    with pk.Program() as prog:
+        x = prog.input("x", [2, 2], "float64")
+        prog.output("loss", pk.cross_entropy(x, [0, 1], weight=[0.1, 3], reduction="none"))
+        prog.output("y", pk.batch_norm(x, [1, 2], [4, 16], bias=[0.1, 0], epsilon=0))
+    found = pk.interpret(prog, {"x": np.zeros((2, 2))})
+    np.testing.assert_allclose(found["loss"], np.log(2) * np.array([0.1, 3]), rtol=1e-14)
+    np.testing.assert_allclose(found["y"], [[-0.4, -0.5]] * 2, rtol=1e-14)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: pk.cross_entropy(X, LABELS, ignore_index=None), "ignore_index must be an int"),
+        (lambda: pk.batch_norm(X, None, None, training=True, epsilon=-1), "epsilon must be 0 or more"),
+    ],
+)
+def test_bad_settings_are_named(call, message):
+    with pk.Program(), pytest.raises(pk.PirError, match=message):
+        call()
 
 
 def test_the_gradient_of_cross_entropy_needs_no_scatter():

@@ -71,6 +71,34 @@ def test_the_gradient_of_a_value_inside_the_function():
     assert run(function, 2.0) == [3, 12]
 
 
+def test_the_gradient_of_one_result_that_feeds_another():
+    def function(x):
+        def body(a):
+            hidden = a * a
+            return hidden, 3 * hidden
+
+        hidden, y = pk.recompute(pk.recompute, body, x)
+        return pk.grad(y + hidden, [hidden, x])
+
+    assert run(function, 2.0) == [4, 16]
+
+
+def test_a_write_to_a_result_reaches_what_it_views():
+    def function(x):
+        row, doubled = pk.recompute(lambda a: (a[0], a.__imul__(2)), x)
+        row[1] = 5
+        doubled[1, 0] = 7
+        return x
+
+    assert run(function, np.ones((2, 2)))[0].tolist() == [[2, 5], [7, 2]]
+
+
+def test_a_result_that_is_a_view_is_recomputed():
+    prog, feed = build(gradient_of(lambda x: pk.recompute(lambda a: pk.exp(a)[::-1][:2], x)), [np.zeros(3)])
+    assert [op.name for op in prog.entry].count("exp") == 2
+    assert pk.interpret(prog, feed)["y0"].tolist() == [0, 1, 1]
+
+
 @pytest.mark.parametrize("lower_first", [False, True])
 def test_simplify_does_not_undo_it(lower_first):
     prog, _ = build(lambda x: pk.recompute(lambda a: pk.dropout(pk.softmax(a)), x), normal(4))
