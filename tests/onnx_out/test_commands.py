@@ -106,6 +106,14 @@ def test_without_onnxruntime(pirkit, monkeypatch):
     assert pirkit("check in.onnx bent.onnx --json", 1)["divergence"]["source"] == "project (MatMul)"
 
 
+def test_a_source_that_onnxruntime_cannot_open(pirkit):
+    text = """<ir_version: 9, opset_import: ["": 18]> m (float[2, 3, 4] x, float[1, 5, 4] w, float[1, 5, 5] r)
+    => (float[2, 3, 1, 5] y) { y = RNN<layout = 1, hidden_size = 5>(x, w, r) }"""
+    write("batch_first.onnx", text)
+    report = pirkit("lower batch_first.onnx -o out.onnx --check --json")
+    assert report["oracle"] == runners.INTERPRETER and "onnxruntime cannot run" in report["notes"][0]
+
+
 def test_given_inputs(pirkit):
     np.savez("good.npz", ids=np.zeros((1, 6), np.int64))
     np.savez("bad.npz", idz=np.zeros((1, 6), np.int64))

@@ -91,8 +91,9 @@ class Model:
             session = self._new_session(str(self.path))
         except Exception as error:  # onnxruntime's errors share no base
             cause = _cause(error)
-            if not any(sign in str(error) for sign in _LIMITS_OF_THE_RUNTIME):
-                self._given or read_model(self.path, keep_unknown=True)  # pirkit says more about a bad file
+            self._given = self._given or read_model(self.path, keep_unknown=True)  # it says more about a bad file
+            is_lowered = onnx.load(self.path, "protobuf", load_external_data=False).producer_name == PRODUCER
+            if is_lowered and not any(sign in str(error) for sign in _LIMITS_OF_THE_RUNTIME):
                 raise FormatError(f"{self.path}: onnxruntime refuses the model: {cause}") from None
         else:
             types = {value.type for value in (*session.get_inputs(), *session.get_outputs())}
@@ -148,7 +149,7 @@ class Model:
         return Probed(probes, rules)
 
     def _probe_session(self, feed: Mapping[str, Array]) -> Probed:
-        model = onnx.load(self.path, load_external_data=False)
+        model = onnx.load(self.path, "protobuf", load_external_data=False)
         is_lowered = model.producer_name == PRODUCER
         origins = [origin_of(node) if is_lowered else Location(label(node)) for node in model.graph.node]
         readers: defaultdict[str, set[str | None]] = defaultdict(set, {x.name: {None} for x in model.graph.output})

@@ -37,16 +37,17 @@ def chosen_sizes(prog: Program | None, symbols: Sequence[SymDim], fixed: Mapping
     needed = [
         each for each in dict.fromkeys(r for op in ops for r in requirements(op)) if _symbols(each) <= sizes.keys()
     ]
-    # An empty tensor would prove nothing about what it is computed from.
-    extents = {size for op in ops for result in op.results for size in result.shape if isinstance(size, SymDim)}
-    filled = [Requirement(size, ">=", 1, "") for size in sorted(extents, key=str) if size.symbols <= sizes.keys()]
-    sizes = _repaired(sizes, free, needed, [])
+    sizes = _repaired(sizes, free, needed, [], _LARGEST)
     for requirement in needed:
         try:
             requirement.check(sizes)
         except PirError as error:
             raise ShapeError(f"found no sizes that fit the model; give some with --shape or --input. {error}") from None
-    return _repaired(sizes, free, filled, needed)
+    # An empty tensor proves nothing, and an image that has shrunk to one pixel proves little.
+    extents = {size for op in ops for result in op.results for size in result.shape if isinstance(size, SymDim)}
+    known = [size for size in sorted(extents, key=str) if size.symbols <= sizes.keys()]
+    wishes = [Requirement(size, ">=", least_size, "") for least_size in (1, 2) for size in known]
+    return _repaired(sizes, free, wishes, needed, _SMALL)
 
 
 def _primes(least: int) -> Iterator[int]:
@@ -62,7 +63,7 @@ def _holds(margins: Iterable[Dim], sizes: Sizes) -> bool:
 
 
 def _repaired(
-    sizes: Sizes, free: Sequence[SymDim], wanted: Sequence[Requirement], kept: Sequence[Requirement]
+    sizes: Sizes, free: Sequence[SymDim], wanted: Sequence[Requirement], kept: Sequence[Requirement], largest: int
 ) -> Sizes:
     """Mend one broken requirement after another, by the smallest change of one size that breaks no earlier one."""
     met = [margin for requirement in kept for margin in requirement.margins]
@@ -70,7 +71,9 @@ def _repaired(
         margins = requirement.margins
         if not _holds(margins, sizes):
             involved = [symbol for symbol in free if symbol in _symbols(requirement)]
-            mended = (each for each in _changes(sizes, involved, free) if _holds(margins, each) and _holds(met, each))
+            mended = (
+                each for each in _changes(sizes, involved, free, largest) if _holds(margins, each) and _holds(met, each)
+            )
             if (better := next(mended, None)) is None:
                 continue
             sizes = better
@@ -78,15 +81,15 @@ def _repaired(
     return sizes
 
 
-def _changes(sizes: Sizes, symbols: Sequence[SymDim], free: Sequence[SymDim]) -> Iterator[Sizes]:
+def _changes(sizes: Sizes, symbols: Sequence[SymDim], free: Sequence[SymDim], largest: int) -> Iterator[Sizes]:
     """Small and distinct sizes first. Symbols that have come to be equal may have to move together."""
     groups = [[symbol] for symbol in symbols]
     groups += [[other for other in free if sizes[other] == sizes[symbol]] for symbol in symbols]
     taken = set(sizes.values())
     near = [n for n in range(2, _SMALL) if n not in taken]
-    for size in (*near, *sorted(taken), 1, *range(_SMALL, _LARGEST + 1)):
+    for size in (*near, *sorted(taken), 1, *range(_SMALL, largest + 1)):
         for group in dict.fromkeys(map(tuple, groups)):
             yield sizes | dict.fromkeys(group, size)
-    for pair in itertools.combinations(symbols, 2):
+    for pair in itertools.combinations(symbols, 2) if largest > _SMALL else ():
         for values in itertools.product(range(2, _SMALL), repeat=2):
             yield sizes | dict(zip(pair, values, strict=True))

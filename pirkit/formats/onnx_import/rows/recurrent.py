@@ -71,7 +71,8 @@ def _layers(
         states = [None if state is None else state[direction] for state in initial]
         weights = [_reordered(each[direction], order) for each in (weight, recurrence)]
         biases = [None if bias is None else _reordered(bias[direction, at : at + rows], order) for at in (0, rows)]
-        arguments = node.input(0), states, *weights, *biases, node.optional(4), not batch_first, reverse
+        initial_states = states if node.op_type == "LSTM" else states[0]
+        arguments = node.input(0), initial_states, *weights, *biases, node.optional(4), not batch_first, reverse
         y, last = layer(direction, activations[direction * len(default) :][: len(default)], *arguments)
         results.append([y, *(last if isinstance(last, tuple | list) else [last])])
     outputs, *finals = (list(kind) for kind in zip(*results, strict=True))
