@@ -35,7 +35,11 @@ class Layouts:
         # Permuting before the broadcast keeps the repeated axes in one run, which a product's rows need.
         (small,) = value.op.operands
         aligned = reshaped(Tensor(small), (1,) * (value.ndim - small.ndim) + small.shape)
-        return emit("broadcast", transposed(aligned, order), shape=tuple(value.shape[axis] for axis in order))
+        if aligned.ndim - aligned.shape.count(1) > 1:
+            permuted = transposed(aligned, order)
+        else:
+            permuted = reshaped(aligned, [aligned.shape[axis] for axis in order])
+        return emit("broadcast", permuted, shape=tuple(value.shape[axis] for axis in order))
 
     def restored(self, permuted: Permuted) -> Tensor:
         """The value in its own order, for the users that cannot take it as it is."""
