@@ -58,6 +58,8 @@ class StaticFunction(Wrapper):
             self._signature: inspect.Signature | None = inspect.signature(getattr(function, "forward", function))
         except ValueError:
             self._signature = None
+        parameters = enumerate(self._signature.parameters.values() if self._signature else ())
+        self._keyword_at = {place: each.name for place, each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs or self._spec:
@@ -122,9 +124,9 @@ class StaticFunction(Wrapper):
         return f"<to_static of {self.__wrapped__!r}>"
 
     def _normalised(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        if kwargs and self._signature:
-            bound = self._signature.bind_partial(*args, **kwargs)
-            args, kwargs = bound.args, bound.kwargs
+        # Signature.bind would take longer than all the rest of a cached call.
+        while (name := self._keyword_at.get(len(args), "")) in kwargs:
+            args += (kwargs.pop(name),)
         if self._spec and not (len(args) >= len(self._spec) and all(map(is_array, args)) and not kwargs):
             args = tuple(map(conformed, args, aligned_specs(self._spec, args)))
         return args, kwargs

@@ -21,7 +21,8 @@ from pirkit.capture.arguments import Arguments
 from pirkit.capture.breaks import Break, GraphBreakError, here
 from pirkit.capture.graph import write_back
 from pirkit.capture.runtime import hooks, numbers
-from pirkit.capture.runtime.session import Abandon, Capture
+from pirkit.capture.runtime.aliasing import root_of
+from pirkit.capture.runtime.session import Abandon, Capture, symbols_of
 from pirkit.capture.runtime.values import (
     SIZES,
     copy_back,
@@ -31,7 +32,7 @@ from pirkit.capture.runtime.values import (
     replace_leaves,
 )
 from pirkit.capture.segments import Segments
-from pirkit.capture.state import Parameter
+from pirkit.capture.state import Parameter, Stateful
 
 _CHECKING_OPS = frozenset({"gather", "scatter", "require"})
 
@@ -115,7 +116,7 @@ class Stepper(Capture):
         kept: list[Value] = []
 
         def collect(leaf: Any) -> Any:
-            if isinstance(leaf, Tensor) and not isinstance(leaf, Parameter):
+            if self._is_own(leaf):
                 kept.append(leaf.value)
             return leaf
 
@@ -125,9 +126,9 @@ class Stepper(Capture):
         arrays: dict[int, tuple[Any, Any]] = {key: (each.handle, each.array) for key, each in self._arguments.items()}
 
         def real(leaf: Any) -> Any:
-            if isinstance(leaf, SIZES):
-                return self.real_leaf(leaf, "")
-            if not isinstance(leaf, Tensor) or isinstance(leaf, Parameter):
+            if isinstance(leaf, SIZES) and symbols_of(leaf) <= self._sizes.keys():
+                return self.real_leaf(leaf, "the result")
+            if not self._is_own(leaf):
                 return leaf
             if id(leaf) not in arrays:
                 array = self._array(leaf.value)
@@ -138,6 +139,11 @@ class Stepper(Capture):
         for name, value in self.program.updates.items():
             self.binding.parameters[name].take_over(self._array(value).copy())
         return result
+
+    def _is_own(self, leaf: Any) -> bool:
+        """Whether it is a tensor of this call. A module's globals may hold those of other programs too."""
+        is_handle = isinstance(leaf, Tensor) and not isinstance(leaf, Parameter)
+        return is_handle and root_of(leaf)._value.block is self.program.entry
 
     def _replace_kept(self, result: Any, change: Callable[[Any], Any], done: dict[int, tuple[Any, Any]]) -> Any:
         for holder in self._holders.values():
@@ -157,8 +163,12 @@ class Stepper(Capture):
         if not self.in_region and holds_traced(stored):
             self._holders[id(value)] = value
 
-    def without_source(self, name: str) -> None:
+    def without_source(self, name: str, reachable: list[Any]) -> None:
         self._note(f"{name} has no source")
+        for each in reachable:
+            self._notice(each)
+            if isinstance(each, list | dict | CellType | Stateful):
+                self._holders[id(each)] = each
 
     def relies_on(self, key: Any, read: Callable[[], Any], owner: Any = None, name: str = "") -> None:
         with suppress(ValueError):

@@ -111,7 +111,7 @@ class Tracer(Capture):
             self.effect("comparing the identity of arguments")
         return False
 
-    def without_source(self, name: str) -> None:
+    def without_source(self, name: str, reachable: list[Any]) -> None:
         if self._is_kept:  # nothing says what it reads or does, so no guard can stand for it
             raise Abandon(f"{name} has no source")
         self._fix_all_sizes()  # it may compare one unnoticed

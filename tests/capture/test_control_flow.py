@@ -410,6 +410,21 @@ def test_a_python_number_never_widens_an_op():
     assert_same(function(floats(1, 2, 3)), expected)
 
 
+def test_a_gradient_goes_through_a_range_that_a_tensor_ends():
+    @pk.to_static
+    def function(x):
+        for _ in range(10):
+            x = x * 2
+            if x[0] > 7:
+                break
+        return x.sum()
+
+    prog = function.program(floats(1, 2))
+    with prog:
+        prog.output("gradient", pk.grad(prog.outputs["output"], [prog.inputs["x"]])[0])
+    assert_same(pk.interpret(prog, {"x": floats(1, 2)})["gradient"], floats(8, 8))
+
+
 def test_a_long_range_is_one_loop():
     counts = pk.to_static(long_range_left_by_break).program(floats(1, 2, 3)).op_counts()
     assert counts["while"] == 1

@@ -177,6 +177,25 @@ def test_tensors_that_python_keeps_become_arrays():
     assert out["x"] is x
 
 
+def test_tensors_that_a_function_without_source_keeps_become_arrays():
+    function = without_source("kept = []\ndef f(x):\n    kept.append(x + 1)")
+    pk.to_static(function)(floats(1, 2))
+    assert_same(function.__globals__["kept"], [floats(2, 3)])
+
+
+def test_a_global_tensor_of_another_program_is_left_alone(monkeypatch):
+    def function(x):
+        global CALLS
+        CALLS = x * 2
+
+    other = pk.Program().input("other", ["n"], "float32")
+    monkeypatch.setitem(globals(), "OTHER", (other, other.shape))
+    monkeypatch.setitem(globals(), "CALLS", 0)
+    pk.to_static(function)(floats(1, 2))
+    assert_same(CALLS, floats(2, 4))
+    assert globals()["OTHER"][0] is other
+
+
 def test_context_managers_enter_and_leave_once_a_call():
     log = []
 

@@ -64,10 +64,11 @@ def call_python(capture: Capture, function: FunctionType, args: Sequence[Any], k
         return call_foreign(capture, function, args, kwargs)
     twin = convert(function, capture.runtime)
     if twin is None:
-        capture.without_source(name_of(function))
-        # NumPy's ufuncs refuse a Tensor, and there is no source in which to catch them.
         names = _names_in(function.__code__)
-        uses_numpy = "numpy" not in names and any(function.__globals__.get(name) is np for name in names)
+        named = [function.__globals__[name] for name in names if name in function.__globals__]
+        capture.without_source(name_of(function), [*named, *(function.__closure__ or ()), *args, *kwargs.values()])
+        # NumPy's ufuncs refuse a Tensor, and there is no source in which to catch them.
+        uses_numpy = "numpy" not in names and any(each is np for each in named)
         if uses_numpy and not capture.optimistic:
             return call_foreign(capture, function, args, kwargs)
         return function(*args, **kwargs)

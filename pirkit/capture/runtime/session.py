@@ -110,8 +110,8 @@ class Capture:
         if self.speculating:
             raise Abandon(f"{what} is a side effect", is_break=False)
 
-    def without_source(self, name: str) -> None:
-        """To be called before a function runs that cannot be converted."""
+    def without_source(self, name: str, reachable: list[Any]) -> None:
+        """To be called before a function runs that cannot be converted, with the objects that it names."""
 
     def give_up(self, reason: str) -> NoReturn:
         if self.speculating:
