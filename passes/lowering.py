@@ -9,7 +9,7 @@ from numbers import Integral
 from typing import Any
 
 import prim_rules  # noqa: F401  (registers the names that a blacklist may hold)
-from pir import Block, Operation, Program
+from pir import Block, Operation, Program, ops
 from pir.attributes import Slot
 from pir.collector import collector_paused
 from pir.composite import COMPOSITE_TABLE, MAX_NESTING, Composite
@@ -57,11 +57,11 @@ def to_prim(
     lowering.check_names(blocks)
     covered, spared = [], []
     for block in blocks:
-        ops = block.ops
-        first, end = _covered_range(len(ops), start_idx, backward_length)
-        covered += ops[first:end]
-        spared += [(op, "before start_idx") for op in ops[:first]]
-        spared += [(op, "within backward_length of the end") for op in ops[end:]]
+        listed = block.ops
+        first, end = _covered_range(len(listed), start_idx, backward_length)
+        covered += listed[first:end]
+        spared += [(op, "before start_idx") for op in listed[:first]]
+        spared += [(op, "within backward_length of the end") for op in listed[end:]]
     if lowering.replacements:
         for op in covered:
             lowering.rehearse(op, 0)
@@ -115,14 +115,14 @@ class _Lowering:
         self._rehearsed: set[RuleBody] = set()
 
     def check_names(self, blocks: Sequence[Block]) -> None:
-        for name in self.replacements.keys() | self.whitelist:
+        for name in self.replacements:
             if name in PRIMITIVE_TABLE:
                 raise ArgumentError(f"to_prim: {name!r} is a primitive, which no rule lowers")
         known = {*COMPOSITE_TABLE, *PRIMITIVE_TABLE}
         if unknown := (self.blacklist | self.whitelist | self.replacements.keys()) - known:
             known |= composite_names(block.ancestors()[-1] for block in blocks)  # a file brings its own rules
             for name in sorted(unknown - known):
-                raise ArgumentError(f"to_prim: no op is named {name!r}{did_you_mean(name, known)}")
+                raise ArgumentError(f"to_prim: no op is named {name!r}{_hint(name, known)}")
 
     def rehearse(self, op: Operation, depth: int) -> None:
         """Trace every replacement rule that lowering `op` will need, before anything is edited."""
@@ -174,6 +174,12 @@ class _Lowering:
         if new.takes_key and not old.takes_key:
             raise RuleError(f"rule {op.name!r} draws random numbers, but the op does not").at(op.location)
         return new
+
+
+def _hint(name: str, known: set[str]) -> str:
+    if callable(getattr(ops, name, None)):
+        return f"; pk.{name} is no composite, but emits primitives itself"
+    return did_you_mean(name, known) or did_you_mean(name.rpartition(".")[2], known)  # as in Paddle's pd_op.gelu
 
 
 def composite_names(blocks: Iterable[Block]) -> set[str]:

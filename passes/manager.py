@@ -19,6 +19,10 @@ class PassManager:
     def __init__(
         self, passes: Iterable[Callable[[Program], Any]], *, verify: bool = True, print_to: TextIO | None = None
     ) -> None:
+        if not isinstance(passes, Iterable):
+            raise ArgumentError(f"PassManager takes a list of passes, but got {passes!r}")
+        if print_to is not None and not hasattr(print_to, "write"):
+            raise ArgumentError(f"print_to must be a stream, such as sys.stdout, but is {print_to!r}")
         self._passes = list(passes)
         self._verify = verify
         self._print_to = print_to

@@ -15,12 +15,12 @@ import numpy as np
 from pir import dtypes, scope, trees
 from pir.attributes import Slot, attribute_key, frozen, is_plain, map_nested, nested_items
 from pir.dims import Shape
-from pir.errors import ArgumentError, Location, PirError, RuleError
+from pir.errors import CallError, Location, PirError, RuleError
 from pir.ir import Block, Operation, RuleBody, Value
-from pir.ops.operands import as_tensor, full, with_shape
+from pir.ops.operands import as_tensor, constant, full, holds_tensors, with_shape
 from pir.ops.random import KEY_TYPE, next_key
 from pir.primitive import PRIMITIVE_TABLE
-from pir.rule_arguments import fill_slots, has_slot, rebound, without_annotations
+from pir.rule_arguments import fill_slots, has_slot, rebound, tensor_parameters, without_annotations
 from pir.strides import is_dense
 from pir.tensor import FUNCTIONS, Tensor, View, emit
 from pir.types import TensorType
@@ -71,6 +71,10 @@ class Composite:
     def signature(self) -> inspect.Signature:
         return inspect.signature(self.rule)
 
+    @functools.cached_property
+    def _tensor_parameters(self) -> list[str]:
+        return tensor_parameters(self.signature)
+
     def emitter(self) -> Callable[..., Any]:
         """The function that users call: it looks like the rule, and emits whichever rule has its name by then."""
 
@@ -86,9 +90,10 @@ class Composite:
         try:
             bound = self.signature.bind(*args, **kwargs)
         except TypeError as error:
-            raise _CallError(f"{self.name}{without_annotations(self.signature)}: {error}") from None
+            raise CallError(f"{self.name}{without_annotations(self.signature)}: {error}") from None
         bound.apply_defaults()
         with scope.all_or_nothing():
+            self._convert_lists(bound.arguments)
             handles: list[Tensor] = []
             arguments = map_nested(lambda item: _slot_for_tensor(item, handles), bound.arguments)
             operands = [handle.value for handle in handles]
@@ -111,6 +116,16 @@ class Composite:
             if viewed is not None:
                 results[position]._view = self._view(arguments, handles, position, *viewed)
         return trees.rebuild(trace.result_tree, results)
+
+    def _convert_lists(self, arguments: dict[str, Any]) -> None:
+        """Make tensors of the lists of numbers that are given for parameters annotated as Tensor."""
+        for name in self._tensor_parameters:
+            if isinstance(arguments[name], list) and not holds_tensors(arguments[name]):
+                # Real numbers take the precision of the tensors beside them, as Python's scalars do.
+                beside = (item.dtype for item in nested_items(arguments) if isinstance(item, Tensor | Value))
+                is_real = any(isinstance(item, float) for item in nested_items(arguments[name]))
+                like = next((dtype for dtype in beside if is_real and dtype in dtypes.FLOATS), None)
+                arguments[name] = constant(arguments[name], like)
 
     def _view(self, arguments: Any, handles: list[Tensor], position: int, viewed: int, strides: Shape) -> View:
         """Ties result `position` to the operand that the rule made it a view of."""
@@ -243,10 +258,6 @@ class Composite:
         scope.check_visible(gradient.value, f"the vjp of {self.name!r}")
         value: Value = gradient.astype(operand.dtype).value
         return value
-
-
-class _CallError(ArgumentError, TypeError):
-    """The arguments do not fit the rule's signature."""
 
 
 def _described(arguments: Mapping[str, Any], operands: Sequence[Value]) -> str:

@@ -39,8 +39,9 @@ def _memoised(function: _Function) -> _Function:
 class SymbolicSizeError(TraceError):
     """Python needed the number behind a symbolic size."""
 
-    def __init__(self, dim: Dim, wanted: str) -> None:
-        super().__init__(f"{wanted} needs the value of the size {dim}, which is known only when the program runs")
+    def __init__(self, dim: Dim, wanted: str, remedy: str = "") -> None:
+        problem = f"{wanted} needs the value of the size {dim}, which is known only when the program runs"
+        super().__init__(f"{problem}; {remedy}" if remedy else problem)
         self.dim = dim
 
 
@@ -387,7 +388,7 @@ def _decide(difference: Dim) -> bool:
         return True
     if is_nonnegative(-difference - 1):
         return False
-    raise SymbolicSizeError(difference, "a comparison")
+    raise SymbolicSizeError(difference, "a comparison", "pk.less(a, b) and its kin compare sizes then, for pk.cond")
 
 
 def substitute(dim: Dim, values: Mapping[SymDim, Any]) -> Dim:

@@ -47,6 +47,10 @@ class ArgumentError(PirError, ValueError):
     """An argument has a value that the function does not accept."""
 
 
+class CallError(ArgumentError, TypeError):
+    """The arguments do not fit an op's signature."""
+
+
 class ShapeError(PirError, ValueError):
     """Shapes do not fit."""
 
@@ -57,6 +61,10 @@ class DTypeError(PirError, TypeError, ValueError):
 
 class OutOfRangeError(PirError, IndexError, ValueError):
     """An index or an axis is out of range."""
+
+
+class IndexKindError(OutOfRangeError, DTypeError):
+    """Something that is no index was used as one; NumPy raises IndexError for that."""
 
 
 class TraceError(PirError, TypeError):

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from inspect import BoundArguments, Parameter, Signature
 from typing import Any
 
 from pir.attributes import Slot, attribute_key, frozen, map_nested, nested_items
 from pir.ir import Operation
+
+_TENSOR_ANNOTATION = re.compile(r"(\w+\.)*Tensor( \| None)?")
 
 
 def has_slot(value: Any) -> bool:
@@ -22,6 +25,16 @@ def call_arguments(op: Operation, operands: Sequence[Any]) -> dict[str, Any]:
     """The arguments, by name, of the call that made a composite op, with `operands` for its tensors."""
     assert op.body is not None
     return {**fill_slots(op.body.tensor_arguments, operands), **op.attributes}
+
+
+def tensor_parameters(signature: Signature) -> list[str]:
+    """The parameters that are annotated as a Tensor, or as one or None."""
+    return [
+        name
+        for name, parameter in signature.parameters.items()
+        if parameter.kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+        and _TENSOR_ANNOTATION.fullmatch(getattr(parameter.annotation, "__name__", str(parameter.annotation)))
+    ]
 
 
 def without_annotations(signature: Signature) -> Signature:

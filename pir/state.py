@@ -88,11 +88,17 @@ class State(Mapping[str, Array]):
         self.step += advance_random
 
     def copy(self) -> State:
+        """A snapshot. It shares the arrays, which neither writes to any more."""
         with self.lock:
             twin = State(self.seed)
             twin.step, twin._types, twin._arrays = self.step, dict(self._types), dict(self._arrays)
             self._unread.clear()
             return twin
+
+    __copy__ = copy
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> State:
+        return self.copy()
 
     def update(self, arrays: Mapping[str, Any]) -> None:
         """Assign several entries: all of them, or none if one does not fit."""

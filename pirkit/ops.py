@@ -14,6 +14,7 @@ from pir.ops import (
 )  # fmt: skip
 from prim_rules.activations import *
 from prim_rules.attention import *
+from prim_rules.bags import *
 from prim_rules.batch_norm import *
 from prim_rules.convolution import *
 from prim_rules.creation import *
@@ -21,6 +22,7 @@ from prim_rules.cross_entropy import *
 from prim_rules.cumulative import *
 from prim_rules.dense import *
 from prim_rules.diagonals import *
+from prim_rules.distances import *
 from prim_rules.einsum import *
 from prim_rules.elementwise import *
 from prim_rules.gathering import *

@@ -6,16 +6,17 @@ from typing import Any
 
 from pir import Tensor, dims, register_composite
 from pir.errors import ArgumentError, ShapeError
-from pir.ops import pad_constant, rsqrt, sqrt, where, windows, with_shape
+from pir.ops import moveaxis, pad_constant, rsqrt, scan, sqrt, stop_gradient, where, windows, with_shape
 from pir.ops.movement import reshaped
 from pir.types import as_axis, as_shape, shape_text
-from prim_rules.arguments import number
+from prim_rules.arguments import number, whole
 from prim_rules.precision import real_valued
 from prim_rules.reductions import mean
 from prim_rules.sliding import channels_first, divided, in_format, per_axis, per_channel
 
 __all__ = [
-    "group_norm", "instance_norm", "layer_norm", "local_response_norm", "mean_variance_norm", "rms_norm", "weight_norm",
+    "group_norm", "instance_norm", "layer_norm", "local_response_norm", "mean_variance_norm", "rms_norm",
+    "spectral_norm", "weight_norm",
 ]  # fmt: skip
 
 
@@ -152,3 +153,30 @@ def weight_norm(v: Tensor, g: Tensor, axis: int | None = 0) -> Tensor:
     g = with_shape(reshaped(g, [g.size]), [dims.product(lengths)], "weight_norm: g, flattened,")
     squares = (v * v).sum([each for each in range(v.ndim) if each != kept], keepdim=True)
     return v * (reshaped(g, lengths) * rsqrt(squares))
+
+
+@register_composite("spectral_norm")
+@real_valued
+def spectral_norm(
+    weight: Tensor, u: Tensor, v: Tensor, axis: int = 0, power_iters: int = 1, eps: float = 1e-12
+) -> Tensor:
+    """Divide `weight`, seen as a matrix with `axis` for its rows, by an estimate of its largest singular value.
+
+    `u` and `v` are guesses at the singular vectors. Power iteration improves them, and they take no gradient.
+    """
+    rows = moveaxis(weight, axis, 0)
+    matrix = reshaped(rows, [rows.shape[0], dims.product(rows.shape[1:])])
+    fixed = stop_gradient(matrix)
+
+    def unit(x: Tensor) -> Tensor:
+        return x / (sqrt((x * x).sum()) + eps)
+
+    def improved(vectors: tuple[Tensor, Tensor], _: None) -> tuple[tuple[Tensor, Tensor], None]:
+        right = unit(vectors[0] @ fixed)
+        return (unit(fixed @ right), right), None
+
+    u = with_shape(u, matrix.shape[:1], "spectral_norm: u, one for each row,")
+    v = with_shape(v, matrix.shape[1:], "spectral_norm: v, one for each column,")
+    count = whole(power_iters, "spectral_norm: power_iters", at_least=0)
+    (u, v), _ = scan(improved, (stop_gradient(u), stop_gradient(v)), None, count)
+    return weight / (u @ matrix @ v)

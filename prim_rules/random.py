@@ -49,7 +49,7 @@ __all__ = [
 @real_valued
 def dropout(
     x: Tensor,
-    p: float = 0.5,
+    p: float | Tensor = 0.5,
     axis: Any = None,
     training: bool = True,
     mode: str = "upscale_in_train",
@@ -62,22 +62,33 @@ def dropout(
     "upscale_in_train" divides what is kept by 1 - p; "downscale_in_infer" multiplies by 1 - p when not training.
     With `axis`, the mask varies along those axes only. With `seed`, it is the same at every run.
     With `return_mask`, the result is (y, mask), where the bool mask marks what was kept.
+    A `p` that is a tensor has one element, is clipped to [0, 1] and gets no gradient.
     """
-    if not 0 <= number(p, "dropout: p") <= 1:
-        raise ArgumentError(f"dropout: p must be a number from 0 to 1, but is {p!r}")
+    p = _probability(p)
     one_of(mode, ("upscale_in_train", "downscale_in_infer"), "dropout: mode")
     varying = reduction_axes(axis, x.ndim)
-    p, upscale = float(p), mode == "upscale_in_train"
-    if not training or p == 0:
-        y, kept = x if upscale or p == 0 else x * (1 - p), True
-    elif p == 1:
+    upscale, known = mode == "upscale_in_train", None if isinstance(p, Tensor) else p
+    if not training or known == 0:
+        y, kept = x if upscale or known == 0 else x * (1 - p), True
+    elif known == 1:
         y, kept = full(x.shape, 0, x.dtype), False
     else:
         draws = random_uniform([size if i in varying else 1 for i, size in enumerate(x.shape)], seed=seed)
         mask = broadcast_to(draws >= p, x.shape)
-        y = where(mask, x * (1 / (1 - p)) if upscale else x, 0)
+        share_kept = where(p == 1, 1, 1 - p) if known is None else 1 - known
+        y = where(mask, x * (1 / share_kept) if upscale else x, 0)
         return (y, mask) if return_mask else y
     return (y, full(x.shape, kept, dtypes.BOOL)) if return_mask else y
+
+
+def _probability(p: Any) -> Any:
+    if isinstance(p, Tensor):
+        if p.size != 1:
+            raise ArgumentError(f"dropout: p must have one element, but is {p.type}")
+        return stop_gradient(p.reshape(()).astype(dtypes.to_float(p.dtype))).clip(0, 1)
+    if not 0 <= number(p, "dropout: p") <= 1:
+        raise ArgumentError(f"dropout: p must be a number from 0 to 1, but is {p!r}")
+    return float(p)
 
 
 def _float_dtype(dtype: DTypeLike | None) -> dtypes.DType:

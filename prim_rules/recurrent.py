@@ -367,7 +367,8 @@ def rnn(
         x, outputs = dropout(y, dropout_p, training=training) if layer and dropout_p else y, []
         for place in range(layer, layer + directions):
             options = {"sequence_length": sequence_length, "time_major": time_major, "is_reverse": place > layer}
-            output, states = _LAYERS[mode](x, [state[place] for state in first], *weights[place], **options)
+            start = [state[place] for state in first]
+            output, states = _LAYERS[mode](x, start if mode == "LSTM" else start[0], *weights[place], **options)
             outputs.append(output)
             last.append(states if mode == "LSTM" else [states])
         y = concatenate(outputs, -1)

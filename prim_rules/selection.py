@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from pir import Tensor, dtypes, register_composite
-from pir.ops import broadcast_together, cast, gather_axes, take, where, with_shape
+from pir.ops import broadcast_to, broadcast_together, cast, cumsum, gather_axes, pad_constant, take, where, with_shape
 from prim_rules.arguments import has_dtype, has_rank
 
-__all__ = ["index_sample", "index_select", "masked_fill", "masked_select"]
+__all__ = ["index_sample", "index_select", "masked_fill", "masked_scatter", "masked_select"]
 
 _MASK = frozenset({dtypes.BOOL})
 
@@ -42,3 +42,13 @@ def masked_select(x: Tensor, mask: Tensor) -> Tensor:
     has_dtype(mask, _MASK, "masked_select: mask")
     x, mask = broadcast_together(x, mask, name="masked_select")
     return x.reshape([x.size])[mask.reshape([x.size])]
+
+
+@register_composite("masked_scatter")
+def masked_scatter(x: Tensor, mask: Tensor, value: Tensor) -> Tensor:
+    """`x` with the elements of `value`, in order, where `mask` is true. Too few of them raise IndexError."""
+    has_dtype(mask, _MASK, "masked_scatter: mask")
+    mask = broadcast_to(mask, x.shape)
+    # A first element for the places that take none, so that `value` may be empty.
+    supply = pad_constant(cast(value, x.dtype).reshape([value.size]), [1], [0])
+    return where(mask, take(supply, cumsum(mask).reshape(x.shape)), x)

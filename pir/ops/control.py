@@ -1,8 +1,8 @@
 """Structured control flow: Python functions traced into regions.
 
 The functions may close over outer Tensors, and may write to them: such a write becomes one more result of
-the op, and the handle is pointed at it. A loop's function is traced again once that, or a size that changes
-between iterations, is discovered.
+the op, and the handle is pointed at it. A loop's function is traced again once that is discovered, or a size that
+changes between iterations, or the dtype of a variable that starts as a Python scalar.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from typing import Any
 
 from pir import dims, dtypes, scope, trees
 from pir.dims import Dim, SymDim
+from pir.dtypes import DType
 from pir.errors import ArgumentError, DTypeError, ShapeError, TraceError
 from pir.ir import Block, Value
 from pir.ops.operands import Operand, as_tensor, cast, constant, located, simplest, with_shape
@@ -73,6 +74,16 @@ def _same_structure(what: str, first: Any, second: Any) -> None:
         raise located(ArgumentError(f"{what}, but they are {trees.structure(first)} and {trees.structure(second)}"))
 
 
+def _check_functions(op: str, **functions: Any) -> None:
+    for name, function in functions.items():
+        if not callable(function):
+            raise located(ArgumentError(f"{op}: {name} must be a function, but is {function!r}"))
+
+
+def _of_one_kind(a: DType, b: DType) -> bool:
+    return {a, b} <= dtypes.FLOATS or {a, b} <= dtypes.INTEGERS
+
+
 def _pin(leaf: Any) -> Any:
     """A leaf as it is now, before the handles are restored."""
     return leaf.copy() if isinstance(leaf, Tensor) else leaf
@@ -83,6 +94,7 @@ def cond(pred: Operand, true_fn: Callable[..., Any], false_fn: Callable[..., Any
 
     Both return the same structure, dtypes and ranks. A size on which they differ becomes a new symbol.
     """
+    _check_functions("cond", true_fn=true_fn, false_fn=false_fn)
     regions = [Region(Block(), scope.current_scope().random) for _ in range(2)]
     with _discarded_on_error(*regions):
         predicate = _predicate(pred, "cond: the predicate")
@@ -133,6 +145,8 @@ class _Loop:
         self.tree = variables
         self.initial = [as_tensor(leaf).value for leaf in trees.leaves(variables)]
         self.types = [value.type for value in self.initial]
+        self._scalars = {place: x for place, x in enumerate(trees.leaves(variables)) if type(x) in (int, float)}
+        """The variables that start as Python scalars, and may still take the dtype that the body gives them."""
         self.written: list[Tensor] = []
         self.defines: tuple[SymDim, ...] = ()
 
@@ -152,7 +166,8 @@ class _Loop:
         _same_structure(f"{self.name}: the variables must keep their structure", self.tree, returned)
         values = [as_tensor(x, t.dtype).value for x, t in zip(trees.leaves(returned), self.types, strict=True)]
         for position, (value, wanted) in enumerate(zip(values, self.types, strict=True)):
-            if value.dtype != wanted.dtype or value.ndim != wanted.ndim:
+            adapts = position in self._scalars and _of_one_kind(value.dtype, wanted.dtype)
+            if (value.dtype != wanted.dtype and not adapts) or value.ndim != wanted.ndim:
                 error = ShapeError if value.dtype == wanted.dtype else DTypeError
                 raise located(error(f"{self.name}: variable {position} enters as {wanted} but leaves as {value.type}"))
         return values + [handle.value for handle in self.written]
@@ -162,6 +177,10 @@ class _Loop:
         known = set(self.written)
         unforeseen = [handle for handle in body.written if handle not in known]
         self.written += unforeseen
+        retyped = [place for place in self._scalars if values[place].dtype != self.types[place].dtype]
+        for place in retyped:
+            self.initial[place] = constant(self._scalars.pop(place), values[place].dtype).value
+            self.types[place] = self.initial[place].type
         symbols_before = len(self.defines)
         for position, carried in enumerate(self.types if resizable else ()):
             shape = list(carried.shape)
@@ -170,7 +189,7 @@ class _Loop:
                     self.defines += (dims.fresh_symbol(),)
                     shape[axis] = self.defines[-1]
             self.types[position] = carried.with_shape(shape)
-        return not unforeseen and len(self.defines) == symbols_before
+        return not unforeseen and not retyped and len(self.defines) == symbols_before
 
     def emit(self, regions: Sequence[Region], values: list[Value], xs: Sequence[Value], **attributes: Any) -> Any:
         """Add the op, whose body gives `values`, and return its variables and its other results."""
@@ -201,6 +220,7 @@ def while_loop(
 
     The variables keep their dtypes and ranks. A size that the body changes becomes a new symbol.
     """
+    _check_functions("while_loop", cond_fn=cond_fn, body_fn=body_fn)
     if max_iterations is not None and (type(max_iterations) is not int or max_iterations < 0):
         raise located(ArgumentError(f"while_loop: max_iterations must be an int from 0 up, but is {max_iterations!r}"))
     several = isinstance(loop_vars, tuple | list)
@@ -232,6 +252,7 @@ def scan(
 
     `length` is needed only when `xs` is None. With `reverse` it runs from the end, and each y keeps its x's place.
     """
+    _check_functions("scan", fn=fn)
     sequences = [as_tensor(leaf) for leaf in trees.leaves(xs)]
     if any(x.ndim == 0 for x in sequences) or (not sequences and length is None):
         raise located(ShapeError("scan: give xs that have a first axis to run over, or a length"))

@@ -5,10 +5,13 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
+
 from pir import dims, dtypes
 from pir.dims import Dim, SymDim
 from pir.dtypes import DTypeLike
 from pir.errors import ArgumentError
+from pir.ir import Value
 from pir.ops.operands import Operand, as_tensor, cast, constant, full, located
 from pir.tensor import Tensor, emit
 from pir.types import as_axis, as_shape
@@ -45,6 +48,15 @@ def iota(shape: Any, axis: int) -> Tensor:
     return counted if len(shape) == 1 else emit("reshape", counted, shape=kept)
 
 
+def _bound(bound: Any) -> Any:
+    """A tensor as int64, in which the distance between two bounds does not wrap."""
+    if not isinstance(bound, Tensor | Value):
+        return bound
+    if bound.ndim or bound.dtype not in dtypes.INTEGERS:
+        raise located(ArgumentError(f"arange: a tensor as a bound must be a 0-d integer, but is {bound.type}"))
+    return cast(bound, dtypes.INT64)
+
+
 def arange(start: Any, stop: Any = None, step: Any = 1, dtype: DTypeLike | None = None) -> Tensor:
     """Evenly spaced values in [start, stop). The bounds are numbers, dims or 0-d integer tensors."""
     if stop is None:
@@ -52,12 +64,13 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: DTypeLike | None 
     if isinstance(step, Tensor | SymDim) or step == 0:
         raise located(ArgumentError(f"arange: the step must be a number other than 0, but is {step!r}"))
     count: Dim
-    real = any(isinstance(bound, float) for bound in (start, stop, step))
+    real = any(isinstance(bound, float | np.floating) for bound in (start, stop, step))
+    start, stop = _bound(start), _bound(stop)
     if real:
         count = max(math.ceil((stop - start) / step), 0)
     elif isinstance(start, Tensor) or isinstance(stop, Tensor):
         count = dims.fresh_symbol()
-        length = cast(-((start - stop) // step), dtypes.INT64)
+        length = -((start - stop) // step)
         emit("read_dim", length * (length > 0), defines=(count,))
     else:
         count = dims.dim_max(-((dims.as_dim(start) - dims.as_dim(stop)) // int(step)), 0)

@@ -10,7 +10,7 @@ import numpy as np
 
 from pir import dims, dtypes
 from pir.dims import Dim, Shape, SymDim
-from pir.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
+from pir.errors import ArgumentError, IndexKindError, OutOfRangeError, ShapeError
 from pir.ir import Value
 from pir.ops.elementwise import maximum, minimum, where
 from pir.ops.movement import inverse_permutation, reshaped, transposed
@@ -29,10 +29,6 @@ from pir.ops.operands import (
 )
 from pir.tensor import Tensor, as_view, backs_method, emit
 from pir.types import as_axis
-
-
-class _IndexKindError(OutOfRangeError, DTypeError):
-    """Something that is no index was used as one; NumPy raises IndexError for that."""
 
 
 def read_dim(size: Tensor) -> SymDim:
@@ -104,7 +100,7 @@ def take_along_axis(x: Operand, indices: Operand, axis: int) -> Tensor:
 
 def _as_positions(index: Tensor) -> Tensor:
     if index.dtype not in dtypes.INTEGERS:
-        raise located(_IndexKindError(f"an index must hold integers, but is {index.type}"))
+        raise located(IndexKindError(f"an index must hold integers, but is {index.type}"))
     if index.dtype == dtypes.UINT64:
         index = minimum(index, dtypes.highest(dtypes.INT64))  # or a huge one would wrap into range
     return cast(index, dtypes.INT64)
@@ -176,7 +172,7 @@ def _index_item(item: Any) -> Any:
         if array.dtype == dtypes.BOOL:
             return array
         return constant(array if array.size or isinstance(item, np.ndarray) else array.astype(dtypes.INT64))
-    raise located(_IndexKindError(f"an index holds ints, slices, None, ... and integer or bool arrays, not {item!r}"))
+    raise located(IndexKindError(f"an index holds ints, slices, None, ... and integer or bool arrays, not {item!r}"))
 
 
 def _is_mask(item: Any) -> bool:
@@ -247,7 +243,7 @@ def _slice_window(item: slice, size: Dim) -> tuple[Dim, Dim, int]:
     step = int(step)
     bounds = [bound if bound is None else _index_item(bound) for bound in (item.start, item.stop)]
     if not all(b is None or isinstance(b, int | SymDim) or (isinstance(b, Tensor) and not b.ndim) for b in bounds):
-        raise located(_IndexKindError(f"a slice's bounds must be ints, dims or 0-d tensors, but it is {item}"))
+        raise located(IndexKindError(f"a slice's bounds must be ints, dims or 0-d tensors, but it is {item}"))
     bounds = [_as_positions(bound) if isinstance(bound, Tensor) else bound for bound in bounds]
     low, high = (0, size) if step > 0 else (-1, size - 1)
     first, last = bounds if step > 0 else bounds[::-1]

@@ -54,6 +54,10 @@ def holds_tensors(items: Any) -> bool:
     return any(isinstance(item, Tensor | Value | SymDim) for item in nested_items(items))
 
 
+def _is_data_list(x: Any) -> bool:
+    return isinstance(x, list | tuple) and not holds_tensors(x)
+
+
 def _stacked(items: Sequence[Operand]) -> Tensor:
     parts = promoted(*items)
     shape = parts[0].shape
@@ -77,7 +81,8 @@ def as_tensor(x: Operand, like: DType | None = None) -> Tensor:
     if isinstance(x, Value):
         return Tensor(x)
     if not isinstance(x, _WEAK):
-        return constant(x)
+        # Python's floats must not be rounded to float32 on their way to float64.
+        return constant(x, like if like is not None and like == dtypes.FLOAT64 and _is_data_list(x) else None)
     dtype = _weak_dtype(x, like)
     if isinstance(x, SymDim):
         return cast(emit("dim_value", dim=x), dtype)
@@ -97,15 +102,16 @@ def cast(x: Operand, dtype: DTypeLike) -> Tensor:
 
 def promoted(*operands: Operand, floating: bool = False) -> list[Tensor]:
     """The operands in their common dtype, a floating-point one if `floating`."""
-    given = [x if isinstance(x, _WEAK) else as_tensor(x) for x in operands]
+    given = [x if isinstance(x, _WEAK) or _is_data_list(x) else as_tensor(x) for x in operands]
     dtype: DType | None = None
     for x in given:
-        if isinstance(x, Tensor):
-            dtype = x.dtype if dtype is None else dtypes.promote(dtype, x.dtype)
+        if not isinstance(x, _WEAK):
+            own = x.dtype if isinstance(x, Tensor) else as_array(x, None, "a constant").dtype
+            dtype = own if dtype is None else dtypes.promote(dtype, own)
     if dtype is None and (floating or any(isinstance(x, float | SizeFormula) for x in given)):
         dtype = dtypes.FLOAT32
     for x in given:
-        if not isinstance(x, Tensor):
+        if isinstance(x, _WEAK):
             dtype = _weak_dtype(x, dtype)
     assert dtype is not None
     dtype = dtypes.to_float(dtype) if floating else dtype

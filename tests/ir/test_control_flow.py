@@ -108,3 +108,30 @@ def test_a_value_cannot_escape_its_region():
 
     with pytest.raises(pk.PirError, match="inside a branch or loop that did not return it"):
         computed(function, floats(1))
+
+
+@pytest.mark.parametrize(("start", "dtype"), [(0.1, "float64"), (0.5, "float16"), (1, "uint8")])
+def test_a_variable_that_starts_as_a_python_scalar_takes_the_dtype_of_the_body(start, dtype):
+    def function(x):
+        _, last = pk.while_loop(lambda i, _: i < 2, lambda i, _: (i + 1, x[i]), [0, start])
+        _, previous = pk.scan(lambda carry, each: (each, carry), start, x)
+        return last, previous
+
+    last, previous = computed(function, np.array([3, 4], dtype))
+    np.testing.assert_array_equal(last, np.array(4, dtype), strict=True)
+    np.testing.assert_array_equal(previous, np.array([start, 3], dtype), strict=True)
+
+
+def test_a_loop_can_run_until_a_size_is_reached():
+    def function(x):
+        return pk.while_loop(lambda y: pk.less(y.shape[0], 5), lambda y: pk.concatenate([y, y]), x)
+
+    assert computed(function, floats(1, 2)).tolist() == [1, 2] * 4
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: pk.cond(True, x, x), lambda x: pk.while_loop(x, abs, [x]), lambda x: pk.scan(None, x, x)]
+)
+def test_control_flow_takes_functions(function):
+    with pytest.raises(pk.PirError, match="must be a function"):
+        program_of(function, floats(1))

@@ -113,3 +113,22 @@ def test_an_error_names_the_shapes_and_the_users_line():
 def test_python_cannot_see_the_data(ask):
     with pytest.raises(pk.PirError, match="only when the program runs"):
         computed(ask, np.float32(1))
+
+
+def test_a_list_keeps_its_precision_beside_float64():
+    def function(x):
+        return x * [0.1, 0.2], pk.linear(x, [[0.1, 0], [0, 0.2]]), x.astype("int64") * [0.1, 0.2]
+
+    assert [result.tolist() for result in computed(function, np.ones(2))] == [[0.1, 0.2]] * 3
+
+
+def test_a_rule_takes_lists_for_tensors():
+    rows, halves = computed(lambda w: (pk.embedding([1], w), pk.softmax([0.0, 0.0])), np.eye(2, dtype="float32"))
+    assert (rows.tolist(), halves.tolist()) == ([[0, 1]], [0.5, 0.5])
+
+
+def test_the_bounds_of_arange_may_be_unsigned_tensors_but_not_real_ones():
+    assert computed(lambda stop: pk.arange(1, stop, 3), np.uint8(9)).tolist() == [1, 4, 7]
+    assert computed(lambda start: pk.arange(start, 2), np.uint8(9)).tolist() == []
+    with pytest.raises(pk.PirError, match="must be a 0-d integer"):
+        computed(lambda start: pk.arange(start, 3), np.float32(0.5))

@@ -1,3 +1,4 @@
+import copy
 """Declarations, feeds, state and the random stream."""
 
 import subprocess
@@ -167,3 +168,13 @@ def test_a_feed_may_have_any_layout(run):
 def test_a_bad_declaration_is_named(action, message):
     with pytest.raises(pk.PirError, match=message):
         action(counter())
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_of_the_state_is_a_snapshot(duplicate, run):
+    with pk.Program() as prog:
+        count = prog.buffer("count", np.int64(0))
+        count += 1
+    snapshot = duplicate(prog.state)
+    run(prog)
+    assert (snapshot["count"], prog.state["count"]) == (0, 1)

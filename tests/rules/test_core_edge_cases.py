@@ -89,3 +89,15 @@ def test_passes_move_no_random_number(run):
 def test_an_id_outside_the_embedding_is_an_index_error(run, id_):
     with pytest.raises(IndexError):
         computed(pk.embedding, np.array([0, id_]), np.ones((3, 2), "float32"), run=run)
+
+
+@pytest.mark.parametrize("p", [0, 0.25, 1])
+@pytest.mark.parametrize("options", [{"seed": 1}, {"training": False, "mode": "downscale_in_infer"}])
+def test_dropout_takes_p_as_a_tensor(p, options):
+    def function(x, rate):
+        results = [pk.dropout(x, each, **options) for each in (rate, p)]
+        return [*results, *(pk.grad(y.sum(), [x])[0] for y in results)]
+
+    y, expected, gradient, expected_gradient = computed(function, np.arange(20, dtype="float32"), floats(p))
+    assert_same(y, expected)
+    assert_same(gradient, expected_gradient)

@@ -162,3 +162,23 @@ class TestRandomOps:
     def test_a_wrong_random_rule_is_diagnosed(self, rule, reference, diagnosis):
         with pytest.raises(AssertionError, match=diagnosis):
             check(rule, reference)
+
+
+def test_a_built_in_size_is_caught_on_a_square_sample(interpreted):
+    with pytest.raises(AssertionError, match="at other sizes"):
+        check(lambda x: x.sum(-1) / 3, lambda x: x.mean(-1), X[:, :3])
+
+
+def test_an_error_in_small_results_is_caught(interpreted):
+    with pytest.raises(AssertionError, match="in float64"):
+        check(lambda x: x * 2e-6, lambda x: x * 1e-6)
+
+
+def test_results_that_are_small_by_cancellation_pass(interpreted):
+    check(lambda x: (x - x.mean()).sum(), lambda x: (x - x.mean()).sum())
+
+
+@pytest.mark.parametrize("options", [{"attributes": [1]}, {"rtol": "tight"}, {"atol": -1}, {"reference": X}])
+def test_bad_options_are_named(options):
+    with pytest.raises(pk.PirError, match=f"op_check: {next(iter(options))} must"):
+        pk.op_check(pk.relu, X, **options)

@@ -46,3 +46,10 @@ def test_the_example_pass(capsys):
 def test_a_pass_takes_a_program(function):
     with pytest.raises(pk.PirError, match="takes a Program"):
         function("model.onnx")
+
+
+def test_bad_arguments_are_named():
+    with pytest.raises(pk.PirError, match="a list of passes"):
+        pk.PassManager(pk.prune)
+    with pytest.raises(pk.PirError, match="print_to must be a stream"):
+        pk.PassManager([pk.prune], print_to=True)

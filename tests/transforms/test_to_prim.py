@@ -112,6 +112,11 @@ def test_a_replacement_cannot_ignore_an_attribute_that_was_set():
         pk.to_prim(prog, rules={"gelu": lambda x: x})
 
 
+def test_a_whitelist_may_name_primitives():
+    prog, _ = program_of(lambda x: pk.softmax(pk.relu(pk.exp(x))), X)
+    assert pk.to_prim(prog, whitelist=set(prog.op_counts()) - {"softmax"}).lowered == {"relu": 1}
+
+
 def test_an_op_whose_rule_is_unknown_here_is_lowered_by_its_body():
     prog, feed = program_of(lambda x: pk.layer_norm(x, [3], x[0]), X)
     text = str(prog).replace("layer_norm", "foreign_norm")
@@ -126,7 +131,9 @@ def test_an_op_whose_rule_is_unknown_here_is_lowered_by_its_body():
     [
         ({"blacklist": ["sofmax"]}, "no op is named 'sofmax'; did you mean 'softmax'"),
         ({"whitelist": ["LayerNorm"]}, "did you mean 'layer_norm'"),
-        ({"whitelist": ["exp"]}, "'exp' is a primitive"),
+        ({"rules": {"exp": abs}}, "'exp' is a primitive"),
+        ({"blacklist": ["pd_op.silu"]}, "did you mean 'silu'"),
+        ({"blacklist": ["where"]}, "pk.where is no composite"),
         ({"blacklist": 3}, "must hold op names"),
         ({"start_idx": 5}, "start_idx must be -1, or from 0 to the block's 4 ops"),
         ({"backward_length": -2}, "backward_length must be"),

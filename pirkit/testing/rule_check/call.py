@@ -92,6 +92,16 @@ class Call:
                 return self._shapes(taken)
         return None
 
+    def separate_shapes(self, shapes: Shapes) -> Shapes | None:
+        """`shapes`, with no symbol twice in one array; None if that changes nothing, or the op refuses it."""
+        groups: dict[str, list[tuple[int, int]]] = {}
+        for i, shape in enumerate(shapes):
+            for axis, dim in enumerate(shape):
+                if isinstance(dim, str):
+                    groups.setdefault(dim + "_" * shape[:axis].count(dim), []).append((i, axis))
+        separate = self._shapes(groups)
+        return separate if separate != shapes and self._traces(groups) else None
+
     def _shapes(self, symbols: Mapping[str, list[tuple[int, int]]]) -> Shapes:
         shapes: Shapes = [list(array.shape) for array in self.arrays]
         for symbol, group in symbols.items():

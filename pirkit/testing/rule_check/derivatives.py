@@ -32,7 +32,7 @@ def check_derivatives(call: Call, shapes: Shapes | None, orders: int) -> list[st
     prog = call.program(shapes)
     if not any(value.dtype in dtypes.FLOATS for value in prog.outputs.values()):
         return []
-    if (width := _narrowest_rounding(prog)) not in _STEPS:
+    if (width := narrowest_rounding(prog)) not in _STEPS:
         return varied
     try:
         totals = _add_derivatives(prog, varied, orders)
@@ -48,7 +48,8 @@ def check_derivatives(call: Call, shapes: Shapes | None, orders: int) -> list[st
     return pending
 
 
-def _narrowest_rounding(prog: Program) -> int:
+def narrowest_rounding(prog: Program) -> int:
+    """The width in bytes of the narrowest float to which the program casts another."""
     lowered = prog.clone()
     passes.to_prim(lowered)
     casts = [op for op in lowered.walk() if op.name == "cast" and op.operands[0].dtype in dtypes.FLOATS]

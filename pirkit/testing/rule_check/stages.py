@@ -19,7 +19,7 @@ from pir.errors import ArgumentError, did_you_mean
 from pir.feed import bind_sizes
 from pirkit import backend
 from pirkit.testing.rule_check.call import Call, Mismatch, Shapes
-from pirkit.testing.rule_check.derivatives import check_derivatives
+from pirkit.testing.rule_check.derivatives import check_derivatives, narrowest_rounding
 from pirkit.testing.rule_check.draws import check_draws
 from pirkit.testing.rule_check.values import Comparison
 
@@ -44,6 +44,7 @@ def op_check(
     compiled, with static and with symbolic sizes. Its first and second derivatives must match finite differences.
     `reference` defaults to the rule's own. That of a random op draws too, or gives the expected value.
     """
+    _check_options(attributes, reference, rtol=rtol, atol=atol)
     if arrays and any(type(item) is float for item in nested_items(arrays[0])):  # data, written as a list
         arrays = (np.asarray(arrays[0]), *arrays[1:])
     call = Call(_emitter(op), arrays, attributes or {})
@@ -58,6 +59,16 @@ def op_check(
     if unchecked := check_call(call, reference, rtol=rtol, atol=atol, thorough=True, needs_symbols=not built_in):
         problem = f"is not smooth in {', '.join(unchecked)} near this sample, so those derivatives went unchecked"
         warnings.warn(f"op_check: {call} {problem}", stacklevel=2)
+
+
+def _check_options(attributes: Any, reference: Any, **tolerances: Any) -> None:
+    if attributes is not None and not isinstance(attributes, Mapping):
+        raise ArgumentError(f"op_check: attributes must map names to values, but is {attributes!r}")
+    if reference is not None and not callable(reference):
+        raise ArgumentError(f"op_check: reference must be a function, but is a {type(reference).__name__}")
+    for name, tolerance in tolerances.items():
+        if tolerance is not None and not (isinstance(tolerance, int | float | np.floating) and tolerance >= 0):
+            raise ArgumentError(f"op_check: {name} must be a number from 0 up, but is {tolerance!r}")
 
 
 def _emitter(op: Callable[..., Any] | str) -> Callable[..., Any]:
@@ -98,6 +109,9 @@ def check_call(
         else:
             expected = _check_values(call, results, reference, comparison)
         comparison.check(_first_run(static, functools.partial(interpret, static), call), expected)
+    if reference is not None and not is_random and comparison.is_lax_for(expected):
+        with _stage(call, "in float64, where its small results stand out from rounding"):
+            _check_small_results(call.in_float64(), reference, comparison)
     shapes = call.symbolic_shapes()
     if compiled and (thorough or shapes is None):
         with _stage(call, "with static shapes, compiled"):
@@ -158,6 +172,16 @@ def _check_values(call: Call, results: Sequence[Array], reference: Reference, co
     return expected
 
 
+def _check_small_results(call: Call, reference: Reference, comparison: Comparison) -> None:
+    """A tolerance that allows for cancellation hides errors in small results. In float64 it need not."""
+    prog = call.program()
+    if narrowest_rounding(prog) == dtypes.FLOAT64.itemsize:
+        results = list(interpret(prog, call.feed).values())
+        for position, (result, wanted) in enumerate(zip(results, _expected(call, reference), strict=True)):
+            if result.dtype == wanted.dtype == dtypes.FLOAT64 and result.shape == wanted.shape:
+                comparison.scaled_to(wanted).check_elements(result, wanted, f"result {position}")
+
+
 def _check_random(call: Call, prog: Program, reference: Reference, comparison: Comparison) -> list[Array]:
     """Return the first run's results, which every other way to run the op must draw too."""
     draws = [_first_run(prog, functools.partial(interpret, prog), call)]
@@ -191,8 +215,10 @@ def _check_symbolic(
         with _stage(call, f"{described}, compiled"):
             comparison.check(_first_run(prog, backend.compile(prog), call), expected)
     if reference is not None:
+        if separate := call.separate_shapes(shapes):  # or the sizes of a square sample would never vary
+            shapes, prog = separate, call.program(separate)
         for other in call.grown(shapes):
-            with _stage(other, f"{described}, at other sizes than the sample's"):
+            with _stage(other, "with symbolic shapes, at other sizes than the sample's"):
                 _check_other_size(other, prog, reference, expected, comparison)
 
 

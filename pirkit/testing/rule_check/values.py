@@ -12,6 +12,7 @@ from pir.dtypes import Array, DType
 from pirkit.testing.rule_check.call import Mismatch
 
 _RELATIVE = {dtypes.FLOAT64: 1e-8, dtypes.FLOAT32: 2e-5, dtypes.FLOAT16: 2e-3, dtypes.BFLOAT16: 1.6e-2}
+_FLOAT64_NOISE = 1e-11
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,23 @@ class Comparison:
             if not self._dtype_fits(result.dtype, wanted.dtype):
                 raise Mismatch(f"result {position} has dtype {result.dtype}, but the reference's has {wanted.dtype}")
 
+    def is_lax_for(self, expected: Sequence[Array]) -> bool:
+        """Whether the default `atol` comes from inputs that are far larger than a result."""
+        largest = [_magnitudes(wanted).max(initial=0) for wanted in expected if wanted.dtype in dtypes.FLOATS]
+        return self.atol is None and any(0 < size < self._input_scale() / 10 for size in largest)
+
+    def scaled_to(self, wanted: Array) -> Comparison:
+        """For the same call in float64, where rounding is small even beside a small result."""
+        rtol, _ = self._tolerances(wanted.dtype, wanted)
+        atol = rtol / 2 * _magnitudes(wanted).max(initial=0) + _FLOAT64_NOISE * self._largest_input()
+        return Comparison(self.inputs, rtol, float(atol))
+
+    def _largest_input(self) -> float:
+        return float(max((_magnitudes(array).max(initial=0) for array in self.inputs), default=1))
+
+    def _input_scale(self) -> float:
+        return min(self._largest_input(), 1)
+
     def _float_dtypes(self) -> set[DType]:
         return {array.dtype for array in self.inputs} & dtypes.FLOATS
 
@@ -51,9 +69,8 @@ class Comparison:
         if dtype in dtypes.FLOATS:
             rtol = max(_RELATIVE[each] for each in {dtype, *self._float_dtypes()})
             # What cancels leaves an error of the size of its terms, not of its result.
-            inputs = [_magnitudes(array).max(initial=0) for array in self.inputs]
             typical = np.median(_magnitudes(wanted)) if np.isfinite(wanted).any() else 0
-            atol = rtol / 2 * max(float(typical), min(float(max(inputs, default=1)), 1))
+            atol = rtol / 2 * max(float(typical), self._input_scale())
         return rtol if self.rtol is None else self.rtol, atol if self.atol is None else self.atol
 
     def check_elements(self, result: Array, wanted: Array, what: str) -> None:

@@ -1,3 +1,5 @@
+import numpy as np
+
 import pirkit as pk
 from tests.rules.layer_references import F, channels_last, in_torch, like, normal, torch
 from tests.rules.sample_table import Case
@@ -5,6 +7,10 @@ from tests.rules.sample_table import Case
 
 def mean_variance_norm(x, axis):
     return (x - x.mean(axis, keepdims=True)) / (x.std(axis, keepdims=True) + 1e-9)
+
+
+def spectral_norm(weight, u, v, axis, power_iters):
+    return weight / np.linalg.norm(np.moveaxis(weight, axis, 0).reshape(len(u), len(v)), 2)
 
 
 def rms_norm(x, shape, weight=None):
@@ -40,6 +46,7 @@ SAMPLES = [
     Case(pk.instance_norm, image, weight=scale, bias=shift, reference=instance_norm),
     Case(pk.instance_norm, image, shift, scale**2, use_input_stats=False, reference=instance_norm),
     Case(pk.local_response_norm, image, 4, 0.5, reference=like("local_response_norm", 4, 0.5)),
+    Case(pk.spectral_norm, normal(2, 3, 2) + 3, normal(3) ** 2, normal(4), 1, 12, reference=spectral_norm),
     Case(pk.mean_variance_norm, image, (0, 2, 3), reference=mean_variance_norm),
     Case(
         pk.weight_norm,
