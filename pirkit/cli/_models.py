@@ -20,7 +20,7 @@ from pirkit.formats.file_errors import accessing
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, metavar="MODEL", help="a .pir file, an ONNX model or a program's text")
+    parser.add_argument("model", type=Path, metavar="MODEL", help="a .pir, ONNX or Paddle file, or IR text")
     add_rules_argument(parser)
 
 

@@ -13,13 +13,14 @@ from pirkit.formats.file_errors import PathLike, as_path
 from pirkit.formats.text_file import read_text
 from pirkit.formats.user_rewrites import register_rewrite
 
-__all__ = ["load", "register_rewrite", "save"]
+__all__ = ["from_torch", "load", "register_rewrite", "save"]
 
 
 def load(path: PathLike, constants: Mapping[str, Any] | None = None) -> Program:
-    """Read a .pir file, an ONNX model or a program's text. The format follows from the content, not the suffix.
+    """Read a .pir file, an ONNX or Paddle model or a program's text. The format follows from the content.
 
     `constants` binds inputs to arrays, which an ONNX model needs for the inputs that decide its shapes.
+    PyTorch's .pt2 files are read too. Unlike the others, such a file can run code: load only one that you trust.
     """
     return read_model(path, constants)
 
@@ -42,13 +43,31 @@ def read_model(
             from pirkit.formats.onnx_import import import_onnx
 
             return import_onnx(file, constants, keep_unknown, example=only_feed).program
+        case "paddle":
+            from pirkit.formats.paddle_import import read_paddle
+
+            return read_paddle(file, constants)
         case "pir":
             from pirkit.formats.pir_file import read_pir
 
             prog = read_pir(file)
+        case "pt2":
+            from pirkit.formats.torch_import.exported import read_pt2
+
+            prog = read_pt2(file)
         case "text":
             prog = read_text(file)
     return with_constant_inputs(prog, constants) if constants else prog
+
+
+def from_torch(module: Any, example_args: Any, dynamic_shapes: Any = None) -> Program:
+    """A torch.nn.Module as a Program, with a copy of its parameters and buffers under their PyTorch names.
+
+    `example_args` is a tuple of arguments or a dict of keywords. `dynamic_shapes` is that of `torch.export.export`.
+    """
+    from pirkit.formats.torch_import.exported import import_module
+
+    return import_module(module, example_args, dynamic_shapes)
 
 
 def save(

@@ -19,8 +19,8 @@ from pir.errors import FormatError, Location
 from pir.tensor import emit
 from pir.types import TensorType
 from pirkit.formats.dim_arithmetic import MAX_DIMS
+from pirkit.formats.limits import check_shape
 from pirkit.formats.onnx_import.foreign import keep_foreign
-from pirkit.formats.onnx_import.limits import check_shape
 from pirkit.formats.onnx_import.meanings import Meanings, check_depth, check_node_count, opsets_of, standard_body
 from pirkit.formats.onnx_import.node import Item, Node
 from pirkit.formats.onnx_import.ordering import in_running_order, label, names_read

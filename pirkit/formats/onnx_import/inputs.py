@@ -15,8 +15,8 @@ from pir.feed import as_array, bind_sizes
 from pir.ops import constant
 from pir.types import TensorType
 from pirkit.formats.dim_arithmetic import MAX_DIMS
+from pirkit.formats.limits import check_shape
 from pirkit.formats.onnx_import.graph import Frame
-from pirkit.formats.onnx_import.limits import check_shape
 from pirkit.formats.onnx_import.tensors import element_type
 
 _ANONYMOUS = ("", "?", "*", "-1", "None")

@@ -12,7 +12,7 @@ import pirkit.formats.onnx_import.rows  # noqa: F401  (fills the table)
 from pir import Tensor
 from pir.composite import COMPOSITE_TABLE, Composite
 from pir.errors import FormatError, UnsupportedError
-from pirkit.formats.onnx_import.limits import MAX_NESTING, MAX_NODES
+from pirkit.formats.limits import MAX_NESTING, MAX_NODES
 from pirkit.formats.onnx_import.node import Node
 from pirkit.formats.onnx_import.ordering import label, subgraphs
 from pirkit.formats.onnx_import.schemas import NEWEST_OPSET, OLDEST_OPSET, Schema, domain_of, find_schema, is_too_old

@@ -11,7 +11,7 @@ from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 from pir import dtypes
 from pir.dtypes import Array, DType
 from pir.errors import FormatError, UnsupportedError
-from pirkit.formats.onnx_import.limits import check_shape
+from pirkit.formats.limits import check_shape
 
 ELEMENT_TYPES: dict[int, DType] = {helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in dtypes.ALL}
 

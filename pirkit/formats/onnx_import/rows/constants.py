@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from pir import Tensor, dims, dtypes
-from pir.ops import arange, as_tensor, bitcast, broadcast_to, cast, constant, floor, iota, maximum, read_dim
+from pir import Tensor, dtypes
+from pir.ops import as_tensor, bitcast, broadcast_to, cast, constant, iota
 from pir.tensor import emit
-from pirkit.formats.onnx_import.limits import check_shape
 from pirkit.formats.onnx_import.node import Item
 from pirkit.formats.onnx_import.table import Node, row
+from pirkit.formats.shape_conventions import range_of
 from pirkit.formats.static_values import tensor_of
 
 row("Cast")(lambda node: cast(node.input(0), node.dtype("to")))
@@ -60,21 +60,4 @@ def _eye_like(node: Node) -> Tensor:
 
 @row("Range")
 def _range(node: Node) -> Tensor:
-    start, limit, delta = (x.reshape(()) for x in node.inputs)
-    dtype = start.dtype
-    if dtype in dtypes.INTEGERS:
-        (first,), (last,), (step,) = (node.entries(position) for position in range(3))
-        if isinstance(step, int):
-            return arange(first, last, step, dtype)
-    else:
-        wide = dtypes.promote(dtype, node.dtype("stash_type") or dtypes.FLOAT32)
-        start, limit, delta = (cast(x, wide) for x in (start, limit, delta))
-    if dtype in dtypes.FLOATS:
-        span = (cast(start, dtypes.FLOAT64) - cast(limit, dtypes.FLOAT64)) / cast(delta, dtypes.FLOAT64)
-        steps = cast(-floor(span), dtypes.INT64)
-    else:
-        steps = -((start - limit) // delta)
-    (known,) = node.frame.importer.static.entries(steps)
-    count = read_dim(maximum(known, 0)) if isinstance(known, Tensor) else dims.dim_max(known, 0)
-    check_shape((count,), "the range")
-    return cast(start + cast(iota([count], 0), start.dtype) * delta, dtype)
+    return range_of(node.frame.importer.static, node.inputs, least=node.dtype("stash_type") or dtypes.FLOAT32)

@@ -27,7 +27,7 @@ from pir.ops import (
 from pir.ops.control import Region
 from pir.program import ProgramRandom
 from pir.types import TensorType
-from pirkit.formats.onnx_import.limits import MAX_SEQUENCE_LENGTH
+from pirkit.formats.limits import MAX_SEQUENCE_LENGTH
 from pirkit.formats.onnx_import.table import Node, row
 from pirkit.formats.static_values import tensor_of
 from prim_rules.shapes import flip, stack

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pir import Tensor
 from pir.ops import as_tensor, concatenate
 from pir.types import as_axis
-from pirkit.formats.onnx_import.limits import MAX_SEQUENCE_LENGTH
+from pirkit.formats.limits import MAX_SEQUENCE_LENGTH
 from pirkit.formats.onnx_import.node import Item
 from pirkit.formats.onnx_import.table import Node, row
 from prim_rules.shapes import split, stack, unbind

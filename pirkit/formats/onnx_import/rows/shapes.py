@@ -9,7 +9,6 @@ from pir import Tensor, dims
 from pir.dims import Dim, SymDim
 from pir.ops import (
     arange,
-    as_tensor,
     broadcast_to,
     concatenate,
     expand_dims,
@@ -24,12 +23,12 @@ from pir.ops import (
 )
 from pir.types import as_axes, as_axis, shape_text
 from pirkit.formats.onnx_import.table import Node, row
+from pirkit.formats.shape_conventions import TO_THE_END, open_ended, reshape_to, squeeze_all
 from prim_rules.diagonals import tril, triu
 from prim_rules.padding import pad
 from prim_rules.shapes import split, squeeze, tile, unsqueeze
 
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
-_TO_THE_END = 2**31 - 1  # models write the largest int32 or int64 for a slice without an end
 
 row("Transpose")(lambda node: transpose(node.input(0), node["perm"]))
 row("Concat")(lambda node: concatenate(node.inputs, node["axis"]))
@@ -37,26 +36,7 @@ row("Concat")(lambda node: concatenate(node.inputs, node["axis"]))
 
 @row("Reshape")
 def _reshape(node: Node) -> Tensor:
-    x, sizes = node.input(0), node.entries(1)
-    if not node["allowzero"]:
-        if any(isinstance(size, int) and size == 0 for size in sizes[x.ndim :]):
-            raise node.invalid(f"a 0 copies a size of {x.type}, but there is none to copy")
-        sizes[: x.ndim] = map(_or_if_zero, sizes, x.shape)
-    if any(isinstance(size, Tensor) for size in sizes):
-        sizes = _sizes_read_at_run_time(sizes, x.size)
-    return x.reshape(sizes)
-
-
-def _or_if_zero(size: Any, copied: Dim) -> Any:
-    return where(size == 0, copied, size) if isinstance(size, Tensor) else copied if size == 0 else size
-
-
-def _sizes_read_at_run_time(sizes: Sequence[Any], total: Dim) -> list[Any]:
-    """Any of the tensors among `sizes` may be the -1 that stands for the rest."""
-    others = as_tensor(1)
-    for size in sizes:
-        others = others * (where(size == -1, 1, size) if isinstance(size, Tensor) else 1 if size == -1 else size)
-    return [read_dim(where(size == -1, total // others, size)) if isinstance(size, Tensor) else size for size in sizes]
+    return reshape_to(node.input(0), node.entries(1), zero_copies=not node["allowzero"])
 
 
 @row("Flatten")
@@ -70,10 +50,7 @@ def _flatten(node: Node) -> Tensor:
 def _squeeze(node: Node) -> Tensor:
     x, axes = node.input(0), node["axes"] or node.ints(1)
     if not axes:
-        for size in x.shape:
-            if isinstance(size, SymDim):  # the rank is fixed at import
-                require((size - 1) ** 2, ">=", 1, f"Squeeze names no axes, so the dynamic size {size} cannot be 1")
-        return squeeze(x)
+        return squeeze_all(x)
     for axis in as_axes(axes, x.ndim):
         if isinstance(x.shape[axis], int) and x.shape[axis] != 1:
             raise node.invalid(f"axis {axis} of {x.type} does not have size 1")
@@ -145,14 +122,9 @@ def _sliced(x: Tensor, starts: Any, ends: Any, axes: Any, steps: Any) -> Tensor:
         if step < 0 and isinstance(start, Tensor):  # going backwards, ONNX starts at 0 at the least; Python before it
             start = maximum(start, -size)
         elif step < 0 and isinstance(start, int) and start < -1:
-            start = dims.dim_max(start + size, 0) if start > -_TO_THE_END else 0
-        direction = 1 if step > 0 else -1
-        index[axis] = slice(_open_if_far(start, -direction), _open_if_far(end, direction), step)
+            start = dims.dim_max(start + size, 0) if start > -TO_THE_END else 0
+        index[axis] = open_ended(start, end, step)
     return x[tuple(index)]
-
-
-def _open_if_far(bound: Any, direction: int) -> Any:
-    return None if isinstance(bound, int) and bound * direction >= _TO_THE_END else bound
 
 
 @row("Pad")

@@ -6,7 +6,7 @@ import numpy as np
 
 from pir import Tensor, dims, dtypes
 from pir.ops import arange, cast, constant, minimum, scatter_axes, take, zeros
-from pirkit.formats.onnx_import.limits import MAX_SEQUENCE_LENGTH
+from pirkit.formats.limits import MAX_SEQUENCE_LENGTH
 from pirkit.formats.onnx_import.table import Node, row
 
 

@@ -1,0 +1,129 @@
+"""A whole model: from its two files to a program."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import pirkit.formats.paddle_import.rows  # noqa: F401
+from pir import PirError, Program, Tensor, dims, dtypes, scope
+from pir.collector import collector_paused
+from pir.errors import ArgumentError, FormatError, Location, UnsupportedError, did_you_mean
+from pir.feed import bind_sizes, input_arrays
+from pir.ops import constant
+from pir.types import TensorType
+from pirkit.formats.paddle_import.node import Item
+from pirkit.formats.paddle_import.syntax import Model, Op, Parameter, parse_model
+from pirkit.formats.paddle_import.table import ROWS
+from pirkit.formats.paddle_import.walk import Frame, Walk
+from pirkit.formats.paddle_import.weights import read_weights
+
+_INPUTS, _OUTPUT = ("data", "feed"), "fetch"
+
+
+def read_paddle(path: Path, constants: Mapping[str, Any] | None = None) -> Program:
+    """The program of a model.json, with the weights of the .pdiparams beside it. `constants` binds inputs to arrays."""
+    try:
+        with collector_paused():
+            model = parse_model(path)
+            _check_all_known(model)
+            return _import(model, path.with_suffix(".pdiparams"), constants or {})
+    except PirError as error:
+        if str(path) not in error.args[0]:
+            error.args = (f"{path}: {error.args[0]}", *error.args[1:])
+        raise
+
+
+def _check_all_known(model: Model) -> None:
+    ops = [op for op in model.main.ops if op.name not in (*_INPUTS, _OUTPUT)]
+    ops += [inner for op in ops for region in op.regions for inner in region.walk()]
+    if unknown := Counter(op.name for op in ops if op.name not in ROWS):
+        listed = ", ".join(f"{name} ({count})" for name, count in sorted(unknown.items()))
+        raise UnsupportedError(f"the model has ops that are not supported: {listed}")
+
+
+def _import(model: Model, weights: Path, constants: Mapping[str, Any]) -> Program:
+    frame = Frame(Walk(model))
+    with Program() as program, scope.located(Location()):
+        _add_inputs(program, frame, [op for op in model.main.ops if op.name in _INPUTS], constants)
+        state = _add_state(program, frame, model, weights)
+        fetched: list[tuple[Op, list[Item]]] = []
+        for op in model.main.ops:
+            if op.name == _OUTPUT:
+                fetched.append((op, frame.read(op.operands)))
+            elif op.name not in _INPUTS:
+                frame.run_op(op)
+        _add_outputs(program, fetched)
+        for variable, declared in state.items():
+            final = frame.variables[variable]
+            if not isinstance(final, Tensor) or final.value is not declared.value:
+                program.update(declared, final)
+    frame.walk.static.fold(program.entry)
+    return program
+
+
+def _name(op: Op) -> str:
+    name = op.attributes.get("name")
+    if not isinstance(name, str) or not name or len(op.results) != 1:
+        raise FormatError(f"{op.label} must have a name and one result")
+    return name
+
+
+def _input_type(op: Op) -> TensorType:
+    """Paddle does not name dynamic dims, so each is a symbol of its own."""
+    name = _name(op)
+    (declared,) = op.declared
+    shape = (size if size >= 0 else dims.symbol(f"{name.lstrip('$')}_{i}") for i, size in enumerate(declared.shape))
+    return TensorType(declared.dtype(f"the input {name!r}"), tuple(shape))
+
+
+def _add_inputs(program: Program, frame: Frame, ops: list[Op], constants: Mapping[str, Any]) -> None:
+    types = {_name(op): _input_type(op) for op in ops}
+    if len(types) != len(ops):
+        raise FormatError("the model has two inputs of one name")
+    for name in constants:
+        if name not in types:
+            raise ArgumentError(f"constants: the model has no input {name!r}{did_you_mean(name, types)}")
+    bound = {name: types[name] for name in constants}
+    arrays = dict(zip(bound, input_arrays(bound, constants), strict=True))
+    bind_sizes(bound, [array.shape for array in arrays.values()])  # which checks the shapes
+    for op, (name, input_type) in zip(ops, types.items(), strict=True):
+        x = constant(arrays[name]) if name in arrays else program.declare("input", name, input_type)
+        frame.variables[op.results[0]] = x
+
+
+def _state_type(parameter: Parameter) -> TensorType:
+    what = f"the parameter {parameter.name!r}"
+    if any(size < 0 for size in parameter.declared.shape):
+        raise FormatError(f"{what} has a dynamic size")
+    return TensorType(parameter.declared.dtype(what), parameter.declared.shape)
+
+
+def _add_state(program: Program, frame: Frame, model: Model, weights: Path) -> dict[int, Tensor]:
+    """The file does not tell a buffer from a frozen parameter: floats become parameters, and the rest buffers."""
+    stored = [parameter for parameter in model.parameters if parameter.is_stored]
+    types = {parameter.name: _state_type(parameter) for parameter in stored}
+    if len(types) != len(stored):
+        raise FormatError("the model has two parameters of one name")
+    arrays = read_weights(weights, types)
+    state = {}
+    for name, variable, *_, trainable in reversed(stored):  # the file lists the newest first
+        if types[name].dtype in dtypes.FLOATS:
+            state[variable] = program.declare("parameter", name, types[name], arrays[name], trainable)
+        else:
+            state[variable] = program.declare("buffer", name, types[name], arrays[name])
+    for parameter in model.parameters:  # one that is not stored is scratch space, such as an RNN's dropout state
+        frame.variables[parameter.variable] = state.get(parameter.variable)
+    return state
+
+
+def _add_outputs(program: Program, fetched: list[tuple[Op, list[Item]]]) -> None:
+    if not fetched:
+        raise FormatError("the model has no outputs")
+    for op, items in fetched:
+        if type(op.attributes.get("col")) is not int or len(items) != 1 or not isinstance(items[0], Tensor):
+            raise FormatError(f"{op.label} must return one tensor, and say in which column")
+    for op, (x,) in sorted(fetched, key=lambda pair: pair[0].attributes["col"]):
+        program.output(_name(op), x)

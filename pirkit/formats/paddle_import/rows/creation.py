@@ -1,0 +1,81 @@
+"""Constants, tensors that hold sizes, and random numbers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from pir import Tensor, dtypes, ops
+from pirkit import ops as rules
+from pirkit.formats.paddle_import.table import Node, direct, row
+from pirkit.formats.shape_conventions import range_of
+from pirkit.formats.static_values import tensor_of
+
+row("assign", "assign_out", "memcpy", "memcpy_d2h", "memcpy_h2d")(lambda node: node.input(0))
+row("shape64")(lambda node: tensor_of(node.input(0).shape))
+row("shape")(lambda node: tensor_of(node.input(0).shape, dtypes.as_dtype("int32")))
+row("numel")(lambda node: ops.as_tensor(node.input(0).size))
+row("full_int_array")(lambda node: ops.constant(np.array(node["value"], np.int64), node.dtype()))
+row("full_with_tensor")(lambda node: ops.full(node.dims(1), node.scalar(0), node.dtype()))
+row("full_like")(lambda node: rules.full_like(node.input(0), node.scalar(1), node.dtype()))
+row("empty")(lambda node: ops.zeros(node.dims(0), node.dtype()))
+row("empty_like")(lambda node: ops.zeros_like(node.input(0), node.dtype()))
+row("assign_value")(lambda node: stored_values(node, node.dtype()))
+row("eye")(lambda node: rules.eye(*node.dims(0), *node.dims(1), node.dtype()))
+row("linspace")(lambda node: rules.linspace(node.scalar(0), node.scalar(1), *node.dims(2), node.dtype()))
+row("one_hot")(lambda node: rules.one_hot(node.input(0), *node.dims(1)))
+row("meshgrid")(lambda node: list(rules.meshgrid(node.tensors(0))))
+row("arange")(lambda node: range_of(node.static, node.inputs).astype(node.dtype()))
+
+
+def stored_values(node: Node, dtype: dtypes.DType | None) -> Tensor:
+    return ops.constant(np.array(node["values"]).reshape(node["shape"]), dtype)
+
+
+@row("full")
+def _full(node: Node) -> Tensor:
+    shape, declared = node["shape"], node.op.declared[0].shape
+    if not shape:  # a stand-in for a name that a branch or loop assigns later has that value's rank in its type alone
+        shape = [max(size, 0) for size in declared]
+    return ops.full(shape, node["value"], node.dtype())
+
+
+@row("full_batch_size_like")
+def _full_batch_size_like(node: Node) -> Tensor:
+    x, shape = node.input(0), list(node["shape"])
+    shape[node["output_dim_idx"]] = x.shape[node["input_dim_idx"]]
+    shape = [x.shape[axis] if size == -1 else size for axis, size in enumerate(shape)]
+    return ops.full(shape, node["value"], node.dtype())
+
+
+@row("sequence_mask")
+def _sequence_mask(node: Node) -> Tensor:
+    (length,) = node.dims(1)
+    return rules.sequence_mask(node.input(0), None if length == -1 else length, node.dtype("out_dtype"))
+
+
+direct("bernoulli", rules.bernoulli)
+row("randperm")(lambda node: rules.randperm(node["n"], node.dtype()))
+row("randint")(lambda node: rules.randint(node["low"], node["high"], node.dims(0), node.dtype()))
+row("uniform")(lambda node: rules.uniform(node.dims(0), node.dtype(), node.number(1), node.number(2), node["seed"]))
+
+
+@row("gaussian")
+def _gaussian(node: Node) -> Tensor:
+    return rules.scale(rules.randn(node.dims(0), node.dtype(), seed=node["seed"] or None), node["std"], node["mean"])
+
+
+@row("dropout")
+def _dropout(node: Node) -> Any:
+    if node.optional(1) is not None and not node["is_test"]:
+        raise node.unsupported("a seed that is a tensor")
+    results = rules.dropout(
+        node.input(0),
+        node.number(2),
+        training=not node["is_test"],
+        mode="downscale_in_infer" if node["mode"] == "downgrade_in_infer" else node["mode"],
+        seed=node["seed"] if node["fix_seed"] else None,
+        return_mask=node.wants(1),
+    )
+    return (results[0], results[1].astype("uint8")) if node.wants(1) else results

@@ -1,0 +1,109 @@
+"""Arithmetic, comparisons and logic."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pir import Tensor, dims, dtypes, ops
+from pir.dims import Dim
+from pir.ops.operands import may_equal
+from pirkit import ops as rules
+from pirkit.formats.paddle_import.table import Node, row
+
+_SAME_NAME = (
+    "abs", "cos", "erf", "exp", "expm1", "floor", "log", "log1p", "rsqrt", "sin", "sqrt", "tanh", "add", "subtract",
+    "multiply", "floor_divide", "remainder", "maximum", "minimum", "equal", "not_equal", "less_equal", "greater_equal",
+    "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "logical_and", "logical_not", "logical_or",
+    "logical_xor", "where",
+    "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "ceil", "copysign", "cosh", "fmax", "fmin", "heaviside",
+    "isfinite", "isinf", "isnan", "lerp", "log2", "log10", "reciprocal", "sign", "sinh", "square", "tan", "trunc",
+    "trunc_divide",
+)  # fmt: skip
+
+_RENAMED = {
+    "bitwise_left_shift": "left_shift",
+    "elementwise_pow": "power",
+    "greater_than": "greater",
+    "less_than": "less",
+    "share_data": "stop_gradient",
+}
+
+row(*_SAME_NAME, *_RENAMED)(lambda node: getattr(rules, _RENAMED.get(node.name, node.name))(*_aligned(node.inputs)))
+row("broadcast_tensors")(lambda node: ops.broadcast_together(*_aligned(node.tensors(0))))
+row("add_n")(lambda node: rules.add_n(node.tensors(0)))
+row("cast")(lambda node: ops.cast(node.input(0), node.dtype()))
+row("logit")(lambda node: rules.logit(node.input(0), node["eps"] or None))
+row("pow")(lambda node: rules.pow(node.input(0), _like(node.input(0), node["y"])))
+row("increment")(lambda node: node.input(0) + _like(node.input(0), node["value"]))
+
+
+def _aligned(operands: list[Tensor]) -> list[Tensor]:
+    """A slice such as x[:, -1:] of a dynamic axis has the size min(n, 1), which must count as 1 to broadcast."""
+
+    def size_beside_others(size: Dim, axis: int) -> Dim:
+        others = {x.shape[axis] for x in operands if x.ndim >= -axis} - {size, 1}
+        return 1 if others and size != 0 and dims.is_nonnegative(1 - size) else size
+
+    return [
+        ops.with_shape(x, list(map(size_beside_others, x.shape, range(-x.ndim, 0))), "to broadcast, an operand")
+        for x in operands
+    ]
+
+
+def _like(x: Tensor, scalar: Any) -> Any:
+    """Paddle converts a setting to the dtype of the tensor."""
+    if isinstance(scalar, Tensor):
+        return scalar.astype(x.dtype)
+    if x.dtype in dtypes.FLOATS:
+        return scalar
+    return int(min(max(scalar, dtypes.lowest(dtypes.INT64)), dtypes.highest(dtypes.INT64)))
+
+
+@row("divide")
+def _divide(node: Node) -> Tensor:
+    x, y = _aligned(node.inputs)
+    return rules.trunc_divide(x, y) if {x.dtype, y.dtype} <= dtypes.INTEGERS else x / y
+
+
+@row("scale")
+def _scale(node: Node) -> Tensor:
+    x = node.input(0)
+    factor, bias = _like(x, node.scalar(1)), _like(x, node["bias"])
+    if not isinstance(factor, Tensor) and factor == 1:  # Paddle's spelling of x + number
+        return x + bias if bias else x
+    return rules.scale(x, factor, bias, node["bias_after_scale"])
+
+
+@row("clip")
+def _clip(node: Node) -> Tensor:
+    x = node.input(0)
+    return rules.clip(x, _like(x, node.scalar(1)), _like(x, node.scalar(2)))
+
+
+@row("round")
+def _round(node: Node) -> Tensor:
+    x, unit = node.input(0), 10.0 ** node.get("decimals", 0)
+    return ops.round(x) if unit == 1 else (ops.round(x * unit) / unit).astype(x.dtype)
+
+
+@row("bitwise_right_shift")
+def _right_shift(node: Node) -> Tensor:
+    x, y = node.inputs
+    if node["is_arithmetic"]:
+        return ops.right_shift(x, y)
+    unsigned = f"uint{8 * x.dtype.itemsize}"
+    return ops.right_shift(x.astype(unsigned), y.astype(unsigned)).astype(x.dtype)
+
+
+@row("isclose", "allclose")
+def _close(node: Node) -> Tensor:
+    rule = rules.isclose if node.name == "isclose" else rules.allclose
+    return rule(node.input(0), node.input(1), node.number(2), node.number(3), node["equal_nan"])
+
+
+@row("equal_all")
+def _equal_all(node: Node) -> Tensor:
+    x, y = node.inputs
+    if x.ndim != y.ndim or not all(map(may_equal, x.shape, y.shape)):
+        return ops.constant(False)
+    return rules.all(x == ops.with_shape(y, x.shape, "equal_all: like x, y"))

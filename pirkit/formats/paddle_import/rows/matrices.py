@@ -1,0 +1,31 @@
+"""Matrix products and diagonals."""
+
+from __future__ import annotations
+
+from pir import Tensor, ops
+from pirkit import ops as rules
+from pirkit.formats.paddle_import.table import Node, direct, row
+
+_FIRST_AXIS_OF_THREE = 9  # Paddle's mark for an axis that cross is to find
+
+for _name in ("bmm", "det", "dot", "kron", "mv"):
+    direct(_name, getattr(rules, _name))
+direct("addmm", rules.addmm, "beta", "alpha")
+direct("baddbmm", rules.baddbmm, "beta", "alpha")
+direct("diag", rules.diag, "offset", "padding_value")
+direct("diag_embed", rules.diag_embed, "offset", "dim1", "dim2")
+direct("diagonal", rules.diagonal, "offset", "axis1", "axis2")
+direct("trace", rules.trace, "offset", "axis1", "axis2")
+direct("tril", rules.tril, "diagonal")
+direct("triu", rules.triu, "diagonal")
+row("einsum")(lambda node: rules.einsum(node["equation"], *node.tensors(0)))
+row("cross")(lambda node: rules.cross(*node.inputs, None if node["axis"] == _FIRST_AXIS_OF_THREE else node["axis"]))
+
+
+@row("matmul")
+def _matmul(node: Node) -> Tensor:
+    def operand(position: int, flag: str) -> Tensor:
+        x = node.input(position)
+        return ops.swapaxes(x, -1, -2) if node[flag] and x.ndim > 1 else x
+
+    return operand(0, "transpose_x") @ operand(1, "transpose_y")

@@ -1,0 +1,93 @@
+"""Reductions, running results, norms and sorting."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pir import Tensor, dtypes, ops
+from pirkit import ops as rules
+from pirkit.formats.paddle_import.table import Node, direct, row
+
+_REDUCTIONS: dict[str, Any] = {
+    "all": rules.all,
+    "any": rules.any,
+    "max": ops.max,
+    "min": ops.min,
+    "amax": ops.max,
+    "amin": ops.min,
+    "mean": rules.mean,
+    "logsumexp": rules.logsumexp,
+}
+
+direct("mean_all", rules.mean_all)
+direct("dist", rules.dist, "p")
+direct("p_norm", rules.p_norm, "porder", "axis", "epsilon", "keepdim", "asvector")
+row("frobenius_norm")(lambda node: rules.norm(node.input(0), "fro", _axes(node), node["keep_dim"]))
+row("cummax", "cummin")(lambda node: tuple(getattr(rules, node.name)(node.input(0), node["axis"], node.dtype())))
+
+
+def _axes(node: Node) -> list[int] | None:
+    """No axes stand for all."""
+    return None if node.get("reduce_all") else node.sizes("axis", 1) or None
+
+
+@row(*_REDUCTIONS)
+def _reduction(node: Node) -> Tensor:
+    return _REDUCTIONS[node.name](node.input(0), _axes(node), keepdim=node["keepdim"])
+
+
+@row("sum")
+def _sum(node: Node) -> Tensor:
+    return ops.sum(node.input(0), _axes(node), node.dtype(), node["keepdim"])
+
+
+@row("prod")
+def _prod(node: Node) -> Tensor:
+    x = node.input(0)
+    return ops.prod(x, _axes(node), node.get("keepdim", node.get("keep_dim")), x.dtype)
+
+
+@row("argmax", "argmin")
+def _position(node: Node) -> Tensor:
+    axis = None if node["flatten"] else node.ints(1)[0]
+    return getattr(rules, node.name)(node.input(0), axis, node["keepdims"], node.dtype() or dtypes.INT64)
+
+
+@row("cumsum", "cumprod", "logcumsumexp")
+def _running(node: Node) -> Tensor:
+    if node.get("exclusive") or node.get("reverse"):
+        raise node.unsupported("`exclusive` or `reverse`")
+    x = node.input(0)
+    axis = node.ints(1)[0] if node.name == "cumsum" else node.get("dim", node.get("axis"))
+    rule = ops.cumsum if node.name == "cumsum" else getattr(rules, node.name)
+    return rule(x, None if node.get("flatten") else axis, x.dtype)
+
+
+@row("topk")
+def _topk(node: Node) -> tuple[Tensor, ...]:
+    return tuple(rules.topk(node.input(0), *node.dims(1), node["axis"], node["largest"]))
+
+
+@row("argsort")
+def _argsort(node: Node) -> tuple[Tensor, Tensor]:
+    order = ops.argsort(node.input(0), node["axis"], node["descending"])
+    return ops.take_along_axis(node.input(0), order, node["axis"]), order
+
+
+@row("kthvalue")
+def _kth_value(node: Node) -> tuple[Tensor, ...]:
+    smallest = rules.topk(node.input(0), node["k"], node["axis"], largest=False)
+    return tuple(ops.take(each, [-1] if node["keepdim"] else -1, node["axis"]) for each in smallest)
+
+
+@row("median")
+def _median(node: Node) -> Tensor:
+    if node["mode"] != "avg" or len(node["axis"]) > 1:
+        raise node.unsupported(f"the mode {node['mode']!r} over the axes {node['axis']}")
+    return rules.median(node.input(0), node["axis"][0] if node["axis"] else None, node["keepdim"])
+
+
+@row("unique")
+def _unique(node: Node) -> tuple[Tensor, ...]:
+    values, first, inverse, counts = rules.unique(node.input(0), True, True, True, *node["axis"], dtype=node.dtype())
+    return values, first, inverse.reshape([inverse.size]), counts

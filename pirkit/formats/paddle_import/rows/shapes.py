@@ -1,0 +1,84 @@
+"""Ops that rearrange elements, and lists of tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pir import Tensor, dims, ops
+from pir.types import as_axis
+from pirkit import ops as rules
+from pirkit.formats.paddle_import.table import Node, direct, row
+from pirkit.formats.shape_conventions import reshape_to, squeeze_all
+
+row("builtin.combine")(lambda node: [node.input(position) for position in range(len(node.items))])
+row("builtin.split")(lambda node: tuple(node.tensors(0)))
+row("builtin.slice")(lambda node: node.tensors(0)[node["index"]])
+
+direct("flatten", rules.flatten, "start_axis", "stop_axis")
+direct("flip", rules.flip, "axis")
+direct("transpose", ops.transpose, axes="perm")
+direct("repeat_interleave", rules.repeat_interleave, "repeats", "axis")
+direct("repeat_interleave_with_tensor_index", rules.repeat_interleave, "axis")
+row("reshape")(lambda node: reshape_to(node.input(0), node.entries(1)))
+row("unsqueeze")(lambda node: rules.unsqueeze(node.input(0), node.ints(1)))
+row("concat")(lambda node: ops.concatenate(node.tensors(0), *node.ints(1)))
+row("stack")(lambda node: rules.stack(node.tensors(0), node["axis"]))
+row("split")(lambda node: list(rules.split(node.input(0), node.dims(1), *node.ints(2))))
+row("tile")(lambda node: rules.tile(node.input(0), node.dims(1)))
+row("roll")(lambda node: rules.roll(node.input(0), node.dims(1), node["axis"] or None))
+row("expand")(lambda node: _expanded(node.input(0), node.dims(1)))
+
+
+@row("squeeze")
+def _squeeze(node: Node) -> Tensor:
+    axes = node.ints(1)
+    return rules.squeeze(node.input(0), axes) if axes else squeeze_all(node.input(0))
+
+
+@row("split_with_num")
+def _split_evenly(node: Node) -> list[Tensor]:
+    if node["num"] != node.op.declared[0].length:
+        raise node.invalid(f"it asks for {node['num']} parts, but gives {node.op.declared[0].length}")
+    return list(rules.split(node.input(0), node["num"], *node.ints(1)))
+
+
+@row("unbind", "unstack")
+def _unbind(node: Node) -> list[Tensor]:
+    x = node.input(0)
+    axis = as_axis(node["axis"], x.ndim)
+    shape = (*x.shape[:axis], node.op.declared[0].length, *x.shape[axis + 1 :])
+    return list(rules.unbind(ops.with_shape(x, shape, f"{node.name}: x"), axis))
+
+
+@row("expand_as")
+def _expand_as(node: Node) -> Tensor:
+    other = node.optional(1)
+    return _expanded(node.input(0), node["target_shape"] if other is None else other.shape)
+
+
+def _expanded(x: Tensor, shape: Any) -> Tensor:
+    """A dynamic size that is to become another may be 1 or that other, as the run decides."""
+    for axis, have, want in zip(range(-1, -x.ndim - 1, -1), reversed(x.shape), reversed(shape), strict=False):
+        if isinstance(have, dims.SymDim) and want not in (-1, have):
+            ops.require((have - 1) * (have - want), "==", 0, f"expand: the size {have} must be 1 or {want}")
+            x = ops.gather_axes(x, [ops.minimum(ops.arange(want), have - 1)], [axis % x.ndim], wrap=False)
+    return rules.expand(x, shape)
+
+
+@row("pad")
+def _pad(node: Node) -> Tensor:
+    value = node["pad_value"] if node.optional(1) is None else node.scalar(1)
+    return rules.pad(node.input(0), node["paddings"], value=ops.constant(value, node.input(0).dtype))
+
+
+@row("pad3d")
+def _pad3d(node: Node) -> Tensor:
+    x = node.input(0)
+    return rules.pad(x, node.dims(1), node["mode"], ops.constant(node["pad_value"], x.dtype), node["data_format"])
+
+
+@row("crop")
+def _crop(node: Node) -> Tensor:
+    x, starts = node.input(0), node.dims(2)
+    axes = zip(x.shape, starts, node.dims(1), strict=True)
+    return ops.slice_axes(x, starts, [have - start if size == -1 else size for have, start, size in axes])

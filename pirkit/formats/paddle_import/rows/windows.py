@@ -1,0 +1,94 @@
+"""Convolution and pooling."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pir import Tensor, dims, ops
+from pirkit import ops as rules
+from pirkit.formats.paddle_import.table import Node, row
+from prim_rules.sliding import Window, same_padding
+
+
+def layout(node: Node) -> str:
+    """The layout of the first operand. Some ops say NCHW or NHWC whatever the rank."""
+    space = {3: "L", 4: "HW", 5: "DHW"}[node.input(0).ndim]
+    return f"N{space}C" if node.get("data_format", "NCHW").endswith("C") else f"NC{space}"
+
+
+def _space(node: Node) -> tuple[dims.Dim, ...]:
+    return node.input(0).shape[1:-1] if layout(node).endswith("C") else node.input(0).shape[2:]
+
+
+def _padding(node: Node) -> Any:
+    algorithm = node.get("padding_algorithm", "EXPLICIT")
+    return node["paddings"] if algorithm == "EXPLICIT" else algorithm
+
+
+def _geometry(node: Node) -> dict[str, Any]:
+    padding = _padding(node)
+    dilation = 1 if padding == "SAME" else node["dilations"]  # as Paddle's kernels do
+    return {"stride": node["strides"], "padding": padding, "dilation": dilation, "data_format": layout(node)}
+
+
+@row("conv2d", "depthwise_conv2d", "conv3d")
+def _conv(node: Node) -> Tensor:
+    rule = rules.conv3d if node.name == "conv3d" else rules.conv2d
+    return rule(node.input(0), node.input(1), groups=node["groups"], **_geometry(node))
+
+
+@row("conv2d_transpose", "depthwise_conv2d_transpose", "conv3d_transpose")
+def _conv_transpose(node: Node) -> Tensor:
+    rule = rules.conv3d_transpose if node.name == "conv3d_transpose" else rules.conv2d_transpose
+    weight, geometry, size = node.input(1), _geometry(node), node.sizes("output_size", 2)
+    if geometry["padding"] == "SAME":  # Paddle takes the padding that a convolution of the input would have
+        geometry["padding"] = list(map(same_padding, _space(node), weight.shape[2:], node["strides"]))
+    growth = {"output_size": size} if size else {"output_padding": node["output_padding"] or 0}
+    return rule(node.input(0), weight, groups=node["groups"], **growth, **geometry)
+
+
+@row("pool2d", "pool3d", "lp_pool2d", "max_pool2d_with_index", "max_pool3d_with_index")
+def _pool(node: Node) -> Any:
+    x, kind, size = node.input(0), node.get("pooling_type", "max"), node.sizes("kernel_size", 1)
+    name, options = f"{kind}_pool{x.ndim - 2}d", dict[str, Any](data_format=layout(node))
+    if kind not in ("max", "avg", "lp"):
+        raise node.unsupported(f"the pooling type {kind!r}")
+    if node.wants(1):
+        options["return_mask"] = True
+    if node["global_pooling"] or node["adaptive"]:
+        y = getattr(rules, f"adaptive_{name}")(x, 1 if node["global_pooling"] else size, **options)
+    else:
+        options |= {"kernel_size": size, "stride": node["strides"], "padding": _padding(node)}
+        options |= {"ceil_mode": node.get("ceil_mode", False)}
+        options |= {"exclusive": node["exclusive"]} if kind == "avg" else {}
+        options |= {"norm_type": node["norm_type"]} if kind == "lp" else {}
+        options |= {"dilation": node["dilations"]} if node.get("dilations") else {}
+        if options["ceil_mode"]:
+            _refuse_empty_windows(node, size, options.get("dilation", 1))
+        y = getattr(rules, name)(x, **options)
+    return (y[0], y[1].astype("int32")) if node.wants(1) else y
+
+
+def _refuse_empty_windows(node: Node, size: Any, dilation: Any) -> None:
+    """With ceil_mode, Paddle keeps a last window that holds no element, and gives it a meaningless value."""
+    space = _space(node)
+    window = Window.over(space, size, node["strides"], _padding(node), dilation, node.name, layout(node))
+    for have, span, stride, (low, high) in zip(space, window.spans, window.strides, window.padding, strict=True):
+        if not dims.is_nonnegative(span - high - stride):
+            start = dims.ceil_divide(low + have + high - span, stride) * stride
+            ops.require(low + have - 1, ">=", start, f"{node.name}: with ceil_mode, the last window must not be empty")
+
+
+@row("unpool", "unpool3d")
+def _unpool(node: Node) -> Tensor:
+    rule = rules.max_unpool2d if node.name == "unpool" else rules.max_unpool3d
+    padding, size = node.get("padding", node.get("paddings")), node.sizes("output_size", 2)
+    return rule(node.input(0), node.input(1), node["ksize"], node["strides"], padding, layout(node), size)
+
+
+@row("unfold", "fold")
+def _columns(node: Node) -> Tensor:
+    geometry = [node[name] for name in ("kernel_sizes", "strides", "paddings", "dilations")]
+    if node.name == "unfold":
+        return rules.unfold(node.input(0), *geometry)
+    return rules.fold(node.input(0), node["output_sizes"], *geometry)

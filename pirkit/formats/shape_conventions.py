@@ -1,0 +1,77 @@
+"""How ONNX and Paddle both write shapes, slices and ranges. A size is a dim, or a 0-d tensor that a run fills."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from pir import Tensor, dims, dtypes
+from pir.dims import Dim, SymDim
+from pir.errors import FormatError
+from pir.ops import arange, as_tensor, cast, floor, iota, maximum, read_dim, require, where
+from pirkit.formats.limits import check_shape
+from pirkit.formats.static_values import StaticValues
+from prim_rules.shapes import squeeze
+
+TO_THE_END = 2**31 - 1  # models write the largest int32 or int64 for a slice without an end
+
+
+def reshape_to(x: Tensor, sizes: Sequence[Any], zero_copies: bool = True) -> Tensor:
+    """One size may be -1, for the rest. With `zero_copies`, a 0 is the size that `x` has on that axis."""
+    sizes = list(sizes)
+    if zero_copies:
+        if any(isinstance(size, int) and size == 0 for size in sizes[x.ndim :]):
+            raise FormatError(f"reshape: a 0 copies a size of {x.type}, but there is none to copy")
+        sizes[: x.ndim] = map(_or_if_zero, sizes, x.shape)
+    if any(isinstance(size, Tensor) for size in sizes):
+        sizes = _sizes_read_at_run_time(sizes, x.size)
+    return x.reshape(sizes)
+
+
+def _or_if_zero(size: Any, copied: Dim) -> Any:
+    return where(size == 0, copied, size) if isinstance(size, Tensor) else copied if size == 0 else size
+
+
+def _sizes_read_at_run_time(sizes: Sequence[Any], total: Dim) -> list[Any]:
+    """Any of the tensors among `sizes` may be the -1 that stands for the rest."""
+    others = as_tensor(1)
+    for size in sizes:
+        others = others * (where(size == -1, 1, size) if isinstance(size, Tensor) else 1 if size == -1 else size)
+    return [read_dim(where(size == -1, total // others, size)) if isinstance(size, Tensor) else size for size in sizes]
+
+
+def squeeze_all(x: Tensor) -> Tensor:
+    """Drop every axis of size 1. The rank is fixed at import, so a dynamic size must not turn out to be 1."""
+    for size in x.shape:
+        if isinstance(size, SymDim):
+            require((size - 1) ** 2, ">=", 1, f"Squeeze names no axes, so the dynamic size {size} cannot be 1")
+    return squeeze(x)
+
+
+def open_ended(start: Any, end: Any, step: int) -> slice:
+    """The slice, without the bounds that only say "as far as it goes"."""
+    direction = 1 if step > 0 else -1
+    return slice(_open_if_far(start, -direction), _open_if_far(end, direction), step)
+
+
+def _open_if_far(bound: Any, direction: int) -> Any:
+    return None if isinstance(bound, int) and bound * direction >= TO_THE_END else bound
+
+
+def range_of(static: StaticValues, bounds: Sequence[Tensor], least: dtypes.DType = dtypes.FLOAT32) -> Tensor:
+    """The range from a start to a limit by a step, each a tensor of one element. Floats are at `least` that wide."""
+    start, limit, delta = (x.reshape(()) for x in bounds)
+    dtype = start.dtype
+    if dtype in dtypes.INTEGERS:
+        (first,), (last,), (step,) = map(static.entries, (start, limit, delta))
+        if isinstance(step, int):
+            return arange(first, last, step, dtype)
+        steps = -((start - limit) // delta)
+    else:
+        start, limit, delta = (cast(x, dtypes.promote(dtype, least)) for x in (start, limit, delta))
+        span = (cast(start, dtypes.FLOAT64) - cast(limit, dtypes.FLOAT64)) / cast(delta, dtypes.FLOAT64)
+        steps = cast(-floor(span), dtypes.INT64)
+    (known,) = static.entries(steps)
+    count = read_dim(maximum(known, 0)) if isinstance(known, Tensor) else dims.dim_max(known, 0)
+    check_shape((count,), "the range")
+    return cast(start + cast(iota([count], 0), start.dtype) * delta, dtype)

@@ -1,0 +1,59 @@
+"""Activations, and the gradients of those whose backward op is given the input."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import pirkit as pk
+from pir import Tensor
+from pirkit.formats.torch_import.table import Call, backward_of, converted, is_one, row
+
+for _name in ("relu", "relu6", "hardshrink", "hardsigmoid", "hardswish", "leaky_relu", "log_sigmoid", "mish", "silu",
+              "selu", "celu", "softplus", "softshrink", "glu"):  # fmt: skip
+    row(_name)(lambda call, *args, rule=getattr(pk, _name): rule(*args))
+
+
+@row("gelu")
+def gelu(call: Call, x: Tensor, approximate: str) -> Tensor:
+    return pk.gelu(x, approximate == "tanh")
+
+
+@row("hardtanh")
+def hardtanh(call: Call, x: Tensor, low: Any, high: Any) -> Tensor:
+    return pk.hardtanh(x, low, high)
+
+
+@row("elu")
+def elu(call: Call, x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
+    (x,) = call.operands(x)
+    y = pk.elu(x, alpha) if is_one(input_scale) else pk.where(x > 0, x, alpha * pk.expm1(pk.minimum(x, 0) * input_scale))
+    return y if is_one(scale) else y * scale
+
+
+@row("threshold")
+def threshold(call: Call, x: Tensor, limit: Any, value: Any) -> Tensor:
+    return pk.where(x <= converted(limit, x.dtype), converted(value, x.dtype), x)
+
+
+@row("softmax.int", "_softmax")
+def softmax(call: Call, x: Tensor, axis: int, _: Any) -> Tensor:
+    return pk.softmax(pk.cast(x, call.dtype), axis)
+
+
+@row("log_softmax.int", "_log_softmax")
+def log_softmax(call: Call, x: Tensor, axis: int, _: Any) -> Tensor:
+    return pk.log_softmax(pk.cast(x, call.dtype), axis)
+
+
+@row("_safe_softmax")
+def safe_softmax(call: Call, x: Tensor, axis: int, _: Any) -> Tensor:
+    """A row that is all masked gives zeros."""
+    x = pk.cast(x, call.dtype)
+    masked = pk.all(x == -math.inf, axis, keepdim=True)
+    return pk.where(masked, 0, pk.softmax(pk.where(masked, 0, x), axis))
+
+
+row("gelu_backward")(backward_of(gelu))
+for _name in ("mish", "silu", "softplus"):
+    row(f"{_name}_backward")(backward_of(lambda call, *args, rule=getattr(pk, _name): rule(*args)))

@@ -1,0 +1,150 @@
+"""Elementwise mathematics, comparisons and logic."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import pirkit as pk
+from pir import Tensor, dtypes
+from pirkit.formats.torch_import.table import Call, Row, converted, is_one, row
+from pirkit.formats.torch_import.tensors import DTYPES
+
+_SAME_NAME = (
+    "abs", "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "bitwise_not", "ceil", "cos", "cosh", "deg2rad",
+    "erf", "erfc", "exp", "exp2", "expm1", "floor", "fmax", "fmin", "frac", "heaviside", "hypot", "log", "log10",
+    "log1p", "log2", "logaddexp", "maximum", "minimum", "rad2deg", "reciprocal", "round", "rsqrt", "sigmoid", "sin",
+    "sinc", "sinh", "sqrt", "tan", "tanh", "trunc",
+)  # fmt: skip
+_WITH_TENSOR_OR_SCALAR = {
+    "bitwise_and": pk.bitwise_and,
+    "bitwise_or": pk.bitwise_or,
+    "bitwise_xor": pk.bitwise_xor,
+    "copysign": pk.copysign,
+    "div": pk.divide,
+    "fmod": pk.fmod,
+    "mul": pk.multiply,
+    "remainder": pk.remainder,
+    "__lshift__": pk.left_shift,
+    "__rshift__": pk.right_shift,
+}
+_COMPARISONS = {
+    "eq": pk.equal,
+    "ne": pk.not_equal,
+    "lt": pk.less,
+    "le": pk.less_equal,
+    "gt": pk.greater,
+    "ge": pk.greater_equal,
+}
+_ON_OWN_DTYPE = ("isinf", "isnan", "logical_and", "logical_not", "logical_or", "logical_xor", "signbit")
+
+
+def _in_result_dtype(function: Callable[..., Tensor]) -> Row:
+    return lambda call, *operands: function(*call.operands(*operands))
+
+
+def _as_they_are(function: Callable[..., Tensor]) -> Row:
+    return lambda call, *operands: function(*operands)
+
+
+def _comparison(function: Callable[..., Tensor]) -> Row:
+    def compare(call: Call, x: Tensor, y: Any) -> Tensor:
+        common = DTYPES[torch.result_type(*(_stand_in(call.argument_example(place)) for place in (0, 1)))]
+        return function(converted(x, common), converted(y, common))
+
+    return compare
+
+
+def _stand_in(example: Any) -> Any:
+    """What promotes as `example` does, without fixing a symbolic number."""
+    if isinstance(example, torch.Tensor):
+        return torch.empty([0] * min(example.ndim, 1), dtype=example.dtype, device="meta")
+    return {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}.get(type(example), example)
+
+
+for _name in _SAME_NAME:
+    row(_name)(_in_result_dtype(getattr(pk, _name)))
+for _name, _function in _WITH_TENSOR_OR_SCALAR.items():
+    row(f"{_name}.Tensor", f"{_name}.Scalar")(_in_result_dtype(_function))
+for _name, _function in _COMPARISONS.items():
+    row(f"{_name}.Tensor", f"{_name}.Scalar")(_comparison(_function))
+for _name in _ON_OWN_DTYPE:
+    row(_name)(_as_they_are(getattr(pk, _name)))
+
+row("neg")(_in_result_dtype(pk.negative))
+row("floor_divide", "floor_divide.Scalar")(_in_result_dtype(pk.floor_divide))
+row("remainder.Scalar_Tensor")(_in_result_dtype(pk.remainder))
+row("pow.Tensor_Tensor", "pow.Scalar")(_in_result_dtype(pk.power))
+row("lerp.Scalar", "lerp.Tensor")(_in_result_dtype(pk.lerp))
+row("xlogy.Tensor", "xlogy.Scalar_Self", "xlogy.Scalar_Other")(_in_result_dtype(pk.xlogy))
+row("bitwise_left_shift.Tensor", "bitwise_left_shift.Tensor_Scalar")(_in_result_dtype(pk.left_shift))
+row("bitwise_right_shift.Tensor", "bitwise_right_shift.Tensor_Scalar")(_in_result_dtype(pk.right_shift))
+
+
+def _scaled(call: Call, y: Any, alpha: Any) -> Tensor:
+    return call.operands(y)[0] if is_one(alpha) else pk.multiply(*call.operands(y, alpha))
+
+
+@row("add.Tensor", "add.Scalar")
+def add(call: Call, x: Any, y: Any, alpha: Any) -> Tensor:
+    return call.operands(x)[0] + _scaled(call, y, alpha)
+
+
+@row("sub.Tensor", "sub.Scalar")
+def sub(call: Call, x: Any, y: Any, alpha: Any) -> Tensor:
+    return call.operands(x)[0] - _scaled(call, y, alpha)
+
+
+@row("div.Tensor_mode", "div.Scalar_mode")
+def rounded_div(call: Call, x: Any, y: Any, rounding_mode: str | None) -> Tensor:
+    divide: Any = {None: pk.divide, "floor": pk.floor_divide, "trunc": pk.trunc_divide}[rounding_mode]
+    return divide(converted(x, call.dtype), converted(y, call.dtype))
+
+
+@row("pow.Tensor_Scalar")
+def power(call: Call, x: Tensor, exponent: Any) -> Tensor:
+    base, general = call.operands(x, exponent)
+    if base.dtype == dtypes.BOOL:
+        return base | ~general
+    return pk.power(base, exponent if isinstance(exponent, int | float) and base.dtype in dtypes.FLOATS else general)
+
+
+@row("sign", "sgn")
+def sign(call: Call, x: Tensor) -> Tensor:
+    """PyTorch's sign of NaN is 0."""
+    return x if x.dtype == dtypes.BOOL else pk.where(x == x, pk.sign(x), 0)
+
+
+@row("round.decimals")
+def round_to_decimals(call: Call, x: Tensor, decimals: int) -> Tensor:
+    x, unit = call.operands(x, math.pow(10, abs(decimals)))
+    return pk.round(x * unit) / unit if decimals >= 0 else pk.round(x / unit) * unit
+
+
+@row("clamp", "clamp.Tensor", "clamp_min", "clamp_min.Tensor")
+def clamp(call: Call, x: Tensor, low: Any, high: Any = None) -> Tensor:
+    bounds = (pk.cast(bound, call.dtype) if isinstance(bound, Tensor) else bound for bound in (low, high))
+    return pk.clip(pk.cast(x, call.dtype), *bounds)
+
+
+@row("clamp_max", "clamp_max.Tensor")
+def clamp_max(call: Call, x: Tensor, high: Any) -> Tensor:
+    return clamp(call, x, None, high)
+
+
+@row("where.self")
+def where(call: Call, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    return pk.where(condition, converted(x, call.dtype), converted(y, call.dtype))
+
+
+@row("masked_fill.Scalar", "masked_fill.Tensor")
+def masked_fill(call: Call, x: Tensor, mask: Tensor, value: Any) -> Tensor:
+    return pk.where(mask, converted(value, x.dtype), x)
+
+
+@row("nan_to_num")
+def nan_to_num(call: Call, x: Tensor, nan: float | None, posinf: float | None, neginf: float | None) -> Tensor:
+    return pk.nan_to_num(x, nan or 0.0, posinf, neginf) if x.dtype in dtypes.FLOATS else x

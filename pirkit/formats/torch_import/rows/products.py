@@ -1,0 +1,50 @@
+"""Matrix products, distances and attention."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pirkit as pk
+from pir import Tensor
+from pirkit.formats.torch_import.table import Call, pull_back, row, widened
+
+row("mm", "mv", "dot", "matmul")(lambda call, x, y: pk.matmul(x, y))
+row("bmm")(lambda call, x, y: pk.bmm(x, y))
+row("addmm")(lambda call, *operands, beta, alpha: pk.addmm(*operands, beta, alpha))
+row("baddbmm")(lambda call, *operands, beta, alpha: pk.baddbmm(*operands, beta, alpha))
+row("_cdist_forward")(lambda call, x, y, p, compute_mode: pk.cdist(x, y, p))
+row("_pdist_forward")(lambda call, x, p: pk.pdist(x, p))
+
+
+@row("_cdist_backward")
+def cdist_backward(call: Call, cotangent: Tensor, x: Tensor, y: Tensor, p: float, _: Tensor) -> Tensor | None:
+    return pull_back(lambda x: pk.cdist(x, y, p), cotangent, pk.broadcast_to(x, call.shape))[0]
+
+
+@row("_pdist_backward")
+def pdist_backward(call: Call, cotangent: Tensor, x: Tensor, p: float, _: Tensor) -> Tensor | None:
+    return pull_back(lambda x: pk.pdist(x, p), cotangent, x)[0]
+
+
+@row("linear")
+def linear(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return pk.linear(x, weight.T, bias) if weight.ndim == 2 else call.shaped(pk.linear(x, weight[:, None], bias))
+
+
+@row("scaled_dot_product_attention")
+def attention(
+    call: Call,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: Any,
+    enable_gqa: bool,
+) -> Tensor:
+    operands = [query, key, value]
+    rank = max(each.ndim for each in operands)
+    operands = [each if each.ndim == rank else each[(None,) * (rank - each.ndim)] for each in operands]
+    scale = pk.cast(scale, widened(query.dtype)) if isinstance(scale, Tensor) else scale
+    return pk.attention(*operands, mask, dropout_p, is_causal, scale=scale)

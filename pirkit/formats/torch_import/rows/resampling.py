@@ -1,0 +1,66 @@
+"""Resizing, and sampling at a grid."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import pirkit as pk
+from pir import Tensor, dtypes
+from pirkit.formats.torch_import.table import Call, pull_back, row
+
+_SAMPLING_MODES = ("bilinear", "nearest", "bicubic")
+_PADDING_MODES = ("zeros", "border", "reflection")
+
+
+def _smooth(call: Call, x: Tensor, _: Any, align_corners: bool, scales: Any, *, mode: str, antialias: bool) -> Tensor:
+    sizes = call.shape[2:]
+    if scales is not None and mode == "linear" and not antialias:  # PyTorch copies an axis that keeps its size
+        scales = [1 if new == old else scale for new, old, scale in zip(sizes, x.shape[2:], scales, strict=True)]
+    return pk.resample(
+        x,
+        tuple(range(2, x.ndim)),
+        sizes,
+        None if align_corners else scales,
+        mode,
+        "align_corners" if align_corners else "half_pixel",
+        cubic_coefficient=-0.5 if antialias else -0.75,
+        exclude_outside=antialias,
+        antialias=antialias,
+    )
+
+
+def _nearest(call: Call, x: Tensor, _: Any, scales: Any, *, exact: bool) -> Tensor:
+    """PyTorch finds each source in float32, which can round to the neighbour of the exact one."""
+    sizes = call.shape[2:]
+    if all(new in (old, 2 * old, 4 * old, 8 * old) for new, old in zip(sizes, x.shape[2:], strict=True)) and all(
+        scale in (1, 2, 4, 8) for scale in scales or ()
+    ):
+        return pk.interpolate(x, sizes, mode="nearest")
+    for axis, size in enumerate(sizes, 2):
+        old = x.shape[axis]
+        step = pk.constant(old, dtypes.FLOAT32) / size if scales is None else 1 / scales[axis - 2]
+        sources = (pk.arange(size, dtype=dtypes.FLOAT32) + (0.5 if exact else 0)) * step
+        x = pk.index_select(x, pk.minimum(pk.cast(sources, dtypes.INT64), old - 1), axis)
+    return x
+
+
+for _rank in (1, 2, 3):
+    row(f"upsample_nearest{_rank}d.vec")(functools.partial(_nearest, exact=False))
+    row(f"_upsample_nearest_exact{_rank}d.vec")(functools.partial(_nearest, exact=True))
+row("upsample_linear1d.vec", "upsample_bilinear2d.vec", "upsample_trilinear3d.vec")(
+    functools.partial(_smooth, mode="linear", antialias=False)
+)
+row("upsample_bicubic2d.vec")(functools.partial(_smooth, mode="cubic", antialias=False))
+row("_upsample_bilinear2d_aa.vec")(functools.partial(_smooth, mode="linear", antialias=True))
+row("_upsample_bicubic2d_aa.vec")(functools.partial(_smooth, mode="cubic", antialias=True))
+
+
+@row("grid_sampler_2d", "grid_sampler_3d")
+def grid_sample(call: Call, x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
+    return pk.grid_sample(x, grid, _SAMPLING_MODES[mode], _PADDING_MODES[padding], align_corners)
+
+
+@row("grid_sampler_2d_backward", "grid_sampler_3d_backward")
+def grid_sample_backward(call: Call, cotangent: Tensor, x: Tensor, grid: Tensor, *rest: Any) -> list[Tensor | None]:
+    return pull_back(lambda x, grid: grid_sample(call, x, grid, *rest[:-1]), cotangent, x, grid)

@@ -1,0 +1,177 @@
+"""Ops that move elements. Views are plain values here: the graph is functional, so nothing writes through one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import pirkit as pk
+from pir import Tensor, dims
+from pir.dims import Dim
+from pir.ops import slice_axes, windows
+from pir.ops.movement import reshaped
+from pir.types import as_axis
+from pirkit.formats.torch_import.table import Call, backward_of, converted, pull_back, row, with_an_axis
+from prim_rules.indexing import set_value
+from prim_rules.shapes import narrow
+
+_NO_END = 2**62
+
+
+@row("view", "_unsafe_view", "_reshape_alias", "squeeze", "squeeze.dim", "squeeze.dims", "unsqueeze")
+def view(call: Call, x: Tensor, *_: Any) -> Tensor:
+    return call.shaped(x)
+
+
+@row("permute")
+def permute(call: Call, x: Tensor, axes: list[int]) -> Tensor:
+    return pk.transpose(x, axes)
+
+
+@row("t")
+def reverse_axes(call: Call, x: Tensor) -> Tensor:
+    return x.T
+
+
+@row("transpose.int")
+def transpose(call: Call, x: Tensor, first: int, second: int) -> Tensor:
+    return pk.swapaxes(x, first, second) if x.ndim else x
+
+
+@row("expand")
+def expand(call: Call, x: Tensor, sizes: Any, implicit: bool) -> Tensor:
+    return pk.broadcast_to(x, call.shape)
+
+
+@row("repeat")
+def repeat(call: Call, x: Tensor, counts: list[Dim]) -> Tensor:
+    return pk.tile(x, counts) if counts else x
+
+
+@row("flip")
+def flip(call: Call, x: Tensor, axes: list[int]) -> Tensor:
+    return pk.flip(x, axes) if x.ndim and axes else x
+
+
+@row("roll")
+def roll(call: Call, x: Tensor, shifts: list[Dim], axes: list[int]) -> Tensor:
+    return pk.roll(x, shifts, axes) if axes else pk.roll(x, shifts[0])
+
+
+@row("cat")
+def cat(call: Call, tensors: list[Tensor], axis: int) -> Tensor:
+    """A vector without elements joins tensors of any shape."""
+    parts = [pk.cast(part, call.dtype) for part in tensors if part.shape != (0,)]
+    return pk.concat(parts, axis) if parts else pk.zeros(call.shape, call.dtype)
+
+
+@row("split_with_sizes", "split.Tensor", "unsafe_split.Tensor", "unsafe_split_with_sizes")
+def split(call: Call, x: Tensor, sizes: Any, axis: int) -> list[Tensor]:
+    axis = as_axis(axis, x.ndim)
+    lengths = [call.shape_of(part)[axis] for part in call.example]
+    return [narrow(x, axis, sum(lengths[:place]), length) for place, length in enumerate(lengths)]
+
+
+def _along(x: Tensor, axis: int, item: Any) -> tuple[Any, ...]:
+    return (*[slice(None)] * as_axis(axis, x.ndim), item)
+
+
+def _span(start: Any, end: Any, step: Dim) -> slice:
+    return slice(start, None if isinstance(end, int) and end >= _NO_END else end, step)
+
+
+@row("slice.Tensor")
+def slice_(call: Call, x: Tensor, axis: int, start: Any, end: Any, step: int) -> Tensor:
+    axis = as_axis(axis, x.ndim)
+    length = call.importer.sizes.find(call.example.shape[axis])
+    if length is None or not isinstance(start, int | None):
+        return x[_along(x, axis, _span(start, end, step))]
+    # PyTorch knows the ranges of the sizes, so its length is simpler than a clamped one.
+    size, start = x.shape[axis], start or 0
+    first = dims.dim_max(size + start, 0) if start < 0 else dims.dim_min(start, size)
+
+    def on_axis(value: Any, others: Sequence[Any]) -> list[Any]:
+        return [*others[:axis], value, *others[axis + 1 :]]
+
+    return slice_axes(x, on_axis(first, [0] * x.ndim), on_axis(length, x.shape), on_axis(int(step), [1] * x.ndim))
+
+
+@row("slice_scatter")
+def slice_scatter(call: Call, x: Tensor, source: Tensor, axis: int, start: Any, end: Any, step: int) -> Tensor:
+    return set_value(x, _along(x, axis, _span(start, end, step)), source)
+
+
+@row("select.int")
+def select(call: Call, x: Tensor, axis: int, index: Any) -> Tensor:
+    return x[_along(x, axis, index)]
+
+
+@row("select_scatter")
+def select_scatter(call: Call, x: Tensor, source: Tensor, axis: int, index: Any) -> Tensor:
+    return set_value(x, _along(x, axis, index), source)
+
+
+@row("diagonal")
+def diagonal(call: Call, x: Tensor, offset: int, first: int, second: int) -> Tensor:
+    return pk.diagonal(x, offset, first, second)
+
+
+@row("diagonal_scatter")
+def diagonal_scatter(call: Call, x: Tensor, source: Tensor, offset: int, first: int, second: int) -> Tensor:
+    steps = pk.arange(source.shape[-1])
+    index = (..., steps + max(-offset, 0), steps + max(offset, 0))
+    return pk.moveaxis(set_value(pk.moveaxis(x, (first, second), (-2, -1)), index, source), (-2, -1), (first, second))
+
+
+@row("unfold")
+def unfold(call: Call, x: Tensor, axis: int, size: Dim, step: int) -> Tensor:
+    if size == 0:
+        return pk.zeros(call.shape, x.dtype)
+    return call.shaped(windows(with_an_axis(x), [axis], [size], [step], [1]))
+
+
+@row("unfold_backward")
+def unfold_backward(call: Call, cotangent: Tensor, sizes: Any, *geometry: Any) -> Tensor | None:
+    ahead = Call(call.importer, call.arguments, call.argument_example(0))
+    return pull_back(lambda x: unfold(ahead, x, *geometry), cotangent, pk.zeros(call.shape, call.dtype))[0]
+
+
+@row("resize")
+def resize(call: Call, x: Tensor, shape: Any) -> Tensor:
+    flat = reshaped(x, [x.size])
+    return call.shaped(pk.pad(flat, [0, dims.product(call.shape) - x.size]))
+
+
+def _as_images(x: Tensor) -> Tensor:
+    return reshaped(x, [dims.product(x.shape[:-3]), *x.shape[-3:]])
+
+
+row("tril")(lambda call, x, diagonal: pk.tril(x, diagonal))
+row("triu")(lambda call, x, diagonal: pk.triu(x, diagonal))
+row("pixel_shuffle")(lambda call, x, factor: call.shaped(pk.pixel_shuffle(_as_images(x), factor)))
+row("pixel_unshuffle")(lambda call, x, factor: call.shaped(pk.pixel_unshuffle(_as_images(x), factor)))
+
+
+def _padded(x: Tensor, amounts: list[Dim], mode: str, value: Any = 0) -> Tensor:
+    """PyTorch lists its pairs from the last axis."""
+    pairs = [amounts[place : place + 2] for place in range(0, len(amounts), 2)]
+    pairs += [[0, 0]] * (x.ndim - len(pairs))
+    return pk.pad(x, [amount for pair in reversed(pairs) for amount in pair], mode, value)
+
+
+@row("constant_pad_nd")
+def constant_pad(call: Call, x: Tensor, amounts: list[Dim], value: Any) -> Tensor:
+    return _padded(x, amounts, "constant", converted(value, x.dtype))
+
+
+def _edge_pad(call: Call, x: Tensor, amounts: list[Dim], *, mode: str) -> Tensor:
+    """PyTorch extends first and crops afterwards."""
+    extended = _padded(x, [dims.dim_max(amount, 0) for amount in amounts], mode)
+    crops = [dims.dim_min(amount, 0) for amount in amounts]
+    return _padded(extended, crops, "constant") if any(crop != 0 for crop in crops) else extended
+
+
+for _name, _mode in (("reflection", "reflect"), ("replication", "replicate")):
+    _names = [f"{_name}_pad{rank}d" for rank in (1, 2, 3)]
+    _forward = row(*_names)(lambda call, x, amounts, mode=_mode: _edge_pad(call, x, amounts, mode=mode))
+    row(*(f"{name}_backward" for name in _names))(backward_of(_forward))

@@ -1,0 +1,137 @@
+"""The table of ops, and what a row is told about the call that it imports.
+
+A row takes a `Call` and then the op's arguments, in the order of its schema and with the defaults filled in. Tensors
+come as Tensors, sizes as dims, and any other number that is not known yet as a 0-d Tensor. The importer casts what the
+row returns to the dtypes that PyTorch gives, so no row repeats PyTorch's rules of promotion.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+
+import pirkit as pk
+from pir import Tensor, dtypes
+from pir.dims import Shape
+from pir.dtypes import DType
+from pir.errors import UnsupportedError
+from pir.ops.movement import reshaped
+from pirkit.formats.torch_import.tensors import dtype_of
+
+if TYPE_CHECKING:
+    from pirkit.formats.torch_import.graph import GraphImporter
+
+Row = Callable[..., Any]
+_Row = TypeVar("_Row", bound=Row)
+
+ROWS: dict[Any, Row] = {}
+
+
+def aten_op(name: str) -> Any:
+    """The overload called "add.Tensor", or "relu" for a default one."""
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet), overload or "default")
+
+
+def row(*targets: Any) -> Callable[[_Row], _Row]:
+    """Register the meaning of some ATen ops, given by name, or of other functions that a graph calls."""
+
+    def register(function: _Row) -> _Row:
+        for target in targets:
+            target = aten_op(target) if isinstance(target, str) else target
+            assert target not in ROWS, f"{target} has two rows"
+            ROWS[target] = function
+        return function
+
+    return register
+
+
+@dataclass
+class Call:
+    importer: GraphImporter
+    arguments: Sequence[Any]
+    """As the graph has them: nodes in place of tensors and symbolic numbers."""
+    example: Any
+    """What PyTorch traced as the result: tensors without data, or a symbolic number."""
+
+    def argument_example(self, position: int) -> Any:
+        return torch.fx.node.map_arg(self.arguments[position], lambda node: node.meta["val"])
+
+    @property
+    def first_example(self) -> Any:
+        return self.example[0] if isinstance(self.example, tuple | list) else self.example
+
+    @property
+    def dtype(self) -> DType:
+        """Of the first result."""
+        return dtype_of(self.first_example)
+
+    @property
+    def shape(self) -> Shape:
+        """Of the first result."""
+        return self.shape_of(self.first_example)
+
+    def shape_of(self, example: Any) -> Shape:
+        return self.dims(example.shape)
+
+    def dims(self, sizes: Sequence[Any]) -> Shape:
+        found = [dim for size in sizes if (dim := self.importer.sizes.measure(size)) is not None]
+        if len(found) != len(sizes):
+            raise UnsupportedError(f"the sizes {list(sizes)} do not follow from those of the inputs")
+        return tuple(found)
+
+    def operands(self, *operands: Any) -> list[Tensor]:
+        """Tensors and numbers in the dtype in which PyTorch computes the result: float32 for half precision."""
+        return [converted(operand, widened(self.dtype)) for operand in operands]
+
+    def shaped(self, y: Tensor) -> Tensor:
+        """`y` with the axes of size 1 that the first result has."""
+        return reshaped(y, self.shape)
+
+
+def widened(dtype: DType) -> DType:
+    return dtypes.FLOAT32 if dtype in dtypes.HALVES else dtype
+
+
+def converted(operand: Any, dtype: DType) -> Tensor:
+    """A tensor or a number in `dtype`. An int that does not fit wraps around, as in PyTorch."""
+    if type(operand) is int and dtype in dtypes.INTEGERS and dtype != dtypes.UINT64:
+        span = 1 << 8 * dtype.itemsize
+        operand = (operand - dtypes.lowest(dtype)) % span + dtypes.lowest(dtype)
+    return pk.constant(operand, dtype)
+
+
+def is_one(factor: Any) -> bool:
+    return not isinstance(factor, Tensor) and factor == 1
+
+
+def with_an_axis(x: Tensor) -> Tensor:
+    """PyTorch lets a 0-d tensor stand for a vector of one element wherever an axis is named."""
+    return x if x.ndim else reshaped(x, [1])
+
+
+def pull_back(
+    function: Callable[..., Tensor], cotangent: Tensor, *primals: Tensor | None, wanted: Sequence[bool] | None = None
+) -> list[Tensor | None]:
+    """For a backward op: the gradient that follows from the forward op's rule, for each primal that is wanted."""
+    # Values of their own, or the gradient of one primal would include what reaches it through another.
+    own = [None if primal is None else pk.stop_gradient(primal) for primal in primals]
+    chosen = [i for i, primal in enumerate(own) if primal is not None and (wanted is None or wanted[i])]
+    y = function(*own)
+    found = dict(zip(chosen, pk.grad(y, [own[i] for i in chosen], cotangent), strict=True))  # type: ignore[misc]
+    return [found.get(position) for position in range(len(primals))]
+
+
+def backward_of(forward: Row) -> Row:
+    """The row of an op that takes a cotangent and then the arguments of `forward`, and gives the first's gradient."""
+
+    @functools.wraps(forward)
+    def backward(call: Call, cotangent: Tensor, x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+        ahead = Call(call.importer, call.arguments[1:], call.argument_example(0))
+        return pull_back(lambda x: forward(ahead, x, *args, **kwargs), cotangent, x)[0]
+
+    return backward

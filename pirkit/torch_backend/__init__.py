@@ -1,0 +1,63 @@
+"""The backend of `torch.compile(model, backend="pirkit")`, which PyTorch finds through the package's entry point.
+
+AOTAutograd makes the graph functional and splits it into a forward and a backward part. Each part is then cut into
+programs at the ops that have to stay in PyTorch.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import TracingContext
+
+from pir.errors import ArgumentError, did_you_mean
+from pirkit.formats.torch_import import decompositions
+from pirkit.torch_backend.compiled_graph import CompiledGraph
+from pirkit.torch_backend.whole_ops import keeping_ops_whole
+
+__all__ = ["compile_graph"]
+
+_OPTIONS = ("strict", "frozen")
+
+
+def compile_graph(
+    module: Any, example_inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
+) -> Callable[..., Any]:
+    """Compile a graph that TorchDynamo has captured. The options are "strict" and "frozen"."""
+    strict, frozen = _checked(options or {}, mode)
+
+    def for_inference(graph: Any, _: Any) -> CompiledGraph:
+        written = TracingContext.get().fw_metadata.mutated_inp_runtime_indices
+        return CompiledGraph(graph, strict, frozen, frozenset(written))
+
+    def for_training(graph: Any, _: Any) -> CompiledGraph:
+        return CompiledGraph(graph, strict)
+
+    compiler = aot_autograd(
+        fw_compiler=for_training,
+        inference_compiler=for_inference,
+        decompositions=_decompositions(),
+        partition_fn=min_cut_rematerialization_partition,
+    )
+    with keeping_ops_whole():
+        compiled: Callable[..., Any] = compiler(module, example_inputs)
+    return compiled
+
+
+_decompositions = functools.cache(decompositions.for_compile)
+
+
+def _checked(options: Mapping[str, Any], mode: str | None) -> list[bool]:
+    if mode not in (None, "default"):
+        raise ArgumentError(f"the pirkit backend has no mode {mode!r}; its options are 'strict' and 'frozen'")
+    for name, value in options.items():
+        if name not in _OPTIONS:
+            hint = did_you_mean(name, _OPTIONS) or "; its options are 'strict' and 'frozen'"
+            raise ArgumentError(f"the pirkit backend has no option {name!r}{hint}")
+        if value not in (True, False):
+            raise ArgumentError(f"the option {name!r} must be True or False, but is {value!r}")
+    return [bool(options.get(name)) for name in _OPTIONS]

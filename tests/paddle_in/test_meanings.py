@@ -1,0 +1,76 @@
+"""What Paddle's exporter does not write on a CPU, or its kernels leave undefined, against NumPy."""
+
+import numpy as np
+import pytest
+
+import pirkit as pk
+from tests.paddle_in.building import Builder, record, tensor_type
+
+
+def test_a_write_in_place_shows_under_the_old_id(tmp_path):
+    model = Builder()
+    x = model.op("exp", model.input("x", [2]))
+    before = model.op("assign", x)
+    doubling = model.region(lambda: model.op("add_", x, x) and [])
+    model.op("if", model.input("flag", [], "bool"), types=[], regions=[doubling, model.region(list)])
+    prog = pk.load(model.save(tmp_path, before, x))
+    for flag in (False, True):
+        results = pk.interpret(prog, {"x": [0.0, 0.0], "flag": flag})
+        assert [y.tolist() for y in results.values()] == [[1, 1], [1 + flag] * 2]
+
+
+def test_batch_norm_in_training_updates_its_statistics(tmp_path):
+    model = Builder()
+    settings = {"is_test": False, "use_global_stats": False, "trainable_statistics": False, "data_format": "NCHW"}
+    operands = model.input("x", [-1, 2]), model.parameter("mean", [2]), model.parameter("variance", [2]), 0, 0
+    y, *_ = model.op("batch_norm_", *operands, types=[tensor_type([])] * 6, momentum=0.75, epsilon=0.0, **settings)
+    (tmp_path / "model.pdiparams").write_bytes(record(np.zeros(2)) + record(np.ones(2)))
+    prog = pk.load(model.save(tmp_path, y))
+    np.testing.assert_allclose(pk.interpret(prog, {"x": [[0.0, 2], [4, 4]]})["y0"], [[-1, -1], [1, 1]])
+    assert {name: x.tolist() for name, x in prog.state.items()} == {"mean": [0.5, 0.75], "variance": [1.75, 1]}
+
+
+@pytest.mark.parametrize(("mode", "factor"), [("upscale_in_train", 4), ("downgrade_in_infer", 1)])
+def test_dropout_in_training_gives_its_mask(mode, factor, tmp_path):
+    model = Builder()
+    operands, settings = (model.input("x", [-1]), 0, model.number(0.75)), {"is_test": False, "fix_seed": False}
+    results = model.op("dropout", *operands, types=[tensor_type([])] * 2, mode=mode, **settings)
+    y, mask = pk.interpret(pk.load(model.save(tmp_path, *results)), {"x": np.ones(4000, "float32")}).values()
+    assert mask.dtype == np.uint8 and mask.mean() == pytest.approx(0.25, abs=0.03)
+    np.testing.assert_array_equal(y, mask * factor)
+
+
+def test_layer_norm_gives_its_moments(tmp_path):
+    model, x = Builder(), np.float32([[1, 3], [2, 8]])
+    types = [tensor_type([])] * 3
+    results = model.op("layer_norm", model.input("x", [-1, 2]), 0, 0, types=types, epsilon=0.0, begin_norm_axis=1)
+    y, mean, variance = pk.interpret(pk.load(model.save(tmp_path, *results)), {"x": x}).values()
+    np.testing.assert_allclose(np.c_[y, mean, variance], [[-1, 1, 2, 1], [-1, 1, 5, 9]], rtol=1e-6)
+
+
+def test_a_constant_may_be_nan(tmp_path):
+    model = Builder()
+    assert np.isnan(pk.interpret(pk.load(model.save(tmp_path, model.number(float("nan")))), {})["y0"])
+
+
+def test_an_input_that_gives_axes_has_to_be_bound(tmp_path):
+    model = Builder()
+    path = model.save(tmp_path, model.op("unsqueeze", model.input("x", [3]), model.input("axes", [-1], "i64")))
+    with pytest.raises(pk.PirError, match="constants="):
+        pk.load(path)
+    with pytest.raises(pk.PirError, match="did you mean 'axes'"):
+        pk.load(path, constants={"axis": [0]})
+    prog = pk.load(path, constants={"axes": [0, 2]})
+    assert list(prog.inputs) == ["x"] and prog.outputs["y0"].shape == (1, 3, 1)
+
+
+def test_a_pooling_window_that_holds_nothing_is_refused(tmp_path):
+    model = Builder()
+    settings = {"pooling_type": "max", "global_pooling": False, "adaptive": False, "ceil_mode": True}
+    y = model.op(
+        "pool2d", model.input("x", [1, 1, -1, 2]), model.ints(2, 2), strides=[2, 2], paddings=[1, 0], **settings
+    )
+    prog = pk.load(model.save(tmp_path, y))
+    assert pk.interpret(prog, {"x": np.ones((1, 1, 4, 2), "float32")})["y0"].shape == (1, 1, 3, 1)
+    with pytest.raises(pk.PirError, match="last window must not be empty"):
+        pk.interpret(prog, {"x": np.ones((1, 1, 5, 2), "float32")})

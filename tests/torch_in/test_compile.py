@@ -1,0 +1,247 @@
+import copy
+import gc
+import warnings
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import pirkit as pk
+from pirkit.torch_backend import runner
+
+
+def compiled(function, dynamic=None, **options):
+    options = {"strict": True, **options}
+    return torch.compile(function, backend="pirkit", options=options, dynamic=dynamic, fullgraph=True)
+
+
+@pytest.fixture
+def programs(monkeypatch):
+    """The programs that the backend builds, before they are lowered."""
+    built, lower = [], runner.lowered_copy
+    monkeypatch.setattr(runner, "lowered_copy", lambda prog: built.append(prog) or lower(prog))
+    return built
+
+
+@pytest.fixture
+def interpreted(monkeypatch):
+    """For the tests that are about the graph and not about kernels."""
+    monkeypatch.setattr(runner, "Executable", lambda prog, threads: lambda feed: pk.interpret(prog, feed))
+
+
+def assert_same_step(model, *inputs, twin=None, ours=None):
+    twin = copy.deepcopy(model) if twin is None else twin
+    ours = compiled(twin) if ours is None else ours
+    found = []
+    for function, module in ((model, model), (ours, twin)):
+        leaves = [x.clone().requires_grad_(x.is_floating_point()) for x in inputs]
+        module.zero_grad()
+        y = function(*leaves)
+        (y * torch.linspace(-1, 2, y.numel()).view(y.shape)).sum().backward()
+        found.append((y, [x.grad for x in (*leaves, *module.parameters())], list(module.buffers())))
+    assert_close(found[1], found[0], rtol=1e-4, atol=1e-4)
+
+
+def test_a_training_step_has_eagers_gradients_and_running_statistics():
+    model = nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.ReLU(inplace=True), nn.MaxPool2d(2), nn.Flatten())
+    assert_same_step(model, torch.randn(3, 2, 6, 6))
+
+
+def test_high_level_ops_arrive_whole_and_attention_saves_no_scores(programs, interpreted):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.1, activation="gelu", batch_first=True)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.shape) or x, lambda x: x):
+        y = compiled(lambda x: layer(x).softmax(-1))(torch.randn(3, 7, 8))
+    y.sum().backward()
+    assert {"attention", "layer_norm", "gelu", "dropout", "softmax"} <= set(programs[0].op_counts())
+    assert saved and not any(shape[-2:] == (7, 7) for shape in saved)
+
+
+def test_one_graph_trains_on_all_shapes(programs, interpreted):
+    model = nn.Sequential(nn.Embedding(9, 8, 0), nn.TransformerEncoderLayer(8, 2, 16, 0.0), nn.RMSNorm(8))
+    twin = copy.deepcopy(model)
+    ours = compiled(twin, dynamic=True)
+    for shape in ((5, 3), (4, 6)):
+        assert_same_step(model, torch.randint(9, shape), twin=twin, ours=ours)
+    assert len(programs) == 2
+
+
+def test_sizes_and_python_numbers_may_change(interpreted):
+    def function(x, count, shift, scale):
+        y = F.interpolate(x[None, None], scale_factor=1.5, mode="bilinear")[0, 0, :count].roll(shift, 0)
+        return y / x.shape[0] ** 0.5 * scale + torch.arange(y.shape[1]), x.flatten()[1::2] + shift, x.shape[0] * 2
+
+    ours = compiled(function, dynamic=True)
+    for rows, *numbers in ((5, 3, -2, 0.5), (7, 4, -3, 0.25), (6, 20, 2, 2.0)):
+        x = torch.randn(rows, rows + 3)
+        assert_close(ours(x, *numbers), function(x, *numbers))
+
+
+def test_sizes_that_depend_on_data(interpreted):
+    def function(x):
+        count = (x > 0).sum().item()
+        return x[x > 0] * 2, x.new_ones(count), x * x.max().item()
+
+    ours = compiled(function)
+    for x in (torch.randn(8), -torch.rand(8)):
+        assert_close(ours(x), function(x))
+
+
+def test_writes_views_and_strides_are_eagers():
+    def function(x, state):
+        state[1:].add_(x[0, 1:])
+        y = x.t() * 2
+        y[0].zero_()
+        return y, y[1:, ::2], x.view(-1), y.clone(), (x + 1).expand(2, 3, 4), y.as_strided((2, 2), (1, 2), 1) + 1
+
+    x, states = torch.randn(3, 4), [torch.ones(4), torch.ones(4)]
+    ours, eager = compiled(function)(x, states[0]), function(x, states[1])
+    assert_close(ours, eager, check_stride=True)
+    assert_close(*states)
+    memories = [[y.untyped_storage().data_ptr() for y in (x, *results)] for results in (ours, eager)]
+    assert [memories[0].index(each) for each in memories[0]] == [memories[1].index(each) for each in memories[1]]
+
+
+@pytest.mark.parametrize(
+    ("make", "is_lent"),
+    [
+        (lambda: torch.randn(3, 4, dtype=torch.bfloat16), True),
+        (lambda: torch.randn(5, 4)[2:].t(), True),
+        (lambda: torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last), True),
+        (lambda: torch.randn(1, 4).expand(3, 4), True),
+        (lambda: torch.randn(3, 8)[:, ::2], False),
+    ],
+)
+def test_a_tensor_is_copied_only_if_it_has_gaps(make, is_lent, monkeypatch):
+    addresses = []
+
+    def executable(prog, threads):
+        return lambda feed: addresses.extend(a.ctypes.data for a in feed.values()) or pk.interpret(prog, feed)
+
+    monkeypatch.setattr(runner, "Executable", executable)
+    x = make()
+    assert_close(compiled(lambda x: x * 3)(x), x * 3, check_stride=True)
+    assert (addresses == [x.data_ptr()]) == is_lent
+    assert x.untyped_storage().resizable()
+
+
+@torch.no_grad()
+def test_any_change_to_the_weights_is_seen():
+    model, x = nn.Linear(4, 3), torch.randn(2, 4)
+    ours = compiled(model)
+    for change in (lambda: None, lambda: model.weight.data.mul_(2), lambda: model.bias.detach().numpy().fill(3)):
+        change()
+        assert_close(ours(x), model(x))
+
+
+@torch.no_grad()
+def test_frozen_weights_are_state_of_their_own_module(programs):
+    models, x = [nn.Linear(4, 3), nn.Linear(4, 3)], torch.randn(2, 4)
+    call = compiled(lambda model, x: model(x), frozen=True)
+    for _ in range(2):
+        for model in models:
+            assert_close(call(model, x), model(x))
+        models[0].weight.mul_(2)
+        models[1].weight = nn.Parameter(torch.randn(3, 4))
+    assert [len(prog.parameters) for prog in programs] == [2]
+    weight = weakref.ref(models.pop(0).weight)
+    gc.collect()
+    assert weight() is None
+
+
+def test_the_seed_governs_dropout():
+    ours, x = compiled(lambda x: torch.stack([F.dropout(x, 0.25), F.dropout(x, 0.25)])), torch.ones(2000)
+    torch.manual_seed(1)
+    first, second = ours(x), ours(x)
+    torch.manual_seed(1)
+    assert torch.equal(ours(x), first)
+    assert not torch.equal(first, second) and not torch.equal(*first)
+    assert abs((first == 0).float().mean() - 0.25) < 0.03
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.dropout(x, 0.5),
+        lambda x: checkpoint(lambda x: F.dropout(x, 0.5) * 2, x, use_reentrant=False),
+        lambda x: F.scaled_dot_product_attention(torch.ones(6, 2), torch.ones(6, 2), x, dropout_p=0.5),
+    ],
+)
+def test_the_backward_pass_has_the_forward_mask(function, interpreted):
+    x = torch.randn(6, 6, requires_grad=True)
+    y = compiled(function)(x)
+    y.sum().backward()
+    assert_close((x.grad * x).sum(), y.sum())  # y is linear in x
+    assert len(x.grad.unique()) > 1
+
+
+@torch.library.custom_op("pirkit_tests::double_in_place", mutates_args=["x"])
+def double_in_place(x: torch.Tensor) -> None:
+    x.mul_(2)
+
+
+def with_foreign_ops(x):
+    y = torch.lgamma(torch.lgamma(x.exp() + 3) + 1).t()
+    z = y + 1
+    double_in_place(z)
+    return torch.fft.rfft(y).abs() + x.sum(), z * x.shape[0]
+
+
+def test_an_op_that_we_lack_runs_in_pytorch_with_one_warning(interpreted):
+    ours = compiled(with_foreign_ops, dynamic=True, strict=False)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for x in (torch.randn(3, 4), torch.randn(5, 6), torch.randn(1, 2)):
+            assert_close(ours(x), with_foreign_ops(x))
+    messages = [str(warning.message) for warning in caught]
+    for name in ("aten.lgamma", "aten._fft_r2c", "pirkit_tests.double_in_place"):
+        assert sum(name in message for message in messages) == 1
+
+
+def test_strict_refuses_it():
+    with pytest.raises(pk.PirError, match=r"(?s)aten\.lgamma.*test_compile\.py"):
+        compiled(with_foreign_ops)(torch.randn(3, 4))
+
+
+def test_gradients_pass_through_a_fallback(interpreted):
+    class Model(nn.Linear):
+        def forward(self, x):
+            return torch.lgamma(super().forward(x).exp()).sin()
+
+    model = Model(3, 3)
+    twin = copy.deepcopy(model)
+    with pytest.warns(UserWarning, match="gamma"):
+        assert_same_step(model, torch.randn(2, 3), twin=twin, ours=compiled(twin, strict=False))
+
+
+def test_control_flow(interpreted):
+    def function(x):
+        y = torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x * 2, (x,))
+        return torch.while_loop(lambda i, y: i < 3, lambda i, y: (i + 1, y + x), (torch.tensor(0), y))[1]
+
+    ours = compiled(function)
+    for x in (torch.rand(3), -torch.rand(3)):
+        assert_close(ours(x), (x.sin() if x.sum() > 0 else x * 2) + 3 * x)
+
+
+def test_an_index_out_of_range_raises():
+    with pytest.raises(IndexError):
+        compiled(F.embedding)(torch.tensor([5]), torch.ones(3, 2))
+
+
+def test_pytorchs_number_of_threads_is_used(monkeypatch):
+    asked = []
+    monkeypatch.setattr(runner, "Executable", lambda prog, n: lambda feed: asked.append(n) or pk.interpret(prog, feed))
+    ours = compiled(lambda x: x + 1)
+    for threads in (3, 1):
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        ours(torch.ones(2))
+    assert asked == [3, 1]
+
+
+def test_a_misspelt_option_is_refused():
+    with pytest.raises(Exception, match="did you mean 'frozen'"):
+        compiled(lambda x: x + 1, frosen=True)(torch.ones(2))

@@ -1,0 +1,151 @@
+import shutil
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.export import Dim
+from torch.testing import assert_close
+
+import pirkit as pk
+from pirkit.cli import main
+
+
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.norm, self.head = nn.Embedding(7, 4, 0), nn.BatchNorm1d(4), nn.Linear(4, 7, bias=False)
+        self.head.weight = self.embed.weight
+        self.unused = nn.Parameter(torch.ones(2), requires_grad=False)
+        self.register_buffer("calls", torch.zeros(()), persistent=False)
+
+    def forward(self, ids):
+        self.calls += 1
+        h = self.norm(self.embed(ids).transpose(1, 2)).transpose(1, 2)
+        h = F.scaled_dot_product_attention(h, h, h, is_causal=True) * h.detach()
+        return {"scores": self.head(F.gelu(F.layer_norm(h, [4]))).softmax(-1)}
+
+
+SHAPES = {"ids": {0: Dim("batch"), 1: Dim("length", max=9)}}
+
+
+def results(prog, *inputs):
+    feed = {name: x.numpy() for name, x in zip(prog.inputs, inputs, strict=True)}
+    return [torch.tensor(y) for y in pk.interpret(prog, feed).values()]
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    net, path = Net().eval(), tmp_path_factory.mktemp("torch") / "net.pt2"
+    torch.export.save(torch.export.export(net, (torch.randint(7, (2, 3)),), dynamic_shapes=SHAPES), path)
+    return net, path
+
+
+def test_a_module_keeps_its_names_sizes_updates_and_gradients():
+    net = Net()
+    prog = pk.from_torch(net, (torch.randint(7, (2, 3)),), SHAPES)
+    assert list(prog.parameters) == [name for name, _ in net.named_parameters()]
+    assert set(prog.buffers) == {name for name, _ in net.named_buffers()}
+    assert prog.frozen == {"unused"} and net.calls == 0
+    assert prog.inputs["ids"].shape == ("batch", "length") and list(prog.outputs) == ["scores"]
+    assert {"softmax", "layer_norm", "gelu", "attention", "batch_norm", "linear"} <= set(prog.op_counts())
+    with prog:
+        prog.output("gradient", pk.grad(pk.Tensor(prog.outputs["scores"])[..., 1], [prog.parameters["embed.weight"]])[0])
+    for shape in ((4, 5), (1, 9)):
+        ids = torch.randint(7, shape)
+        y = net(ids)["scores"]
+        expected = [y, *torch.autograd.grad(y[..., 1].sum(), net.embed.weight)]
+        assert_close(results(prog, ids), expected, rtol=1e-4, atol=1e-4)
+    assert_close({name: torch.tensor(prog.state[name]) for name in prog.buffers}, dict(net.named_buffers()))
+    with pytest.raises(pk.PirError, match="length up to 9"):
+        results(prog, torch.zeros(2, 10, dtype=torch.int64))
+
+
+def test_a_file_loads_like_its_module(saved):
+    net, path = saved
+    prog, ids = pk.load(path), torch.randint(7, (3, 5))
+    assert list(prog.parameters) == [name for name, _ in net.named_parameters()]
+    assert_close(results(prog, ids), [net(ids)["scores"]])
+
+
+def test_the_commands_take_a_file(saved, tmp_path, capsys):
+    assert main(["show", str(saved[1])]) == 0
+    assert "softmax" in capsys.readouterr().out
+    assert main(["lower", str(saved[1]), "-o", str(tmp_path / "net.onnx"), "--check"]) == 0
+    ids = torch.randint(7, (3, 5))
+    assert_close(results(pk.load(tmp_path / "net.onnx"), ids)[:1], [saved[0](ids)["scores"]])
+
+
+def test_bad_files_are_refused(saved, tmp_path):
+    with pytest.raises(pk.PirError, match="can run code"):
+        pk.load(shutil.copy(saved[1], tmp_path / "net.onnx"))
+    (tmp_path / "cut.pt2").write_bytes(saved[1].read_bytes()[:2000])
+    torch.save({"w": torch.ones(2)}, tmp_path / "weights.pt2")
+    for name in ("cut.pt2", "weights.pt2"):
+        with pytest.raises(pk.PirError, match="torch.export.save"):
+            pk.load(tmp_path / name)
+    with zipfile.ZipFile(saved[1]) as whole, zipfile.ZipFile(tmp_path / "part.pt2", "w") as part:
+        for name in whole.namelist():
+            part.writestr(name, b"{" if name.endswith("model.json") else whole.read(name))
+    with pytest.raises(pk.PirError, match="cannot read"):
+        pk.load(tmp_path / "part.pt2")
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (x[1:] - x[:-1], x[-2:], x.flatten()[::3] / x.shape[0] ** 0.5, x[x > 0]),
+        lambda x: [F.interpolate(x.T[None], scale_factor=scale, mode="linear") for scale in (1.5, 0.7)],
+        lambda x: (torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), torch.ones((x > 0).sum().item())),
+    ],
+)
+def test_dynamic_sizes(function):
+    prog = pk.from_torch(Function(function), (torch.randn(6, 3),), [{0: Dim.AUTO}])
+    for x in (torch.randn(10, 3), -torch.rand(7, 3)):
+        assert_close(results(prog, x), list(function(x)))
+
+
+def test_a_size_that_is_a_multiple():
+    prog = pk.from_torch(Function(lambda x: x.view(-1, 2).sum(1)), torch.ones(6), [{0: 2 * Dim("pairs")}])
+    assert_close(results(prog, torch.ones(8)), [torch.full([4], 2.0)])
+    with pytest.raises(pk.PirError):
+        results(prog, torch.ones(7))
+
+
+def test_a_recurrent_layer_stays_a_loop():
+    lstm = nn.LSTM(3, 4, 2, batch_first=True, bidirectional=True)
+    prog, x = pk.from_torch(lstm, (torch.randn(2, 5, 3),), [{0: Dim("batch")}]), torch.randn(3, 5, 3)
+    y, states = lstm(x)
+    assert prog.op_counts()["rnn"] == 1
+    assert_close(results(prog, x), [y, *states])
+
+
+def test_a_write_to_an_input_is_an_output():
+    prog, x = pk.from_torch(Function(lambda x: x.add_(1) * 2), {"x": np.ones(2, "float32")}), np.ones(2, "float32")
+    found = pk.interpret(prog, {"x": x})
+    assert {name: y.tolist() for name, y in found.items()} == {"output": [4, 4], "x.updated": [2, 2]}
+    assert x.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("module", "cause"),
+    [
+        (Function(torch.lgamma), "aten.lgamma"),
+        (Function(lambda x: x if x.sum() > 0 else -x), "torch.export cannot capture"),
+        (torch.relu, "torch.nn.Module"),
+    ],
+)
+def test_what_cannot_be_taken_is_named(module, cause):
+    with pytest.raises(pk.PirError, match=cause):
+        pk.from_torch(module, (torch.ones(2),))
