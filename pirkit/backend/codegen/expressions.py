@@ -28,10 +28,10 @@ UNIT_DEPTH = 1
 
 
 class Lanes(NamedTuple):
-    """The loop that runs `count` iterations at once. In its last round, `live` masks those that are past the end."""
+    """The loop that runs `width` iterations at once. In its last round, `live` masks those that are past the end."""
 
     axis: Axis | None = None
-    count: int = 1
+    width: int = 1
     live: Code | None = None
 
 
@@ -72,9 +72,9 @@ class ExpressionEmitter:
         return self.writer.recall(expression) or self.writer.remember(expression, self._new_value(expression))
 
     def all_lanes(self, code: Code) -> Code:
-        if code.is_vector or self.lanes.count == 1:
+        if code.is_vector or self.lanes.width == 1:
             return code
-        return self.writer.let("v", f"splat({code}, {self.lanes.count})", code, is_vector=True)
+        return self.writer.let("v", f"splat({code}, {self.lanes.width})", code, is_vector=True)
 
     def pointer(self, buffer: Buffer) -> Code:
         if not isinstance(buffer, Temporary):
@@ -99,7 +99,7 @@ class ExpressionEmitter:
     def prefetch(self, buffer: Buffer, index: Index) -> None:
         pointer, size = self.pointer(buffer), buffer.dtype.itemsize
         start = self.address(index).first
-        for line in range(0, self.lanes.count * size, _CACHE_LINE):
+        for line in range(0, self.lanes.width * size, _CACHE_LINE):
             self.writer.line(f"prefetch({pointer}, {start} * {size} + {line})")
 
     def address(self, index: Index) -> Address:
@@ -135,7 +135,7 @@ class ExpressionEmitter:
     def _each_lane(self, address: Address) -> Code:
         parts = [address.first, address.scattered]
         if address.stride:
-            parts.append(self.writer.let("steps", f"lane_ids({self.lanes.count}) * {address.stride}", is_vector=True))
+            parts.append(self.writer.let("steps", f"lane_ids({self.lanes.width}) * {address.stride}", is_vector=True))
         return self.writer.let("places", " + ".join(str(part) for part in parts if part), *parts)
 
     def _new_value(self, expression: Expression) -> Code:
@@ -165,7 +165,7 @@ class ExpressionEmitter:
         for side, (counter, bound) in enumerate(zip(sides, codes[::-1], strict=True)):
             if isinstance(counter, Number) and not bound.is_vector and self.address(counter.index).is_contiguous:
                 first = self.address(counter.index).first
-                text = f"lane_excess({first}, {bound}, {self.lanes.count})"
+                text = f"lane_excess({first}, {bound}, {self.lanes.width})"
                 pair = [self.writer.let("v", text, first, bound, is_vector=True), self.literal(_INT32, 0)]
                 return pair[::-1] if side else pair
         return codes
@@ -180,7 +180,7 @@ class ExpressionEmitter:
         stride = index.stride(self.lanes.axis) if self.lanes.axis else 0
         if stride in (1, -1) and not address.scattered:  # a run of lanes: no need for 64-bit comparisons
             run = f"~first_lanes(-{address.first}" if stride == 1 else f"first_lanes({address.first} + 1"
-            return self.writer.let("inside", f"{run}, {self.lanes.count})", address.first, is_vector=True)
+            return self.writer.let("inside", f"{run}, {self.lanes.width})", address.first, is_vector=True)
         number = self._number(address)
         return self.writer.let("inside", f"{number} >= 0", number)
 
@@ -196,12 +196,12 @@ class ExpressionEmitter:
         pointer, address = self.pointer(load.buffer), self.address(load.index)
         dtype, mask = dtype_name(load.dtype), self._mask(load.guard, address.is_vector)
         if address.is_contiguous or not address.is_vector:
-            count = self.lanes.count if address.is_vector else 1
+            count = self.lanes.width if address.is_vector else 1
             text = f"load({dtype}, {count}, {pointer}, {address.first}{_optional(mask)})"
         elif mask or address.scattered:
             text = f"gather({dtype}, {pointer}, {self._each_lane(address)}{_optional(mask)})"
         else:
-            text = f"load_strided({dtype}, {self.lanes.count}, {pointer}, {address.first}, {address.stride})"
+            text = f"load_strided({dtype}, {self.lanes.width}, {pointer}, {address.first}, {address.stride})"
         needed = (mask, address.first, address.scattered, *map(self._variable, load.repeats))
         depth = max(UNIT_DEPTH, *(code.depth for code in needed if code))
         return self.writer.let("v", text, depth=depth, is_vector=address.is_vector)

@@ -187,7 +187,7 @@ class _KernelEmitter:
     def _add_to_total(self, reduction: Reduce, total: str, total_lanes: int) -> None:
         """The registers of one iteration are combined first, so that only one is widened and waits for the total."""
         expressions, combine, dtype = self.expressions, reduction.combine, reduction.value.dtype
-        value, lanes = expressions.all_lanes(expressions.value(reduction.value)), expressions.lanes.count
+        value, lanes = expressions.all_lanes(expressions.value(reduction.value)), expressions.lanes.width
         if live := expressions.lanes.live:
             value = expressions.apply(
                 "select", [live, value, expressions.literal(dtype, identity_of(combine, dtype))], dtype

@@ -24,7 +24,7 @@ def in_two_steps(op: Operation) -> Tensor | None:
         return None
     count = dims.product(x.shape[axes[0] :])
     row = x.shape[-1]
-    if isinstance(count, int) and (count == row or row < _SHORTEST_ROW):  # type: ignore[operator]
+    if isinstance(count, int) and (count == row or row < _SHORTEST_ROW):
         row = math.gcd(count, _LONGEST_ROW)
     if row == count or (isinstance(row, int) and row < _SHORTEST_ROW):
         return None

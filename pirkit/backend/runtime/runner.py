@@ -77,7 +77,7 @@ class Runner:
 def _known_array(buffer: Value, block: Block) -> Array | None:
     """That of a constant; or a stand-in for a value that has no elements, which no kernel makes."""
     if buffer.op and buffer.op.name == "constant":
-        return np.require(buffer.op.attributes["value"], requirements="CA")
+        return np.require(buffer.op.attributes["value"], requirements=("C", "A"))
     return np.empty(0, buffer.dtype) if buffer.op and buffer.block is block and 0 in buffer.shape else None
 
 
@@ -126,7 +126,7 @@ class HostOp:
             error.at(op.location)
             raise
         bind_defined(op, results, sizes)
-        values.update(zip(op.results, (np.require(array, requirements="CA") for array in results), strict=True))
+        values.update(zip(op.results, (np.require(array, requirements=("C", "A")) for array in results), strict=True))
 
 
 def _run_region(
