@@ -5,6 +5,21 @@ from passes.lowering import to_prim
 from passes.manager import PassManager
 from passes.pruning import prune
 from passes.recomputation import recompute
+from passes.sharding import Partial, ProcessMesh, Replicate, Shard, reshard, shard_tensor, sharding_plan
 from passes.simplification import simplify
 
-__all__ = ["PassManager", "grad", "prune", "recompute", "simplify", "to_prim"]
+__all__ = [
+    "Partial",
+    "PassManager",
+    "ProcessMesh",
+    "Replicate",
+    "Shard",
+    "grad",
+    "prune",
+    "recompute",
+    "reshard",
+    "shard_tensor",
+    "sharding_plan",
+    "simplify",
+    "to_prim",
+]

@@ -7,7 +7,8 @@ import os
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
-from typing import Any
+from contextlib import contextmanager
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -19,6 +20,15 @@ from pir.types import TensorType, shape_text
 
 class MissingStateError(PirError, KeyError):
     """A program has no parameter or buffer of that name, or no data for it."""
+
+
+class Remainder(Protocol):
+    """Where an entry is, so far as this process does not hold it: on other ranks, or still in a file."""
+
+    @property
+    def needs_other_ranks(self) -> bool: ...
+
+    def whole(self, name: str, held: Array | None) -> Array: ...
 
 
 class State(Mapping[str, Array]):
@@ -35,6 +45,8 @@ class State(Mapping[str, Array]):
         self._types: dict[str, TensorType] = {}
         self._arrays: dict[str, Array] = {}
         self._unread: set[str] = set()
+        self._remainders: dict[str, Remainder] = {}
+        self._shows_parts = False
         self.restart_random(seed)
         _all_states[id(self)] = self
 
@@ -60,17 +72,23 @@ class State(Mapping[str, Array]):
         with self.lock:
             del self._types[name]
             self._arrays.pop(name, None)
+            self._remainders.pop(name, None)
             self.version += 1
 
     def writable(self, name: str) -> Array:
         """The entry itself, for a run that holds the lock, writes in place and undoes that if it fails."""
-        if name not in self._unread:
-            self._arrays[name] = self.peek(name).copy()
+        if name not in self._unread or self._is_elsewhere(name):
+            self._replace(name, self.peek(name).copy())
             self._unread.add(name)
         return self._arrays[name]
 
     def peek(self, name: str) -> Array:
         """The entry itself, valid while the lock is held."""
+        if self._is_elsewhere(name):
+            whole = self._remainders[name].whole(name, self._arrays.get(name))
+            if name not in self._arrays:
+                self._replace(name, whole)  # a file is read once, but what other ranks hold is not kept
+            return whole
         if name not in self._arrays:
             self._check_known(name)
             raise MissingStateError(
@@ -81,9 +99,7 @@ class State(Mapping[str, Array]):
     def commit(self, updates: Mapping[str, Array], advance_random: bool) -> None:
         """End a run, taking over the new arrays."""
         for name, array in updates.items():
-            if array is not self._arrays.get(name):
-                self._arrays[name] = array
-                self._unread.discard(name)
+            self._replace(name, array)
         self.version += bool(updates)
         self.step += advance_random
 
@@ -92,6 +108,7 @@ class State(Mapping[str, Array]):
         with self.lock:
             twin = State(self.seed)
             twin.step, twin._types, twin._arrays = self.step, dict(self._types), dict(self._arrays)
+            twin._remainders = dict(self._remainders)
             self._unread.clear()
             return twin
 
@@ -102,9 +119,16 @@ class State(Mapping[str, Array]):
 
     def update(self, arrays: Mapping[str, Any]) -> None:
         """Assign several entries: all of them, or none if one does not fit."""
-        checked = {name: self._fitted(name, array) for name, array in arrays.items()}
+        taken = {}
+        if isinstance(arrays, State):  # what it does not hold whole need not be fetched
+            arrays = arrays.copy()
+            types = arrays._types
+            taken = {name: arrays.held(name) for name in arrays._remainders if self._types.get(name) == types[name]}
+        checked = {name: self._fitted(name, arrays[name]) for name in arrays if name not in taken}
         with self.lock:
             self.commit(checked, advance_random=False)
+            for name, (array, remainder) in taken.items():
+                self.hold(name, array, remainder)
 
     def __setitem__(self, name: str, array: Any) -> None:
         self.update({name: array})
@@ -120,6 +144,38 @@ class State(Mapping[str, Array]):
             array.flags.writeable = False
             return array
 
+    def local(self, name: str) -> Array:
+        """This rank's shard of an entry that `compile` has sharded, else the whole. It involves no other rank."""
+        with self.lock:
+            if name not in self._arrays:
+                return self[name]
+            with self.showing_parts():
+                return self[name]
+
+    def held(self, name: str) -> tuple[Array | None, Remainder | None]:
+        """What this process holds of an entry, and where the rest is."""
+        return self._arrays.get(name), self._remainders.get(name)
+
+    def hold(self, name: str, array: Array | None, remainder: Remainder | None) -> None:
+        """From now on hold only `array` of an entry."""
+        with self.lock:
+            self._arrays.pop(name, None)
+            self._remainders.pop(name, None)
+            self._arrays |= {} if array is None else {name: array}
+            self._remainders |= {} if remainder is None else {name: remainder}
+            self._unread.discard(name)
+            self.version += 1
+
+    @contextmanager
+    def showing_parts(self) -> Iterator[None]:
+        """Inside this context, which holds the lock, each entry is read and written as the part that is held."""
+        with self.lock:
+            before, self._shows_parts = self._shows_parts, True
+            try:
+                yield
+            finally:
+                self._shows_parts = before
+
     def __contains__(self, name: object) -> bool:
         return name in self._types
 
@@ -131,6 +187,16 @@ class State(Mapping[str, Array]):
 
     def __repr__(self) -> str:
         return f"<State {self._types}>"
+
+    def _is_elsewhere(self, name: str) -> bool:
+        return name in self._remainders and not self._shows_parts
+
+    def _replace(self, name: str, array: Array) -> None:
+        if array is not self._arrays.get(name):
+            self._arrays[name] = array
+            self._unread.discard(name)
+        if self._is_elsewhere(name):
+            del self._remainders[name]
 
     def _check_known(self, name: str) -> None:
         if name not in self._types:

@@ -24,11 +24,15 @@ from pirkit.backend.rewriting.fixed import hoist_fixed
 from pirkit.backend.runtime.memory import RECYCLED_BYTES, Workspace
 from pirkit.backend.runtime.peak import LargestSizes, planned_peak
 from pirkit.backend.runtime.runner import Runner, Values
+from pirkit.distributed.launch import share_of_cores
 
 _MOST_SIGNATURES = 1024
 _MOST_THREADS = 1024
 
-_default_threads = cache(default_threads)
+
+@cache
+def _default_threads() -> int:
+    return share_of_cores(default_threads())
 
 
 class Executable:

@@ -21,11 +21,11 @@ from pirkit.backend.rewriting.reductions import in_two_steps
 
 
 def lowered_copy(prog: Program) -> Program:
-    """The program in primitives, without what only gradients need. It shares its state with `prog`."""
+    """The program in primitives, without what only gradients and sharding need. It shares its state with `prog`."""
     copy = copy_program(prog, prog.state)
     to_prim(copy)
     for op in copy.walk():
-        if op.name in ("custom_vjp", "stop_gradient"):
+        if op.name in ("custom_vjp", "stop_gradient", "shard"):
             op.replace_with(*op.operands[: len(op.results)])
     simplify(copy)
     return copy

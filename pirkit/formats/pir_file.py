@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,8 @@ from pir.errors import FormatError, PirError, UnsupportedError
 from pir.text.parser import parse_with_constants
 from pir.text.printer import program_text
 from pir.types import TensorType
+from pirkit.distributed.launch import has_other_ranks
+from pirkit.distributed.saving import saving_together
 from pirkit.formats.atomic import replacing
 from pirkit.formats.file_errors import accessing
 
@@ -34,9 +36,9 @@ _DTYPES = {code: dtype for dtype, code in _DTYPE_CODES.items()}
 
 def write_pir(prog: Program, path: Path) -> None:
     verify(prog)  # a file that will not open must not replace one that does
-    with prog.state.lock:
-        tensors = {_state_key(name): array for name, array in prog.state.items()}
-        random_step = str(prog.state.step)
+    state = prog.state.copy()
+    random_step, declared = str(state.step), {**prog.parameters, **prog.buffers}
+    names = {_state_key(name): name for name in declared}
     constant_keys: dict[int, str] = {}
     constants: dict[str, Array] = {}
 
@@ -45,42 +47,60 @@ def write_pir(prog: Program, path: Path) -> None:
         constants[key] = array
         return key
 
+    def tensor(key: str) -> Array:
+        """Sharded state is put together anew each time, so that only one entry is ever whole."""
+        return state[names[key]] if key in names else constants[key]
+
     text = program_text(prog, store)
-    tensors |= constants
-    checksums = {
-        "program": _program_checksum(text, random_step),
-        "tensors": {key: _checksums(array) for key, array in tensors.items()},
-    }
-    metadata = {
-        "format": "pir",
-        "format_version": str(FORMAT_VERSION),
-        "program": text,
-        "random_step": random_step,
-        "checksums": json.dumps(checksums, separators=(",", ":")),
-    }
-    _write_safetensors(tensors, metadata, path)
+    types = {key: declared[name].type for key, name in names.items()}
+    types |= {key: TensorType(array.dtype, array.shape) for key, array in constants.items()}
+    order = sorted(types, key=lambda key: -types[key].dtype.itemsize)  # which aligns every tensor
+    with saving_together(state, path) as is_writer:
+        checksums = {
+            "program": _program_checksum(text, random_step),
+            "tensors": {key: block_checksums(tensor(key)) for key in types},
+        }
+        metadata = {
+            "format": "pir",
+            "format_version": str(FORMAT_VERSION),
+            "program": text,
+            "random_step": random_step,
+            "checksums": json.dumps(checksums, separators=(",", ":")),
+        }
+        if is_writer:
+            _write_safetensors({key: types[key] for key in order}, map(tensor, order), metadata, path)
+        else:
+            for key in order:
+                tensor(key)
 
 
-def _write_safetensors(tensors: Mapping[str, Array], metadata: Mapping[str, str], path: Path) -> None:
+def _write_safetensors(
+    types: Mapping[str, TensorType], arrays: Iterable[Array], metadata: Mapping[str, str], path: Path
+) -> None:
     """The library's writer would order the metadata at random, and ignore the umask and the old file's mode."""
-    order = sorted(tensors, key=lambda key: -tensors[key].itemsize)  # which aligns every tensor
     entries: dict[str, Any] = {"__metadata__": metadata}
     end = 0
-    for key in order:
-        array = tensors[key]
-        start, end = end, end + array.nbytes
-        entries[key] = {"dtype": _DTYPE_CODES[array.dtype], "shape": array.shape, "data_offsets": [start, end]}
+    for key, tensor in types.items():
+        start, end = end, end + int(tensor.size) * tensor.dtype.itemsize
+        entries[key] = {"dtype": _DTYPE_CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
     header = json.dumps(entries, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
     if len(header) > _MOST_HEADER_BYTES:
         raise UnsupportedError(f"cannot write {path}: the program's text is over the format's limit of 100 MB")
     with replacing(path) as draft, draft.open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
-        for key in order:
-            file.write(_bytes_of(tensors[key]))
+        for array in arrays:
+            file.write(_bytes_of(array))
 
 
 def read_pir(path: Path) -> Program:
+    """One rank of several leaves the state in the file, until it knows which part of it is its own."""
+    if has_other_ranks():
+        source = InFile(path)
+        prog = source.program()
+        for name in prog.state:
+            prog.state.hold(name, None, source)
+        return prog
     with open_pir(path) as reader:
         prog = reader.program()
         for name, value in {**prog.parameters, **prog.buffers}.items():
@@ -88,14 +108,54 @@ def read_pir(path: Path) -> Program:
         return prog
 
 
+class InFile:
+    """The Remainder of state that is not read yet. It keeps the file open, so a later save does not change it."""
+
+    needs_other_ranks = False
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with _reading(path):
+            self._reader = PirReader(_opened(path, for_slices=True))
+
+    def program(self) -> Program:
+        with _reading(self._path):
+            return self._reader.program()
+
+    def checksums(self, name: str) -> list[int]:
+        return self._reader.state_checksums(name)
+
+    def whole(self, name: str, held: Array | None) -> Array:
+        with _reading(self._path):
+            return self._reader.state(name)
+
+    def part(self, name: str, index: Sequence[slice]) -> Array:
+        cut = [axis for axis, span in enumerate(index) if span != slice(None)]
+        if not cut:
+            return self.whole(name, None)
+        first = index[cut[0]]
+        with _reading(self._path):
+            band = self._reader.state_slice(name, cut[0], first.start, first.stop)
+        return band[(*[slice(None)] * cut[1], *index[cut[1] :])].copy() if cut[1:] else band
+
+
 @contextmanager
 def open_pir(path: Path, for_slices: bool = False) -> Iterator[PirReader]:
-    """A reader of the file. Whatever is wrong with it, inside the block too, becomes a FormatError that names it."""
+    with _reading(path), _opened(path, for_slices) as file:
+        yield PirReader(file)
+
+
+def _opened(path: Path, for_slices: bool) -> Any:
     # Mapping reads only the pages that a slice needs, but would hold a whole file in memory beside its copy.
-    backend = "mmap" if for_slices else "pread"
+    return safe_open(path, "numpy", backend="mmap" if for_slices else "pread")
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    """Whatever is wrong with the file becomes a FormatError that names it."""
     try:
-        with accessing(path, "read"), safe_open(path, "numpy", backend=backend) as file:
-            yield PirReader(file)
+        with accessing(path, "read"):
+            yield
     except SafetensorError as error:
         raise FormatError(f"{path}: the file is truncated or corrupt ({error})") from None
     except FormatError as error:
@@ -139,6 +199,9 @@ class PirReader:
         """The data of a parameter or buffer."""
         return self._tensor(_state_key(name))
 
+    def state_checksums(self, name: str) -> list[int]:
+        return self._checksums[_state_key(name)]
+
     def state_slice(self, name: str, axis: int, start: int, stop: int) -> Array:
         """Positions `start` to `stop` along `axis` of a parameter or buffer, holding one block of the rest at most."""
         key = _state_key(name)
@@ -172,7 +235,7 @@ class PirReader:
         return array
 
     def _check(self, key: str, array: Array, checksums: list[int]) -> None:
-        if _checksums(array) != checksums:
+        if block_checksums(array) != checksums:
             raise FormatError(f"the file is corrupt: tensor {key!r} does not match its checksum")
         if array.dtype == dtypes.BOOL and array.view(np.uint8).max(initial=0) > 1:
             raise FormatError(f"tensor {key!r} is bool, but holds bytes other than 0 and 1")
@@ -205,7 +268,7 @@ def _rows_per_block(tensor: TensorType) -> int:
     return max(1, _BLOCK_BYTES // (math.prod(tensor.shape[1:]) * tensor.dtype.itemsize))
 
 
-def _checksums(array: Array) -> list[int]:
+def block_checksums(array: Array) -> list[int]:
     """One for each block of whole rows, so that a slice can be checked without reading the rest."""
     if array.size == 0:
         return []

@@ -1,0 +1,152 @@
+"""The collectives, on NumPy arrays."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pir import dtypes
+from pir.dtypes import Array, DType
+from pir.primitives.reductions import UFUNCS
+from pirkit.backend.runtime.memory import RECYCLED_BYTES, Workspace, aligned
+
+Spans = Sequence[tuple[int, int]]
+
+_PACKED_BYTES = 1 << 16
+"""Below this, copying an array into a shared message costs less than sending it by itself."""
+_NAP_SECONDS = 1e-4
+
+
+def wait(requests: Sequence[Any], patience: float) -> None:
+    """Poll, which is what moves the data. After `patience` seconds sleep in between, to leave the core to others."""
+    deadline = time.monotonic() + patience
+    for request in requests:
+        while not request.Test():
+            if time.monotonic() < deadline:
+                os.sched_yield()
+            else:
+                time.sleep(_NAP_SECONDS)
+
+
+class Group:
+    """Some ranks, in the order of their positions. `spans` has a start and a size for each."""
+
+    def __init__(self, comm: Any, patience: float) -> None:
+        self._comm, self._patience = comm, patience
+        self._position, self._size = comm.rank, comm.size
+        self._memory = Workspace(1)
+
+    def all_reduce(self, *terms: Array, combine: str) -> list[Array]:
+        """The terms have one dtype."""
+        dtype = terms[0].dtype
+        if dtype in dtypes.HALVES:
+            totals = self.all_reduce(*(term.astype(np.float32) for term in terms), combine=combine)
+            return [dtypes.convert(total, dtype) for total in totals]
+        order = sorted(range(len(terms)), key=lambda place: terms[place].nbytes >= _PACKED_BYTES)
+        small = [terms[place].reshape(-1) for place in order if terms[place].nbytes < _PACKED_BYTES]
+        messages = [np.concatenate(small)] if small else []
+        messages += [terms[place].reshape(-1) for place in order[len(small) :]]
+        reduced = self._sums(messages) if combine == "add" else [self._folded(each, combine) for each in messages]
+        if small:
+            reduced[:1] = np.split(reduced[0], list(itertools.accumulate(map(len, small[:-1]))))
+        results = dict(zip(order, reduced, strict=True))
+        return [results[place].reshape(term.shape) for place, term in enumerate(terms)]
+
+    def all_gather(self, x: Array, *, axis: int, spans: Spans, size: int) -> Array:
+        shape = _resized(x.shape, axis, size)
+        whole = self._new(shape, x.dtype)
+        row = math.prod(_resized(x.shape, axis, 1)) * x.itemsize
+        counts = [length * row for _, length in spans]
+        if math.prod(shape[:axis]) == 1:  # each part is one run of the whole
+            self._wait(self._comm.Iallgatherv(_bytes(x), [_bytes(whole), (counts, [at * row for at, _ in spans])]))
+            return whole
+        received = self._new((sum(counts),), dtypes.UINT8)
+        self._wait(self._comm.Iallgatherv(_bytes(x), [received, counts]))
+        _unpack(received, [_along(whole, axis, span) for span in spans])
+        return whole
+
+    def reduce_scatter(self, x: Array, *, axis: int, spans: Spans) -> Array:
+        if x.dtype in dtypes.HALVES:
+            return dtypes.convert(self.reduce_scatter(x.astype(np.float32), axis=axis, spans=spans), x.dtype)
+        pieces = [_along(x, axis, span) for span in spans]
+        total = self._new(pieces[self._position].shape, x.dtype)
+        terms = self._packed(pieces).view(x.dtype)
+        self._wait(self._comm.Ireduce_scatter(terms, total.reshape(-1), [piece.size for piece in pieces]))
+        return total
+
+    def all_to_all(self, x: Array, *, axis: int, spans: Spans, size: int, new_axis: int, new_spans: Spans) -> Array:
+        old, new = spans[self._position], new_spans[self._position]
+        result = self._new(_resized(_resized(x.shape, axis, size), new_axis, new[1]), x.dtype)
+        if axis == new_axis:
+            new_spans, spans = [_overlap(old, span) for span in new_spans], [_overlap(new, span) for span in spans]
+        outgoing = [_along(x, new_axis, span) for span in new_spans]
+        incoming = [_along(result, axis, span) for span in spans]
+        sent, due = ([piece.nbytes for piece in pieces] for pieces in (outgoing, incoming))
+        packed, received = self._packed(outgoing), self._new((sum(due),), dtypes.UINT8)
+        self._wait(self._comm.Ialltoallv([packed, sent], [received, due]))
+        _unpack(received, incoming)
+        return result
+
+    def _sums(self, messages: Sequence[Array]) -> list[Array]:
+        """All are in flight at once, and each is read where it lies."""
+        starts = [0, *itertools.accumulate(aligned(message.nbytes) for message in messages)]
+        memory = self._new((starts[-1],), dtypes.UINT8)
+        totals = [memory[at : at + each.nbytes].view(each.dtype) for at, each in zip(starts, messages, strict=False)]
+        self._wait(*map(self._comm.Iallreduce, messages, totals))
+        return totals
+
+    def _folded(self, message: Array, combine: str) -> Array:
+        """MPI's own maximum and minimum drop a NaN, and take no bools."""
+        each = self.all_gather(message[None], axis=0, spans=[(at, 1) for at in range(self._size)], size=self._size)
+        with np.errstate(all="ignore"):
+            return np.asarray(UFUNCS[combine].reduce(each, axis=0, dtype=message.dtype))
+
+    def _packed(self, pieces: Sequence[Array]) -> Array:
+        packed = self._new((sum(piece.nbytes for piece in pieces),), dtypes.UINT8)
+        for slot, piece in zip(_slots(packed, pieces), pieces, strict=True):
+            slot[...] = piece
+        return packed
+
+    def _new(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        size = math.prod(shape) * dtype.itemsize
+        if size < RECYCLED_BYTES:
+            return np.empty(shape, dtype)
+        return self._memory.new_array(size.bit_length(), shape, dtype, size)
+
+    def _wait(self, *requests: Any) -> None:
+        wait(requests, self._patience)
+
+
+def _bytes(array: Array) -> Array:
+    return np.ravel(array).view(np.uint8)
+
+
+def _resized(shape: tuple[int, ...], axis: int, size: int) -> tuple[int, ...]:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def _along(array: Array, axis: int, span: tuple[int, int]) -> Array:
+    return array[(slice(None),) * axis + (slice(span[0], span[0] + span[1]),)]
+
+
+def _overlap(own: tuple[int, int], other: tuple[int, int]) -> tuple[int, int]:
+    """What two spans share, counted from the start of the first."""
+    start, end = max(own[0], other[0]), min(sum(own), sum(other))
+    return start - own[0], max(end - start, 0)
+
+
+def _slots(message: Array, pieces: Sequence[Array]) -> list[Array]:
+    """Views of a message's bytes, one after another, with the shapes of `pieces`."""
+    starts = itertools.accumulate((piece.nbytes for piece in pieces), initial=0)
+    return [message[at : at + p.nbytes].view(p.dtype).reshape(p.shape) for at, p in zip(starts, pieces, strict=False)]
+
+
+def _unpack(message: Array, pieces: Sequence[Array]) -> None:
+    for slot, piece in zip(_slots(message, pieces), pieces, strict=True):
+        piece[...] = slot
