@@ -23,4 +23,8 @@ def standardised_gradients(
     """
     unit, pulled = (x - centre) * scale, cotangent * weight
     through_statistics = mean(pulled, axis, keepdim=True) + unit * mean(pulled * unit, axis, keepdim=True)
-    return (pulled - through_statistics) * scale, sum_to(cotangent * unit, weight.shape), sum_to(cotangent, weight.shape)
+    return (
+        (pulled - through_statistics) * scale,
+        sum_to(cotangent * unit, weight.shape),
+        sum_to(cotangent, weight.shape),
+    )

@@ -141,7 +141,9 @@ def _host_function(graph: Any, steps: Sequence[_Step]) -> Callable[..., Any]:
         held[name] = thing
         return host.get_attr(name)
 
-    copies |= {node: hold(node.name, attribute(node)) for node in graph.nodes if node.op == "get_attr" and node in needed}
+    copies |= {
+        node: hold(node.name, attribute(node)) for node in graph.nodes if node.op == "get_attr" and node in needed
+    }
     for number, step in enumerate(steps):
         if isinstance(step, Stretch) and step in calls:
             runner, sources, results = calls[step]

@@ -36,7 +36,9 @@ class _WholeOp:
         listed = ", ".join(f"{_type_text(parameter)} {parameter.name}" for parameter in self._parameters)
         name = f"pirkit::{original._opname}"
         torch.library.define(name, f"(Tensor? seed, {listed}) -> Tensor")
-        torch.library.define(f"{name}_backward", f"(Tensor cotangent, int[] wanted, Tensor? seed, {listed}) -> Tensor[]")
+        torch.library.define(
+            f"{name}_backward", f"(Tensor cotangent, int[] wanted, Tensor? seed, {listed}) -> Tensor[]"
+        )
         self.forward = getattr(torch.ops.pirkit, original._opname).default
         self.backward = getattr(torch.ops.pirkit, f"{original._opname}_backward").default
         torch.library.impl(name, "cpu", self._in_pytorch)

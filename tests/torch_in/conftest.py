@@ -1,8 +1,10 @@
+import logging
+
 import pytest
 
 
 @pytest.fixture(autouse=True)
-def fresh_torch():
+def fresh_torch(monkeypatch):
     import torch
 
     from pirkit.torch_backend import compiled_graph
@@ -10,3 +12,6 @@ def fresh_torch():
     torch.manual_seed(0)
     torch._dynamo.reset()
     compiled_graph._warned.clear()
+    # pytest gives this log a handler, which makes PyTorch print every graph that it traces.
+    monkeypatch.setattr(logging.getLogger("torch.__trace"), "disabled", True)
+    monkeypatch.setattr(logging.getLogger("torch.__trace"), "handlers", [])

@@ -61,7 +61,9 @@ def test_a_module_keeps_its_names_sizes_updates_and_gradients():
     assert prog.inputs["ids"].shape == ("batch", "length") and list(prog.outputs) == ["scores"]
     assert {"softmax", "layer_norm", "gelu", "attention", "batch_norm", "linear"} <= set(prog.op_counts())
     with prog:
-        prog.output("gradient", pk.grad(pk.Tensor(prog.outputs["scores"])[..., 1], [prog.parameters["embed.weight"]])[0])
+        prog.output(
+            "gradient", pk.grad(pk.Tensor(prog.outputs["scores"])[..., 1], [prog.parameters["embed.weight"]])[0]
+        )
     for shape in ((4, 5), (1, 9)):
         ids = torch.randint(7, shape)
         y = net(ids)["scores"]

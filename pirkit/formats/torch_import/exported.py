@@ -41,7 +41,9 @@ def import_module(module: Any, example_args: Any, dynamic_shapes: Any) -> Progra
     by_name = isinstance(example_args, Mapping)
     given = ((), dict(example_args)) if by_name else (tuple(example_args), {})
     # Export takes two arguments that are one tensor for one input.
-    args, kwargs = pytree.tree_map_only((torch.Tensor, np.ndarray), lambda x: torch.as_tensor(x).detach().clone(), given)
+    args, kwargs = pytree.tree_map_only(
+        (torch.Tensor, np.ndarray), lambda x: torch.as_tensor(x).detach().clone(), given
+    )
     with _as_error(TraceError, f"torch.export cannot capture {type(module).__name__}"):
         exported = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
     return _program(exported, _size_names(module, args, kwargs, dynamic_shapes))
@@ -64,7 +66,9 @@ def _as_error(kind: type[PirError], what: str) -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
-            warnings.filterwarnings("ignore", "The given buffer is not writable|The tensor attributes self.*_flat_weights")
+            warnings.filterwarnings(
+                "ignore", "The given buffer is not writable|The tensor attributes self.*_flat_weights"
+            )
             yield
     except Exception as error:
         raise kind(f"{what}: {type(error).__name__}: {error}") from error
@@ -193,7 +197,7 @@ def _require_ranges(ranges: Mapping[Any, Any], sizes: SizeTable) -> None:
 
 
 def _output_names(structure: Any) -> list[str]:
-    """"output" for a lone tensor, "output_0" and so on for a tuple's, and the keys of a dict."""
+    """ "output" for a lone tensor, "output_0" and so on for a tuple's, and the keys of a dict."""
 
     def names(spec: Any, prefix: str) -> Iterator[str]:
         if spec.is_leaf():

@@ -16,9 +16,10 @@ import torch
 
 import pirkit as pk
 from pir import Tensor, dtypes
-from pir.dims import Shape
+from pir.dims import Dim, Shape
 from pir.dtypes import DType
 from pir.errors import UnsupportedError
+from pir.ops import read_dim
 from pir.ops.movement import reshaped
 from pirkit.formats.torch_import.tensors import dtype_of
 
@@ -48,6 +49,11 @@ def row(*targets: Any) -> Callable[[_Row], _Row]:
         return function
 
     return register
+
+
+def plain(rule: Callable[..., Any]) -> Row:
+    """The row of an op whose arguments are the rule's."""
+    return lambda call, *arguments: rule(*arguments)
 
 
 @dataclass
@@ -103,6 +109,13 @@ def converted(operand: Any, dtype: DType) -> Tensor:
         span = 1 << 8 * dtype.itemsize
         operand = (operand - dtypes.lowest(dtype)) % span + dtypes.lowest(dtype)
     return pk.constant(operand, dtype)
+
+
+def signed_dim(number: Dim | Tensor) -> Dim:
+    """An int that may be negative, for a rule that needs a dim. A symbol is never negative, so it takes two."""
+    if not isinstance(number, Tensor):
+        return number
+    return read_dim(pk.maximum(number, 0)) - read_dim(pk.maximum(-number, 0))
 
 
 def is_one(factor: Any) -> bool:

@@ -7,11 +7,11 @@ from typing import Any
 
 import pirkit as pk
 from pir import Tensor
-from pirkit.formats.torch_import.table import Call, backward_of, converted, is_one, row
+from pirkit.formats.torch_import.table import Call, backward_of, converted, is_one, plain, row
 
 for _name in ("relu", "relu6", "hardshrink", "hardsigmoid", "hardswish", "leaky_relu", "log_sigmoid", "mish", "silu",
               "selu", "celu", "softplus", "softshrink", "glu"):  # fmt: skip
-    row(_name)(lambda call, *args, rule=getattr(pk, _name): rule(*args))
+    row(_name)(plain(getattr(pk, _name)))
 
 
 @row("gelu")
@@ -27,7 +27,11 @@ def hardtanh(call: Call, x: Tensor, low: Any, high: Any) -> Tensor:
 @row("elu")
 def elu(call: Call, x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
     (x,) = call.operands(x)
-    y = pk.elu(x, alpha) if is_one(input_scale) else pk.where(x > 0, x, alpha * pk.expm1(pk.minimum(x, 0) * input_scale))
+    y = (
+        pk.elu(x, alpha)
+        if is_one(input_scale)
+        else pk.where(x > 0, x, alpha * pk.expm1(pk.minimum(x, 0) * input_scale))
+    )
     return y if is_one(scale) else y * scale
 
 
@@ -56,4 +60,4 @@ def safe_softmax(call: Call, x: Tensor, axis: int, _: Any) -> Tensor:
 
 row("gelu_backward")(backward_of(gelu))
 for _name in ("mish", "silu", "softplus"):
-    row(f"{_name}_backward")(backward_of(lambda call, *args, rule=getattr(pk, _name): rule(*args)))
+    row(f"{_name}_backward")(backward_of(plain(getattr(pk, _name))))

@@ -10,7 +10,7 @@ import torch
 
 import pirkit as pk
 from pir import Tensor, dtypes
-from pirkit.formats.torch_import.table import Call, Row, converted, is_one, row
+from pirkit.formats.torch_import.table import Call, Row, converted, is_one, plain, row
 from pirkit.formats.torch_import.tensors import DTYPES
 
 _SAME_NAME = (
@@ -46,10 +46,6 @@ def _in_result_dtype(function: Callable[..., Tensor]) -> Row:
     return lambda call, *operands: function(*call.operands(*operands))
 
 
-def _as_they_are(function: Callable[..., Tensor]) -> Row:
-    return lambda call, *operands: function(*operands)
-
-
 def _comparison(function: Callable[..., Tensor]) -> Row:
     def compare(call: Call, x: Tensor, y: Any) -> Tensor:
         common = DTYPES[torch.result_type(*(_stand_in(call.argument_example(place)) for place in (0, 1)))]
@@ -72,7 +68,7 @@ for _name, _function in _WITH_TENSOR_OR_SCALAR.items():
 for _name, _function in _COMPARISONS.items():
     row(f"{_name}.Tensor", f"{_name}.Scalar")(_comparison(_function))
 for _name in _ON_OWN_DTYPE:
-    row(_name)(_as_they_are(getattr(pk, _name)))
+    row(_name)(plain(getattr(pk, _name)))
 
 row("neg")(_in_result_dtype(pk.negative))
 row("floor_divide", "floor_divide.Scalar")(_in_result_dtype(pk.floor_divide))

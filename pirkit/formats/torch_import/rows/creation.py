@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 import pirkit as pk
 from pir import Tensor, dtypes
 from pir.errors import UnsupportedError
@@ -51,8 +53,8 @@ def eye(call: Call, *sizes: Any) -> Tensor:
     return pk.eye(*call.shape, dtype=call.dtype)
 
 
-@row("alias", "clone", "lift_fresh", "lift_fresh_copy", "_to_copy")
-def same(call: Call, x: Tensor) -> Tensor:
+@row("alias", "clone", "lift_fresh", "lift_fresh_copy", "_to_copy", torch.ops.prims.convert_element_type.default)
+def same(call: Call, x: Tensor, *_: Any) -> Tensor:
     if x.dtype in dtypes.FLOATS and call.dtype in dtypes.INTEGERS and call.dtype.itemsize < 4:
         return pk.cast(x, dtypes.INT64)  # from where it wraps around, as PyTorch's does
     return x

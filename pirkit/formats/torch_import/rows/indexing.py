@@ -83,7 +83,9 @@ def index_put(call: Call, x: Tensor, indices: list[Tensor | None], values: Tenso
     order = [*others[:first], *axes, *others[first:]]
     x = transposed(x, order)
     shape = (*x.shape[:first], *broadcast_shapes([p.shape for p in positions], "index"), *x.shape[first + len(axes) :])
-    updates = pk.broadcast_to(reshaped(pk.cast(values, x.dtype), values.shape[max(values.ndim - len(shape), 0) :]), shape)
+    updates = pk.broadcast_to(
+        reshaped(pk.cast(values, x.dtype), values.shape[max(values.ndim - len(shape), 0) :]), shape
+    )
     combine = "maximum" if x.dtype == dtypes.BOOL else "add"
     added = scatter_axes(x, updates, positions, range(first, first + len(axes)), combine=combine)
     return transposed(added, inverse_permutation(order))

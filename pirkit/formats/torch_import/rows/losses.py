@@ -28,7 +28,9 @@ def logistic_loss(call: Call, x: Tensor, target: Tensor, weight: Any, pos_weight
     return pk.binary_cross_entropy_with_logits(x, target, weight, _REDUCTIONS[reduction], pos_weight)
 
 
-def _nll_loss(call: Call, x: Tensor, target: Tensor, weight: Any, reduction: int, ignored: int, _: Any = None) -> Tensor:
+def _nll_loss(
+    call: Call, x: Tensor, target: Tensor, weight: Any, reduction: int, ignored: int, _: Any = None
+) -> Tensor:
     target = target.reshape([]) if x.ndim == 1 else target
     return pk.nll_loss(x, target, weight, ignored, _REDUCTIONS[reduction])
 

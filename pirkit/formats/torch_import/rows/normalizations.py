@@ -33,7 +33,9 @@ def _gradients(
     kept = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
     mean, scale = (reshaped(each, kept) for each in statistics)
     weight = pk.ones(factors, x.dtype) if weight is None else reshaped(weight, factors)
-    found = standardised_gradients(pk.cast(x, widened(x.dtype)), reshaped(cotangent, x.shape), mean, scale, weight, axes)
+    found = standardised_gradients(
+        pk.cast(x, widened(x.dtype)), reshaped(cotangent, x.shape), mean, scale, weight, axes
+    )
     return _where_wanted(call, found, wanted)
 
 
@@ -120,7 +122,9 @@ def batch_norm_backward(call: Call, cotangent: Tensor, x: Tensor, weight: Any, *
     mean, variance, *statistics, training, epsilon, wanted = rest
     channels = x.shape[1]
     if training:
-        return _gradients(call, cotangent, x, _batch_axes(x), statistics, weight, [channels, *[1] * (x.ndim - 2)], wanted)
+        return _gradients(
+            call, cotangent, x, _batch_axes(x), statistics, weight, [channels, *[1] * (x.ndim - 2)], wanted
+        )
     weight = pk.ones([channels], x.dtype) if weight is None else weight
 
     def forward(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

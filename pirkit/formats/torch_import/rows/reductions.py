@@ -118,7 +118,10 @@ def sort(call: Call, x: Tensor, axis: int = -1, descending: bool = False, **keyw
 
 @row("topk")
 def topk(call: Call, x: Tensor, k: Dim, axis: int, largest: bool, is_sorted: bool) -> list[Tensor]:
-    return [call.shaped(each) if not x.ndim else each for each in pk.topk(with_an_axis(x), k if x.ndim else 1, axis, largest)]
+    return [
+        call.shaped(each) if not x.ndim else each
+        for each in pk.topk(with_an_axis(x), k if x.ndim else 1, axis, largest)
+    ]
 
 
 @row("searchsorted.Tensor")

@@ -11,7 +11,7 @@ from pir.dims import Dim
 from pir.ops import slice_axes, windows
 from pir.ops.movement import reshaped
 from pir.types import as_axis
-from pirkit.formats.torch_import.table import Call, backward_of, converted, pull_back, row, with_an_axis
+from pirkit.formats.torch_import.table import Call, backward_of, converted, pull_back, row, signed_dim, with_an_axis
 from prim_rules.indexing import set_value
 from prim_rules.shapes import narrow
 
@@ -55,6 +55,7 @@ def flip(call: Call, x: Tensor, axes: list[int]) -> Tensor:
 
 @row("roll")
 def roll(call: Call, x: Tensor, shifts: list[Dim], axes: list[int]) -> Tensor:
+    shifts = [signed_dim(shift) for shift in shifts]
     return pk.roll(x, shifts, axes) if axes else pk.roll(x, shifts[0])
 
 
@@ -146,8 +147,8 @@ def _as_images(x: Tensor) -> Tensor:
     return reshaped(x, [dims.product(x.shape[:-3]), *x.shape[-3:]])
 
 
-row("tril")(lambda call, x, diagonal: pk.tril(x, diagonal))
-row("triu")(lambda call, x, diagonal: pk.triu(x, diagonal))
+row("tril")(lambda call, x, diagonal: pk.tril(x, signed_dim(diagonal)))
+row("triu")(lambda call, x, diagonal: pk.triu(x, signed_dim(diagonal)))
 row("pixel_shuffle")(lambda call, x, factor: call.shaped(pk.pixel_shuffle(_as_images(x), factor)))
 row("pixel_unshuffle")(lambda call, x, factor: call.shaped(pk.pixel_unshuffle(_as_images(x), factor)))
 
@@ -161,11 +162,12 @@ def _padded(x: Tensor, amounts: list[Dim], mode: str, value: Any = 0) -> Tensor:
 
 @row("constant_pad_nd")
 def constant_pad(call: Call, x: Tensor, amounts: list[Dim], value: Any) -> Tensor:
-    return _padded(x, amounts, "constant", converted(value, x.dtype))
+    return _padded(x, [signed_dim(amount) for amount in amounts], "constant", converted(value, x.dtype))
 
 
 def _edge_pad(call: Call, x: Tensor, amounts: list[Dim], *, mode: str) -> Tensor:
     """PyTorch extends first and crops afterwards."""
+    amounts = [signed_dim(amount) for amount in amounts]
     extended = _padded(x, [dims.dim_max(amount, 0) for amount in amounts], mode)
     crops = [dims.dim_min(amount, 0) for amount in amounts]
     return _padded(extended, crops, "constant") if any(crop != 0 for crop in crops) else extended

@@ -1,0 +1,2 @@
+def further_calls():
+    return []

@@ -1,0 +1,2 @@
+def support_table(o):
+    return ""
