@@ -77,6 +77,11 @@ def _pad(op: Operation, local: Local) -> Tensor:
     return emit("pad", x, value, low=low, high=high)
 
 
+def _concat(op: Operation, local: Local) -> Tensor:
+    """Symbolic parts add up to this rank's span, but not provably."""
+    return reshaped(emit("concat", *local.operands, **op.attributes), _result_shape(op, local))
+
+
 def _local_indices(op: Operation, spans: Spans, indices: Sequence[Tensor]) -> tuple[list[Tensor], Tensor | None]:
     """The indices counted from this rank's spans, and which of them fall inside. None if no indexed axis is split."""
     shifted, inside = [], None
@@ -132,6 +137,7 @@ _ADAPTED: dict[str, Callable[[Operation, Local], Tensor]] = {
     "slice": _slice,
     "update_slice": _update_slice,
     "pad": _pad,
+    "concat": _concat,
     "gather": _gather,
     "scatter": _scatter,
 }

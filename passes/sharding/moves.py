@@ -6,7 +6,19 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from passes.sharding.layout import SUM, Layout, Part, Split, Terms, additive, as_layout, has_room, mesh_axes, splits
+from passes.sharding.layout import (
+    SUM,
+    WHOLE,
+    Layout,
+    Part,
+    Split,
+    Terms,
+    additive,
+    as_layout,
+    has_room,
+    mesh_axes,
+    splits,
+)
 from passes.sharding.mesh import Over, ProcessMesh
 from pir import dims
 from pir.dims import Dim
@@ -40,6 +52,12 @@ def moves(have: Layout, want: Layout, value_type: TensorType) -> Iterator[Move]:
         over, old, new = _next_change(have, want, value_type)
         have = as_layout([*_without(have, over), (over, new)])
         yield Move(over, old, new, have)
+
+
+def moves_to_whole(layout: Layout, value_type: TensorType) -> Iterator[Move]:
+    """For an output or a state entry: only all-reduces and all-gathers."""
+    plain = tuple((over, Split(part.axis, part.spans) if isinstance(part, Split) else part) for over, part in layout)
+    return moves(plain, WHOLE, value_type)
 
 
 def _without(layout: Layout, over: Over) -> Layout:

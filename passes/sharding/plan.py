@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from passes.sharding.cuts import Anchor, cut_from
-from passes.sharding.layout import WHOLE, Layout, Split, as_placements, local_type, splits
+from passes.sharding.layout import Layout, Split, as_placements, local_type, splits
 from passes.sharding.mesh import Over, Placement, ProcessMesh
-from passes.sharding.moves import Move, bytes_sent, group_size, moves
+from passes.sharding.moves import Move, bytes_sent, group_size, moves_to_whole
 from passes.sharding.partition import RankProgram
 from passes.sharding.propagation import Propagation
 from pir import Operation, Program, Value, dims
@@ -64,7 +64,7 @@ class ShardingPlan:
         self._deliveries = [
             self._collective([value], [move], f"the output {name!r}")
             for _, name, value, layout in ([] if local else outputs)
-            for move in moves(layout, WHOLE, value.type)
+            for move in moves_to_whole(layout, value.type)
         ]
         gathers = [(t.values[0], t.moves[0], t.user) for t in rank.transfers if t.moves[0].collective == "all_gather"]
         self.replications = [self._replication(*each) for each in (*gathers, *rank.summed_windows)]

@@ -21,6 +21,7 @@ Spans = Sequence[tuple[int, int]]
 _PACKED_BYTES = 1 << 16
 """Below this, copying an array into a shared message costs less than sending it by itself."""
 _NAP_SECONDS = 1e-4
+_BYTE = np.dtype(np.uint8)
 
 
 def wait(requests: Sequence[Any], patience: float) -> None:
@@ -49,9 +50,9 @@ class Group:
             totals = self.all_reduce(*(term.astype(np.float32) for term in terms), combine=combine)
             return [dtypes.convert(total, dtype) for total in totals]
         order = sorted(range(len(terms)), key=lambda place: terms[place].nbytes >= _PACKED_BYTES)
-        small = [terms[place].reshape(-1) for place in order if terms[place].nbytes < _PACKED_BYTES]
+        small = [np.ravel(terms[place]) for place in order if terms[place].nbytes < _PACKED_BYTES]
         messages = [np.concatenate(small)] if small else []
-        messages += [terms[place].reshape(-1) for place in order[len(small) :]]
+        messages += [np.ravel(terms[place]) for place in order[len(small) :]]
         reduced = self._sums(messages) if combine == "add" else [self._folded(each, combine) for each in messages]
         if small:
             reduced[:1] = np.split(reduced[0], list(itertools.accumulate(map(len, small[:-1]))))
@@ -66,7 +67,7 @@ class Group:
         if math.prod(shape[:axis]) == 1:  # each part is one run of the whole
             self._wait(self._comm.Iallgatherv(_bytes(x), [_bytes(whole), (counts, [at * row for at, _ in spans])]))
             return whole
-        received = self._new((sum(counts),), dtypes.UINT8)
+        received = self._new((sum(counts),), _BYTE)
         self._wait(self._comm.Iallgatherv(_bytes(x), [received, counts]))
         _unpack(received, [_along(whole, axis, span) for span in spans])
         return whole
@@ -88,7 +89,7 @@ class Group:
         outgoing = [_along(x, new_axis, span) for span in new_spans]
         incoming = [_along(result, axis, span) for span in spans]
         sent, due = ([piece.nbytes for piece in pieces] for pieces in (outgoing, incoming))
-        packed, received = self._packed(outgoing), self._new((sum(due),), dtypes.UINT8)
+        packed, received = self._packed(outgoing), self._new((sum(due),), _BYTE)
         self._wait(self._comm.Ialltoallv([packed, sent], [received, due]))
         _unpack(received, incoming)
         return result
@@ -96,7 +97,7 @@ class Group:
     def _sums(self, messages: Sequence[Array]) -> list[Array]:
         """All are in flight at once, and each is read where it lies."""
         starts = [0, *itertools.accumulate(aligned(message.nbytes) for message in messages)]
-        memory = self._new((starts[-1],), dtypes.UINT8)
+        memory = self._new((starts[-1],), _BYTE)
         totals = [memory[at : at + each.nbytes].view(each.dtype) for at, each in zip(starts, messages, strict=False)]
         self._wait(*map(self._comm.Iallreduce, messages, totals))
         return totals
@@ -108,7 +109,7 @@ class Group:
             return np.asarray(UFUNCS[combine].reduce(each, axis=0, dtype=message.dtype))
 
     def _packed(self, pieces: Sequence[Array]) -> Array:
-        packed = self._new((sum(piece.nbytes for piece in pieces),), dtypes.UINT8)
+        packed = self._new((sum(piece.nbytes for piece in pieces),), _BYTE)
         for slot, piece in zip(_slots(packed, pieces), pieces, strict=True):
             slot[...] = piece
         return packed

@@ -9,7 +9,7 @@ import numpy as np
 
 from passes.sharding.layout import WHOLE, Layout, Split, holds_value, nothing, own_spans
 from passes.sharding.mesh import ProcessMesh, Seat
-from passes.sharding.moves import moves
+from passes.sharding.moves import moves_to_whole
 from pir import dims
 from pir.dims import Sizes
 from pir.dtypes import Array
@@ -34,7 +34,7 @@ def as_term(part: Array, seat: Seat, layout: Layout) -> Array:
 
 def assembled(part: Array, seat: Seat, layout: Layout, whole_type: TensorType, sizes: Sizes) -> Array:
     """The whole. Every rank must call it."""
-    for move in moves(layout, WHOLE, whole_type):
+    for move in moves_to_whole(layout, whole_type):
         group, old = this_job().group(seat, move.over), move.old
         if isinstance(old, Split):
             spans = [(dims.evaluate(start, sizes), dims.evaluate(size, sizes)) for start, size in old.spans]
