@@ -21,7 +21,7 @@ from pirkit.backend.loops.printer import kernel_text
 from pirkit.backend.native import default_threads, host_cpu, load_kernels
 from pirkit.backend.preparation import rewrite_for_speed
 from pirkit.backend.rewriting.fixed import hoist_fixed
-from pirkit.backend.runtime.memory import RECYCLED_BYTES, Workspace
+from pirkit.backend.runtime.memory import RECYCLED_BYTES, Slab, Workspace
 from pirkit.backend.runtime.peak import LargestSizes, planned_peak
 from pirkit.backend.runtime.runner import Runner, Values
 from pirkit.distributed.launch import share_of_cores
@@ -174,7 +174,7 @@ class Executable:
             products = [before[product] for product in prelude.products]
         else:
             given: dict[Value, Array] = dict(zip(prelude.block.arguments, sources, strict=True))
-            products = self._prelude_runner.run(given, {}, Workspace(self.threads))
+            products = self._prelude_runner.run(given, {}, Slab(self.threads, prelude.product_bytes))
         arrays.update(zip(prelude.products, products, strict=True))
         self._fixed_arrays = version, arrays
         return arrays

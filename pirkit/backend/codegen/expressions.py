@@ -52,7 +52,7 @@ class Address(NamedTuple):
 
 
 _ONE = Code("1")
-_CACHE_LINE = 64
+CACHE_LINE = 64
 _COMPARISONS = ("eq", "ne", "lt", "le")
 _INT32 = dtypes.as_dtype("int32")
 
@@ -99,7 +99,7 @@ class ExpressionEmitter:
     def prefetch(self, buffer: Buffer, index: Index) -> None:
         pointer, size = self.pointer(buffer), buffer.dtype.itemsize
         start = self.address(index).first
-        for line in range(0, self.lanes.width * size, _CACHE_LINE):
+        for line in range(0, self.lanes.width * size, CACHE_LINE):
             self.writer.line(f"prefetch({pointer}, {start} * {size} + {line})")
 
     def address(self, index: Index) -> Address:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from pir import dtypes
 from pir.dims import Dim
 from pir.dtypes import DType
-from pirkit.backend.codegen.expressions import dtype_name
+from pirkit.backend.codegen.expressions import CACHE_LINE, dtype_name
 from pirkit.backend.native import Cpu
 
 ADDRESS = dtypes.INT64
@@ -22,6 +22,7 @@ ROW_MULTIPLE = 24
 _CHUNK = 384  # of the depth: so much of a panel stays in the cache while the rows pass it
 _LOW_TILE = 4
 _UNROLL = 4
+_FLAT_VECTORS = 8
 
 
 class Arguments(NamedTuple):
@@ -48,10 +49,11 @@ def panel_width(dtype: DType, columns: Dim, cpu: Cpu) -> int:
 @cache
 def routine_source(dtype: DType, width: int, cpu: Cpu) -> str:
     lanes = cpu.vector_bytes // dtype.itemsize
-    tall = 8 if cpu.vector_registers >= 32 and width == 2 * lanes else 6
-    tiles = [_tile(dtype, lanes, width // lanes, height) for height in (tall, _LOW_TILE)]
+    vectors, line = width // lanes, width * dtype.itemsize
+    tall = 8 if cpu.vector_registers >= 32 and vectors == 2 else 6
+    abreast = _FLAT_VECTORS // vectors
+    tall_tile, low_tile = (_Tile(dtype, lanes, vectors, height).source(24) for height in (tall, _LOW_TILE))
     words = "\n    ".join(f"{name} = word(args, {place})" for place, name in enumerate(Arguments._fields))
-    line = width * dtype.itemsize
     return f"""def kernel(args, begin, end, scratch):
     {words}
     zero = splat(const({dtype_name(dtype)}, 0), {lanes})
@@ -59,59 +61,86 @@ def routine_source(dtype: DType, width: int, cpu: Cpu) -> str:
     chunks = max(1, (depth + {_CHUNK - 1}) // {_CHUNK})
     chunk = max(1, (depth + chunks - 1) // chunks)
     tap_step = max(1, {_CHUNK} // max(1, depth))
-    fetch_step = {line} * {tall} // max({tall}, rows - {tall}) + 1
+    fetch_step = {CACHE_LINE - 1} // ((rows + {tall - 1}) // {tall}) + 1
+    # One row uses each number once. Memory delivers more when several panels are read side by side.
+    flat = (columns + {width - 1}) // {abreast * width} * {abreast * width} if rows == 1 else 0
+    row = 0
+    for column in range(0, flat, {abreast * width}):
+        for first_tap in range(0, max(1, tap_count), tap_step):
+            last_tap = min(first_tap + tap_step, tap_count)
+            for low in range(0, max(1, depth), chunk):
+                high = min(low + chunk, depth)
+                panel = panels + column // {width} * panel_bytes + (first_tap * depth + low) * {line}
+{_Tile(dtype, lanes, vectors, 1, abreast).source(16)}
     for first_tap in range(0, max(1, tap_count), tap_step):
         last_tap = min(first_tap + tap_step, tap_count)
         for low in range(0, max(1, depth), chunk):
             high = min(low + chunk, depth)
-            for column in range(0, columns, {width}):
-                panel = panels + column // {width} * panel_bytes + (first_tap * depth + low) * {line}
+            top = (first_tap * depth + low) * {line}
+            bottom = ((last_tap - 1) * depth + high) * {line}
+            for column in range(flat, columns, {width}):
+                panel = panels + column // {width} * panel_bytes + top
                 # While the rows pass this part of a panel, the next is fetched from memory.
                 ahead = panel + panel_bytes
+                if column + {width} >= columns:
+                    ahead = panels + bottom if bottom < panel_bytes else ahead - top
                 row = 0
                 while row < rows:
                     if rows - row > {_LOW_TILE} and rows - row != {2 * _LOW_TILE if tall < 8 else 0}:
-{textwrap.indent(tiles[0], " " * 24)}
+{tall_tile}
+                        row += {tall}
                     else:
-{textwrap.indent(tiles[1], " " * 24)}
+{low_tile}
+                        row += {_LOW_TILE}
 """
 
 
-def _tile(dtype: DType, lanes: int, vectors: int, height: int) -> str:
-    """Rows past the last repeat it, and the result has room for them."""
-    name, size = dtype_name(dtype), dtype.itemsize
-    cells = [(r, v) for r in range(height) for v in range(vectors)]
+class _Tile(NamedTuple):
+    """`height` rows by `panels` panels. Rows past the last repeat it, and the result has room for them."""
 
-    def step(k: int) -> list[str]:
-        lines = [f"b{v} = load({name}, {lanes}, right, {(k * vectors + v) * lanes})" for v in range(vectors)]
-        for r in range(height):
-            lines.append(f"a = splat(load({name}, 1, left{r}, k + {k}), {lanes})")
-            lines += [f"c{r}_{v} = fma(a, b{v}, c{r}_{v})" for v in range(vectors)]
-        return lines
+    dtype: DType
+    lanes: int
+    vectors: int
+    height: int
+    panels: int = 1
 
-    def loop(start: str, stop: str, count: int) -> list[str]:
-        body = [line for k in range(count) for line in step(k)]
-        body += [f"prefetch(ahead, {64 * line})" for line in range(count)][:1]
-        body += [f"right += {count * vectors * lanes * size}", f"ahead += fetch_step * {count}"]
-        return [f"    for k in range({start}, {stop}, {count}):", *(f"        {line}" for line in body)]
-
-    def place(r: int, v: int) -> str:
-        return f"corner, {r} * row_stride + {v * lanes}"
-
-    return "\n".join(
-        [
-            *(f"c{r}_{v} = zero" for r, v in cells),
-            "right = panel",
-            f"unrolled = high - (high - low) % {_UNROLL}",
+    def source(self, indent: int) -> str:
+        size, lanes = self.dtype.itemsize, self.lanes
+        cells = {
+            f"c{r}_{v}": f"corner, {r} * row_stride + {v * lanes}"
+            for r in range(self.height)
+            for v in range(self.vectors * self.panels)
+        }
+        unroll = _UNROLL if self.height > 1 else 1
+        lines = [
+            *(f"{cell} = zero" for cell in cells),
+            *(f"right{p} = panel + {p} * panel_bytes" for p in range(self.panels)),
+            f"unrolled = high - (high - low) % {unroll}",
             "for tap in range(first_tap, last_tap):",
             f"    shift = word(taps, tap) * {size} if taps else 0",
-            *(f"    left{r} = word(row_starts, min(row + {r}, rows - 1)) + shift" for r in range(height)),
-            *loop("low", "unrolled", _UNROLL),
-            *loop("unrolled", "high", 1),
+            *(f"    left{r} = word(row_starts, min(row + {r}, rows - 1)) + shift" for r in range(self.height)),
+            *self._loop("low", "unrolled", unroll),
+            *(self._loop("unrolled", "high", 1) if unroll > 1 else ()),
             f"corner = result + (row * row_stride + column) * {size}",
             "if first_tap + low > 0:",
-            *(f"    c{r}_{v} += load({name}, {lanes}, {place(r, v)})" for r, v in cells),
-            *(f"store({place(r, v)}, c{r}_{v})" for r, v in cells),
-            f"row += {height}",
+            *(f"    {cell} += load({dtype_name(self.dtype)}, {lanes}, {place})" for cell, place in cells.items()),
+            *(f"store({place}, {cell})" for cell, place in cells.items()),
         ]
-    )
+        return textwrap.indent("\n".join(lines), " " * indent)
+
+    def _loop(self, start: str, stop: str, count: int) -> list[str]:
+        advance = count * self.vectors * self.lanes * self.dtype.itemsize
+        body = [line for k in range(count) for line in self._step(k)]
+        if self.height > 1:
+            body += ["prefetch(ahead, 0)", "ahead += fetch_step"] * (advance // CACHE_LINE)
+        body += [f"right{p} += {advance}" for p in range(self.panels)]
+        return [f"    for k in range({start}, {stop}, {count}):", *(f"        {line}" for line in body)]
+
+    def _step(self, k: int) -> list[str]:
+        name, lanes = dtype_name(self.dtype), self.lanes
+        places = [(p, (k * self.vectors + v) * lanes) for p in range(self.panels) for v in range(self.vectors)]
+        lines = [f"b{v} = load({name}, {lanes}, right{p}, {offset})" for v, (p, offset) in enumerate(places)]
+        for r in range(self.height):
+            lines.append(f"a = splat(load({name}, 1, left{r}, k + {k}), {lanes})")
+            lines += [f"c{r}_{v} = fma(a, b{v}, c{r}_{v})" for v in range(len(places))]
+        return lines

@@ -53,6 +53,10 @@ class Prelude(NamedTuple):
     sources: list[Value]
     products: list[Value]
 
+    @property
+    def product_bytes(self) -> list[int]:
+        return [_size(product) * product.dtype.itemsize for product in self.products]
+
 
 def hoist_fixed(entry: Block, arguments: Iterable[Value]) -> Prelude:
     fixed = FixedValues(entry, arguments)

@@ -100,3 +100,18 @@ class Workspace:
             allocation = _Allocation(size + size // 4 if spares and spares[-1].size < size else size)
             spares.append(allocation)
         return np.ndarray(shape, dtype, allocation.memory, allocation.skipped)
+
+
+class Slab(Workspace):
+    """For one run whose results live and die together. In one allocation, they are large enough for huge pages."""
+
+    def __init__(self, threads: int, sizes: Iterable[int]) -> None:
+        super().__init__(threads)
+        self._slab, self._used = _Allocation(sum(map(aligned, sizes))), 0
+
+    def new_array(self, purpose: Hashable, shape: tuple[int, ...], dtype: DType, size: int) -> Array:
+        start = self._used
+        if start + size > self._slab.size:
+            return super().new_array(purpose, shape, dtype, size)
+        self._used += aligned(size)
+        return np.ndarray(shape, dtype, self._slab.memory, self._slab.skipped + start)
