@@ -6,7 +6,7 @@ import hashlib
 import os
 import threading
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -42,6 +42,8 @@ class State(Mapping[str, Array]):
         """Held for the whole of a run that updates state or draws random numbers."""
         self.version = 0
         """Rises whenever an entry changes."""
+        self.undo: list[Callable[[], None]] = []
+        """Before the run in progress writes in place, it adds a function that restores what is there."""
         self._types: dict[str, TensorType] = {}
         self._arrays: dict[str, Array] = {}
         self._unread: set[str] = set()
@@ -76,7 +78,7 @@ class State(Mapping[str, Array]):
             self.version += 1
 
     def writable(self, name: str) -> Array:
-        """The entry itself, for a run that holds the lock, writes in place and undoes that if it fails."""
+        """The entry itself, for a run that holds the lock, writes in place and fills `undo`."""
         if name not in self._unread or self._is_elsewhere(name):
             self._replace(name, self.peek(name).copy())
             self._unread.add(name)
@@ -97,11 +99,18 @@ class State(Mapping[str, Array]):
         return self._arrays[name]
 
     def commit(self, updates: Mapping[str, Array], advance_random: bool) -> None:
-        """End a run, taking over the new arrays."""
-        for name, array in updates.items():
-            self._replace(name, array)
+        """End a run, taking over the new arrays. Ctrl-C or a fork finds all of them changed, or none."""
+        self._unread.difference_update(name for name, array in updates.items() if array is not self._arrays.get(name))
         self.version += bool(updates)
-        self.step += advance_random
+        arrays = {**self._arrays, **updates} if updates else self._arrays
+        # No call in this line, so Python neither handles a signal nor switches threads within it.
+        self._arrays, self.step, self.undo = arrays, self.step + advance_random, []
+
+    def roll_back(self) -> None:
+        """End a run that failed, taking back what it wrote in place."""
+        while self.undo:
+            self.undo[-1]()
+            self.undo.pop()
 
     def copy(self) -> State:
         """A snapshot. It shares the arrays, which neither writes to any more."""
@@ -218,11 +227,12 @@ def key_from_seed(seed: int, step: int = 0) -> int:
 _all_states: weakref.WeakValueDictionary[int, State] = weakref.WeakValueDictionary()
 
 
-def _renew_locks() -> None:
-    """A thread that held a lock at the fork does not exist in the child."""
+def _abandon_runs() -> None:
+    """A thread that was in the middle of a run at the fork does not exist in the child."""
     for state in _all_states.values():
         state.lock = threading.RLock()
+        state.roll_back()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_locks)
+    os.register_at_fork(after_in_child=_abandon_runs)
