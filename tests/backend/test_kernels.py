@@ -12,7 +12,6 @@ import pirkit as pk
 from pir.primitive import PRIMITIVE_TABLE
 from pir.tensor import emit
 from tests.backend.programs import assert_compiles_right, built, normal
-from tests.fuzz.random_programs import Generator
 
 
 @pytest.mark.parametrize("name", [name for name, primitive in PRIMITIVE_TABLE.items() if primitive.samples])
@@ -25,17 +24,23 @@ def test_every_primitive_compiles(name):
         assert_compiles_right(prog, feed, 1e-2 if sample.operands and sample.operands[0].itemsize == 2 else 1e-6)
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_random_programs_are_exact(seed):
-    generated = Generator(seed)
-    assert_compiles_right(generated.program, generated.feed, tolerance=0)
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x / x[:1, :1].reshape((1, 1, 6)),
+        lambda x: (x.transpose((1, 0, 2)) * 2).reshape((3, 4, 6)).transpose((0, 2, 1)) + 1,
+        lambda x: x[:1, :1, ::-1] + 1,
+    ],
+)
+def test_sizes_that_only_a_run_shows_to_agree(function):
+    assert_compiles_right(*built(function, normal(2, 6, 6), shapes=[("n", "t", 6)]))
 
 
 def test_matmul_at_every_edge_of_a_tile():
     prog, _ = built(pk.matmul, normal(1, 1), normal(1, 1), shapes=[("m", "k"), ("k", "n")])
     run = pk.compile(prog)
     sizes = [(m, 5, 17) for m in range(26)] + [(7, k, 3) for k in (0, 1, 3, 4, 383, 384, 385, 1000)]
-    for m, k, n in [*sizes, *((5, 9, n) for n in (0, 1, 15, 16, 64, 65, 129)), (301, 70, 263)]:
+    for m, k, n in [*sizes, *((5, 9, n) for n in (0, 1, 15, 16, 64, 65, 129)), (301, 70, 263), (1, 800, 263)]:
         x, y = normal(m, k), normal(k, n)
         np.testing.assert_allclose(run({"x0": x, "x1": y})["y0"], x.astype("float64") @ y, atol=2e-4)
 

@@ -68,6 +68,8 @@ class Tracer:
         return Number(ZERO + dim)
 
     def _reshape(self, position: Position, guard: Guard, result: Shape, x: Value, *, shape: Shape) -> Expression:
+        if x.type.size != dims.product(result) and self.storage.home(x) not in self.storage:
+            raise MustStore(x, settled=True)  # only a run shows that the sizes agree, so x's axes cannot be cut out
         try:
             return self.element(x, position, guard)
         except MustStore as failure:

@@ -117,7 +117,7 @@ class Index:
                 whole[variable] = ratio
         carried, left = _divide_offset(self.offset, size)
         remainder = Index(rest, left)
-        if remainder.lies_within(size):
+        if remainder == ZERO or remainder.lies_within(size):
             return Index(whole, carried), remainder
         for variable, stride in rest.items():
             inner = exact_quotient(size, -stride if dims.is_nonnegative(-stride) else stride)
