@@ -100,8 +100,7 @@ def _rebuilt(op: Operation, operands: Sequence[Value], live: Sequence[int], chan
     regions, op.regions = op.regions, ()
     slim = Operation(op.name, operands, [result.type for result in results], attributes, regions, op.location)
     op.block.insert(slim, op)
-    for position, result in enumerate(results):
-        slim.adopt(position, result)
+    slim.adopt(dict(zip(slim.results, results, strict=True)))
     op.erase()
     return slim
 

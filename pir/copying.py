@@ -73,9 +73,12 @@ def inline(op: Operation, body: RuleBody | None = None) -> list[Operation]:
 
     copier = Copier(dict(zip(body.block.arguments, op.operands, strict=False)), relocate=relocate)
     new_ops = [copier.op(inner, op.block, op) for inner in body.block.ops]
+    heirs: dict[Operation, dict[Value, Value]] = {}
     for old, inner_result in zip(op.results, body.block.results, strict=True):
         new = copier.values[inner_result]
         assert new.op is not None  # tracing gives each result an op of its own
-        new.op.adopt(new.op.results.index(new), old)
+        heirs.setdefault(new.op, {})[new] = old
+    for heir, values in heirs.items():
+        heir.adopt(values)
     op.erase()
     return new_ops

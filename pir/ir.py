@@ -36,7 +36,8 @@ class Value:
         self.type = type
         self.op = op
         self._block = block
-        self._users: dict[Operation, int] = {}
+        self._users: dict[Operation, list[int]] = {}
+        """For each op that uses this value, at which positions."""
 
     @property
     def shape(self) -> Shape:
@@ -61,15 +62,17 @@ class Value:
 
     @property
     def uses(self) -> list[Use]:
-        return [Use(op, i) for op in self._users for i, operand in enumerate(op.operands) if operand is self]
+        return [Use(op, position) for op, positions in self._users.items() for position in sorted(positions)]
 
     def replace_uses(self, new: Any) -> None:
         """Make every user of this value use `new`, a Value or Tensor of the same type, but for `new`'s own op."""
         new = _replacement(self, new)
         for op in self.users:
             if op is not new.op and new is not self:
-                op.operands = tuple([new if operand is self else operand for operand in op.operands])
-                new._users[op] = new._users.get(op, 0) + self._users.pop(op)
+                positions, operands = self._users.pop(op), op._editable_operands()
+                for position in positions:
+                    operands[position] = new
+                new._users.setdefault(op, []).extend(positions)
 
     def __repr__(self) -> str:
         return f"<Value {self.type} from {self.op.name}>" if self.op else f"<Value {self.type}, an argument>"
@@ -99,13 +102,13 @@ class Operation:
 
     __slots__ = (
         "_next",
+        "_operands",
         "_previous",
         "attributes",
         "block",
         "body",
         "location",
         "name",
-        "operands",
         "regions",
         "results",
     )
@@ -121,9 +124,9 @@ class Operation:
         body: RuleBody | None = None,
     ) -> None:
         self.name = name
-        self.operands = tuple(operands)
-        for value in self.operands:
-            value._users[self] = value._users.get(self, 0) + 1
+        self._operands: tuple[Value, ...] | list[Value] = tuple(operands)
+        for position, value in enumerate(self._operands):
+            value._users.setdefault(self, []).append(position)
         self.results = tuple([Value(result_type, self) for result_type in result_types])
         self.attributes = attributes if isinstance(attributes, MappingProxyType) else MappingProxyType(attributes)
         self.regions = tuple(regions)
@@ -133,6 +136,18 @@ class Operation:
         self.body = body
         self.block: Block | None = None
         self._previous = self._next = self
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        if isinstance(self._operands, list):
+            self._operands = tuple(self._operands)
+        return self._operands
+
+    def _editable_operands(self) -> list[Value]:
+        """They stay a list until they are read, so that each edit of an op with thousands of operands costs O(1)."""
+        if isinstance(self._operands, tuple):
+            self._operands = list(self._operands)
+        return self._operands
 
     @property
     def result(self) -> Value:
@@ -161,35 +176,34 @@ class Operation:
         return list({value: None for value in used if value.block not in blocks})
 
     def set_operands(self, operands: Iterable[Value]) -> None:
-        for value in self.operands:
-            if value._users[self] == 1:
-                del value._users[self]
-            else:
-                value._users[self] -= 1
-        self.operands = tuple(operands)
-        for value in self.operands:
-            value._users[self] = value._users.get(self, 0) + 1
+        for value in self._operands:
+            value._users.pop(self, None)
+        self._operands = tuple(operands)
+        for position, value in enumerate(self._operands):
+            value._users.setdefault(self, []).append(position)
 
     def set_operand(self, position: int, value: Any) -> None:
         """Use `value`, a Value or Tensor of the same type, in place of one operand."""
-        old = self.operands[position]
-        self.splice_operand(range(len(self.operands))[position], _replacement(old, value))
+        old = self._operands[position]
+        self.splice_operand(position % len(self._operands), _replacement(old, value))
 
     def splice_operand(self, position: int, value: Value) -> None:
         """Replace an operand by any value, or add one at the end, without touching the others' use lists."""
-        for old in self.operands[position : position + 1]:
-            old._users[self] -= 1
+        operands = self._editable_operands()
+        for old in operands[position : position + 1]:
+            old._users[self].remove(position)
             if not old._users[self]:
                 del old._users[self]
-        self.operands = (*self.operands[:position], value, *self.operands[position + 1 :])
-        value._users[self] = value._users.get(self, 0) + 1
+        operands[position : position + 1] = [value]
+        value._users.setdefault(self, []).append(position)
 
-    def adopt(self, position: int, value: Value) -> None:
-        """Make `value`, which another op defined until now, this op's result, so that handles to it stay valid."""
-        if self.results[position]._users:
-            self.results[position].replace_uses(value)
-        value.op = self
-        self.results = (*self.results[:position], value, *self.results[position + 1 :])
+    def adopt(self, values: Mapping[Value, Value]) -> None:
+        """In place of some results, define values that another op did until now, so that handles to them stay valid."""
+        for own, value in values.items():
+            if own._users:
+                own.replace_uses(value)
+            value.op = self
+        self.results = tuple([values.get(result, result) for result in self.results])
 
     def replace_with(self, *values: Any) -> None:
         """Replace each result by a Value or Tensor of its type, and erase this op."""

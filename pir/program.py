@@ -201,7 +201,7 @@ class Program:
         if value.block is not self.entry:
             with self:
                 scope.check_visible(value, f"{role} {name!r}")
-        position = self._result_positions.setdefault((role, name), len(self.entry.results))
+        position = self._result_positions.setdefault((role, name), len(self._result_positions))
         self.entry.terminator.splice_operand(position, value)
 
     def remove_results(self, role: ResultRole, names: Iterable[str]) -> None:

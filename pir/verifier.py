@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
-
 from pir.dims import SymDim
 from pir.errors import InvalidProgramError, PirError
 from pir.ir import Block, Operation, RuleBody, Value
@@ -61,8 +59,6 @@ class _Verifier:
         for position, operand in enumerate(op.operands):
             if operand not in defined:
                 raise _fail(op, f"operand {position}, a {operand.type}, is not defined before it, in its scope")
-        if any(operand._users.get(op) != count for operand, count in Counter(op.operands).items()):
-            raise _fail(op, "its operands were changed without set_operands")
         if any(result.op is not op for result in op.results):
             raise _fail(op, "one of its results belongs to another op")
 

@@ -71,7 +71,6 @@ def _retype(value, shape):
     ("damage", "message"),
     [
         (lambda exp, mul: exp.set_operand(0, mul.result), "exp: operand 0.*not defined before it"),
-        (lambda exp, mul: setattr(mul, "operands", exp.operands * 2), "changed without set_operands"),
         (lambda exp, mul: setattr(mul, "name", "times"), "no primitive, and has no body"),
         (lambda exp, mul: setattr(mul, "attributes", {"axis": 0}), "wrong operands, attributes or regions"),
         (lambda exp, mul: _retype(mul.result, [3]), "its results must be"),
