@@ -50,9 +50,7 @@ def fuzz(group, first, count, shrinks):
             except Exception as error:
                 faults += 1
                 summary = " ".join(str(error).split())[:200]
-                print(
-                    f"{check.__name__} fails, with {group} --first {seed} --count 1: {type(error).__name__} {summary}"
-                )
+                print(f"{group} --first {seed} --count 1: {check.__name__} raises {type(error).__name__}: {summary}")
                 if shrinks:
                     report(check, recipe)
                 applied = True

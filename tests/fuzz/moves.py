@@ -60,7 +60,7 @@ def tempt_simplify(g, x):
     zeros, ones = pk.zeros_like(x), pk.ones_like(x)
     return g.pick([
         lambda: x * 1, lambda: x * 0, lambda: x + 0, lambda: x - zeros, lambda: zeros - x, lambda: x + -zeros,
-        lambda: x - x, lambda: -(-x), lambda: x**1, lambda: x // ones, lambda: pk.where(x == x, x, x),
+        lambda: x - x, lambda: pk.negative(-x), lambda: x**1, lambda: x // ones, lambda: pk.where(x == x, x, x),
         lambda: pk.where(ones > 0, x, zeros), lambda: (x + 1) - (x + 1), lambda: ones + ones, lambda: x.T.T,
         lambda: small(x.astype(g.dtype()).astype(x.dtype)),
     ])()  # fmt: skip

@@ -1,0 +1,161 @@
+"""Threads, forks, Ctrl-C and very many calls."""
+
+import gc
+import os
+import signal
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+import pirkit as pk
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+
+
+def counter(size=8192):
+    """Adds 1 to half of a buffer that is large enough to be written in place, then loops `turns` times."""
+    with pk.Program() as prog:
+        table, calls = prog.buffer("table", np.zeros(size, "int64")), prog.buffer("calls", np.zeros((), "int64"))
+        turns = prog.input("turns", [], "int64")
+        table[: size // 2] += 1
+        calls += 1
+        (done,) = pk.while_loop(lambda n: n != turns, lambda n: [n + 1], [table[0] - calls])
+        prog.output("done", done)
+    return prog
+
+
+def assert_consistent(prog, calls=None):
+    calls = int(prog.state["calls"]) if calls is None else calls
+    assert (prog.state["calls"], set(prog.state["table"][:4096].tolist())) == (calls, {calls})
+
+
+@contextmanager
+def ctrl_c(after):
+    """Python's handler of SIGINT, after so many seconds of this process's own time."""
+    previous = signal.signal(signal.SIGPROF, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_PROF, after)
+            yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, previous)
+
+
+@pytest.fixture(params=["interpreter", "compiled"])
+def runner(request):
+    return pk.compile if request.param == "compiled" else lambda prog: lambda feed: pk.interpret(prog, feed)
+
+
+def test_ctrl_c_ends_an_endless_loop_and_undoes_the_run(runner):
+    run = runner(prog := counter())
+    run({"turns": 2})
+    with ctrl_c(after=0.05):
+        run({"turns": -1})
+    assert_consistent(prog, calls=1)
+    assert run({"turns": 3})["done"] == 3
+    assert_consistent(prog, calls=2)
+
+
+def test_ctrl_c_at_any_line_leaves_the_state_whole(runner):
+    run = runner(prog := counter())
+    run({"turns": 0})
+
+    def interrupts(lines):
+        def trace(frame, event, argument):
+            nonlocal lines
+            lines -= event == "line" and frame.f_code.co_filename.endswith(("executable.py", "state.py"))
+            if lines < 0:
+                raise KeyboardInterrupt
+            return trace
+
+        previous = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            run({"turns": 0})
+        except KeyboardInterrupt:
+            return True
+        finally:
+            sys.settrace(previous)
+        return False
+
+    lines = 0
+    while interrupts(lines):
+        assert_consistent(prog)
+        lines += 1
+    assert lines > 10
+
+
+def test_threads_make_the_first_call_together():
+    with pk.Program() as prog:
+        x, w = prog.input("x", ["n", 16], "float32"), prog.parameter("w", np.eye(16, dtype="float32"))
+        y = x @ (w * 2)
+        prog.output("y", pk.while_loop(lambda y: y.max() < 100, lambda y: [y * 2], [y[y > 0]])[0])
+    run, barrier = pk.compile(prog, threads=2), threading.Barrier(8)
+
+    def work(number):
+        barrier.wait()
+        x = np.random.default_rng(number).integers(-9, 9, (number + 1, 16)).astype("float32")
+        expected = x[x > 0] * 2 ** np.ceil(np.log2(100 / x.max()))
+        return all(np.array_equal(run({"x": x})["y"], expected) for _ in range(30))
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(work, range(8)))
+
+
+def test_a_fork_while_another_thread_updates_the_state(runner):
+    run, stop = runner(prog := counter()), threading.Event()
+    run({"turns": 0})
+
+    def keep_running():
+        while not stop.is_set():
+            run({"turns": 50})
+
+    def child_is_right():
+        if (child := os.fork()) == 0:
+            try:
+                signal.alarm(60)
+                run({"turns": 1})
+                assert_consistent(prog)
+                os._exit(0)
+            finally:
+                os._exit(1)
+        return os.waitpid(child, 0)[1] == 0
+
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(keep_running)
+        try:
+            assert all(child_is_right() for _ in range(8))
+        finally:
+            stop.set()
+        running.result()
+
+
+def resident_bytes():
+    with open("/proc/self/statm") as file:
+        return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+@pytest.mark.parametrize(("sizes", "calls"), [(3, 100_000), (10**9, 12_000)], ids=["few sizes", "ever new sizes"])
+def test_many_calls_do_not_grow_memory(sizes, calls):
+    with pk.Program() as prog:
+        x, total = prog.input("x", ["n", "m"], "float32"), prog.buffer("total", np.zeros((), "float32"))
+        total += 1
+        prog.output("y", pk.dropout(x).sum(1))
+    run, data = pk.compile(prog, threads=2), np.ones(200 * 200, "float32")
+
+    def memory_after(steps):
+        for step in steps:
+            rows, columns = divmod(step % sizes + 201, 200)
+            run({"x": data[: rows * columns].reshape(rows, columns)})
+        gc.collect()
+        return np.array([sys.getallocatedblocks(), resident_bytes()])
+
+    warm = memory_after(range(calls // 3))
+    blocks, resident = memory_after(range(calls // 3, calls)) - warm
+    assert prog.state["total"] == calls
+    assert blocks < calls // 3 and resident < 2**21
