@@ -284,6 +284,8 @@ def resizing(x):
 def rearranging(x, v, image, theta):
     grid = F.affine_grid(theta, [image.shape[0], 4, 3, 3], False)
     return [
+        *(F.interpolate(image, scale_factor=1.1, mode="bilinear"), F.interpolate(image, scale_factor=[1.1, 2.0])),
+        F.interpolate(image, scale_factor=[1.1, 2.0], mode="bilinear"),
         *(F.interpolate(x, [9], mode="linear"), F.interpolate(v, [3, 6, 5], mode="trilinear")),
         *(F.pixel_shuffle(image, 2), F.pixel_unshuffle(image, 2), F.channel_shuffle(image, 2)),
         *(F.grid_sample(image, grid), F.grid_sample(image, grid, "bilinear", "border", False)),
@@ -480,6 +482,11 @@ class Buffered(nn.Layer):
 @case(MATRIX, layer=Buffered)
 def buffers(x, layer):
     return [layer(x)]
+
+
+@case(real("n", 4), real("n", 3), pair=lambda: nn.Bilinear(4, 3, 2))
+def oddities(x, y, pair):
+    return [pair(x, y), (x * 5).astype("int64").mean(1), paddle.static.Print(x + 1, first_n=0)]
 
 
 @case(real("n", 500))

@@ -66,7 +66,7 @@ CALLS = {
     "softmax": (lambda f, x: f.softmax(x), X * 30),
     "softmax over axis 0": (lambda f, x: f.softmax(x, axis=0), X),
     "layer_norm": (lambda f, x, w, b: f.layer_norm(x, [6], w, b), X, normal(6), normal(6) + 1),
-    "layer_norm of two axes": (lambda f, x, w: f.layer_norm(x, [5, 6], w, epsilon=0.1), X, normal(30)),
+    "layer_norm of two axes": (lambda f, x, w: f.layer_norm(x, [5, 6], w, epsilon=1e-3), X / 30, normal(30)),
     "layer_norm without factors": (lambda f, x: f.layer_norm(x, 6), X),
     "mean": (lambda f, x: f.mean(x), X),
     "mean of two axes": (lambda f, x: f.mean(x, axis=[0, -1], keepdim=True), X),

@@ -126,4 +126,5 @@ def _add_outputs(program: Program, fetched: list[tuple[Op, list[Item]]]) -> None
         if type(op.attributes.get("col")) is not int or len(items) != 1 or not isinstance(items[0], Tensor):
             raise FormatError(f"{op.label} must return one tensor, and say in which column")
     for op, (x,) in sorted(fetched, key=lambda pair: pair[0].attributes["col"]):
-        program.output(_name(op), x)
+        name = _name(op)  # an input that is returned twice gives its name to both
+        program.output(f"{name}_{op.attributes['col']}" if name in program.outputs else name, x)

@@ -105,6 +105,8 @@ class Node:
     def _parts(self, position: int) -> list[Tensor]:
         parts = self.tensors(position) if isinstance(self.items[position], list) else [self.input(position)]
         for part in parts:
+            if part.type.symbols:
+                raise self._not_known(position)
             if not is_small(part.value):
                 raise self.invalid(f"operand {position} must be a few numbers, but is {part.type}")
         return parts
@@ -112,8 +114,11 @@ class Node:
     def _known(self, x: Tensor, position: int) -> Array:
         array = self.static.numbers(x)
         if array is None:
-            raise UnsupportedError(
-                f"{self.name}: operand {position} must be known when the model is loaded; "
-                "if it follows from an input, bind that with constants={name: array}"
-            )
+            raise self._not_known(position)
         return array
+
+    def _not_known(self, position: int) -> UnsupportedError:
+        return UnsupportedError(
+            f"{self.name}: operand {position} must be known when the model is loaded; "
+            "if it follows from an input, bind that with constants={name: array} or --constants FILE.npz"
+        )

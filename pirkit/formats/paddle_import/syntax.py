@@ -27,6 +27,10 @@ _ELEMENTS = {
     "0.t_bool": "bool", "0.t_i8": "int8", "0.t_ui8": "uint8", "0.t_i16": "int16", "0.t_i32": "int32",
     "0.t_i64": "int64", "0.t_f16": "float16", "0.t_bf16": "bfloat16", "0.t_f32": "float32", "0.t_f64": "float64",
 }  # fmt: skip
+_ATTRIBUTE_TYPES: dict[str, tuple[type, ...]] = {
+    "0.a_bool": (bool,), "0.a_i32": (int,), "0.a_i64": (int,), "0.a_f32": (float, int), "0.a_f64": (float, int),
+    "0.a_str": (str,),
+}  # fmt: skip
 _DIALECTS = {"0": "builtin.", "1": "", "2": "cf."}
 # For each result that is written in place, the operand that it overwrites. By default the first overwrites the first.
 _OVERWRITTEN: dict[str, dict[int, int]] = {
@@ -165,9 +169,9 @@ class Model:
         return variable
 
 
-def _checked(value: Any, kind: type) -> Any:
-    if type(value) is not kind:
-        raise TypeError(f"expected {kind.__name__}, found {type(value).__name__}")
+def _checked(value: Any, *kinds: type) -> Any:
+    if type(value) not in kinds:
+        raise TypeError(f"expected {kinds[0].__name__}, found {type(value).__name__}")
     return value
 
 
@@ -186,6 +190,10 @@ def _attribute(source: Mapping[str, Any]) -> Any:
         return float(source["VD"])
     if source["#"] == "0.a_array":
         return [_attribute(item) for item in source["D"]]
+    if source["#"] == "1.a_intarray":
+        return [_checked(item, int) for item in source["D"]]
+    if source["#"] in _ATTRIBUTE_TYPES:
+        return _checked(source["D"], *_ATTRIBUTE_TYPES[source["#"]])
     if source["#"] == "1.a_scalar":  # its dtype, then its value
         return source["D"][1]
     return source.get("D")

@@ -56,8 +56,8 @@ class Frame:
             except _SYMPTOMS as error:
                 raise FormatError(f"{op.name}: its operands or attributes are not valid ({error})") from error
             for variable, item in zip(op.results, results if isinstance(results, tuple) else [results], strict=False):
-                if isinstance(item, Tensor):
-                    check_shape(item.shape, f"the result of {op.name}")
+                for x in [item] if isinstance(item, Tensor) else item or ():
+                    check_shape(x.shape, f"the result of {op.name}")
                 if variable != ABSENT:
                     self.variables[variable] = item
 

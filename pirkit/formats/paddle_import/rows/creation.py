@@ -8,11 +8,12 @@ import numpy as np
 
 from pir import Tensor, dtypes, ops
 from pirkit import ops as rules
+from pirkit.formats.limits import check_shape
 from pirkit.formats.paddle_import.table import Node, direct, row
 from pirkit.formats.shape_conventions import range_of
 from pirkit.formats.static_values import tensor_of
 
-row("assign", "assign_out", "memcpy", "memcpy_d2h", "memcpy_h2d")(lambda node: node.input(0))
+row("assign", "assign_out", "memcpy", "memcpy_d2h", "memcpy_h2d", "print")(lambda node: node.input(0))
 row("shape64")(lambda node: tensor_of(node.input(0).shape))
 row("shape")(lambda node: tensor_of(node.input(0).shape, dtypes.as_dtype("int32")))
 row("numel")(lambda node: ops.as_tensor(node.input(0).size))
@@ -25,12 +26,17 @@ row("assign_value")(lambda node: stored_values(node, node.dtype()))
 row("eye")(lambda node: rules.eye(*node.dims(0), *node.dims(1), node.dtype()))
 row("linspace")(lambda node: rules.linspace(node.scalar(0), node.scalar(1), *node.dims(2), node.dtype()))
 row("one_hot")(lambda node: rules.one_hot(node.input(0), *node.dims(1)))
-row("meshgrid")(lambda node: list(rules.meshgrid(node.tensors(0))))
 row("arange")(lambda node: range_of(node.static, node.inputs).astype(node.dtype()))
 
 
 def stored_values(node: Node, dtype: dtypes.DType | None) -> Tensor:
     return ops.constant(np.array(node["values"]).reshape(node["shape"]), dtype)
+
+
+@row("meshgrid")
+def _meshgrid(node: Node) -> list[Tensor]:
+    check_shape(tuple(x.size for x in node.tensors(0)), "the grid")
+    return list(rules.meshgrid(node.tensors(0)))
 
 
 @row("full")

@@ -22,6 +22,13 @@ row("einsum")(lambda node: rules.einsum(node["equation"], *node.tensors(0)))
 row("cross")(lambda node: rules.cross(*node.inputs, None if node["axis"] == _FIRST_AXIS_OF_THREE else node["axis"]))
 
 
+@row("bilinear")
+def _bilinear(node: Node) -> Tensor:
+    x, y, weight, bias = node.inputs
+    products = rules.einsum("ni,oij,nj->no", x, weight, y)
+    return products if bias is None else products + bias
+
+
 @row("matmul")
 def _matmul(node: Node) -> Tensor:
     def operand(position: int, flag: str) -> Tensor:

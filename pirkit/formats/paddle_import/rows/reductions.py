@@ -15,7 +15,6 @@ _REDUCTIONS: dict[str, Any] = {
     "min": ops.min,
     "amax": ops.max,
     "amin": ops.min,
-    "mean": rules.mean,
     "logsumexp": rules.logsumexp,
 }
 
@@ -34,6 +33,13 @@ def _axes(node: Node) -> list[int] | None:
 @row(*_REDUCTIONS)
 def _reduction(node: Node) -> Tensor:
     return _REDUCTIONS[node.name](node.input(0), _axes(node), keepdim=node["keepdim"])
+
+
+@row("mean")
+def _mean(node: Node) -> Tensor:
+    """That of integers is rounded toward zero."""
+    x = node.input(0)
+    return rules.mean(x, _axes(node), keepdim=node["keepdim"]).astype(x.dtype)
 
 
 @row("sum")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pir import Tensor
+from pir import Tensor, dims, ops
 from pirkit import ops as rules
 from pirkit.formats.paddle_import.rows.windows import layout
 from pirkit.formats.paddle_import.table import Node, direct, row
@@ -24,7 +24,17 @@ def _interpolate(node: Node) -> Tensor:
         scale = scales[0] if len(scales) == 1 else scales
     else:
         size = [node[name] for name in ("out_d", "out_h", "out_w")][2 - x.ndim :]
-    return rules.interpolate(x, size, scale, mode, node["align_corners"], node["align_mode"], layout(node))
+    corners, align_mode = node["align_corners"], node["align_mode"]
+    y = rules.interpolate(x, size, scale, mode, corners, align_mode, layout(node))
+    if y.shape == x.shape:  # Paddle copies, whatever the scale
+        return x
+    if scale is not None and not corners and max(scales) > 1 and all(1 <= each < 2 for each in scales):
+        ops.require(sum(y.shape), ">=", sum(x.shape) + 1, f"{node.name}: the scale must change the size")
+    if not corners and (mode == "bicubic" or (mode == "bilinear" and align_mode == 0)):
+        for before, after in zip(x.shape, y.shape, strict=True):
+            if before != after:  # Paddle's kernel then reads the axis's edge in place of its centre
+                ops.require(after, ">=", dims.dim_min(before, 2), f"{node.name}: an axis must not shrink to one pixel")
+    return y
 
 
 @row("roi_align")
