@@ -19,6 +19,7 @@ from pir.ops.operands import may_equal, promoted, simplest
 __all__ = ["einsum"]
 
 _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
+_MOST_OPERANDS = 64  # as in NumPy; choosing the order of the products takes their fourth power in time
 _SYMBOLIC_SIZE = 64  # a guess, which only orders the products
 
 
@@ -134,6 +135,8 @@ def _contracted(factors: list[_Factor], output: list[str], sizes: dict[str, Dim]
 @register_composite("einsum")
 def einsum(equation: str, *operands: Tensor) -> Tensor:
     """NumPy's einsum: multiply the operands along the axes that share a letter, and sum over those left out."""
+    if len(operands) > _MOST_OPERANDS:
+        raise ArgumentError(f"einsum takes at most {_MOST_OPERANDS} operands, but has {len(operands)}")
     inputs, output = _parse(equation, operands)
     tensors = promoted(*operands)
     dtype = tensors[0].dtype

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -42,6 +43,7 @@ from prim_rules.sliding import Window, channels_first, divided, per_axis
 
 __all__ = ["affine_grid", "deform_conv2d", "grid_sample", "roi_align", "roi_pool"]
 
+_MOST_NEIGHBOURS = 1024
 _FAR_OUTSIDE = 4  # no filter reaches an image from this distance
 
 
@@ -76,6 +78,8 @@ def _taps(position: Tensor, size: Dim, mode: str, padding: str, align_corners: b
 
 def _corners(taps: Sequence[list[_Tap]], read: Callable[[list[Tensor]], Tensor], channel: int) -> list[Tensor]:
     """The weighted neighbours. `read` gathers at indices, and adds an axis of channels at `channel`."""
+    if (count := math.prod(map(len, taps))) > _MOST_NEIGHBOURS:
+        raise ShapeError(f"sampling {len(taps)} axes needs {count} neighbours, and the limit is {_MOST_NEIGHBOURS}")
     terms = []
     for corner in itertools.product(*taps):
         term = read([tap.pixel for tap in corner])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from pir import dims, dtypes
 from pir.attributes import Opaque, Slot
-from pir.dims import Dim, SymDim
+from pir.dims import Dim, Monomial, SymDim
 from pir.dtypes import Array
 from pir.text.tokens import Tokens
 from pir.types import TensorType
@@ -20,7 +20,11 @@ from pir.types import TensorType
 _Item = TypeVar("_Item")
 
 _WORDS = {"None": None, "True": True, "False": False, "Ellipsis": Ellipsis}
+# Each min or remainder doubles a formula, so a short text can stand for one that no memory holds.
 _MOST_TERMS = 256
+_MOST_FACTORS = 64
+_MOST_BITS = 256
+_MOST_CHARACTERS = 1_000_000
 
 
 class LiteralReader:
@@ -50,19 +54,29 @@ class LiteralReader:
         return TensorType(dtype, shape)
 
     def dim(self) -> Dim:
-        total = self._term()
+        first = self._term()
+        if self._tokens.next not in ("+", "-"):
+            return first
+        total: Counter[Monomial] = Counter(dims.terms(first))
         while self._tokens.next in ("+", "-"):
-            total = total + self._term() if self._tokens.take() == "+" else total - self._term()
-        return total
+            (total.update if self._tokens.take() == "+" else total.subtract)(dims.terms(self._term()))
+        return self._bounded(dims.from_terms(total))
 
     def _term(self) -> Dim:
-        total = self._factor()
+        total = self._bounded(self._factor())
         while self._tokens.next in ("*", "//", "%"):
-            sign, right = self._tokens.take(), self._factor()
+            sign, right = self._tokens.take(), self._bounded(self._factor())
             if len(dims.terms(total)) * len(dims.terms(right)) > _MOST_TERMS or (sign != "*" and right == 0):
                 raise self._tokens.error("a size divides by zero, or is too complicated")
-            total = total * right if sign == "*" else total // right if sign == "//" else total % right
+            total = self._bounded(total * right if sign == "*" else total // right if sign == "//" else total % right)
         return total
+
+    def _bounded(self, dim: Dim) -> Dim:
+        terms = dims.terms(dim).items()
+        too_large = any(len(factors) > _MOST_FACTORS or scale.bit_length() > _MOST_BITS for factors, scale in terms)
+        if too_large or len(str(dim)) > _MOST_CHARACTERS:
+            raise self._tokens.error("a size is too large or too complicated")
+        return dim
 
     def _factor(self) -> Dim:
         tokens = self._tokens
@@ -87,7 +101,12 @@ class LiteralReader:
             self._tokens.expect("=")
             return name, self._attribute()
 
-        return dict(self.enclosed("{}", entry))
+        entries = self.enclosed("{}", entry)
+        if len(attributes := dict(entries)) < len(entries):
+            raise self._tokens.error(
+                f"the attribute {Counter(name for name, _ in entries).most_common(1)[0][0]} stands twice"
+            )
+        return attributes
 
     def _attribute(self) -> Any:
         tokens = self._tokens
@@ -141,6 +160,8 @@ class LiteralReader:
                     raise ValueError(f"{dtype} cannot hold it")
             if flat.dtype != dtype or flat.size != math.prod(shape) or min(shape, default=0) < 0:
                 raise ValueError(f"it is {flat.size} elements of {flat.dtype}")
+            if dtype == dtypes.BOOL and flat.view(np.uint8).max(initial=0) > 1:
+                raise ValueError("it has bytes other than 0 and 1")
             array = flat.reshape(shape)
         except (KeyError, ValueError, OverflowError, TypeError) as error:
             raise tokens.error(

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
-from pir.attributes import Slot, map_nested
+from pir.attributes import Slot, map_nested, nested_items
 from pir.collector import collector_paused
 from pir.composite import MAX_NESTING
+from pir.dims import SymDim
 from pir.dtypes import Array
 from pir.errors import FormatError, Location, PirError, did_you_mean
 from pir.ir import Block, Operation, RuleBody, Value
@@ -117,18 +119,20 @@ class _Parser:
             raise self._tokens.error(f"the rules expand to {count} ops, nested {depth} deep, which is too much to run")
         return count, depth + 1
 
-    def _block(self) -> Block:
+    def _block(self, depth: int = 0) -> Block:
         tokens, block = self._tokens, Block()
+        if depth > MAX_NESTING:
+            raise tokens.error(f"regions are nested more than {MAX_NESTING} deep")
         for label, value_type in self._literals.enclosed("()", self._argument):
             self._define(label, block.add_argument(value_type))
         tokens.expect("{", END_OF_LINE)
         while not tokens.accept("yield"):
-            self._op(block)
+            self._op(block, depth)
         block.results = [] if tokens.next == END_OF_LINE else self._literals.separated(self._use)
         tokens.expect(END_OF_LINE, "}", END_OF_LINE)
         return block
 
-    def _op(self, block: Block) -> None:
+    def _op(self, block: Block, depth: int = 0) -> None:
         tokens, literals = self._tokens, self._literals
         labels = []
         if tokens.next.startswith("%"):
@@ -137,7 +141,8 @@ class _Parser:
         name = tokens.name()
         operands = literals.enclosed("()", self._use)
         attributes = literals.attributes() if tokens.next == "{" else {}
-        body = self._body(name)
+        if (body := self._body(name)) is None:
+            self._check_primitive_attributes(attributes)
         types = literals.separated(literals.type) if tokens.accept(":") else []
         if len(types) != len(labels):
             raise tokens.error(f"{name} has {len(labels)} results, but {len(types)} types")
@@ -146,10 +151,18 @@ class _Parser:
         tokens.expect(END_OF_LINE)
         regions = []
         while body is None and tokens.accept("region"):
-            regions.append(self._block())
+            regions.append(self._block(depth + 1))
         op = block.insert(Operation(name, operands, types, attributes, regions, Location(source, rules), body))
         for label, result in zip(labels, op.results, strict=True):
             self._define(label, result)
+
+    def _check_primitive_attributes(self, attributes: Mapping[str, Any]) -> None:
+        """What type rules and kernels take for granted."""
+        defines = attributes.get("defines", ())
+        if not isinstance(defines, tuple) or not all(isinstance(symbol, SymDim) for symbol in defines):
+            raise self._tokens.error("defines must list symbols, as in [dim($0)]")
+        if any(type(item) is int and item.bit_length() > 64 for item in nested_items(attributes)):
+            raise self._tokens.error("a primitive's attribute must fit in 64 bits")
 
     def _body(self, name: str) -> RuleBody | None:
         tokens = self._tokens

@@ -7,7 +7,9 @@ import re
 
 from pir.errors import FormatError
 
-_TOKEN = re.compile(r""""[^"\\\n]*(?:\\.[^"\\\n]*)*"|[%@$]?[A-Za-z_0-9.]+(?:(?<=[0-9.][eE])[-+][0-9]+)?|//|\#.*|\S""")
+# A string without its closing quote is a token too: to try again at each later quote would take quadratic time.
+_STRING = r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?'
+_TOKEN = re.compile(_STRING + r"|[%@$]?[A-Za-z_0-9.]+(?:(?<=[0-9.][eE])[-+][0-9]+)?|//|#.*|\S")
 
 END_OF_LINE = "\n"
 END_OF_TEXT = ""

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from pir import Program
 from pir.errors import ArgumentError
 from pirkit.formats.constant_inputs import with_constant_inputs
 from pirkit.formats.detection import detect_format
-from pirkit.formats.file_errors import PathLike, as_path
+from pirkit.formats.file_errors import PathLike, as_path, loading
+from pirkit.formats.limits import check_tensors
 from pirkit.formats.text_file import read_text
 from pirkit.formats.user_rewrites import register_rewrite
 
@@ -38,6 +40,13 @@ def read_model(
     file = as_path(path)
     if constants is not None and not isinstance(constants, Mapping):
         raise ArgumentError(f"constants must map input names to arrays, but is a {type(constants).__name__}")
+    with loading(file):
+        return _read(file, constants, keep_unknown, only_feed)
+
+
+def _read(
+    file: Path, constants: Mapping[str, Any] | None, keep_unknown: bool, only_feed: Mapping[str, Any] | None
+) -> Program:
     match detect_format(file):
         case "onnx":
             from pirkit.formats.onnx_import import import_onnx
@@ -57,6 +66,7 @@ def read_model(
             prog = read_pt2(file)
         case "text":
             prog = read_text(file)
+    check_tensors(prog, file)
     return with_constant_inputs(prog, constants) if constants else prog
 
 
@@ -91,6 +101,7 @@ def save(
 
             if options:
                 raise ArgumentError(f"cannot write {file} with {', '.join(options)}: only an .onnx file takes options")
+            check_tensors(prog, f"cannot write {file}")  # it would not open
             write_pir(prog, file)
         case _:
             raise ArgumentError(f"cannot tell which format to write {file} in: its name must end in .pir or .onnx")

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from pir.errors import ArgumentError, PirError
+from pir.errors import ArgumentError, FormatError, PirError
 
 PathLike = str | os.PathLike[str]
 
@@ -25,6 +25,7 @@ class ForbiddenFileError(FileError, PermissionError):
     """This user may not read or write a file."""
 
 
+_LONGEST_MESSAGE = 4000
 _ERROR_FOR = {FileNotFoundError: MissingFileError, PermissionError: ForbiddenFileError}
 
 
@@ -49,3 +50,18 @@ def accessing(path: PathLike, verb: str) -> Iterator[None]:
         refusal = _ERROR_FOR.get(type(error), FileError)(f"cannot {verb} {path}: {error.strerror or error}")
         refusal.errno = error.errno
         raise refusal from None
+
+
+@contextmanager
+def loading(path: Path) -> Iterator[None]:
+    """Whatever a file's content makes go wrong is an error that names it, and fits on a screen."""
+    try:
+        yield
+    except PirError as error:
+        if len(message := str(error.args[0])) > _LONGEST_MESSAGE:
+            error.args = (f"{message[: _LONGEST_MESSAGE - 500]} ... {message[-400:]}", *error.args[1:])
+        raise
+    except MemoryError:
+        raise FormatError(f"{path}: there is not enough memory to load it") from None
+    except RecursionError:
+        raise FormatError(f"{path}: it is nested too deeply") from None

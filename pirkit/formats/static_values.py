@@ -15,6 +15,7 @@ import numpy as np
 from pir import Block, Operation, Tensor, Value, dtypes, insert_before, scope
 from pir.dims import Dim, SymDim
 from pir.dtypes import Array, DType
+from pir.errors import FormatError
 from pir.ops import as_tensor, cast, concatenate, constant, read_dim
 from pir.ops.movement import reshaped
 from pirkit.formats.dim_arithmetic import MAX_DIMS, Unknown, as_objects, evaluate, is_small
@@ -112,6 +113,8 @@ class StaticValues:
             self._contents[result] = _NOTHING if array is None else Content(array, assumptions)
 
     def _items(self, x: Tensor) -> list[Dim | Unknown]:
+        if not is_small(x.value):
+            raise FormatError(f"expected a few numbers, but found a {x.type}")
         content = self.peek(x.value)
         self.relied_on |= content.assumptions
         visible = scope.current_scope().visible

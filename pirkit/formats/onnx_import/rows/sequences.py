@@ -5,10 +5,12 @@ from __future__ import annotations
 from pir import Tensor
 from pir.ops import as_tensor, concatenate
 from pir.types import as_axis
-from pirkit.formats.limits import MAX_SEQUENCE_LENGTH
+from pirkit.formats.limits import MAX_NODES, MAX_SEQUENCE_LENGTH
 from pirkit.formats.onnx_import.node import Item
 from pirkit.formats.onnx_import.table import Node, row
 from prim_rules.shapes import split, stack, unbind
+
+_NODES_PER_PART = 16  # so that a few short nodes cannot ask for minutes of work
 
 # A row gives its outputs, so one that is a sequence comes in a tuple.
 row("SequenceEmpty")(lambda node: ([],))
@@ -62,20 +64,28 @@ def _concat_from_sequence(node: Node) -> Tensor:
 
 @row("SplitToSequence")
 def _split_to_sequence(node: Node) -> tuple[Item]:
+    parts, importer = _parts(node), node.frame.importer
+    importer.nodes_visited += _NODES_PER_PART * len(parts)
+    if importer.nodes_visited > MAX_NODES:
+        raise node.invalid(f"with its sequences, the model expands to more than {MAX_NODES:,} nodes")
+    return (parts,)
+
+
+def _parts(node: Node) -> list[Tensor]:
     x, sizes = node.input(0), node.optional(1)
     axis = as_axis(node["axis"], x.ndim)
     if sizes is not None and sizes.ndim:
-        return (split(x, node.dims(1), axis),)
+        return split(x, node.dims(1), axis)
     extent, part = x.shape[axis], 1 if sizes is None else node.number(1)
     if part < 1:
         raise node.invalid(f"the parts must have a size of at least 1, not {part}")
     if not isinstance(extent, int) or extent > part * MAX_SEQUENCE_LENGTH:
         raise node.unsupported(f"splitting {x.type} into a dynamic number of parts, or over {MAX_SEQUENCE_LENGTH},")
     if extent == 0:
-        return ([],)
+        return []
     if sizes is None and not node["keepdims"]:
-        return (unbind(x, axis),)
-    return (split(x, [min(part, extent - start) for start in range(0, extent, part)], axis),)
+        return unbind(x, axis)
+    return split(x, [min(part, extent - start) for start in range(0, extent, part)], axis)
 
 
 @row("SequenceMap")
