@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import functools
 import inspect
-import itertools
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from types import MethodType
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple, Self, overload
 
 from pir import Program
 from pir.errors import ArgumentError, PirError
@@ -53,7 +52,6 @@ class StaticFunction(Wrapper):
         self._spec = input_spec
         self._variants: dict[Hashable, list[_Variant]] = {}
         self._history = History(full_graph)
-        self._seeds = itertools.count()  # each trace, and each call that runs Python, has its own random stream
         try:
             self._signature: inspect.Signature | None = inspect.signature(getattr(function, "forward", function))
         except ValueError:
@@ -94,7 +92,7 @@ class StaticFunction(Wrapper):
     def program(self, /, *args: Any, **kwargs: Any) -> Program:
         """The function as a new Program, for arguments like these; with no arguments, for its `input_spec`.
 
-        The program starts with the present state of the layers, and is independent of them afterwards.
+        The program starts with the present state of the layers and optimisers, and is independent afterwards.
         """
         if self._spec and not kwargs and all(is_opaque(each) and not isinstance(each, InputSpec) for each in args):
             args = (*args, *placeholders(list(self._spec)))
@@ -103,11 +101,12 @@ class StaticFunction(Wrapper):
             arguments = Arguments(self._signature, placeholders(args), kwargs, args)
         else:
             arguments = self._arguments(*self._normalised(args, kwargs))
-        traced = trace(self.__wrapped__, arguments, 0, is_kept=False)
+        traced = trace(self.__wrapped__, arguments, is_kept=False)
         if isinstance(traced.failure, Abandon):
             raise GraphBreakError("a Program is one graph, with no Python in it", traced.failure.cause)
         if traced.failure:
             raise traced.failure
+        traced.tracer.binding.start_from(self._history.own_state)
         return traced.tracer.program
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
@@ -119,6 +118,12 @@ class StaticFunction(Wrapper):
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         is_method = instance is not None and inspect.isfunction(self.__wrapped__)
         return StaticMethod(self, instance) if is_method else self
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """Copied and pickled as what it wraps is: a function by its name, and a layer by its content."""
+        if inspect.isfunction(self.__wrapped__):
+            return self.__wrapped__.__qualname__
+        return type(self), (self.__wrapped__, self._spec, self._history.full_graph)
 
     def __repr__(self) -> str:
         return f"<to_static of {self.__wrapped__!r}>"
@@ -137,11 +142,10 @@ class StaticFunction(Wrapper):
         return arguments
 
     def _step(self, args: tuple[Any, ...], kwargs: dict[str, Any], exact: bool = False) -> Any:
-        stepper = Stepper(self._history, next(self._seeds), exact)
-        return stepper.run(self.__wrapped__, self._arguments(args, kwargs))
+        return Stepper(self._history, exact).run(self.__wrapped__, self._arguments(args, kwargs))
 
     def _add_variant(self, key: Hashable, arguments: Arguments) -> _Variant:
-        traced = trace(self.__wrapped__, arguments, next(self._seeds), is_kept=True)
+        traced = trace(self.__wrapped__, arguments, is_kept=True)
         tracer, failure = traced.tracer, traced.failure
         if failure is None:
             tracer.binding.include_own_state(self._history.own_state)
@@ -177,6 +181,14 @@ class StaticMethod(Wrapper):
 
 class StaticLayer(StaticFunction):
     """`to_static` of a layer. The layer's attributes and methods can be reached through it."""
+
+    def train(self) -> Self:
+        self.__wrapped__.train()  # type: ignore[attr-defined]
+        return self
+
+    def eval(self) -> Self:
+        self.__wrapped__.eval()  # type: ignore[attr-defined]
+        return self
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):

@@ -11,6 +11,7 @@ import numpy as np
 from pir.dtypes import Array
 from pir.errors import ArgumentError
 from pirkit import backend
+from pirkit.capture.runtime.faults import raise_fault
 from pirkit.capture.runtime.values import assembled, parts
 from pirkit.capture.state import DATA_CLOCK
 from pirkit.capture.tracing import Made, Output, Tracer
@@ -21,9 +22,12 @@ _Builder = Callable[[dict[str, Array], Sequence[Any]], Any]
 class Graph:
     def __init__(self, tracer: Tracer) -> None:
         program = tracer.program
+        if program.random.argument:
+            program.seed = new_seed()
         self.executable = backend.compile(program)
         self.written = tracer.written
         self._outer_arrays = tracer.guards.arrays
+        self._fault_output = tracer.fault_output
         self._names = list(program.inputs)
         self._build = _builder(tracer.result)
         self._state, self._parameters = program.state, dict(tracer.binding.parameters)
@@ -43,10 +47,10 @@ class Graph:
         if not self._updated:
             if self._loaded_at != DATA_CLOCK.now:
                 self._load_state()
-            return self.executable(feed)
+            return self._execute(feed)
         with self._state.lock:
             self._load_state()
-            outputs = self.executable(feed)
+            outputs = self._execute(feed)
             for name in self._updated:
                 self._parameters[name].take_over(self._state.share(name))
         return outputs
@@ -56,12 +60,23 @@ class Graph:
             write_back(arrays[position], outputs[name], self._names[position])
         return self._build(outputs, arrays)
 
+    def _execute(self, feed: dict[str, Any]) -> dict[str, Array]:
+        outputs = self.executable(feed)
+        if self._fault_output:
+            raise_fault(int(outputs[self._fault_output]))
+        return outputs
+
     def _load_state(self) -> None:
         now, state = DATA_CLOCK.now, self._state
         with state.lock:
             changed = {name: p.array for name, p in self._parameters.items() if p.array is not state.peek(name)}
             state.commit(changed, advance_random=False)
         self._loaded_at = now
+
+
+def new_seed() -> int:
+    """From NumPy's global generator, so that two functions draw differently and np.random.seed repeats them both."""
+    return int(np.random.randint(2**62, dtype=np.int64))
 
 
 def write_back(target: Array, content: Array, name: str) -> None:

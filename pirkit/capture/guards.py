@@ -69,6 +69,12 @@ class Guards:
             self._binding.adopt(layer, "" if name == "self" else name)
             self._layer_checks.append((lambda: tuple(layer.walk()), tuple(layer.walk())))
 
+    def watch_trainability(self) -> None:
+        parameters = list(self._binding.parameters.values())
+        self._layer_checks.append(
+            (lambda: tuple(p.trainable for p in parameters), tuple(p.trainable for p in parameters))
+        )
+
     def hold(self) -> bool:
         now = ATTRIBUTE_CLOCK.now
         if now != self._layers_checked_at:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -42,15 +43,25 @@ def _of_handle(name: str) -> Any:
 class Parameter(Tensor):
     """A layer's parameter or buffer. In an open program it acts as that program's Tensor; elsewhere it has data."""
 
-    __slots__ = ("array", "role", "trainable")
+    __slots__ = ("_trainable", "array", "role")
 
     _value, _serial, _version = _of_handle("_value"), _of_handle("_serial"), _of_handle("_version")
     _view, _on_write = _of_handle("_view"), _of_handle("_on_write")
 
     def __init__(self, array: Any, role: ArgumentRole, trainable: bool = True) -> None:
-        self.role, self.trainable = role, trainable
+        self.role, self._trainable = role, trainable
         self.array: Array = as_array(array, None, f"a {role}").copy()
         self.array.flags.writeable = False  # programs share it
+
+    @property
+    def trainable(self) -> bool:
+        """Whether an optimiser may change it."""
+        return self._trainable
+
+    @trainable.setter
+    def trainable(self, trainable: bool) -> None:
+        self._trainable = bool(trainable)
+        ATTRIBUTE_CLOCK.tick()
 
     @property
     def handle(self) -> Tensor:
@@ -114,6 +125,29 @@ class Parameter(Tensor):
 
     def __repr__(self) -> str:
         return f"<{self.role.capitalize()} {self.type}>"
+
+
+def _on_data(name: str, in_place: bool = False) -> Any:
+    """An operator that is NumPy's while no program is open."""
+    traced = getattr(Tensor, name)
+
+    def method(self: Parameter, *others: Any) -> Any:
+        if scope.open_scope():
+            return traced(self, *others)
+        arrays = [other.array if isinstance(other, Parameter) else other for other in others]
+        if not in_place:
+            return getattr(self.array, name)(*arrays)
+        self.take_over(getattr(operator, name)(self.array.copy(), *arrays))
+        return self
+
+    return method
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"):
+    for _prefix in ("", "r", "i"):
+        setattr(Parameter, f"__{_prefix}{_name}__", _on_data(f"__{_prefix}{_name}__", in_place=_prefix == "i"))
+for _name in ("neg", "abs", "lt", "le", "gt", "ge"):
+    setattr(Parameter, f"__{_name}__", _on_data(f"__{_name}__"))
 
 
 class Stateful:
@@ -190,6 +224,12 @@ class Binding:
             if name not in kept or kept[name].type != TensorType(initial.dtype, np.shape(initial)):
                 kept[name] = Parameter(initial, "buffer")
             self.parameters[name] = kept[name]
+
+    def start_from(self, kept: dict[str, Parameter]) -> None:
+        """Give what the program declared for itself the data of `kept`, but leave the two apart."""
+        for name, value in {**self.program.parameters, **self.program.buffers}.items():
+            if name not in self.parameters and name in kept and kept[name].type == value.type:
+                self.program.state[name] = kept[name].array
 
     def unused_name(self, wish: str) -> str:
         names = itertools.chain([wish], (f"{wish}_{number}" for number in itertools.count(1)))

@@ -19,8 +19,9 @@ from pir.feed import as_array
 from pir.tensor import current_host
 from pirkit.capture.arguments import Arguments
 from pirkit.capture.breaks import Break, GraphBreakError, here
-from pirkit.capture.graph import write_back
-from pirkit.capture.runtime import hooks, numbers
+from pirkit.capture.graph import new_seed, write_back
+from pirkit.capture.loans import Loans
+from pirkit.capture.runtime import faults, hooks, numbers
 from pirkit.capture.runtime.aliasing import root_of
 from pirkit.capture.runtime.session import Abandon, Capture, symbols_of
 from pirkit.capture.runtime.values import (
@@ -68,14 +69,15 @@ class Stepper(Capture):
 
     optimistic = False
 
-    def __init__(self, history: History, seed: int, exact: bool = False) -> None:
-        super().__init__(Program(seed), hooks)
+    def __init__(self, history: History, exact: bool = False) -> None:
+        super().__init__(Program(), hooks)
         self.builds_regions = not exact
         self._history, self._exact = history, exact
         self._arguments: dict[int, _Argument] = {}
         self._writes_through = exact
         """Whether a write to an argument must reach the caller at once, since Python can see that array."""
         self._attempts = int(exact)
+        self._loans = Loans()
         self._handles: list[weakref.ref[Tensor]] = []
         self._known: dict[Value, Array] = {}
         self._sizes: dict[SymDim, int] = {}
@@ -86,7 +88,7 @@ class Stepper(Capture):
     def run(self, function: Callable[..., Any], arguments: Arguments) -> Any:
         copies: list[tuple[Any, Any]] = []
         with self.program, self.running():
-            handles = self._declare(arguments)
+            handles, self.fault = self._declare(arguments), faults.no_fault()
             given = tuple(arguments.args), arguments.kwargs
             args, kwargs = replace_leaves(given, lambda leaf: handles.get(id(leaf), leaf), copies)
             try:
@@ -195,8 +197,14 @@ class Stepper(Capture):
         if self._writes_through and argument and argument.version != tensor._version:
             self._break("a write to an argument that shares memory with another array", [])
             self.ran_python()
+        self._loans.update_arrays(lambda lent: self.data(lent, "a write to a tensor that an array shares memory with"))
+
+    def lend(self, tensor: Tensor, array: Array) -> None:
+        self._loans.add(tensor, array)
 
     def ran_python(self) -> None:
+        if not self.in_region:
+            self._loans.update_tensors()
         for each in self._arguments.values() if self._writes_through and not self.in_region else ():
             if each.array.tobytes() != each.content.tobytes():
                 each.content, each.version = np.array(each.array), each.handle._version + 1
@@ -217,8 +225,12 @@ class Stepper(Capture):
             self._raise_pending_errors()
 
     def _raise_pending_errors(self) -> None:
-        if scope.current_scope().block is self.program.entry and any(map(_can_fail, self._pending())):
+        is_at_top = scope.current_scope().block is self.program.entry
+        if is_at_top and (self._unread_faults() or any(map(_can_fail, self._pending()))):
             self._compute([])
+
+    def _unread_faults(self) -> list[Value]:
+        return [self.fault.value] if self.fault is not None and self.fault._version else []
 
     # Graph breaks.
 
@@ -274,7 +286,8 @@ class Stepper(Capture):
         self.binding.include_own_state(self._history.own_state)
         pending = self._pending()
         self._done.update(pending)
-        wanted = [*wanted, *self.program.updates.values(), *(x.handle.value for x in self._written_arguments())]
+        codes = self._unread_faults()
+        wanted = [*wanted, *codes, *self.program.updates.values(), *(x.handle.value for x in self._written_arguments())]
         live = [] if is_last else self._live_values()
         fresh = set(pending)
         # What defines a size is kept for good, since running it again would define that size twice.
@@ -290,6 +303,9 @@ class Stepper(Capture):
                 current_host.reset(token)
         named = {*wanted, *live}
         self._known = {v: array for v, array in self._known.items() if v in named or not v.op or v.op.defines}
+        for code in codes:
+            self.fault = faults.no_fault()
+            faults.raise_fault(int(self._known[code]))
 
     def _live_values(self) -> list[Value]:
         self._handles = [reference for reference in self._handles if reference() is not None]
@@ -310,9 +326,10 @@ class Stepper(Capture):
         return pending if len(needed) == len(pending) else [op for op in self.program.entry if op in needed], sources
 
     def _array(self, value: Value) -> Array:
-        if value not in self._known and value.op is None:
-            if value is self.program.random.argument:
-                return self.program.state.random_key()
+        if value not in self._known and value is self.program.random.argument:
+            self.program.seed = new_seed()
+            self._known[value] = self.program.state.random_key()
+        elif value not in self._known and value.op is None:
             self._known[value] = self.binding.parameters[self.program._state_names[value]].array
         return self._known[value]
 

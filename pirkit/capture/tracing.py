@@ -15,7 +15,7 @@ from pir.dims import Dim, SizeFormula, SymDim
 from pirkit.capture.arguments import Arguments
 from pirkit.capture.breaks import UnsetVariableError
 from pirkit.capture.guards import Guards
-from pirkit.capture.runtime import hooks, numbers
+from pirkit.capture.runtime import faults, hooks, numbers
 from pirkit.capture.runtime.session import Abandon, Capture, Signal, symbols_of
 from pirkit.capture.runtime.values import TRACED, assembled, is_data, parts
 from pirkit.capture.sizes import Sizes
@@ -55,12 +55,13 @@ class _Fix(Signal):
 class Tracer(Capture):
     speculative = True
 
-    def __init__(self, seed: int, sizes: Sizes, is_kept: bool) -> None:
-        super().__init__(Program(seed), hooks)
+    def __init__(self, sizes: Sizes, is_kept: bool) -> None:
+        super().__init__(Program(), hooks)
         self.guards = Guards(self.binding)
         self.result: Any = None
         self.written: dict[int, str] = {}
         """For each input array that the function writes, the output with its new content."""
+        self.fault_output: str | None = None
         self._sizes, self._is_kept = sizes, is_kept
         self._inputs: list[Tensor] = []
 
@@ -72,11 +73,15 @@ class Tracer(Capture):
                 self._inputs.append(program.input(self.binding.unused_name(each.name), shape, each.dtype))
                 if isinstance(each.array, np.ndarray):
                     self.aliases.add(self._inputs[-1])
+            self.fault = faults.no_fault() if self._is_kept else None
             args, kwargs = arguments.with_arrays(self._inputs)
             self.result = self._template(hooks.call(function, *args, **kwargs), "output")
             for position, (name, handle) in enumerate(zip(program.inputs, self._inputs, strict=True)):
                 if handle._version:
                     self.written[position] = self._output(f"{name}_updated", handle)
+            if self.fault is not None and self.fault._version:
+                self.fault_output = self._output("fault", self.fault)
+        self.guards.watch_trainability()
 
     def _template(self, value: Any, name: str) -> Any:
         items = parts(value)
@@ -134,11 +139,11 @@ class Tracer(Capture):
         return super().size(size, wanted_by)
 
 
-def trace(function: Callable[..., Any], arguments: Arguments, seed: int, is_kept: bool) -> Trace:
+def trace(function: Callable[..., Any], arguments: Arguments, is_kept: bool) -> Trace:
     """Trace with as many symbolic sizes as can be. A trace that `is_kept` will serve later calls."""
     sizes = Sizes(arguments.inputs)
     while True:
-        tracer = Tracer(seed, sizes, is_kept)
+        tracer = Tracer(sizes, is_kept)
         try:
             tracer.trace(function, arguments)
         except _Fix as looked_at:

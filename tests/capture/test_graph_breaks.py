@@ -1,3 +1,4 @@
+import collections
 import contextlib
 import dataclasses
 import importlib
@@ -49,6 +50,23 @@ def writes_to_a_numpy_array(x):
     return out
 
 
+def writes_through_a_librarys_views(x):
+    first, rest = np.split(x, [1])
+    first[0] = 7
+    rest *= 2
+    x.flat[1] += 1
+    return x + 1
+
+
+def reads_through_a_librarys_view(x):
+    y = x * 2
+    column, kept = np.reshape(y[1:], (-1, 1)), collections.deque([y])
+    if y[0] > 0:
+        y += 5
+    column[0] += 1
+    return column * 1, kept[0] * 1, y
+
+
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
@@ -65,7 +83,9 @@ def writes_to_a_numpy_array(x):
         (lambda x: numpy_without_source(x) + x, "f has no source"),
         (sorts_in_place, ".sort()"),
         (appends_in_a_branch, "list.append()"),
-        (writes_to_a_numpy_array, "setting an item"),
+        (writes_to_a_numpy_array, "setting an item of a NumPy array"),
+        (writes_through_a_librarys_views, "split()"),
+        (reads_through_a_librarys_view, "an array shares memory with"),
     ],
 )
 def test_python_gets_the_values_that_it_needs(function, reason):
@@ -283,3 +303,15 @@ def test_local_lists_and_arrays_are_no_side_effect():
         return x
 
     check_one_graph(function)
+
+
+def test_a_type_is_read_with_no_break():
+    check_one_graph(lambda x: (x.reshape(np.shape(x)[0], 1) * np.ndim(x), np.size(x), x.nbytes, x.itemsize))
+
+
+def test_a_write_is_no_break_once_a_library_has_let_go():
+    def function(x):
+        x *= np.reshape(x, -1).max()
+        x[0] = 1
+
+    assert [each.reason for each in check(function).explain()] == ["reshape() needs the value of a tensor"]

@@ -1,4 +1,5 @@
 import collections
+import pickle
 import sys
 import types
 
@@ -249,3 +250,29 @@ def test_a_program_can_be_edited_without_changing_the_function():
 def test_misuse_is_a_clear_error(misuse):
     with pytest.raises(pk.PirError):
         misuse()
+
+
+def test_code_that_is_replaced_is_traced_again():
+    class Scale:
+        def __call__(self, x):
+            return x * 2
+
+    def shift(x):
+        return x + 1
+
+    scale = Scale()
+    static = pk.to_static(lambda x: shift(scale(x)))
+    assert static(floats(1)) == 3
+    Scale.__call__ = lambda self, x: x * 5
+    assert static(floats(1)) == 6
+    shift.__code__ = (lambda x: x + 2).__code__
+    assert static(floats(1)) == 7
+
+
+@pk.to_static
+def doubled(x):
+    return x * 2
+
+
+def test_a_decorated_function_is_pickled_by_name():
+    assert pickle.loads(pickle.dumps(doubled)) is doubled

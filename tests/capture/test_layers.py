@@ -236,3 +236,62 @@ def test_state_that_does_not_fit_changes_nothing(state, message):
 def test_misuse_is_a_clear_error(misuse):
     with pytest.raises(pk.PirError):
         misuse()
+
+
+def test_layers_draw_apart_and_numpys_seed_repeats_them():
+    def masks():
+        np.random.seed(3)
+        with_break = pk.to_static(lambda x: pk.dropout(x, 0.5).numpy())
+        return [draw(np.ones(64, "float32")).tobytes() for draw in (pk.Dropout(), pk.Dropout(), with_break)]
+
+    assert len(set(masks())) == 3 and masks() == masks()
+
+
+def test_a_call_that_draws_nothing_leaves_numpys_generator_alone():
+    np.random.seed(3)
+    pk.Dropout().eval()(np.ones(4, "float32"))
+    assert np.random.rand() == np.random.RandomState(3).rand()
+
+
+def training_step(layer):
+    def step(x):
+        loss = (layer(x) ** 2).sum()
+        pk.adamw(loss, layer.parameters(), 0.1)
+        return loss
+
+    return pk.to_static(step)
+
+
+def test_freezing_a_parameter_takes_effect_after_a_trace():
+    layer, x = pk.Linear(3, 2), np.ones((2, 3), "float32")
+    step = training_step(layer)
+    step(x)
+    layer.weight.trainable = False
+    before = layer.state_dict()
+    step(x)
+    assert np.array_equal(layer.weight.numpy(), before["weight"]) and np.all(layer.bias.numpy() != before["bias"])
+
+
+def test_a_program_goes_on_from_the_optimisers_state():
+    step, x = training_step(pk.Linear(3, 2)), np.ones((2, 3), "float32")
+    step(x), step(x)
+    prog = step.program(x)
+    assert [pk.interpret(prog, {"x": x})["output"] for _ in range(3)] == [step(x) for _ in range(3)]
+
+
+def test_arithmetic_on_a_parameter_outside_a_program_is_numpys():
+    layer, x = pk.Linear(2, 2), np.ones((1, 2), "float32")
+    layer(x)
+    layer.weight *= 0
+    layer.bias += np.array([1, 2], "float32")
+    layer.bias = 10 - layer.bias * layer.bias
+    assert layer(x).tolist() == [[9, 6]]
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda static: pickle.loads(pickle.dumps(static))])
+def test_a_captured_layer_stays_captured_when_copied_or_switched(duplicate):
+    static, x = pk.to_static(pk.Linear(2, 2), [pk.InputSpec(["n", 2])]), np.ones((1, 2), "float32")
+    before, twin = static(x), duplicate(static)
+    twin.bias += 1
+    assert np.array_equal(static(x), before) and np.allclose(twin(x), before + 1)
+    assert twin.eval().program().inputs["x"].shape == ("n", 2) and static.training and not twin.training

@@ -19,7 +19,7 @@ from pirkit.capture.runtime.invocation import call_foreign, call_op, call_python
 from pirkit.capture.runtime.merging import Unusable
 from pirkit.capture.runtime.numbers import Number
 from pirkit.capture.runtime.session import Capture, active
-from pirkit.capture.runtime.values import ATOMS, SIZES, holds, is_opaque
+from pirkit.capture.runtime.values import ATOMS, SIZES, a_kind, holds, is_opaque
 from pirkit.capture.state import Parameter, Stateful
 
 MISSING = object()
@@ -75,14 +75,16 @@ def _tensor_attribute(capture: Capture, tensor: Tensor, name: str) -> Any:
         return getattr(tensor, name)
     if callable(getattr(np.ndarray, name)):
         return functools.partial(_array_method, name, tensor)
-    return getattr(capture.data(tensor, f".{name}"), name)
+    if name in ("itemsize", "nbytes"):
+        return tensor.dtype.itemsize * (tensor.size if name == "nbytes" else 1)
+    return call_foreign(capture, operator.attrgetter(name), [tensor], {}, f".{name}")
 
 
 def _array_method(name: str, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     """A method that only NumPy's arrays have."""
     capture = active()
     assert capture is not None
-    return call_foreign(capture, lambda x, *a, **k: getattr(x, name)(*a, **k), [tensor, *args], kwargs, f".{name}")
+    return call_foreign(capture, lambda x, *a, **k: getattr(x, name)(*a, **k), [tensor, *args], kwargs, f".{name}()")
 
 
 def _class_attribute(kind: type, name: str) -> Any:
@@ -196,7 +198,7 @@ class Items:
             return capture.seen(special_method(capture, container, "__getitem__", index))
         if isinstance(container, np.ndarray) and holds(index, lambda leaf: isinstance(leaf, Tensor)):
             return _look_up(capture, container, index)
-        item = container[capture.real(index, f"indexing a {type(container).__name__}")]
+        item = container[capture.real(index, f"indexing {a_kind(container)}")]
         is_new = isinstance(index, slice) if isinstance(container, list) else isinstance(container, np.ndarray)
         return capture.made(item) if is_new else capture.seen(item)
 
@@ -209,7 +211,7 @@ class Items:
         elif is_opaque(container) and hasattr(type(container), "__setitem__"):
             special_method(capture, container, "__setitem__", index, value)
         else:
-            how = f"setting an item of a {type(container).__name__}"
+            how = f"setting an item of {a_kind(container)}"
             index = capture.real(index, how)
             if isinstance(container, np.ndarray):
                 value = capture.real(value, how)
@@ -221,7 +223,7 @@ class Items:
 
     def __delitem__(self, index: Any) -> None:
         if capture := active():
-            how = f"deleting an item of a {type(self._container).__name__}"
+            how = f"deleting an item of {a_kind(self._container)}"
             index = capture.real(index, how)
             capture.changing(self._container, how)
         del self._container[index]

@@ -17,12 +17,19 @@ import numpy as np
 
 from pir import Tensor, dtypes
 from pir.dims import SymDim
-from pir.errors import DTypeError
-from pir.ops.operands import located
-from pirkit.capture.runtime import numbers, pure_calls
+from pir.dtypes import DType
+from pirkit.capture.runtime import counting, numbers, pure_calls
 from pirkit.capture.runtime.access import MISSING, Attributes, Items, attribute, iterate
 from pirkit.capture.runtime.frame import CountedLoop, Private
-from pirkit.capture.runtime.invocation import Keywords, builds_ops, call_foreign, call_op, call_python, special_method
+from pirkit.capture.runtime.invocation import (
+    Keywords,
+    builds_ops,
+    call_foreign,
+    call_op,
+    call_python,
+    class_method,
+    special_method,
+)
 from pirkit.capture.runtime.operators import choose, operate, predicate
 from pirkit.capture.runtime.session import Capture, active
 from pirkit.capture.runtime.values import (
@@ -38,6 +45,7 @@ from pirkit.capture.runtime.values import (
 
 _ARRAY_MAKERS = frozenset({"zeros", "ones", "full", "constant", "zeros_like", "ones_like", "full_like", "where"})
 _OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "neg", "abs", *numbers.COMPARISONS)
+_TYPE_READERS = (np.shape, np.ndim, np.size)
 _SIZE_READERS = frozenset({"shape", "size", "len"})
 
 
@@ -53,6 +61,8 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return call(function.func, *function.args, *args, **(function.keywords | kwargs))
     if isinstance(function, FunctionType) and builds_ops(function):
         return _call_pirkit(capture, function, args, kwargs)
+    if len(args) == 1 and not kwargs and isinstance(args[0], Tensor) and any(function is f for f in _TYPE_READERS):
+        return getattr(args[0], function.__name__)
     if pure_calls.is_pure_numpy(function):
         return pure_calls.call_on_values(capture, function, args, kwargs)
     if isinstance(function, FunctionType):
@@ -60,21 +70,20 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if isinstance(function, BuiltinMethodType | MethodWrapperType | type):
         return _call_built_in(capture, function, args, kwargs)
     if isinstance(type(function).__call__, FunctionType):
-        return call(type(function).__call__, function, *args, **kwargs)
+        return call(class_method(capture, function, "__call__"), function, *args, **kwargs)
     return call_foreign(capture, function, args, kwargs)
 
 
 def call_to_loop(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The call in `for item in function(...)`, whose result nothing else can see."""
-    capture = active()
-    if capture and function is range and 1 <= len(args) <= 3 and not kwargs:
-        start, stop, step = (0, args[0], 1) if len(args) == 1 else (*args, 1)[:3]
-        traced = [bound for bound in (start, stop) if isinstance(bound, Tensor | SymDim)]
-        if not all(isinstance(bound, SymDim) and capture.can_fix(bound) for bound in traced):
-            step = range(0, 0, capture.real(step, "the step of a range")).step
-            return CountedLoop(_bound(start), _bound(stop), step)
-    if capture and function is itertools.count and not kwargs and all(type(each) is int for each in args):
-        start, step = [*args, *[0, 1][len(args) :]]
+    if (
+        active()
+        and function is itertools.count
+        and len(args) <= 2
+        and not kwargs
+        and all(type(each) is int for each in args)
+    ):
+        start, step = (*args, *(0, 1)[len(args) :])[:2]
         if step > 0 and start >= 0:
             return range(start, sys.maxsize, step)
     return call_privately(function, *args, **kwargs)
@@ -82,17 +91,16 @@ def call_to_loop(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def call_privately(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A call whose result goes to a `for` statement alone, maybe through `zip` and its kin."""
-    result = call(function, *(each.iterator if isinstance(each, Private) else each for each in args), **kwargs)
+    capture = active()
     is_passive = any(function is kind for kind in (zip, enumerate, reversed))
+    if capture:
+        if function is range and 1 <= len(args) <= 3 and not kwargs and (loop := counting.counted_range(capture, args)):
+            return loop
+        if is_passive and not kwargs and (loop := counting.counted_call(capture, function, args)):
+            return loop
+        args = tuple(counting.as_iterable(capture, x) if isinstance(x, CountedLoop) else x for x in args)
+    result = call(function, *(each.iterator if isinstance(each, Private) else each for each in args), **kwargs)
     return Private(result) if is_passive and not any(isinstance(each, Iterator) for each in args) else result
-
-
-def _bound(value: Any) -> Any:
-    if not isinstance(value, Tensor):
-        return value if isinstance(value, SymDim) else operator.index(value)
-    if value.ndim or value.dtype in dtypes.FLOATS:
-        raise located(DTypeError(f"a bound of a range must be an integer scalar, but is {value.type}"))
-    return numbers.Number(value.astype(dtypes.INT64).value)
 
 
 def followed(function: Any) -> Any:
@@ -251,6 +259,17 @@ def _get_attribute(capture: Capture, owner: Any, name: str, *default: Any) -> An
         return default[0]
 
 
+def _converted_number(dtype: DType, capture: Capture, *args: Any) -> Any:
+    """`bool`, `int` or `float` of a size or a Number. The int of a float may raise, so Python computes it."""
+    if len(args) != 1 or not isinstance(value := args[0], numbers.Number | SymDim):
+        return MISSING
+    if dtype == dtypes.INT64 and numbers.number_dtype(value) != dtypes.BOOL:
+        return value if numbers.number_dtype(value) == dtype else MISSING
+    if isinstance(value, SymDim) and capture.can_fix(value):
+        return MISSING
+    return numbers.Number(numbers.as_number(value).astype(dtype).value)
+
+
 def _extreme(comparison: str) -> Callable[..., Any]:
     def extreme(capture: Capture, *args: Any) -> Any:
         items = args[0] if len(args) == 1 else args
@@ -272,7 +291,10 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
     getattr: _get_attribute,
     hasattr: lambda capture, owner, name: _get_attribute(capture, owner, name, _ABSENT) is not _ABSENT,
     setattr: lambda capture, owner, name, value: Attributes(owner).__setitem__(name, value),
-    int: lambda capture, *args: args[0] if len(args) == 1 and isinstance(args[0], SymDim) else MISSING,
+    **{
+        kind: functools.partial(_converted_number, dtype)
+        for kind, dtype in zip((bool, int, float), numbers.KINDS, strict=True)
+    },
     abs: lambda capture, value: operate("abs", value),
     sum: lambda capture, items, start=0: functools.reduce(functools.partial(operate, "add"), iterate(items), start),
     min: _extreme("lt"),

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from pir import Tensor, dtypes, ops
+from pir import Tensor, dtypes
 from pir.dims import SymbolicSizeError
 from pir.errors import PirError, ShapeError
 from pirkit.capture.breaks import OWN_PACKAGES, GraphBreakError, UnsetVariableError
@@ -85,7 +85,7 @@ def _names_in(code: CodeType) -> set[str]:
 def _rely_on_surroundings(capture: Capture, function: FunctionType) -> None:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         capture.relies_on(id(cell), functools.partial(getattr, cell, "cell_contents"), name=name)
-    for name in ("__defaults__", "__kwdefaults__"):
+    for name in ("__code__", "__defaults__", "__kwdefaults__"):  # a notebook's autoreload replaces the code
         if getattr(function, name):
             capture.relies_on((id(function), name), functools.partial(getattr, function, name))
 
@@ -94,7 +94,7 @@ def call_foreign(
     capture: Capture, function: Callable[..., Any], args: Sequence[Any], kwargs: Keywords, name: str | None = None
 ) -> Any:
     """Call code that knows nothing of tensors. It gets arrays, and what it writes to them is taken back."""
-    name = f"{name or name_of(function)}()"
+    name = name or f"{name_of(function)}()"
     handed: dict[int, tuple[Any, Any]] = {}
 
     def hand_over(leaf: Any) -> Any:
@@ -106,17 +106,13 @@ def call_foreign(
     real_args, real_kwargs = replace_leaves((tuple(args), dict(kwargs)), hand_over, copies)
     capture.effect(f"the call of {name}")
     tensors = {id(x): (leaf, x) for leaf, x in handed.values() if isinstance(leaf, Tensor) and type(x) is np.ndarray}
-    before = {key: capture.data(tensor, name).tobytes() for key, (tensor, _) in tensors.items()}
+    for tensor, array in tensors.values():
+        capture.lend(tensor, array)
     result = function(*real_args, **real_kwargs)
 
     def take_back(leaf: Any) -> Any:
         return tensors[id(leaf)][0] if id(leaf) in tensors else leaf
 
-    for key, (tensor, array) in tensors.items():
-        if array.tobytes() != before[key]:
-            tensor[...] = ops.constant(array)
-        if isinstance(result, np.ndarray) and result is not array and np.may_share_memory(result, array):
-            result.flags.writeable = False  # a write to this view would not reach the tensor
     restored = copy_back(copies, take_back)
     capture.ran_python()
     return replace_in_place(result, take_back, restored) if tensors else result
@@ -160,9 +156,17 @@ def _is_symbolic(wants_sizes: bool, leaf: Any) -> bool:
     return may_be_size or isinstance(leaf, numbers.Number) or holds_traced(leaf.shape)
 
 
+def class_method(capture: Capture, owner: Any, name: str) -> Any:
+    """What the object's class has under this name, which is where Python looks for a special method."""
+    read = functools.partial(getattr, type(owner), name, None)
+    if isinstance(method := read(), FunctionType):
+        capture.relies_on((id(type(owner)), name), read)
+    return method
+
+
 def special_method(capture: Capture, owner: Any, name: str, *args: Any) -> Any:
     """Call the `__name__` of an object of some class of the user's or a library's. NotImplemented if it has none."""
-    method = getattr(type(owner), name, None)
+    method = class_method(capture, owner, name)
     if method is None or method is getattr(object, name, None):
         return NotImplemented
     if isinstance(method, FunctionType):

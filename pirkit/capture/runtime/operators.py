@@ -12,13 +12,22 @@ from pir import Tensor, dtypes, ops
 from pir.dims import SymbolicSizeError
 from pir.errors import ShapeError
 from pir.ops.operands import located
-from pirkit.capture.runtime import numbers, regions
+from pirkit.capture.runtime import faults, numbers, regions
 from pirkit.capture.runtime.access import load
 from pirkit.capture.runtime.aliasing import NO_ARRAY
 from pirkit.capture.runtime.invocation import call_op, special_method
 from pirkit.capture.runtime.numbers import COMPARISONS, Number
 from pirkit.capture.runtime.session import Abandon, Capture, active
-from pirkit.capture.runtime.values import ATOMS, MUTABLE_CONTAINERS, SIZES, TRACED, holds, is_container, is_opaque
+from pirkit.capture.runtime.values import (
+    ATOMS,
+    MUTABLE_CONTAINERS,
+    SIZES,
+    TRACED,
+    a_kind,
+    holds,
+    is_container,
+    is_opaque,
+)
 
 _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
 _ON_SIZES = frozenset({"add", "sub", "mul", "floordiv", "mod", "truediv", "pow", "neg", "lt", "le", "gt", "ge"})
@@ -73,7 +82,12 @@ def _on_numbers(capture: Capture, name: str, operands: Sequence[Any]) -> Any:
             pass  # it cannot be told from the formulas
         if all(capture.can_fix(operand) for operand in operands if isinstance(operand, SIZES)):
             return _function(name)(*capture.real(operands, "an operator"))
-    return numbers.operate(name, operands)
+        return numbers.operate(name, operands)
+    result = numbers.operate(name, operands)
+    if capture.fault is not None and isinstance(result, Number):
+        faults.record(capture.fault, name, operands, result)
+        capture.built_op()
+    return result
 
 
 def _on_python_values(capture: Capture, name: str, operands: Sequence[Any]) -> Any:
@@ -106,7 +120,7 @@ def update(name: str, target: Any, value: Any) -> Any:
             return _update_scalar_or_array(capture, target, tag, operate(name, target, value))
         return function(target, value)
     if isinstance(target, np.ndarray) or type(target) in MUTABLE_CONTAINERS:
-        how = f"an in-place operator on a {type(target).__name__}"
+        how = f"an in-place operator on {a_kind(target)}"
         value = capture.real(value, how) if isinstance(target, np.ndarray) else value
         if isinstance(value, Iterator):
             capture.changing(value, "taking an item from an iterator")

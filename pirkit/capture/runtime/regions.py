@@ -33,7 +33,8 @@ def _speculation(capture: Capture, body: Callable[..., Any]) -> Iterator[None]:
         raise
     except Exception as error:
         # Whether it is an error depends on the path that a call takes.
-        raise Abandon(f"it raises {type(error).__name__}: {error}") from None
+        summary = str(error).partition("\n")[0]
+        raise Abandon(f"it raises {type(error).__name__}: {summary}") from None
     finally:
         capture.open_regions.pop()
 
@@ -127,7 +128,11 @@ def _trace_loop(
             raise _Retrace
         return _results(_retagged(filled, first_tag))
 
-    return list(ops.while_loop(lambda *carried: goes_on(merger.rebuild(iter(carried))), body, start, max_iterations))
+    def test(*carried: Tensor) -> Any:
+        wanted = goes_on(merger.rebuild(iter(carried)))
+        return wanted if capture.fault is None else wanted & (capture.fault == 0)  # a wrapped number may never end it
+
+    return list(ops.while_loop(test, body, start, max_iterations))
 
 
 def _aliasing(merger: Merger) -> list[Hashable]:

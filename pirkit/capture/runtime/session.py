@@ -53,6 +53,8 @@ class Capture:
         self.aliases = Aliases(self.give_up)
         self.open_regions: list[CodeType] = []
         self.failed_regions: dict[int, Abandon] = {}
+        self.fault: Tensor | None = None
+        """The code of the first fault in arithmetic on Numbers. None if nothing will be there to read it."""
         self._made: list[dict[int, Any]] = [{}]
         self._frozen: dict[int, Any] = {}
 
@@ -130,6 +132,9 @@ class Capture:
     def seen(self, value: Any) -> Any:
         """A value from outside, as the function is to have it."""
         return value.handle if isinstance(value, Parameter) else value
+
+    def lend(self, tensor: Tensor, array: Array) -> None:
+        """To be called before another library gets `array` in place of `tensor`."""
 
     def ran_python(self) -> None:
         """To be called after a side effect that may have written to an array."""

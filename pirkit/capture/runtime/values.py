@@ -47,6 +47,12 @@ def is_opaque(value: Any) -> bool:
     return not (is_data(value) or is_container(value) or isinstance(value, TRACED))
 
 
+def a_kind(value: Any) -> str:
+    """The value's type in a message, such as "a list"."""
+    name = "NumPy array" if isinstance(value, np.ndarray) else type(value).__name__
+    return f"{'an' if name[0] in 'aeiouAEIOU' else 'a'} {name}"
+
+
 def children(container: Any) -> Iterable[Any]:
     if isinstance(container, slice):
         return container.start, container.stop, container.step
