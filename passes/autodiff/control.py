@@ -115,7 +115,8 @@ def _while_gradient(op: Operation, cotangents: Cotangents, sweep: Sweep) -> Cont
     if op.attributes["max_iterations"] is None:
         raise _UnboundedLoopError(
             "grad: a while_loop is differentiable only when it is given max_iterations, which bounds what its "
-            "gradient must store; pass that, use scan, or cut the path with stop_gradient"
+            "gradient must store; pass that, use scan, or cut the path with stop_gradient. Under to_static, loop over "
+            "a range of Python ints and leave it with break"
         )
     loop = _BackwardLoop(op, cotangents, sweep)
     iterations = _counted_loop(op, lambda _, variables: replay(op.regions[0], variables).tensors[0])[0]

@@ -184,3 +184,11 @@ def test_it_needs_an_open_program():
     prog, _ = build(pk.exp, [1.0])
     with pytest.raises(pk.PirError, match="with prog"):
         pk.grad(prog.outputs["y0"], [prog.inputs["x0"]])
+
+
+def test_op_check_takes_a_rule_that_belongs_to_no_module(scratch_rules):
+    namespace = {}
+    exec("def cubed_by_exec(x): return x * x * x", namespace)
+    cubed = pk.register_composite(reference=lambda x: x**3, vjp=lambda g, y, x: g * x)(namespace["cubed_by_exec"])
+    with pytest.raises(AssertionError, match="gradient"):
+        pk.op_check(cubed, np.array([0.5, 2.0]))

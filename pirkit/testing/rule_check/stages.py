@@ -49,7 +49,8 @@ def op_check(
         arrays = (np.asarray(arrays[0]), *arrays[1:])
     call = Call(_emitter(op), arrays, attributes or {})
     composite = COMPOSITE_TABLE.get(getattr(call.op, "op_name", ""))
-    built_in = getattr(composite.rule if composite else op, "__module__", "").partition(".")[0] in ("pir", "prim_rules")
+    module = getattr(composite.rule if composite else op, "__module__", None) or ""  # None for code from exec
+    built_in = module.partition(".")[0] in ("pir", "prim_rules")
     with _stage(call, "before it began"):
         if composite is None and not built_in:
             raise Mismatch("it emits no op of its own; register it with @register_composite")
