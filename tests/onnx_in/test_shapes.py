@@ -57,7 +57,23 @@ def test_sizes_scaled_in_floating_point_stay_dims():
     )
     prog = assert_like_onnxruntime(source, *({"x": floats(n)} for n in (0, 1, 7)))
     assert output_shape(prog) == ["((3*n) // 2)"]
-    assert prog.frozen == {"scale"}
+    with pytest.raises(pk.PirError, match="no parameter or buffer 'scale'"):
+        prog.state["scale"] = 2.0
+
+
+def test_a_weight_is_either_built_in_or_can_be_assigned():
+    source = model(
+        """(float[n] x) => (float[n] y, float top) {
+            clipped = Clip(x, , top)  squared = Pow(clipped, two)  raised = Pow(squared, learnt)  y = Mul(raised, top)
+        }""",
+        top=np.array(0.5, np.float32),
+        two=np.array(2, np.float32),
+        learnt=np.array(1.5, np.float32),
+    )
+    prog = assert_like_onnxruntime(source, {"x": floats(5)})
+    assert list(prog.state) == ["learnt"] and not prog.frozen
+    prog.state["learnt"] = 0.5
+    assert pk.interpret(prog, {"x": [-4, 4]})["y"].tolist() == [2, 0.25]
 
 
 @given(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,9 +11,10 @@ from typing import Any
 import onnx
 from onnx import ModelProto, ValueInfoProto
 
-from pir import PirError, Program, Tensor, Value, scope
+from pir import PirError, Program, Tensor, Value, insert_before, scope
 from pir.dtypes import Array
 from pir.errors import FormatError, Location, UnsupportedError
+from pir.tensor import emit
 from pirkit.formats.onnx_import.graph import Frame, Importer
 from pirkit.formats.onnx_import.idioms import restore_log_softmax
 from pirkit.formats.onnx_import.inputs import Bindings, add_inputs
@@ -32,6 +33,7 @@ class ImportedModel:
     """The Value of each tensor of the main graph that is still in the program."""
     specialised_on: frozenset[str]
     """The inputs that the program is right for only as they were in the example."""
+    metadata: Mapping[str, str]
 
 
 def read_onnx(
@@ -91,9 +93,21 @@ def _import(model: ModelProto, path: Path | None, bindings: Bindings, keep_unkno
     importer.static.fold(program.entry)
     restore_log_softmax(program)
     relied_on = importer.static.relied_on
-    program.frozen |= {name for name, value in program.parameters.items() if value in relied_on}
+    _make_constant(program, relied_on)
     values = {name: x.value for name, x in frame.names.items() if isinstance(x, Tensor) and x.value.block}
-    return ImportedModel(program, values, frozenset(name for name, x in program.inputs.items() if x in relied_on))
+    specialised_on = frozenset(name for name, x in program.inputs.items() if x in relied_on)
+    return ImportedModel(program, values, specialised_on, {each.key: each.value for each in model.metadata_props})
+
+
+def _make_constant(program: Program, relied_on: Set[Value]) -> None:
+    """A weight whose numbers are built into the program leaves its state, where assigning it would do nothing."""
+    weights = {name: x for name, x in {**program.parameters, **program.buffers}.items() if x in relied_on}
+    with insert_before(next(iter(program.entry), program.entry.terminator)):
+        for name, weight in weights.items():
+            if weight.users:
+                with scope.located(Location(name)):
+                    weight.replace_uses(emit("constant", value=program.state[name]).value)
+    program.remove_arguments(weights)
 
 
 def _checked_output(declared: ValueInfoProto, item: Item) -> Tensor:

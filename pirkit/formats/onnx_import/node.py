@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from onnx import AttributeProto, NodeProto, helper
@@ -104,6 +104,13 @@ class Node:
         content = self._static.peek(tensor.value)
         return content.is_numeric and content.assumptions.isdisjoint(self.frame.importer.program.inputs.values())
 
+    def is_among(self, position: int, numbers: Container[float]) -> bool:
+        """Whether an input is known to be one of these. A weight that is none of them stays a parameter."""
+        if not self.is_known(position):
+            return False
+        array = self._static.peek(self.input(position).value).array
+        return array is not None and array.size == 1 and array.item() in numbers
+
     def array(self, position: int) -> Any:
         """An input that must be known at import, as an array."""
         tensor = self.optional(position)
@@ -154,7 +161,7 @@ class Node:
         sources = _arguments_behind(self.input(position).value)
         names = [name for name, value in self.frame.importer.program.inputs.items() if value in sources]
         bindings = ", ".join(f"{name!r}: ..." for name in names)
-        cause = f"it depends on the model's inputs; bind them with constants={{{bindings}}}"
+        cause = f"it depends on the model's inputs; bind them with constants={{{bindings}}} or --constants FILE.npz"
         return UnsupportedError(
             f"{self.op_type}: the input {self.proto.input[position]!r} {demand}, but "
             + (cause if names else "it depends on a dynamic size or on a loop")
