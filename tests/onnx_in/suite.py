@@ -19,6 +19,7 @@ import numpy as np
 import onnx
 import platformdirs
 from onnx import TensorProto, numpy_helper
+from onnx.reference import ReferenceEvaluator
 
 import pirkit as pk
 from pir.errors import UnsupportedError
@@ -29,13 +30,7 @@ from pirkit.formats.onnx_import.tensors import ELEMENT_TYPES
 
 PLAIN_TYPES = set(ELEMENT_TYPES) - {TensorProto.BFLOAT16}
 
-_FFT_NOISE = "where the exact result is 0, the stored one is 1.9e-7, the rounding error of NumPy's float32 FFT"
-ROUNDED_DIFFERENTLY = {
-    "test_dft_inverse": _FFT_NOISE,
-    "test_dft_inverse_opset19": _FFT_NOISE,
-    "test_attention_4d_causal_fp16_expanded": "2 of 192 float16 elements are two units in the last place away",
-}
-"""The cases that miss the suite's tolerance, and why."""
+_NARROW_FLOATS = (TensorProto.FLOAT16, TensorProto.FLOAT)
 
 
 class Case(NamedTuple):
@@ -50,7 +45,8 @@ class Case(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    verdict: str  # passed, refused, random (it expects NumPy's own stream, so only its types are compared) or failed
+    verdict: str
+    """passed, rounded, refused, random or failed; support_table.py says what each means."""
     detail: str = ""
 
 
@@ -116,6 +112,39 @@ def _compiled(model, inputs):
     return onnx_backend.prepare(model).run(inputs)
 
 
+def _in_float64(model, inputs):
+    """The outputs by ONNX's reference evaluator, with float64 in place of each narrower float."""
+
+    def widened(array):
+        return array.astype(np.float64) if array.dtype.kind == "f" else array
+
+    wide = onnx.ModelProto()
+    wide.CopyFrom(model)
+    for node in wide.graph.node:
+        for each in node.attribute:
+            if node.op_type == "Cast" and each.name == "to" and each.i in _NARROW_FLOATS:
+                each.i = TensorProto.DOUBLE
+            elif each.HasField("t"):
+                each.t.CopyFrom(numpy_helper.from_array(widened(numpy_helper.to_array(each.t))))
+    feed = {value.name: widened(x) for value, x in zip(fed_inputs(model), inputs, strict=True)}
+    return ReferenceEvaluator(wide).run(None, feed)
+
+
+def _is_stored_rounding(case, model, inputs, actual, expected):
+    """Whether `actual` misses the stored result only by that result's own rounding errors.
+
+    Then it is within the suite's tolerance of the float64 result, and no further from it than the stored one is.
+    """
+    for got, stored, exact in zip(actual, expected, _in_float64(model, inputs), strict=True):
+        if got.dtype.kind != "f":
+            return False
+        got, stored = got.astype(np.float64), stored.astype(np.float64)
+        is_close = np.allclose(got, exact, case.rtol, case.atol)
+        if not (is_close and np.linalg.norm(got - exact) <= np.linalg.norm(stored - exact)):
+            return False
+    return True
+
+
 def _expects_numpys_stream(case):
     draws = case.name.startswith("test_training_dropout") and "zero_ratio" not in case.name
     return draws or case.name.startswith("test_bernoulli")
@@ -123,14 +152,28 @@ def _expects_numpys_stream(case):
 
 def run_case(case, compiled=False):
     model, is_random = onnx.load_from_string(case.model), _expects_numpys_stream(case)
+    outcome = Outcome("random" if is_random else "passed")
     try:
         for inputs, expected in case.data_sets:
-            _compare(case, (_compiled if compiled else _interpreted)(model, inputs), expected, not is_random)
+            actual = (_compiled if compiled else _interpreted)(model, inputs)
+            _compare(case, actual, expected, values_too=False)
+            try:
+                _compare(case, actual, expected, not is_random)
+            except AssertionError:
+                if not _is_stored_rounding(case, model, inputs, actual, expected):
+                    raise
+                outcome = Outcome("rounded", _gap(case, actual[0], expected[0]))
     except UnsupportedError as error:
         return Outcome("refused", str(error))
     except Exception as error:
         return Outcome("failed", f"{type(error).__name__}: {error}\n\n{traceback.format_exc()}")
-    return Outcome("random" if is_random else "passed")
+    return outcome
+
+
+def _gap(case, got, stored):
+    got, stored = got.astype(np.float64), stored.astype(np.float64)
+    misses = np.abs(got - stored)[~np.isclose(got, stored, case.rtol, case.atol)]
+    return f"{misses.size} of {got.size} elements are up to {misses.max(initial=0):.2g} from the stored ones"
 
 
 def _selected(options):
@@ -168,8 +211,7 @@ def main():
         from tests.onnx_in.support_table import support_table
 
         options.table.write_text(support_table(cases, outcomes, options.compiled))
-    failed = {case.name for case, outcome in zip(cases, outcomes, strict=True) if outcome.verdict == "failed"}
-    return not failed <= ROUNDED_DIFFERENTLY.keys()
+    return counts["failed"] > 0
 
 
 if __name__ == "__main__":

@@ -7,14 +7,15 @@ import onnx
 from pirkit.formats.onnx_import.meanings import has_standard_body
 from pirkit.formats.onnx_import.schemas import NEWEST_OPSET, OLDEST_OPSET, find_schema
 from pirkit.formats.onnx_import.table import find_row
-from tests.onnx_in.suite import ROUNDED_DIFFERENTLY
 
 COMMAND = "python -m tests.onnx_in.suite --compiled --processes 2 --table docs/onnx-support.md"
 MEANINGS = {
     "passed": "match at the suite's tolerances",
+    "rounded": "miss the stored result by its own rounding errors: pirkit's result is within the tolerances of ONNX's\n"
+    "  reference evaluator in float64, and closer to it than the stored one",
     "refused": "are refused by name, with a `PirError`",
     "random": "expect NumPy's own random stream, so only their shapes and dtypes are compared",
-    "failed": "differ from the stored result",
+    "failed": "are wrong",
 }
 
 
@@ -38,9 +39,9 @@ def support_table(cases, outcomes, compiled):
         "| case | outcome | why |",
         "| --- | --- | --- |",
         *(
-            f"| `{case.name}` | {outcome.verdict} | {ROUNDED_DIFFERENTLY.get(case.name) or _reason(outcome)} |"
+            f"| `{case.name}` | {outcome.verdict} | {_reason(outcome)} |"
             for case, outcome in results
-            if outcome.verdict in ("refused", "failed")
+            if outcome.verdict in ("rounded", "refused", "failed")
         ),
         "",
         "## Ops",

@@ -4,12 +4,10 @@ import functools
 import zlib
 from collections import Counter
 
-import numpy as np
-import onnx
 import pytest
 
-from pirkit import onnx_backend
-from tests.onnx_in.suite import ROUNDED_DIFFERENTLY, all_cases, run_case
+from tests.onnx_in import suite
+from tests.onnx_in.suite import all_cases, run_case
 from tests.onnx_in.support_table import support_table
 
 SHARDS = 8
@@ -22,12 +20,13 @@ def outcomes():
 
 def test_every_case_matches_or_is_refused():
     failed = {name: outcome.detail for name, outcome in outcomes().items() if outcome.verdict == "failed"}
-    assert {name: detail for name, detail in failed.items() if name not in ROUNDED_DIFFERENTLY} == {}
+    assert failed == {}
     cases = [case for case in all_cases() if case.in_scope]
     counts = Counter(outcomes()[case.name].verdict for case in cases)
     assert len(cases) == 1937
     assert counts["passed"] >= 1900
     assert counts["random"] == 10
+    assert counts["rounded"] <= 3
     for case in cases:
         verdict, detail = outcomes()[case.name]
         assert verdict != "refused" or any(op_type in detail for op_type in case.op_types), detail
@@ -42,15 +41,14 @@ def test_a_sample_compiled(shard):
     assert sample
     for case in sample:
         verdict, detail = run_case(case, compiled=True)
-        assert verdict != "failed" or case.name in ROUNDED_DIFFERENTLY, f"{case.name}: {detail}"
+        assert verdict != "failed", f"{case.name}: {detail}"
         assert verdict != "refused" or run_case(case).verdict == "refused", f"{case.name}: {detail}"
 
 
-@pytest.mark.parametrize("name", ["test_dft_inverse", "test_dft_inverse_opset19"])
-def test_the_inverse_dft_matches_float64_at_the_suites_tolerance(name):
+@pytest.mark.parametrize("name", ["test_dft_inverse", "test_attention_4d_causal_fp16_expanded"])
+def test_a_wrong_value_does_not_count_as_rounding(name, monkeypatch):
     (case,) = (case for case in all_cases() if case.name == name)
-    ((inputs, _),) = case.data_sets
-    x = inputs[0].astype(np.float64)
-    exact = np.fft.ifft(x[..., 0] + 1j * x[..., 1], axis=1)
-    (y,) = onnx_backend.run_model(onnx.load_from_string(case.model), inputs)
-    np.testing.assert_allclose(y, np.stack([exact.real, exact.imag], -1), case.rtol, case.atol)
+    assert run_case(case).verdict in ("passed", "rounded")
+    right = suite._interpreted
+    monkeypatch.setattr(suite, "_interpreted", lambda *arguments: [y * 1.002 for y in right(*arguments)])
+    assert run_case(case).verdict == "failed"
