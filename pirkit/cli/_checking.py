@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from pir import PirError, Program
 from pir.errors import ArgumentError
 from pirkit.cli._arrays import read_arrays
+from pirkit.cli._models import given_constants
 from pirkit.cli._progress import working
 
 if TYPE_CHECKING:
@@ -67,7 +68,9 @@ def compared(
     from pirkit.testing.comparison import Model, compare_models
 
     with working("checking"):
-        return compare_models(Model(source, prog), Model(other), feed, given_sizes(arguments), arguments.tolerance)
+        constants = given_constants(arguments)
+        models = Model(source, prog, constants), Model(other)
+        return compare_models(*models, feed, given_sizes(arguments), arguments.tolerance)
 
 
 def print_json(report: Mapping[str, Any]) -> None:
@@ -81,5 +84,6 @@ def errors_as_json(arguments: argparse.Namespace) -> Iterator[None]:
         yield
     except PirError as error:
         if arguments.json:
-            print_json({"ok": False, "error": str(error), "missing": getattr(error, "missing", [])})
+            gaps = {name: getattr(error, name, []) for name in ("missing", "add")}
+            print_json({"ok": False, "error": str(error), **gaps})
         raise

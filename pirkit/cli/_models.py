@@ -1,4 +1,4 @@
-"""The MODEL argument and the --rules flag, which several commands share."""
+"""The MODEL argument and the flags for reading it, which several commands share."""
 
 from __future__ import annotations
 
@@ -13,7 +13,9 @@ from types import ModuleType
 from typing import Any
 
 from pir import PirError, Program
+from pir.dtypes import Array
 from pir.errors import RuleError
+from pirkit.cli._arrays import read_arrays
 from pirkit.cli._progress import working
 from pirkit.formats import read_model
 from pirkit.formats.file_errors import accessing
@@ -21,10 +23,11 @@ from pirkit.formats.file_errors import accessing
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, metavar="MODEL", help="a .pir, ONNX or Paddle file, or IR text")
-    add_rules_argument(parser)
+    add_reading_arguments(parser)
 
 
-def add_rules_argument(parser: argparse.ArgumentParser) -> None:
+def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--constants", type=Path, metavar="FILE.npz", help="bind some inputs to these arrays")
     parser.add_argument(
         "--rules",
         type=Path,
@@ -39,7 +42,11 @@ def load_model(arguments: argparse.Namespace, **options: Any) -> Program:
     """Run the --rules files, then read MODEL with the options of `read_model`."""
     load_rules(arguments.rules)
     with working(f"reading {arguments.model}"):
-        return read_model(arguments.model, **options)
+        return read_model(arguments.model, given_constants(arguments), **options)
+
+
+def given_constants(arguments: argparse.Namespace) -> dict[str, Array]:
+    return {} if arguments.constants is None else read_arrays(arguments.constants)
 
 
 def load_rules(paths: Iterable[Path]) -> list[ModuleType]:

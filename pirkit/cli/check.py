@@ -9,14 +9,14 @@ import argparse
 from pathlib import Path
 
 from pirkit.cli._checking import add_check_arguments, compared, errors_as_json, given_feed, print_json
-from pirkit.cli._models import add_rules_argument, load_rules
+from pirkit.cli._models import add_reading_arguments, load_rules
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", type=Path, metavar="A", help="the model that is taken to be right")
     parser.add_argument("other", type=Path, metavar="B", help="the model to check against it")
     add_check_arguments(parser, "the size of a dynamic dim in the generated inputs; may be repeated")
-    add_rules_argument(parser)
+    add_reading_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:

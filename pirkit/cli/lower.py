@@ -7,20 +7,24 @@ from __future__ import annotations
 
 import argparse
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from passes import prune, simplify, to_prim
 from passes.lowering import collector_paused, composite_names
-from pir import Program, composites
+from pir import PirError, Program, composites
 from pir.errors import ArgumentError
 from pir.program import copy_program
 from pirkit.cli._checking import add_check_arguments, compared, errors_as_json, given_feed, given_sizes, print_json
-from pirkit.cli._models import add_model_arguments, load_rules
+from pirkit.cli._models import add_model_arguments, given_constants, load_rules
 from pirkit.cli._progress import working
 from pirkit.formats import read_model, save
 from pirkit.formats.detection import detect_format
+
+if TYPE_CHECKING:
+    from pirkit.testing.comparison import Comparison
 
 _ONLY_FOR_ONNX = ("target", "opset", "narrow", "allow_approximate")
 _ONLY_FOR_CHECKING = ("input", "tolerance")
@@ -44,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
         feed = given_feed(arguments)
         load_rules(arguments.rules)
         prog, report, lines = _lower(arguments)
-        comparison = compared(arguments, arguments.model, arguments.output, feed, prog) if arguments.check else None
+        comparison = _checked(arguments, feed, prog) if arguments.check else None
     is_ok = comparison is None or comparison.ok
     if arguments.json:
         checked = comparison.as_data() if comparison else {}
@@ -53,6 +57,14 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         print(*lines, *([comparison] if comparison else []), sep="\n")
     return 0 if is_ok else 1
+
+
+def _checked(arguments: argparse.Namespace, feed: Mapping[str, Any] | None, prog: Program | None) -> Comparison:
+    try:
+        return compared(arguments, arguments.model, arguments.output, feed, prog)
+    except PirError as error:
+        error.args = (f"wrote {arguments.output}, but cannot check it: {error.args[0]}", *error.args[1:])
+        raise
 
 
 def _check_flags(arguments: argparse.Namespace) -> None:
@@ -78,33 +90,43 @@ def _lower(arguments: argparse.Namespace) -> tuple[Program | None, dict[str, Any
     """Write the output. Returns the source's program, if that is still as it was read, the report, and its text."""
     sizes, to_onnx = given_sizes(arguments), arguments.output.suffix.lower() == ".onnx"
     keep = [name for text in arguments.keep for name in text.replace(",", " ").split()]
+    constants = given_constants(arguments)
     with working(f"reading {arguments.model}"):
         if detect_format(arguments.model) == "onnx":
-            from pirkit.formats.onnx_import import read_onnx
+            from pirkit.formats.onnx_import import import_onnx
 
-            prog, unfixed = read_onnx(arguments.model, keep_unknown=to_onnx, sizes=sizes), {}
+            imported = import_onnx(arguments.model, constants, keep_unknown=to_onnx, sizes=sizes)
+            prog, metadata, unfixed = imported.program, imported.metadata, {}
         else:
-            prog, unfixed = read_model(arguments.model), sizes
+            prog, metadata, unfixed = read_model(arguments.model, constants), {}, sizes
     before = prog.op_counts()
     with working("lowering"):
-        report, remarks = (_write_onnx if to_onnx else _write_pir)(prog, keep, unfixed, arguments)
+        if to_onnx:
+            report, remarks = _write_onnx(prog, keep, unfixed, metadata, arguments)
+        else:
+            report, remarks = _write_pir(prog, keep, unfixed, arguments.output), []
     after = Counter(report["op_counts"])
     version = f" (opset {report['opset']})" if to_onnx else ""
     lines = [
-        f"wrote {arguments.output}{version}: {before.total()} ops became {after.total()}, of {len(after)} kinds",
+        f"wrote {arguments.output}{version}: {_counted(before.total(), 'op')} became {after.total()}, "
+        f"of {_counted(len(after), 'kind')}",
         "  " + ", ".join(f"{name} {count}" for name, count in after.most_common()),
         *remarks,
     ]
     return prog if to_onnx and sizes == unfixed else None, report, lines
 
 
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
 def _write_onnx(
-    prog: Program, keep: list[str], sizes: dict[str, int], arguments: argparse.Namespace
+    prog: Program, keep: list[str], sizes: dict[str, int], metadata: Mapping[str, str], arguments: argparse.Namespace
 ) -> tuple[dict[str, Any], list[str]]:
     from pirkit.formats.onnx_export import write_onnx
 
     options = {name: getattr(arguments, name) for name in _ONLY_FOR_ONNX}
-    written = write_onnx(prog, arguments.output, keep=keep, shape=sizes, **options)
+    written = write_onnx(prog, arguments.output, keep=keep, shape=sizes, metadata=metadata, **options)
     report = {
         "opset": written.opset,
         "op_counts": dict(written.op_counts),
@@ -114,9 +136,7 @@ def _write_onnx(
     return report, [*map(str, written.approximations), *(f"note: {note}" for note in written.notes)]
 
 
-def _write_pir(
-    prog: Program, keep: list[str], sizes: dict[str, int], arguments: argparse.Namespace
-) -> tuple[dict[str, Any], list[str]]:
+def _write_pir(prog: Program, keep: list[str], sizes: dict[str, int], path: Path) -> dict[str, Any]:
     kept = _kept_composites(prog, keep)
     if sizes:
         from pirkit.formats.onnx_export.options import fixed_sizes
@@ -125,8 +145,8 @@ def _write_pir(
     to_prim(prog, blacklist=kept)
     simplify(prog)
     prune(prog)
-    save(prog, arguments.output)
-    return {"op_counts": dict(prog.op_counts()), "notes": []}, []
+    save(prog, path)
+    return {"op_counts": dict(prog.op_counts()), "notes": []}
 
 
 def _kept_composites(prog: Program, keep: list[str]) -> set[str]:

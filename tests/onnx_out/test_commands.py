@@ -69,6 +69,7 @@ def test_lower_and_check(pirkit):
 def test_nothing_is_written_when_an_op_is_missing(pirkit, folder):
     report = pirkit("lower in.onnx -o out.onnx --target ops.txt --json", 1)
     assert [(gap["add"], gap["sources"]) for gap in report["missing"]] == [(["Erf"], ["activate (Gelu)"])]
+    assert report["add"] == ["Erf"]
     assert not (folder / "out.onnx").exists()
 
 
@@ -119,6 +120,34 @@ def test_given_inputs(pirkit):
     np.savez("bad.npz", idz=np.zeros((1, 6), np.int64))
     assert pirkit("check in.onnx in.onnx --input good.npz --json")["inputs"] == {"ids": "int64[1, 6]"}
     assert "did you mean 'ids'" in pirkit("check in.onnx in.onnx --input bad.npz", 1)
+
+
+def test_an_input_that_decides_a_shape_is_bound(pirkit):
+    text = """<ir_version: 9, opset_import: ["": 18], metadata_props: ["classes": "cat, dog"]>
+    m (float[n, 3] x, int64[1] axes) => (float[?, ?] y) { y = ReduceSum(x, axes) }"""
+    write("axes.onnx", text)
+    np.savez("rows.npz", axes=[1])
+    np.savez("columns.npz", axes=[0])
+    assert "--constants" in pirkit("lower axes.onnx -o out.onnx", 1)
+    assert "float32[n, 1]" in pirkit("show axes.onnx --constants rows.npz")
+    report = pirkit("lower axes.onnx -o out.onnx --constants rows.npz --check --json")
+    assert report["oracle"].startswith("onnxruntime") and list(report["inputs"]) == ["x"]
+    assert {each.key: each.value for each in onnx.load("out.onnx").metadata_props} == {"classes": "cat, dog"}
+    assert "the models differ" in pirkit("check axes.onnx out.onnx --constants columns.npz", 1)
+    assert "the models agree" in pirkit("check axes.onnx axes.onnx --constants columns.npz")
+    assert "no input 'axes'" in pirkit("check in.onnx in.onnx --constants rows.npz", 1)
+
+
+def test_a_check_that_cannot_succeed_says_why(pirkit):
+    header = '<ir_version: 9, opset_import: ["": 18, "my": 1]> m (float[n] x) => (float[n] y)'
+    write("noise.onnx", header + "{ y = RandomNormalLike(x) }")
+    assert "draws random numbers" in pirkit("lower noise.onnx -o out.onnx --check", 1)
+    write("own.onnx", header + "{ y = my.Op(x) }")
+    assert "wrote out.onnx, but cannot check it" in pirkit("lower own.onnx -o out.onnx --check", 1)
+    pirkit("lower in.onnx -o out.onnx --shape batch=2")
+    assert "fixed it at 2" in pirkit("check in.onnx out.onnx --shape batch=3", 1)
+    (note,) = pirkit("lower in.onnx -o out.onnx --opset 29 --check --json")["notes"]
+    assert "opset" in note and "::" not in note
 
 
 def test_generated_inputs_meet_the_models_needs(pirkit):

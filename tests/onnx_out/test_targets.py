@@ -164,6 +164,56 @@ def test_narrowing_refuses_a_constant_that_does_not_fit(number):
         exported(prog, narrow=True)
 
 
+def test_the_error_asks_for_no_needless_op():
+    prog, feed = program(lambda x: pk.sin(x) + pk.cos(x) * pk.erf(x), X)
+    with pytest.raises(pk.PirError, match="add to the target: Cos, Erf$"):
+        exported(prog, target=ARITHMETIC)
+    assert_exports(prog, feed, target=[*ARITHMETIC, "Cos", "Erf"])
+
+
+@pytest.mark.parametrize(
+    ("function", "options", "hint"),
+    [
+        (pk.erf, {"opset": 8}, "(?s)pass --opset 9 or later.*--allow-approximate"),
+        (lambda x: pk.scan(lambda a, b: (a + b, a), x[0], x)[0], {"target": ["Add"]}, "--shape .* unrolls the loop"),
+    ],
+)
+def test_the_error_names_the_flag_that_would_help(function, options, hint):
+    with pytest.raises(pk.PirError, match=hint):
+        exported(program(function, X, dynamic=True)[0], **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"targets": ["Add"]}, "did you mean 'target'"),
+        ({"keep": 3}, "names of ops"),
+        ({"narrow": "no"}, "True or False"),
+        ({"metadata": {"classes": 3}}, "strings to strings"),
+    ],
+)
+def test_bad_options(options, message, tmp_path):
+    with pytest.raises(pk.PirError, match=message):
+        pk.save(program(pk.exp, X)[0], tmp_path / "model.onnx", **options)
+
+
+@pytest.mark.parametrize(("dynamic", "suffix"), [(False, ""), (False, "Like"), (True, "Like")])
+def test_a_random_op_that_the_target_names_draws_anew(dynamic, suffix):
+    def draws(x):
+        return pk.randn(x.shape), pk.normal(1.0, 3.0, x.shape), pk.uniform(x.shape, min=2.0, max=4.0)
+
+    prog, feed = program(draws, np.zeros(20_000, np.float32), dynamic=dynamic)
+    target = [f"RandomNormal{suffix}", f"RandomUniform{suffix}", "Add", "Mul", "Shape", "Expand"]
+    model = exported(prog, target=target)
+    assert [value.name for value in model.graph.input] == ["x0"]
+    first, second, uniform = run(model, feed).values()
+    np.testing.assert_allclose([first.mean(), first.std(), second.mean(), second.std()], [0, 1, 1, 3], atol=0.15)
+    assert abs(np.corrcoef(first, second)[0, 1]) < 0.05
+    assert 2 <= uniform.min() < 2.01 and 3.99 < uniform.max() <= 4
+
+
 def test_the_error_offers_to_keep_a_composite_whole():
-    with pytest.raises(pk.PirError, match=r"(?s)missing Exp, for exp in softmax.*adding Softmax"):
+    with pytest.raises(
+        pk.PirError, match=r"(?s)missing Exp, for exp in softmax.*or add Softmax, to keep these nodes whole"
+    ):
         exported(program(pk.softmax, X)[0], target=[*ARITHMETIC, "ReduceSum", "ReduceMax", "Reshape"])

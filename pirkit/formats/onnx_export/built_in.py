@@ -16,8 +16,9 @@ def has_built_in_meaning(op: Operation) -> bool:
     if given.keys() != composite.signature.parameters.keys():
         return False
     arguments = {name: given[name] for name in composite.signature.parameters}
+    operands = op.operands[:-1] if op.body.takes_key else op.operands
     try:
-        body = composite.trace(arguments, [operand.type for operand in op.operands]).body
+        body = composite.trace(arguments, [operand.type for operand in operands]).body
     except PirError:
         return False
     if body is not op.body and not _same(body.block, op.body.block, {}):

@@ -81,6 +81,7 @@ def _write(chunks: _Chunks, path: Path) -> None:
 
 def _model_chunks(model: ModelProto, tensors: list[_Chunks]) -> _Chunks:
     rest = ModelProto(ir_version=model.ir_version, producer_name=model.producer_name, opset_import=model.opset_import)
+    rest.metadata_props.extend(model.metadata_props)
     graph: _Chunks = [model.graph.SerializeToString()]
     for tensor in tensors:
         graph += _field(GraphProto.INITIALIZER_FIELD_NUMBER, tensor)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -16,7 +17,7 @@ from pir.errors import ArgumentError, Location
 from pirkit.formats.onnx_export.files import write_model
 from pirkit.formats.onnx_export.gaps import TargetError
 from pirkit.formats.onnx_export.graph import Node, Term, Wire, as_term, reached
-from pirkit.formats.onnx_export.options import fixed_sizes, kept_op_types
+from pirkit.formats.onnx_export.options import check_options, fixed_sizes, kept_op_types
 from pirkit.formats.onnx_export.protos import ModelWriter
 from pirkit.formats.onnx_export.target import DEFAULT_OPSET, OpList, Target, checked_opset, op_types
 from pirkit.formats.onnx_export.translation import Translator
@@ -56,11 +57,14 @@ def write_onnx(
     shape: Mapping[str, int] | None = None,
     narrow: bool = False,
     allow_approximate: bool = False,
+    metadata: Mapping[str, str] | None = None,
+    **unknown: object,
 ) -> ExportReport:
     """Write `prog`, which is left as it is, as an ONNX model. docs/targets.md describes the options.
 
     A composite stays whole if the target has an op that fits it. With `keep` and no target, only those named do.
     """
+    check_options(unknown, metadata, narrow=narrow, allow_approximate=allow_approximate)
     foreign = [op.attributes for op in prog.walk() if op.name == "foreign"]
     kept = None if keep is None else kept_op_types(keep)
     ops = None if target is None else op_types(target, [each["op_type"] for each in foreign]) | (kept or frozenset())
@@ -73,9 +77,9 @@ def write_onnx(
             goal = replace(goal, opset=export.wanted_opset)
             export = _Export(prog, goal, sizes, allow_approximate)
         if export.placeholders:
-            raise TargetError(export.placeholders)
+            raise TargetError(export.placeholders, _enough(export, prog, goal, sizes, allow_approximate))
         writer = ModelWriter(export.nodes, export.names, goal.opset)
-        write_model(writer.model(export.graph), writer.initializers(export.initializers), Path(path))
+        write_model(writer.model(export.graph, metadata or {}), writer.initializers(export.initializers), Path(path))
     counts = Counter(node.op_type for node in export.nodes)
     unkept = [
         f"kept no {op_type}: the model has no op that fits it" for op_type in sorted((kept or set()) - counts.keys())
@@ -83,11 +87,37 @@ def write_onnx(
     return ExportReport(goal.opset, counts, export.approximations(), export.notes + unkept)
 
 
+def _enough(
+    failed: _Export, prog: Program, goal: Target, sizes: Mapping[SymDim, int], allow_approximate: bool
+) -> list[str]:
+    """The op types to add, without those that the others make needless, as Cos does Sin."""
+
+    @functools.cache
+    def gaps_with(*added: str) -> int:
+        richer = replace(goal, ops=frozenset({*(goal.ops or ()), *added}))
+        return len(_Export(prog, richer, sizes, allow_approximate, diagnoses=False).placeholders)
+
+    needed = sorted({op_type for node in failed.placeholders if node.gap for op_type in node.gap.add})
+    for op_type in needed[::-1]:
+        rest = [other for other in needed if other != op_type]
+        if rest and gaps_with(*rest) <= gaps_with(*needed):
+            needed = rest
+    return needed
+
+
 class _Export:
     """One try at the graph, for one opset."""
 
-    def __init__(self, prog: Program, target: Target, sizes: Mapping[SymDim, int], allow_approximate: bool) -> None:
+    def __init__(
+        self,
+        prog: Program,
+        target: Target,
+        sizes: Mapping[SymDim, int],
+        allow_approximate: bool,
+        diagnoses: bool = True,
+    ) -> None:
         self._translator = translator = Translator(target, sizes, allow_approximate)
+        translator.search.diagnoses = diagnoses
         self._target = target
         self.graph = translator.builder.graph
         self.names: dict[Wire, str] = {}

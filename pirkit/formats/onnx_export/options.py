@@ -13,6 +13,20 @@ from pir.errors import ArgumentError, did_you_mean
 from pirkit.formats.onnx_export.forms import FORMS
 from pirkit.formats.onnx_export.target import standard_op
 
+_OPTIONS = ("target", "opset", "keep", "shape", "narrow", "allow_approximate", "metadata")
+
+
+def check_options(unknown: Iterable[str], metadata: object, **switches: object) -> None:
+    for name in unknown:
+        hint = did_you_mean(name, _OPTIONS) or f"; it has {', '.join(_OPTIONS)}"
+        raise ArgumentError(f"saving as ONNX has no option {name!r}{hint}")
+    for name, value in switches.items():
+        if not isinstance(value, bool | np.bool_):
+            raise ArgumentError(f"{name} must be True or False, but is {value!r}")
+    is_text = isinstance(metadata, Mapping) and all(isinstance(x, str) for pair in metadata.items() for x in pair)
+    if metadata is not None and not is_text:
+        raise ArgumentError(f"metadata must map strings to strings, but is {metadata!r}")
+
 
 def fixed_sizes(prog: Program, shape: Mapping[str, int] | None) -> dict[SymDim, int]:
     if shape is not None and not isinstance(shape, Mapping):
@@ -36,7 +50,8 @@ def whole_forms() -> dict[str, list[str]]:
 def kept_op_types(keep: Iterable[str]) -> frozenset[str]:
     """The ONNX op types that `keep` names, by their own names or by those of their composites."""
     table, found = whole_forms(), set()
-    for name in [keep] if isinstance(keep, str) else keep:
+    keep = keep.replace(",", " ").split() if isinstance(keep, str) else keep
+    for name in keep if isinstance(keep, Iterable) else [keep]:
         if not isinstance(name, str):
             raise ArgumentError(f"keep must hold the names of ops, but holds {name!r}")
         if name in table or (not standard_op(name) and name.lower() in table):

@@ -44,8 +44,9 @@ class ModelWriter:
         for node in nodes:
             self._nodes[node.graph].append(node)
 
-    def model(self, graph: Graph) -> ModelProto:
+    def model(self, graph: Graph, metadata: Mapping[str, str]) -> ModelProto:
         model = ModelProto(producer_name=PRODUCER)
+        helper.set_model_props(model, dict(metadata))
         self._fill(model.graph, graph, "main")
         model.opset_import.extend(helper.make_opsetid(*each) for each in self._domains.items())
         model.ir_version = max(helper.find_min_ir_version_for(model.opset_import[:1]), _OLDEST_IR_VERSION)

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pir import Block, Operation, dims, dtypes
-from pir.dims import Dim
+from pir.dims import Dim, SymDim
 from pir.types import TensorType
 from pirkit.formats.onnx_export.folding import uniform_data
 from pirkit.formats.onnx_export.forms import LOOP_ITEM, LOOP_STACK
-from pirkit.formats.onnx_export.gaps import Gap
+from pirkit.formats.onnx_export.gaps import FIX_SIZES, Gap
 from pirkit.formats.onnx_export.graph import Graph, Term, Wire, as_term
 from pirkit.formats.onnx_export.target import Lacking
 
@@ -173,5 +173,7 @@ def _steering_node(
     if not builder.target.has(op_type):
         if translator.search.depth:
             raise Lacking(op_type)
-        node.gap = Gap(op.name, (op_type,))
+        is_dynamic = op.name == "scan" and isinstance(translator.dim(op.attributes["length"]), SymDim)
+        can_unroll = is_dynamic and not any(map(dims.is_fresh, op.attributes["length"].symbols))
+        node.gap = Gap(op.name, (op_type,), hint=f"{FIX_SIZES}, which unrolls the loop" if can_unroll else "")
     return list(map(as_term, node.outputs, types))

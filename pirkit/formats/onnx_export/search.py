@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from pir.types import TensorType
 from pirkit.formats.onnx_export.builder import Builder
 from pirkit.formats.onnx_export.folding import constant_data, folded, uniform_data
 from pirkit.formats.onnx_export.forms import COPY, FORMS, NARROWING, Form, traced
-from pirkit.formats.onnx_export.gaps import Gap
+from pirkit.formats.onnx_export.gaps import FIX_SIZES, Gap
 from pirkit.formats.onnx_export.graph import Node, Term, Wire, as_term
 from pirkit.formats.onnx_export.rows.widening import widened
 from pirkit.formats.onnx_export.target import Lacking, Target
@@ -55,6 +55,8 @@ class Search:
     ) -> None:
         self.builder, self.allow_approximate = builder, allow_approximate
         self.approximated: dict[Wire, list[Approximated]] = {}
+        self.diagnoses = True
+        """Whether to work out what would close each gap, which takes many searches."""
         self.depth = 0
         """How many forms are being tried."""
         self.opset_for_whole = builder.target.opset
@@ -79,6 +81,8 @@ class Search:
             for portable in (True, False):
                 with suppress(Lacking), self._in_mode(_Mode(self.builder.target, portable, approximate)):
                     return self._first_fitting(call, terms, forms)
+        if not self.diagnoses:
+            return self.placeholder(Gap(call.name), terms, call.results)
         key = call.name, tuple((term.type.dtype, bool(term.type.symbols)) for term in terms)
         if key not in self._gaps or not self._closes(call, terms, forms, self._gaps[key].add):
             self._gaps[key] = self._diagnosed(call, terms, forms)
@@ -94,14 +98,19 @@ class Search:
                 return body()
             with suppress(Lacking), self._in_mode(_Mode(self.builder.target, True, True)):
                 return self._first_fitting(call, terms, forms)
+        fitting = (f.whole_as for f in forms if f.whole_as and self._closes(call, terms, [f], [f.whole_as]))
+        with self.offering_whole(fitting):
+            return body()
+
+    @contextmanager
+    def offering_whole(self, op_types: Iterable[str]) -> Iterator[None]:
+        """Let the gaps found inside tell that the first of these would keep their composite whole."""
         gaps_before = len(self._placeholders)
-        results = body()
-        if made := self._placeholders[gaps_before:]:
-            rows = (form for form in forms if form.whole_as)
-            whole_as = next((row.whole_as for row in rows if self._closes(call, terms, [row], [row.whole_as])), "")
+        yield
+        made = self._placeholders[gaps_before:]
+        if made and self.diagnoses and (whole_as := next(iter(op_types), "")):
             for node in made:
-                node.gap = node.gap._replace(whole_as=whole_as) if node.gap and whole_as else node.gap
-        return results
+                node.gap = node.gap._replace(whole_as=whole_as) if node.gap else None
 
     def placeholder(self, gap: Gap, terms: Sequence[Term], results: Sequence[TensorType]) -> list[Term]:
         stored = [self.builder.target.stored(result.dtype) for result in results]
@@ -246,19 +255,26 @@ class Search:
             add.append(lack.op_type)
             lack = self._lack(call, terms, forms, add)
         if lack:
-            return Gap(call.name, reason=lack.reason, opset=lack.opset)
+            reason = lack.reason + (f"; pass --opset {lack.opset} or later" if lack.opset else "")
+            return Gap(call.name, reason=reason, opset=lack.opset, hint=self._approximations(call, terms, forms))
         for op_type in add[::-1]:
             if self._closes(call, terms, forms, rest := [other for other in add if other != op_type]):
                 add = rest
         others = [other for other in candidates if [other] != add and self._closes(call, terms, forms, [other])]
-        hint = "or fix the model's dynamic sizes with --shape NAME=SIZE" if "Shape" in add else ""
+        hint = self._approximations(call, terms, forms) or (FIX_SIZES if "Shape" in add else "")
+        self.builder.wanted_opset = wanted_opset
+        return Gap(call.name, tuple(add), tuple(others), hint=hint)
+
+    def _approximations(self, call: Call, terms: Sequence[Term], forms: Sequence[Form]) -> str:
+        """The hint that an approximation would close the gap, if one would."""
+        hint, wanted_opset = "", self.builder.wanted_opset
         approximated, self.approximated = self.approximated, {}
         if self._lack(call, terms, forms, (), approximate=True) is None:
             used = {use.form: use.op for uses in self.approximated.values() for use in uses}
             offers = "; ".join(f"{op} by {form.label}, {form.bound}" for form, op in used.items())
             hint = f"or pass --allow-approximate, for {offers}"
         self.approximated, self.builder.wanted_opset = approximated, wanted_opset
-        return Gap(call.name, tuple(add), tuple(others), hint=hint)
+        return hint
 
 
 def _may_stay_whole(op_type: str, call: Call, terms: Sequence[Term], target: Target) -> bool:

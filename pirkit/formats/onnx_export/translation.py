@@ -17,6 +17,7 @@ from pir.types import TensorType
 from pirkit.formats.onnx_export import regions
 from pirkit.formats.onnx_export.builder import Builder
 from pirkit.formats.onnx_export.built_in import has_built_in_meaning
+from pirkit.formats.onnx_export.draws import DRAWS, runtime_draw
 from pirkit.formats.onnx_export.folding import folded
 from pirkit.formats.onnx_export.foreign import pass_through
 from pirkit.formats.onnx_export.forms import COPY, EXTENT, FORMS, NARROWING, NODE, SIZE, SIZE_FORMULA, SIZE_TYPE
@@ -29,7 +30,7 @@ Terms = dict[Value, Term]
 
 _SMALL_CONSTANT = 64
 
-TRANSPARENT = frozenset({"identity", "stop_gradient", "barrier", "custom_vjp", "require"})
+TRANSPARENT = frozenset({"identity", "stop_gradient", "barrier", "custom_vjp", "require", "shard"})
 """Primitives that leave nothing in the graph: their results are their first operands."""
 
 STEERED = {"cond": regions.branch, "while": regions.loop, "scan": regions.scan, "foreign": pass_through}
@@ -202,6 +203,11 @@ class Translator:
         outer = builder.location
         inside = Location(outer.source, (*outer.rules, op.name))
         try:
+            if body.takes_key and op.name in DRAWS:
+                if drawn := runtime_draw(self, op, inside):
+                    return [drawn]
+                with self.search.offering_whole([f"{DRAWS[op.name]}Like"]):
+                    return self.run(body.block, operands, {}, inside)
             if body.takes_key or body.defines or not (op.name in FORMS or op.name in USER_REWRITES):
                 return self.run(body.block, operands, {}, inside)
             if (op.name, body) not in self._built_in:

@@ -16,7 +16,7 @@ from pir.feed import bind_sizes, input_arrays
 from pir.types import TensorType
 from pirkit.testing.comparison.inputs import candidate_feeds
 from pirkit.testing.comparison.report import Comparison, Difference, Divergence, comparable, difference
-from pirkit.testing.comparison.runners import Model, Probe, RunError
+from pirkit.testing.comparison.runners import INTERPRETER, Model, Probe, RunError
 from pirkit.testing.comparison.sizes import chosen_sizes
 
 _Arrays = dict[str, Array]
@@ -33,15 +33,20 @@ def compare_models(
     tolerance: float | None = None,
 ) -> Comparison:
     """Run both models on `feed`, or on generated inputs whose dynamic dims are partly given by `shape`."""
-    if missing := [name for name in other.inputs if name not in source.inputs]:
+    if source.constants:
+        source.program  # noqa: B018  (reading it checks them)
+    if missing := [name for name in other.inputs if name not in source.inputs and name not in source.constants]:
         raise ArgumentError(f"{other.path} has the input {missing[0]!r}, which {source.path} lacks")
     if feed is None:
         feed, expected = _generated_run(source, other, shape or {})
     else:
+        feed = {name: array for name, array in feed.items() if name not in source.constants}
         feed = dict(zip(source.inputs, input_arrays(source.inputs, feed), strict=True))
         bind_sizes(source.inputs, [array.shape for array in feed.values()])
         expected = source.run(feed)
-    other_feed = {name: _fitted(feed[name], name, wanted) for name, wanted in other.inputs.items()}
+    other_feed = {
+        name: _fitted({**feed, **source.constants}[name], name, wanted) for name, wanted in other.inputs.items()
+    }
     try:
         given, absent = other.run(other_feed), f"{other.path.name} has no such output"
     except PirError as error:
@@ -60,6 +65,8 @@ def compare_models(
     if given and not all(output.ok for output in outputs):
         divergence = _first_divergence(source, feed, other, other_feed, tolerance)
         notes += [] if divergence else ["no inner value that the models are known to share differs"]
+        if source.program and source.program.random.argument and source.runner != INTERPRETER:
+            notes.append("the source draws random numbers, which differ between runtimes, so it cannot be matched")
     inputs = {name: repr(TensorType(array.dtype, array.shape)) for name, array in feed.items()}
     return Comparison(source.runner, other.runner, inputs, outputs, divergence, notes)
 
@@ -111,8 +118,15 @@ def _fixed_sizes(
     by_name = {str(symbol.name): symbol for symbol in symbols}
     for name in shape.keys() - by_name.keys():
         raise ArgumentError(f"the model has no dynamic dim named {name!r}{did_you_mean(name, by_name)}")
-    pairs = (pair for name in others for pair in zip(inputs[name].shape, others[name].shape, strict=False))
+    pairs = (
+        pair
+        for name in others.keys() & inputs.keys()
+        for pair in zip(inputs[name].shape, others[name].shape, strict=False)
+    )
     fixed = {dim: size for dim, size in pairs if isinstance(dim, SymDim) and dim.name and isinstance(size, int)}
+    for name, size in shape.items():
+        if fixed.get(by_name[name], size) != size:
+            raise ArgumentError(f"{name} cannot be {size}: the second model has fixed it at {fixed[by_name[name]]}")
     return fixed | {by_name[name]: size for name, size in shape.items()}
 
 

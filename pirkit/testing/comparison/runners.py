@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
@@ -16,6 +17,7 @@ import onnx
 from pir import Operation, PirError, Program, dims, dtypes
 from pir.dtypes import Array
 from pir.errors import FormatError, Location, UnsupportedError
+from pir.feed import as_array
 from pir.interpreter import run_observed
 from pir.types import TensorType
 from pirkit.formats import read_model
@@ -48,8 +50,10 @@ class Probed(NamedTuple):
 class Model:
     """A model file. An ONNX model runs in onnxruntime if that is installed and able to, and else on the interpreter."""
 
-    def __init__(self, path: Path, program: Program | None = None) -> None:
-        self.path, self.notes = path, list[str]()
+    def __init__(
+        self, path: Path, program: Program | None = None, constants: Mapping[str, Array] | None = None
+    ) -> None:
+        self.path, self.notes, self.constants = path, list[str](), dict(constants or {})
         self._given, self._is_onnx = program, detect_format(path) == "onnx"
         self._runtime: Any = _onnxruntime() if self._is_onnx else None
         self._session = self._opened() if self._runtime else None
@@ -61,7 +65,7 @@ class Model:
     def program(self) -> Program | None:
         """None for a model that only onnxruntime can read."""
         try:
-            return self._given or read_model(self.path, keep_unknown=True)
+            return self._read()
         except UnsupportedError:
             if self._session is None:
                 raise
@@ -72,7 +76,7 @@ class Model:
         if self._session is None:
             assert self.program is not None
             return {name: value.type for name, value in self.program.inputs.items()}
-        return {given.name: self._input_type(given) for given in self._session.get_inputs()}
+        return {x.name: self._input_type(x) for x in self._session.get_inputs() if x.name not in self.constants}
 
     def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
         """The outputs, and the new value of each updated parameter or buffer, named as in an exported model."""
@@ -86,12 +90,15 @@ class Model:
     def probe(self, feed: Mapping[str, Array]) -> Probed:
         return self._probe_program(feed) if self._session is None else self._probe_session(feed)
 
+    def _read(self) -> Program:
+        return self._given or read_model(self.path, self.constants, keep_unknown=True)
+
     def _opened(self) -> Any:
         try:
             session = self._new_session(str(self.path))
         except Exception as error:  # onnxruntime's errors share no base
             cause = _cause(error)
-            self._given = self._given or read_model(self.path, keep_unknown=True)  # it says more about a bad file
+            self._given = self._read()  # it says more about a bad file
             is_lowered = onnx.load(self.path, "protobuf", load_external_data=False).producer_name == PRODUCER
             if is_lowered and not any(sign in str(error) for sign in _LIMITS_OF_THE_RUNTIME):
                 raise FormatError(f"{self.path}: onnxruntime refuses the model: {cause}") from None
@@ -126,8 +133,14 @@ class Model:
         return TensorType(dtypes.BY_NAME[name], tuple(shape))
 
     def _run_session(self, session: Any, feed: Mapping[str, Array]) -> dict[str, Array]:
+        bindable = (*session.get_inputs(), *session.get_overridable_initializers())
+        constants = {
+            x.name: as_array(self.constants[x.name], self._input_type(x).dtype, f"constant {x.name!r}")
+            for x in bindable
+            if x.name in self.constants
+        }
         try:
-            arrays = session.run(None, dict(feed))
+            arrays = session.run(None, {**feed, **constants})
         except Exception as error:
             raise RunError(f"{self.path} fails in onnxruntime: {_cause(error)}") from None
         named = zip(session.get_outputs(), arrays, strict=True)
@@ -179,6 +192,10 @@ _LIMITS_OF_THE_RUNTIME = (
 )
 
 
+_RUNTIMES_INTERNALS = re.compile(r"^\d+ : \w+ : |Load model from .*? failed:|\S+\.(cc|h):\d+ .*?\)( const)? (?=[A-Z])")
+"""A status code, and the place and signature of the C++ function that failed."""
+
+
 def _onnxruntime() -> Any:
     with suppress(ImportError):
         return importlib.import_module("onnxruntime")
@@ -186,4 +203,5 @@ def _onnxruntime() -> Any:
 
 
 def _cause(error: Exception) -> str:
-    return " ".join(str(error).rpartition("[ONNXRuntimeError] : ")[2].split())[:400]
+    text = " ".join(str(error).rpartition("[ONNXRuntimeError] : ")[2].split())
+    return _RUNTIMES_INTERNALS.sub("", text)[:400]
