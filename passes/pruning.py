@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pir import Block, Operation, Program, Tensor, Value
 from pir.dims import SymDim
 from pir.errors import ArgumentError, did_you_mean
+from pir.primitives.collectives import is_home_mark
 from pir.program import check_program
 
 
@@ -26,19 +27,23 @@ def prune(prog: Program, outputs: Iterable[str] | None = None, *, keep_state: bo
     remove_dead_ops(prog.entry)
     if not keep_state:
         state, updated = {**prog.parameters, **prog.buffers}, prog.updates
-        prog.remove_arguments([name for name, value in state.items() if not value.users and name not in updated])
+        unused = [name for name, value in state.items() if _is_only_marked(value) and name not in updated]
+        for mark in [op for name in unused for op in state[name].users]:
+            mark.erase()
+        prog.remove_arguments(unused)
 
 
 def remove_dead_ops(block: Block) -> set[SymDim]:
     """Erase the ops that the block's results do not need. For a region, return the outer sizes that the rest use.
 
-    An op is needed for a result, for a size that it finds in its data, or because it is a `require`.
+    An op is needed for a result, for a size that it finds in its data, or because it is a `require` or places an
+    argument on a mesh.
     """
     sizes: set[SymDim] = set()
     ops = block.ops
     tracks_sizes = block.parent is not None or any(op.defines for op in ops)
     for op in reversed(ops):
-        if not (any(result._users for result in op.results) or op.name == "require" or sizes.intersection(op.defines)):
+        if not (any(result._users for result in op.results) or _is_declaration(op) or sizes.intersection(op.defines)):
             op.erase()
             continue
         if op.name == "cond":
@@ -51,6 +56,14 @@ def remove_dead_ops(block: Block) -> set[SymDim]:
             sizes |= _used_symbols(op)
             sizes.difference_update(op.defines)
     return sizes
+
+
+def _is_declaration(op: Operation) -> bool:
+    return op.name == "require" or is_home_mark(op)
+
+
+def _is_only_marked(value: Value) -> bool:
+    return all(is_home_mark(op) and not op.result.users for op in value.users)
 
 
 def _used_symbols(op: Operation) -> set[SymDim]:

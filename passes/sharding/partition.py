@@ -204,7 +204,7 @@ class RankProgram:
         self._made[value, move.after] = moved
 
     def _collective(self, name: str, operands: Sequence[Tensor], **attributes: Any) -> list[Tensor]:
-        op = scope.append_primitive(name, [operand.value for operand in (self._token, *operands)], attributes)
+        op = scope.append_primitive(f"mesh_{name}", [x.value for x in (self._token, *operands)], attributes)
         self._token, *results = map(Tensor, op.results)
         return results
 

@@ -44,6 +44,7 @@ class Propagation:
         self.mesh = mesh_of(prog, mesh)
         self.program = lowered = copy_program(prog, prog.state)
         to_prim(lowered)
+        # Before simplifying, which could turn the mark of a computed value into that of an argument.
         homes = {op.operands[0]: self._marked(op) for op in reversed(marks_of(lowered)) if is_home_mark(op)}
         self.marked = frozenset(homes)
         """The arguments that the user placed."""

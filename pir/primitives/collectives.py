@@ -1,8 +1,9 @@
 """The mark that places a tensor on a mesh, and the collectives of one rank's program.
 
-A collective works within the group of ranks that differ along the mesh axes `over`. `spans` has the start and the
-size of each member's part of an axis, and `position` is this rank's place among them. The first operand and the first
-result are a token, true, that chains the collectives: no pass can then drop, share or reorder one on some ranks only.
+Their names are MPI's, after `mesh_`. A collective works within the group of ranks that differ along the mesh axes
+`over`. `spans` has the start and the size of each member's part of an axis, and `position` is this rank's place among
+them. The first operand and the first result are a token, true, that chains the collectives: no pass can then drop,
+share or reorder one on some ranks only.
 """
 
 from __future__ import annotations
@@ -97,7 +98,7 @@ def _collective(name: str, result_types: Callable[..., list[TensorType]]) -> Non
         results = getattr(groups(over), name)(*arrays, **attributes)
         return [token, *results] if isinstance(results, list) else [token, results]
 
-    define(name, infer, evaluate, structural=True)
+    define(f"mesh_{name}", infer, evaluate, structural=True)
 
 
 _collective("all_reduce", _all_reduce_types)
