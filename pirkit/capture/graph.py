@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,6 +34,7 @@ class Graph:
         self._state, self._parameters = program.state, dict(tracer.binding.parameters)
         self._updated = list(program.updates)
         self._loaded_at = -1
+        self._turn = threading.RLock()  # not the state's own lock, which other graphs take to read a parameter
 
     def writes_shared_memory(self, arrays: Sequence[Any]) -> bool:
         """Whether an array that is written may be seen through another, which the graph takes to be separate."""
@@ -48,11 +50,14 @@ class Graph:
             if self._loaded_at != DATA_CLOCK.now:
                 self._load_state()
             return self._execute(feed)
-        with self._state.lock:
+        with self._turn:
             self._load_state()
             outputs = self._execute(feed)
             for name in self._updated:
-                self._parameters[name].take_over(self._state.share(name))
+                if self._fault_output:  # a later run may have to be taken back after it has ended
+                    self._parameters[name].take_over(self._state.share(name))
+                else:
+                    self._parameters[name].follow(self._state, name)
         return outputs
 
     def result(self, outputs: dict[str, Array], arrays: Sequence[Any]) -> Any:
@@ -68,8 +73,9 @@ class Graph:
 
     def _load_state(self) -> None:
         now, state = DATA_CLOCK.now, self._state
+        arrays = {name: p.array for name, p in self._parameters.items() if not p.follows(state)}
         with state.lock:
-            changed = {name: p.array for name, p in self._parameters.items() if p.array is not state.peek(name)}
+            changed = {name: array for name, array in arrays.items() if array is not state.peek(name)}
             state.commit(changed, advance_random=False)
         self._loaded_at = now
 

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, Self
 
-import numpy as np
-
 from passes import recompute
 from pir import Tensor, ops, scope
 from pir.dtypes import Array
@@ -138,5 +136,5 @@ class Layer(Stateful):
         return vars(self)
 
     def __repr__(self) -> str:
-        count = sum(int(np.prod(each.array.shape)) for each in self.named_state().values())
+        count = sum(int(each.size) for each in self.named_state().values())
         return f"<{type(self).__name__} with {count} values of state, in {'training' if self.training else 'eval'}>"

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from pir import Program, Tensor, Value, scope
-from pir.dims import Shape
+from pir.dims import Dim, Shape
 from pir.dtypes import Array, DType
 from pir.errors import ShapeError, TraceError
 from pir.feed import as_array
 from pir.program import ArgumentRole
+from pir.state import State
 from pir.types import TensorType, shape_text
 from pirkit.capture.runtime.values import Wrapper
 
@@ -43,15 +44,23 @@ def _of_handle(name: str) -> Any:
 class Parameter(Tensor):
     """A layer's parameter or buffer. In an open program it acts as that program's Tensor; elsewhere it has data."""
 
-    __slots__ = ("_trainable", "array", "role")
+    __slots__ = ("_source", "_trainable", "_type", "role")
 
     _value, _serial, _version = _of_handle("_value"), _of_handle("_serial"), _of_handle("_version")
     _view, _on_write = _of_handle("_view"), _of_handle("_on_write")
 
     def __init__(self, array: Any, role: ArgumentRole, trainable: bool = True) -> None:
         self.role, self._trainable = role, trainable
-        self.array: Array = as_array(array, None, f"a {role}").copy()
-        self.array.flags.writeable = False  # programs share it
+        array = as_array(array, None, f"a {role}").copy()
+        array.flags.writeable = False  # programs share it
+        self._type = TensorType(array.dtype, array.shape)
+        self._source: Array | tuple[State, str] = array
+
+    @property
+    def array(self) -> Array:
+        """The present data, which nothing will write to."""
+        source = self._source
+        return source[0].share(source[1]) if isinstance(source, tuple) else source
 
     @property
     def trainable(self) -> bool:
@@ -73,23 +82,23 @@ class Parameter(Tensor):
 
     @property
     def type(self) -> TensorType:
-        return TensorType(self.array.dtype, self.array.shape)
+        return self._type
 
     @property
     def shape(self) -> Shape:
-        return self.array.shape
+        return self._type.shape
 
     @property
     def ndim(self) -> int:
-        return self.array.ndim
+        return self._type.ndim
 
     @property
-    def size(self) -> int:
-        return self.array.size
+    def size(self) -> Dim:
+        return self._type.size
 
     @property
     def dtype(self) -> DType:
-        return self.array.dtype
+        return self._type.dtype
 
     def fitted(self, data: Any, name: str) -> Array:
         """A private copy of `data`, which must be able to replace this one's."""
@@ -100,8 +109,16 @@ class Parameter(Tensor):
 
     def take_over(self, array: Array) -> None:
         array.flags.writeable = False
-        self.array = array
+        self._source = array
         DATA_CLOCK.tick()
+
+    def follow(self, state: State, name: str) -> None:
+        """Leave the data with the program that updates it, which writes in place for as long as nobody reads it."""
+        self._source = state, name
+        DATA_CLOCK.tick()
+
+    def follows(self, state: State) -> bool:
+        return isinstance(source := self._source, tuple) and source[0] is state
 
     def _write(self, value: Value) -> None:
         self.handle._write(value)

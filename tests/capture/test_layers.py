@@ -1,5 +1,6 @@
 import copy
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -295,3 +296,30 @@ def test_a_captured_layer_stays_captured_when_copied_or_switched(duplicate):
     twin.bias += 1
     assert np.array_equal(static(x), before) and np.allclose(twin(x), before + 1)
     assert twin.eval().program().inputs["x"].shape == ("n", 2) and static.training and not twin.training
+
+
+def test_a_row_of_a_buffer_is_written_in_place_but_never_under_a_reader(kernels):
+    cache = pk.Layer()
+    cache.register_buffer("rows", np.zeros((4096, 256), "float32"))
+
+    @pk.to_static(full_graph=True)
+    def store(i, row):
+        cache.rows[i] = row
+
+    first_column, ones = pk.to_static(lambda: cache.rows[:4, 0]), np.ones(256, "float32")
+    store(np.int64(0), ones)
+    tracemalloc.start()
+    store(np.int64(1), ones)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 4096 * 256
+
+    seen, prog = cache.rows[:4, 0], store.program(np.int64(0), ones)
+    store(np.int64(2), ones)
+    with pytest.raises(IndexError):
+        store(np.int64(5000), ones)
+    assert seen.tolist() == prog.state["cache.rows"][:4, 0].tolist() == [1, 1, 0, 0]
+    assert first_column().tolist() == [1, 1, 1, 0]
+    cache.rows[0] = 7
+    store(np.int64(3), ones)
+    assert first_column().tolist() == [7, 1, 1, 1]
