@@ -1,0 +1,295 @@
+"""Checks that run on every rank of a job: `mpiexec -n 2 python on_ranks.py FOLDER CHECK ...`.
+
+The oracle is the interpreter, which runs the whole program in one process, or NumPy.
+"""
+
+import functools
+import itertools
+import sys
+import tracemalloc
+from pathlib import Path
+from unittest import mock
+
+import ml_dtypes
+import numpy as np
+import pytest
+from mpi4py import MPI
+from numpy.testing import assert_allclose, assert_array_equal
+from sharded_transformer import sharded_step
+from train_transformer import batch, training_step
+
+import pirkit as pk
+from pirkit.backend.native import default_threads
+from pirkit.distributed import executable
+from tests.sharding.random_marks import random_case
+
+RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
+FOLDER = Path(sys.argv[1])
+LINE = pk.ProcessMesh(range(SIZE), ["x"])
+MESH = LINE if SIZE == 2 else pk.ProcessMesh([[0, 2], [3, 1]], ["x", "y"])
+R, S0, S1 = pk.Replicate(), pk.Shard(0), pk.Shard(1)
+
+
+class Interpreted:
+    """Runs a rank's program without compiling its kernels, which makes room for many more programs."""
+
+    threads = 1
+
+    def __init__(self, lowered, threads):
+        pk.verify(lowered)
+        self.lowered = lowered
+
+    def __call__(self, feed):
+        return pk.interpret(self.lowered, feed)
+
+
+def without_kernels(check):
+    return mock.patch.object(executable, "Executable", Interpreted)(check)
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype("float32")
+
+
+def own(array, axis):
+    return np.array_split(array, SIZE, axis)[RANK]
+
+
+def assert_same(found, expected, context=""):
+    assert list(found) == list(expected)
+    for name, array in expected.items():
+        assert_allclose(found[name], array, rtol=1e-5, atol=1e-5, strict=True, err_msg=f"{name} {context}")
+
+
+def follows_one_process(data, model):
+    prog, whole = sharded_step(data, model), training_step()
+    step = pk.compile(prog)
+    for number in range(10):
+        feed = batch(number, size=7)  # which does not divide evenly
+        assert_allclose(step(feed)["loss"], pk.interpret(whole, feed)["loss"], rtol=0, atol=1e-5)
+    for name in ("layer0.up.weight", "layer0.up.weight.exp_avg", "layer1.down.weight.exp_avg_sq"):
+        assert prog.state.local(name).size * model == whole.state[name].size
+        assert_allclose(prog.state[name], whole.state[name], atol=1e-4)
+
+
+data_parallel_training = functools.partial(follows_one_process, SIZE, 1)
+tensor_parallel_training = functools.partial(follows_one_process, SIZE // 2, 2)
+
+
+def match_one_process(seeds):
+    for seed in seeds:
+        prog, plain, feed = random_case(seed, MESH)
+        assert_same(pk.compile(prog)(feed), pk.interpret(plain, feed), f"of seed {seed}")
+        assert_same(prog.state, plain.state, f"of seed {seed}")
+
+
+random_programs = without_kernels(functools.partial(match_one_process, range(100 * SIZE, 100 * SIZE + 240 // SIZE)))
+compiled_random_programs = functools.partial(match_one_process, range(SIZE, SIZE + 12 // SIZE))
+
+
+@without_kernels
+def every_move_keeps_every_bit():
+    choices = [list(each) for each in itertools.product([R, pk.Partial(), S0, S1], repeat=MESH.ndim)]
+    for dtype in ("float32", ml_dtypes.bfloat16, "int8", "bool"):
+        data = np.array([[-0.0, np.nan, np.inf], [1, -2, 3]] * 3)[:5]
+        data = (data if np.dtype(dtype).itemsize > 1 else np.nan_to_num(data, posinf=9)).astype(dtype)
+        with pk.Program() as prog:
+            x = prog.input("x", ["n", 3], dtype)
+            for first, second in itertools.product(choices, repeat=2):
+                prog.output(f"{first} to {second}", pk.reshard(pk.reshard(x, MESH, first), MESH, second))
+        run = pk.compile(prog)
+        for rows in (5, 1) if dtype == "float32" else (5,):
+            for name, array in run({"x": data[:rows]}).items():
+                assert array.shape == (rows, 3) and array.tobytes() == data[:rows].tobytes(), (name, dtype)
+
+
+@without_kernels
+def reductions_keep_nan_and_large_sums_are_right():
+    with pk.Program() as prog:
+        x = pk.shard_tensor(prog.input("x", [3, 20_000], "float32"), LINE, [S0])
+        for name in ("sum", "max", "min", "prod", "argmax"):
+            prog.output(name, getattr(pk, name)(x, 0))
+        prog.output("any", (x > 2).any(0))
+        prog.output("few", x[:, :3].sum(0))
+    feed = {"x": normal(3, 20_000)}
+    feed["x"][[0, 1, 2], [0, 1, 2]] = np.nan
+    assert_same(pk.compile(prog)(feed), pk.interpret(prog, feed))
+
+
+def dropout_gives_the_mask_of_one_process():
+    with pk.Program(seed=3) as prog:
+        x = prog.input("x", ["n", 7], "float32")
+        for placement in (S0, S1):
+            prog.output(str(placement), pk.dropout(pk.reshard(x, LINE, [placement]), 0.5))
+    whole, run, feed = prog.clone(), pk.compile(prog), {"x": np.ones((5, 7), "float32")}
+    for _ in range(2):
+        assert_same(run(feed), pk.interpret(whole, feed))
+
+
+def each_rank_writes_its_own_part():
+    with pk.Program() as prog:
+        cache = pk.shard_tensor(prog.buffer("cache", normal(101, 128)), LINE, [S0])
+        row, at = prog.input("row", [128], "float32"), prog.input("at", [], "int64")
+        cache[40:90:7] = row
+        cache[at] = row * 2
+        prog.output("d_row", pk.grad(cache * cache, [row])[0])
+    whole, run = prog.clone(), pk.compile(prog)
+    for at in (0, -1, 47):
+        feed, before = {"row": normal(128, seed=at + 5), "at": at}, prog.clone()
+        expected_before = whole.state["cache"]
+        assert_same(run(feed), pk.interpret(whole, feed))
+        assert_array_equal(prog.state.local("cache"), own(whole.state["cache"], 0))
+        assert_array_equal(before.state["cache"], expected_before)
+
+
+@without_kernels
+def loops_and_branches_hold_collectives():
+    with pk.Program() as prog:
+        xs = pk.shard_tensor(prog.input("xs", [4, 5, 6], "float32"), LINE, [S1])
+        w = prog.parameter("w", normal(6, 6) / 3)
+        last, sums = pk.scan(lambda h, x: (pk.tanh(h @ w + x), h.sum()), pk.zeros([5, 6]), xs)
+        chosen = pk.cond(last.max() > 0, lambda: last - last.mean(0), lambda: last)
+        prog.output("dw", pk.grad((chosen * chosen).sum() + sums.sum(), [w])[0])
+        prog.output("halved", pk.while_loop(lambda x: abs(x).sum() > 1, lambda x: [x / 2], [last])[0])
+    feed = {"xs": normal(4, 5, 6)}
+    assert_same(pk.compile(prog)(feed), pk.interpret(prog, feed))
+
+
+@without_kernels
+def local_shards_go_in_and_out():
+    with pk.Program() as prog:
+        x = pk.shard_tensor(prog.input("x", ["n", 5], "float32"), LINE, [S0])
+        scale = prog.input("scale", ["n", 1], "float32")
+        prog.output("rows", (x - x.mean(0)) * scale)
+        prog.output("columns", pk.reshard(x, LINE, [S1]))
+        prog.output("total", x.sum())
+    run, x, scale = pk.compile(prog, local=True), normal(7, 5), normal(7, 1, seed=1)
+    expected = {"rows": own((x - x.mean(0)) * scale, 0), "columns": own(x, 1), "total": x.sum()}
+    assert_same(run({"x": own(x, 0), "scale": scale}), expected)
+    with pytest.raises(pk.PirError, match=r"'x' must have shape \[\d, 5\] on rank 0, but has \[1, 5\].*array_split"):
+        run({"x": x[1:] if RANK else x[:1], "scale": scale})
+
+
+def small_step(mesh, placement):
+    with pk.Program(seed=5) as prog:
+        w = pk.shard_tensor(prog.parameter("w", normal(6, 5)), mesh, placement)
+        loss = (pk.dropout(prog.input("x", [3, 6], "float32") @ w, 0.25) ** 2).mean()
+        pk.adamw(loss, [w], lr=0.1)
+        prog.output("loss", loss)
+    return prog
+
+
+def train(run, steps):
+    return [run({"x": normal(3, 6, seed=step)})["loss"] for step in steps]
+
+
+def losses_of_one_process():
+    return train(functools.partial(pk.interpret, small_step(LINE, [S1])), range(6))
+
+
+@without_kernels
+def training_is_saved():
+    prog = small_step(LINE, [S1])
+    train(pk.compile(prog), range(3))
+    pk.save(prog, FOLDER / "step.pir")
+    with pytest.raises(pk.PirError, match="cannot write"):
+        pk.save(prog, FOLDER / "no folder" / "step.pir")
+    assert_allclose(train(pk.compile(pk.load(FOLDER / "step.pir")), range(3, 6)), losses_of_one_process()[3:], 1e-5)
+
+
+@without_kernels
+def training_resumes_on_another_mesh():
+    loaded = pk.load(FOLDER / "step.pir")
+    with pytest.raises(pk.PirError, match="has 2 ranks, but 4 were started; launch with `mpiexec -n 2 python"):
+        pk.compile(loaded)
+    remarked = small_step(MESH, [S0, S1])
+    remarked.state.update(loaded.state)
+    pk.compile(remarked)
+    assert remarked.state.local("w.exp_avg").size <= 9
+    assert_same(remarked.state, loaded.clone().state)
+    assert_allclose(train(pk.compile(loaded, mesh=LINE), range(3, 6)), losses_of_one_process()[3:], 1e-5)
+
+
+@without_kernels
+def a_rank_reads_and_keeps_only_its_shard():
+    weight = normal(2048, 2048)
+    if RANK == 0:
+        with pk.Program() as prog:
+            prog.output("y", prog.input("x", [1, 2048], "float32") @ prog.parameter("w", weight))
+        pk.save(prog, FOLDER / "large.pir")
+    MPI.COMM_WORLD.Barrier()
+    for axis in (0, 1):
+        tracemalloc.start()
+        with pk.load(FOLDER / "large.pir") as prog:
+            pk.shard_tensor(prog.parameters["w"], LINE, [pk.Shard(axis)])
+        pk.compile(prog)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert weight.nbytes / SIZE <= peak < 0.7 * weight.nbytes
+        assert_array_equal(prog.state.local("w"), own(weight, axis))
+
+
+def assigned_state_reaches_every_executable():
+    with pk.Program() as prog:
+        w = pk.shard_tensor(prog.parameter("w", normal(6, 5)), LINE, [S1])
+        prog.output("y", prog.input("x", [3, 6], "float32") @ w)
+    first, second, x = pk.compile(prog), pk.compile(prog), normal(3, 6)
+    for seed in (1, 2):
+        prog.state["w"] = normal(6, 5, seed=seed)
+        for run in (first, second):
+            assert_same(run({"x": x}), {"y": x @ normal(6, 5, seed=seed)})
+        assert_array_equal(prog.state.local("w"), own(normal(6, 5, seed=seed), 1))
+    assert first.threads == max(1, default_threads() // SIZE)
+    assert first.peak_bytes({"x": x}) > 0 and first.source()
+
+
+@without_kernels
+def ranks_that_disagree_all_raise_and_can_go_on():
+    prog, x = small_step(LINE, [S1]), normal(3, 6)
+    run, weight = pk.compile(prog), prog.state["w"]
+    with pytest.raises(pk.PirError, match="unknown input 'z'"):
+        run({"z" if RANK else "x": x})
+    with pytest.raises(pk.PirError, match=r"'x' must have shape \[3, 6\] on rank 1, but has \[2, 6\]"):
+        run({"x": x[: 2 if RANK else 3]})
+    with pytest.raises(pk.PirError, match="'x' is not sharded, so every rank must pass the same array"):
+        run({"x": x + RANK})
+    with pytest.raises(pk.PirError, match="is reading the sharded state 'w'"):
+        run({"x": x}) if RANK else prog.state["w"]
+    with pytest.raises(pk.PirError, match="compile different programs"):
+        pk.compile(small_step(LINE, [S1 if RANK else S0]))
+    with pytest.raises(pk.PirError, match="cannot have a memory_budget"):
+        pk.compile(prog, memory_budget=1 << 30)
+    prog.state["w"] = weight + RANK
+    with pytest.raises(pk.PirError, match="the state 'w' differs between ranks 0 and 1"):
+        run({"x": x})
+    prog.state["w"], prog.seed = weight, RANK
+    with pytest.raises(pk.PirError, match="every rank must have one seed"):
+        run({"x": x})
+    prog.seed = 5
+    assert_allclose(train(run, range(6)), losses_of_one_process(), 1e-5)
+
+
+@without_kernels
+def parsed_text_needs_its_state():
+    original = small_step(LINE, [S1])
+    prog = pk.parse(str(original))
+    run = pk.compile(prog)
+    with pytest.raises(pk.PirError, match="'w' has no data"):
+        train(run, [0])
+    prog.state.update(original.state)
+    assert_allclose(train(run, range(6)), losses_of_one_process(), 1e-5)
+
+
+def a_program_without_marks_is_local():
+    if RANK == 1:
+        with pk.Program() as prog:
+            prog.output("y", -prog.input("x", [2], "float32"))
+        run = pk.compile(prog)
+        assert run({"x": [1, 2]})["y"].tolist() == [-1, -2] and run.threads == max(1, default_threads() // SIZE)
+
+
+if __name__ == "__main__":
+    for check in sys.argv[2:]:
+        globals()[check]()
+        sys.stdout.write(f"passed {check}\n")
+        sys.stdout.flush()
