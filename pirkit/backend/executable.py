@@ -146,15 +146,15 @@ class Executable:
             if self._key:
                 values[self._key] = state.random_key()
             try:
+                workspace.undo = state.undo
                 results = self._run(values, sizes, workspace)
+                updates = dict(zip(self._updates, results[len(self._outputs) :], strict=True))
+                state.commit(updates, advance_random=self._key is not None)
             except BaseException:
-                for restore in reversed(workspace.undo):
-                    restore()
+                state.roll_back()
                 raise
             finally:
-                workspace.undo.clear()
-            updates = dict(zip(self._updates, results[len(self._outputs) :], strict=True))
-            state.commit(updates, advance_random=self._key is not None)
+                workspace.undo = []
             self._fixed_arrays = state.version, self._fixed_arrays[1]
         return results
 
