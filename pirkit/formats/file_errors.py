@@ -58,10 +58,13 @@ def loading(path: Path) -> Iterator[None]:
     try:
         yield
     except PirError as error:
-        if len(message := str(error.args[0])) > _LONGEST_MESSAGE:
-            error.args = (f"{message[: _LONGEST_MESSAGE - 500]} ... {message[-400:]}", *error.args[1:])
+        error.args, error.operands = (_shortened(str(error.args[0])), *error.args[1:]), _shortened(error.operands)
         raise
     except MemoryError:
         raise FormatError(f"{path}: there is not enough memory to load it") from None
     except RecursionError:
         raise FormatError(f"{path}: it is nested too deeply") from None
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _LONGEST_MESSAGE else f"{text[: _LONGEST_MESSAGE - 500]} ... {text[-400:]}"

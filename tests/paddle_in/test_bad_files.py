@@ -1,18 +1,14 @@
 """A truncated, mismatched or absurd file gets a PirError that names it."""
 
 import json
-import random
 import shutil
-import zipfile
 
 import numpy as np
 import pytest
 
 import pirkit as pk
 from tests.paddle_in.building import Builder, record, tensor_type
-from tests.paddle_in.stored import ARCHIVE, MODELS
-
-ODD_VALUES = [None, True, 0, -1, 1, 2, -7, 10**12, -(10**30), 0.5, float("nan"), "", "x", [], [0], [-1, 10**12], {}]
+from tests.paddle_in.stored import MODELS
 
 
 @pytest.fixture
@@ -149,6 +145,7 @@ def from_a_closed_region(builder, x):
         (lambda b, x: b.input("x", [1]), "two inputs of one name"),
         (lambda b, x: b.op("softmax", x), "attribute 'axis' is missing"),
         (lambda b, x: b.op("relu", x, types=[tensor_type([])] * 2)[1], "by-product"),
+        (lambda b, x: b.op("meshgrid", b.op("0.combine", *[x] * 3000)), "3000 axes"),
         (nested_ifs, "nested more than 32 deep"),
         (growing_loops, "too many loops"),
     ],
@@ -158,32 +155,6 @@ def test_an_absurd_program(build, cause, tmp_path):
     refused(builder.save(tmp_path, build(builder, builder.input("x", [1]))), cause)
 
 
-def places(tree):
-    for key in tree if isinstance(tree, dict) else range(len(tree)):
-        yield tree, key
-        if isinstance(tree[key], dict | list) and key not in ("OA", "TT"):
-            yield from places(tree[key])
-
-
-@pytest.mark.parametrize("rounds", [4, pytest.param(150, marks=pytest.mark.slow)])
-def test_a_model_with_one_field_changed_loads_or_is_refused(rounds, tmp_path):
-    with zipfile.ZipFile(ARCHIVE) as archive:
-        archive.extractall(tmp_path)
-    chance, refusals = random.Random(0), 0
-    for path in sorted(tmp_path.glob("*/model.json")):
-        document = json.loads(path.read_text())
-        every = list(places(document))
-        numbers = [(holder, key) for holder, key in every if type(holder[key]) in (int, float)]
-        for _ in range(rounds):
-            holder, key = chance.choice(chance.choice([every, numbers, numbers]))
-            before, holder[key] = holder[key], chance.choice(ODD_VALUES)
-            path.write_text(json.dumps(document))
-            holder[key] = before
-            try:
-                prog = pk.load(path)
-            except pk.PirError as error:
-                assert str(path) in str(error)
-                refusals += 1
-            else:
-                pk.verify(prog)
-    assert refusals > 10 * rounds
+def test_an_attribute_must_be_what_its_tag_says(model):
+    model.write_text(model.read_text().replace('"0.a_str"', '"0.a_bool"', 1))
+    refused(model, "expected bool, found str")

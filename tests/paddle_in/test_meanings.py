@@ -74,3 +74,25 @@ def test_a_pooling_window_that_holds_nothing_is_refused(tmp_path):
     assert pk.interpret(prog, {"x": np.ones((1, 1, 4, 2), "float32")})["y0"].shape == (1, 1, 3, 1)
     with pytest.raises(pk.PirError, match="last window must not be empty"):
         pk.interpret(prog, {"x": np.ones((1, 1, 5, 2), "float32")})
+
+
+def test_an_input_that_is_returned_twice_gives_two_outputs(tmp_path):
+    model = Builder()
+    x = model.input("x", [1])
+    for column in range(2):
+        model.op("fetch", x, name="x", col=column)
+    assert list(pk.interpret(pk.load(model.save(tmp_path)), {"x": [3.0]}).items()) == [("x", 3), ("x_1", 3)]
+
+
+@pytest.mark.parametrize(
+    ("scale", "works", "fails", "cause"), [(0.25, 8, 7, "shrink to one pixel"), (1.125, 8, 7, "must change the size")]
+)
+def test_a_resize_that_paddle_treats_apart_is_refused(scale, works, fails, cause, tmp_path):
+    model = Builder()
+    settings = {"interp_method": "bilinear", "align_corners": False, "align_mode": 0, "scale": [scale, scale]}
+    prog = pk.load(
+        model.save(tmp_path, model.op("bilinear_interp", model.input("x", [1, 1, -1, -1]), 0, 0, 0, **settings))
+    )
+    assert pk.interpret(prog, {"x": np.ones((1, 1, works, works), "float32")})["y0"].shape[2] == works * scale
+    with pytest.raises(pk.PirError, match=cause):
+        pk.interpret(prog, {"x": np.ones((1, 1, fails, fails), "float32")})

@@ -3,12 +3,14 @@
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import pirkit as pk
 from pirkit.cli import main
+from pirkit.formats.paddle_import.table import ROWS
 from tests.paddle_in.stored import ARCHIVE, MODELS, assert_same, runs
 
 SMALL_MODELS = ["cond_while", "lenet", "set_value", "transformer", "unused_skip_prune"]
@@ -108,3 +110,8 @@ def test_lower_converts_to_onnx(name, tmp_path):
     session, stored = onnxruntime.InferenceSession(tmp_path / "model.onnx"), np.load(MODELS / name / "io.npz")
     (y,) = session.run(None, {session.get_inputs()[0].name: stored["input"]})
     assert_same({"y": y}, [stored["output"]])
+
+
+def test_the_manual_lists_every_op():
+    page = (Path(__file__).parents[2] / "docs" / "paddle.md").read_text("utf-8")
+    assert page.split("```text")[1].split("```")[0].split() == sorted(ROWS)
