@@ -103,8 +103,11 @@ class State(Mapping[str, Array]):
         self._unread.difference_update(name for name, array in updates.items() if array is not self._arrays.get(name))
         self.version += bool(updates)
         arrays = {**self._arrays, **updates} if updates else self._arrays
+        rests = self._remainders
+        if rests and not self._shows_parts:
+            rests = {name: rest for name, rest in rests.items() if name not in updates}
         # No call in this line, so Python neither handles a signal nor switches threads within it.
-        self._arrays, self.step, self.undo = arrays, self.step + advance_random, []
+        self._arrays, self._remainders, self.step, self.undo = arrays, rests, self.step + advance_random, []
 
     def roll_back(self) -> None:
         """End a run that failed, taking back what it wrote in place."""

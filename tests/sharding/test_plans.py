@@ -60,7 +60,8 @@ def test_the_gradients_of_a_data_parallel_step_share_one_all_reduce():
         prog.output("loss", loss := x.mean())
         pk.sgd(loss, prog.parameters, lr=0.1, momentum=0.9)
     plan = pk.sharding_plan(prog, mesh=pk.ProcessMesh(range(64), ["x"]))
-    assert [each[:4] for each in plan.collectives] == [("all_reduce", ("x",), 1028, 1028 * 126 // 64)]
+    for_the_loss, for_the_gradients = plan.collectives
+    assert for_the_loss.nbytes == 4 and for_the_gradients[:4] == ("all_reduce", ("x",), 1024, 1024 * 2 * 63 // 64)
 
 
 @pytest.mark.parametrize("placement", [S0, S1])
