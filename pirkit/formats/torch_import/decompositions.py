@@ -7,19 +7,21 @@ from typing import Any
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 
+from pirkit.formats.torch_import.foreach import foreach_decompositions
 from pirkit.formats.torch_import.table import ROWS
 
 _BEYOND_PYTORCHS_DEFAULTS = (
     "_adaptive_avg_pool2d_backward", "_batch_norm_no_update", "_batch_norm_with_update_functional",
     "_euclidean_dist", "_log_softmax_backward_data", "_softmax_backward_data", "addmv", "batch_norm_backward",
     "bucketize", "dist", "fmax", "glu_backward", "index_reduce", "lerp", "log_normal", "max_unpool2d", "max_unpool3d",
-    "narrow_copy", "native_dropout_backward", "permute_copy", "unfold_backward", "view_copy",
+    "narrow_copy", "native_dropout_backward", "permute_copy", "rrelu_with_noise_backward",
+    "unfold_backward", "view_copy",
 )  # fmt: skip
 
 
 def _without_rows(table: dict[Any, Any]) -> dict[Any, Any]:
     further = get_decompositions([getattr(torch.ops.aten, name) for name in _BEYOND_PYTORCHS_DEFAULTS])
-    return {op: function for op, function in (further | table).items() if op not in ROWS}
+    return {op: function for op, function in (foreach_decompositions() | further | table).items() if op not in ROWS}
 
 
 def for_compile() -> dict[Any, Any]:

@@ -118,6 +118,11 @@ def signed_dim(number: Dim | Tensor) -> Dim:
     return read_dim(pk.maximum(number, 0)) - read_dim(pk.maximum(-number, 0))
 
 
+def demand(condition: Tensor, message: str) -> None:
+    """Fail the run unless a tensor of one element is true."""
+    pk.require(read_dim(pk.cast(condition.reshape([]) != 0, dtypes.INT64)), "==", 1, message)
+
+
 def is_one(factor: Any) -> bool:
     return not isinstance(factor, Tensor) and factor == 1
 

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._inductor import inductor_prims
 
 import pirkit as pk
-from pir import Tensor, dtypes
-from pirkit.formats.torch_import.table import Call, Row, converted, is_one, plain, row
+from pir import Tensor, dims, dtypes
+from pirkit.formats.torch_import.table import Call, Row, converted, demand, is_one, plain, row
 from pirkit.formats.torch_import.tensors import DTYPES
 
 _SAME_NAME = (
@@ -25,9 +26,7 @@ _WITH_TENSOR_OR_SCALAR = {
     "bitwise_xor": pk.bitwise_xor,
     "copysign": pk.copysign,
     "div": pk.divide,
-    "fmod": pk.fmod,
     "mul": pk.multiply,
-    "remainder": pk.remainder,
     "__lshift__": pk.left_shift,
     "__rshift__": pk.right_shift,
 }
@@ -39,11 +38,26 @@ _COMPARISONS = {
     "gt": pk.greater,
     "ge": pk.greater_equal,
 }
+_BY_ZERO = "an integer must not be divided by zero"
 _ON_OWN_DTYPE = ("isinf", "isnan", "logical_and", "logical_not", "logical_or", "logical_xor", "signbit")
 
 
 def _in_result_dtype(function: Callable[..., Tensor]) -> Row:
     return lambda call, *operands: function(*call.operands(*operands))
+
+
+def _refuse_zero(call: Call, divisor: Any) -> None:
+    """PyTorch raises on an integer division by zero, where our rules give 0."""
+    if call.dtype in dtypes.INTEGERS and (divisor == 0) is not False:
+        demand(pk.all(converted(divisor, call.dtype) != 0) | (pk.constant(dims.product(call.shape)) == 0), _BY_ZERO)
+
+
+def _division(function: Callable[..., Tensor]) -> Row:
+    def divide(call: Call, x: Any, y: Any) -> Tensor:
+        _refuse_zero(call, y)
+        return function(*call.operands(x, y))
+
+    return divide
 
 
 def _comparison(function: Callable[..., Tensor]) -> Row:
@@ -71,8 +85,10 @@ for _name in _ON_OWN_DTYPE:
     row(_name)(plain(getattr(pk, _name)))
 
 row("neg")(_in_result_dtype(pk.negative))
-row("floor_divide", "floor_divide.Scalar")(_in_result_dtype(pk.floor_divide))
-row("remainder.Scalar_Tensor")(_in_result_dtype(pk.remainder))
+row("floor_divide", "floor_divide.Scalar")(_division(pk.floor_divide))
+row("fmod.Tensor", "fmod.Scalar")(_division(pk.fmod))
+row("remainder.Tensor", "remainder.Scalar", "remainder.Scalar_Tensor")(_division(pk.remainder))
+row(inductor_prims.fma)(_in_result_dtype(lambda x, y, z: x * y + z))
 row("pow.Tensor_Tensor", "pow.Scalar")(_in_result_dtype(pk.power))
 row("lerp.Scalar", "lerp.Tensor")(_in_result_dtype(pk.lerp))
 row("xlogy.Tensor", "xlogy.Scalar_Self", "xlogy.Scalar_Other")(_in_result_dtype(pk.xlogy))
@@ -97,6 +113,7 @@ def sub(call: Call, x: Any, y: Any, alpha: Any) -> Tensor:
 @row("div.Tensor_mode", "div.Scalar_mode")
 def rounded_div(call: Call, x: Any, y: Any, rounding_mode: str | None) -> Tensor:
     divide: Any = {None: pk.divide, "floor": pk.floor_divide, "trunc": pk.trunc_divide}[rounding_mode]
+    _refuse_zero(call, y)
     return divide(converted(x, call.dtype), converted(y, call.dtype))
 
 

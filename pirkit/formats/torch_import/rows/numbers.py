@@ -16,8 +16,7 @@ import pirkit as pk
 from pir import Tensor, dtypes
 from pir.dims import Dim, SymDim
 from pir.errors import UnsupportedError
-from pir.ops import read_dim
-from pirkit.formats.torch_import.table import Call, Row, row
+from pirkit.formats.torch_import.table import Call, Row, demand, row
 from pirkit.formats.torch_import.tensors import is_known
 
 _FUNCTIONS: dict[Any, Callable[..., Tensor]] = {
@@ -77,14 +76,14 @@ def checked_by_tracing(call: Call, *args: Any, **kwargs: Any) -> None:
 @row("sym_constrain_range", "sym_constrain_range_for_size")
 def constrain_range(call: Call, number: Any, min: int | None = None, max: int | None = None) -> None:
     if min is not None:
-        _demand(pk.constant(number, dtypes.INT64) >= min, f"a number must be at least {min}")
+        demand(pk.constant(number, dtypes.INT64) >= min, f"a number must be at least {min}")
     if max is not None:
-        _demand(pk.constant(number, dtypes.INT64) <= max, f"a number must be at most {max}")
+        demand(pk.constant(number, dtypes.INT64) <= max, f"a number must be at most {max}")
 
 
 @row("_assert_async", "_assert_async.msg")
 def assert_tensor(call: Call, condition: Tensor, message: str = "an assertion of the model failed") -> None:
-    _demand(condition, message)
+    demand(condition, message)
 
 
 @row("_assert_scalar")
@@ -98,8 +97,4 @@ def assert_number(call: Call, condition: Any, message: str) -> None:
             pk.require(left, "==" if relation.rel_op == "==" else ">=", right, message)
             return
     if condition is not True:
-        _demand(pk.constant(condition), message)
-
-
-def _demand(condition: Tensor, message: str) -> None:
-    pk.require(read_dim(pk.cast(condition.reshape([]) != 0, dtypes.INT64)), "==", 1, message)
+        demand(pk.constant(condition), message)

@@ -5,15 +5,21 @@ from __future__ import annotations
 from typing import Any
 
 import pirkit as pk
-from pir import Tensor
+from pir import Tensor, dtypes
 from pirkit.formats.torch_import.table import Call, pull_back, row, widened
 
 row("mm", "mv", "dot", "matmul")(lambda call, x, y: pk.matmul(x, y))
 row("bmm")(lambda call, x, y: pk.bmm(x, y))
-row("addmm")(lambda call, *operands, beta, alpha: pk.addmm(*operands, beta, alpha))
-row("baddbmm")(lambda call, *operands, beta, alpha: pk.baddbmm(*operands, beta, alpha))
 row("_cdist_forward")(lambda call, x, y, p, compute_mode: pk.cdist(x, y, p))
 row("_pdist_forward")(lambda call, x, p: pk.pdist(x, p))
+
+
+@row("addmm", "baddbmm")
+def scaled_product(call: Call, *operands: Tensor, beta: Any, alpha: Any) -> Tensor:
+    """PyTorch truncates the factors of an integer product."""
+    factors = (int(f) if isinstance(f, float) and call.dtype in dtypes.INTEGERS else f for f in (beta, alpha))
+    rule: Any = pk.addmm if len(call.shape) == 2 else pk.baddbmm
+    return rule(*operands, *factors)
 
 
 @row("_cdist_backward")

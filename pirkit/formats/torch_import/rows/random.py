@@ -16,6 +16,7 @@ from pirkit.formats.torch_import.keys import KeyedRandom, drawing_from
 from pirkit.formats.torch_import.table import Call, Row, row, widened
 
 _KEY_BYTES = 8
+_NO_GENERATOR = "pirkit cannot draw from a torch.Generator"
 
 
 def _draws(*names: str) -> Any:
@@ -24,7 +25,7 @@ def _draws(*names: str) -> Any:
     def register(function: Row) -> Row:
         def without_generator(call: Call, *args: Any, generator: Any = None, **kwargs: Any) -> Any:
             if generator is not None:
-                raise UnsupportedError("pirkit cannot draw from a torch.Generator")
+                raise UnsupportedError(_NO_GENERATOR)
             return function(call, *args, **kwargs)
 
         row(*names)(without_generator)
@@ -61,6 +62,17 @@ def normal_like(call: Call, x: Tensor, mean: float, std: float) -> Tensor:
 @_draws("normal.Tensor_float", "normal.float_Tensor", "normal.Tensor_Tensor", "normal.float_float")
 def normal(call: Call, mean: Any, std: Any, _: Any = None) -> Tensor:
     return pk.stop_gradient(pk.normal(*call.operands(mean, std), call.shape))
+
+
+@row("rrelu_with_noise_functional")
+def rrelu(call: Call, x: Tensor, noise: Tensor, low: float, high: float, training: bool, generator: Any) -> Any:
+    """The second result holds each element's slope, for the backward op."""
+    if generator is not None:
+        raise UnsupportedError(_NO_GENERATOR)
+    if not training:
+        return pk.leaky_relu(x, (low + high) / 2), noise
+    slopes = pk.where(x <= 0, pk.uniform(x.shape, x.dtype, low, high), 1)
+    return x * slopes, slopes
 
 
 @_draws("exponential")

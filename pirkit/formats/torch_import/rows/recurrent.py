@@ -7,6 +7,8 @@ from typing import Any
 
 import pirkit as pk
 from pir import Tensor
+from pir.errors import UnsupportedError
+from pir.ops.movement import reshaped
 from pirkit.formats.torch_import.table import Call, row
 
 
@@ -31,6 +33,18 @@ def _layers(call: Call, x: Tensor, states: Any, weights: list[Tensor], *settings
             finals.append(last)
         x = pk.concat(outputs, -1)
     return [x, *(pk.stack(kind) for kind in zip(*finals, strict=True))]
+
+
+@row("mkldnn_rnn_layer")
+def lstm_layer(call: Call, x: Tensor, *rest: Any) -> list[Tensor]:
+    """One direction of one layer, as torch.compile sees an LSTM in inference. The last result is oneDNN's scratch."""
+    weight_ih, weight_hh, bias_ih, bias_hh, h, c, is_reverse, _, _, _, _, has_biases, _, _, training = rest
+    if training:
+        raise UnsupportedError("its backward op needs the scratch memory of PyTorch's own kernel")
+    states = [reshaped(state, state.shape[-2:]) for state in (h, c)]
+    biases = (bias_ih, bias_hh) if has_biases else (None, None)
+    y, last = pk.lstm(x, states, weight_ih, weight_hh, *biases, time_major=True, is_reverse=is_reverse)
+    return [y, *(reshaped(state, h.shape) for state in last), pk.zeros([0], "uint8")]
 
 
 for _mode in ("LSTM", "GRU", "RNN_TANH", "RNN_RELU"):

@@ -7,15 +7,25 @@ from typing import Any
 
 import pirkit as pk
 from pir import Tensor, dtypes
+from pir.dims import Dim
+from pir.errors import UnsupportedError
 from pirkit.formats.torch_import.table import Call, pull_back, row
 
 _SAMPLING_MODES = ("bilinear", "nearest", "bicubic")
 _PADDING_MODES = ("zeros", "border", "reflection")
 
 
+def _corner_scale(old: Dim, new: Dim) -> float:
+    if not isinstance(old, int) or not isinstance(new, int) or (old != new and 1 in (old, new)):
+        raise UnsupportedError("an antialiased resize with align_corners needs fixed sizes above 1")
+    return 1.0 if old == new else (new - 1) / (old - 1)
+
+
 def _smooth(call: Call, x: Tensor, _: Any, align_corners: bool, scales: Any, *, mode: str, antialias: bool) -> Tensor:
     sizes = call.shape[2:]
-    if scales is not None and mode == "linear" and not antialias:  # PyTorch copies an axis that keeps its size
+    if antialias and align_corners:  # PyTorch takes the corners' step, but still samples at the pixels' centres
+        scales, align_corners = list(map(_corner_scale, x.shape[2:], sizes)), False
+    if scales is not None and (mode == "linear" or antialias):  # PyTorch copies an axis that keeps its size
         scales = [1 if new == old else scale for new, old, scale in zip(sizes, x.shape[2:], scales, strict=True)]
     return pk.resample(
         x,
