@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import TypeAlias
 
@@ -34,12 +35,26 @@ class GradientFlow:
     def of_block(self, block: Block) -> list[Sources]:
         """For each result, the arguments and outer values that its gradient reaches."""
         if block not in self._blocks:
-            reached: dict[Value, Sources] = {}
-            for op in block.ops:
-                for result, sources in zip(op.results, self.of_op(op), strict=True):
-                    reached[result] = _NOTHING.union(*(reached.get(source, {source}) for source in sources))
-            self._blocks[block] = [reached.get(result, _real([result])) for result in block.results]
+            self._blocks[block] = self._reached_by_results(block)
         return self._blocks[block]
+
+    def _reached_by_results(self, block: Block) -> list[Sources]:
+        # Backwards, with a bit for each result: a set of sources for each value would be quadratic in a long block.
+        feeds: defaultdict[Value, int] = defaultdict(int)
+        for position, result in enumerate(block.results):
+            feeds[result] |= 1 << position
+        for op in reversed(block.ops):
+            for result, sources in zip(op.results, self.of_op(op), strict=True):
+                if bits := feeds.pop(result, 0):
+                    for source in sources:
+                        feeds[source] |= bits
+        reached: list[list[Value]] = [[] for _ in block.results]
+        for source, bits in feeds.items():
+            while bits:
+                position = bits.bit_length() - 1
+                reached[position].append(source)
+                bits ^= 1 << position
+        return [_real(sources) for sources in reached]
 
     def of_iterations(self, loop: Operation) -> list[Sources]:
         """`of_block` for the loop's body, run any number of times."""

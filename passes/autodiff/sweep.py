@@ -33,7 +33,7 @@ class Sweep:
 
     def run(self, ops: Sequence[Operation], results: Sequence[Value], cotangents: Cotangents) -> None:
         """Send the cotangents of `results` back through `ops`."""
-        dependent = {op: self._activate(op) for op in ops}
+        dependent = {op: set(self._activate(op)) for op in ops}
         self._add(zip(results, cotangents, strict=True))
         for op in reversed(ops):
             arriving = [self.cotangents.get(result) if result in dependent[op] else None for result in op.results]
