@@ -19,7 +19,7 @@ from pir.program import copy_program
 from pirkit.backend import progress
 from pirkit.backend.loops.printer import kernel_text
 from pirkit.backend.native import default_threads, host_cpu, load_kernels
-from pirkit.backend.preparation import rewrite_for_speed
+from pirkit.backend.preparation import rewrite_for_speed, separate_results
 from pirkit.backend.rewriting.fixed import hoist_fixed
 from pirkit.backend.runtime.memory import RECYCLED_BYTES, Slab, Workspace
 from pirkit.backend.runtime.peak import LargestSizes, planned_peak
@@ -61,6 +61,7 @@ class Executable:
         with collector_paused():
             rewrite_for_speed(lowered.entry, fixed, host_cpu())
             self._prelude = hoist_fixed(lowered.entry, fixed)
+            separate_results(lowered.entry, len(outputs))
             self._prelude_runner = Runner(self._prelude.block)
             self._runner = Runner(lowered.entry, writable, backs_up=True, unshared=True)
         self._fixed = {value: name for value, name in fixed.items() if value.users or value in self._prelude.sources}

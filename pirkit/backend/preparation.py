@@ -53,6 +53,24 @@ def rewrite_for_speed(entry: Block, fixed_arguments: Iterable[Value], cpu: Cpu) 
     remove_dead_ops(entry)
 
 
+def separate_results(entry: Block, count: int) -> None:
+    """Give each of the first `count` results memory of its own. A kernel copies faster than the host does."""
+    results = list(entry.results)
+    taken = {_unreshaped(result) for result in results[count:]}
+    for place, result in enumerate(results[:count]):
+        if (source := _unreshaped(result)) in taken or source.op is None:
+            with insert_before(entry.terminator):
+                results[place] = emit("identity", Tensor(result)).value
+        taken.add(source)
+    entry.results = results
+
+
+def _unreshaped(value: Value) -> Value:
+    while value.op and value.op.name == "reshape":
+        value = value.op.operands[0]
+    return value
+
+
 def _swap_transposed_products(entry: Block) -> None:
     """(aᵀb)ᵀ, the gradient of a weight that is stored transposed, is bᵀa, which needs one transpose less."""
     for op in entry.walk():

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import pirkit as pk
-from tests.backend.programs import built, normal
+from tests.backend.programs import built, kernel_count, normal
 
 
 @pytest.mark.parametrize("size", [3, 100_000])
@@ -172,3 +172,16 @@ def test_a_size_that_nothing_gives_is_named():
         prog.output("y", pk.zeros(["q"]))
     with pytest.raises(pk.PirError, match="size q is unknown"):
         pk.compile(prog)({})
+
+
+def test_a_value_that_is_returned_twice_is_copied_by_its_kernel():
+    def twice(x):
+        y = x + 1
+        return y, y, y.reshape((-1,))
+
+    prog, feed = built(twice, normal(70, 90))
+    first, second, flat = pk.compile(prog)(feed).values()
+    first[...] = 0
+    np.testing.assert_array_equal(second, feed["x0"] + 1)
+    assert not np.shares_memory(second, flat)
+    assert kernel_count(prog) == 1
