@@ -28,6 +28,9 @@ Monomial: TypeAlias = "tuple[Atom, ...]"
 Sizes: TypeAlias = "dict[SymDim, int]"
 
 _PROOF_DEPTH = 6
+# A few lines of a corrupt model can describe a formula that no memory holds.
+_MOST_TERMS = 2**13
+_MOST_EXTRA_STEPS = 256
 _fresh_numbers = itertools.count()
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -264,11 +267,17 @@ def _add(a: Dim, b: Dim, factor: int) -> Dim:
 
 @_memoised
 def _multiply(a: Dim, b: Dim) -> Dim:
+    if len(terms(a)) * len(terms(b)) > _MOST_TERMS:
+        raise _too_complicated()
     total: dict[Monomial, int] = {}
     for (left, c), (right, d) in itertools.product(terms(a).items(), terms(b).items()):
         monomial = tuple(sorted(left + right))
         total[monomial] = total.get(monomial, 0) + c * d
     return from_terms(total)
+
+
+def _too_complicated() -> ShapeError:
+    return ShapeError("the formula of a size has too many terms; fix some of the dynamic dims")
 
 
 def product(dims: Iterable[Dim]) -> Dim:
@@ -280,7 +289,7 @@ def long_divide(a: Dim, b: Dim) -> tuple[Dim, Dim]:
     leader, scale = next(iter(terms(b).items()))
     needed = Counter(leader)
     quotient: Dim = 0
-    while True:
+    for _ in range(len(terms(a)) + _MOST_EXTRA_STEPS):
         for monomial, coefficient in terms(a).items():
             if coefficient % scale == 0 and not needed - Counter(monomial):
                 part = from_terms({tuple(sorted((Counter(monomial) - needed).elements())): coefficient // scale})
@@ -288,6 +297,7 @@ def long_divide(a: Dim, b: Dim) -> tuple[Dim, Dim]:
                 break
         else:
             return quotient, a
+    raise _too_complicated()
 
 
 @_memoised

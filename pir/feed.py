@@ -21,8 +21,7 @@ def as_array(data: Any, dtype: DType | None, what: str) -> Array:
     """
     typed = hasattr(data, "dtype") or hasattr(data, "__dlpack__")
     try:
-        dlpack_only = hasattr(data, "__dlpack__") and not hasattr(data, "__array__")
-        array = np.from_dlpack(data) if dlpack_only else np.asarray(data)
+        array = data if type(data) is np.ndarray else _elements(data)
         given = dtypes.as_dtype(array.dtype)
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
         raise DTypeError(f"{what} must be an array of numbers, but is a {type(data).__name__}: {error}") from None
@@ -35,11 +34,24 @@ def as_array(data: Any, dtype: DType | None, what: str) -> Array:
         raise DTypeError(f"{what} must be {dtype}, but is {given}; cast it with .astype({dtype.name!r})")
     if given in dtypes.FLOATS and dtype in dtypes.FLOATS:
         exact = np.array_equal(np.isfinite(converted), np.isfinite(array))
+    elif given in dtypes.FLOATS and not typed:  # NumPy has already rounded the large ints of a list that has a float
+        exact = converted.tolist() == np.asarray(data, object).tolist()
     else:
         exact = np.array_equal(dtypes.convert(converted, given), array) and np.array_equal(converted < 0, array < 0)
     if not exact:
         raise DTypeError(f"{what} must be {dtype}, which cannot hold its values")
     return _dense(converted, dtype)
+
+
+def _elements(data: Any) -> Array:
+    if isinstance(data, np.ndarray) and np.any(getattr(data, "mask", False)):
+        raise ValueError("some elements are masked; give them a value with .filled()")
+    if hasattr(data, "resolve_neg"):  # a PyTorch tensor, which gives NumPy neither a weight nor bfloat16
+        data = data.detach().resolve_neg()
+        if str(data.dtype) == "torch.bfloat16":
+            return np.asarray(data.float()).astype(dtypes.BFLOAT16)
+    dlpack_only = hasattr(data, "__dlpack__") and not hasattr(data, "__array__")
+    return np.from_dlpack(data) if dlpack_only else np.asarray(data)
 
 
 def _dense(array: Array, dtype: DType) -> Array:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from pir import dtypes
 from pir.dims import SymDim
 from pir.dtypes import DType
@@ -38,6 +40,11 @@ def expect_steps(name: str, count: int, *, signed: bool = False, **attributes: A
         fits = isinstance(steps, tuple) and len(steps) == count
         fits = fits and all(type(step) is int and (step > 0 or (signed and step < 0)) for step in steps)
         expect(fits, name, f"{label} must be {count} {'nonzero' if signed else 'positive'} ints", steps)
+
+
+def expect_flags(name: str, **attributes: Any) -> None:
+    for label, flag in attributes.items():
+        expect(isinstance(flag, bool | np.bool_), name, f"{label} must be True or False", repr(flag))
 
 
 def expect_axes(name: str, axes: Sequence[int], ndim: int) -> None:

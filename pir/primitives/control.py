@@ -13,7 +13,7 @@ from pir.dtypes import Array
 from pir.errors import DTypeError
 from pir.ir import Block, Operation, Value
 from pir.primitive import define
-from pir.primitives.checks import expect, expect_dims
+from pir.primitives.checks import expect, expect_dims, expect_flags
 from pir.types import TensorType
 
 RegionFunction = Callable[[Sequence[Array]], Sequence[Array]]
@@ -100,6 +100,7 @@ def _scan_type(
     """scan(*carry, *xs) gives (*carry, *ys); its body maps (*carry, *one of each xs) to (*carry, *one of each ys)."""
     (body,) = regions
     expect_dims("scan", 1, length=(length,))
+    expect_flags("scan", reverse=reverse)
     expect(type(carried) is int and 0 <= carried <= len(operands), "scan", "carried must count operands", carried)
     carry, xs, results = list(operands[:carried]), operands[carried:], _types(body.results)
     expect(all(x.shape[:1] == (length,) for x in xs), "scan", f"each of xs must have length {length}", *xs)

@@ -19,7 +19,7 @@ from pir.errors import OutOfRangeError, ShapeError
 from pir.ops import arange, full, gather_axes, ones_like, scatter_axes, where, zeros_like
 from pir.ops.movement import reshaped
 from pir.primitive import AxisMap, Sample, define
-from pir.primitives.checks import expect, expect_axes, expect_dtype
+from pir.primitives.checks import expect, expect_axes, expect_dtype, expect_flags
 from pir.primitives.reductions import UFUNCS
 from pir.tensor import Tensor
 from pir.types import TensorType
@@ -37,6 +37,7 @@ def gathered(of_x: Sequence[Any], of_index: Sequence[Any], axes: Sequence[int], 
 
 def _gather_type(x: TensorType, *indices: TensorType, axes: Any, batch: int, wrap: bool) -> TensorType:
     expect_axes("gather", axes, x.ndim)
+    expect_flags("gather", wrap=wrap)
     expect(
         len(indices) == len(axes) and len(set(indices)) == 1, "gather", "each axis needs an index of one type", *indices
     )

@@ -61,7 +61,8 @@ define(
 
 
 def _transpose_type(x: TensorType, *, axes: tuple[int, ...]) -> TensorType:
-    expect(sorted(axes) == list(range(x.ndim)), "transpose", f"axes must permute those of {x}", axes)
+    permutes = all(type(axis) is int for axis in axes) and sorted(axes) == list(range(x.ndim))
+    expect(permutes, "transpose", f"axes must permute those of {x}", axes)
     return x.with_shape(x.shape[axis] for axis in axes)
 
 

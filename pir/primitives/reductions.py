@@ -11,7 +11,7 @@ from pir import dtypes
 from pir.dtypes import Array, DType
 from pir.ops import broadcast_to, expand_dims, where
 from pir.primitive import AxisMap, define
-from pir.primitives.checks import expect_axes, expect_dtype
+from pir.primitives.checks import expect_axes, expect_dtype, expect_flags
 from pir.primitives.movement import normal_samples
 from pir.tensor import Tensor, emit
 from pir.types import TensorType
@@ -84,6 +84,7 @@ def _all_but_one_axis(x: TensorType, *, axis: int, **_: Any) -> AxisMap:
 def _cumsum_type(x: TensorType, *, axis: int, reverse: bool) -> TensorType:
     expect_dtype("cumsum", dtypes.NUMBERS, x)
     expect_axes("cumsum", (axis,), x.ndim)
+    expect_flags("cumsum", reverse=reverse)
     return x
 
 
@@ -105,6 +106,7 @@ define(
 
 def _argsort_type(x: TensorType, *, axis: int, descending: bool) -> TensorType:
     expect_axes("argsort", (axis,), x.ndim)
+    expect_flags("argsort", descending=descending)
     return TensorType(dtypes.INT64, x.shape)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from pir.dims import Dim
 from pir.ir import Block
 from pir.primitive import define
-from pir.primitives.checks import expect, expect_dims
+from pir.primitives.checks import expect, expect_dims, expect_flags
 from pir.primitives.elementwise import same_axes
 from pir.requirement import Relation, Requirement
 from pir.types import TensorType
@@ -34,6 +34,7 @@ def _custom_vjp_type(*operands: TensorType, regions: Sequence[Block], recompute:
     With `recompute` it maps the inputs to the outputs instead, and the gradient is that of running it again.
     """
     (backward,) = regions
+    expect_flags("custom_vjp", recompute=recompute)
     if recompute:
         signature = [value.type for value in (*backward.results, *backward.arguments)]
         expect(signature == list(operands), "custom_vjp", "the region must map the inputs to the outputs", signature)
