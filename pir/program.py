@@ -96,7 +96,7 @@ class Program:
 
     def output(self, name: str, value: Any) -> None:
         """Return `value` under `name`."""
-        _check_name(name, "output", ("output", name) in self._result_positions)
+        _check_name(name, "output", self.has_result("output", name))
         with self._at_top_level(f"output {name!r}"):
             self.set_result("output", name, as_tensor(value).value)
 
@@ -196,6 +196,10 @@ class Program:
                 self._state.remove(name)
             self.frozen.discard(name)
         self.entry.remove_arguments(removed)
+
+    def has_result(self, role: ResultRole, name: str) -> bool:
+        """In constant time, where `outputs` and `updates` each make a copy."""
+        return (role, name) in self._result_positions
 
     def set_result(self, role: ResultRole, name: str, value: Value) -> None:
         if value.block is not self.entry:
