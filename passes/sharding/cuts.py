@@ -67,6 +67,10 @@ def linear_cut(op: Operation, over: Over, position: int) -> Cut | None:
     return None
 
 
+def may_keep_terms(op: Operation) -> bool:
+    return op.name in _LINEAR or op.name == "mul"
+
+
 def _by_label(op: Operation, anchor: Anchor) -> Parts | None:
     axes = axis_map(op)
     if axes is None:
@@ -91,7 +95,7 @@ def _reshape(op: Operation, anchor: Anchor) -> Parts | None:
     old, new = op.operands[0].shape, op.result.shape
     if anchor.position == RESULT:
         before = _regrouped(anchor.split, new, old)
-        return before and [before, anchor.split]
+        return None if before is None else [before, anchor.split]
     if after := _regrouped(anchor.split, old, new):
         return [anchor.split, after]
     outer = dims.product(old[: anchor.split.axis])

@@ -121,7 +121,7 @@ def as_placements(mesh: ProcessMesh, layout: Layout) -> list[Placement]:
     placed = {
         axis: Shard(part.axis) if isinstance(part, Split) else Partial() for over, part in layout for axis in over
     }
-    return [placed.get(axis, Replicate()) for axis in range(mesh.ndim)]  # type: ignore[misc]
+    return [placed.get(axis, Replicate()) for axis in range(mesh.ndim)]
 
 
 def additive(dtype: DType) -> Terms:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from passes.rewrites import uniform_value
+from passes.sharding.cuts import may_keep_terms
 from passes.sharding.layout import (
     Layout,
     Split,
@@ -25,7 +26,7 @@ from passes.sharding.local_ops import Local, local_results, narrowed
 from passes.sharding.mesh import Seat
 from passes.sharding.moves import Move, moves
 from passes.sharding.propagation import Propagation
-from pir import Block, Operation, Program, Tensor, Value, dtypes, scope
+from pir import Block, Operation, Program, Tensor, Value, dims, dtypes, scope
 from pir.collector import collector_paused
 from pir.ops import constant, full, pad_constant
 from pir.primitive import requirements
@@ -93,13 +94,32 @@ class RankProgram:
                 self._unsummed[value] = move
 
     def _block(self, block: Block) -> list[Tensor]:
-        for op in block.ops:
+        for op in self._scheduled(block):
             # A mark waits until its result is used, by when the sums of many gradients can share one collective.
             if op.name != "shard":
                 with scope.located(op.location):
                     for result, local in zip(op.results, self._op(op), strict=True):
                         self._define(result, local)
         return self._operands(block.terminator)
+
+    def _scheduled(self, block: Block) -> Iterator[Operation]:
+        """Work on unsummed values comes as early as it can, so that their sums are due together."""
+        done: set[Operation] = set()
+
+        def is_ready(op: Operation) -> bool:
+            if op.block is not block or not may_keep_terms(op) or not has_terms(self._layouts[op.result]):
+                return False
+            exist = all(x.op is None or x.op in done or uniform_value(x) is not None for x in op.operands)
+            return exist and not any(map(dims.is_fresh, op.mentioned_symbols()))
+
+        pending = block.ops[::-1]
+        while pending:
+            if (op := pending.pop()) not in done:
+                done.add(op)
+                yield op
+                pending += [
+                    user for x in op.results if has_terms(self._layouts[x]) for user in x.users if is_ready(user)
+                ]
 
     def _op(self, op: Operation) -> Sequence[Tensor]:
         operands = self._operands(op)

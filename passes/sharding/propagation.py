@@ -11,7 +11,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from passes.lowering import to_prim
-from passes.sharding.cuts import RESULT, Anchor, Cut, cut_from, linear_cut
+from passes.sharding.cuts import RESULT, Anchor, Cut, cut_from, linear_cut, may_keep_terms
 from passes.sharding.layout import (
     SUM,
     WHOLE,
@@ -20,6 +20,7 @@ from passes.sharding.layout import (
     as_layout,
     evened,
     has_room,
+    has_terms,
     marked_layout,
     mesh_axes,
     splits,
@@ -32,6 +33,8 @@ from passes.simplification import simplify
 from pir import Block, Operation, Program, Value, dims
 from pir.primitives.collectives import is_home_mark
 from pir.program import copy_program
+
+_SOURCES_OF_TERMS = frozenset({"matmul", "conv", "reduce_sum", "gather", "scatter"})
 
 
 class Propagation:
@@ -122,12 +125,31 @@ class Propagation:
             return False
         if any(over[0] in mesh_axes(self.layouts[operand]) for operand in others):
             return False
-        return not others or op.name == "mul" or (op.name == "add" and self._accumulates(op.result))
+        return not others or (op.name in ("add", "mul") and self._accumulates(op.result))
 
     def _accumulates(self, value: Value) -> bool:
-        users = value.users
-        ends_region = value.block is not self.program.entry and [user.name for user in users] == ["yield"]
-        return ends_region or [user.name for user in users] == ["add"]
+        """Whether more terms may be added to it, here or in a loop's next iteration."""
+        while [user.name for user in value.users] == ["add"]:
+            (add,) = value.users
+            if any(self._may_be_terms(operand) for operand in add.operands if operand is not value):
+                return True
+            value = add.result
+        return value.block is not self.program.entry and [user.name for user in value.users] == ["yield"]
+
+    def _may_be_terms(self, value: Value) -> bool:
+        """A guess, if the sweep has yet to reach the value."""
+        pending, seen = [value], {value}
+        while pending:
+            value = pending.pop()
+            if value in self.layouts or value.op is None:
+                if has_terms(self.layouts.get(value, WHOLE)):
+                    return True
+            elif may_keep_terms(value.op) and value.op.name != "reduce_sum":
+                pending += [operand for operand in value.op.operands if operand not in seen]
+                seen.update(value.op.operands)
+            elif value.op.regions or value.op.name in _SOURCES_OF_TERMS:
+                return True
+        return False
 
     def _cost(self, op: Operation, cuts: Sequence[Cut]) -> tuple[bool, int]:
         """A way that moves no operand wins outright, since that is what the marks asked for."""

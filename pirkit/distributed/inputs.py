@@ -67,7 +67,7 @@ class Inputs:
                     )
         sizes, windows = self._signatures[signature]
         parts = {
-            name: as_term(arrays[name][(*at, ...)], self._seat, self._layouts[name]) for name, at in windows.items()
+            name: as_term(np.asarray(arrays[name][at]), self._seat, self._layouts[name]) for name, at in windows.items()
         }
         return arrays | parts, sizes
 

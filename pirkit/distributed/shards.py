@@ -89,5 +89,5 @@ def put_in_place(state: State, name: str, place: OnRanks) -> None:
     if isinstance(rest, InFile):
         part = rest.part(name, index)
     else:
-        part = state.peek(name)[(*index, ...)].copy() if place.layout != WHOLE else state.share(name)
+        part = np.array(state.peek(name)[index], order="C") if place.layout != WHOLE else state.share(name)
     state.hold(name, as_term(part, place.seat, place.layout), place)

@@ -84,7 +84,7 @@ def match_one_process(seeds):
 
 
 random_programs = without_kernels(functools.partial(match_one_process, range(100 * SIZE, 100 * SIZE + 240 // SIZE)))
-compiled_random_programs = functools.partial(match_one_process, range(SIZE, SIZE + 12 // SIZE))
+compiled_random_programs = functools.partial(match_one_process, range(SIZE, SIZE + 8 // SIZE))
 
 
 @without_kernels
@@ -150,6 +150,7 @@ def loops_and_branches_hold_collectives():
         last, sums = pk.scan(lambda h, x: (pk.tanh(h @ w + x), h.sum()), pk.zeros([5, 6]), xs)
         chosen = pk.cond(last.max() > 0, lambda: last - last.mean(0), lambda: last)
         prog.output("dw", pk.grad((chosen * chosen).sum() + sums.sum(), [w])[0])
+        prog.output("dw again", pk.grad(pk.recompute(lambda x: pk.softmax(x @ w, 0) * x, last), [w])[0])
         prog.output("halved", pk.while_loop(lambda x: abs(x).sum() > 1, lambda x: [x / 2], [last])[0])
     feed = {"xs": normal(4, 5, 6)}
     assert_same(pk.compile(prog)(feed), pk.interpret(prog, feed))

@@ -52,13 +52,19 @@ def test_unmarked_parameters_and_optimiser_state_follow_the_marks():
     assert kinds(mlp(train=True)) == ["all_reduce"]
 
 
-def test_the_gradients_of_a_data_parallel_step_share_one_all_reduce():
+@pytest.mark.parametrize("marks_weights", [True, False])
+@pytest.mark.parametrize(
+    ("optimiser", "settings"),
+    [(pk.sgd, {}), (pk.sgd, {"momentum": 0.9, "weight_decay": 0.1, "nesterov": True}), (pk.adamw, {})],
+)
+def test_the_gradients_of_a_data_parallel_step_share_one_all_reduce(optimiser, settings, marks_weights):
     with pk.Program() as prog:
         x = pk.shard_tensor(prog.input("x", ["batch", 8], "float32"), LINE, [S0])
         for layer in range(4):
-            x = pk.tanh(x @ pk.shard_tensor(prog.parameter(f"w{layer}", np.eye(8, dtype="float32")), LINE, [R]))
+            w = prog.parameter(f"w{layer}", np.eye(8, dtype="float32"))
+            x = pk.tanh(x @ (pk.shard_tensor(w, LINE, [R]) if marks_weights else w).T)
         prog.output("loss", loss := x.mean())
-        pk.sgd(loss, prog.parameters, lr=0.1, momentum=0.9)
+        optimiser(loss, prog.parameters, lr=0.1, **settings)
     plan = pk.sharding_plan(prog, mesh=pk.ProcessMesh(range(64), ["x"]))
     for_the_loss, for_the_gradients = plan.collectives
     assert for_the_loss.nbytes == 4 and for_the_gradients[:4] == ("all_reduce", ("x",), 1024, 1024 * 2 * 63 // 64)
