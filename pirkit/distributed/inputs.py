@@ -6,6 +6,8 @@ import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from passes.sharding.layout import WHOLE, Layout, as_placements, local_type, splits
 from passes.sharding.mesh import Seat
 from passes.sharding.propagation import Propagation
