@@ -34,7 +34,7 @@ from prim_rules.random import dropout
 from prim_rules.shapes import narrow
 from prim_rules.sliding import divided
 
-__all__ = ["attention", "cached_attention", "linear_attention", "rotary_embedding", "scaled_dot_product_attention"]
+__all__ = ["attention", "cached_attention", "rotary_embedding", "scaled_dot_product_attention"]
 
 
 def _group_size(query: Tensor, key: Tensor) -> Any:

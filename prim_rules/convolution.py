@@ -25,7 +25,7 @@ from prim_rules.sliding import (
 )
 
 __all__ = [
-    "causal_conv1d", "conv1d", "conv1d_transpose", "conv2d", "conv2d_transpose", "conv3d", "conv3d_transpose",
+    "conv1d", "conv1d_transpose", "conv2d", "conv2d_transpose", "conv3d", "conv3d_transpose",
     "fold", "unfold",
 ]  # fmt: skip
 

@@ -15,7 +15,7 @@ from prim_rules.reductions import mean
 from prim_rules.sliding import channels_first, divided, in_format, per_axis, per_channel
 
 __all__ = [
-    "group_norm", "instance_norm", "layer_norm", "local_response_norm", "mean_variance_norm", "rms_norm",
+    "group_norm", "instance_norm", "layer_norm", "local_response_norm", "rms_norm",
     "spectral_norm", "weight_norm",
 ]  # fmt: skip
 

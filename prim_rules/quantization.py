@@ -13,7 +13,7 @@ from pir.types import as_axis
 from prim_rules.precision import real_valued
 from prim_rules.sliding import per_axis
 
-__all__ = ["dequantize_linear", "dynamic_quantize_linear", "fake_quantize", "quantize_linear"]
+__all__ = ["dequantize_linear", "fake_quantize", "quantize_linear"]
 
 
 def spread(parameter: Tensor, x: Tensor, axis: int, block_size: int, what: str) -> Tensor:

@@ -14,7 +14,7 @@ from prim_rules.elementwise import isclose, isfinite, isnan
 from prim_rules.precision import real_valued
 
 __all__ = [
-    "all", "allclose", "any", "argmax", "argmin", "count_nonzero", "logsumexp", "mean", "mean_all", "nanmean",
+    "all", "allclose", "any", "argmax", "argmin", "count_nonzero", "logsumexp", "mean", "nanmean",
     "nansum",
 ]  # fmt: skip
 

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import pirkit as pk
 from pir import trees
+from prim_rules.normalizations import mean_variance_norm
 from tests.rules.layer_references import F, normal, torch
 
 nan, inf = np.nan, np.inf
@@ -33,7 +34,7 @@ def with_gradients(function, count=1):
 
 def test_normalisations_of_large_close_values(run):
     def norms(x):
-        return pk.layer_norm(x, 4), pk.group_norm(x, 1), pk.instance_norm(x), pk.mean_variance_norm(x)
+        return pk.layer_norm(x, 4), pk.group_norm(x, 1), pk.instance_norm(x), mean_variance_norm(x)
 
     for y in results(norms, [[[40000, 40001, 40002, 40003]]], run=run):
         assert_allclose(y.ravel(), [-1.341635, -0.447212, 0.447212, 1.341635], rtol=1e-5)

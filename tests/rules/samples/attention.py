@@ -1,6 +1,7 @@
 import numpy as np
 
 import pirkit as pk
+from prim_rules import attention as rules
 from tests.rules.layer_references import F, in_torch, normal, torch
 from tests.rules.sample_table import Case
 
@@ -76,7 +77,7 @@ SAMPLES = [
     Case(pk.rotary_embedding, normal(2, 5, 6), normal(5, 3), normal(5, 3, seed=1), reference=rotary_embedding),
     Case(pk.rotary_embedding, q, normal(4, 3), normal(4, 3, seed=1), True, reference=rotary_embedding),
     Case(
-        pk.linear_attention,
+        rules.linear_attention,
         k,
         normal(2, 3, 5, 7, seed=1) / 3,
         v,

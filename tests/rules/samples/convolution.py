@@ -1,4 +1,5 @@
 import pirkit as pk
+from prim_rules import convolution as rules
 from tests.rules.layer_references import F, channels_last, in_torch, like, normal, torch
 from tests.rules.sample_table import Case
 
@@ -18,6 +19,12 @@ def unevenly_padded_conv2d(x, weight, **_):
 def same_conv1d(x, weight, **_):
     total = weight.shape[2] - 2 + x.shape[2] % 2
     return F.conv1d(F.pad(x, (total // 2, total - total // 2)), weight, stride=2)
+
+
+@in_torch
+def same_conv2d_transpose(x, weight, **_):
+    top, left = ((size - 1) // 2 for size in weight.shape[2:])
+    return F.conv_transpose2d(x, weight)[..., top : top + x.shape[2], left : left + x.shape[3]]
 
 
 @in_torch
@@ -53,7 +60,7 @@ SAMPLES = [
     Case(
         pk.conv2d_transpose, image, normal(4, 5, 3, 3), normal(10), **steps, reference=like("conv_transpose2d", **steps)
     ),
-    Case(pk.conv2d_transpose, image, normal(4, 1, 3, 3), padding="SAME", reference=like("conv_transpose2d", padding=1)),
+    Case(pk.conv2d_transpose, image, normal(4, 1, 3, 3), padding="SAME", reference=same_conv2d_transpose),
     Case(
         pk.conv3d_transpose,
         normal(1, 2, 3, 4, 3),
@@ -61,7 +68,7 @@ SAMPLES = [
         stride=3,
         reference=like("conv_transpose3d", stride=3),
     ),
-    Case(pk.causal_conv1d, line, normal(4, 1, 3), normal(4), normal(2, 4, 6), 3, reference=causal_conv1d),
+    Case(rules.causal_conv1d, line, normal(4, 1, 3), normal(4), normal(2, 4, 6), 3, reference=causal_conv1d),
     Case(pk.unfold, image, [3, 2], [2, 1], [1, 0], [1, 2], reference=like("unfold", (3, 2), (1, 2), (1, 0), (2, 1))),
     Case(
         pk.fold,

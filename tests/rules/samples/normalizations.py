@@ -1,6 +1,7 @@
 import numpy as np
 
 import pirkit as pk
+from prim_rules import normalizations as rules
 from tests.rules.layer_references import F, channels_last, in_torch, like, normal, torch
 from tests.rules.sample_table import Case
 
@@ -46,8 +47,11 @@ SAMPLES = [
     Case(pk.instance_norm, image, weight=scale, bias=shift, reference=instance_norm),
     Case(pk.instance_norm, image, shift, scale**2, use_input_stats=False, reference=instance_norm),
     Case(pk.local_response_norm, image, 4, 0.5, reference=like("local_response_norm", 4, 0.5)),
-    Case(pk.spectral_norm, normal(2, 3, 2) + 3, normal(3) ** 2, normal(4), 1, 12, reference=spectral_norm),
-    Case(pk.mean_variance_norm, image, (0, 2, 3), reference=mean_variance_norm),
+    # The singular vectors take no gradient, which is exact to first order only.
+    Case(pk.spectral_norm, normal(2, 3, 2) + 3, normal(3) ** 2, normal(4), 1, 12, reference=spectral_norm).checked_with(
+        derivatives=1
+    ),
+    Case(rules.mean_variance_norm, image, (0, 2, 3), reference=mean_variance_norm),
     Case(
         pk.weight_norm,
         image,

@@ -1,6 +1,7 @@
 import numpy as np
 
 import pirkit as pk
+from prim_rules import quantization as rules
 from tests.rules.layer_references import in_torch, normal, torch
 from tests.rules.sample_table import Case
 
@@ -42,6 +43,6 @@ SAMPLES = [
         zero_points,
         reference=lambda x, scale, zero: (x.astype(scale.dtype) - zero) * scale,
     ),
-    Case(pk.dynamic_quantize_linear, x, reference=dynamic_quantize_linear),
+    Case(rules.dynamic_quantize_linear, x, reference=dynamic_quantize_linear),
     Case(pk.fake_quantize, x, scales, zero_points, -8, 7, reference=fake_quantize).checked_with(derivatives=0),
 ]

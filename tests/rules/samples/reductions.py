@@ -2,6 +2,7 @@ import numpy as np
 from scipy import special
 
 import pirkit as pk
+from prim_rules import reductions as rules
 from tests.rules.sample_arrays import integers, normal
 from tests.rules.sample_table import Case
 
@@ -18,7 +19,7 @@ SAMPLES = [
     Case(pk.mean, X, (0, 2), keepdim=True, reference=numpy(np.mean)),
     Case(pk.mean, normal(), reference=np.mean),
     Case(pk.mean, normal(3, 5, dtype="float16", scale=2e4), [], reference=lambda x, _: np.mean(x)),
-    Case(pk.mean_all, X, reference=np.mean),
+    Case(rules.mean_all, X, reference=np.mean),
     Case(pk.nansum, HOLES, 1, reference=numpy(np.nansum)),
     Case(pk.nanmean, HOLES, (1, 2), reference=numpy(np.nanmean)),
     Case(pk.count_nonzero, integers(0, 3, 3, 4), -1, reference=numpy(np.count_nonzero)),

@@ -7,6 +7,7 @@ from typing import Any
 from pir import Tensor, dtypes, ops
 from pirkit import ops as rules
 from pirkit.formats.paddle_import.table import Node, direct, row
+from prim_rules.reductions import mean_all
 
 _REDUCTIONS: dict[str, Any] = {
     "all": rules.all,
@@ -18,7 +19,7 @@ _REDUCTIONS: dict[str, Any] = {
     "logsumexp": rules.logsumexp,
 }
 
-direct("mean_all", rules.mean_all)
+direct("mean_all", mean_all)
 direct("dist", rules.dist, "p")
 direct("p_norm", rules.p_norm, "porder", "axis", "epsilon", "keepdim", "asvector")
 row("frobenius_norm")(lambda node: rules.norm(node.input(0), "fro", _axes(node), node["keep_dim"]))
