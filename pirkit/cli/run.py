@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pirkit as pk
 from pir.dtypes import Array
+from pir.text.listing import readable
 from pir.types import TensorType
 from pirkit.backend.progress import reporting
 from pirkit.cli._arrays import read_arrays, write_arrays
@@ -32,7 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.output:
         write_arrays(outputs, arguments.output)
     for name, array in outputs.items():
-        print(f"{name}: {TensorType(array.dtype, array.shape)}")
+        print(f"{readable(name)}: {TensorType(array.dtype, array.shape)}")
         if not arguments.output:
             print(array)
     return 0

@@ -32,7 +32,7 @@ def sample_program(name, sample, dtype=None, dynamic=False):
 
 def test_every_primitive_has_a_way_out():
     written_directly = {"constant", "read_dim", *TRANSPARENT, *STEERED}
-    collectives = {"all_reduce", "all_gather", "reduce_scatter", "all_to_all"}  # only in a rank's private program
+    collectives = {name for name in PRIMITIVE_TABLE if name.startswith("mesh_")}  # only in a rank's private program
     assert PRIMITIVE_TABLE.keys() - forms.FORMS.keys() - written_directly - collectives == set()
 
 

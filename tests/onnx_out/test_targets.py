@@ -174,11 +174,12 @@ def test_the_error_asks_for_no_needless_op():
 @pytest.mark.parametrize(
     ("function", "options", "hint"),
     [
+        (lambda x: pk.randn(x.shape), {"target": ["Add"]}, "or add RandomNormalLike"),
         (pk.erf, {"opset": 8}, "(?s)pass --opset 9 or later.*--allow-approximate"),
         (lambda x: pk.scan(lambda a, b: (a + b, a), x[0], x)[0], {"target": ["Add"]}, "--shape .* unrolls the loop"),
     ],
 )
-def test_the_error_names_the_flag_that_would_help(function, options, hint):
+def test_the_error_names_what_else_would_help(function, options, hint):
     with pytest.raises(pk.PirError, match=hint):
         exported(program(function, X, dynamic=True)[0], **options)
 

@@ -10,7 +10,7 @@ from pir.composite import COMPOSITE_TABLE
 def has_built_in_meaning(op: Operation) -> bool:
     """False after `override=True`, and for a file that was saved with another rule of this name."""
     composite = COMPOSITE_TABLE.get(op.name)
-    if op.body is None or composite is None or not composite.rule.__module__.startswith("prim_rules."):
+    if op.body is None or composite is None or not (composite.rule.__module__ or "").startswith("prim_rules."):
         return False
     given = {**op.body.tensor_arguments, **op.attributes}
     if given.keys() != composite.signature.parameters.keys():

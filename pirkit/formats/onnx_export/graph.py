@@ -53,6 +53,12 @@ class Graph:
 
     inputs: list[Term] = field(default_factory=list)
     outputs: list[Term] = field(default_factory=list)
+    returned: set[Wire] = field(default_factory=set)
+    """The wires of the outputs."""
+
+    def add_output(self, term: Term) -> None:
+        self.outputs.append(term)
+        self.returned.add(term.wire)
 
 
 class Node:

@@ -125,6 +125,7 @@ class _Export:
         self._taken = {*prog.inputs, *prog.outputs, *prog.state}
         with prog.state.lock:
             arguments = self._arguments(prog)
+        self._argument_names = set(self.names.values())
         translator.bind(self.graph.inputs)
         terms: dict[Value, Term] = {}
         translator.run(prog.entry, [arguments[argument] for argument in prog.entry.arguments], terms)
@@ -179,9 +180,9 @@ class _Export:
 
     def _add_output(self, name: str, term: Term, value: Value) -> None:
         if term.wire.name == name and term.stored == term.type.shape:
-            self.graph.outputs.append(term)
+            self.graph.add_output(term)
             return
-        if name in self.names.values():
+        if name in self._argument_names:
             raise ArgumentError(f"ONNX cannot give an input and a different output the one name {name!r}; rename one")
         self._translator.builder.location = value.op.location if value.op else Location(f"the output {name}")
         self._translator.finish([term])

@@ -69,11 +69,10 @@ class ModelWriter:
     def _fill(self, proto: GraphProto, graph: Graph, name: str) -> None:
         proto.name = name
         proto.input.extend(self._value_info(term.wire, term.type) for term in graph.inputs)
-        outputs = {term.wire for term in graph.outputs}
         for node in self._nodes[graph]:
             self._fill_node(proto.node.add(), node)
             typed = zip(node.outputs, node.types, strict=False)
-            proto.value_info.extend(self._value_info(*each) for each in typed if each[0] not in outputs)
+            proto.value_info.extend(self._value_info(*each) for each in typed if each[0] not in graph.returned)
         proto.output.extend(self._value_info(term.wire, term.type) for term in graph.outputs)
 
     def _fill_node(self, proto: NodeProto, node: Node) -> None:

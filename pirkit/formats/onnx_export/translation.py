@@ -122,12 +122,10 @@ class Translator:
     def finish(self, results: Sequence[Term]) -> None:
         """Make these the outputs of the open graph, which must each come from a node of their own in it."""
         graph = self.builder.graph
-        taken = {term.wire for term in graph.outputs}
         for term in map(self.exposed, results):
-            while term.wire.node is None or term.wire.node.graph is not graph or term.wire in taken:
+            while term.wire.node is None or term.wire.node.graph is not graph or term.wire in graph.returned:
                 term = self.search.settle(Call(COPY, {}, (term.type,)), [term])[0]
-            taken.add(term.wire)
-            graph.outputs.append(term)
+            graph.add_output(term)
 
     def _run_form(self, block: Block, operands: Sequence[Term]) -> list[Term]:
         return self.run(block, operands, {})

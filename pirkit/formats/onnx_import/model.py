@@ -88,7 +88,7 @@ def _import(model: ModelProto, path: Path | None, bindings: Bindings, keep_unkno
         frame.add_initializers(graph, bindings.constants)
         for declared, item in zip(graph.output, frame.run_graph(graph), strict=True):
             result = _checked_output(declared, item)
-            if declared.name not in program.outputs:
+            if not program.has_result("output", declared.name):
                 program.output(declared.name, result)
     importer.static.fold(program.entry)
     restore_log_softmax(program)
