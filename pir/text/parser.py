@@ -90,7 +90,7 @@ class _Parser:
             self._define(label, program.random.key())
         elif tokens.next in _RESULT_ROLES:
             result_role, name = _RESULT_ROLES[tokens.take()], tokens.string()
-            if name in (program.outputs if result_role == "output" else program.updates):
+            if program.has_result(result_role, name):
                 raise tokens.error(f"the {result_role} {name!r} stands twice")
             program.set_result(result_role, name, self._use())
         else:

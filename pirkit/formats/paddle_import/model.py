@@ -127,4 +127,4 @@ def _add_outputs(program: Program, fetched: list[tuple[Op, list[Item]]]) -> None
             raise FormatError(f"{op.label} must return one tensor, and say in which column")
     for op, (x,) in sorted(fetched, key=lambda pair: pair[0].attributes["col"]):
         name = _name(op)  # an input that is returned twice gives its name to both
-        program.output(f"{name}_{op.attributes['col']}" if name in program.outputs else name, x)
+        program.output(f"{name}_{op.attributes['col']}" if program.has_result("output", name) else name, x)
