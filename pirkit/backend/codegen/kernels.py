@@ -15,14 +15,17 @@ from pirkit.backend.codegen.writer import Code, Writer
 from pirkit.backend.loops.index import Axis, Index, Start
 from pirkit.backend.loops.ir import (
     BLOCK_SIZES,
+    AtLeastZero,
     Buffer,
     Kernel,
+    Load,
     Product,
     Reduce,
     Stage,
     Store,
     Temporary,
     Transposition,
+    data_in,
     expressions_in,
 )
 from pirkit.backend.native import Cpu
@@ -91,7 +94,7 @@ class _KernelEmitter:
         with self._loops(stage.loops[: min(kept, len(stage.loops) - 1)]):
             totals = {reduction: self._start_total(reduction, lanes) for reduction in reductions}
             with self._loops(stage.loops[kept:-1]):
-                for _ in self._innermost(stage, passes):
+                for _ in self._innermost_versions(stage, passes):
                     for statement in stage.statements:
                         for expression in expressions_in([statement]):
                             self.expressions.value(expression)
@@ -152,6 +155,26 @@ class _KernelEmitter:
         terms = {v: by for v, by in index.terms.items() if not isinstance(v, Axis) or self.writer.recall(v)}
         offset = self.expressions.address(Index(terms, index.offset)).first
         return f"{self.expressions.pointer(buffer)} + {offset} * {buffer.dtype.itemsize}"
+
+    def _innermost_versions(self, stage: Stage, passes: list[VectorPass]) -> Iterator[None]:
+        """A stencil's innermost loop is written twice: away from the edges of a pad, it needs no masks."""
+        writer, expressions = self.writer, expressions_in(stage.statements)
+        bounds = [
+            bound
+            for bound in expressions
+            if isinstance(bound, AtLeastZero) and not data_in(bound.index)
+            if stage.loops and stage.loops[-1] not in bound.index.terms
+        ]
+        if not bounds or sum(isinstance(load, Load) and load.guard is not None for load in expressions) < 2:
+            yield from self._innermost(stage, passes)
+            return
+        inside = " & ".join(dict.fromkeys(self.expressions.value(bound).text for bound in bounds))
+        with writer.scope(f"if {inside}:"):
+            for bound in bounds:
+                writer.remember(bound, writer.let("c", "const(bool_, True)", depth=writer.depth))
+            yield from self._innermost(stage, passes)
+        with writer.scope(f"if not ({inside}):"):
+            yield from self._innermost(stage, passes)
 
     def _innermost(self, stage: Stage, passes: list[VectorPass]) -> Iterator[None]:
         """Yields inside each of the loops that together run over the stage's last axis."""

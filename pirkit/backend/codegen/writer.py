@@ -81,7 +81,7 @@ class Writer:
         return code
 
     def recall(self, key: Hashable) -> Code | None:
-        for scope in self._scopes:
+        for scope in reversed(self._scopes):
             if key in scope.known:
                 return scope.known[key]
         return None
