@@ -20,7 +20,7 @@ Spans = Sequence[tuple[int, int]]
 
 _PACKED_BYTES = 1 << 16
 """Below this, copying an array into a shared message costs less than sending it by itself."""
-_NAP_SECONDS = 1e-4
+_SHORTEST_NAP, _LONGEST_NAP = 1e-4, 2e-3
 _BYTE = np.dtype(np.uint8)
 
 
@@ -29,10 +29,10 @@ def wait(requests: Sequence[Any], patience: float) -> None:
     deadline = time.monotonic() + patience
     for request in requests:
         while not request.Test():
-            if time.monotonic() < deadline:
+            if (overdue := time.monotonic() - deadline) < 0:
                 os.sched_yield()
             else:
-                time.sleep(_NAP_SECONDS)
+                time.sleep(min(_SHORTEST_NAP + overdue / 100, _LONGEST_NAP))
 
 
 class Group:

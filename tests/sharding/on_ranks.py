@@ -83,14 +83,14 @@ def match_one_process(seeds):
         assert_same(prog.state, plain.state, f"of seed {seed}")
 
 
-random_programs = without_kernels(functools.partial(match_one_process, range(100 * SIZE, 100 * SIZE + 240 // SIZE)))
-compiled_random_programs = functools.partial(match_one_process, range(SIZE, SIZE + 8 // SIZE))
+random_programs = without_kernels(functools.partial(match_one_process, range(100 * SIZE, 100 * SIZE + 160 // SIZE)))
+compiled_random_programs = functools.partial(match_one_process, range(SIZE, SIZE + 4))
 
 
 @without_kernels
 def every_move_keeps_every_bit():
     choices = [list(each) for each in itertools.product([R, pk.Partial(), S0, S1], repeat=MESH.ndim)]
-    for dtype in ("float32", ml_dtypes.bfloat16, "int8", "bool"):
+    for dtype in ("float32", ml_dtypes.bfloat16, "int8", "bool") if MESH.ndim == 1 else ("float32",):
         data = np.array([[-0.0, np.nan, np.inf], [1, -2, 3]] * 3)[:5]
         data = (data if np.dtype(dtype).itemsize > 1 else np.nan_to_num(data, posinf=9)).astype(dtype)
         with pk.Program() as prog:

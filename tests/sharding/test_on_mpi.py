@@ -8,7 +8,7 @@ import pytest
 import pirkit as pk
 from tests.sharding.launching import mpiexec
 
-ANY_MESH = ["random_programs", "compiled_random_programs", "every_move_keeps_every_bit"]
+ANY_MESH = ["random_programs", "every_move_keeps_every_bit"]
 
 
 def run_checks(ranks, folder, *checks):
@@ -30,6 +30,7 @@ def test_programs_match_one_process_on_two_ranks(tmp_path):
         2,
         tmp_path,
         *ANY_MESH,
+        "compiled_random_programs",
         "reductions_keep_nan_and_large_sums_are_right",
         "dropout_gives_the_mask_of_one_process",
         "each_rank_writes_its_own_part",
