@@ -1,4 +1,4 @@
-# Each target installs what it needs into $(VENV) first. ARGS goes to pytest or to the benchmarks.
+# Each target installs what it needs into $(VENV) first. ARGS goes to pytest, the fuzzer or the benchmarks.
 
 VENV ?= .venv
 PYTHON ?= $(shell for python in python3 python3.11 python3.12 python3.13 python3.14 python; do \
@@ -6,7 +6,7 @@ PYTHON ?= $(shell for python in python3 python3.11 python3.12 python3.13 python3
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --disable-pip-version-check --quiet --editable
 
-.PHONY: demo test test-models bench lint
+.PHONY: demo test test-models fuzz bench lint reference
 .PRECIOUS: $(VENV)/.installed-%
 
 demo: $(VENV)/.installed
@@ -18,6 +18,9 @@ test: $(VENV)/.installed-test
 test-models: $(VENV)/.installed-test
 	$(BIN)/python -m pytest -m 'models and not slow' $(ARGS)
 
+fuzz: $(VENV)/.installed-test
+	$(BIN)/python -m tests.fuzz $(ARGS)
+
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m bench $(or $(ARGS),--write-docs)
 
@@ -26,6 +29,9 @@ lint: $(VENV)/.installed-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+reference: $(VENV)/.installed
+	$(BIN)/python -m tests.surface
 
 $(BIN)/pip:
 	@test -n "$(PYTHON)" || { echo "pirkit needs Python 3.11 or later; name one with PYTHON=..." >&2; exit 1; }
