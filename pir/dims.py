@@ -403,7 +403,7 @@ def _decide(difference: Dim) -> bool:
 
 def substitute(dim: Dim, values: Mapping[SymDim, Any]) -> Dim:
     """`dim` with some symbols replaced by ints or by other dims."""
-    if isinstance(dim, int) or dim.symbols.isdisjoint(values):
+    if isinstance(dim, int) or values.keys().isdisjoint(dim.symbols):
         return dim
     if dim in values:
         replacement: Dim = values[dim]
