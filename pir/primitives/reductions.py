@@ -104,6 +104,10 @@ define(
 )
 
 
+_LONG_SORT = 64
+_LEAST_NAN = 0x7F800001
+
+
 def _argsort_type(x: TensorType, *, axis: int, descending: bool) -> TensorType:
     expect_axes("argsort", (axis,), x.ndim)
     expect_flags("argsort", descending=descending)
@@ -114,7 +118,13 @@ def _argsort(x: Array, *, axis: int, descending: bool) -> Array:
     x = x.astype(np.float32) if x.dtype in dtypes.HALVES else x
     if descending:  # sorting the mirror image and mirroring back keeps ties in order
         return x.shape[axis] - 1 - np.flip(_argsort(np.flip(x, axis), axis=axis, descending=False), axis)
-    return np.argsort(x, axis, kind="stable").astype(np.int64, copy=False)
+    if x.dtype != np.float32 or not _LONG_SORT <= x.shape[axis] < 2**32:
+        return np.argsort(x, axis, kind="stable").astype(np.int64, copy=False)
+    # Keys that end in their position are distinct, so NumPy's unstable sort will do, which is far faster.
+    bits = np.moveaxis(x, axis, -1).view(np.int32)
+    magnitudes = np.minimum(bits & 0x7FFFFFFF, _LEAST_NAN).astype(np.int64)
+    keys = np.where((bits < 0) & (magnitudes < _LEAST_NAN), -magnitudes, magnitudes) << 32 | np.arange(x.shape[axis])
+    return np.moveaxis(np.sort(keys) & 0xFFFFFFFF, -1, axis)
 
 
 define(

@@ -11,6 +11,7 @@ import pytest
 import pirkit as pk
 from pir.primitive import PRIMITIVE_TABLE
 from pir.tensor import emit
+from pirkit.backend.inspection import kernels_of
 from tests.backend.programs import assert_compiles_right, built, normal
 
 
@@ -60,6 +61,8 @@ def test_matmul_in_other_dtypes(dtype):
         (6, 9, 3, {"groups": 3, "dilation": 2}),
         (19, 19, 3, {"groups": 19, "padding": 1, "stride": 2}),
         (4, 8, 3, {"groups": 4}),
+        (3, 18, 3, {"groups": 3}),
+        (5, 5, 8, {"groups": 5, "padding": 5, "stride": (2, 1), "dilation": (1, 2)}),
     ],
 )
 def test_conv_with_what_follows_it(channels, filters, window, options):
@@ -140,3 +143,22 @@ def test_a_product_whose_block_ends_inside_a_tile():
 
     arrays = normal(8, 127, 64), normal(8, 64, 2), normal(8, 2, 64), normal(8, 2, 127)
     assert_compiles_right(*built(attention, *arrays))
+
+
+@pytest.mark.parametrize("descending", [False, True])
+def test_a_long_sort_keeps_ties_in_order(descending):
+    x = np.random.default_rng(0).choice([-np.inf, -2, -1e-45, -0.0, 0.0, 1e-45, 3, np.inf, np.nan, -np.nan], (200, 3))
+    prog, feed = built(lambda x: pk.argsort(x, 0, descending), x.astype("float32"))
+    ranks = np.unique(x, return_inverse=True)[1].reshape(x.shape)
+    np.testing.assert_array_equal(
+        pk.compile(prog)(feed)["y0"], np.argsort(-ranks if descending else ranks, 0, "stable")
+    )
+
+
+@pytest.mark.parametrize("length", [40, "length"])
+def test_grouped_causal_attention_stores_no_scores(length):
+    arrays = normal(2, 6, 40, 8), normal(2, 2, 40, 8), normal(2, 2, 40, 8) + 1
+    shapes = [(*array.shape[:2], length, 8) for array in arrays]
+    prog, feed = built(lambda *qkv: pk.attention(*qkv, is_causal=True), *arrays, shapes=shapes)
+    assert_compiles_right(prog, feed)
+    assert any(sum(op.name == "panel_product" for op in kernel.ops) == 2 for kernel in kernels_of(pk.compile(prog)))

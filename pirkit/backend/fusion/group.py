@@ -20,6 +20,7 @@ from pirkit.backend.loops.ir import Checked, Expression, Load, Product
 
 _MOST_JOBS = 24
 _MOST_OPS = 400
+_SHORTEST_RUN = 16  # of a product's rows
 
 
 class _DoesNotFit(Exception):
@@ -69,7 +70,11 @@ class Group:
     @staticmethod
     def of_whole_rows(storage: Storage, jobs: Sequence[Job]) -> Group | None:
         """A group that starts with a product and holds whole rows of it, so that they can be reduced."""
-        return Group(storage, _product_rows(jobs[0]), [])._with_jobs(jobs)
+        *matrices, rows = _product_rows(jobs[0])
+        # The rows may be split, as when grouped heads are stacked in one matrix and each has the same mask.
+        group = Group(storage, [*matrices, Axis(rows.extent)], [])._with_jobs(jobs)
+        run = group.before[-1].extent if group else 0
+        return group if run == rows.extent or not isinstance(run, int) or run >= _SHORTEST_RUN else None
 
     @property
     def jobs(self) -> list[Job]:
@@ -114,10 +119,8 @@ class Group:
         if isinstance(job, Reduction):
             return job.frame.width if job.frame._replace(width=1) == self.frame else None
         if isinstance(job, PanelProduct):
-            same_rows = (
-                job.frame.before == self.frame.before and _product_rows(job)[-1].extent == self.before[-1].extent
-            )
-            return job.frame.after if same_rows else None
+            in_one_matrix = exact_quotient(_product_rows(job)[-1].extent, self.before[-1].extent) is not None
+            return job.frame.after if job.frame.before == self.frame.before and in_one_matrix else None
         return exact_quotient(job.frame.rows, self.frame.rows)
 
     def _with_jobs(self, jobs: Sequence[Job]) -> Group | None:

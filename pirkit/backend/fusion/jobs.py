@@ -13,7 +13,7 @@ from pir import Operation, Value, dims
 from pir.dims import Dim, Shape
 from pirkit.backend.fusion.storage import REDUCTIONS
 from pirkit.backend.fusion.tracing import MustStore, Tracer, run_sizes, unfolded_position, window_position
-from pirkit.backend.loops.index import Axis, Index, Position
+from pirkit.backend.loops.index import ZERO, Axis, Index, Position, exact_quotient
 from pirkit.backend.loops.ir import Expression, Literal, Load, Product
 from pirkit.backend.rewriting.panels import PANEL_PRODUCT
 
@@ -103,7 +103,9 @@ class PanelProduct(Job):
         x, panels, *tables = self.op.operands
         rows, (columns,) = loops.before[-1], loops.inner or loops.after
         *batch, count, depth, width = panels.shape
-        matrix = Position.over(loops.before[:-1] if batch else ()).flat
+        runs = exact_quotient(dims.product(self.target.shape[len(batch) : -1]), rows.extent)
+        assert runs is not None
+        matrix = Position.over(loops.before[:-1]).cut([dims.product(batch), runs])[0].flat if batch else ZERO
         right = Load(tracer.storage.home(panels), matrix * (count * depth * width))
         assert isinstance(width, int)
         if not tables:

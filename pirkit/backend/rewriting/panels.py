@@ -7,9 +7,6 @@ row_offsets[r] + taps[t], for each t in turn, so no patch is ever copied.
 
 from __future__ import annotations
 
-import functools
-import itertools
-import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,10 +18,11 @@ from pir.ops.movement import pad_constant, reshaped, transposed
 from pir.ops.operands import broadcast, cast, constant
 from pir.tensor import emit
 from pirkit.backend.rewriting.built import Built
+from pirkit.backend.rewriting.depthwise import depthwise, with_a_channel_for_each_filter
 
 PANEL_PRODUCT = "panel_product"
 
-_MOST_UNROLLED_TAPS = 49
+_MOST_FILTERS_A_CHANNEL = 4  # more fill enough of a panel
 
 
 class Products:
@@ -54,12 +52,15 @@ class Products:
             return _zeros(shape, dtype)
         low, high = zip((0, 0), *geometry["padding"], (0, 0), strict=True)
         x, w = _widened(x), _widened(w)
+        by_channel = channels == 1 and filters in range(groups, _MOST_FILTERS_A_CHANNEL * groups + 1)
+        if by_channel:
+            x = with_a_channel_for_each_filter(x, filters)
         if any(amount != 0 for amount in low + high):
             x = pad_constant(x, low, high)
         w = transposed(w, [*range(2, w.ndim), 1, 0])
+        if by_channel:
+            return cast(depthwise(x, w, shape, strides, dilations), dtype)
         tap_count = dims.product(window)
-        if channels == 1 and filters == groups and isinstance(tap_count, int) and tap_count <= _MOST_UNROLLED_TAPS:
-            return cast(_depthwise(x, w, shape, strides, dilations), dtype)
         matrices = transposed(reshaped(w, [tap_count * channels, groups, filters // groups]), [1, 0, 2])
         if groups == tap_count == 1 and x.shape[:-1] == shape[:-1]:
             return cast(_panel_product([x, self._pack(reshaped(w, w.shape[-2:]))], shape), dtype)
@@ -119,18 +120,6 @@ def _sum_of_products(x: Tensor, y: Tensor) -> Tensor:
     left = broadcast(reshaped(x, [*x.shape, 1]), shape, "matmul")
     right = broadcast(reshaped(y, [*y.shape[:-2], 1, *y.shape[-2:]]), shape, "matmul")
     return emit("reduce_sum", emit("mul", left, right), axes=(x.ndim - 1,))
-
-
-def _depthwise(x: Tensor, w: Tensor, shape: tuple[Dim, ...], strides: Any, dilations: Any) -> Tensor:
-    """Each channel by itself: a sum of shifted copies of x, which is elementwise and fuses with what follows."""
-    window: Any = w.shape[:-2]
-    taps, terms = reshaped(w, [math.prod(window), shape[-1]]), []
-    for number, tap in enumerate(itertools.product(*map(range, window))):
-        starts = (0, *map(operator.mul, tap, dilations), 0)
-        shifted = emit("slice", x, starts=starts, sizes=shape, steps=(1, *strides, 1))
-        weights = emit("slice", taps, starts=(number, 0), sizes=(1, shape[-1]), steps=(1, 1))
-        terms.append(emit("mul", shifted, broadcast(weights, shape, "conv")))
-    return functools.reduce(functools.partial(emit, "add"), terms)
 
 
 def _offsets(sizes: Sequence[Dim], steps: Sequence[Dim]) -> Tensor:

@@ -1,0 +1,60 @@
+"""A conv of each channel by itself is a sum of shifted copies of x: elementwise work that fuses with what follows."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from pir import Tensor, dims
+from pir.dims import Dim, Shape
+from pir.ops.movement import reshaped
+from pir.ops.operands import broadcast
+from pir.tensor import emit
+
+_MOST_UNROLLED_TAPS = 49
+
+
+def with_a_channel_for_each_filter(x: Tensor, filters: Dim) -> Tensor:
+    """In memory and with the channels last, since every tap reads it again."""
+    if x.shape[-1] != filters:
+        repeated = broadcast(reshaped(x, [*x.shape, 1]), (*x.shape, filters // x.shape[-1]), "conv")
+        x = reshaped(repeated, [*x.shape[:-1], filters])
+    return emit("barrier", x)
+
+
+def depthwise(x: Tensor, w: Tensor, shape: Shape, strides: Sequence[int], dilations: Sequence[int]) -> Tensor:
+    """x is [batch, *space, channels] and w [*window, 1, channels]. A large window's first axes stay loops."""
+    window: Any = w.shape[:-2]
+    looped = next(count for count in range(len(window) + 1) if _unrolls(window[count:]))
+    if looped:
+        x = emit(
+            "unfold",
+            x,
+            axes=tuple(range(1, looped + 1)),
+            window=window[:looped],
+            strides=tuple(strides[:looped]),
+            dilations=tuple(dilations[:looped]),
+        )
+        x = emit("transpose", x, axes=(*range(len(shape), x.ndim), *range(len(shape))))
+    whole, taps = (*window[:looped], *shape), dims.product(window[looped:])
+    weights = reshaped(w, [*window[:looped], *[1] * (len(shape) - 2), taps, shape[-1]])
+    untouched, terms = 2 * looped + 1, []
+    for number, tap in enumerate(itertools.product(*map(range, window[looped:]))):
+        starts = (*[0] * untouched, *map(operator.mul, tap, dilations[looped:]), 0)
+        shifted = emit("slice", x, starts=starts, sizes=whole, steps=(*[1] * untouched, *strides[looped:], 1))
+        terms.append(emit("mul", shifted, broadcast(_tap(weights, number), whole, "conv")))
+    total = functools.reduce(functools.partial(emit, "add"), terms)
+    return emit("reduce_sum", total, axes=tuple(range(looped))) if looped else total
+
+
+def _unrolls(window: Shape) -> bool:
+    return isinstance(taps := dims.product(window), int) and taps <= _MOST_UNROLLED_TAPS
+
+
+def _tap(weights: Tensor, number: int) -> Tensor:
+    *leading, _, channels = weights.shape
+    starts = (*[0] * len(leading), number, 0)
+    return emit("slice", weights, starts=starts, sizes=(*leading, 1, channels), steps=(1,) * weights.ndim)
