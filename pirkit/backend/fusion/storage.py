@@ -20,6 +20,7 @@ _OWN_LOOP = frozenset({*REDUCTIONS, *WRITES, "cumsum", "concat", "fold", PANEL_P
 _IN_KERNELS = _ALIASES | _VIEWS | _SOURCES | _OWN_LOOP | {"gather", "require"}
 
 _MOST_INLINED_OPS = 64
+_MOST_TURNED_OPS = 12
 _MOST_CHEAP_COST = 6
 _MOST_REPEATED_COST = 24
 
@@ -115,6 +116,9 @@ class Storage:
     def _store_long_expressions(self, ops: list[Operation]) -> None:
         lengths: Counter[Value] = Counter()
         for op in ops:
+            if op.name == "transpose" and lengths[op.operands[0]] > _MOST_TURNED_OPS and _moves_last_axis(op):
+                self.store(op.operands[0])  # or each of its loads would be strided
+                del lengths[op.operands[0]]
             if len(op.results) == 1 and op.result not in self:
                 lengths[op.result] = 1 + sum(lengths[operand] for operand in dict.fromkeys(op.operands))
                 if lengths[op.result] > _MOST_INLINED_OPS:
@@ -127,6 +131,10 @@ class Storage:
             if op.name in WRITES and self.home(op.operands[0]) in self:
                 for operand in op.operands[1:]:
                     self.store(operand)
+
+
+def _moves_last_axis(transpose: Operation) -> bool:
+    return transpose.attributes["axes"][-1:] != (transpose.result.ndim - 1,)
 
 
 def _reads_of_each_element(op: Operation, operand: Value) -> int:
