@@ -88,6 +88,11 @@ class Node:
         """An operand as sizes. What only a run can tell becomes a new symbol, and cannot be negative."""
         return [size for x in self._parts(position) for size in self.static.dims(x.astype(dtypes.INT64))]
 
+    def dim(self, position: int) -> Dim:
+        """An operand of one element as a size."""
+        (size,) = self.dims(position)
+        return size
+
     def entries(self, position: int) -> list[Any]:
         """An integer operand's elements: a dim where one is known, else a 0-d tensor."""
         return [size for x in self._parts(position) for size in self.static.entries(x.astype(dtypes.INT64))]

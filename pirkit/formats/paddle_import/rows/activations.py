@@ -31,7 +31,7 @@ direct("thresholded_relu", activations.thresholded_relu, "threshold", "value")
 def _prelu(node: Node) -> Tensor:
     if node["mode"] == "element":
         raise node.unsupported("a slope for each element")
-    return activations.prelu(*node.inputs, node["data_format"])
+    return activations.prelu(node.input(0), node.input(1), node["data_format"])
 
 
 @row("rrelu")

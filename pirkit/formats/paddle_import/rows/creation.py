@@ -23,9 +23,9 @@ row("full_like")(lambda node: rules.full_like(node.input(0), node.scalar(1), nod
 row("empty")(lambda node: ops.zeros(node.dims(0), node.dtype()))
 row("empty_like")(lambda node: ops.zeros_like(node.input(0), node.dtype()))
 row("assign_value")(lambda node: stored_values(node, node.dtype()))
-row("eye")(lambda node: rules.eye(*node.dims(0), *node.dims(1), node.dtype()))
-row("linspace")(lambda node: rules.linspace(node.scalar(0), node.scalar(1), *node.dims(2), node.dtype()))
-row("one_hot")(lambda node: rules.one_hot(node.input(0), *node.dims(1)))
+row("eye")(lambda node: rules.eye(node.dim(0), node.dim(1), node.dtype()))
+row("linspace")(lambda node: rules.linspace(node.scalar(0), node.scalar(1), node.dim(2), node.dtype()))
+row("one_hot")(lambda node: rules.one_hot(node.input(0), node.dim(1)))
 row("arange")(lambda node: range_of(node.static, node.inputs).astype(node.dtype()))
 
 

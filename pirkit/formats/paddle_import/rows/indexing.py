@@ -72,9 +72,10 @@ def _gather(node: Node) -> Tensor:
 @row("put_along_axis")
 def _put_along_axis(node: Node) -> Tensor:
     reduce = "mul" if node["reduce"] == "multiply" else node["reduce"]
-    return rules.put_along_axis(*node.inputs, node["axis"], reduce, node["include_self"], broadcast=False)
+    x, indices, values = node.inputs
+    return rules.put_along_axis(x, indices, values, node["axis"], reduce, node["include_self"], broadcast=False)
 
 
 @row("embedding")
 def _embedding(node: Node) -> Tensor:
-    return rules.embedding(*node.inputs, None if node["padding_idx"] == -1 else node["padding_idx"])
+    return rules.embedding(node.input(0), node.input(1), None if node["padding_idx"] == -1 else node["padding_idx"])

@@ -19,7 +19,11 @@ direct("trace", rules.trace, "offset", "axis1", "axis2")
 direct("tril", rules.tril, "diagonal")
 direct("triu", rules.triu, "diagonal")
 row("einsum")(lambda node: rules.einsum(node["equation"], *node.tensors(0)))
-row("cross")(lambda node: rules.cross(*node.inputs, None if node["axis"] == _FIRST_AXIS_OF_THREE else node["axis"]))
+
+
+@row("cross")
+def _cross(node: Node) -> Tensor:
+    return rules.cross(node.input(0), node.input(1), None if node["axis"] == _FIRST_AXIS_OF_THREE else node["axis"])
 
 
 @row("bilinear")

@@ -72,7 +72,7 @@ def _running(node: Node) -> Tensor:
 
 @row("topk")
 def _topk(node: Node) -> tuple[Tensor, ...]:
-    return tuple(rules.topk(node.input(0), *node.dims(1), node["axis"], node["largest"]))
+    return tuple(rules.topk(node.input(0), node.dim(1), node["axis"], node["largest"]))
 
 
 @row("argsort")
@@ -96,5 +96,6 @@ def _median(node: Node) -> Tensor:
 
 @row("unique")
 def _unique(node: Node) -> tuple[Tensor, ...]:
-    values, first, inverse, counts = rules.unique(node.input(0), True, True, True, *node["axis"], dtype=node.dtype())
+    (axis,) = node["axis"] or [None]
+    values, first, inverse, counts = rules.unique(node.input(0), True, True, True, axis, dtype=node.dtype())
     return values, first, inverse.reshape([inverse.size]), counts

@@ -40,4 +40,5 @@ def _interpolate(node: Node) -> Tensor:
 @row("roi_align")
 def _roi_align(node: Node) -> Tensor:
     size = node["pooled_height"], node["pooled_width"]
-    return rules.roi_align(*node.inputs, size, node["spatial_scale"], node["sampling_ratio"], node["aligned"])
+    x, boxes, counts = node.inputs
+    return rules.roi_align(x, boxes, counts, size, node["spatial_scale"], node["sampling_ratio"], node["aligned"])
