@@ -11,7 +11,6 @@ import pirkit as pk
 from pir import dims, dtypes
 from pir.ops import slice_axes
 from tests.fuzz.moves import MOVES, NAMES, small
-from tests.fuzz.recipes import random_recipe
 
 SIZES = [2, 3, 1, 2, 3, 4, 4, 5, 6, 7, 8, 12, 16, 19, 33, 72]
 DTYPES = [dtypes.FLOAT32] * 8 + [dtypes.FLOAT64, dtypes.INT64] + sorted(dtypes.ALL, key=str)
@@ -19,10 +18,6 @@ _SYMBOLS = dims.symbol("m"), dims.symbol("n")
 _MOST_ELEMENTS = 20_000
 _MOST_AXES = 5
 _DEEPEST_REGION = 2
-
-
-def generated(seed):
-    return Generator(random_recipe(seed, NAMES))
 
 
 class Generator:

@@ -1,0 +1,46 @@
+"""A quick seeded run of the fuzzer, and proof that it can find and shrink a fault. `make fuzz` runs it at length."""
+
+from collections import Counter
+
+import pytest
+
+import pirkit as pk
+from passes.rewrites import REWRITES
+from pir import dtypes
+from tests.fuzz import checks
+from tests.fuzz.__main__ import error_of, fuzz
+from tests.fuzz.generator import Generator
+from tests.fuzz.moves import NAMES
+from tests.fuzz.recipes import random_recipe, shrunk
+
+
+@pytest.mark.parametrize(("group", "count"), [("passes", 120), ("onnx", 40), ("compiled", 40)])
+def test_every_path_agrees_with_the_interpreter(group, count):
+    assert fuzz(group, first=0, count=count, shrinks=False) == 0
+
+
+def test_the_programs_cover_what_they_should():
+    ops, types = Counter(), set()
+    for seed in range(120):
+        prog = Generator(random_recipe(seed, NAMES)).program
+        ops += prog.op_counts()
+        types |= {value.type for op in prog.walk() for value in op.results}
+    assert {each.dtype for each in types} == dtypes.ALL
+    assert {each.ndim for each in types} >= {0, 1, 2, 3, 4}
+    assert {dim for each in types for dim in each.shape} >= {0, 1, 19, "m", "n"}
+    assert ops.keys() >= {"cond", "while", "scan", "set_value", "scatter", "nonzero", "broadcast", "matmul"}
+
+
+def test_a_planted_fault_is_found_and_shrunk(monkeypatch):
+    """The rewrite is right except where y is NaN or a zero."""
+    monkeypatch.setitem(REWRITES, "maximum", lambda op, x, y: pk.where(x < y, y, x))
+
+    def fails(recipe):
+        return isinstance(error_of(checks.simplify, recipe), AssertionError)
+
+    recipes = (random_recipe(seed, NAMES) for seed in range(300))
+    found = next(recipe for recipe in recipes if len(recipe.steps) > 4 and fails(recipe))
+    small = shrunk(found, fails)
+    assert fails(small)
+    assert len(small.steps) <= 3
+    assert sum(choice != 0 for step in small.steps for choice in step.choices) <= 8
