@@ -34,7 +34,7 @@ def many_outputs(prog, x, ops):
 
 
 def many_operands(prog, x, ops):
-    parts = [pk.relu(x * float(number % 7)) for number in range(ops // 4)]
+    parts = [pk.relu(x * float(number % 3)) for number in range(ops // 4)]
     return [pk.concatenate(parts, 1), pk.add_n(parts)]
 
 
@@ -62,9 +62,9 @@ def one_long_loop(prog, x, ops):
 
 
 def many_writes(prog, x, ops):
-    table = x.sum(0) * pk.ones([64, 4])
+    table = x.sum(0) * pk.ones([6, 4])
     for number in range(ops // 4):
-        table[number % 64] = pk.tanh(table[(number + 1) % 64])
+        table[number % 6] = pk.tanh(table[(number + 1) % 6])
     return [table]
 
 
@@ -108,7 +108,8 @@ def stages(shape, ops, folder):
 
 def _measure(shape, ops):
     with tempfile.TemporaryDirectory() as folder:
-        list(stages(shape, 50, folder))  # imports
+        # Gradients and lowering add ops, so a small trial tells what to ask for; a little more, to be sure.
+        ops = ops * 250 // max(prog.op_counts().total() for _, prog in stages(shape, 240, folder))
         memory, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.process_time()
         seconds, largest = {}, 0
         for stage, prog in stages(shape, ops, folder):

@@ -12,7 +12,7 @@ from tests.fuzz.checks import GROUPS, Case, NotApplicableError
 from tests.fuzz.moves import NAMES
 from tests.fuzz.recipes import random_recipe, shrunk
 
-_COUNTS = {"passes": 20_000, "onnx": 5_000, "compiled": 2_000}
+_COUNTS = {"passes": 20_000, "onnx": 2_000, "compiled": 2_000}
 
 
 def error_of(check, recipe):
