@@ -14,6 +14,7 @@ from bench.harness.results import Result
 from pirkit.formats.atomic import replacing
 
 _HEADINGS = ("case", OURS, "best peer", "ratio (spread)", "must reach", "share of limit", "other peers")
+_MEAN_MUST_REACH = {"Composites": 1.3}
 _LEGEND = (
     "A ratio is the best peer's time or memory over pirkit's, so above 1 pirkit is ahead. It is the median of the "
     "rounds, with the least and the greatest in brackets. The limit is the measured peak FMA rate, or the measured "
@@ -74,7 +75,9 @@ def _summary(results: Sequence[Result]) -> str:
     ratios = [result.ratio for result in results if result.ratio]
     if len(ratios) < 2:
         return ""
-    return f"geometric mean {statistics.geometric_mean(ratios):.2f}×, least {min(ratios):.2f}×, of {len(ratios)} cases"
+    mean, target = statistics.geometric_mean(ratios), _MEAN_MUST_REACH.get(results[0].group)
+    verdict = f" (must reach {target}×{', missed' if mean < target else ''})" if target else ""
+    return f"geometric mean {mean:.2f}×{verdict}, least {min(ratios):.2f}×, of {len(ratios)} cases"
 
 
 def _cells(result: Result) -> list[str]:

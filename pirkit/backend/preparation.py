@@ -15,6 +15,7 @@ from pir.tensor import emit
 from pirkit.backend.codegen.product import panel_width
 from pirkit.backend.native import Cpu
 from pirkit.backend.rewriting.fixed import FixedValues
+from pirkit.backend.rewriting.invariants import pack_before_loops
 from pirkit.backend.rewriting.layout import Layouts, Permuted
 from pirkit.backend.rewriting.panels import Products
 from pirkit.backend.rewriting.reductions import in_two_steps
@@ -50,6 +51,7 @@ def rewrite_for_speed(entry: Block, fixed_arguments: Iterable[Value], cpu: Cpu) 
             if op.result in fixed:
                 weights.add(faster.value)
             op.replace_with(faster)
+    pack_before_loops(entry)
     remove_dead_ops(entry)
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import pirkit as pk
+from pirkit.backend.inspection import kernels_of
 from pirkit.backend.native import compiled_count
 from tests.backend.programs import assert_compiles_right, built, kernel_count, normal
 
@@ -106,3 +107,25 @@ def test_a_long_chain_of_ops_compiles():
         return x
 
     assert_compiles_right(*built(chain, normal(5)))
+
+
+def test_a_loop_packs_an_unchanging_matrix_once():
+    def recurrence(h, steps, w):
+        return pk.scan(lambda h, step: (pk.tanh(h @ w.T + step), None), h, steps)[0]
+
+    prog, feed = built(recurrence, normal(3, 20), normal(4, 3, 20), normal(20, 20))
+    assert_compiles_right(prog, feed)
+    packing, step = kernels_of(pk.compile(prog))
+    assert packing.ops[0].block is not step.ops[0].block
+
+
+def test_layers_that_share_a_causal_mask_do_not_store_it():
+    def layers(x):
+        for _ in range(12):
+            x = pk.attention(x, x, x, is_causal=True)
+        return x
+
+    prog, _ = built(layers, normal(1, 2, 1, 16), shapes=[(1, 2, "length", 16)])
+    run = pk.compile(prog, threads=1)
+    short, long = (run.peak_bytes({"x0": normal(1, 2, length, 16)}) for length in (2048, 16384))
+    assert long <= 9 * short

@@ -34,10 +34,22 @@ class Blocking(NamedTuple):
     units_per_task: int
 
 
+class Space(NamedTuple):
+    """What there is to cut: the extents of the blocked axes, which occur `outer` times, and the longest row."""
+
+    extents: list[int]
+    width: int
+    outer: int
+    threads: int
+
+
+Policy = Callable[[Space], tuple[int, ...]]
+
+
 class Workload(NamedTuple):
     """What the choice of blocks depends on."""
 
-    choose: Callable[[list[int], int, int, int], tuple[int, ...]]
+    choose: Policy
     outer: Dim
     blocked: tuple[Dim, ...]
     widths: tuple[Dim, ...]
@@ -62,69 +74,74 @@ class Workload(NamedTuple):
         if outer <= 0 or min(extents, default=1) <= 0:
             return Blocking((1,) * len(extents), 0, 1)
         threads = threads if work >= _THREADED_WORK else 1
-        sizes = self.choose(extents, max(1, *map(size_of, self.widths)), outer, threads) if extents else ()
+        sizes = self.choose(Space(extents, max(1, *map(size_of, self.widths)), outer, threads)) if extents else ()
         units = outer * math.prod(map(_ceil_divide, extents, sizes))
         return Blocking(sizes, units, units if threads == 1 else max(1, _TASK_WORK * units // work))
 
 
-def _policy(kernel: Kernel) -> Callable[[list[int], int, int, int], tuple[int, ...]]:
+def _policy(kernel: Kernel) -> Policy:
     stages = [stage for stage in kernel.stages if isinstance(stage, Stage)]
     across = [stage for stage in stages if stage.loops and stage.loops[-1] in kernel.blocked]
     walks_across = any(len(stage.loops) > len(kernel.blocked) for stage in across)
     if any(isinstance(stage, Transposition) for stage in kernel.stages):
         return _transpose_tiles
-    if len(stages) < len(kernel.stages):
-        return _product_tiles if len(kernel.blocked) == 2 else _strips if walks_across else _product_rows
+    has_product = len(stages) < len(kernel.stages)
+    if has_product and len(kernel.blocked) == 2:
+        return _product_tiles
     if walks_across:
         return _strips
+    if has_product:
+        return _product_rows
     if len(across) < len(stages):
         return _rows
     scattered = (is_scattered(a.index, s.loops[-1]) for s in across for a in accesses_in(s.statements))
     return _transpose_tiles if len(kernel.blocked) == 2 and any(scattered) else _runs
 
 
-def _runs(extents: list[int], width: int, outer: int, threads: int) -> tuple[int, ...]:
+def _runs(space: Space) -> tuple[int, ...]:
     """Elementwise work: long runs of memory."""
-    run = min(_rounded_up(extents[-1], _VECTOR_MULTIPLE), _BLOCK_ELEMENTS)
-    return (run,) if len(extents) == 1 else (min(extents[0], _BLOCK_ELEMENTS // run), run)
+    run = min(_rounded_up(space.extents[-1], _VECTOR_MULTIPLE), _BLOCK_ELEMENTS)
+    return (run,) if len(space.extents) == 1 else (min(space.extents[0], _BLOCK_ELEMENTS // run), run)
 
 
-def _transpose_tiles(extents: list[int], width: int, outer: int, threads: int) -> tuple[int, ...]:
+def _transpose_tiles(space: Space) -> tuple[int, ...]:
     """Tiles, whose cache lines serve whichever way they are read."""
-    columns = min(extents[1], _TRANSPOSE_TILE)
-    return min(extents[0], _rounded_up(_BLOCK_ELEMENTS // columns, _TRANSPOSE_TILE)), columns
+    columns = min(space.extents[1], _TRANSPOSE_TILE)
+    return min(space.extents[0], _rounded_up(_BLOCK_ELEMENTS // columns, _TRANSPOSE_TILE)), columns
 
 
-def _rows(extents: list[int], width: int, outer: int, threads: int) -> tuple[int, ...]:
+def _rows(space: Space) -> tuple[int, ...]:
     """As many rows as stay in the first-level cache from one stage to the next."""
-    return (max(1, min(_BLOCK_ELEMENTS // width, _MOST_ROWS, outer * extents[0] // threads, extents[0])),)
+    (rows,) = space.extents
+    return (max(1, min(_BLOCK_ELEMENTS // space.width, _MOST_ROWS, space.outer * rows // space.threads, rows)),)
 
 
-def _strips(extents: list[int], width: int, outer: int, threads: int) -> tuple[int, ...]:
+def _strips(space: Space) -> tuple[int, ...]:
     """Columns that are walked down together: as wide as still leaves some for each thread."""
-    shares = max(_ceil_divide(threads, outer), _ceil_divide(extents[0], _WIDEST_STRIP))
-    return (_rounded_up(_ceil_divide(extents[0], shares), _VECTOR_MULTIPLE),)
+    shares = max(_ceil_divide(space.threads, space.outer), _ceil_divide(space.extents[0], _WIDEST_STRIP))
+    return (_rounded_up(_ceil_divide(space.extents[0], shares), _VECTOR_MULTIPLE),)
 
 
-def _product_rows(extents: list[int], width: int, outer: int, threads: int) -> tuple[int, ...]:
+def _product_rows(space: Space) -> tuple[int, ...]:
     """Whole rows of a product, as many as stay in the second-level cache."""
-    most = min(max(_WHOLE_ROW_ELEMENTS // width, ROW_MULTIPLE), _PRODUCT_ROWS)
-    shares = max(_ceil_divide(extents[0], most), _ceil_divide(threads, outer))
-    return (_rounded_up(_ceil_divide(extents[0], shares), ROW_MULTIPLE),)
+    most = min(max(_WHOLE_ROW_ELEMENTS // space.width, ROW_MULTIPLE), _PRODUCT_ROWS)
+    shares = max(_ceil_divide(space.extents[0], most), _ceil_divide(space.threads, space.outer))
+    return (_rounded_up(_ceil_divide(space.extents[0], shares), ROW_MULTIPLE),)
 
 
-def _product_tiles(extents: list[int], width: int, outer: int, threads: int) -> tuple[int, ...]:
+def _product_tiles(space: Space) -> tuple[int, ...]:
     """Tall tiles, since each reads its panels anew; narrower and then lower ones if the threads need more."""
-    rows, columns = extents
+    rows, columns = space.extents
     height = _rounded_up(_ceil_divide(rows, _ceil_divide(rows, _PRODUCT_ROWS)), ROW_MULTIPLE)
     span = min(_rounded_up(columns, _VECTOR_MULTIPLE), _PRODUCT_COLUMNS)
 
     def too_few(wanted: int) -> bool:
-        return threads > 1 and outer * _ceil_divide(rows, height) * _ceil_divide(columns, span) < wanted
+        units = space.outer * _ceil_divide(rows, height) * _ceil_divide(columns, span)
+        return space.threads > 1 and units < wanted
 
-    if too_few(_TASKS_PER_THREAD * threads):
+    if too_few(_TASKS_PER_THREAD * space.threads):
         span = _VECTOR_MULTIPLE
-    while height > 2 * ROW_MULTIPLE and too_few(2 * threads):
+    while height > 2 * ROW_MULTIPLE and too_few(2 * space.threads):
         height -= ROW_MULTIPLE
     return height, span
 

@@ -86,6 +86,7 @@ def routine_source(dtype: DType, width: int, cpu: Cpu) -> str:
                     ahead = panels + bottom if bottom < panel_bytes else ahead - top
                 row = 0
                 while row < rows:
+                    # Two low tiles cover their rows with less waste than a tall and a low one.
                     if rows - row > {_LOW_TILE} and rows - row != {2 * _LOW_TILE if tall < 8 else 0}:
 {tall_tile}
                         row += {tall}

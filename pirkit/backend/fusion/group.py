@@ -184,6 +184,7 @@ class Group:
         maker, size = self.members[value], self.row_size(value)
         row_start = Position.over(self.before).flat * (size * self.frame.after) + Position.over(self.after).flat
         offset = index - row_start
+        # Other rows belong to other units, which may run later or on another thread.
         if any(axis in offset.terms for axis in (*self.before, *self.after)):
             raise _DoesNotFit
         place, stray = offset.divide(self.frame.after)
@@ -192,6 +193,7 @@ class Group:
         if maker.phase < reader.phase:
             reader.row_reads.append(RowRead(load, value, place))
             return load
+        # Within one phase only the element of this very iteration exists yet.
         if not isinstance(maker.job, Pointwise) or place != Position.over(self.phases[maker.phase]).flat:
             raise _DoesNotFit
         assert isinstance(maker.result, Element)

@@ -151,7 +151,8 @@ def _reads_of_each_element(op: Operation, operand: Value) -> int:
 def _costs_to_recompute(ops: list[Operation]) -> dict[Value, int]:
     """For the values that are cheaper to compute again than to store: short formulas that load one tensor at most.
 
-    Scalars, positions and what is broadcast do not count as loads.
+    Scalars, positions and what is broadcast do not count as loads. With no load at all, as in a causal mask, a formula
+    is free: stored, it could outgrow every tensor around it.
     """
     costs: dict[Value, int] = {}
     loads: dict[Value, frozenset[Value]] = {}
@@ -168,4 +169,4 @@ def _costs_to_recompute(ops: list[Operation]) -> dict[Value, int]:
         narrows = any(t.op and is_elementwise(t.op) and t.dtype.itemsize > op.result.dtype.itemsize for t in tensors)
         if cost <= _MOST_CHEAP_COST and len(tensors) <= 1 and not narrows:
             costs[op.result], loads[op.result] = cost, tensors
-    return costs
+    return {value: cost if loads[value] else 0 for value, cost in costs.items()}

@@ -76,6 +76,7 @@ class Plan:
         for stretch in stretches:
             step = Kernels(stretch.requirements)
             for kernel in stretch.kernels:
+                # The copy before a write is dropped if the old value is ours alone and this is its last use.
                 old = kernel.copies
                 is_owned = old not in self._lent and (old in self._made or old in writable)
                 if old is None or not is_owned or last_reader.get(old) is not kernel:

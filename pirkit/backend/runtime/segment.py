@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from pir import PirError, Value, dims
-from pir.dims import Sizes
+from pir.dims import Dim, Sizes, SymDim
 from pir.dtypes import Array, DType
 from pir.primitives.indexing import index_error
 from pirkit.backend.codegen.kernels import Routine, generate
@@ -33,6 +34,10 @@ class Binding:
     scratch_bytes: int
     new_arrays: list[tuple[Value, tuple[int, ...], DType, int]]
     arena_address: int = 0
+
+
+def _symbols_in(sizes: Iterable[Dim]) -> list[SymDim]:
+    return list(frozenset().union(*map(dims.symbols, sizes)).difference(BLOCK_SIZES))
 
 
 class Segment:
@@ -59,7 +64,10 @@ class Segment:
         sizes = [size for launch in self._launches for size in launch.dims]
         sizes += [size for buffer in made for size in buffer.shape]
         sizes += [side for requirement in self._requirements for side in (requirement.left, requirement.right)]
-        self._symbols = list(frozenset().union(*map(dims.symbols, sizes)).difference(BLOCK_SIZES))
+        self._symbols = _symbols_in(sizes)
+        # A decoder meets a new length at every token, and most of its launches do not depend on that.
+        self._static_launches = {cell for launch, cell in self._launches.items() if not _symbols_in(launch.dims)}
+        self._static_words: dict[tuple[int, int], tuple[list[int], int]] = {}
         self._addresses: Mapping[str, int] = {}
         self._table: StepTable
 
@@ -122,15 +130,17 @@ class Segment:
         cells = [0] * (len(self._address_cells) - len(self._routines))
         cells += [self._addresses.get(routine.source, 0) for routine in self._routines]
         scratch = 0
-        for launch in self._launches:
-            words, needed = launch.words(sizes, threads)
+        for launch, first_cell in self._launches.items():
+            words, needed = self._static_words.get((first_cell, threads)) or launch.words(sizes, threads)
+            if first_cell in self._static_launches:
+                self._static_words[first_cell, threads] = words, needed
             cells += words
             scratch = max(scratch, needed)
         offsets, top = pack([size_of(size) for size in self._transient_bytes], self._events)
         new_arrays = []
         for buffer in self.created:
             shape = tuple(map(size_of, buffer.shape))
-            new_arrays.append((buffer, shape, buffer.dtype, size_of(buffer.type.size) * buffer.dtype.itemsize))
+            new_arrays.append((buffer, shape, buffer.dtype, math.prod(shape) * buffer.dtype.itemsize))
         placed = np.array(offsets, np.int64) + scratch * threads
         return Binding(np.array(cells, np.int64), placed, scratch * threads + top, scratch, new_arrays)
 
