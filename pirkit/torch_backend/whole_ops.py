@@ -7,8 +7,8 @@ only the operands, so attention keeps no scores. A seed among the operands makes
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from torch._C import DispatchKey
 import pirkit as pk
 from pir import Tensor, dtypes
 from pirkit.formats.torch_import.keys import KeyedRandom, drawing_from
+from pirkit.formats.torch_import.stand_ins import standing_in
 from pirkit.formats.torch_import.table import ROWS, Call, aten_op, pull_back, row
 from pirkit.formats.torch_import.tensors import DTYPES
 
@@ -25,7 +26,6 @@ _NAMES = (
     "upsample_nearest3d.vec", "upsample_linear1d.vec", "upsample_bilinear2d.vec", "upsample_trilinear3d.vec",
     "upsample_bicubic2d.vec", "_upsample_bilinear2d_aa.vec", "_upsample_bicubic2d_aa.vec",
 )  # fmt: skip
-_COMPOSING_KEYS = (DispatchKey.CompositeImplicitAutograd, DispatchKey.Autograd)
 
 
 class _WholeOp:
@@ -139,21 +139,5 @@ def _whole_ops() -> list[_WholeOp]:
     return [_WholeOp(aten_op(name)) for name in _NAMES]
 
 
-@contextmanager
-def keeping_ops_whole() -> Iterator[None]:
-    """Only tracing consults the kernels that this replaces, so eager code on other threads is not affected."""
-    with ExitStack() as undo:
-        for op in _whole_ops():
-            kernels = op.original.py_kernels
-            undo.callback(_set_kernels, op.original, dict(kernels))
-            native = functools.partial(op.original._op_dk, DispatchKey.CompositeImplicitAutograd)
-            keys = [key for key in _COMPOSING_KEYS if key in kernels or key == DispatchKey.CompositeImplicitAutograd]
-            stand_ins = {key: functools.partial(op.stand_in, kernels.get(key, native)) for key in keys}
-            _set_kernels(op.original, kernels | stand_ins)
-        yield
-
-
-def _set_kernels(op: Any, kernels: dict[Any, Any]) -> None:
-    op.py_kernels.clear()
-    op.py_kernels.update(kernels)
-    op._dispatch_cache.clear()
+def keeping_ops_whole() -> AbstractContextManager[None]:
+    return standing_in({op.original: op.stand_in for op in _whole_ops()})

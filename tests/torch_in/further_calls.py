@@ -84,4 +84,4 @@ def further_calls():
         torch.nn.RNN(4, 3),
         torch.nn.RNN(4, 3, nonlinearity="relu"),
     ):
-        yield from calls_of(layers, torch.randn(2, 3, 4))
+        yield from calls_of(layers.eval(), torch.randn(2, 3, 4))

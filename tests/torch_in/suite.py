@@ -29,9 +29,9 @@ TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-5, torch.bfloat16: 2e-2, to
 REFUSALS = {
     "epsilon must be at least 0": "a normalisation with a negative `eps`",
     "divisor_override must be a positive": "average pooling with a negative `divisor_override`",
-    r"(avg_pool|_transpose)\w*: the input must be a floating": "average pooling or a transposed convolution of integers",
+    r"(avg_pool|_transpose)\w*: the input must be a floating": "average pooling or transposed convolution of ints",
     "in rule heaviside": "`heaviside` of booleans",
-    "antialiased resize with align_corners": "an antialiased resize with `align_corners`, to size 1 or on dynamic sizes",
+    "resize with align_corners": "an antialiased resize with `align_corners`, to size 1 or on dynamic sizes",
 }
 """Any other refusal counts as a failure."""
 LARGEST_SAMPLE = 10_000

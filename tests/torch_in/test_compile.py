@@ -81,6 +81,15 @@ def test_sizes_and_python_numbers_may_change(interpreted):
         assert_close(ours(x, *numbers), function(x, *numbers))
 
 
+def test_an_int_that_changes_may_be_negative(interpreted):
+    def function(x, k):
+        return x.roll(k, 0), x.tril(k), F.pad(x, (k, 1)), x[k]
+
+    ours, x = compiled(function, dynamic=True), torch.randn(5, 6)
+    for k in (-2, -3):
+        assert_close(ours(x, k), function(x, k))
+
+
 def test_sizes_that_depend_on_data(interpreted):
     def function(x):
         count = (x > 0).sum().item()
@@ -104,6 +113,26 @@ def test_writes_views_and_strides_are_eagers():
     assert_close(*states)
     memories = [[y.untyped_storage().data_ptr() for y in (x, *results)] for results in (ours, eager)]
     assert [memories[0].index(each) for each in memories[0]] == [memories[1].index(each) for each in memories[1]]
+
+
+def test_inputs_that_overlap_see_each_others_writes(interpreted):
+    def function(a, b):
+        return a.mul_(2)[:3] + b[:3]
+
+    xs = [torch.arange(8.0), torch.arange(8.0)]
+    assert_close(*((each(x[:5], x[2:]), x) for each, x in zip((compiled(function), function), xs, strict=True)))
+
+
+def test_equal_results_have_memory_of_their_own():
+    def function(x):
+        return x + 1, x + 1, x.clone(), x * 1, torch.zeros(3), torch.zeros(3), torch.tensor([1.0, 2, 3])
+
+    ours, x = compiled(function), torch.arange(3.0)
+    for _ in range(2):
+        results = ours(x)
+        for y in results:
+            y.add_(10)
+        assert_close(results, [y + 10 for y in function(torch.arange(3.0))])
 
 
 @pytest.mark.parametrize(
@@ -153,6 +182,34 @@ def test_frozen_weights_are_state_of_their_own_module(programs):
     assert weight() is None
 
 
+@pytest.mark.parametrize("foreach", [False, True])
+def test_an_optimisers_step_compiles(foreach, interpreted):
+    weights = [nn.Parameter(torch.ones(3)), nn.Parameter(torch.ones(3))]
+    ours, eager = (torch.optim.AdamW([weight], 0.1, amsgrad=True, foreach=foreach).step for weight in weights)
+    ours = torch.compile(ours, backend="pirkit", options={"strict": True})
+    for _ in range(2):
+        weights[0].grad = weights[1].grad = torch.randn(3)
+        ours(), eager()
+    assert_close(*weights)
+
+
+def test_autocast_gives_eagers_dtypes(interpreted):
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.GELU()), torch.randn(3, 4)
+    found = []
+    for function in (compiled(model), model):
+        with torch.autocast("cpu", torch.bfloat16):
+            y = function(x)
+        found.append([y, *torch.autograd.grad(y.sum(), model[1].weight)])
+    assert_close(*found, rtol=0.03, atol=0.03)
+
+
+@torch.no_grad()
+def test_layers_that_pytorch_fuses_for_inference(interpreted):
+    model, x = nn.Sequential(nn.TransformerEncoderLayer(4, 2, 6, batch_first=True), nn.LSTM(4, 3)), torch.randn(2, 3, 4)
+    with torch._dynamo.config.patch(allow_rnn=True):
+        assert_close(compiled(model.eval())(x), model(x))
+
+
 def test_the_seed_governs_dropout():
     ours, x = compiled(lambda x: torch.stack([F.dropout(x, 0.25), F.dropout(x, 0.25)])), torch.ones(2000)
     torch.manual_seed(1)
@@ -167,6 +224,7 @@ def test_the_seed_governs_dropout():
     "function",
     [
         lambda x: F.dropout(x, 0.5),
+        lambda x: F.rrelu(x, training=True),
         lambda x: checkpoint(lambda x: F.dropout(x, 0.5) * 2, x, use_reentrant=False),
         lambda x: F.scaled_dot_product_attention(torch.ones(6, 2), torch.ones(6, 2), x, dropout_p=0.5),
     ],
@@ -230,6 +288,13 @@ def test_control_flow(interpreted):
 def test_an_index_out_of_range_raises():
     with pytest.raises(IndexError):
         compiled(F.embedding)(torch.tensor([5]), torch.ones(3, 2))
+
+
+def test_an_integer_division_by_zero_raises(interpreted):
+    ours, x = compiled(lambda x, y: x // y + x % y), torch.tensor([7, -7])
+    assert ours(x, torch.tensor([2, 3])).tolist() == [4, -1]
+    with pytest.raises(pk.PirError, match="divided by zero"):
+        ours(x, torch.tensor([2, 0]))
 
 
 def test_pytorchs_number_of_threads_is_used(monkeypatch):

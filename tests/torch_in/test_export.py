@@ -84,6 +84,9 @@ def test_a_file_loads_like_its_module(saved):
 def test_the_commands_take_a_file(saved, tmp_path, capsys):
     assert main(["show", str(saved[1])]) == 0
     assert "softmax" in capsys.readouterr().out
+    np.savez(tmp_path / "in.npz", ids=np.ones((2, 4), "int64"))
+    assert main(["run", str(saved[1]), "--input", str(tmp_path / "in.npz"), "-o", str(tmp_path / "out.npz")]) == 0
+    assert_close(torch.tensor(np.load(tmp_path / "out.npz")["scores"]), saved[0](torch.ones(2, 4).long())["scores"])
     assert main(["lower", str(saved[1]), "-o", str(tmp_path / "net.onnx"), "--check"]) == 0
     ids = torch.randint(7, (3, 5))
     assert_close(results(pk.load(tmp_path / "net.onnx"), ids)[:1], [saved[0](ids)["scores"]])
@@ -127,10 +130,34 @@ def test_a_size_that_is_a_multiple():
 
 def test_a_recurrent_layer_stays_a_loop():
     lstm = nn.LSTM(3, 4, 2, batch_first=True, bidirectional=True)
-    prog, x = pk.from_torch(lstm, (torch.randn(2, 5, 3),), [{0: Dim("batch")}]), torch.randn(3, 5, 3)
+    prog, x = pk.from_torch(lstm, (torch.randn(2, 5, 3),), [{0: Dim("batch"), 1: Dim("length")}]), torch.randn(3, 7, 3)
     y, states = lstm(x)
     assert prog.op_counts()["rnn"] == 1
     assert_close(results(prog, x), [y, *states])
+
+
+def test_no_gradient_passes_through_a_no_grad_region():
+    class Scaled(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x)
+            with torch.no_grad():
+                scale = self.weight.abs().sum()
+                y += self.bias
+                self.total.add_(scale)
+            return (y * y * scale).sum()
+
+    module, x = Scaled(2, 3), torch.randn(4, 2)
+    module.register_buffer("total", torch.zeros(()))
+    with torch.no_grad():
+        prog = pk.from_torch(module, x)
+    with prog:
+        for name, gradient in zip(
+            "wb", pk.grad(pk.Tensor(prog.outputs["output"]), list(prog.parameters.values())), strict=True
+        ):
+            prog.output(name, gradient)
+    y = module(x)
+    assert_close(results(prog, x), [y, *torch.autograd.grad(y, module.parameters())])
+    assert_close(torch.tensor(prog.state["total"]), module.total)
 
 
 def test_a_write_to_an_input_is_an_output():

@@ -8,6 +8,8 @@ import torch
 from scipy import stats
 from torch.testing import assert_close
 
+import pirkit as pk
+from pirkit.formats.torch_import.foreach import foreach_decompositions
 from tests.torch_in import suite
 from tests.torch_in.recorded_calls import Recorded, through_table
 from tests.torch_in.support_table import MADE_FUNCTIONAL, core_names, name_of
@@ -26,9 +28,21 @@ def test_each_core_op_matches_eager():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("run", "calls_each"), [(suite.pk.interpret, 60), (suite.compiled, 3)])
+@pytest.mark.parametrize(("run", "calls_each"), [(pk.interpret, 60), (suite.compiled, 3)])
 def test_many_calls_match_eager(run, calls_each):
     assert_all_match([suite.outcome(call, run) for call in suite.chosen_calls(suite.DTYPES_TRIED, 12, calls_each)])
+
+
+def test_each_foreach_op_is_its_op_on_each_tensor():
+    tensors = [torch.rand(3) + 0.1, torch.rand(2, 2) + 0.1]
+    samples = {"List[Tensor]": tensors, "number": 0.5, "List[number]": [0.5, 2.0], "Tensor": torch.tensor(0.5)}
+    samples["Tensor scalars"] = torch.tensor([0.5, 2])
+    for op, decomposition in foreach_decompositions().items():
+        given = [each for each in op._schema.arguments if not each.has_default_value()]
+        arguments = [samples.get(f"{each.type} {each.name}", samples[str(each.type)]) for each in given]
+        if "_mm" in str(op):
+            arguments = [tensors[1:], tensors[1:]]
+        assert_close(decomposition(*arguments), op(*arguments), msg=str(op))
 
 
 def test_the_page_lists_the_core_ops():

@@ -11,11 +11,10 @@ from pirkit.formats.torch_import.foreach import foreach_decompositions
 from pirkit.formats.torch_import.table import ROWS
 
 _BEYOND_PYTORCHS_DEFAULTS = (
-    "_adaptive_avg_pool2d_backward", "_batch_norm_no_update", "_batch_norm_with_update_functional",
-    "_euclidean_dist", "_log_softmax_backward_data", "_softmax_backward_data", "addmv", "batch_norm_backward",
-    "bucketize", "dist", "fmax", "glu_backward", "index_reduce", "lerp", "log_normal", "max_unpool2d", "max_unpool3d",
-    "narrow_copy", "native_dropout_backward", "permute_copy", "rrelu_with_noise_backward",
-    "unfold_backward", "view_copy",
+    "_batch_norm_no_update", "_batch_norm_with_update_functional", "_euclidean_dist", "_log_softmax_backward_data",
+    "_softmax_backward_data", "addmv", "batch_norm_backward", "bucketize", "dist", "glu_backward", "log_normal",
+    "max_unpool2d", "max_unpool3d", "narrow_copy", "native_dropout_backward", "permute_copy",
+    "rrelu_with_noise_backward", "unbind_copy", "view_copy",
 )  # fmt: skip
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._higher_order_ops.wrap import wrap_with_set_grad_enabled
 from torch.export.dynamic_shapes import _combine_args, _tree_map_with_path
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
@@ -22,8 +23,9 @@ from pir.dims import Dim
 from pir.errors import ArgumentError, FormatError, TraceError, UnsupportedError
 from pir.types import TensorType
 from pirkit.formats.torch_import import decompositions
-from pirkit.formats.torch_import.graph import NUMBER_DTYPES, GraphImporter
+from pirkit.formats.torch_import.graph import NUMBER_DTYPES, GraphImporter, attribute
 from pirkit.formats.torch_import.sizes import SizeTable
+from pirkit.formats.torch_import.stand_ins import keeping_lengths_dynamic
 from pirkit.formats.torch_import.tensors import copied, dtype_of
 
 _STATE_KINDS = (InputKind.PARAMETER, InputKind.BUFFER)
@@ -44,7 +46,9 @@ def import_module(module: Any, example_args: Any, dynamic_shapes: Any) -> Progra
     args, kwargs = pytree.tree_map_only(
         (torch.Tensor, np.ndarray), lambda x: torch.as_tensor(x).detach().clone(), given
     )
-    with _as_error(TraceError, f"torch.export cannot capture {type(module).__name__}"):
+    failure = f"torch.export cannot capture {type(module).__name__}"
+    # With gradients on, the graph shows where the module itself turns them off.
+    with _as_error(TraceError, failure), torch.enable_grad(), keeping_lengths_dynamic():
         exported = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
     return _program(exported, _size_names(module, args, kwargs, dynamic_shapes))
 
@@ -93,7 +97,11 @@ def _size_names(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> lis
 
 
 def _program(exported: Any, size_names: list[dict[int, str]]) -> Program:
-    with _as_error(UnsupportedError, "PyTorch cannot bring the model to functional ATen ops"):
+    _stop_gradients_in_no_grad(exported.graph_module)
+    with (
+        _as_error(UnsupportedError, "PyTorch cannot bring the model to functional ATen ops"),
+        keeping_lengths_dynamic(),
+    ):
         exported = exported.run_decompositions(decompositions.for_export())
     placeholders = exported.graph.find_nodes(op="placeholder")
     specs = dict(zip(placeholders, exported.graph_signature.input_specs, strict=True))
@@ -115,6 +123,25 @@ def _program(exported: Any, size_names: list[dict[int, str]]) -> Program:
                 prog.output(name, value)
     pk.prune(prog)
     return prog
+
+
+def _stop_gradients_in_no_grad(root: Any) -> None:
+    """Detach what a `torch.no_grad` region reads, since PyTorch forgets the region when it decomposes the graph."""
+    for module in root.modules():
+        for call in module.graph.find_nodes(op="call_function", target=wrap_with_set_grad_enabled):
+            is_enabled, region = call.args[0], attribute(call.args[1])
+            for given in [] if is_enabled else region.graph.find_nodes(op="placeholder"):
+                if isinstance(given.meta.get("val"), torch.Tensor):
+                    with region.graph.inserting_before(next(n for n in region.graph.nodes if n.op != "placeholder")):
+                        detached = region.graph.call_function(torch.ops.aten.detach.default, (given,))
+                    readers = [user for user in given.users if user is not detached and not _writes_to(user, given)]
+                    for reader in readers:
+                        reader.replace_input_with(given, detached)
+            region.recompile()
+
+
+def _writes_to(node: Node, operand: Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable and node.args[0] is operand
 
 
 def _declare_state(prog: Program, exported: Any, specs: dict[Node, Any], importer: GraphImporter) -> dict[str, Tensor]:

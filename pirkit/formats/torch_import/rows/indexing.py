@@ -100,6 +100,12 @@ row("masked_select")(lambda call, x, mask: pk.masked_select(x, mask))
 row("masked_scatter")(lambda call, x, mask, source: pk.masked_scatter(pk.broadcast_to(x, call.shape), mask, source))
 
 
+@row("masked_scatter_backward")
+def masked_scatter_backward(call: Call, cotangent: Tensor, mask: Tensor, _: Any) -> Tensor | None:
+    blank = pk.zeros(call.shape, call.dtype)
+    return pull_back(lambda source: pk.masked_scatter(pk.zeros_like(cotangent), mask, source), cotangent, blank)[0]
+
+
 @row("repeat_interleave.Tensor")
 def repeated_positions(call: Call, counts: Tensor, output_size: Dim | None) -> Tensor:
     return pk.repeat_interleave(pk.arange(counts.shape[0]), counts)
