@@ -8,7 +8,7 @@ from passes.sharding.marks import marks_of, mesh_of
 from passes.sharding.mesh import ProcessMesh
 from pir import Program
 from pir.errors import ArgumentError, UnsupportedError
-from pirkit.distributed.launch import has_other_ranks
+from pirkit.distributed.launch import announced_ranks, check_mesh, has_other_ranks
 
 if TYPE_CHECKING:
     from pirkit.backend.budget import BudgetedExecutable
@@ -40,6 +40,8 @@ def compile(
         raise ArgumentError(f"compile: local must be True or False, but is {local!r}")
     if mesh is not None:
         mesh_of(prog, mesh)  # one process has no use for it, but should find the same mistakes
+    if announced_ranks() == 1 and marks_of(prog):
+        check_mesh(mesh_of(prog, mesh), 1)
     # Imported here, so that a process that only converts models never loads LLVM.
     if has_other_ranks() and marks_of(prog):
         if memory_budget is not None:

@@ -63,7 +63,7 @@ class Executable:
             self._prelude = hoist_fixed(lowered.entry, fixed)
             separate_results(lowered.entry, len(outputs))
             self._prelude_runner = Runner(self._prelude.block)
-            self._runner = Runner(lowered.entry, writable, backs_up=True, unshared=True)
+            self._runner = Runner(lowered.entry, writable, backs_up=True, unshared=range(len(outputs) + len(updates)))
         self._fixed = {value: name for value, name in fixed.items() if value.users or value in self._prelude.sources}
         self._used_state = {name: value for name, value in state.items() if value.users or value in self._fixed}
         self._changing = [(state[name], name, state[name] in self._runner.overwritten) for name in updates]

@@ -11,13 +11,13 @@ from pirkit.backend.rewriting.panels import PANEL_PRODUCT
 REDUCTIONS = {"reduce_sum": "add", "reduce_prod": "mul", "reduce_max": "maximum", "reduce_min": "minimum"}
 WRITES = frozenset({"update_slice", "scatter"})
 
-_ALIASES = frozenset({"reshape", "barrier"})
+ALIASES = frozenset({"reshape", "barrier"})
 _STRIDED_VIEWS = frozenset({"reshape", "transpose", "broadcast", "slice", "unfold"})
 _VIEWS = _STRIDED_VIEWS | {"pad"}
 _SELECTIONS = frozenset({"slice", "pad", "unfold", "gather"})
 _SOURCES = frozenset({"constant", "iota", "dim_value"})
 _OWN_LOOP = frozenset({*REDUCTIONS, *WRITES, "cumsum", "concat", "fold", PANEL_PRODUCT})
-_IN_KERNELS = _ALIASES | _VIEWS | _SOURCES | _OWN_LOOP | {"gather", "require"}
+_IN_KERNELS = ALIASES | _VIEWS | _SOURCES | _OWN_LOOP | {"gather", "require"}
 
 _MOST_INLINED_OPS = 64
 _MOST_TURNED_OPS = 12
@@ -49,7 +49,7 @@ class Storage:
 
     def home(self, value: Value) -> Value:
         """The value whose buffer holds `value`."""
-        while value.op and value.op.name in _ALIASES and value.op.block is self._block:
+        while value.op and value.op.name in ALIASES and value.op.block is self._block:
             value = value.op.operands[0]
         return value
 

@@ -32,8 +32,7 @@ def _array_peak(runner: Runner, sizes: Sizes) -> int:
     held: dict[Value, int] = {}
     total = peak = 0
     for step, dead in runner.steps:
-        made = step.created if isinstance(step, Segment) else step.op.results if isinstance(step, HostOp) else ()
-        for value in made:
+        for value in step.created if isinstance(step, Segment | HostOp) else ():
             held[value] = size_of(value.type.size) * value.dtype.itemsize
             total += held[value]
         regions = step.regions if isinstance(step, HostOp) else []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from pir.requirement import Requirement
 from pirkit.backend.fusion.ordering import Stretch, fuse
 from pirkit.backend.fusion.storage import Storage
 from pirkit.backend.loops.ir import Kernel
+from pirkit.backend.runtime.aliasing import may_come_back, written_by_branches
 
 
 @dataclass(eq=False)
@@ -43,9 +44,16 @@ class Plan:
         self._taken_over: dict[Value, Value] = {}
         stretches = fuse(block, self._storage)
         self._made = {value for stretch in stretches for kernel in stretch.kernels for value in kernel.writes}
-        # What a branch or a loop is given may come back as its result, so it no longer has one owner.
-        self._lent = {self.buffer(v) for s in stretches if s.host_op and s.host_op.regions for v in _inputs(s.host_op)}
-        self.steps = list(self._steps(stretches, writable, backs_up))
+        self._writable, self._backs_up = writable, backs_up
+        self._last_reader = self._last_readers(stretches)
+        # What may come back as a host op's result no longer has one owner.
+        self._lent: dict[Value, set[Operation]] = {}
+        for op in (stretch.host_op for stretch in stretches if stretch.host_op):
+            for value in may_come_back(op):
+                self._lent.setdefault(self.buffer(value), set()).add(op)
+        self.handed_to: dict[Operation, dict[Value, int]] = {}
+        """For a `cond`: the outer values that its branches may overwrite, as `writable` is for this block."""
+        self.steps = list(self._steps(stretches))
         self.overwritten = [argument for argument in writable if argument in self._taken_over.values()]
         buffers = [self.buffer(result) for result in block.results]
         counts = Counter([*buffers, *map(self.buffer, self._lent)])
@@ -67,31 +75,51 @@ class Plan:
             values = list(step.write.operands) if isinstance(step, Backup) else [*_inputs(step), *step.results]
         return list(dict.fromkeys(map(self.buffer, values)))
 
-    def _steps(self, stretches: list[Stretch], writable: Collection[Value], backs_up: bool) -> Iterator[Step]:
-        last_reader: dict[Value, object] = {}
+    def needs_backup(self, value: Value) -> bool:
+        return self._backs_up and self.buffer(value) in self._writable
+
+    def _last_readers(self, stretches: list[Stretch]) -> dict[Value, Kernel | Operation]:
+        readers: dict[Value, Kernel | Operation] = {}
         for stretch in stretches:
-            last_reader |= {value: kernel for kernel in stretch.kernels for value in kernel.reads}
-            last_reader |= dict.fromkeys(map(self.buffer, _inputs(stretch.host_op) if stretch.host_op else ()))
-        last_reader |= dict.fromkeys(map(self.buffer, self.block.results))
+            readers |= {value: kernel for kernel in stretch.kernels for value in kernel.reads}
+            if stretch.host_op:
+                readers |= dict.fromkeys(map(self.buffer, _inputs(stretch.host_op)), stretch.host_op)
+        return readers | dict.fromkeys(map(self.buffer, self.block.results), self.block.terminator)
+
+    def _may_overwrite(self, user: Kernel | Operation, old: Value) -> bool:
+        """Whether the memory is this block's alone, and nothing after `user` reads it."""
+        is_owned = (old in self._made or old in self._writable) and self._lent.get(old, set()) <= {user}
+        return is_owned and self._last_reader.get(old) is user
+
+    def _steps(self, stretches: list[Stretch]) -> Iterator[Step]:
         for stretch in stretches:
             step = Kernels(stretch.requirements)
             for kernel in stretch.kernels:
-                # The copy before a write is dropped if the old value is ours alone and this is its last use.
-                old = kernel.copies
-                is_owned = old not in self._lent and (old in self._made or old in writable)
-                if old is None or not is_owned or last_reader.get(old) is not kernel:
+                if kernel.copies is None or not self._may_overwrite(kernel, kernel.copies):
                     step.kernels.append(kernel)
                     continue
                 (new,) = kernel.writes
-                self._taken_over[new] = self.buffer(old)
-                if backs_up and self.buffer(old) in writable:
+                self._taken_over[new] = self.buffer(kernel.copies)
+                if self.needs_backup(new):
                     assert new.op
                     yield from (step, Backup(new.op))
                     step = Kernels()
             if step.kernels or step.requirements:
                 yield step
             if stretch.host_op:
+                if stretch.host_op.name == "cond":
+                    self._hand_over(stretch.host_op)
                 yield stretch.host_op
+
+    def _hand_over(self, cond: Operation) -> None:
+        names = Counter(map(self._storage.home, _inputs(cond)))
+        for value, place in written_by_branches(cond).items():
+            home = self._storage.home(value)
+            if names[home] == 1 and self._may_overwrite(cond, home):
+                self.handed_to.setdefault(cond, {})[value] = place
+                self._lent.pop(home, None)
+                self._made.add(cond.results[place])
+                self._taken_over[cond.results[place]] = self.buffer(home)
 
 
 def _inputs(op: Operation) -> list[Value]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -26,7 +26,7 @@ class Runner:
     """The results at the positions `unshared` are arrays that nothing else refers to. See `Plan` for the rest."""
 
     def __init__(
-        self, block: Block, writable: Mapping[Value, int] = {}, backs_up: bool = False, unshared: bool = False
+        self, block: Block, writable: Mapping[Value, int] = {}, backs_up: bool = False, unshared: Iterable[int] = ()
     ) -> None:
         plan = Plan(block, writable, backs_up)
         self.arguments, self.overwritten = block.arguments, plan.overwritten
@@ -35,7 +35,7 @@ class Runner:
         last_step = {buffer: number for number, buffers in enumerate(touched) for buffer in buffers}
         last_step |= dict.fromkeys(results, len(touched))
         self.constants = {buffer: array for buffer in last_step if (array := _known_array(buffer, block)) is not None}
-        existing = set(block.arguments)
+        existing = {*block.arguments, *writable}
         self.steps: list[tuple[Segment | HostOp | _BackupStep, list[Value]]] = []
         for number, (step, buffers) in enumerate(zip(plan.steps, touched, strict=True)):
             runnable: Segment | HostOp | _BackupStep
@@ -47,9 +47,9 @@ class Runner:
                 existing.update(buffers)
             dead = [b for b in buffers if last_step[b] == number and b.op and b.block is block and b in existing]
             self.steps.append((runnable, dead))
-        handed_on = {writable[argument] for argument in plan.overwritten}
+        handed_on = {*unshared, *(writable[argument] for argument in plan.overwritten)}
         self._results = [
-            (_Reader(result, plan), (unshared or place in handed_on) and not plan.is_unshared[place])
+            (_Reader(result, plan), place in handed_on and not plan.is_unshared[place])
             for place, result in enumerate(block.results)
         ]
 
@@ -100,13 +100,19 @@ class HostOp:
         self.op = op
         self._operands = [_Reader(operand, plan) for operand in op.operands]
         self._captures = {value: _Reader(value, plan) for value in op.captures()}
-        carried = len(op.operands) if op.name == "while" else op.attributes["carried"] if op.name == "scan" else 0
-        self.regions = [Runner(region) for region in op.regions[:-1]]
+        self._buffers = [plan.buffer(result) for result in op.results]
+        self.created = [result for result in op.results if plan.buffer(result) is result]
         self._overwritten: list[int] = []
-        for body in op.regions[-1:]:
-            writable = {argument: place for place, argument in enumerate(body.arguments[:carried])}
-            self.regions.append(Runner(body, writable))
+        if op.name in ("while", "scan"):
+            *tests, body = op.regions
+            carried = body.arguments[: op.attributes.get("carried")]
+            writable = {argument: place for place, argument in enumerate(carried)}
+            self.regions = [*map(Runner, tests), Runner(body, writable)]
             self._overwritten = [writable[argument] for argument in self.regions[-1].overwritten]
+        else:
+            handed = plan.handed_to.get(op, {})
+            backs_up = any(map(plan.needs_backup, handed))
+            self.regions = [Runner(region, handed, backs_up, handed.values()) for region in op.regions]
 
     def run(self, values: Values, sizes: Sizes, workspace: Workspace) -> None:
         op, arrays = self.op, [reader.read(values, sizes) for reader in self._operands]
@@ -126,7 +132,9 @@ class HostOp:
             error.at(op.location)
             raise
         bind_defined(op, results, sizes)
-        values.update(zip(op.results, (np.require(array, requirements=("C", "A")) for array in results), strict=True))
+        for result, buffer, array in zip(op.results, self._buffers, results, strict=True):
+            array = np.require(array, requirements=("C", "A"))
+            values[buffer] = array if buffer is result else array.reshape(values[buffer].shape)
 
 
 def _run_region(
