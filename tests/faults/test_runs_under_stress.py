@@ -159,3 +159,16 @@ def test_many_calls_do_not_grow_memory(sizes, calls):
     blocks, resident = memory_after(range(calls // 3, calls)) - warm
     assert prog.state["total"] == calls
     assert blocks < calls // 3 and resident < 2**21
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_ctrl_c_ends_a_kernel_that_would_take_an_hour(threads):
+    with pk.Program() as prog:
+        x, y = prog.input("x", ["n"], "float32"), prog.input("y", ["m"], "float32")
+        prog.output("z", pk.tanh(x[:, None] - y).sum(1))
+    run, small = pk.compile(prog, threads=threads), {"x": np.ones(3, "float32"), "y": np.ones(2, "float32")}
+    run(small)
+    large = {"x": np.zeros(50_000_000, "float32"), "y": np.ones(100_000, "float32")}
+    with ctrl_c(after=0.05):
+        run(large)
+    assert run(small)["z"].tolist() == [0, 0, 0]

@@ -73,10 +73,11 @@ class Workload(NamedTuple):
         work = outer * math.prod(extents) * size_of(self.work_per_row)
         if outer <= 0 or min(extents, default=1) <= 0:
             return Blocking((1,) * len(extents), 0, 1)
-        threads = threads if work >= _THREADED_WORK else 1
+        is_small = work < _THREADED_WORK
+        threads = 1 if is_small else threads
         sizes = self.choose(Space(extents, max(1, *map(size_of, self.widths)), outer, threads)) if extents else ()
         units = outer * math.prod(map(_ceil_divide, extents, sizes))
-        return Blocking(sizes, units, units if threads == 1 else max(1, _TASK_WORK * units // work))
+        return Blocking(sizes, units, units if is_small else max(1, _TASK_WORK * units // work))
 
 
 def _policy(kernel: Kernel) -> Policy:

@@ -19,7 +19,7 @@ STEP_KERNEL, STEP_UNITS, STEP_GRAIN, STEP_ARGUMENTS, STEP_HEADER = range(5)
 
 # The pool. HELD is the thread count of the run that holds it, or 0; EPOCH counts the steps dealt out.
 HELD, WORK_KERNEL = range(2)
-EPOCH, THREADS, KERNEL, ARGS, UNITS, GRAIN, SPAN, SCRATCH, STRIDE = range(_LINE, _LINE + 9)
+EPOCH, THREADS, KERNEL, ARGS, START, STOP, GRAIN, SCRATCH, STRIDE = range(_LINE, _LINE + 9)
 PENDING = 2 * _LINE
 # Thread t's words are these plus t * SLOT.
 SHARE, ASLEEP, LOCK = range(3 * _LINE, 3 * _LINE + 3)
@@ -31,6 +31,7 @@ POOL_WORDS = SHARE + MAX_THREADS * SLOT
 _BITS = 24
 _MOST_CLAIMS = (1 << _BITS) - 1
 
+_WAVE = 2048  # tasks for each thread; a step with more runs in waves, and signals are handled between them
 _SPINS = 64  # between looks at the clock
 _YIELD_AFTER_NS = 20_000
 _SLEEP_AFTER_NS = 200_000
@@ -57,12 +58,10 @@ def kernel(pool, me, unused, unused_too):
             if (front >= back) | (me >= share >> {2 * _BITS}):
                 break
             if compare_and_swap(pool, slot, share, share + {1 << _BITS} if turn == 0 else share - 1):
-                first = (front if turn == 0 else back - 1) * word(pool, {SPAN})
-                last = min(first + word(pool, {SPAN}), word(pool, {UNITS}))
-                grain = word(pool, {GRAIN})
+                begin = word(pool, {START}) + (front if turn == 0 else back - 1) * word(pool, {GRAIN})
+                end = min(begin + word(pool, {GRAIN}), word(pool, {STOP}))
                 scratch = word(pool, {SCRATCH}) + me * word(pool, {STRIDE})
-                for begin in range(first, last, grain):
-                    call_kernel(word(pool, {KERNEL}), word(pool, {ARGS}), begin, min(begin + grain, last), scratch)
+                call_kernel(word(pool, {KERNEL}), word(pool, {ARGS}), begin, end, scratch)
                 done += 1
     if done:
         atomic_add(pool, {PENDING}, -done)
@@ -133,17 +132,6 @@ def kernel(owner, argv, argc, unused):
     deadline = 0
     python = PyEval_SaveThread()
     for number in range(word(table, {STEP_COUNT})):
-        if number > 0:
-            now = {_NOW}
-            if number == 1:
-                deadline = now + {_SIGNALS_EVERY_NS}
-            elif now > deadline:
-                deadline = now + {_SIGNALS_EVERY_NS}
-                PyEval_RestoreThread(python)
-                interrupted = PyErr_CheckSignals() != 0
-                python = PyEval_SaveThread()
-                if interrupted:
-                    break
         code = word(step, {STEP_KERNEL})
         units = word(cells, word(step, {STEP_UNITS}))
         grain = max(1, min(units, word(cells, word(step, {STEP_GRAIN}))))
@@ -158,33 +146,48 @@ def kernel(owner, argv, argc, unused):
                 slot = pool + 8 * {SLOT} * t
                 if atomic_word(slot, {ASLEEP}) and compare_and_swap(slot, {ASLEEP}, 1, 0):
                     PyThread_release_lock(word(slot, {LOCK}))
-        if (units > grain) & holding:
-            span = grain * ((units - 1) // grain // {_MOST_CLAIMS} + 1)
-            claims = (units - 1) // span + 1
-            sharers = min(threads, claims)
-            set_word(pool, {KERNEL}, code)
-            set_word(pool, {ARGS}, args)
-            set_word(pool, {UNITS}, units)
-            set_word(pool, {GRAIN}, grain)
-            set_word(pool, {SPAN}, span)
-            set_word(pool, {SCRATCH}, scratch)
-            set_word(pool, {STRIDE}, stride)
-            publish_word(pool, {PENDING}, claims)
-            publish_word(pool, {THREADS}, sharers)
-            for t in range(sharers):
-                bounds = ((t * claims // sharers) << {_BITS}) + (t + 1) * claims // sharers
-                publish_word(pool, {SHARE} + t * {SLOT}, (sharers << {2 * _BITS}) + bounds)
-            publish_word(pool, {EPOCH}, word(pool, {EPOCH}) + 1)
-            call_kernel(word(pool, {WORK_KERNEL}), pool, 0, 0, 0)
-            spins = 0
-            while atomic_word(pool, {PENDING}):
-                spins += 1
-                pause()
-                if (spins > {4 * _SPINS}) & (spins % {_SPINS} == 0):
-                    sched_yield()
-        else:
-            for begin in range(0, units, grain):
-                call_kernel(code, args, begin, min(begin + grain, units), scratch)
+        wave = grain * max(1, threads) * {_WAVE}
+        for start in range(0, units, wave):
+            stop = min(start + wave, units)
+            if number + start > 0:
+                now = {_NOW}
+                if deadline == 0:
+                    deadline = now + {_SIGNALS_EVERY_NS}
+                elif now > deadline:
+                    deadline = now + {_SIGNALS_EVERY_NS}
+                    PyEval_RestoreThread(python)
+                    interrupted = PyErr_CheckSignals() != 0
+                    python = PyEval_SaveThread()
+                    if interrupted:
+                        break
+            if (stop - start > grain) & holding:
+                claims = (stop - start - 1) // grain + 1
+                sharers = min(threads, claims)
+                set_word(pool, {KERNEL}, code)
+                set_word(pool, {ARGS}, args)
+                set_word(pool, {STOP}, stop)
+                set_word(pool, {GRAIN}, grain)
+                set_word(pool, {START}, start)
+                set_word(pool, {SCRATCH}, scratch)
+                set_word(pool, {STRIDE}, stride)
+                publish_word(pool, {PENDING}, claims)
+                publish_word(pool, {THREADS}, sharers)
+                for t in range(sharers):
+                    bounds = ((t * claims // sharers) << {_BITS}) + (t + 1) * claims // sharers
+                    publish_word(pool, {SHARE} + t * {SLOT}, (sharers << {2 * _BITS}) + bounds)
+                publish_word(pool, {EPOCH}, word(pool, {EPOCH}) + 1)
+                call_kernel(word(pool, {WORK_KERNEL}), pool, 0, 0, 0)
+                spins = 0
+                while atomic_word(pool, {PENDING}):
+                    spins += 1
+                    pause()
+                    if (spins > {4 * _SPINS}) & (spins % {_SPINS} == 0):
+                        sched_yield()
+            else:
+                for begin in range(start, stop, grain):
+                    call_kernel(code, args, begin, min(begin + grain, stop), scratch)
+        if interrupted:
+            break
         if word(args, {FAULT_RAISED}):
             set_word(args, {FAULT_STEP}, number)
             break
