@@ -23,6 +23,7 @@ from pirkit.backend.preparation import lowered_copy
 from pirkit.distributed.inputs import Inputs, Summary
 from pirkit.distributed.job import RankError, this_job
 from pirkit.distributed.shards import OnRanks, assembled, misplaced, put_in_place
+from pirkit.formats.pir_file import block_checksums
 
 _COMPILING, _PLACING = "compiling a sharded program", "sharding the state"
 
@@ -34,12 +35,19 @@ class ShardedExecutable:
         self._job, self._state, self._is_local = this_job(), prog.state, local
         with self._state.lock, self._job.lock:
             with self._job.sharing_errors(_COMPILING):
-                self._build(Propagation(prog, mesh, even_outputs=local), threads)
+                propagation = Propagation(prog, mesh, even_outputs=local)
+                self._build(propagation, threads)
                 strays = misplaced(self._state, self._places)
-            notes = self._job.meet(_COMPILING, (self._fingerprint, strays))
-            if other := _first_to_differ([fingerprint for fingerprint, _ in notes]):
+                note = (self._fingerprint, _checksum_of_constants(propagation.program), strays)
+            fingerprints, constants, all_strays = zip(*self._job.meet(_COMPILING, note), strict=True)
+            if other := _first_to_differ(fingerprints):
                 raise RankError(f"ranks 0 and {other} compile different programs; every rank must build the same one")
-            self._place_state([strays for _, strays in notes])
+            if other := _first_to_differ(constants):
+                raise RankError(
+                    f"the constants of the program differ between ranks 0 and {other}; every rank must build it "
+                    "from the same numbers and arrays, so seed what draws them"
+                )
+            self._place_state(all_strays)
         self._placed_version = -1
 
     def __call__(self, feed: Mapping[str, Any]) -> dict[str, Array]:
@@ -148,3 +156,7 @@ def _fingerprint(rank: RankProgram, local: bool) -> int:
         for x in values
     ]
     return zlib.crc32(repr((mesh, local, list(whole.inputs), list(whole.outputs), facts)).encode())
+
+
+def _checksum_of_constants(lowered: Program) -> int:
+    return hash(tuple(tuple(block_checksums(op.attributes["value"])) for op in lowered.walk() if op.name == "constant"))

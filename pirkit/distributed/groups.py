@@ -24,15 +24,21 @@ _SHORTEST_NAP, _LONGEST_NAP = 1e-4, 2e-3
 _BYTE = np.dtype(np.uint8)
 
 
-def wait(requests: Sequence[Any], patience: float) -> None:
-    """Poll, which is what moves the data. After `patience` seconds sleep in between, to leave the core to others."""
+def wait(requests: Sequence[Any], patience: float, limit: float = math.inf) -> bool:
+    """Poll, which is what moves the data. After `patience` seconds sleep in between, to leave the core to others.
+
+    False if `limit` more seconds were not enough.
+    """
     deadline = time.monotonic() + patience
     for request in requests:
         while not request.Test():
             if (overdue := time.monotonic() - deadline) < 0:
                 os.sched_yield()
-            else:
+            elif overdue < limit:
                 time.sleep(min(_SHORTEST_NAP + overdue / 100, _LONGEST_NAP))
+            else:
+                return False
+    return True
 
 
 class Group:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import atexit
 import functools
-import math
 import os
 import pickle
 import sys
@@ -16,21 +15,23 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from passes.sharding.mesh import Over, ProcessMesh, Seat
-from pir.errors import ArgumentError, PirError, UnsupportedError
+from pir.errors import PirError, UnsupportedError
 from pirkit.backend.native import default_threads
 from pirkit.distributed import launch
 from pirkit.distributed.groups import Group, wait
+from pirkit.distributed.watchman import watching
 
 _EXITING = "exiting"
 _NOTE_BYTES = 512
 _MEETING_PATIENCE, _COLLECTIVE_PATIENCE = 0.02, 1.0
 _FORWARDING_SECONDS = 0.3
+_SECONDS_BETWEEN_LOOKUPS = 0.25
 
 
 class RankError(PirError, RuntimeError):
@@ -46,7 +47,7 @@ class _Note(NamedTuple):
 class Job:
     def __init__(self) -> None:
         self._mpi = _started_mpi()
-        self._world = self._mpi.COMM_WORLD.Dup()  # apart from the user's own messages
+        self._world = self._joined_world()
         self.rank: int = self._world.rank
         self.size: int = self._world.size
         self.lock = threading.RLock()
@@ -60,15 +61,7 @@ class Job:
         self._mpi.COMM_SELF.Set_attr(self._mpi.Comm.Create_keyval(delete_fn=lambda *_: self._leave()), True)
 
     def seat(self, mesh: ProcessMesh) -> Seat:
-        count = math.prod(mesh.shape)
-        if count != self.size:
-            raise ArgumentError(
-                f"{mesh} has {count} ranks, but {self.size} were started; launch with "
-                f"`mpiexec -n {count} python {sys.argv[0] or 'script.py'}`, or with plain `python` for one process, "
-                "or pass another mesh to pk.compile"
-            )
-        if max(mesh.process_ids) >= count:
-            raise ArgumentError(f"{mesh} must hold the ranks 0 to {count - 1}, which `mpiexec -n {count}` starts")
+        launch.check_mesh(mesh, self.size)
         return Seat(mesh, self.rank)
 
     def group(self, seat: Seat, over: Over) -> Group:
@@ -113,6 +106,23 @@ class Job:
         except BaseException:
             print(f"rank {self.rank} failed, which ends the job:\n{traceback.format_exc()}", file=sys.stderr, end="")
             self._abort()
+
+    def _joined_world(self) -> Any:
+        """A communicator apart from the user's own. A rank that exits instead of joining it leaves a notice."""
+        world, request = self._mpi.COMM_WORLD.Idup()
+        while not wait([request], _MEETING_PATIENCE, _SECONDS_BETWEEN_LOOKUPS):
+            if (gone := self._exit_notice()) is not None:
+                sys.stderr.write(
+                    f"the job is over, since rank {gone} exited before compiling the sharded program; "
+                    "every rank must compile it\n"
+                )
+                self._abort()
+        return world
+
+    def _exit_notice(self) -> str | None:
+        with suppress(self._mpi.Exception):
+            return self._mpi.Lookup_name(launch.EXIT_NOTICE) if launch.has_name_service() else None
+        return None
 
     def _exchange(self, note: _Note) -> list[_Note]:
         if os.getpid() != self._pid:
@@ -159,10 +169,20 @@ def this_job() -> Job:
 
 
 def _started_mpi() -> Any:
+    if "mpi4py.MPI" not in sys.modules and launch.is_cut_off():
+        raise UnsupportedError(
+            "this process has a rank's environment but not its connection to mpiexec, as a rank's subprocess does; "
+            "let mpiexec start it directly, or remove PMI_SIZE from its environment to run the whole program in it"
+        )
     try:
-        from mpi4py import MPI
+        with watching(launch.ranks_on_host()):
+            from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise UnsupportedError(f"running on several ranks needs MPI: pip install 'pirkit[mpi]' ({error})") from None
+    if MPI.Is_finalized():
+        raise RankError("MPI has been finalised, so no sharded program can be compiled")
+    if not MPI.Is_initialized():
+        raise RankError("mpi4py.rc.initialize is off, so call MPI.Init before compiling a sharded program")
     if launch.announced_ranks() not in (None, MPI.COMM_WORLD.size):
         raise UnsupportedError(
             f"the launcher started {launch.announced_ranks()} ranks, but MPI sees {MPI.COMM_WORLD.size}; "

@@ -5,8 +5,16 @@ from __future__ import annotations
 import atexit
 import os
 import signal
+import stat
 import sys
 from contextlib import suppress
+from typing import Any
+
+from passes.sharding.mesh import ProcessMesh
+from pir.errors import ArgumentError
+
+EXIT_NOTICE = "pirkit-rank-exited"
+"""The name under which a rank that exits tells MPI's name service its number."""
 
 _RANK_COUNTS = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
 _HOST_RANK_COUNTS = ("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE")
@@ -25,8 +33,34 @@ def has_other_ranks() -> bool:
     if (count := announced_ranks()) is not None:
         return count > 1
     # A launcher that is not known here may have started them; a user who imports mpi4py lets MPI say so.
+    return (mpi := _running_mpi()) is not None and mpi.COMM_WORLD.size > 1
+
+
+def _running_mpi() -> Any:
     mpi = sys.modules.get("mpi4py.MPI")
-    return mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.size > 1
+    return mpi if mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized() else None
+
+
+def is_cut_off() -> bool:
+    """Whether the descriptor through which MPI would reach the launcher was not inherited."""
+    descriptor = _count(("PMI_FD",))
+    try:
+        return descriptor is not None and not stat.S_ISSOCK(os.fstat(descriptor).st_mode)
+    except OSError:
+        return True
+
+
+def check_mesh(mesh: ProcessMesh, started: int) -> None:
+    count = len(mesh.process_ids)
+    if count != started:
+        script = "script.py" if sys.argv[0] in ("", "-", "-c") else sys.argv[0]
+        raise ArgumentError(
+            f"{mesh} has {count} rank{'s' * (count != 1)}, but the job has {started}; launch with "
+            f"`mpiexec -n {count} python {script}`, or with plain `python` for one process, "
+            "or pass another mesh to pk.compile"
+        )
+    if max(mesh.process_ids) >= count:
+        raise ArgumentError(f"{mesh} must hold the ranks 0 to {count - 1}, which `mpiexec -n {count}` starts")
 
 
 def ranks_on_host() -> int:
@@ -53,13 +87,24 @@ def flush_output() -> None:
             stream.flush()
 
 
-def _end_job_after_error(pid: int) -> None:
-    """mpiexec ends a job when a rank is killed. If one just exits before MPI starts, the others wait for it forever."""
-    if uncaught_error() and os.getpid() == pid:
+def _at_exit(pid: int) -> None:
+    """The other ranks may be waiting for this one to compile its first sharded program."""
+    if os.getpid() != pid:
+        return
+    if uncaught_error():  # mpiexec ends a job when a rank is killed, but not when one exits
         flush_output()
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.raise_signal(signal.SIGTERM)
+    if has_name_service() and (mpi := _running_mpi()):
+        # Unlike a message or a collective, this disturbs no rank that has no sharded program.
+        with suppress(mpi.Exception):  # another rank was first
+            mpi.Publish_name(EXIT_NOTICE, str(mpi.COMM_WORLD.rank))
 
 
-if (announced_ranks() or 1) > 1:
-    atexit.register(_end_job_after_error, os.getpid())
+def has_name_service() -> bool:
+    """Whether the launcher is MPICH's, which keeps published names for the job."""
+    return "MPI_LOCALNRANKS" in os.environ
+
+
+if (announced_ranks() or 1) > 1 and not is_cut_off():
+    atexit.register(_at_exit, os.getpid())

@@ -4,7 +4,7 @@ import numpy as np
 
 import pirkit as pk
 from pir import dtypes
-from tests.fuzz.random_programs import Generator
+from tests.sharding.random_programs import Generator
 
 
 def random_case(seed, mesh):
