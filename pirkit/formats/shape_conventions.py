@@ -58,8 +58,16 @@ def _open_if_far(bound: Any, direction: int) -> Any:
     return None if isinstance(bound, int) and bound * direction >= TO_THE_END else bound
 
 
-def range_of(static: StaticValues, bounds: Sequence[Tensor], least: dtypes.DType = dtypes.FLOAT32) -> Tensor:
-    """The range from a start to a limit by a step, each a tensor of one element. Floats are at `least` that wide."""
+def range_of(
+    static: StaticValues,
+    bounds: Sequence[Tensor],
+    least: dtypes.DType = dtypes.FLOAT32,
+    counted_in: dtypes.DType = dtypes.FLOAT64,
+) -> Tensor:
+    """The range from a start to a limit by a step, each a tensor of one element.
+
+    Floats are at `least` that wide. Their number is worked out in `counted_in`, whose rounding can change it by one.
+    """
     start, limit, delta = (x.reshape(()) for x in bounds)
     dtype = start.dtype
     if dtype in dtypes.INTEGERS:
@@ -69,7 +77,7 @@ def range_of(static: StaticValues, bounds: Sequence[Tensor], least: dtypes.DType
         steps = -((start - limit) // delta)
     else:
         start, limit, delta = (cast(x, dtypes.promote(dtype, least)) for x in (start, limit, delta))
-        span = (cast(start, dtypes.FLOAT64) - cast(limit, dtypes.FLOAT64)) / cast(delta, dtypes.FLOAT64)
+        span = (cast(start, counted_in) - cast(limit, counted_in)) / cast(delta, counted_in)
         steps = cast(-floor(span), dtypes.INT64)
     (known,) = static.entries(steps)
     count = read_dim(maximum(known, 0)) if isinstance(known, Tensor) else dims.dim_max(known, 0)

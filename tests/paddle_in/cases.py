@@ -280,6 +280,50 @@ def resizing(x):
     ]
 
 
+@case(real("n", 1, 14, 90), real("n", 1, "h", "w"))
+def resizing_that_rounds(fixed, x):
+    """In float32, output 23 of 46 reads pixel 6 of 14, not 7. In float64, 0.7 of 90 is less than 63."""
+    x = x.repeat_interleave(2, 2).tile([1, 1, 1, 10])  # 14 by 60, then 12 by 90
+    return [
+        y[:, :, ::rows, ::columns]
+        for image in (fixed, x)
+        for y, rows, columns in (
+            (F.interpolate(image, [46, 2]), 1, 1),
+            (F.interpolate(image, scale_factor=0.7), 4, 1),
+            (F.interpolate(image, scale_factor=[0.25, 1.7]), 2, 1),
+            (F.interpolate(image, scale_factor=0.7, mode="bilinear"), 4, 1),
+            (F.interpolate(image.transpose([0, 2, 3, 1]), [46, 2], data_format="NHWC"), 1, 1),
+        )
+    ]
+
+
+@case(real("n", 2, "h", "w"), real("n", 1, 4, 5, 6))
+def averages_with_uneven_padding(x, v):
+    return [
+        *(F.avg_pool2d(x, 3, 2, padding, exclusive=False) for padding in ("SAME", [0, 1, 2, 1], [1, 2, 1, 0])),
+        F.avg_pool2d(x, 4, 2, [2, 0, 0, 1], ceil_mode=True, exclusive=False),
+        F.avg_pool2d(x.transpose([0, 2, 3, 1]), 2, 1, "SAME", exclusive=False, data_format="NHWC"),
+        F.avg_pool3d(v, 3, 2, "SAME", exclusive=False),
+    ]
+
+
+@case(real("n"))
+def ranges_that_round(x):
+    bounds = [(1, 1.3, 0.1), (0, 2.1, 0.3), (0, 2.1, 0.7), (0.1, 2.2, 0.3), (0, 1.2, 0.2)]
+    return [
+        *(paddle.arange(*each, dtype=dtype) for each in bounds for dtype in ("float32", "float64")),
+        *(paddle.arange(0, 4.5, 1.5, "int64"), x + paddle.arange(x.shape[0], dtype="float32")),
+    ]
+
+
+@case(real("n", 3), unit("n", 3), unit(3))
+def weighted_logit_loss(x, label, weight):
+    return [
+        F.binary_cross_entropy_with_logits(x, label, reduction="none", pos_weight=4 * weight),
+        F.binary_cross_entropy_with_logits(x, label, weight, pos_weight=weight),
+    ]
+
+
 @case(LINE, VOLUME, real("n", 4, 4, 6), real("n", 2, 3))
 def rearranging(x, v, image, theta):
     grid = F.affine_grid(theta, [image.shape[0], 4, 3, 3], False)

@@ -26,7 +26,17 @@ row("assign_value")(lambda node: stored_values(node, node.dtype()))
 row("eye")(lambda node: rules.eye(node.dim(0), node.dim(1), node.dtype()))
 row("linspace")(lambda node: rules.linspace(node.scalar(0), node.scalar(1), node.dim(2), node.dtype()))
 row("one_hot")(lambda node: rules.one_hot(node.input(0), node.dim(1)))
-row("arange")(lambda node: range_of(node.static, node.inputs).astype(node.dtype()))
+
+
+@row("arange")
+def _arange(node: Node) -> Tensor:
+    """Paddle converts the bounds to the result's dtype, and counts the elements in it."""
+    bounds = node.inputs
+    dtype = node.dtype() or bounds[0].dtype
+    wide = dtypes.FLOAT32 if dtype in dtypes.HALVES else dtype
+    if any(x.dtype in dtypes.FLOATS for x in bounds):
+        bounds = [x.astype(wide) for x in bounds]
+    return range_of(node.static, bounds, counted_in=wide).astype(dtype)
 
 
 def stored_values(node: Node, dtype: dtypes.DType | None) -> Tensor:

@@ -14,7 +14,18 @@ direct("kldiv_loss", rules.kldiv_loss, "reduction", "log_target")
 direct("label_smooth", rules.label_smooth, "epsilon")
 direct("log_loss", rules.log_loss, "epsilon")
 direct("nll_loss", rules.nll_loss, "ignore_index", "reduction")
-direct("sigmoid_cross_entropy_with_logits", rules.sigmoid_cross_entropy_with_logits, "normalize", "ignore_index")
+
+
+@row("sigmoid_cross_entropy_with_logits")
+def _sigmoid_cross_entropy(node: Node) -> Tensor:
+    """The operand called pos_weight is 1 + (pos_weight - 1) * label, the whole factor of -log(sigmoid(x))."""
+    x, label, factor = node.inputs
+    loss = rules.sigmoid_cross_entropy_with_logits(x, label, None, node["normalize"], node["ignore_index"])
+    if factor is None:
+        return loss
+    if node["normalize"]:
+        raise node.unsupported("`pos_weight` with `normalize`")
+    return loss - ops.where(label == node["ignore_index"], 0, (factor - 1) * rules.log_sigmoid(x))
 
 
 @row("cross_entropy_with_softmax")

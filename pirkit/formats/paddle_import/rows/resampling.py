@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
-from pir import Tensor, dims, ops
+from collections.abc import Sequence
+
+from pir import Tensor, dims, dtypes, ops
+from pir.dims import Dim
 from pirkit import ops as rules
+from pirkit.formats.nearest_pixels import resize_nearest
 from pirkit.formats.paddle_import.rows.windows import layout
 from pirkit.formats.paddle_import.table import Node, direct, row
+from prim_rules.sliding import channels_first, in_format, per_axis
+
+_EXACT_NUMERATORS = 2**22  # below this, the product with any size of an image fits float64's 53 bits
 
 direct("channel_shuffle", rules.channel_shuffle, "groups", "data_format")
 direct("pixel_shuffle", rules.pixel_shuffle, "upscale_factor", "data_format")
@@ -16,25 +23,54 @@ row("affine_grid")(lambda node: rules.affine_grid(node.input(0), node.dims(1), n
 
 @row("nearest_interp", "linear_interp", "bilinear_interp", "trilinear_interp", "bicubic_interp")
 def _interpolate(node: Node) -> Tensor:
-    """The size comes from the first given of: a list of sizes, a tensor of sizes, the scales, the attributes."""
-    x, mode, size, scale = node.input(0), node["interp_method"], None, None
+    x = channels_first(node.input(0), layout(node), node.name)
+    sizes, scales = _sizes_and_scales(node, x.shape[2:])
+    if tuple(sizes) == x.shape[2:]:  # Paddle copies, whatever the scale
+        return node.input(0)
+    if scales and not node["align_corners"] and min(scales) >= 1 and max(scales) < 2:
+        ops.require(sum(sizes), ">=", sum(x.shape[2:]) + 1, f"{node.name}: the scale must change the size")
+    if node.name != "nearest_interp":
+        return in_format(_blended(node, x, sizes, scales), layout(node))
+    if node["align_corners"]:
+        raise node.unsupported("`align_corners`")
+    return in_format(resize_nearest(x, sizes, scales), layout(node))
+
+
+def _sizes_and_scales(node: Node, space: Sequence[Dim]) -> tuple[list[Dim], list[float] | None]:
+    """The sizes come from the first given of: a list of sizes, a tensor of sizes, the scales, the attributes."""
+    scales = None
     if node.items[2] is not None or node.items[1] is not None:
-        size = node.dims(1 if node.items[2] is None else 2)
-    elif (scales := node["scale"] if node.items[3] is None else node.floats(3)) and min(scales) > 0:
-        scale = scales[0] if len(scales) == 1 else scales
+        sizes = node.dims(1 if node.items[2] is None else 2)
+    elif (given := node["scale"] if node.items[3] is None else node.floats(3)) and min(given) > 0:
+        scales = given * len(space) if len(given) == 1 else given
+        sizes = [_scaled(node, size, scale) for size, scale in zip(space, scales, strict=True)]
     else:
-        size = [node[name] for name in ("out_d", "out_h", "out_w")][2 - x.ndim :]
-    corners, align_mode = node["align_corners"], node["align_mode"]
-    y = rules.interpolate(x, size, scale, mode, corners, align_mode, layout(node))
-    if y.shape == x.shape:  # Paddle copies, whatever the scale
-        return x
-    if scale is not None and not corners and max(scales) > 1 and all(1 <= each < 2 for each in scales):
-        ops.require(sum(y.shape), ">=", sum(x.shape) + 1, f"{node.name}: the scale must change the size")
-    if not corners and (mode == "bicubic" or (mode == "bilinear" and align_mode == 0)):
-        for before, after in zip(x.shape, y.shape, strict=True):
+        sizes = [node[name] for name in ("out_d", "out_h", "out_w")][-len(space) :]
+    return list(per_axis(sizes, len(space), f"{node.name}: the output's size", symbolic=True)), scales
+
+
+def _scaled(node: Node, size: Dim, scale: float) -> Dim:
+    """Paddle truncates a float64 product, so 0.7 of 90 is 62. Where that can round, only a run knows a dynamic size."""
+    if isinstance(size, int):
+        return int(size * scale)
+    numerator, denominator = float(scale).as_integer_ratio()
+    if numerator < _EXACT_NUMERATORS:
+        return size * numerator // denominator
+    (scaled,) = node.static.dims((ops.constant(size, dtypes.FLOAT64) * scale).astype(dtypes.INT64))
+    return scaled
+
+
+def _blended(node: Node, x: Tensor, sizes: list[Dim], scales: list[float] | None) -> Tensor:
+    mode = "cubic" if node.name == "bicubic_interp" else "linear"
+    if node["align_corners"]:
+        coordinates = "align_corners"
+    else:
+        coordinates = "asymmetric" if mode == "linear" and node["align_mode"] == 1 else "half_pixel"
+    if coordinates == "half_pixel" and x.ndim == 4:
+        for before, after in zip(x.shape[2:], sizes, strict=True):
             if before != after:  # Paddle's kernel then reads the axis's edge in place of its centre
                 ops.require(after, ">=", dims.dim_min(before, 2), f"{node.name}: an axis must not shrink to one pixel")
-    return y
+    return rules.resample(x, tuple(range(2, x.ndim)), sizes, scales, mode, coordinates)
 
 
 @row("roi_align")

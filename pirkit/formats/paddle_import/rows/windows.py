@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from pir import Tensor, dims, ops
 from pirkit import ops as rules
 from pirkit.formats.paddle_import.table import Node, row
-from prim_rules.sliding import Window, same_padding
+from prim_rules.sliding import Window, channels_first, in_format, same_padding
 
 
 def layout(node: Node) -> str:
@@ -65,8 +66,23 @@ def _pool(node: Node) -> Any:
         options |= {"dilation": node["dilations"]} if node.get("dilations") else {}
         if options["ceil_mode"]:
             _refuse_empty_windows(node, size, options.get("dilation", 1))
+        if kind == "avg" and not node["exclusive"]:
+            x, options = _with_counted_padding(node, options)
         y = getattr(rules, name)(x, **options)
     return (y[0], y[1].astype("int32")) if node.wants(1) else y
+
+
+def _with_counted_padding(node: Node, options: dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:
+    """An average that counts the padding takes that after an axis to be as wide as that before it."""
+    x, space = node.input(0), _space(node)
+    window = Window.over(space, options["kernel_size"], node["strides"], _padding(node), 1, node.name, layout(node))
+    if all(low == high for low, high in window.padding):
+        return x, options
+    window = window.rounded_up(space) if options["ceil_mode"] else window
+    counted = replace(window, padding=tuple((low, dims.dim_min(low, high)) for low, high in window.padding))
+    rest = [(0, dims.dim_max(high - low, 0)) for low, high in window.padding]
+    padded = in_format(counted.pad(channels_first(x, layout(node), node.name)), layout(node))
+    return padded, options | {"padding": rest, "exclusive": True, "ceil_mode": False}
 
 
 def _refuse_empty_windows(node: Node, size: Any, dilation: Any) -> None:
