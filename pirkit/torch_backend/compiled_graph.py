@@ -10,7 +10,7 @@ import operator
 import threading
 import warnings
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch._guards import TracingContext
@@ -22,7 +22,7 @@ from pirkit.formats.torch_import.graph import attribute, op_name, refusal, viewe
 from pirkit.formats.torch_import.tensors import is_known
 from pirkit.torch_backend.stretch import Source, Stretch
 
-_Step = Node | Stretch
+_Step: TypeAlias = Node | Stretch
 
 
 class FallbackWarning(UserWarning):

@@ -11,6 +11,7 @@ def further_calls():
     torch.manual_seed(0)
     x, whole, image = torch.randn(3, 4), torch.randint(-9, 9, (3, 4)), torch.randn(2, 3, 5, 6)
     ids, statistics = torch.tensor([2, 0, 2, 1]), [torch.rand(3) + 0.5 for _ in range(4)]
+    on_pixels = torch.stack([torch.linspace(-3, 3, 25), torch.linspace(3, -3, 25)], 1)[None, :, None]
     table = {
         "bitwise_and.Scalar bitwise_or.Scalar bitwise_xor.Scalar": [(whole, 6), (whole > 0, True)],
         "fmod.Scalar floor_divide.Scalar remainder.Scalar div.Scalar mul.Scalar": [(whole, -4), (x, 0.3)],
@@ -30,6 +31,11 @@ def further_calls():
         "reflection_pad1d.default replication_pad1d.default": [(x, [2, -1])],
         "reflection_pad2d.default replication_pad2d.default": [(image, [2, 1, -1, 3])],
         "reflection_pad3d.default replication_pad3d.default": [(image, [2, 1, 0, 3, 1, 2])],
+        "grid_sampler_2d_backward.default": [
+            (torch.randn(1, 2, 25, 1), torch.randn(1, 2, side, side), on_pixels, 0, padding, corners, [True, True])
+            for side, corners in ((5, True), (4, False))
+            for padding in range(3)
+        ],
         "bernoulli.p": [(x, 0.3)],
         "normal.float_Tensor": [(1.0, x.abs())],
         "randperm.default": [(5,), (0,)],

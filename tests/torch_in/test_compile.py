@@ -90,6 +90,11 @@ def test_an_int_that_changes_may_be_negative(interpreted):
         assert_close(ours(x, k), function(x, k))
 
 
+def test_a_draw_may_be_bounded_by_a_size(interpreted):
+    ours = compiled(lambda x: torch.randint(-1, x.shape[0], (200,)), dynamic=True)
+    assert [ours(torch.ones(size)).unique().tolist() for size in (2, 3)] == [[-1, 0, 1], [-1, 0, 1, 2]]
+
+
 def test_sizes_that_depend_on_data(interpreted):
     def function(x):
         count = (x > 0).sum().item()

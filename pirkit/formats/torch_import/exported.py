@@ -87,7 +87,9 @@ def _size_names(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> lis
     def note(path: Any, tensor: Any, shape: Any) -> None:
         if isinstance(tensor, torch.Tensor) and shape:
             axes = shape.items() if isinstance(shape, dict) else enumerate(shape)
-            named = ((axis, getattr(dim, "root", dim)) for axis, dim in axes if isinstance(dim, torch.export.Dim))
+            named: Iterator[tuple[int, Any]] = (
+                (axis, getattr(dim, "root", dim)) for axis, dim in axes if isinstance(dim, torch.export.Dim)
+            )
             names[id(tensor)] = {axis % tensor.ndim: dim.__name__ for axis, dim in named}
 
     arguments = _combine_args(module, args, kwargs)

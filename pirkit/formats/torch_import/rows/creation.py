@@ -50,7 +50,7 @@ def arange_from_zero(call: Call, end: Any) -> Tensor:
 
 @row("eye", "eye.m")
 def eye(call: Call, *sizes: Any) -> Tensor:
-    return pk.eye(*call.shape, dtype=call.dtype)
+    return pk.eye(call.shape[0], call.shape[1], dtype=call.dtype)
 
 
 @row("alias", "clone", "lift_fresh", "lift_fresh_copy", "_to_copy", torch.ops.prims.convert_element_type.default)

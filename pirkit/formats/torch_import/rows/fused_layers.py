@@ -17,9 +17,9 @@ def _attended(sources: list[Tensor], heads: int, weights: list[Tensor], mask: An
     in_weight, in_bias, out_weight, out_bias = weights
     parts = zip(sources, pk.split(in_weight, 3), pk.split(in_bias, 3), strict=True)
     projected = (pk.linear(x, weight.T, bias) for x, weight, bias in parts)
-    by_head = [pk.swapaxes(reshaped(x, [*x.shape[:2], heads, x.shape[2] // heads]), 1, 2) for x in projected]
+    query, key, value = [pk.swapaxes(reshaped(x, [*x.shape[:2], heads, x.shape[2] // heads]), 1, 2) for x in projected]
     seen = None if mask is None else (mask[:, None, None] if mask_type == _PADDING_MASK else mask) == 0
-    y, shares = pk.attention(*by_head, seen, return_scores="normalised")
+    y, shares = pk.attention(query, key, value, seen, return_scores="normalised")
     return [pk.linear(reshaped(pk.swapaxes(y, 1, 2), sources[0].shape), out_weight.T, out_bias), shares]
 
 

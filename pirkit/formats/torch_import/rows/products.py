@@ -51,6 +51,6 @@ def attention(
 ) -> Tensor:
     operands = [query, key, value]
     rank = max(each.ndim for each in operands)
-    operands = [each if each.ndim == rank else each[(None,) * (rank - each.ndim)] for each in operands]
+    query, key, value = [each if each.ndim == rank else each[(None,) * (rank - each.ndim)] for each in operands]
     scale = pk.cast(scale, widened(query.dtype)) if isinstance(scale, Tensor) else scale
-    return pk.attention(*operands, mask, dropout_p, is_causal, scale=scale)
+    return pk.attention(query, key, value, mask, dropout_p, is_causal, scale=scale)

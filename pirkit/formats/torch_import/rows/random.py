@@ -9,11 +9,10 @@ from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 
 import pirkit as pk
 from pir import Tensor, dtypes
-from pir.dims import Dim
 from pir.errors import UnsupportedError
 from pir.ops.random import next_key
 from pirkit.formats.torch_import.keys import KeyedRandom, drawing_from
-from pirkit.formats.torch_import.table import Call, Row, row, widened
+from pirkit.formats.torch_import.table import Call, Row, demand, row, widened
 
 _KEY_BYTES = 8
 _NO_GENERATOR = "pirkit cannot draw from a torch.Generator"
@@ -61,7 +60,8 @@ def normal_like(call: Call, x: Tensor, mean: float, std: float) -> Tensor:
 
 @_draws("normal.Tensor_float", "normal.float_Tensor", "normal.Tensor_Tensor", "normal.float_float")
 def normal(call: Call, mean: Any, std: Any, _: Any = None) -> Tensor:
-    return pk.stop_gradient(pk.normal(*call.operands(mean, std), call.shape))
+    mean, std = call.operands(mean, std)
+    return pk.stop_gradient(pk.normal(mean, std, call.shape))
 
 
 @row("rrelu_with_noise_functional")
@@ -87,8 +87,12 @@ def bernoulli(call: Call, x: Tensor, p: Any = None) -> Tensor:
 
 
 @_draws("randint.low")
-def randint(call: Call, low: Dim, high: Dim, _: Any = None) -> Tensor:
-    return pk.randint(low, high, call.shape)
+def randint(call: Call, low: Any, high: Any, _: Any = None) -> Tensor:
+    if isinstance(low, int) and isinstance(high, int):
+        return pk.randint(low, high, call.shape)
+    span = pk.constant(high, dtypes.INT64) - low
+    demand(span > 0, "randint: low must be less than high")
+    return pk.randint(0, 2**62, call.shape) % span + low
 
 
 _draws("randint")(lambda call, high, shape: randint(call, 0, high))

@@ -26,8 +26,13 @@ def _layers(call: Call, x: Tensor, states: Any, weights: list[Tensor], *settings
         x = pk.dropout(x, dropout_p, training=training) if layer and dropout_p else x
         outputs = []
         for place in range(layer * directions, (layer + 1) * directions):
+            own: list[Any]
             *own, projection = groups[place]
-            options = {"time_major": not batch_first, "is_reverse": place % directions == 1, "weight_ho": projection.T}
+            options: dict[str, Any] = {
+                "time_major": not batch_first,
+                "is_reverse": place % directions == 1,
+                "weight_ho": projection.T,
+            }
             y, last = pk.lstm(x, [state[place] for state in states], *own, **options)
             outputs.append(y)
             finals.append(last)
@@ -42,8 +47,8 @@ def lstm_layer(call: Call, x: Tensor, *rest: Any) -> list[Tensor]:
     if training:
         raise UnsupportedError("its backward op needs the scratch memory of PyTorch's own kernel")
     states = [reshaped(state, state.shape[-2:]) for state in (h, c)]
-    biases = (bias_ih, bias_hh) if has_biases else (None, None)
-    y, last = pk.lstm(x, states, weight_ih, weight_hh, *biases, time_major=True, is_reverse=is_reverse)
+    bias_ih, bias_hh = (bias_ih, bias_hh) if has_biases else (None, None)
+    y, last = pk.lstm(x, states, weight_ih, weight_hh, bias_ih, bias_hh, time_major=True, is_reverse=is_reverse)
     return [y, *(reshaped(state, h.shape) for state in last), pk.zeros([0], "uint8")]
 
 

@@ -73,4 +73,16 @@ def grid_sample(call: Call, x: Tensor, grid: Tensor, mode: int, padding: int, al
 
 @row("grid_sampler_2d_backward", "grid_sampler_3d_backward")
 def grid_sample_backward(call: Call, cotangent: Tensor, x: Tensor, grid: Tensor, *rest: Any) -> list[Tensor | None]:
-    return pull_back(lambda x, grid: grid_sample(call, x, grid, *rest[:-1]), cotangent, x, grid)
+    """Exactly on a pixel, PyTorch takes the slope to the right of the reflected point, and none on the first pixel."""
+    mode, padding, align_corners, _ = rest
+
+    def forward(x: Tensor, grid: Tensor) -> Tensor:
+        if _SAMPLING_MODES[mode] != "bilinear" or _PADDING_MODES[padding] == "zeros":
+            return grid_sample(call, x, grid, mode, padding, align_corners)
+        if _PADDING_MODES[padding] == "reflection":
+            grid = pk.where((grid >= -1) & (grid < 1), grid, 1 - abs((grid + 1) % 4 - 2))
+        sizes = pk.stack([pk.constant(size, grid.dtype) for size in reversed(x.shape[2:])])
+        is_first = grid <= -1 if align_corners else (grid + 1) * sizes <= 1
+        return pk.grid_sample(x, pk.where(is_first, pk.stop_gradient(grid), grid), "bilinear", "border", align_corners)
+
+    return pull_back(forward, *call.operands(cotangent, x, grid))
