@@ -22,7 +22,7 @@ from pirkit.formats.file_errors import accessing
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, metavar="MODEL", help="a .pir, ONNX or Paddle file, or IR text")
+    parser.add_argument("model", type=Path, metavar="MODEL", help="a .pir, ONNX, Paddle or .pt2 file, or IR text")
     add_reading_arguments(parser)
 
 

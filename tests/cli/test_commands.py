@@ -152,6 +152,17 @@ def test_show_escapes_control_codes_in_names(capsys):
     assert str(pk.parse(shown)) == str(prog)
 
 
+@pytest.mark.parametrize("command", ["run", "run -o out.npz", "profile"])
+def test_a_command_escapes_control_codes_in_an_outputs_name(command, capsys):
+    with pk.Program() as prog:
+        prog.output("\x1b[2J", pk.exp(prog.parameter("w", np.zeros(2, "float32"))))
+    pk.save(prog, "model.pir")
+    name, *flags = command.split()
+    assert main([name, "model.pir", *flags]) == 0
+    shown = capsys.readouterr().out
+    assert shown and "\x1b" not in shown
+
+
 def test_a_rules_file_runs_once_and_may_import_its_neighbours(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("sys.path", list(sys.path))
     (tmp_path / "rules").mkdir()
