@@ -1,13 +1,20 @@
 """Starting ranks with the real mpiexec, on this machine."""
 
+import functools
 import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 PATIENCE_SECONDS = 600
+
+
+@functools.cache
+def bytecode_folder():
+    return tempfile.TemporaryDirectory(prefix="pirkit-bytecode-")
 
 
 def mpiexec(ranks, *arguments):
@@ -16,6 +23,8 @@ def mpiexec(ranks, *arguments):
     assert launcher, "the test extra installs mpiexec"
     command = [launcher, "-n", str(ranks), sys.executable, *map(str, arguments)]
     environment = os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'examples'}"}
+    if environment.pop("PYTHONDONTWRITEBYTECODE", None):  # or every rank would compile all that it imports
+        environment["PYTHONPYCACHEPREFIX"] = bytecode_folder().name
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(command, env=environment, text=True, **pipes) as job:
         try:

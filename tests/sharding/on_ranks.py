@@ -201,7 +201,7 @@ def training_is_saved():
 @without_kernels
 def training_resumes_on_another_mesh():
     loaded = pk.load(FOLDER / "step.pir")
-    with pytest.raises(pk.PirError, match="has 2 ranks, but 4 were started; launch with `mpiexec -n 2 python"):
+    with pytest.raises(pk.PirError, match="has 2 ranks, but the job has 4; launch with `mpiexec -n 2 python"):
         pk.compile(loaded)
     remarked = small_step(MESH, [S0, S1])
     remarked.state.update(loaded.state)
@@ -258,6 +258,11 @@ def ranks_that_disagree_all_raise_and_can_go_on():
         run({"x": x}) if RANK else prog.state["w"]
     with pytest.raises(pk.PirError, match="compile different programs"):
         pk.compile(small_step(LINE, [S1 if RANK else S0]))
+    for factor in (2.0 + RANK, normal(3, 6, seed=RANK)):
+        with pk.Program() as scaled:
+            scaled.output("y", pk.shard_tensor(scaled.input("x", [3, 6], "float32"), LINE, [S0]) * factor)
+        with pytest.raises(pk.PirError, match="constants of the program differ between ranks 0 and 1"):
+            pk.compile(scaled)
     with pytest.raises(pk.PirError, match="cannot have a memory_budget"):
         pk.compile(prog, memory_budget=1 << 30)
     prog.state["w"] = weight + RANK
@@ -279,6 +284,18 @@ def parsed_text_needs_its_state():
         train(run, [0])
     prog.state.update(original.state)
     assert_allclose(train(run, range(6)), losses_of_one_process(), 1e-5)
+
+
+@without_kernels
+def a_captured_layer_is_sharded():
+    np.random.seed(0)
+    net, x = pk.to_static(pk.Sequential(pk.Linear(6, 4), pk.Linear(4, 2))), normal(3, 6)
+    whole = net.program(x)
+    with whole.clone() as prog:
+        pk.shard_tensor(prog.parameters["0.weight"], LINE, [S1])
+    feed = dict.fromkeys(prog.inputs, x)
+    assert_same(pk.compile(prog)(feed), pk.interpret(whole, feed))
+    assert prog.state.local("0.weight").shape == (6, 2) and prog.state.local("1.weight").shape == (2, 2)
 
 
 def a_program_without_marks_is_local():

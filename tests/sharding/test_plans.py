@@ -1,6 +1,5 @@
 """Marks and plans, which need no MPI."""
 
-import subprocess
 import sys
 
 import numpy as np
@@ -9,7 +8,6 @@ import pytest
 
 import pirkit as pk
 from pirkit.distributed.launch import share_of_cores
-from tests.sharding.launching import ROOT
 from tests.sharding.random_marks import random_case
 
 LINE = pk.ProcessMesh([0, 1], ["x"])
@@ -122,11 +120,24 @@ def test_one_process_runs_a_marked_program(run):
     np.testing.assert_allclose(run(mlp(), {"x": X})["y"], mlp_result(mlp()), atol=1e-4)
 
 
-def test_one_process_never_loads_mpi():
-    script = (
-        "import sys, sharded_transformer as s; s.pk.compile(s.sharded_step(2, 2)); assert 'mpi4py' not in sys.modules"
-    )
-    subprocess.run([sys.executable, "-c", script], cwd=ROOT / "examples", check=True)
+def test_one_process_needs_no_mpi(monkeypatch):
+    monkeypatch.setitem(sys.modules, "mpi4py", None)  # which makes importing it fail
+    np.testing.assert_allclose(pk.compile(mlp())({"x": X})["y"], mlp_result(mlp()), atol=1e-4)
+
+
+def test_a_job_of_one_rank_runs_a_mesh_of_one(monkeypatch):
+    monkeypatch.setenv("PMI_SIZE", "1")
+    run = pk.compile(mlp(), mesh=pk.ProcessMesh([0], ["x"]))
+    np.testing.assert_allclose(run({"x": X})["y"], mlp_result(mlp()), atol=1e-4)
+
+
+def test_a_subprocess_of_a_rank_is_told_that_it_is_none(monkeypatch):
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
+    monkeypatch.delitem(sys.modules, "mpi4py.MPI", raising=False)
+    monkeypatch.setenv("PMI_SIZE", "2")
+    monkeypatch.setenv("PMI_FD", "99999")
+    with pytest.raises(pk.PirError, match="not its connection to mpiexec"):
+        pk.compile(mlp())
 
 
 def test_marks_survive_text_and_files_and_leave_no_trace_in_onnx(tmp_path):
