@@ -34,6 +34,7 @@ from prim_rules.resampling import *
 from prim_rules.sampling import *
 from prim_rules.selection import *
 from prim_rules.shapes import *
+from prim_rules.shuffles import *
 from prim_rules.sorting import *
 from prim_rules.statistics import *
 from prim_rules.trigonometry import *

@@ -6,12 +6,12 @@ from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
+
 from pir import Tensor, dims, dtypes
 from pir.dims import Dim, SymDim
 from pir.errors import ArgumentError, DTypeError, ShapeError
 from pir.ops import require
-
-__all__: list[str] = []
 
 
 def one_of(value: Any, choices: Collection[Any], what: str) -> None:
@@ -60,3 +60,24 @@ def has_matrices(x: Tensor, what: str) -> None:
 def has_dtype(x: Tensor, allowed: frozenset[dtypes.DType], what: str) -> None:
     if x.dtype not in allowed:
         raise DTypeError(f"{what} must be {dtypes.describe(allowed)}, but is {x.type}")
+
+
+def _is_size(value: Any, least: int, symbolic: bool) -> bool:
+    if isinstance(value, SymDim):
+        return symbolic
+    return isinstance(value, int | np.integer) and not isinstance(value, bool) and bool(value >= least)
+
+
+def per_axis(value: Any, rank: int, what: str, least: int = 1, symbolic: bool = False) -> tuple[Any, ...]:
+    """`rank` ints from `least` up, given as one for all axes or one for each."""
+    items = list(value) if isinstance(value, tuple | list) else [value]
+    if len(items) not in (1, rank) or not all(_is_size(item, least, symbolic) for item in items):
+        several = f", or {rank} of them" if rank > 1 else ""
+        raise ArgumentError(f"{what} must be an int from {least} up{several}, but is {value!r}")
+    return tuple(map(dims.as_dim, items * (rank // len(items))))
+
+
+def divided(size: Dim, parts: Dim, what: str) -> Dim:
+    """size / parts, which must be whole."""
+    require(size % parts, "==", 0, f"{what} ({size}) must be a multiple of {parts}, so the remainder must be 0")
+    return size // parts

@@ -10,19 +10,9 @@ from pir.errors import ArgumentError, ShapeError
 from pir.ops import concatenate, conv, pad_constant, require, slice_axes, swapaxes, with_shape, zeros
 from pir.ops.linear import conv_filters
 from pir.ops.movement import reshaped, transposed
+from prim_rules.arguments import divided, per_axis
 from prim_rules.precision import real_valued
-from prim_rules.sliding import (
-    CHANNELS_FIRST,
-    Rule,
-    Window,
-    channels_first,
-    divided,
-    halves,
-    in_format,
-    named,
-    per_axis,
-    per_channel,
-)
+from prim_rules.sliding import CHANNELS_FIRST, Rule, Window, channels_first, halves, in_format, named, per_channel
 
 __all__ = [
     "conv1d", "conv1d_transpose", "conv2d", "conv2d_transpose", "conv3d", "conv3d_transpose",

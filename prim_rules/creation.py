@@ -9,12 +9,9 @@ from pir.dims import Dim
 from pir.dtypes import DTypeLike
 from pir.ops import arange, broadcast_to, cast, constant, expand_dims, full, gather_axes, iota, maximum, read_dim, where
 from prim_rules.arguments import has_dtype, has_rank, tensor_list, whole
+from prim_rules.precision import or_float32
 
 __all__ = ["eye", "full_like", "linspace", "logspace", "meshgrid", "numel", "one_hot", "sequence_mask"]
-
-
-def _or_float32(dtype: DTypeLike | None) -> dtypes.DType:
-    return dtypes.FLOAT32 if dtype is None else dtypes.as_dtype(dtype)
 
 
 @register_composite("full_like")
@@ -34,7 +31,7 @@ def eye(num_rows: Dim, num_columns: Dim | None = None, dtype: DTypeLike | None =
     """A matrix with ones on the diagonal and zeros elsewhere."""
     rows = whole(num_rows, "eye: num_rows", at_least=0)
     shape = rows, rows if num_columns is None else whole(num_columns, "eye: num_columns", at_least=0)
-    return (iota(shape, 0) == iota(shape, 1)).astype(_or_float32(dtype))
+    return (iota(shape, 0) == iota(shape, 1)).astype(or_float32(dtype))
 
 
 @register_composite("linspace")
@@ -44,13 +41,13 @@ def linspace(start: Any, stop: Any, num: Dim, dtype: DTypeLike | None = None) ->
     first, last = (cast(bound, dtypes.FLOAT64).reshape(()) for bound in (start, stop))
     gaps, position = dims.dim_max(count - 1, 1), arange(count)
     values = first + position.astype(dtypes.FLOAT64) * ((last - first) / gaps)
-    return where(position == gaps, last, values).astype(_or_float32(dtype))
+    return where(position == gaps, last, values).astype(or_float32(dtype))
 
 
 @register_composite("logspace")
 def logspace(start: Any, stop: Any, num: Dim, base: Any = 10.0, dtype: DTypeLike | None = None) -> Tensor:
     """`base` to the powers that `linspace` gives."""
-    return (cast(base, dtypes.FLOAT64) ** linspace(start, stop, num, dtypes.FLOAT64)).astype(_or_float32(dtype))
+    return (cast(base, dtypes.FLOAT64) ** linspace(start, stop, num, dtypes.FLOAT64)).astype(or_float32(dtype))
 
 
 @register_composite("meshgrid")

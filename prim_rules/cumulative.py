@@ -16,7 +16,7 @@ from pir.ops import arange, concatenate, full, moveaxis, scan, where
 from pir.types import as_axis
 from prim_rules.arguments import whole
 from prim_rules.elementwise import isnan, logaddexp
-from prim_rules.precision import real_valued
+from prim_rules.precision import computed_in, real_valued
 from prim_rules.shapes import narrow
 
 __all__ = ["cummax", "cummin", "cumprod", "diff", "logcumsumexp"]
@@ -35,7 +35,7 @@ def _running(x: Tensor, axis: int | None, combine: Callable[[Tensor, Tensor], Te
         return total, total
 
     items, restore = _axis_first(x, axis)
-    wide = dtypes.FLOAT32 if x.dtype in dtypes.HALVES else x.dtype
+    wide = computed_in(x.dtype)
     _, totals = scan(step, full(items.shape[1:], identity, wide), items.astype(wide))
     return restore(totals.astype(x.dtype))
 

@@ -15,6 +15,7 @@ from pir.errors import ArgumentError, ShapeError
 from pir.ops import arange, gather_axes, with_shape
 from pir.ops.movement import reshaped, transposed
 from pir.ops.operands import may_equal, promoted, simplest
+from prim_rules.precision import computed_in
 
 __all__ = ["einsum"]
 
@@ -140,7 +141,7 @@ def einsum(equation: str, *operands: Tensor) -> Tensor:
     inputs, output = _parse(equation, operands)
     tensors = promoted(*operands)
     dtype = tensors[0].dtype
-    wide = dtypes.FLOAT32 if dtype in dtypes.HALVES else dtypes.INT64 if dtype == dtypes.BOOL else dtype
+    wide = dtypes.INT64 if dtype == dtypes.BOOL else computed_in(dtype)
     factors = [_diagonals(x.astype(wide), labels) for x, labels in zip(tensors, inputs, strict=True)]
     sizes = _label_sizes(factors)
     return _contracted([_fitted(factor, sizes) for factor in factors], output, sizes).astype(dtype)

@@ -36,7 +36,7 @@ from pir.ops import (
 )
 from pir.ops.operands import Operand, promoted
 from prim_rules.arguments import has_dtype, number, tensor_list
-from prim_rules.precision import real_valued
+from prim_rules.precision import computed_in, real_valued
 
 __all__ = [
     "add_n", "ceil", "clip", "copysign", "erfc", "exp2", "fmax", "fmin", "fmod", "frac", "heaviside", "hypot",
@@ -174,7 +174,7 @@ def add_n(inputs: Tensor | Sequence[Tensor]) -> Tensor:
     """The sum of tensors of one shape."""
     terms = promoted(*tensor_list([inputs] if isinstance(inputs, Tensor) else inputs, "add_n: inputs"))
     dtype, shape = terms[0].dtype, terms[0].shape
-    wide = dtypes.FLOAT32 if dtype in dtypes.HALVES else dtype
+    wide = computed_in(dtype)
     terms = [with_shape(x, shape, f"add_n: like the first, tensor {i}").astype(wide) for i, x in enumerate(terms)]
     return functools.reduce(operator.add, terms).astype(dtype)
 

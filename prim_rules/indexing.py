@@ -1,4 +1,4 @@
-"""Rules that read or write parts of a tensor."""
+"""NumPy's item assignment, as an op."""
 
 from __future__ import annotations
 

@@ -42,7 +42,7 @@ def _times(factor: float, x: Tensor) -> Tensor:
 
 
 def _plus_scaled(product: Tensor, alpha: float, input: Tensor, beta: float, name: str) -> Tensor:
-    addend = broadcast(input, product.shape, f"{name}: the input that is added to the product")
+    addend = broadcast(input, product.shape, f"{name}: input, which is added to the product")
     scaled = _times(number(alpha, f"{name}: alpha"), product)
     return scaled if beta == 0 else scaled + _times(number(beta, f"{name}: beta"), addend)
 

@@ -9,10 +9,10 @@ from pir.errors import ArgumentError, ShapeError
 from pir.ops import moveaxis, pad_constant, rsqrt, scan, sqrt, stop_gradient, where, windows, with_shape
 from pir.ops.movement import reshaped
 from pir.types import as_axis, as_shape, shape_text
-from prim_rules.arguments import number, whole
+from prim_rules.arguments import divided, number, per_axis, whole
 from prim_rules.precision import real_valued
 from prim_rules.reductions import mean
-from prim_rules.sliding import channels_first, divided, in_format, per_axis, per_channel
+from prim_rules.sliding import channels_first, in_format, per_channel
 
 __all__ = [
     "group_norm", "instance_norm", "layer_norm", "local_response_norm", "rms_norm",

@@ -25,8 +25,9 @@ from pir.ops import (
     zeros,
 )
 from pir.ops.movement import reshaped
+from prim_rules.arguments import per_axis
 from prim_rules.precision import real_valued
-from prim_rules.sliding import CHANNELS_FIRST, Rule, Window, channels_first, in_format, named, per_axis
+from prim_rules.sliding import CHANNELS_FIRST, Rule, Window, channels_first, in_format, named
 
 __all__ = [
     "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d",

@@ -7,9 +7,19 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from pir import Tensor, dtypes, trees
+from pir.dtypes import DType, DTypeLike
 from pir.errors import DTypeError
 
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])
+
+
+def or_float32(dtype: DTypeLike | None) -> DType:
+    return dtypes.FLOAT32 if dtype is None else dtypes.as_dtype(dtype)
+
+
+def computed_in(dtype: DType) -> DType:
+    """Half precision is computed in float32, and any other dtype in itself."""
+    return dtypes.FLOAT32 if dtype in dtypes.HALVES else dtype
 
 
 def real_valued(rule: _Rule) -> _Rule:
@@ -31,5 +41,5 @@ def real_valued(rule: _Rule) -> _Rule:
     return cast(_Rule, widened)
 
 
-def _converted(item: Any, among: frozenset[dtypes.DType], dtype: dtypes.DType) -> Any:
+def _converted(item: Any, among: frozenset[DType], dtype: DType) -> Any:
     return item.astype(dtype) if isinstance(item, Tensor) and item.dtype in among else item

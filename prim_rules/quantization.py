@@ -10,8 +10,8 @@ from pir.errors import ArgumentError, DTypeError
 from pir.ops import arange, gather_axes, maximum, minimum, round, where, with_shape
 from pir.ops.movement import reshaped
 from pir.types import as_axis
+from prim_rules.arguments import per_axis
 from prim_rules.precision import real_valued
-from prim_rules.sliding import per_axis
 
 __all__ = ["dequantize_linear", "fake_quantize", "quantize_linear"]
 

@@ -36,7 +36,7 @@ from pir.types import as_shape, reduction_axes
 from prim_rules.activations import hardmax, softmax
 from prim_rules.arguments import has_dtype, has_rank, number, one_of, whole
 from prim_rules.elementwise import isfinite
-from prim_rules.precision import real_valued
+from prim_rules.precision import computed_in, or_float32, real_valued
 from prim_rules.shapes import narrow
 
 __all__ = [
@@ -91,36 +91,28 @@ def _probability(p: Any) -> Any:
     return float(p)
 
 
-def _float_dtype(dtype: DTypeLike | None) -> dtypes.DType:
-    return dtypes.FLOAT32 if dtype is None else dtypes.as_dtype(dtype)
-
-
-def _computed_in(dtype: dtypes.DType) -> dtypes.DType:
-    return dtypes.FLOAT32 if dtype in dtypes.HALVES else dtype
-
-
 @register_composite("uniform")
 def uniform(
     shape: Any, dtype: DTypeLike | None = None, min: float = -1.0, max: float = 1.0, seed: int | None = 0
 ) -> Tensor:
     """Uniform between `min` and `max`. As in Paddle, a `seed` of 0 is no seed."""
-    low, dtype = number(min, "uniform: min"), _float_dtype(dtype)
+    low, dtype = number(min, "uniform: min"), or_float32(dtype)
     high = number(max, "uniform: max", at_least=low)
     draws = random_uniform(shape, dtype, seed or None)
-    return draws if (low, high) == (0, 1) else (low + (high - low) * draws.astype(_computed_in(dtype))).astype(dtype)
+    return draws if (low, high) == (0, 1) else (low + (high - low) * draws.astype(computed_in(dtype))).astype(dtype)
 
 
 @register_composite("rand")
 def rand(shape: Any, dtype: DTypeLike | None = None, *, seed: int | None = None) -> Tensor:
     """Uniform in [0, 1)."""
-    return random_uniform(shape, _float_dtype(dtype), seed)
+    return random_uniform(shape, or_float32(dtype), seed)
 
 
 @register_composite("randn")
 def randn(shape: Any, dtype: DTypeLike | None = None, *, seed: int | None = None) -> Tensor:
     """Normal with mean 0 and variance 1, by the Box-Muller transform."""
-    dtype = _float_dtype(dtype)
-    radial, angular = random_uniform([2, *as_shape(shape)], _computed_in(dtype), seed)
+    dtype = or_float32(dtype)
+    radial, angular = random_uniform([2, *as_shape(shape)], computed_in(dtype), seed)
     return (sqrt(-2 * log1p(-radial)) * cos(2 * math.pi * angular)).astype(dtype)
 
 
@@ -131,7 +123,7 @@ def normal(mean: Operand = 0.0, std: Operand = 1.0, shape: Any = None, *, seed: 
         number(std, "normal: std", at_least=0)
     mean, std = broadcast_together(*promoted(mean, std, floating=True), name="normal")
     shape = mean.shape if shape is None else as_shape(shape)
-    noise = randn(shape, _computed_in(mean.dtype), seed=seed)
+    noise = randn(shape, computed_in(mean.dtype), seed=seed)
     return (broadcast_to(mean, shape) + std * noise).astype(mean.dtype)
 
 

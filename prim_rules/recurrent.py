@@ -27,11 +27,10 @@ from pir.ops import (
     with_shape,
     zeros,
 )
-from prim_rules.arguments import one_of
+from prim_rules.arguments import divided, one_of
 from prim_rules.precision import real_valued
 from prim_rules.random import dropout
 from prim_rules.shapes import narrow
-from prim_rules.sliding import divided
 
 __all__ = ["gru", "gru_cell", "lstm", "lstm_cell", "rnn", "simple_rnn", "simple_rnn_cell"]
 

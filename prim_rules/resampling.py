@@ -1,4 +1,4 @@
-"""Resizing, and moving elements between space and channels."""
+"""Resizing."""
 
 from __future__ import annotations
 
@@ -13,16 +13,13 @@ from pir import Tensor, dims, dtypes, register_composite
 from pir.dims import Dim
 from pir.errors import ArgumentError, ShapeError
 from pir.ops import arange, as_tensor, expand_dims, floor, gather_axes, maximum, minimum, require, round, where
-from pir.ops.movement import reshaped, transposed
+from pir.ops.movement import reshaped
 from pir.types import as_axes
-from prim_rules.arguments import one_of
+from prim_rules.arguments import one_of, per_axis
 from prim_rules.pooling import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
-from prim_rules.sliding import CHANNELS_FIRST, channels_first, divided, in_format, per_axis
+from prim_rules.sliding import CHANNELS_FIRST, channels_first, in_format
 
-__all__ = [
-    "channel_shuffle", "depth_to_space", "interpolate", "pixel_shuffle", "pixel_unshuffle", "resample",
-    "space_to_depth", "upsample",
-]  # fmt: skip
+__all__ = ["interpolate", "resample", "upsample"]
 
 _COORDINATES = (
     "half_pixel",
@@ -228,59 +225,3 @@ def interpolate(
 
 
 upsample = interpolate
-
-
-def _blocks_to_space(x: Tensor, block: Any, data_format: str, name: str, channel_major: bool) -> Tensor:
-    (block,) = per_axis([block], 1, f"{name}: the factor")
-    x = channels_first(x, data_format, name, 2)
-    batch, channels, height, width = x.shape
-    kept = divided(channels, block * block, f"{name}: the number of channels")
-    split, order = (
-        ([kept, block, block], [0, 1, 4, 2, 5, 3]) if channel_major else ([block, block, kept], [0, 3, 4, 1, 5, 2])
-    )
-    y = transposed(reshaped(x, [batch, *split, height, width]), order)
-    return in_format(reshaped(y, [batch, kept, height * block, width * block]), data_format)
-
-
-def _space_to_blocks(x: Tensor, block: Any, data_format: str, name: str, channel_major: bool) -> Tensor:
-    (block,) = per_axis([block], 1, f"{name}: the factor")
-    x = channels_first(x, data_format, name, 2)
-    batch, channels = x.shape[:2]
-    height, width = (divided(size, block, f"{name}: a spatial size") for size in x.shape[2:])
-    order = [0, 1, 3, 5, 2, 4] if channel_major else [0, 3, 5, 1, 2, 4]
-    y = transposed(reshaped(x, [batch, channels, height, block, width, block]), order)
-    return in_format(reshaped(y, [batch, channels * block * block, height, width]), data_format)
-
-
-@register_composite("pixel_shuffle")
-def pixel_shuffle(x: Tensor, upscale_factor: int, data_format: str = "NCHW") -> Tensor:
-    """Spread each r² neighbouring channels over an r × r block of one channel."""
-    return _blocks_to_space(x, upscale_factor, data_format, "pixel_shuffle", channel_major=True)
-
-
-@register_composite("pixel_unshuffle")
-def pixel_unshuffle(x: Tensor, downscale_factor: int, data_format: str = "NCHW") -> Tensor:
-    """The inverse of pixel_shuffle."""
-    return _space_to_blocks(x, downscale_factor, data_format, "pixel_unshuffle", channel_major=True)
-
-
-@register_composite("depth_to_space")
-def depth_to_space(x: Tensor, block_size: int, data_format: str = "NCHW") -> Tensor:
-    """pixel_shuffle for channels in the order (row, column, channel)."""
-    return _blocks_to_space(x, block_size, data_format, "depth_to_space", channel_major=False)
-
-
-@register_composite("space_to_depth")
-def space_to_depth(x: Tensor, block_size: int, data_format: str = "NCHW") -> Tensor:
-    """The inverse of depth_to_space."""
-    return _space_to_blocks(x, block_size, data_format, "space_to_depth", channel_major=False)
-
-
-@register_composite("channel_shuffle")
-def channel_shuffle(x: Tensor, groups: int, data_format: str = "NCHW") -> Tensor:
-    """Interleave `groups` runs of channels."""
-    (groups,) = per_axis([groups], 1, "channel_shuffle: groups")
-    x = channels_first(x, data_format, "channel_shuffle")
-    members = divided(x.shape[1], groups, "channel_shuffle: the number of channels")
-    y = transposed(reshaped(x, [x.shape[0], groups, members, *x.shape[2:]]), [0, 2, 1, *range(3, x.ndim + 1)])
-    return in_format(reshaped(y, x.shape), data_format)

@@ -35,11 +35,11 @@ from pir.ops import (
 from pir.ops.linear import conv_filters
 from pir.ops.movement import moveaxis, reshaped
 from pir.types import as_shape
-from prim_rules.arguments import one_of
+from prim_rules.arguments import divided, one_of, per_axis
 from prim_rules.convolution import checked_filters, with_bias
 from prim_rules.precision import real_valued
 from prim_rules.resampling import RADIUS, clamped_index, filter_weight
-from prim_rules.sliding import Window, channels_first, divided, per_axis
+from prim_rules.sliding import Window, channels_first
 
 __all__ = ["affine_grid", "deform_conv2d", "grid_sample", "roi_align", "roi_pool"]
 

@@ -6,16 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, TypeVar
 
-import numpy as np
-
 from pir import Tensor, dims
-from pir.dims import Dim, SymDim
+from pir.dims import Dim
 from pir.errors import ArgumentError, ShapeError
-from pir.ops import fold_windows, pad_constant, require, windows, with_shape
+from pir.ops import fold_windows, pad_constant, windows, with_shape
 from pir.ops.movement import reshaped, transposed
-from prim_rules.arguments import one_of
-
-__all__: list[str] = []
+from prim_rules.arguments import one_of, per_axis
 
 Rule: TypeAlias = Callable[..., Any]
 Pairs: TypeAlias = "tuple[tuple[Dim, Dim], ...]"
@@ -33,27 +29,6 @@ def named(name: str) -> Callable[[_Function], _Function]:
         return rule
 
     return rename
-
-
-def _is_size(value: Any, least: int, symbolic: bool) -> bool:
-    if isinstance(value, SymDim):
-        return symbolic
-    return isinstance(value, int | np.integer) and not isinstance(value, bool) and bool(value >= least)
-
-
-def per_axis(value: Any, rank: int, what: str, least: int = 1, symbolic: bool = False) -> tuple[Any, ...]:
-    """`rank` ints from `least` up, given as one for all axes or one for each."""
-    items = list(value) if isinstance(value, tuple | list) else [value]
-    if len(items) not in (1, rank) or not all(_is_size(item, least, symbolic) for item in items):
-        several = f", or {rank} of them" if rank > 1 else ""
-        raise ArgumentError(f"{what} must be an int from {least} up{several}, but is {value!r}")
-    return tuple(map(dims.as_dim, items * (rank // len(items))))
-
-
-def divided(size: Dim, parts: Dim, what: str) -> Dim:
-    """size / parts, which must be whole."""
-    require(size % parts, "==", 0, f"{what} ({size}) must be a multiple of {parts}, so the remainder must be 0")
-    return size // parts
 
 
 def channels_first(x: Tensor, data_format: str, name: str, rank: int | None = None) -> Tensor:

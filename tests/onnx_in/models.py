@@ -5,7 +5,7 @@ import onnx
 import onnxruntime
 
 import pirkit as pk
-from pirkit.formats.onnx_import import read_onnx
+from pirkit.formats.onnx_import import import_onnx
 
 
 def model(text, opset=18, **initializers):
@@ -19,11 +19,19 @@ def floats(*shape):
     return np.random.default_rng(sum(shape)).standard_normal(shape).astype(np.float32)
 
 
-def assert_like_onnxruntime(source, *feeds, run=pk.interpret):
-    """Import once, compare on each feed, and return the program."""
+def read_onnx(source, **options):
+    return import_onnx(source, **options).program
+
+
+def session_of(source):
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 3, 1
-    session = onnxruntime.InferenceSession(source.SerializeToString(), options)
+    return onnxruntime.InferenceSession(source.SerializeToString(), options)
+
+
+def assert_like_onnxruntime(source, *feeds, run=pk.interpret):
+    """Import once, compare on each feed, and return the program."""
+    session = session_of(source)
     prog = read_onnx(source)
     pk.verify(prog)
     for feed in feeds:

@@ -1,12 +1,11 @@
 """What the node suite leaves out for elementwise ops, activations and reductions: older opsets, integers, draws."""
 
 import numpy as np
-import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
 
 import pirkit as pk
-from pirkit.formats.onnx_import import read_onnx
+from tests.onnx_in.models import read_onnx, session_of
 from tests.rules.sample_arrays import integers, normal
 
 X, INTS = normal(2, 3, 4, scale=2), integers(-9, 9, 2, 3, 4, dtype="int32")
@@ -71,9 +70,7 @@ CASES = [
 @pytest.mark.parametrize(("op_type", "opset", "inputs", "attributes"), CASES, ids=[f"{c[0]}-{c[1]}" for c in CASES])
 def test_matches_onnxruntime(op_type, opset, inputs, attributes):
     model, feed = one_node(op_type, opset, *inputs, **attributes)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    (expected,) = onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feed)
+    (expected,) = session_of(model).run(None, feed)
     np.testing.assert_allclose(*interpreted(model, feed), expected, rtol=1e-5, atol=1e-6, strict=True)
 
 

@@ -3,8 +3,7 @@ import pytest
 
 import pirkit as pk
 from pirkit import onnx_backend
-from pirkit.formats.onnx_import import read_onnx
-from tests.onnx_in.models import assert_like_onnxruntime, floats, model
+from tests.onnx_in.models import assert_like_onnxruntime, floats, model, read_onnx
 
 ZERO, ONE = np.array([0]), np.array([1])
 

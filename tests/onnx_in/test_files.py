@@ -7,9 +7,8 @@ from onnx import helper
 
 import pirkit as pk
 from pir.composite import COMPOSITE_TABLE
-from pirkit.formats.onnx_import import read_onnx
 from pirkit.formats.onnx_import.foreign import foreign_node
-from tests.onnx_in.models import floats, model
+from tests.onnx_in.models import floats, model, read_onnx
 
 SCALE = "(float[n, 4] x) => (float[n, 4] y) { y = Mul(x, w) }"
 

@@ -1,15 +1,14 @@
 """The layer rows beyond the node suite: older opsets, rarer attributes and dynamic sizes."""
 
 import numpy as np
-import onnxruntime
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import pirkit as pk
-from pirkit.formats.onnx_import import read_onnx
-from tests.rules.layer_references import normal
+from tests.onnx_in.models import read_onnx, session_of
+from tests.rules.sample_arrays import normal
 
 
 def model_of(op, opset, x, *constants, outputs=1, dynamic=False, **attributes):
@@ -121,10 +120,9 @@ CASES = [
 
 @pytest.mark.parametrize(("op", "opset", "arrays", "attributes"), CASES)
 def test_matches_onnxruntime_with_static_and_dynamic_sizes(op, opset, arrays, attributes):
-    feed, options = {"x": arrays[0]}, onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    feed = {"x": arrays[0]}
     static, dynamic = (model_of(op, opset, *arrays, dynamic=choice, **attributes) for choice in (False, True))
-    expected = onnxruntime.InferenceSession(static.SerializeToString(), options).run(None, feed)
+    expected = session_of(static).run(None, feed)
     for model in (static, dynamic):
         for y, wanted in zip(pk.interpret(read_onnx(model), feed).values(), expected, strict=True):
             assert_allclose(y, wanted, rtol=1e-4, atol=2e-5, strict=True)

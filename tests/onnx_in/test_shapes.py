@@ -6,8 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pirkit as pk
-from pirkit.formats.onnx_import import read_onnx
-from tests.onnx_in.models import assert_like_onnxruntime, floats, model
+from tests.onnx_in.models import assert_like_onnxruntime, floats, model, read_onnx
 
 
 def ints(*values):

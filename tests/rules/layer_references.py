@@ -21,10 +21,6 @@ class _Lazy:
 torch, F = _Lazy("torch"), _Lazy("torch.nn.functional")
 
 
-def normal(*shape, dtype="float32", seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
-
-
 def in_torch(function):
     """`function` of tensors as one of arrays. It computes in float64, and rounds to the first array's dtype."""
 

@@ -3,6 +3,8 @@
 import importlib
 from pathlib import Path
 
+from tests.rules.sample_arrays import in_float64
+
 
 class Case:
     """One call of an op. Arrays, also inside lists and attributes, become inputs; the rest is passed as it is.
@@ -22,6 +24,11 @@ class Case:
     @property
     def name(self):
         return getattr(self.op, "op_name", self.op.__name__)
+
+
+def by_formula(op, *arguments, formula, **attributes):
+    """A case whose reference is `formula`, evaluated in float64."""
+    return Case(op, *arguments, reference=in_float64(formula), **attributes)
 
 
 def samples_by_family():

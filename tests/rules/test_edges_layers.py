@@ -9,7 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import pirkit as pk
 from pir import trees
 from prim_rules.normalizations import mean_variance_norm
-from tests.rules.layer_references import F, normal, torch
+from tests.rules.layer_references import F, torch
+from tests.rules.sample_arrays import normal
 
 nan, inf = np.nan, np.inf
 

@@ -38,7 +38,7 @@ _FAMILIES = {
     "Normalisation": "normalizations batch_norm",
     "Convolution": "convolution",
     "Pooling": "pooling",
-    "Resizing and sampling": "resampling sampling",
+    "Resizing and sampling": "resampling sampling shuffles",
     "Attention": "attention",
     "Recurrent layers": "recurrent",
     "Quantisation": "quantization",

@@ -1,5 +1,5 @@
 """Reading ONNX models. `rows/` says what each op means; the rest walks the graph."""
 
-from pirkit.formats.onnx_import.model import ImportedModel, import_onnx, read_onnx
+from pirkit.formats.onnx_import.model import ImportedModel, import_onnx
 
-__all__ = ["ImportedModel", "import_onnx", "read_onnx"]
+__all__ = ["ImportedModel", "import_onnx"]

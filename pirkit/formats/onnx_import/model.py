@@ -29,25 +29,9 @@ Source = str | os.PathLike[str] | ModelProto
 @dataclass(frozen=True)
 class ImportedModel:
     program: Program
-    values: Mapping[str, Value]
-    """The Value of each tensor of the main graph that is still in the program."""
     specialised_on: frozenset[str]
     """The inputs that the program is right for only as they were in the example."""
     metadata: Mapping[str, str]
-
-
-def read_onnx(
-    source: Source,
-    constants: Mapping[str, Any] | None = None,
-    keep_unknown: bool = False,
-    sizes: Mapping[str, int] | None = None,
-) -> Program:
-    """The program of an ONNX file or ModelProto.
-
-    `constants` binds inputs to arrays, and `sizes` dynamic dims to numbers. With `keep_unknown`, an op that has
-    no meaning but has declared types is kept, so that it can be written to ONNX again.
-    """
-    return import_onnx(source, constants, keep_unknown, sizes).program
 
 
 def import_onnx(
@@ -58,9 +42,11 @@ def import_onnx(
     example: Mapping[str, Array] | None = None,
     exact_shapes: bool = False,
 ) -> ImportedModel:
-    """`read_onnx`, with more to tell, and able to specialise on the feed `example`.
+    """Read an ONNX file or ModelProto.
 
-    A short input that decides a shape takes its value from there; with `exact_shapes` every input takes its shape.
+    `constants` binds inputs to arrays, and `sizes` dynamic dims to numbers. With `keep_unknown`, an op that has
+    no meaning but has declared types is kept, so that it can be written to ONNX again. A short input that decides a
+    shape takes its value from the feed `example`; with `exact_shapes` every input takes its shape from there.
     """
     bindings = Bindings(constants or {}, sizes or {}, example or {}, exact_shapes)
     if isinstance(source, ModelProto):
@@ -94,9 +80,8 @@ def _import(model: ModelProto, path: Path | None, bindings: Bindings, keep_unkno
     restore_log_softmax(program)
     relied_on = importer.static.relied_on
     _make_constant(program, relied_on)
-    values = {name: x.value for name, x in frame.names.items() if isinstance(x, Tensor) and x.value.block}
     specialised_on = frozenset(name for name, x in program.inputs.items() if x in relied_on)
-    return ImportedModel(program, values, specialised_on, {each.key: each.value for each in model.metadata_props})
+    return ImportedModel(program, specialised_on, {each.key: each.value for each in model.metadata_props})
 
 
 def _make_constant(program: Program, relied_on: Set[Value]) -> None:

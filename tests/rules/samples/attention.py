@@ -1,8 +1,8 @@
 import numpy as np
 
 import pirkit as pk
-from prim_rules import attention as rules
-from tests.rules.layer_references import F, in_torch, normal, torch
+from tests.rules.layer_references import F, in_torch, torch
+from tests.rules.sample_arrays import normal
 from tests.rules.sample_table import Case
 
 
@@ -40,16 +40,6 @@ def rotary_embedding(x, cos, sin, interleaved=False):
     return y
 
 
-def linear_attention(query, key, value, state, decay, beta):
-    y = np.empty_like(value)
-    for t in range(query.shape[1]):
-        state = state * np.exp(decay[:, t, ..., None])
-        surprise = value[:, t] - np.einsum("bhk,bhkv->bhv", key[:, t], state)
-        state = state + np.einsum("bh,bhk,bhv->bhkv", beta[:, t], key[:, t], surprise)
-        y[:, t] = np.einsum("bhk,bhkv->bhv", query[:, t], state) / query.shape[-1] ** 0.5
-    return y, state
-
-
 q, k, v = normal(2, 6, 4, 7), normal(2, 3, 5, 7), normal(2, 3, 5, 8)
 seen = normal(2, 6, 4, 5) > 0.6
 paddle_layout = [np.swapaxes(x, 1, 2).copy() for x in (q, k, v)]
@@ -76,14 +66,4 @@ SAMPLES = [
     Case(pk.cached_attention, q, normal(2, 3, 4, 7), normal(2, 3, 4, 8), k, v, is_causal=True, reference=cached),
     Case(pk.rotary_embedding, normal(2, 5, 6), normal(5, 3), normal(5, 3, seed=1), reference=rotary_embedding),
     Case(pk.rotary_embedding, q, normal(4, 3), normal(4, 3, seed=1), True, reference=rotary_embedding),
-    Case(
-        rules.linear_attention,
-        k,
-        normal(2, 3, 5, 7, seed=1) / 3,
-        v,
-        normal(2, 5, 7, 8),
-        -abs(k),
-        normal(2, 3, 5),
-        reference=linear_attention,
-    ),
 ]

@@ -1,6 +1,7 @@
 import pirkit as pk
 from prim_rules import convolution as rules
-from tests.rules.layer_references import F, channels_last, in_torch, like, normal, torch
+from tests.rules.layer_references import F, channels_last, in_torch, like, torch
+from tests.rules.sample_arrays import normal
 from tests.rules.sample_table import Case
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 
 import pirkit as pk
-from tests.rules.layer_references import normal
+from tests.rules.sample_arrays import normal
 from tests.rules.sample_table import Case
 
 

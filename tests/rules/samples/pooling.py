@@ -1,7 +1,8 @@
 import numpy as np
 
 import pirkit as pk
-from tests.rules.layer_references import channels_last, like, normal
+from tests.rules.layer_references import channels_last, like
+from tests.rules.sample_arrays import normal
 from tests.rules.sample_table import Case
 
 

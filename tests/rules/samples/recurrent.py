@@ -2,7 +2,8 @@ import numpy as np
 
 import pirkit as pk
 from pir import trees
-from tests.rules.layer_references import in_torch, normal, torch
+from tests.rules.layer_references import in_torch, torch
+from tests.rules.sample_arrays import normal
 from tests.rules.sample_table import Case
 
 

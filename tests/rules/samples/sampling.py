@@ -1,7 +1,8 @@
 import numpy as np
 
 import pirkit as pk
-from tests.rules.layer_references import F, in_torch, like, normal, torch
+from tests.rules.layer_references import F, in_torch, like, torch
+from tests.rules.sample_arrays import normal
 from tests.rules.sample_table import Case
 
 

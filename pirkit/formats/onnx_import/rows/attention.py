@@ -10,9 +10,10 @@ from pir.dims import Dim
 from pir.ops import expand_dims, gather_axes, iota, pad_constant, require, swapaxes, where, with_shape
 from pir.ops.movement import reshaped
 from pirkit.formats.onnx_import.table import Node, row
-from prim_rules.attention import attention, cached_attention, linear_attention, rotary_embedding
+from prim_rules.arguments import divided
+from prim_rules.attention import attention, cached_attention, rotary_embedding
 from prim_rules.einsum import einsum
-from prim_rules.sliding import divided
+from prim_rules.linear_attention import linear_attention
 
 _SCORES = {0: "scaled", 1: "capped", 2: "masked", 3: "normalised"}
 _UPDATE_RULES = {"linear": (False, False), "gated": (True, False), "delta": (False, True), "gated_delta": (True, True)}

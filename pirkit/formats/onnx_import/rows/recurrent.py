@@ -8,9 +8,9 @@ from typing import Any
 from pir import Tensor
 from pir.ops import concatenate, swapaxes, with_shape
 from pirkit.formats.onnx_import.table import Node, row
+from prim_rules.arguments import divided
 from prim_rules.recurrent import gru, lstm, simple_rnn
 from prim_rules.shapes import narrow, stack
-from prim_rules.sliding import divided
 
 _REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 _ACTIVATIONS: dict[str, tuple[Any, ...]] = {

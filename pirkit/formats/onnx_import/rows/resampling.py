@@ -8,8 +8,9 @@ from typing import Any
 from pir import Tensor
 from pir.types import as_axes
 from pirkit.formats.onnx_import.table import Node, row
-from prim_rules.resampling import depth_to_space, pixel_shuffle, pixel_unshuffle, resample, space_to_depth
+from prim_rules.resampling import resample
 from prim_rules.sampling import affine_grid, grid_sample, roi_align, roi_pool
+from prim_rules.shuffles import depth_to_space, pixel_shuffle, pixel_unshuffle, space_to_depth
 
 
 def _chosen(node: Node, name: str, meanings: dict[str, Any], fallback: str | None = None) -> Any:
