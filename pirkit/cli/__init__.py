@@ -71,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
 class _ShowVersion(argparse.Action):
     """Looks the version up only when asked, since importlib.metadata is slow to import."""
 
-    def __call__(self, parser: argparse.ArgumentParser, *unused: Any, **also_unused: Any) -> NoReturn:
+    def __call__(self, parser: argparse.ArgumentParser, *args: Any, **kwargs: Any) -> NoReturn:
         from importlib.metadata import version
 
         print(f"pirkit {version('pirkit')}")

@@ -10,12 +10,7 @@ import numpy as np
 
 import pirkit as pk
 from pir.dtypes import Array
-from pir.ops import swapaxes
 from pirkit.cli.run import compile_and_run
-from prim_rules.activations import gelu, softmax
-from prim_rules.normalizations import layer_norm
-from prim_rules.random import dropout
-from prim_rules.reductions import mean
 
 _WIDTH, _HIDDEN = 64, 256
 _DROP = 0.1
@@ -53,14 +48,14 @@ def _transformer_block(weights: Mapping[str, Array]) -> pk.Program:
     with pk.Program(seed=0) as prog:
         x = prog.input("x", ["batch", "sequence", _WIDTH], "float32")
         w = {name: prog.parameter(name, array) for name, array in weights.items()}
-        scores = (x @ w["query"]) @ swapaxes(x @ w["key"], 1, 2) / _WIDTH**0.5
-        attended, kept = dropout(softmax(scores) @ (x @ w["value"]), _DROP, return_mask=True)
-        h = layer_norm(x + attended, [_WIDTH])
-        h = layer_norm(h + gelu(h @ w["up"], approximate=True) @ w["down"], [_WIDTH])
-        pooled = mean(h, axis=1)
+        scores = (x @ w["query"]) @ pk.swapaxes(x @ w["key"], 1, 2) / _WIDTH**0.5
+        attended, kept = pk.dropout(pk.softmax(scores) @ (x @ w["value"]), _DROP, return_mask=True)
+        h = pk.layer_norm(x + attended, [_WIDTH])
+        h = pk.layer_norm(h + pk.gelu(h @ w["up"], approximate=True) @ w["down"], [_WIDTH])
+        pooled = pk.mean(h, axis=1)
         prog.output("pooled", pooled)
         prog.output("kept", kept)
-        prog.output("classes", softmax(pooled @ w["classifier"]))
+        prog.output("classes", pk.softmax(pooled @ w["classifier"]))
     return prog
 
 

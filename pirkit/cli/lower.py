@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from passes import prune, simplify, to_prim
-from passes.lowering import collector_paused, composite_names
+from passes.lowering import composite_names
 from pir import PirError, Program, composites
+from pir.collector import collector_paused
 from pir.errors import ArgumentError
 from pir.program import copy_program
 from pirkit.cli._checking import add_check_arguments, compared, errors_as_json, given_feed, given_sizes, print_json

@@ -22,8 +22,6 @@ if TYPE_CHECKING:
     from pirkit.backend.inspection import Profile
 
 _MOST_ELEMENTS = 1 << 31
-_LEAST_SIZES = (2, 8, 32)
-"""Where the generated sizes start, at each try: a model may need more than it declares."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -69,7 +67,7 @@ def _profile_on_generated(
     """The first generated inputs on which the model runs, and its profile on them."""
     from pirkit.backend.inspection import profile
     from pirkit.testing.comparison.inputs import candidate_feeds
-    from pirkit.testing.comparison.sizes import chosen_sizes
+    from pirkit.testing.comparison.sizes import sizes_to_try
 
     symbols = _dynamic_dims(prog)
     for name in sorted(sizes.keys() - symbols.keys()):
@@ -78,8 +76,7 @@ def _profile_on_generated(
     fixed = {symbols[name]: size for name, size in sizes.items()}
     types = {name: value.type for name, value in prog.inputs.items()}
     failures = []
-    for least in _LEAST_SIZES[: 1 if len(fixed) == len(symbols) else None]:
-        chosen = chosen_sizes(prog, list(symbols.values()), fixed, least)
+    for chosen in sizes_to_try(prog, list(symbols.values()), fixed):
         for name, input_type in types.items():
             if dims.evaluate(input_type.size, chosen) > _MOST_ELEMENTS:
                 raise ArgumentError(f"the input {name!r}, {input_type}, is too large to generate at these sizes")

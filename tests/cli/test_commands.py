@@ -34,7 +34,7 @@ def test_demo_lowers_the_core_composites_and_agrees_with_its_reference(capsys):
 
 def test_demo_fails_when_the_result_is_wrong(monkeypatch, capsys):
     monkeypatch.setattr(demo, "compile_and_run", pk.interpret)
-    monkeypatch.setattr(demo, "gelu", lambda x, approximate: pk.relu(x))
+    monkeypatch.setattr(pk, "gelu", lambda x, approximate: pk.relu(x))
     assert main(["demo"]) == 1
     assert "TOO LARGE" in capsys.readouterr().out
 

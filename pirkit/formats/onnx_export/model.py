@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from passes.lowering import collector_paused
 from pir import Program, Value
+from pir.collector import collector_paused
 from pir.dims import SymDim
 from pir.dtypes import Array
 from pir.errors import ArgumentError, Location

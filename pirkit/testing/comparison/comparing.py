@@ -1,4 +1,4 @@
-"""The comparison itself."""
+"""Running both models, and finding the first value in which they differ."""
 
 from __future__ import annotations
 
@@ -17,12 +17,9 @@ from pir.types import TensorType
 from pirkit.testing.comparison.inputs import candidate_feeds
 from pirkit.testing.comparison.report import Comparison, Difference, Divergence, comparable, difference
 from pirkit.testing.comparison.runners import INTERPRETER, Model, Probe, RunError
-from pirkit.testing.comparison.sizes import chosen_sizes
+from pirkit.testing.comparison.sizes import sizes_to_try
 
 _Arrays = dict[str, Array]
-
-_LEAST_SIZES = (2, 8, 32)
-"""Where the sizes start, at each try: a model may need more than it declares."""
 
 
 def compare_models(
@@ -92,9 +89,9 @@ def _generated_run(source: Model, other: Model, shape: Mapping[str, int]) -> tup
     symbols = list({symbol: None for each in inputs.values() for dim in each.shape for symbol in dims.symbols(dim)})
     fixed = _fixed_sizes(inputs, other.inputs, symbols, shape)
     failure: PirError | None = None
-    for least in _LEAST_SIZES[: 1 if len(fixed) == len(symbols) else None]:
+    for sizes in sizes_to_try(prog, symbols, fixed):
         runs = []
-        for feed in candidate_feeds(prog, inputs, chosen_sizes(prog, symbols, fixed, least)):
+        for feed in candidate_feeds(prog, inputs, sizes):
             try:
                 outputs = source.run(feed)
             except NotImplementedError:

@@ -14,6 +14,8 @@ from pir.requirement import Requirement
 
 _LARGEST = 4096
 _SMALL = 64
+_LEAST_SIZES = (2, 8, 32)
+"""Where the sizes start, at each try: a model may need more than it declares."""
 
 
 def primitives(block: Block, seen: set[RuleBody]) -> Iterator[Operation]:
@@ -28,7 +30,13 @@ def primitives(block: Block, seen: set[RuleBody]) -> Iterator[Operation]:
             yield from primitives(op.body.block, seen)
 
 
-def chosen_sizes(prog: Program | None, symbols: Sequence[SymDim], fixed: Mapping[SymDim, int], least: int = 2) -> Sizes:
+def sizes_to_try(prog: Program | None, symbols: Sequence[SymDim], fixed: Mapping[SymDim, int]) -> Iterator[Sizes]:
+    """A size for every symbol: small ones first, then larger ones if any symbol is free."""
+    for least in _LEAST_SIZES[: 1 if len(fixed) == len(symbols) else None]:
+        yield _chosen_sizes(prog, symbols, fixed, least)
+
+
+def _chosen_sizes(prog: Program | None, symbols: Sequence[SymDim], fixed: Mapping[SymDim, int], least: int) -> Sizes:
     """Distinct sizes tell axes apart that a wrong lowering might confuse; 1 would hide a wrong broadcast."""
     free = [symbol for symbol in symbols if symbol not in fixed]
     unused = (size for size in _primes(least) if size not in fixed.values())

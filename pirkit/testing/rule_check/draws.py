@@ -12,12 +12,12 @@ import numpy as np
 from pir import dtypes
 from pir.dtypes import Array, DType
 from pirkit.testing.rule_check.call import Mismatch
-from pirkit.testing.rule_check.values import Comparison
+from pirkit.testing.rule_check.values import Tolerance
 
 _MOST_STANDARD_ERRORS = 6  # chance alone exceeds it about once in 10^8
 
 
-def check_draws(draws: Array, expected: Array, comparison: Comparison, what: str) -> None:
+def check_draws(draws: Array, expected: Array, tolerance: Tolerance, what: str) -> None:
     """`expected` holds the draws of a random reference, or the expected value in every row."""
     if not draws.size:
         return
@@ -25,7 +25,7 @@ def check_draws(draws: Array, expected: Array, comparison: Comparison, what: str
     have, want = (rows.astype(np.float64).reshape(len(rows), -1) for rows in (draws, expected))
     if _is_constant(want):
         if _is_constant(have):
-            comparison.check_elements(draws[0, ...], expected[0, ...], what)
+            tolerance.check_elements(draws[0, ...], expected[0, ...], what)
         else:
             _check_mean(have, want[0], what)
         return
@@ -33,7 +33,7 @@ def check_draws(draws: Array, expected: Array, comparison: Comparison, what: str
     if np.array_equal(np.where(want == 0, kept, want), np.broadcast_to(kept, want.shape), equal_nan=True):
         for row in have:
             seen = np.where((row == 0) | (kept == 0), kept, row)
-            comparison.check_elements(seen.astype(dtype).reshape(shape), kept.reshape(shape), f"what {what} keeps")
+            tolerance.check_elements(seen.astype(dtype).reshape(shape), kept.reshape(shape), f"what {what} keeps")
         _check_alike((have != 0).mean(1), (want != 0).mean(1), f"the share of {what} that its mask keeps")
     _check_ranks(have, want, dtype, what)
 

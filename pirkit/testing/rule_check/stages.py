@@ -21,7 +21,7 @@ from pirkit import backend
 from pirkit.testing.rule_check.call import Call, Mismatch, Shapes
 from pirkit.testing.rule_check.derivatives import check_derivatives, narrowest_rounding
 from pirkit.testing.rule_check.draws import check_draws
-from pirkit.testing.rule_check.values import Comparison
+from pirkit.testing.rule_check.values import Tolerance
 
 Reference = Callable[..., Any]
 Runner = Callable[[Mapping[str, Array]], Mapping[str, Array]]
@@ -97,7 +97,7 @@ def check_call(
     With `needs_symbols`, a rule fails if it needs a static size on every axis.
     Returns the inputs whose derivatives could not be checked.
     """
-    comparison = Comparison(call.arrays, rtol, atol)
+    tolerance = Tolerance(call.arrays, rtol, atol)
     with _stage(call, "with static shapes, on the interpreter"):
         static = call.program()
         results = _first_run(static, functools.partial(interpret, static), call)
@@ -106,19 +106,19 @@ def check_call(
         if reference is None:
             expected = results
         elif is_random:
-            expected = _check_random(call, static, reference, comparison)
+            expected = _check_random(call, static, reference, tolerance)
         else:
-            expected = _check_values(call, results, reference, comparison)
-        comparison.check(_first_run(static, functools.partial(interpret, static), call), expected)
-    if reference is not None and not is_random and comparison.is_lax_for(expected):
+            expected = _check_values(call, results, reference, tolerance)
+        tolerance.check(_first_run(static, functools.partial(interpret, static), call), expected)
+    if reference is not None and not is_random and tolerance.is_lax_for(expected):
         with _stage(call, "in float64, where its small results stand out from rounding"):
-            _check_small_results(call.in_float64(), reference, comparison)
+            _check_small_results(call.in_float64(), reference, tolerance)
     shapes = call.symbolic_shapes()
     if compiled and (thorough or shapes is None):
         with _stage(call, "with static shapes, compiled"):
-            comparison.check(_first_run(static, backend.compile(static), call), expected)
+            tolerance.check(_first_run(static, backend.compile(static), call), expected)
     if shapes is not None:
-        _check_symbolic(call, shapes, expected, None if is_random else reference, comparison, compiled)
+        _check_symbolic(call, shapes, expected, None if is_random else reference, tolerance, compiled)
     elif needs_symbols and any(size != 1 for array in call.arrays for size in array.shape):
         with _stage(call, "with symbolic shapes, which it takes on no axis"):
             call.program([[size if size == 1 else f"n{size}" for size in array.shape] for array in call.arrays])
@@ -159,41 +159,41 @@ def _expected(call: Call, reference: Reference) -> list[Array]:
         raise ArgumentError(f"the reference raised {type(error).__name__}: {error}") from error
 
 
-def _check_values(call: Call, results: Sequence[Array], reference: Reference, comparison: Comparison) -> list[Array]:
+def _check_values(call: Call, results: Sequence[Array], reference: Reference, tolerance: Tolerance) -> list[Array]:
     """Return the reference's results. Where its own rounding is what differs, they are those from float64."""
     expected = _expected(call, reference)
-    comparison.check_types(results, expected)
+    tolerance.check_types(results, expected)
     try:
-        comparison.check(results, expected)
+        tolerance.check(results, expected)
     except Mismatch:
         precise = _expected(call.in_float64(), reference)
         with np.errstate(all="ignore"):
             expected = [wide.astype(result.dtype) for wide, result in zip(precise, results, strict=True)]
-        comparison.check(results, expected)
+        tolerance.check(results, expected)
     return expected
 
 
-def _check_small_results(call: Call, reference: Reference, comparison: Comparison) -> None:
+def _check_small_results(call: Call, reference: Reference, tolerance: Tolerance) -> None:
     """A tolerance that allows for cancellation hides errors in small results. In float64 it need not."""
     prog = call.program()
     if narrowest_rounding(prog) == dtypes.FLOAT64.itemsize:
         results = list(interpret(prog, call.feed).values())
         for position, (result, wanted) in enumerate(zip(results, _expected(call, reference), strict=True)):
             if result.dtype == wanted.dtype == dtypes.FLOAT64 and result.shape == wanted.shape:
-                comparison.scaled_to(wanted).check_elements(result, wanted, f"result {position}")
+                tolerance.scaled_to(wanted).check_elements(result, wanted, f"result {position}")
 
 
-def _check_random(call: Call, prog: Program, reference: Reference, comparison: Comparison) -> list[Array]:
+def _check_random(call: Call, prog: Program, reference: Reference, tolerance: Tolerance) -> list[Array]:
     """Return the first run's results, which every other way to run the op must draw too."""
     draws = [_first_run(prog, functools.partial(interpret, prog), call)]
     runs = min(max(_DRAWN_ELEMENTS // max(draws[0][0].size, 1), _FEWEST_RUNS), _MOST_RUNS)
     if prog.random.argument:  # a fixed seed has only one draw to show
         draws += [list(interpret(prog, call.feed).values()) for _ in range(runs - 1)]
     expected = [_expected(call, reference) for _ in range(runs)]
-    comparison.check_types(draws[0], expected[0])
+    tolerance.check_types(draws[0], expected[0])
     for position in range(len(draws[0])):
         have, want = (np.stack([run[position] for run in rows]) for rows in (draws, expected))
-        check_draws(have, want, comparison, f"result {position}")
+        check_draws(have, want, tolerance, f"result {position}")
     return draws[0]
 
 
@@ -202,7 +202,7 @@ def _check_symbolic(
     shapes: Shapes,
     expected: Sequence[Array],
     reference: Reference | None,
-    comparison: Comparison,
+    tolerance: Tolerance,
     compiled: bool,
 ) -> None:
     described = f"with the symbolic shapes {', '.join(map(str, shapes))}".replace("'", "")
@@ -210,17 +210,17 @@ def _check_symbolic(
         prog = call.program(shapes)
         _lower(call, prog)
         results = _first_run(prog, functools.partial(interpret, prog), call)
-        comparison.check(results, expected)
+        tolerance.check(results, expected)
         _check_inferred_shapes(call, prog, results)
     if compiled:
         with _stage(call, f"{described}, compiled"):
-            comparison.check(_first_run(prog, backend.compile(prog), call), expected)
+            tolerance.check(_first_run(prog, backend.compile(prog), call), expected)
     if reference is not None:
         if separate := call.separate_shapes(shapes):  # or the sizes of a square sample would never vary
             shapes, prog = separate, call.program(separate)
         for other in call.grown(shapes):
             with _stage(other, "with symbolic shapes, at other sizes than the sample's"):
-                _check_other_size(other, prog, reference, expected, comparison)
+                _check_other_size(other, prog, reference, expected, tolerance)
 
 
 def _check_inferred_shapes(call: Call, prog: Program, results: Sequence[Array]) -> None:
@@ -232,7 +232,7 @@ def _check_inferred_shapes(call: Call, prog: Program, results: Sequence[Array]) 
 
 
 def _check_other_size(
-    call: Call, prog: Program, reference: Reference, of_sample: Sequence[Array], comparison: Comparison
+    call: Call, prog: Program, reference: Reference, of_sample: Sequence[Array], tolerance: Tolerance
 ) -> None:
     """Catch a size that the rule has built in. The op or the reference may refuse the size, or ignore it."""
     try:
@@ -240,4 +240,4 @@ def _check_other_size(
     except PirError:
         return
     if not all(map(np.array_equal, expected, of_sample)):
-        _check_values(call, results, reference, Comparison(call.arrays, comparison.rtol, comparison.atol))
+        _check_values(call, results, reference, Tolerance(call.arrays, tolerance.rtol, tolerance.atol))

@@ -16,7 +16,7 @@ _FLOAT64_NOISE = 1e-11
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Tolerance:
     """How near a result must be to the reference's, given the op's inputs. None follows from the dtypes."""
 
     inputs: Sequence[Array]
@@ -42,11 +42,11 @@ class Comparison:
         largest = [_magnitudes(wanted).max(initial=0) for wanted in expected if wanted.dtype in dtypes.FLOATS]
         return self.atol is None and any(0 < size < self._input_scale() / 10 for size in largest)
 
-    def scaled_to(self, wanted: Array) -> Comparison:
+    def scaled_to(self, wanted: Array) -> Tolerance:
         """For the same call in float64, where rounding is small even beside a small result."""
         rtol, _ = self._tolerances(wanted.dtype, wanted)
         atol = rtol / 2 * _magnitudes(wanted).max(initial=0) + _FLOAT64_NOISE * self._largest_input()
-        return Comparison(self.inputs, rtol, float(atol))
+        return Tolerance(self.inputs, rtol, float(atol))
 
     def _largest_input(self) -> float:
         return float(max((_magnitudes(array).max(initial=0) for array in self.inputs), default=1))
