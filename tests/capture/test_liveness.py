@@ -6,11 +6,18 @@ import numpy as np
 import pytest
 
 import pirkit as pk
-from pirkit.capture.syntax.liveness import Liveness, used_names
+from pirkit.capture.syntax.liveness import Liveness
+from pirkit.capture.syntax.names import names_in
 
 
 def parsed(source):
     return ast.parse(textwrap.dedent(source)).body
+
+
+def used_names(statements):
+    """The names that some path reads before it writes them, and those that are written."""
+    liveness, names = Liveness(statements), names_in(statements)
+    return {name for name in names.read if liveness.reaches(name, liveness.entry)}, names.written
 
 
 @pytest.mark.parametrize(
@@ -50,7 +57,7 @@ def sequential_branches(count):
 def test_work_grows_in_proportion_to_sequential_branches():
     few, many = (Liveness(parsed(sequential_branches(count))).visits for count in (50, 500))
     assert many <= 10 * few
-    assert used_names(parsed(sequential_branches(500))).read == {"x", "a", "b"}
+    assert used_names(parsed(sequential_branches(500)))[0] == {"x", "a", "b"}
 
 
 def test_500_sequential_branches_are_captured(tmp_path):

@@ -1,6 +1,6 @@
-import copy
 """Declarations, feeds, state and the random stream."""
 
+import copy
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor

@@ -39,18 +39,6 @@ class LoopPoints(NamedTuple):
     exhausted: Point
 
 
-class UsedNames(NamedTuple):
-    read: set[str]
-    """Read, on some path, before they are written."""
-    written: set[str]
-
-
-def used_names(statements: Sequence[ast.stmt]) -> UsedNames:
-    """The names that enter a list of statements, and those that may leave it changed."""
-    liveness, names = Liveness(statements), names_in(statements)
-    return UsedNames({name for name in names.read if liveness.reaches(name, liveness.entry)}, names.written)
-
-
 class Liveness:
     """The live names at every point of one function's body."""
 
