@@ -9,6 +9,7 @@ from passes.pruning import remove_dead_ops
 from pir import Block, Operation, Tensor, Value, dtypes, scope, trees
 from pir.copying import Copier
 from pir.errors import ArgumentError
+from pir.tensor import root_of
 
 
 def recompute(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -32,7 +33,7 @@ def recompute(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     ops: list[Operation] = []
     while (last := last._next) is not end:
         ops.append(last)
-    values = {base: base.value for base in map(_viewed, handles)}
+    values = {base: base.value for base in map(root_of, handles)}
     computed = {result for op in ops for result in op.results if result.dtype in dtypes.FLOATS}
     outputs = list(dict.fromkeys(value for value in values.values() if value in computed))
     if not outputs:
@@ -57,12 +58,6 @@ def as_seen_inside(value: Value) -> Value:
 
 def is_recompute_marker(op: Operation) -> bool:
     return op.name == "custom_vjp" and bool(op.attributes.get("recompute"))
-
-
-def _viewed(handle: Tensor) -> Tensor:
-    while handle._view:
-        handle = handle._view.base
-    return handle
 
 
 def _outlined(ops: Sequence[Operation], outputs: Sequence[Value]) -> tuple[Block, list[Value]]:

@@ -22,7 +22,7 @@ from pir.ops.random import KEY_TYPE, next_key
 from pir.primitive import PRIMITIVE_TABLE
 from pir.rule_arguments import fill_slots, has_slot, rebound, tensor_parameters, without_annotations
 from pir.strides import is_dense
-from pir.tensor import FUNCTIONS, Tensor, View, emit
+from pir.tensor import FUNCTIONS, Tensor, View, emit, root_of
 from pir.types import TensorType
 
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])
@@ -273,9 +273,7 @@ def _slot_for_tensor(item: Any, handles: list[Tensor]) -> Any:
 
 
 def _viewed_operand(result: Tensor, handles: list[Tensor]) -> tuple[int, Shape] | None:
-    base = result
-    while base._view:
-        base = base._view.base
+    base = root_of(result)
     unwritten = (i for i, handle in enumerate(handles) if handle is base and not handle._version)
     viewed = next(unwritten, None) if result._view else None
     return None if viewed is None else (viewed, result._strides)

@@ -315,3 +315,10 @@ def as_view(
     result = Tensor(read(Tensor(seen)).value)
     result._view = View(base, seen, read, write, strides, index)
     return result
+
+
+def root_of(handle: Tensor) -> Tensor:
+    """The Tensor that `handle` views, through any chain of views; itself if it is no view."""
+    while handle._view:
+        handle = handle._view.base
+    return handle

@@ -11,10 +11,10 @@ import numpy as np
 from passes.autodiff.flow import GradientFlow
 from passes.autodiff.replay import replay
 from passes.autodiff.sweep import Sweep
-from passes.lowering import collector_paused
 from passes.pruning import remove_dead_ops
 from passes.recomputation import as_seen_inside
 from pir import Block, Operation, Tensor, Value, dtypes, scope
+from pir.collector import collector_paused
 from pir.errors import ArgumentError, DTypeError
 from pir.ops import constant, full, with_shape, zeros_like
 from pir.ops.control import Region

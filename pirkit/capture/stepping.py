@@ -16,13 +16,12 @@ from pir.dims import SymDim
 from pir.dtypes import Array
 from pir.errors import PirError, TraceError
 from pir.feed import as_array
-from pir.tensor import current_host
+from pir.tensor import current_host, root_of
 from pirkit.capture.arguments import Arguments
 from pirkit.capture.breaks import Break, GraphBreakError, here
 from pirkit.capture.graph import new_seed, write_back
 from pirkit.capture.loans import Loans
 from pirkit.capture.runtime import faults, hooks, numbers
-from pirkit.capture.runtime.aliasing import root_of
 from pirkit.capture.runtime.session import Abandon, Capture, symbols_of
 from pirkit.capture.runtime.values import (
     SIZES,

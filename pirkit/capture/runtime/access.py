@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from pir import Tensor, Value, ops
+from pir.tensor import root_of
 from pirkit.capture.breaks import OWN_PACKAGES, UnsetVariableError, here
-from pirkit.capture.runtime.aliasing import Group, root_of
+from pirkit.capture.runtime.aliasing import Group
 from pirkit.capture.runtime.invocation import call_foreign, call_op, call_python, special_method
 from pirkit.capture.runtime.merging import Unusable
 from pirkit.capture.runtime.numbers import Number

@@ -16,18 +16,12 @@ from typing import NoReturn
 
 from pir import Tensor, ops, scope
 from pir.ops.operands import may_equal
-from pir.tensor import serial_numbers
+from pir.tensor import root_of, serial_numbers
 
 NO_ARRAY = -(2**62)
 """The tag of a NumPy scalar, which nothing can write to."""
 
 Tag = int | Tensor
-
-
-def root_of(handle: Tensor) -> Tensor:
-    while handle._view:
-        handle = handle._view.base
-    return handle
 
 
 @dataclass(eq=False)

@@ -12,11 +12,11 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from pir import Tensor, dims, dtypes, ops
-from pir.tensor import serial_numbers
+from pir.tensor import root_of, serial_numbers
 from pir.types import TensorType
 from pirkit.capture.breaks import Break, here
 from pirkit.capture.runtime import numbers
-from pirkit.capture.runtime.aliasing import NO_ARRAY, Group, root_of
+from pirkit.capture.runtime.aliasing import NO_ARRAY, Group
 from pirkit.capture.runtime.session import Abandon, Capture, symbols_of
 from pirkit.capture.runtime.values import (
     MUTABLE_CONTAINERS,
