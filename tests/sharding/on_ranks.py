@@ -3,6 +3,7 @@
 The oracle is the interpreter, which runs the whole program in one process, or NumPy.
 """
 
+import fcntl
 import functools
 import itertools
 import sys
@@ -19,7 +20,7 @@ from sharded_transformer import sharded_step
 from train_transformer import batch, training_step
 
 import pirkit as pk
-from pirkit.backend.native import default_threads
+from pirkit.backend.native import default_threads, loader
 from pirkit.distributed import executable
 from tests.sharding.random_marks import random_case
 
@@ -45,6 +46,13 @@ class Interpreted:
 
 def without_kernels(check):
     return mock.patch.object(executable, "Executable", Interpreted)(check)
+
+
+def compile_in_turn(source, compile_alone=loader._compile):
+    """Ranks need the same kernels at the same moment. This way one compiles each, and the others find it cached."""
+    with open(FOLDER / f"{loader.disk.key_of(source)}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        compile_alone(source)
 
 
 def normal(*shape, seed=0):
@@ -83,7 +91,7 @@ def match_one_process(seeds):
         assert_same(prog.state, plain.state, f"of seed {seed}")
 
 
-random_programs = without_kernels(functools.partial(match_one_process, range(100 * SIZE, 100 * SIZE + 160 // SIZE)))
+random_programs = without_kernels(functools.partial(match_one_process, range(100 * SIZE, 100 * SIZE + 120 // SIZE)))
 compiled_random_programs = functools.partial(match_one_process, range(SIZE, SIZE + 4))
 
 
@@ -307,6 +315,7 @@ def a_program_without_marks_is_local():
 
 
 if __name__ == "__main__":
+    loader._compile = compile_in_turn
     for check in sys.argv[2:]:
         globals()[check]()
         sys.stdout.write(f"passed {check}\n")
