@@ -12,7 +12,7 @@ from pir import Tensor, dtypes
 from pir.errors import UnsupportedError
 from pir.ops.random import next_key
 from pirkit.formats.torch_import.keys import KeyedRandom, drawing_from
-from pirkit.formats.torch_import.table import Call, Row, demand, row, widened
+from pirkit.formats.torch_import.table import Call, Row, row, signed_dim, widened
 
 _KEY_BYTES = 8
 _NO_GENERATOR = "pirkit cannot draw from a torch.Generator"
@@ -88,11 +88,8 @@ def bernoulli(call: Call, x: Tensor, p: Any = None) -> Tensor:
 
 @_draws("randint.low")
 def randint(call: Call, low: Any, high: Any, _: Any = None) -> Tensor:
-    if isinstance(low, int) and isinstance(high, int):
-        return pk.randint(low, high, call.shape)
-    span = pk.constant(high, dtypes.INT64) - low
-    demand(span > 0, "randint: low must be less than high")
-    return pk.randint(0, 2**62, call.shape) % span + low
+    low, high = signed_dim(low), signed_dim(high)
+    return pk.randint(low, high, call.shape)
 
 
 _draws("randint")(lambda call, high, shape: randint(call, 0, high))

@@ -26,8 +26,8 @@ def _layers(call: Call, x: Tensor, states: Any, weights: list[Tensor], *settings
         x = pk.dropout(x, dropout_p, training=training) if layer and dropout_p else x
         outputs = []
         for place in range(layer * directions, (layer + 1) * directions):
-            own: list[Any]
-            *own, projection = groups[place]
+            own: Any = groups[place][:-1]
+            projection = groups[place][-1]
             options: dict[str, Any] = {
                 "time_major": not batch_first,
                 "is_reverse": place % directions == 1,
