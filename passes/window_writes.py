@@ -50,11 +50,11 @@ def merge_window_writes(block: Block) -> None:
     """Rewrite the lowered `block` and its regions."""
     for op in list(block.walk()):
         outer = _as_write(op)
-        inner_op = _before_reshapes(outer.content).op if outer and not outer.index_shape else None
+        inner_op = before_reshapes(outer.content).op if outer and not outer.index_shape else None
         inner = _as_write(inner_op) if inner_op and inner_op.block is op.block else None
         if not (outer and inner_op and inner):
             continue
-        read = _before_reshapes(inner.target).op
+        read = before_reshapes(inner.target).op
         if read and _reads_window(read, outer) and (axes := _window_axes(outer, inner)) and _pays(outer, inner, axes):
             with insert_before(inner_op):
                 merged = _merged(outer, inner, axes)
@@ -84,7 +84,7 @@ def _indexed_places(op: Operation, indices: tuple[Value, ...]) -> list[_Span | V
     return [by_axis.get(axis, _Span(0, size, 1)) for axis, size in enumerate(op.operands[0].shape)]
 
 
-def _before_reshapes(value: Value) -> Value:
+def before_reshapes(value: Value) -> Value:
     while value.op and value.op.name == "reshape":
         value = value.op.operands[0]
     return value

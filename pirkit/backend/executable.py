@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from passes.lowering import collector_paused
 from pir import Program, Value
+from pir.collector import collector_paused
 from pir.dims import Sizes
 from pir.dtypes import Array
 from pir.errors import ArgumentError, ShapeError

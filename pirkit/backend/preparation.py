@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from passes import simplify, to_prim
 from passes.pruning import remove_dead_ops
+from passes.window_writes import before_reshapes, merge_window_writes
 from pir import Block, Operation, Program, Tensor, Value, insert_before, scope
 from pir.ops.movement import transposed
 from pir.primitive import requirements
@@ -34,6 +35,7 @@ def lowered_copy(prog: Program) -> Program:
 
 def rewrite_for_speed(entry: Block, fixed_arguments: Iterable[Value], cpu: Cpu) -> None:
     """Afterwards the block holds ops of the backend's own, and only the backend can read it."""
+    merge_window_writes(entry)
     _swap_transposed_products(entry)
     fixed = FixedValues(entry, fixed_arguments)
     ops = list(entry.walk())
@@ -58,19 +60,13 @@ def rewrite_for_speed(entry: Block, fixed_arguments: Iterable[Value], cpu: Cpu) 
 def separate_results(entry: Block, count: int) -> None:
     """Give each of the first `count` results memory of its own. A kernel copies faster than the host does."""
     results = list(entry.results)
-    taken = {_unreshaped(result) for result in results[count:]}
+    taken = {before_reshapes(result) for result in results[count:]}
     for place, result in enumerate(results[:count]):
-        if (source := _unreshaped(result)) in taken or source.op is None:
+        if (source := before_reshapes(result)) in taken or source.op is None:
             with insert_before(entry.terminator):
                 results[place] = emit("identity", Tensor(result)).value
         taken.add(source)
     entry.results = results
-
-
-def _unreshaped(value: Value) -> Value:
-    while value.op and value.op.name == "reshape":
-        value = value.op.operands[0]
-    return value
 
 
 def _swap_transposed_products(entry: Block) -> None:

@@ -72,3 +72,13 @@ def test_random_writes_match_the_interpreter_and_are_undone_by_a_failure(seed):
     np.testing.assert_array_equal(prog.state["kept"], reference.state["kept"])
     for actual, expected in history:
         np.testing.assert_equal(actual, expected)
+
+
+def test_a_write_through_a_view_costs_what_it_writes():
+    with pk.Program() as prog:
+        cache = prog.buffer("cache", np.zeros((2, 512, 64), "float32"))
+        cache[1][prog.input("place", [], "int64")] = 3
+    run, feed = pk.compile(prog), {"place": np.array(7)}
+    run(feed)
+    assert prog.state["cache"].sum() == prog.state["cache"][1, 7].sum() == 3 * 64
+    assert run.peak_bytes(feed) < 5_000
