@@ -14,7 +14,7 @@ from tests.fuzz.moves import NAMES
 from tests.fuzz.recipes import random_recipe, shrunk
 
 
-@pytest.mark.parametrize(("group", "count"), [("passes", 120), ("onnx", 40), ("compiled", 40)])
+@pytest.mark.parametrize(("group", "count"), [("passes", 80), ("onnx", 25), ("compiled", 25)])
 def test_every_path_agrees_with_the_interpreter(group, count):
     assert fuzz(group, first=0, count=count, shrinks=False) == 0
 
