@@ -32,7 +32,8 @@ def resize_nearest(
     x: Tensor, sizes: Sequence[Dim], scales: Sequence[float] | None, locate: Locator = positions
 ) -> Tensor:
     """Resize x[batch, channels, *space]."""
-    axes = list(zip(range(2, x.ndim), x.shape[2:], sizes, scales or [None] * len(sizes), strict=True))
+    given: Sequence[float | None] = scales if scales else [None for _ in sizes]
+    axes = list(zip(range(2, x.ndim), x.shape[2:], sizes, given, strict=True))
     if all(any(new == f * old and scale in (None, f) for f in _EXACT_FACTORS) for _, old, new, scale in axes):
         return interpolate(x, sizes, mode="nearest")  # nothing rounds, and an export keeps the op whole
     for axis, old, new, scale in axes:

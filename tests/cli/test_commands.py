@@ -152,7 +152,7 @@ def test_show_escapes_control_codes_in_names(capsys):
     assert str(pk.parse(shown)) == str(prog)
 
 
-@pytest.mark.parametrize("command", ["run", "run -o out.npz", "profile"])
+@pytest.mark.parametrize("command", ["run", "run -o out.npz", "profile", "check model.pir", "lower -o out.pir --check"])
 def test_a_command_escapes_control_codes_in_an_outputs_name(command, capsys):
     with pk.Program() as prog:
         prog.output("\x1b[2J", pk.exp(prog.parameter("w", np.zeros(2, "float32"))))

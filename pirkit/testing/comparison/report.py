@@ -10,6 +10,7 @@ import numpy as np
 
 from pir import dtypes
 from pir.dtypes import Array
+from pir.text.listing import readable
 
 DEFAULT_TOLERANCE = 1e-4
 _HALF_TOLERANCES = {dtypes.FLOAT16: 1e-2, dtypes.BFLOAT16: 5e-2}
@@ -29,9 +30,10 @@ class Difference:
 
     def __str__(self) -> str:
         if self.error is None:
-            return f"{self.name}: {self.problem}: MISMATCH"
+            return f"{readable(self.name)}: {self.problem}: MISMATCH"
         measured = f"error {self.error:.2e} of scale ({self.max_abs_error:.2e} absolute), tolerance {self.tolerance:g}"
-        return f"{self.name}: {'; '.join(filter(None, (self.problem, measured)))}: {'ok' if self.ok else 'MISMATCH'}"
+        findings = "; ".join(filter(None, (self.problem, measured)))
+        return f"{readable(self.name)}: {findings}: {'ok' if self.ok else 'MISMATCH'}"
 
 
 def comparable(a: Array, b: Array) -> bool:
@@ -98,7 +100,7 @@ class Comparison:
 
     def __str__(self) -> str:
         lines = [f"oracle: {self.oracle} ran the source; {self.runner} ran the other model"]
-        lines.append(f"inputs: {', '.join(f'{name} {text}' for name, text in self.inputs.items()) or 'none'}")
+        lines.append(f"inputs: {', '.join(readable(f'{name} {text}') for name, text in self.inputs.items()) or 'none'}")
         lines += [f"  {output}" for output in self.outputs]
         lines += [str(self.divergence)] if self.divergence else []
         lines += [f"note: {note}" for note in self.notes]
