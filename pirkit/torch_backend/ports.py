@@ -32,6 +32,11 @@ def tensor_reader(order: Sequence[int], repeated: Sequence[int]) -> Reader:
     return lambda tensor: tensor[first].permute(order).contiguous()
 
 
+def resolving_sign(read: Reader) -> Reader:
+    """For a lazily negated view, such as `z.conj().imag`, whose memory holds the opposites of its elements."""
+    return lambda tensor: read(tensor).resolve_neg()
+
+
 def number_reader(dtype: DType) -> Reader:
     return lambda number: np.array(number, dtype)
 

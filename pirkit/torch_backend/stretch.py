@@ -98,7 +98,8 @@ class Stretch:
         repeated = [axis for axis in repeated if is_known(example.size(axis) > 0)]
         stored = TensorType(dtype, tuple(1 if axis in repeated else shape[axis] for axis in order))
         role: Any = "parameter" if node in self._frozen and not stored.symbols else "input"
-        self._inputs[node.name] = (node, None), ports.tensor_reader(order, repeated)
+        read = ports.tensor_reader(order, repeated)
+        self._inputs[node.name] = (node, None), ports.resolving_sign(read) if example.is_neg() else read
         x = transposed(self._program.declare(role, node.name, stored), inverse_permutation(order))
         return pk.broadcast_to(x, shape).copy()
 

@@ -89,6 +89,9 @@ class _WholeOp:
         return None, *_replaced([None] * len(arguments), wanted, gradients)
 
     def _forward_row(self, call: Call, seed: Tensor | None, *arguments: Any) -> Any:
+        return self._original_row(Call(call.importer, call.arguments[1:], call.example), seed, *arguments)
+
+    def _original_row(self, call: Call, seed: Tensor | None, *arguments: Any) -> Any:
         args, kwargs = self._split(arguments)
         if seed is None:
             return ROWS[self.original](call, *args, **kwargs)
@@ -99,7 +102,7 @@ class _WholeOp:
         ahead = Call(call.importer, call.arguments[3:], call.argument_example(0))
 
         def forward(*primals: Tensor) -> Any:
-            return self._forward_row(ahead, seed, *_replaced(arguments, wanted, primals))
+            return self._original_row(ahead, seed, *_replaced(arguments, wanted, primals))
 
         return pull_back(forward, cotangent, *(arguments[place] for place in wanted))
 

@@ -162,6 +162,9 @@ def _declare_state(prog: Program, exported: Any, specs: dict[Node, Any], importe
                 declared = TensorType(data.dtype, data.shape), data, tensor.requires_grad or not is_weight
                 by_memory[memory] = prog.declare("parameter" if is_weight else "buffer", spec.target, *declared)
             importer.values[node] = state[spec.target] = by_memory[memory]
+        elif spec.kind == InputKind.TOKEN:  # it orders the ops that have effects, which the error should name
+            effects = sorted({str(call.args[1]) for call in node.users if call.op == "call_function"})
+            raise UnsupportedError(f"pirkit cannot take {', '.join(effects)}: it has a side effect")
         elif spec.kind != InputKind.USER_INPUT:
             raise UnsupportedError(f"pirkit cannot take {node.name}, an input of the kind {spec.kind.name}")
     return state

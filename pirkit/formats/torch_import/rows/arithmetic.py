@@ -26,6 +26,7 @@ _WITH_TENSOR_OR_SCALAR = {
     "bitwise_xor": pk.bitwise_xor,
     "copysign": pk.copysign,
     "div": pk.divide,
+    "true_divide": pk.divide,  # PyTorch adds it after decomposing, for arithmetic on dynamic floats
     "mul": pk.multiply,
     "__lshift__": pk.left_shift,
     "__rshift__": pk.right_shift,

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 import pirkit as pk
 from pir import Tensor, dtypes
 from pir.dims import Dim
 from pir.errors import UnsupportedError
+from pirkit.formats.nearest_pixels import positions, resize_nearest, step
 from pirkit.formats.torch_import.table import Call, pull_back, row
+from pirkit.formats.torch_import.tensors import is_known
 
 _SAMPLING_MODES = ("bilinear", "nearest", "bicubic")
 _PADDING_MODES = ("zeros", "border", "reflection")
+_SMALL_IMAGE = 128  # the result's height plus its width
 
 
 def _corner_scale(old: Dim, new: Dim) -> float:
@@ -41,18 +45,28 @@ def _smooth(call: Call, x: Tensor, _: Any, align_corners: bool, scales: Any, *, 
 
 
 def _nearest(call: Call, x: Tensor, _: Any, scales: Any, *, exact: bool) -> Tensor:
-    """PyTorch finds each source in float32, which can round to the neighbour of the exact one."""
-    sizes = call.shape[2:]
-    if all(new in (old, 2 * old, 4 * old, 8 * old) for new, old in zip(sizes, x.shape[2:], strict=True)) and all(
-        scale in (1, 2, 4, 8) for scale in scales or ()
-    ):
-        return pk.interpolate(x, sizes, mode="nearest")
-    for axis, size in enumerate(sizes, 2):
-        old = x.shape[axis]
-        step = pk.constant(old, dtypes.FLOAT32) / size if scales is None else 1 / scales[axis - 2]
-        sources = (pk.arange(size, dtype=dtypes.FLOAT32) + (0.5 if exact else 0)) * step
-        x = pk.index_select(x, pk.minimum(pk.cast(sources, dtypes.INT64), old - 1), axis)
-    return x
+    """PyTorch has one kernel for small or channels-last images and one for the rest, and they round differently."""
+    sizes, offset = call.shape[2:], 0.5 if exact else 0.0
+    is_channels_last = x.ndim > 3 and is_known(call.argument_example(0).stride(1) == 1)
+    takes_first = pk.constant(x.shape[1]) > (3 if is_channels_last else math.inf)
+    if x.ndim == 4:
+        takes_first = takes_first | (pk.constant(sum(sizes)) <= _SMALL_IMAGE)
+
+    def locate(old: Dim, new: Dim, scale: float | None) -> Tensor:
+        first = positions(old, new, scale, offset)
+        if not exact:  # whatever the scale
+            for factor in (1, 2):
+                first = pk.where(pk.constant(new) == factor * old, positions(old, new, factor), first)
+        return pk.where(takes_first, first, _general_positions(old, new, scale, offset, x.dtype))
+
+    return resize_nearest(x, sizes, scales, locate)
+
+
+def _general_positions(old: Dim, new: Dim, scale: float | None, offset: float, dtype: dtypes.DType) -> Tensor:
+    """The offset is taken off in a fused multiply-add, which rounds once, and is then put back."""
+    dtype = dtype if dtype == dtypes.FLOAT64 else dtypes.FLOAT32
+    product = (pk.arange(new, dtype=dtypes.FLOAT64) + offset) * step(old, new, scale, dtype).astype(dtypes.FLOAT64)
+    return ((product - offset).astype(dtype) + offset).astype(dtypes.FLOAT32)
 
 
 for _rank in (1, 2, 3):

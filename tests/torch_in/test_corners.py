@@ -1,0 +1,61 @@
+"""Where eager PyTorch's result depends on more than an op's formula."""
+
+import numpy as np
+import pytest
+import torch
+
+import pirkit as pk
+
+
+class Calling(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "channels_last"),
+    [
+        ((1, 4, 6, 14), "float32", False),
+        ((1, 4, 6, 126), "float32", False),
+        ((1, 4, 6, 126), "float32", True),
+        ((1, 2, 6, 126), "float32", True),
+        ((1, 4, 2, 3, 8), "float32", True),
+        ((1, 1, 8), "float32", False),
+        ((1, 1, 14), "float64", False),
+    ],
+)
+def test_nearest_resizing_reads_eagers_pixels(shape, dtype, channels_last):
+    x = torch.from_numpy(np.arange(np.prod(shape), dtype=dtype).reshape(shape))
+    x = x.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else x
+    targets = [{"size": (*shape[2:-1], size)} for size in (46, 188)] + [{"scale_factor": s} for s in (1.1, 2.1)]
+
+    def resized(x):
+        modes = ("nearest", "nearest-exact")
+        return [torch.nn.functional.interpolate(x, mode=mode, **target) for mode in modes for target in targets]
+
+    results = pk.interpret(pk.from_torch(Calling(resized), (x,)), {"x": x.numpy()})
+    for y, wanted in zip(results.values(), resized(x), strict=True):
+        np.testing.assert_array_equal(y, wanted.numpy(), strict=True)
+
+
+def test_nearest_resizing_ignores_a_scale_that_doubles_a_small_image_when_compiled():
+    def resized(x):
+        return torch.nn.functional.interpolate(x, scale_factor=2.1)
+
+    x = torch.arange(36.0).reshape(1, 1, 6, 6)
+    assert torch.compile(resized, backend="pirkit", options={"strict": True})(x).equal(resized(x))
+
+
+def test_a_lazily_negated_view_is_read_with_its_sign():
+    x = torch.tensor([1 + 2j]).conj().imag
+    assert x.is_neg() and x.is_contiguous()
+    assert torch.compile(lambda x: x + 1, backend="pirkit", options={"strict": True})(x).tolist() == [-1]
+
+
+def test_an_op_with_a_side_effect_is_named():
+    with pytest.raises(pk.PirError, match="aten._linalg_check_errors"):
+        pk.from_torch(Calling(torch.linalg.inv), (torch.eye(3),))
