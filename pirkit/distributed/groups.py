@@ -106,6 +106,9 @@ class Group:
         memory = self._new((starts[-1],), _BYTE)
         totals = [memory[at : at + each.nbytes].view(each.dtype) for at, each in zip(starts, messages, strict=False)]
         self._wait(*map(self._comm.Iallreduce, messages, totals))
+        if len(messages) > 1:
+            # With its queues full, MPI holds back receipts that others wait for, until this rank next polls.
+            self._wait(self._comm.Ibarrier())
         return totals
 
     def _folded(self, message: Array, combine: str) -> Array:

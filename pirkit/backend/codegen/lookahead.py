@@ -1,8 +1,4 @@
-"""Overlapping memory with arithmetic in a kernel that passes over its rows several times.
-
-Left alone, the first pass waits for the rows to arrive and the last for the lines that it writes, while the memory
-idles in between. So a pass with a long formula asks for the next block's inputs, and for this block's outputs.
-"""
+"""Prefetching, where the order of a kernel's accesses would leave the memory idle."""
 
 from __future__ import annotations
 
@@ -12,10 +8,41 @@ from pirkit.backend.loops.index import Index
 from pirkit.backend.loops.ir import BLOCK_SIZES, Kernel, Load, Stage, accesses_in, data_in
 
 
-def lookahead(kernel: Kernel) -> dict[Stage, list[tuple[Value, Index]]]:
+Wanted = dict[Stage, list[tuple[Value, Index]]]
+
+_ROWS_AHEAD = 4
+_LONG_COLUMN = 256
+
+
+def lookahead(kernel: Kernel) -> Wanted:
     """The elements that each iteration of a stage should prefetch."""
     if len(kernel.blocked) != 1 or not all(isinstance(stage, Stage) for stage in kernel.stages):
         return {}
+    return _down_columns(kernel) | _along_rows(kernel)
+
+
+def _down_columns(kernel: Kernel) -> Wanted:
+    """A strip of columns is a short run of each row, too short for the hardware to learn."""
+    wanted: Wanted = {}
+    for stage in kernel.stages:
+        if isinstance(stage, Stage) and len(stage.loops) > 1 and stage.loops[-1] is kernel.blocked[0]:
+            down, across = stage.loops[-2:]
+            if not isinstance(down.extent, int) or down.extent >= _LONG_COLUMN:
+                ahead = {
+                    access.buffer: access.index + access.index.stride(down) * _ROWS_AHEAD
+                    for access in accesses_in(stage.statements)
+                    if isinstance(access.buffer, Value) and not data_in(access.index)
+                    if access.index.stride(across) == 1 and down in access.index.terms
+                }
+                wanted[stage] = list(ahead.items())
+    return wanted
+
+
+def _along_rows(kernel: Kernel) -> Wanted:
+    """Of several passes, the first waits for the rows to arrive and the last for the lines that it writes.
+
+    So a pass with a long formula asks for the next block's inputs, and for this block's outputs.
+    """
     (rows,) = kernel.blocked
     passes = [s for s in kernel.stages if isinstance(s, Stage) and len(s.loops) == 2 and s.loops[0] is rows]
     busiest = max(passes, key=slowest_primitive, default=None)
