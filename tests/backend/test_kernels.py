@@ -162,3 +162,11 @@ def test_grouped_causal_attention_stores_no_scores(length):
     prog, feed = built(lambda *qkv: pk.attention(*qkv, is_causal=True), *arrays, shapes=shapes)
     assert_compiles_right(prog, feed)
     assert any(sum(op.name == "panel_product" for op in kernel.ops) == 2 for kernel in kernels_of(pk.compile(prog)))
+
+
+@pytest.mark.parametrize("columns", [1024, 1021])
+def test_a_result_that_is_written_past_the_cache(columns):
+    prog, feed = built(lambda x: pk.rms_norm(x, [columns]), normal(3200, columns))
+    run, x = pk.compile(prog, threads=2), feed["x0"].astype("float64")
+    assert "stream(" in run.source()
+    np.testing.assert_allclose(run(feed)["y0"], x / np.sqrt((x * x).mean(1, keepdims=True) + 1e-5), rtol=1e-6)

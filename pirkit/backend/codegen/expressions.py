@@ -88,10 +88,13 @@ class ExpressionEmitter:
         number = float(value) if dtype in dtypes.FLOATS else bool(value) if dtype == dtypes.BOOL else int(value)
         return self.writer.let("c", f"const({dtype_name(dtype)}, {number!r})")
 
-    def store(self, statement: Store, value: Code) -> None:
+    def store(self, statement: Store, value: Code, past_cache: bool = False) -> None:
         pointer, address = self.pointer(statement.buffer), self.address(statement.index)
         mask = _optional(self.lanes.live)
-        if address.is_contiguous or not address.is_vector:
+        fills_lines = address.is_contiguous and self.lanes.width * statement.buffer.dtype.itemsize >= CACHE_LINE
+        if past_cache and fills_lines and not mask:
+            self.writer.line(f"stream({pointer}, {address.first}, {self.all_lanes(value)})")
+        elif address.is_contiguous or not address.is_vector:
             self.writer.line(f"store({pointer}, {address.first}, {self.all_lanes(value)}{mask})")
         else:
             self.writer.line(f"scatter({pointer}, {self._each_lane(address)}, {value}{mask})")

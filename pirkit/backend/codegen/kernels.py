@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from pir.primitives.reductions import accumulator_dtype, identity_of
 from pirkit.backend.codegen import product, transposition
 from pirkit.backend.codegen.expressions import UNIT_DEPTH, ExpressionEmitter, Lanes, dtype_name
-from pirkit.backend.codegen.lookahead import lookahead
+from pirkit.backend.codegen.lookahead import lookahead, streamed
 from pirkit.backend.codegen.vectors import VectorPass, vector_passes
 from pirkit.backend.codegen.writer import Code, Writer
 from pirkit.backend.loops.index import Axis, Index, Start
@@ -63,7 +63,7 @@ class _KernelEmitter:
         self.kernel, self.cpu = kernel, cpu
         self.writer = Writer()
         self.expressions = ExpressionEmitter(self.writer)
-        self._lookahead = lookahead(kernel)
+        self._lookahead, self._streamed = lookahead(kernel), streamed(kernel)
         self._ranges: dict[Axis, tuple[Code, Code]] = {}
 
     @contextmanager
@@ -85,6 +85,8 @@ class _KernelEmitter:
                 else:
                     writer.remember(axis, place)
             yield
+        if self._streamed:
+            writer.line("fence()")
 
     def stage(self, stage: Stage) -> None:
         kept = len(stage.loops) - stage.reduced
@@ -101,7 +103,8 @@ class _KernelEmitter:
                         if isinstance(statement, Reduce):
                             self._add_to_total(statement, totals[statement], lanes)
                         elif isinstance(statement, Store):
-                            self.expressions.store(statement, self.expressions.value(statement.value))
+                            value = self.expressions.value(statement.value)
+                            self.expressions.store(statement, value, statement.buffer in self._streamed)
             for reduction, total in totals.items():
                 text = f"cast({_ACROSS_LANES[reduction.combine]}({total}), {dtype_name(reduction.buffer.dtype)})"
                 self.expressions.store(reduction, Code(text))

@@ -1,4 +1,4 @@
-"""Prefetching, where the order of a kernel's accesses would leave the memory idle."""
+"""Keeping the memory busy with what counts: which elements to prefetch, and which results to write past the cache."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from pirkit.backend.codegen.vectors import LONG_FORMULA, slowest_primitive
 from pirkit.backend.loops.index import Index
 from pirkit.backend.loops.ir import BLOCK_SIZES, Kernel, Load, Stage, accesses_in, data_in
 
-
 Wanted = dict[Stage, list[tuple[Value, Index]]]
 
 _ROWS_AHEAD = 4
 _LONG_COLUMN = 256
+_OUTGROWS_CACHE = 12 << 20
 
 
 def lookahead(kernel: Kernel) -> Wanted:
@@ -19,6 +19,21 @@ def lookahead(kernel: Kernel) -> Wanted:
     if len(kernel.blocked) != 1 or not all(isinstance(stage, Stage) for stage in kernel.stages):
         return {}
     return _down_columns(kernel) | _along_rows(kernel)
+
+
+def streamed(kernel: Kernel) -> set[Value]:
+    """Large results of a kernel that is bound by memory. Their lines need not be read before they are overwritten."""
+    stages = [stage for stage in kernel.stages if isinstance(stage, Stage)]
+    large = {
+        v for v in kernel.writes if isinstance(v.type.size, int) and v.type.size * v.dtype.itemsize >= _OUTGROWS_CACHE
+    }
+    if not large or len(stages) < len(kernel.stages) or len(kernel.blocked) != 1:
+        return set()
+    deepest = max(len(stage.loops) for stage in stages)
+    if any(slowest_primitive(stage) >= LONG_FORMULA for stage in stages if len(stage.loops) == deepest):
+        return set()
+    accesses = [access for stage in stages for access in accesses_in(stage.statements)]
+    return large.difference(access.buffer for access in accesses if isinstance(access, Load))
 
 
 def _down_columns(kernel: Kernel) -> Wanted:
@@ -32,6 +47,7 @@ def _down_columns(kernel: Kernel) -> Wanted:
                     access.buffer: access.index + access.index.stride(down) * _ROWS_AHEAD
                     for access in accesses_in(stage.statements)
                     if isinstance(access.buffer, Value) and not data_in(access.index)
+                    if access.buffer not in streamed(kernel)
                     if access.index.stride(across) == 1 and down in access.index.terms
                 }
                 wanted[stage] = list(ahead.items())

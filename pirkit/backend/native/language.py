@@ -130,6 +130,8 @@ _FUNCTIONS = [
     Builtin("load", memory.load, literals=(1,)),
     Builtin("load_strided", memory.load_strided, literals=(1,)),
     Builtin("store", memory.store),
+    Builtin("stream", memory.stream),
+    Builtin("fence", memory.fence),
     Builtin("gather", memory.gather),
     Builtin("scatter", memory.scatter),
     Builtin("copy_transposed", memory.copy_transposed),

@@ -75,6 +75,24 @@ def store(pointer: Vec, offset: Vec, v: Vec, mask: Vec | None = None) -> None:
         statement(f"call void @llvm.masked.store({_as_vector(v)}, ptr align 1 {address}, {live})")
 
 
+def stream(pointer: Vec, offset: Vec, v: Vec) -> None:
+    """Store whole cache lines without first reading them, if `v` starts one. Other threads see them after `fence`."""
+    v, (lined_up, astride, done) = to_stored(v), (fresh_name() for _ in range(3))
+    address = element_address(v.dtype, pointer, require(offset, "the offset", int64, 1))
+    branch((emit(int64, 1, f"ptrtoint ptr {address} to i64") & 63) == 0, lined_up, astride)
+    start_block(lined_up)
+    statement(f"store {v}, ptr {address}, align 64, " + "!nontemporal !{{i32 1}}")
+    statement(f"br label {done}")
+    start_block(astride)
+    statement(f"store volatile {v}, ptr {address}, align 1")  # or LLVM would merge the two stores
+    statement(f"br label {done}")
+    start_block(done)
+
+
+def fence() -> None:
+    statement("fence seq_cst")
+
+
 def gather(dtype: DType, pointer: Vec, offsets: Vec, mask: Vec | None = None) -> Vec:
     lanes, stored = offsets.lanes, stored_dtype(dtype)
     if lanes == 1:
