@@ -92,7 +92,7 @@ class _KernelEmitter:
         kept = len(stage.loops) - stage.reduced
         reductions = [statement for statement in stage.statements if isinstance(statement, Reduce)]
         passes = vector_passes(stage, self.kernel, self.cpu)
-        lanes = passes[-1].lanes if passes else 1
+        lanes = self.cpu.vector_bytes // 4 if passes else 1
         with self._loops(stage.loops[: min(kept, len(stage.loops) - 1)]):
             totals = {reduction: self._start_total(reduction, lanes) for reduction in reductions}
             with self._loops(stage.loops[kept:-1]):
