@@ -180,3 +180,23 @@ def test_the_opset_rises_only_when_the_model_needs_it():
     assert exported(program(pk.expm1, normal(3))[0], target=["Expm1"]).opset_import[0].version == 29
     with pytest.raises(pk.PirError, match="opset 18"):
         exported(program(lambda x: x & 6, np.int32([1]))[0], opset=13)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint8", "int16", "int32", "uint32", "int64", "uint64"])
+@pytest.mark.parametrize("opset", [14, None, 21])
+def test_reducing_an_axis_that_turns_out_empty(dtype, opset):
+    prog, feed = program(lambda x: (x.max(0), x.min(0), x.sum(0), x.any(0)), np.ones((3, 1), dtype), dynamic=True)
+    assert_exports(prog, feed, {"x0": np.ones((0, 1), dtype)}, opset=opset)
+
+
+def test_a_maximum_by_sorting_takes_an_empty_axis():
+    prog, feed = program(lambda x: x.max(0), normal(3), dynamic=True)
+    assert_exports(prog, feed, {"x0": np.ones(0, feed["x0"].dtype)}, target=["TopK", "Pad", "Reshape"])
+
+
+def test_an_old_opset_has_no_bfloat16_loops():
+    def doubled(x):
+        return pk.while_loop(lambda y: y < 9, lambda y: [y * 2], [x.astype("bfloat16")])[0].astype("float32")
+
+    with pytest.raises(pk.PirError, match="Loop has no bfloat16 in opset 14"):
+        exported(program(doubled, np.float32(1))[0], opset=14)

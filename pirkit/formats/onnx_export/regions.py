@@ -176,4 +176,6 @@ def _steering_node(
         is_dynamic = op.name == "scan" and isinstance(translator.dim(op.attributes["length"]), SymDim)
         can_unroll = is_dynamic and not any(map(dims.is_fresh, op.attributes["length"].symbols))
         node.gap = Gap(op.name, (op_type,), hint=f"{FIX_SIZES}, which unrolls the loop" if can_unroll else "")
+    elif builder.target.opset < 16 and any(wire and wire.dtype == dtypes.BFLOAT16 for wire in (*inputs, *node.outputs)):
+        node.gap = Gap(op.name, reason=f"{op_type} has no bfloat16 in opset {builder.target.opset}", opset=16)
     return list(map(as_term, node.outputs, types))

@@ -11,7 +11,15 @@ from pir.ops.movement import reshaped, transposed
 from pir.tensor import emit
 from pirkit.formats.onnx_export.forms import is_static, node, rewrite, row, wanted
 
-row("matmul")(lambda x, y: zeros(wanted().shape, x.dtype) if x.shape[-1] == 0 else node("MatMul", x, y))
+
+@row("matmul")
+def _matmul(x: Tensor, y: Tensor) -> Tensor:
+    if x.shape[-1] == 0:
+        return zeros(wanted().shape, x.dtype)
+    if x.dtype.name in ("uint32", "uint64") and not is_static(x.shape[-1:]):
+        signed = x.dtype.name.removeprefix("u")  # the same bits; onnxruntime fails on an empty unsigned product
+        return emit("matmul", x.astype(signed), y.astype(signed)).astype(x.dtype)
+    return node("MatMul", x, y)
 
 
 def _as_matrix(x: Tensor) -> Tensor:

@@ -29,8 +29,26 @@ def _as_rows(x: Tensor, axes: Sequence[int]) -> Tensor:
     )
 
 
+def _may_be_empty(x: Tensor, axes: Sequence[int]) -> bool:
+    return not is_static([_count(x, axes)]) and not dims.is_nonnegative(_count(x, axes) - 1)
+
+
+def _filled_rows(x: Tensor, axes: Sequence[int], combine: str) -> Tensor:
+    """`_as_rows`, with an element that changes nothing if a row might have none."""
+    rows, extra = _as_rows(x, axes), int(_may_be_empty(x, axes))
+    neutral = constant(identity_of(combine, target().stored(x.dtype)), x.dtype)
+    return pad_constant(rows, [0] * rows.ndim, replaced([0] * rows.ndim, rows.ndim - 1, extra), neutral)
+
+
 def _reduction_forms(primitive: str, op_type: str) -> None:
     combine = _COMBINES[primitive]
+
+    @row(primitive)
+    def never_empty(x: Tensor, *, axes: tuple[int, ...]) -> Tensor | None:
+        """Narrow integers and bools are reduced in a wider dtype, whose extreme is not theirs."""
+        if combine in ("add", "mul") or x.dtype in FLOATS or x.dtype.itemsize >= 4 or not _may_be_empty(x, axes):
+            return None
+        return emit(primitive, _filled_rows(x, axes, combine), axes=(wanted().ndim,))
 
     @row(primitive)
     def direct(x: Tensor, *, axes: tuple[int, ...]) -> Tensor | None:
@@ -87,7 +105,7 @@ def _extreme_forms(primitive: str, opposite: str, largest: bool) -> None:
 
     @rewrite(primitive)
     def first_in_order(x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
-        rows = _as_rows(x, axes)
+        rows = _filled_rows(x, axes, _COMBINES[primitive])
         shape = (*wanted().shape, 1)
         gives = [x.type.with_shape(shape), TensorType(dtypes.INT64, shape)]
         return reshaped(nodes("TopK", rows, size(1), largest=None if largest else 0, gives=gives)[0], wanted().shape)
