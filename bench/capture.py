@@ -52,7 +52,7 @@ def _executable(subject: str) -> Call:
 CASES = [
     Case(
         f"cached call of {subject}",
-        "capture",
+        "Capture",
         {OURS: functools.partial(_cached, subject), "executable alone": functools.partial(_executable, subject)},
     )
     for subject in _SUBJECTS

@@ -20,6 +20,7 @@ from bench.harness.libraries import threads
 from pirkit.backend.native.cpu import host_cpu, target_machine
 
 _TRIES = 5
+_FMA_TRIES = 100  # every share rests on this one figure, so it must outlast a busy spell
 _CHAINS = 12  # enough to hide an FMA's latency, and few enough for 16 registers
 _FMA_ITERATIONS = 10_000_000
 _BYTES_A_TRY = 1 << 28
@@ -46,7 +47,7 @@ def peak_flops() -> float:
     engine.finalize_object()
     spin = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p)(engine.get_function_address("spin"))
     cells = [np.zeros(lanes, np.float32) for _ in range(threads())]
-    seconds = _best_time([functools.partial(spin, _FMA_ITERATIONS, cell.ctypes.data) for cell in cells])
+    seconds = _best_time([functools.partial(spin, _FMA_ITERATIONS, cell.ctypes.data) for cell in cells], _FMA_TRIES)
     return 2 * lanes * _CHAINS * _FMA_ITERATIONS * threads() / seconds
 
 
@@ -102,11 +103,11 @@ def _copy(source: np.ndarray, destination: np.ndarray, passes: int) -> None:
             destination[i] = source[i] ^ salt
 
 
-def _best_time(jobs: Sequence[Callable[[], Any]]) -> float:
+def _best_time(jobs: Sequence[Callable[[], Any]], tries: int = _TRIES) -> float:
     """The least time for all jobs to run at once, each on a thread of its own."""
     times = []
     with ThreadPoolExecutor(len(jobs)) as pool:
-        for _ in range(_TRIES):
+        for _ in range(tries):
             start = time.perf_counter()
             for running in [pool.submit(job) for job in jobs]:
                 running.result()

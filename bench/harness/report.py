@@ -14,6 +14,7 @@ from bench.harness.results import Result
 from pirkit.formats.atomic import replacing
 
 _HEADINGS = ("case", OURS, "best peer", "ratio (spread)", "must reach", "share of limit", "other peers")
+_SUMMARISED = ("Composites", "Models")  # elsewhere a group's ratios are of unlike things
 _MEAN_MUST_REACH = {"Composites": 1.3}
 _LEGEND = (
     "A ratio is the best peer's time or memory over pirkit's, so above 1 pirkit is ahead. It is the median of the "
@@ -73,7 +74,7 @@ def _grouped(results: Sequence[Result]) -> dict[str, list[Result]]:
 
 def _summary(results: Sequence[Result]) -> str:
     ratios = [result.ratio for result in results if result.ratio]
-    if len(ratios) < 2:
+    if len(ratios) < 2 or results[0].group not in _SUMMARISED:
         return ""
     mean, target = statistics.geometric_mean(ratios), _MEAN_MUST_REACH.get(results[0].group)
     verdict = f" (must reach {target}×{', missed' if mean < target else ''})" if target else ""

@@ -24,6 +24,8 @@ _PRODUCT_COLUMNS = 128
 _WHOLE_ROW_ELEMENTS = 32768
 # Work counts instructions for single elements, of which a core runs some 30,000 in a microsecond.
 _TASK_WORK = 100_000
+_MOST_TASK_WORK = 2_000_000
+_ENOUGH_TASKS = 32  # for a thread: more would cost more to claim than they even out
 _THREADED_WORK = 300_000
 _TASKS_PER_THREAD = 6
 
@@ -77,7 +79,8 @@ class Workload(NamedTuple):
         threads = 1 if is_small else threads
         sizes = self.choose(Space(extents, max(1, *map(size_of, self.widths)), outer, threads)) if extents else ()
         units = outer * math.prod(map(_ceil_divide, extents, sizes))
-        return Blocking(sizes, units, units if is_small else max(1, _TASK_WORK * units // work))
+        task_work = min(max(work // (_ENOUGH_TASKS * threads), _TASK_WORK), _MOST_TASK_WORK)
+        return Blocking(sizes, units, units if is_small else max(1, task_work * units // work))
 
 
 def _policy(kernel: Kernel) -> Policy:

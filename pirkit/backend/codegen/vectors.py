@@ -36,13 +36,13 @@ def vector_passes(stage: Stage, kernel: Kernel, cpu: Cpu) -> list[VectorPass]:
 
 
 def _registers(stage: Stage) -> int:
-    """Several registers at once hide the latency of a formula: the more, the longer it is."""
+    """Several registers at once hide latency: most for a long formula, or for a total that each iteration waits for."""
     if any(is_scattered(access.index, stage.loops[-1]) for access in accesses_in(stage.statements)):
         return 1
     stored = (access for access in accesses_in(stage.statements) if isinstance(access.buffer, Value))
     if any(access.buffer.dtype in _SLOW_FLOATS for access in stored) or slowest_primitive(stage) >= _LANE_BY_LANE:
         return 1
-    return 4 if slowest_primitive(stage) >= LONG_FORMULA else 2
+    return 4 if stage.reduced or slowest_primitive(stage) >= LONG_FORMULA else 2
 
 
 def slowest_primitive(stage: Stage) -> int:
