@@ -63,7 +63,8 @@ class _KernelEmitter:
         self.kernel, self.cpu = kernel, cpu
         self.writer = Writer()
         self.expressions = ExpressionEmitter(self.writer)
-        self._lookahead, self._streamed = lookahead(kernel), streamed(kernel)
+        self._streamed = streamed(kernel)
+        self._lookahead = lookahead(kernel, self._streamed)
         self._ranges: dict[Axis, tuple[Code, Code]] = {}
 
     @contextmanager

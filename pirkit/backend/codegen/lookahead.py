@@ -14,11 +14,11 @@ _LONG_COLUMN = 256
 _OUTGROWS_CACHE = 12 << 20
 
 
-def lookahead(kernel: Kernel) -> Wanted:
-    """The elements that each iteration of a stage should prefetch."""
+def lookahead(kernel: Kernel, past_cache: set[Value]) -> Wanted:
+    """The elements that each iteration of a stage should prefetch. `past_cache` is what `streamed` gave."""
     if len(kernel.blocked) != 1 or not all(isinstance(stage, Stage) for stage in kernel.stages):
         return {}
-    return _down_columns(kernel) | _along_rows(kernel)
+    return _down_columns(kernel, past_cache) | _along_rows(kernel)
 
 
 def streamed(kernel: Kernel) -> set[Value]:
@@ -36,7 +36,7 @@ def streamed(kernel: Kernel) -> set[Value]:
     return large.difference(access.buffer for access in accesses if isinstance(access, Load))
 
 
-def _down_columns(kernel: Kernel) -> Wanted:
+def _down_columns(kernel: Kernel, past_cache: set[Value]) -> Wanted:
     """A strip of columns is a short run of each row, too short for the hardware to learn."""
     wanted: Wanted = {}
     for stage in kernel.stages:
@@ -47,7 +47,7 @@ def _down_columns(kernel: Kernel) -> Wanted:
                     access.buffer: access.index + access.index.stride(down) * _ROWS_AHEAD
                     for access in accesses_in(stage.statements)
                     if isinstance(access.buffer, Value) and not data_in(access.index)
-                    if access.buffer not in streamed(kernel)
+                    if access.buffer not in past_cache
                     if access.index.stride(across) == 1 and down in access.index.terms
                 }
                 wanted[stage] = list(ahead.items())
