@@ -23,6 +23,7 @@ from pirkit.cli._models import add_model_arguments, given_constants, load_rules
 from pirkit.cli._progress import working
 from pirkit.formats import read_model, save
 from pirkit.formats.detection import detect_format
+from pirkit.formats.dynamic_dims import sizes_by_symbol
 
 if TYPE_CHECKING:
     from pirkit.testing.comparison import Comparison
@@ -140,9 +141,7 @@ def _write_onnx(
 def _write_pir(prog: Program, keep: list[str], sizes: dict[str, int], path: Path) -> dict[str, Any]:
     kept = _kept_composites(prog, keep)
     if sizes:
-        from pirkit.formats.onnx_export.options import fixed_sizes
-
-        prog = copy_program(prog, prog.state, fixed_sizes(prog, sizes))
+        prog = copy_program(prog, prog.state, sizes_by_symbol(sizes, (value.type for value in prog.inputs.values())))
     to_prim(prog, blacklist=kept)
     simplify(prog)
     prune(prog)

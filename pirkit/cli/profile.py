@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pir import Program, dims
-from pir.errors import ArgumentError, OutOfRangeError, ShapeError, did_you_mean
+from pir.errors import ArgumentError, OutOfRangeError, ShapeError
 from pir.text.listing import readable
 from pir.types import TensorType
 from pirkit.backend.progress import reporting
@@ -17,6 +17,7 @@ from pirkit.cli._checking import errors_as_json, given_feed, given_sizes, print_
 from pirkit.cli._models import add_model_arguments, load_model
 from pirkit.cli._progress import working
 from pirkit.cli.run import add_threads_argument
+from pirkit.formats.dynamic_dims import dynamic_dims, sizes_by_symbol
 
 if TYPE_CHECKING:
     from pirkit.backend.inspection import Profile
@@ -41,7 +42,8 @@ def run(arguments: argparse.Namespace) -> int:
     with errors_as_json(arguments):
         sizes, feed = given_sizes(arguments), given_feed(arguments)
         prog = load_model(arguments, only_feed=feed)
-        chosen = [name for name in _dynamic_dims(prog) if name not in sizes and feed is None]
+        names = dynamic_dims(value.type for value in prog.inputs.values())
+        chosen = [name for name in names if name not in sizes and feed is None]
         with working("compiling and timing") as count, reporting(count):
             if feed is None:
                 feed, measured = _profile_on_generated(prog, sizes, arguments.threads)
@@ -55,12 +57,6 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _dynamic_dims(prog: Program) -> dict[str, dims.SymDim]:
-    shapes = (value.shape for value in prog.inputs.values())
-    symbols = (symbol for shape in shapes for dim in shape for symbol in sorted(dims.symbols(dim), key=str))
-    return {str(symbol.name): symbol for symbol in symbols}
-
-
 def _profile_on_generated(
     prog: Program, sizes: Mapping[str, int], threads: int | None
 ) -> tuple[Mapping[str, Any], Profile]:
@@ -69,14 +65,10 @@ def _profile_on_generated(
     from pirkit.testing.comparison.inputs import candidate_feeds
     from pirkit.testing.comparison.sizes import sizes_to_try
 
-    symbols = _dynamic_dims(prog)
-    for name in sorted(sizes.keys() - symbols.keys()):
-        hint = did_you_mean(name, symbols) or f"; it has {', '.join(map(repr, symbols)) or 'none'}"
-        raise ArgumentError(f"the model has no dynamic dim named {name!r}{hint}")
-    fixed = {symbols[name]: size for name, size in sizes.items()}
     types = {name: value.type for name, value in prog.inputs.items()}
+    fixed = sizes_by_symbol(sizes, types.values())
     failures = []
-    for chosen in sizes_to_try(prog, list(symbols.values()), fixed):
+    for chosen in sizes_to_try(prog, list(dynamic_dims(types.values()).values()), fixed):
         for name, input_type in types.items():
             if dims.evaluate(input_type.size, chosen) > _MOST_ELEMENTS:
                 raise ArgumentError(f"the input {name!r}, {input_type}, is too large to generate at these sizes")

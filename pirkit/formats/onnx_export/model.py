@@ -14,10 +14,11 @@ from pir.collector import collector_paused
 from pir.dims import SymDim
 from pir.dtypes import Array
 from pir.errors import ArgumentError, Location
+from pirkit.formats.dynamic_dims import sizes_by_symbol
 from pirkit.formats.onnx_export.files import write_model
 from pirkit.formats.onnx_export.gaps import TargetError
 from pirkit.formats.onnx_export.graph import Node, Term, Wire, as_term, reached
-from pirkit.formats.onnx_export.options import check_options, fixed_sizes, kept_op_types
+from pirkit.formats.onnx_export.options import check_options, kept_op_types
 from pirkit.formats.onnx_export.protos import ModelWriter
 from pirkit.formats.onnx_export.target import DEFAULT_OPSET, OpList, Target, checked_opset, op_types
 from pirkit.formats.onnx_export.translation import Translator
@@ -64,13 +65,13 @@ def write_onnx(
 
     A composite stays whole if the target has an op that fits it. With `keep` and no target, only those named do.
     """
-    check_options(unknown, metadata, narrow=narrow, allow_approximate=allow_approximate)
+    check_options(unknown, shape, metadata, narrow=narrow, allow_approximate=allow_approximate)
     foreign = [op.attributes for op in prog.walk() if op.name == "foreign"]
     kept = None if keep is None else kept_op_types(keep)
     ops = None if target is None else op_types(target, [each["op_type"] for each in foreign]) | (kept or frozenset())
     pinned = opset if opset is not None else next((each["version"] for each in foreign if not each["domain"]), None)
     goal = Target(ops, checked_opset(DEFAULT_OPSET if pinned is None else pinned), narrow, None if ops else kept)
-    sizes = fixed_sizes(prog, shape)
+    sizes = sizes_by_symbol(shape or {}, (value.type for value in prog.inputs.values()))
     with collector_paused():
         export = _Export(prog, goal, sizes, allow_approximate)
         while pinned is None and export.wanted_opset > goal.opset:

@@ -6,9 +6,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from pir import Program
 from pir.composite import COMPOSITE_TABLE
-from pir.dims import SymDim
 from pir.errors import ArgumentError, did_you_mean
 from pirkit.formats.onnx_export.forms import FORMS
 from pirkit.formats.onnx_export.target import standard_op
@@ -16,29 +14,18 @@ from pirkit.formats.onnx_export.target import standard_op
 _OPTIONS = ("target", "opset", "keep", "shape", "narrow", "allow_approximate", "metadata")
 
 
-def check_options(unknown: Iterable[str], metadata: object, **switches: object) -> None:
+def check_options(unknown: Iterable[str], shape: object, metadata: object, **switches: object) -> None:
     for name in unknown:
         hint = did_you_mean(name, _OPTIONS) or f"; it has {', '.join(_OPTIONS)}"
         raise ArgumentError(f"saving as ONNX has no option {name!r}{hint}")
     for name, value in switches.items():
         if not isinstance(value, bool | np.bool_):
             raise ArgumentError(f"{name} must be True or False, but is {value!r}")
+    if shape is not None and not isinstance(shape, Mapping):
+        raise ArgumentError(f"shape must map the names of dims to sizes, but is {shape!r}")
     is_text = isinstance(metadata, Mapping) and all(isinstance(x, str) for pair in metadata.items() for x in pair)
     if metadata is not None and not is_text:
         raise ArgumentError(f"metadata must map strings to strings, but is {metadata!r}")
-
-
-def fixed_sizes(prog: Program, shape: Mapping[str, int] | None) -> dict[SymDim, int]:
-    if shape is not None and not isinstance(shape, Mapping):
-        raise ArgumentError(f"shape must map the names of dims to sizes, but is {shape!r}")
-    symbols = {str(symbol.name): symbol for value in prog.inputs.values() for symbol in value.type.symbols}
-    for name, size in (shape or {}).items():
-        if name not in symbols:
-            known = did_you_mean(name, symbols) or f"; it has {', '.join(sorted(symbols)) or 'none'}"
-            raise ArgumentError(f"the model has no dynamic dim named {name!r}{known}")
-        if isinstance(size, bool) or not isinstance(size, int | np.integer) or size < 0:
-            raise ArgumentError(f"the size of {name} must be a whole number from 0 up, but is {size!r}")
-    return {symbols[name]: int(size) for name, size in (shape or {}).items()}
 
 
 def whole_forms() -> dict[str, list[str]]:

@@ -10,11 +10,12 @@ from onnx import ModelProto, ValueInfoProto
 from pir import dims
 from pir.dims import Dim
 from pir.dtypes import Array, DType
-from pir.errors import ArgumentError, FormatError, ShapeError, UnsupportedError, did_you_mean
+from pir.errors import ArgumentError, FormatError, UnsupportedError, did_you_mean
 from pir.feed import as_array, bind_sizes
 from pir.ops import constant
 from pir.types import TensorType
 from pirkit.formats.dim_arithmetic import MAX_DIMS
+from pirkit.formats.dynamic_dims import sizes_by_symbol
 from pirkit.formats.limits import check_shape
 from pirkit.formats.onnx_import.graph import Frame
 from pirkit.formats.onnx_import.tensors import element_type
@@ -58,7 +59,7 @@ def add_inputs(frame: Frame, model: ModelProto, bindings: Bindings) -> None:
     types = {value.name: _input_type(value, {**example, **arrays}.get(value.name)) for value in used}
     if len(types) != len(used):
         raise FormatError("the model has two inputs of one name")
-    bound = _given_sizes(sizes, types)
+    bound = sizes_by_symbol(sizes, types.values())
     types = {name: each.with_shape(dims.substitute(size, bound) for size in each.shape) for name, each in types.items()}
     bound = bind_sizes({name: types[name] for name in arrays}, [array.shape for array in arrays.values()])
     for name, input_type in types.items():
@@ -74,17 +75,6 @@ def add_inputs(frame: Frame, model: ModelProto, bindings: Bindings) -> None:
         frame.names[name] = x = frame.importer.program.input(name, shape, input_type.dtype)
         if name in example and len(shape) <= 1 and example[name].shape == shape and example[name].size <= MAX_DIMS:
             frame.importer.static.assume(x.value, as_array(example[name], x.dtype, f"input {name!r}").copy())
-
-
-def _given_sizes(sizes: Mapping[str, int], types: Mapping[str, TensorType]) -> dims.Sizes:
-    symbols = {str(size.name): size for each in types.values() for size in each.symbols}
-    for name, size in sizes.items():
-        if name not in symbols:
-            hint = did_you_mean(name, symbols) or f"; it has {', '.join(sorted(symbols)) or 'none'}"
-            raise ArgumentError(f"the model has no dynamic size {name!r}{hint}")
-        if size < 0:
-            raise ShapeError(f"the size {name} must not be negative, but is {size}")
-    return {symbols[name]: int(size) for name, size in sizes.items()}
 
 
 def _input_type(value: ValueInfoProto, array: Array | None) -> TensorType:

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from pir import PirError, dims, dtypes
+from pir import PirError, dtypes
 from pir.dims import Sizes, SymDim
 from pir.dtypes import Array
-from pir.errors import ArgumentError, DTypeError, did_you_mean
+from pir.errors import ArgumentError, DTypeError
 from pir.feed import bind_sizes, input_arrays
 from pir.types import TensorType
+from pirkit.formats.dynamic_dims import dynamic_dims, sizes_by_symbol
 from pirkit.testing.comparison.inputs import candidate_feeds
 from pirkit.testing.comparison.report import Comparison, Difference, Divergence, comparable, difference
 from pirkit.testing.comparison.runners import INTERPRETER, Model, Probe, RunError
@@ -86,8 +87,8 @@ def _generated_run(source: Model, other: Model, shape: Mapping[str, int]) -> tup
     """Inputs on which the source runs, with as few NaNs as possible, and its outputs."""
     prog = source.program
     inputs = {name: value.type for name, value in prog.inputs.items()} if prog else source.inputs
-    symbols = list({symbol: None for each in inputs.values() for dim in each.shape for symbol in dims.symbols(dim)})
-    fixed = _fixed_sizes(inputs, other.inputs, symbols, shape)
+    symbols = list(dynamic_dims(inputs.values()).values())
+    fixed = _fixed_sizes(inputs, other.inputs, shape)
     failure: PirError | None = None
     for sizes in sizes_to_try(prog, symbols, fixed):
         runs = []
@@ -108,23 +109,19 @@ def _generated_run(source: Model, other: Model, shape: Mapping[str, int]) -> tup
     raise RunError(f"found no inputs on which {source.path} runs; give some with --input. {failure}")
 
 
-def _fixed_sizes(
-    inputs: Mapping[str, TensorType], others: Mapping[str, TensorType], symbols: list[SymDim], shape: Mapping[str, int]
-) -> Sizes:
+def _fixed_sizes(inputs: Mapping[str, TensorType], others: Mapping[str, TensorType], shape: Mapping[str, int]) -> Sizes:
     """Those that the user gave, and those that the second model has fixed."""
-    by_name = {str(symbol.name): symbol for symbol in symbols}
-    for name in shape.keys() - by_name.keys():
-        raise ArgumentError(f"the model has no dynamic dim named {name!r}{did_you_mean(name, by_name)}")
+    given = sizes_by_symbol(shape, inputs.values())
     pairs = (
         pair
         for name in others.keys() & inputs.keys()
         for pair in zip(inputs[name].shape, others[name].shape, strict=False)
     )
     fixed = {dim: size for dim, size in pairs if isinstance(dim, SymDim) and dim.name and isinstance(size, int)}
-    for name, size in shape.items():
-        if fixed.get(by_name[name], size) != size:
-            raise ArgumentError(f"{name} cannot be {size}: the second model has fixed it at {fixed[by_name[name]]}")
-    return fixed | {by_name[name]: size for name, size in shape.items()}
+    for symbol, size in given.items():
+        if fixed.get(symbol, size) != size:
+            raise ArgumentError(f"{symbol.name} cannot be {size}: the second model has fixed it at {fixed[symbol]}")
+    return fixed | given
 
 
 def _first_divergence(

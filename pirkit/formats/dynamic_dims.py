@@ -1,0 +1,30 @@
+"""A model's dynamic dims, and the sizes that a user gives them by name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from pir import dims
+from pir.dims import Sizes, SymDim
+from pir.errors import ArgumentError, did_you_mean
+from pir.types import TensorType
+
+
+def dynamic_dims(inputs: Iterable[TensorType]) -> dict[str, SymDim]:
+    """The symbols in these inputs' shapes, by name, in the order in which they first occur."""
+    symbols = (symbol for each in inputs for dim in each.shape for symbol in sorted(dims.symbols(dim), key=str))
+    return {str(symbol.name): symbol for symbol in symbols}
+
+
+def sizes_by_symbol(sizes: Mapping[str, int], inputs: Iterable[TensorType]) -> Sizes:
+    """`sizes` with each name replaced by the dynamic dim of these inputs that has it."""
+    symbols = dynamic_dims(inputs)
+    for name, size in sizes.items():
+        if name not in symbols:
+            hint = did_you_mean(name, symbols) or f"; it has {', '.join(map(repr, symbols)) or 'none'}"
+            raise ArgumentError(f"the model has no dynamic size {name!r}{hint}")
+        if isinstance(size, bool) or not isinstance(size, int | np.integer) or size < 0:
+            raise ArgumentError(f"the size of {name} must be a whole number from 0 up, but is {size!r}")
+    return {symbols[name]: int(size) for name, size in sizes.items()}
