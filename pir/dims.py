@@ -15,7 +15,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Literal, NoReturn, TypeAlias, TypeVar, cast
 
 import numpy as np
@@ -74,6 +74,9 @@ class SizeFormula:
     def __float__(self) -> float:
         return float(self.function(float(self.left), float(self.right)))  # raises, naming the size
 
+    def __bool__(self) -> bool:
+        return bool(float(self))
+
 
 def _formula_method(function: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[[Any, Any], Any]:
     def method(self: Any, other: Any) -> Any:
@@ -126,8 +129,8 @@ class SymDim:
     __rpow__ = _formula_method(operator.pow, reflected=True)
 
     def __pow__(self, exponent: Any) -> Any:
-        if isinstance(exponent, int) and exponent >= 0:
-            return product([self] * exponent)
+        if isinstance(exponent, int | np.integer) and exponent >= 0:
+            return product([self] * int(exponent))
         return _formula_method(operator.pow)(self, exponent)
 
     def __neg__(self) -> Dim:
@@ -142,16 +145,16 @@ class SymDim:
         return hash(self.text)
 
     def __ge__(self, other: Any) -> bool:
-        return _decide(self - other) if isinstance(other, int | np.integer | SymDim) else NotImplemented
+        return _decide(self - other) if isinstance(other, _WHOLE) else NotImplemented
 
     def __le__(self, other: Any) -> bool:
-        return _decide(other - self) if isinstance(other, int | np.integer | SymDim) else NotImplemented
+        return _decide(other - self) if isinstance(other, _WHOLE) else NotImplemented
 
     def __gt__(self, other: Any) -> bool:
-        return _decide(self - other - 1) if isinstance(other, int | np.integer | SymDim) else NotImplemented
+        return _decide(self - other - 1) if isinstance(other, _WHOLE) else NotImplemented
 
     def __lt__(self, other: Any) -> bool:
-        return _decide(other - self - 1) if isinstance(other, int | np.integer | SymDim) else NotImplemented
+        return _decide(other - self - 1) if isinstance(other, _WHOLE) else NotImplemented
 
     def __bool__(self) -> bool:
         if is_nonnegative(self - 1) or is_nonnegative(-self - 1):
@@ -183,6 +186,7 @@ class SymDim:
         return atom.operands[0] if atom and atom.kind == "symbol" else None
 
 
+_WHOLE = (int, np.integer, SymDim)
 _interned: weakref.WeakValueDictionary[str, SymDim] = weakref.WeakValueDictionary()
 
 
@@ -237,12 +241,12 @@ def from_terms(coefficients: Mapping[Monomial, int]) -> Dim:
         dim = SymDim()
         dim.terms, dim.text = dict(ordered), text
         atoms = {atom for monomial in dim.terms for atom in monomial}
-        dim.symbols = frozenset({dim}) if dim.name is not None else frozenset().union(*map(atom_symbols, atoms))
+        dim.symbols = frozenset({dim}) if dim.name is not None else frozenset().union(*map(_atom_symbols, atoms))
         dim = _interned.setdefault(text, dim)
     return dim
 
 
-def atom_symbols(atom: Atom) -> frozenset[SymDim]:
+def _atom_symbols(atom: Atom) -> frozenset[SymDim]:
     if atom.kind == "symbol":
         return frozenset({from_atom(atom)})
     return frozenset().union(*map(symbols, atom.operands))
@@ -259,25 +263,34 @@ def _polynomial_text(ordered: list[tuple[Monomial, int]]) -> str:
 
 @_memoised
 def _add(a: Dim, b: Dim, factor: int) -> Dim:
-    total = dict(terms(a))
+    found = dict(terms(a))
     for monomial, coefficient in terms(b).items():
-        total[monomial] = total.get(monomial, 0) + factor * coefficient
-    return from_terms(total)
+        found[monomial] = found.get(monomial, 0) + factor * coefficient
+    return from_terms(found)
 
 
 @_memoised
 def _multiply(a: Dim, b: Dim) -> Dim:
     if len(terms(a)) * len(terms(b)) > _MOST_TERMS:
         raise _too_complicated()
-    total: dict[Monomial, int] = {}
+    found: dict[Monomial, int] = {}
     for (left, c), (right, d) in itertools.product(terms(a).items(), terms(b).items()):
         monomial = tuple(sorted(left + right))
-        total[monomial] = total.get(monomial, 0) + c * d
-    return from_terms(total)
+        found[monomial] = found.get(monomial, 0) + c * d
+    return from_terms(found)
 
 
 def _too_complicated() -> ShapeError:
     return ShapeError("the formula of a size has too many terms; fix some of the dynamic dims")
+
+
+def total(dims: Iterable[Dim]) -> Dim:
+    """The sum, in linear time. `sum` would intern every partial result."""
+    found: dict[Monomial, int] = {}
+    for dim in dims:
+        for monomial, coefficient in terms(dim).items():
+            found[monomial] = found.get(monomial, 0) + coefficient
+    return from_terms(found)
 
 
 def product(dims: Iterable[Dim]) -> Dim:
@@ -348,12 +361,18 @@ def _positive_part(dim: Dim) -> Dim:
 
 def dim_max(a: Dim, b: Dim) -> Dim:
     """The larger of two sizes."""
-    return b + _positive_part(a - b)
+    return b + _excess(a, b)
 
 
 def dim_min(a: Dim, b: Dim) -> Dim:
     """The smaller of two sizes."""
-    return a - _positive_part(a - b)
+    return a - _excess(a, b)
+
+
+def _excess(a: Dim, b: Dim) -> Dim:
+    if not (isinstance(a, _WHOLE) and isinstance(b, _WHOLE)):
+        raise ShapeError(f"dim_min and dim_max take ints and symbolic sizes, but got {a!r} and {b!r}")
+    return _positive_part(as_dim(a - b))
 
 
 def ceil_divide(a: Dim, b: Dim) -> Dim:
@@ -408,10 +427,10 @@ def substitute(dim: Dim, values: Mapping[SymDim, Any]) -> Dim:
     if dim in values:
         replacement: Dim = values[dim]
         return replacement
-    total: Dim = 0
-    for monomial, coefficient in dim.terms.items():
-        total += coefficient * product(_substitute_atom(atom, values) for atom in monomial)
-    return total
+    return total(
+        coefficient * product(_substitute_atom(atom, values) for atom in monomial)
+        for monomial, coefficient in dim.terms.items()
+    )
 
 
 def _substitute_atom(atom: Atom, values: Mapping[SymDim, Any]) -> Dim:
@@ -425,8 +444,35 @@ def _substitute_atom(atom: Atom, values: Mapping[SymDim, Any]) -> Dim:
 
 def evaluate(dim: Dim, sizes: Mapping[SymDim, int]) -> int:
     """The number that `dim` is once its symbols are bound."""
-    size = substitute(dim, sizes)
-    if not isinstance(size, int):
-        unbound = ", ".join(sorted(map(str, size.symbols)))
-        raise ShapeError(f"the size {dim} is unknown: no input or earlier op gives {unbound}")
-    return size
+    return _evaluate(sizes, {}, dim)
+
+
+def evaluator(sizes: Mapping[SymDim, int]) -> Callable[[Dim], int]:
+    """`evaluate` for many dims at the same sizes: each is worked out once."""
+    return partial(_evaluate, sizes, {symbol.text: size for symbol, size in sizes.items()})
+
+
+def _evaluate(sizes: Mapping[SymDim, int], known: dict[str, int], dim: Dim) -> int:
+    if isinstance(dim, int):
+        return dim
+    if dim.text not in known:
+        size = 0
+        for monomial, term in dim.terms.items():
+            for atom in monomial:
+                if atom.text not in known:
+                    known[atom.text] = _evaluate_atom(sizes, known, atom)
+                term *= known[atom.text]
+            size += term
+        known[dim.text] = size
+    return known[dim.text]
+
+
+def _evaluate_atom(sizes: Mapping[SymDim, int], known: dict[str, int], atom: Atom) -> int:
+    if atom.kind == "symbol":
+        if (bound := _interned.get(atom.text)) is None or bound not in sizes:
+            raise ShapeError(f"the size {atom.text} is unknown: no input or earlier op gives it")
+        return sizes[bound]
+    operands = [_evaluate(sizes, known, operand) for operand in atom.operands]
+    if atom.kind == "positive_part":
+        return max(operands[0], 0)
+    return 0 if operands[1] == 0 else operands[0] // operands[1]

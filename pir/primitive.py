@@ -26,11 +26,22 @@ class AxisMap(NamedTuple):
     combine: str | None = None
 
 
+def same_axes(*operands: TensorType, **_: Any) -> AxisMap:
+    """The axis map of an op that works element by element."""
+    labels = tuple(range(operands[0].ndim))
+    return AxisMap((labels,) * len(operands), labels)
+
+
 class Sample(NamedTuple):
     """Operands and attributes on which tests run a primitive."""
 
     operands: Sequence[Array]
     attributes: Mapping[str, Any] = {}
+
+
+def normal_samples(*cases: tuple[list[tuple[int, ...]], dict[str, Any]]) -> Callable[..., list[Sample]]:
+    """Samples of normal float64 operands, from pairs of their shapes and the attributes."""
+    return lambda rng: [Sample([rng.standard_normal(s) for s in shapes], attributes) for shapes, attributes in cases]
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pir import dtypes
+from pir import dims, dtypes
 from pir.dims import SymDim
 from pir.dtypes import DType
 from pir.errors import DTypeError, ShapeError
@@ -51,3 +51,7 @@ def expect_axes(name: str, axes: Sequence[int], ndim: int) -> None:
     """`axes` are one or more rising axes of a tensor of rank `ndim`."""
     fits = isinstance(axes, tuple) and all(type(axis) is int and 0 <= axis < ndim for axis in axes)
     expect(fits and axes and list(axes) == sorted(set(axes)), name, f"axes must be rising and below {ndim}", axes)
+
+
+def expect_fresh(name: str, defines: tuple[SymDim, ...]) -> None:
+    expect(all(map(dims.is_fresh, defines)), name, "it can define only new symbols", defines)

@@ -18,9 +18,8 @@ from pir.dims import Dim
 from pir.dtypes import Array
 from pir.errors import UnsupportedError
 from pir.ir import Operation
-from pir.primitive import define
+from pir.primitive import define, same_axes
 from pir.primitives.checks import expect
-from pir.primitives.elementwise import same_axes
 from pir.tensor import Tensor, emit
 from pir.types import TensorType
 

@@ -13,7 +13,7 @@ from pir.dtypes import Array
 from pir.errors import DTypeError
 from pir.ir import Block, Operation, Value
 from pir.primitive import define
-from pir.primitives.checks import expect, expect_dims, expect_flags
+from pir.primitives.checks import expect, expect_dims, expect_flags, expect_fresh
 from pir.types import TensorType
 
 RegionFunction = Callable[[Sequence[Array]], Sequence[Array]]
@@ -34,15 +34,11 @@ def _types(values: Sequence[Value]) -> list[TensorType]:
     return [value.type for value in values]
 
 
-def _expect_fresh(name: str, defines: tuple[SymDim, ...]) -> None:
-    expect(all(map(dims.is_fresh, defines)), name, "it can define only new symbols", defines)
-
-
 def _cond_type(predicate: TensorType, *, regions: Sequence[Block], defines: tuple[SymDim, ...]) -> list[TensorType]:
     """Each size on which the branches differ takes the next of `defines`."""
     expect(predicate == _PREDICATE, "cond", "the predicate must be bool[]", predicate)
     expect(len(regions) == 2 and not any(r.arguments for r in regions), "cond", "it has two plain regions", regions)
-    _expect_fresh("cond", defines)
+    expect_fresh("cond", defines)
     first, second = (_types(region.results) for region in regions)
     expect(len(first) == len(second), "cond", "the branches must give as many results", first, second)
     unused, results = list(defines), []
@@ -66,7 +62,7 @@ def _while_type(
     """A size that changes between iterations is one of `defines`, both in the regions and after the loop."""
     test, body = regions
     carried = _types(body.arguments)
-    _expect_fresh("while", defines)
+    expect_fresh("while", defines)
     places = [dim for carried_type in carried for dim in carried_type.shape if dim in defines]
     expect(len(places) == len(set(places)) == len(defines), "while", "each of its symbols stands for one size", defines)
     limited = max_iterations is None or (type(max_iterations) is int and max_iterations >= 0)

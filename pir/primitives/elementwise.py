@@ -12,17 +12,12 @@ import numpy as np
 from pir import dtypes
 from pir.dtypes import ALL, BITS, BOOL, FLOATS, INTEGERS, NUMBERS, Array, DType
 from pir.ops import cos, exp, floor_divide, log, sin, where
-from pir.primitive import AxisMap, Sample, define
+from pir.primitive import Sample, define, same_axes
 from pir.primitives.checks import expect, expect_dtype
 from pir.tensor import Tensor
 from pir.types import TensorType
 
 _SAMPLE_SHAPE = (3, 7)
-
-
-def same_axes(*operands: TensorType, **_: Any) -> AxisMap:
-    labels = tuple(range(operands[0].ndim))
-    return AxisMap((labels,) * len(operands), labels)
 
 
 def _expect_one_shape(name: str, *operands: TensorType) -> None:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
-from pir import dims, dtypes
+from pir import dtypes
 from pir.dims import SymDim
 from pir.errors import UnsupportedError
 from pir.primitive import define
-from pir.primitives.checks import expect
+from pir.primitives.checks import expect, expect_fresh
 from pir.types import TensorType, as_shape
 
 
@@ -25,7 +25,7 @@ def _foreign_type(
 ) -> list[TensorType]:
     """`inputs` and `outputs` say which slots are filled; `types` has a dtype and a shape for each result."""
     expect(sum(inputs) == len(operands) and sum(outputs) == len(types), "foreign", "its slots must be filled", op_type)
-    expect(all(map(dims.is_fresh, defines)), "foreign", "it can define only new symbols", defines)
+    expect_fresh("foreign", defines)
     return [TensorType(dtypes.as_dtype(dtype), as_shape(shape)) for dtype, shape in types]
 
 

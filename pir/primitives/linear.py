@@ -12,9 +12,8 @@ from pir.dtypes import Array
 from pir.ops import fold_windows, pad_constant, swapaxes
 from pir.ops.linear import conv_filters, conv_patches
 from pir.ops.movement import reshaped, transposed
-from pir.primitive import AxisMap, define
+from pir.primitive import AxisMap, define, normal_samples
 from pir.primitives.checks import expect, expect_dims, expect_dtype, expect_steps
-from pir.primitives.movement import normal_samples
 from pir.primitives.windows import unfold, window_count, windows_fit
 from pir.tensor import Tensor
 from pir.types import TensorType

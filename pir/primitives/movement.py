@@ -12,16 +12,11 @@ from pir.dims import Dim, Shape
 from pir.dtypes import Array
 from pir.ops import ones, pad_constant, slice_axes, sum_to, where, zeros, zeros_like
 from pir.ops.movement import inverse_permutation, reshaped, transposed
-from pir.primitive import AxisMap, Sample, define
+from pir.primitive import AxisMap, define, normal_samples
 from pir.primitives.checks import expect, expect_axes, expect_dims, expect_dtype, expect_steps
 from pir.requirement import Requirement
 from pir.tensor import Tensor, emit
 from pir.types import TensorType, shape_text
-
-
-def normal_samples(*cases: tuple[list[tuple[int, ...]], dict[str, Any]]) -> Any:
-    """Samples of normal float64 operands, from pairs of their shapes and the attributes."""
-    return lambda rng: [Sample([rng.standard_normal(s) for s in shapes], attributes) for shapes, attributes in cases]
 
 
 def _untouched(keeps: list[bool]) -> tuple[int | None, ...]:
@@ -101,7 +96,8 @@ define(
 def _window_requires(name: str, x: TensorType, starts: Shape, sizes: Shape, steps: Any) -> Iterator[Requirement]:
     for axis, (extent, start, size, step) in enumerate(zip(x.shape, starts, sizes, steps, strict=True)):
         if (start, size, step) != (0, extent, 1):
-            first, last = (start, start + (size - 1) * step)[:: 1 if step > 0 else -1]
+            end = start + (size - 1) * step
+            first, last = (start, end) if step > 0 else (end, start)
             used = dims.dim_min(size, 1)  # an empty window may lie anywhere
             message = f"{name}: the window must lie inside axis {axis} of {x}"
             yield Requirement(first * used, ">=", 0, message)
@@ -128,9 +124,8 @@ def _slice_type(x: TensorType, *, starts: Shape, sizes: Shape, steps: Any) -> Te
 
 def _slice_vjp(g: Tensor, y: Tensor, x: Tensor, *, starts: Shape, sizes: Shape, steps: Any) -> Tensor:
     if all(step == 1 for step in steps):  # a pad fuses into its user
-        return pad_constant(
-            g, starts, [n - start - size for n, start, size in zip(x.shape, starts, sizes, strict=True)]
-        )
+        after = [extent - start - size for extent, start, size in zip(x.shape, starts, sizes, strict=True)]
+        return pad_constant(g, starts, after)
     return emit("update_slice", zeros_like(x), g, starts=starts, steps=steps)
 
 
@@ -199,9 +194,8 @@ def _pad(x: Array, value: Array, *, low: Any, high: Any) -> Array:
     result = np.full([a + size + b for a, size, b in zip(low, x.shape, high, strict=True)], value, x.dtype)
     sizes = [max(size + min(a, 0) + min(b, 0), 0) for a, size, b in zip(low, x.shape, high, strict=True)]
     steps = [1] * x.ndim
-    result[_window_index([max(a, 0) for a in low], sizes, steps)] = x[
-        _window_index([max(-a, 0) for a in low], sizes, steps)
-    ]
+    kept = x[_window_index([max(-a, 0) for a in low], sizes, steps)]
+    result[_window_index([max(a, 0) for a in low], sizes, steps)] = kept
     return result
 
 
@@ -235,7 +229,7 @@ def _concat_type(*parts: TensorType, axis: int) -> TensorType:
     others = {(part.shape[:axis], part.shape[axis + 1 :]) for part in parts}
     expect(len(others) == 1, "concat", f"shapes may differ on axis {axis} only", *parts)
     before, after = others.pop()
-    return parts[0].with_shape((*before, sum(part.shape[axis] for part in parts), *after))
+    return parts[0].with_shape((*before, dims.total(part.shape[axis] for part in parts), *after))
 
 
 def _concat_vjp(g: Tensor, y: Tensor, *parts: Tensor, axis: int) -> tuple[Tensor, ...]:

@@ -10,11 +10,13 @@ import numpy as np
 from pir import dtypes
 from pir.dtypes import Array, DType
 from pir.ops import broadcast_to, expand_dims, where
-from pir.primitive import AxisMap, define
+from pir.primitive import AxisMap, define, normal_samples
 from pir.primitives.checks import expect_axes, expect_dtype, expect_flags
-from pir.primitives.movement import normal_samples
 from pir.tensor import Tensor, emit
 from pir.types import TensorType
+
+REDUCTIONS = {"reduce_sum": "add", "reduce_prod": "mul", "reduce_max": "maximum", "reduce_min": "minimum"}
+"""The binary primitive with which each reduction combines elements."""
 
 UFUNCS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
 
@@ -28,7 +30,9 @@ def accumulator_dtype(combine: str, dtype: DType) -> DType:
     return dtypes.FLOAT64 if dtype in dtypes.FLOATS and combine in ("add", "mul") else dtype
 
 
-def _reduction(name: str, combine: str, takes: frozenset[DType], vjp: Callable[..., Tensor]) -> None:
+def _reduction(name: str, takes: frozenset[DType], vjp: Callable[..., Tensor]) -> None:
+    combine = REDUCTIONS[name]
+
     def infer(x: TensorType, *, axes: tuple[int, ...]) -> TensorType:
         expect_dtype(name, takes, x)
         expect_axes(name, axes, x.ndim)
@@ -70,10 +74,10 @@ def _product_vjp(g: Tensor, y: Tensor, x: Tensor, *, axes: tuple[int, ...]) -> T
     return expand_dims(g, axes) * (nonzero.prod(axes, keepdim=True) / nonzero) * factor
 
 
-_reduction("reduce_sum", "add", dtypes.NUMBERS, lambda g, y, x, *, axes: broadcast_to(expand_dims(g, axes), x.shape))
-_reduction("reduce_prod", "mul", dtypes.NUMBERS, _product_vjp)
-_reduction("reduce_max", "maximum", dtypes.ALL, _extreme_vjp)
-_reduction("reduce_min", "minimum", dtypes.ALL, _extreme_vjp)
+_reduction("reduce_sum", dtypes.NUMBERS, lambda g, y, x, *, axes: broadcast_to(expand_dims(g, axes), x.shape))
+_reduction("reduce_prod", dtypes.NUMBERS, _product_vjp)
+_reduction("reduce_max", dtypes.ALL, _extreme_vjp)
+_reduction("reduce_min", dtypes.ALL, _extreme_vjp)
 
 
 def _all_but_one_axis(x: TensorType, *, axis: int, **_: Any) -> AxisMap:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from pir import dtypes
 from pir.dims import Dim
 from pir.dtypes import Array
-from pir.primitive import AxisMap, Sample, define
+from pir.primitive import AxisMap, Sample, define, normal_samples
 from pir.primitives.checks import expect, expect_dims
 from pir.types import TensorType
 
@@ -29,10 +27,6 @@ def _dim_value_type(*, dim: Dim) -> TensorType:
     return TensorType(dtypes.INT64, ())
 
 
-def _sample(**attributes: Any) -> Any:
-    return lambda rng: [Sample([], attributes)]
-
-
 define(
     "constant",
     _constant_type,
@@ -45,12 +39,12 @@ define(
     _iota_type,
     lambda *, size: np.arange(size, dtype=np.int64),
     axes=lambda *, size: AxisMap((), (None,)),
-    samples=_sample(size=19),
+    samples=normal_samples(([], {"size": 19})),
 )
 define(
     "dim_value",
     _dim_value_type,
     lambda *, dim: np.array(dim, np.int64),
     axes=lambda *, dim: AxisMap((), ()),
-    samples=_sample(dim=7),
+    samples=normal_samples(([], {"dim": 7})),
 )

@@ -7,9 +7,8 @@ from typing import Any
 
 from pir.dims import Dim
 from pir.ir import Block
-from pir.primitive import define
+from pir.primitive import define, same_axes
 from pir.primitives.checks import expect, expect_dims, expect_flags
-from pir.primitives.elementwise import same_axes
 from pir.requirement import Relation, Requirement
 from pir.types import TensorType
 

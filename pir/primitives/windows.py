@@ -11,9 +11,8 @@ from pir import dtypes
 from pir.dims import Dim, Shape
 from pir.dtypes import Array
 from pir.ops import fold_windows, windows
-from pir.primitive import AxisMap, define
+from pir.primitive import AxisMap, define, normal_samples
 from pir.primitives.checks import expect_axes, expect_dims, expect_dtype, expect_steps
-from pir.primitives.movement import normal_samples
 from pir.requirement import Requirement
 from pir.types import TensorType
 

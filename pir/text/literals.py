@@ -12,7 +12,7 @@ import numpy as np
 
 from pir import dims, dtypes
 from pir.attributes import Opaque, Slot
-from pir.dims import Dim, Monomial, SymDim
+from pir.dims import Dim, SymDim
 from pir.dtypes import Array
 from pir.text.tokens import Tokens
 from pir.types import TensorType
@@ -54,13 +54,10 @@ class LiteralReader:
         return TensorType(dtype, shape)
 
     def dim(self) -> Dim:
-        first = self._term()
-        if self._tokens.next not in ("+", "-"):
-            return first
-        total: Counter[Monomial] = Counter(dims.terms(first))
+        parts = [self._term()]
         while self._tokens.next in ("+", "-"):
-            (total.update if self._tokens.take() == "+" else total.subtract)(dims.terms(self._term()))
-        return self._bounded(dims.from_terms(total))
+            parts.append(self._term() if self._tokens.take() == "+" else -self._term())
+        return parts[0] if len(parts) == 1 else self._bounded(dims.total(parts))
 
     def _term(self) -> Dim:
         total = self._bounded(self._factor())

@@ -48,7 +48,8 @@ def test_a_dim_means_its_formula_and_proofs_are_sound(formula):
     dim = value_of(formula)
     for a, b in [(0, 0), (0, 3), (1, 0), (1, 1), (2, 5), (7, 2), (12, 11)]:
         expected = value_of(formula, {"n": a, "m": b})
-        assert dims.evaluate(dim, {n: a, m: b}) == expected
+        sizes = {n: a, m: b}
+        assert dims.evaluate(dim, sizes) == dims.evaluator(sizes)(dim) == dims.substitute(dim, sizes) == expected
         assert expected >= 0 or not dims.is_nonnegative(dim)
         assert expected <= 0 or not dims.is_nonnegative(-dim)
 
@@ -85,6 +86,17 @@ def test_a_comparison_is_decided_or_refused():
     assert n + 1 > 0
     assert n % 4 < 4
     assert n != m
-    for undecided in (lambda: n > 3, lambda: int(n), lambda: bool(n), lambda: range(n), lambda: float(n**-0.5)):
+    for ask, size in [(lambda size: size > 3, n), (int, n), (bool, n), (range, n), (float, n**-0.5), (bool, n / 2)]:
         with pytest.raises(pk.PirError, match="known only when the program runs"):
-            undecided()
+            ask(size)
+
+
+@pytest.mark.parametrize("other", ["m", 2.5, n / 2], ids=["name", "float", "formula"])
+def test_the_extremes_of_sizes_take_only_sizes(other):
+    with pytest.raises(pk.PirError, match="take ints and symbolic sizes"):
+        pk.dim_max(n, other)
+
+
+def test_an_unbound_symbol_is_named():
+    with pytest.raises(pk.PirError, match="the size m is unknown"):
+        dims.evaluate(n + m // 2, {n: 1})

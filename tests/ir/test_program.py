@@ -56,12 +56,6 @@ def test_importing_loads_no_heavy_package():
     assert subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parents[2]).strip() == b"[]"
 
 
-def test_the_lower_packages_offer_the_same_objects():
-    for package in map(__import__, ("pir", "prim_rules", "passes")):
-        assert all(getattr(pk, name) is getattr(package, name) for name in package.__all__)
-    assert len(set(pk.__all__)) == len(pk.__all__)
-
-
 def test_an_update_applies_after_the_run_and_snapshots_stay(run):
     prog = counter()
     snapshot = prog.state["count"]

@@ -1,3 +1,5 @@
+import functools
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -88,10 +90,15 @@ def test_a_mistake_is_placed(old, new, message):
         pk.parse(WRITTEN.replace(old, new))
 
 
+@functools.cache
+def words_of_everything():
+    return tuple(str(everything()).split(" "))
+
+
 @settings(max_examples=300)
 @given(st.randoms(use_true_random=False))
 def test_damaged_text_gives_a_valid_program_or_a_pir_error(random):
-    words = str(everything()).split(" ")
+    words = list(words_of_everything())
     words[random.randrange(len(words))] = random.choice(["", *words])
     try:
         damaged = pk.parse(" ".join(words))
