@@ -16,13 +16,13 @@ from pir import Operation, PirError, Program, Value, dims
 from pir.dims import Dim, Sizes
 from pir.dtypes import Array
 from pir.errors import ArgumentError
-from pir.feed import bind_sizes, input_arrays
 from pir.primitive import PRIMITIVE_TABLE
 from pirkit.backend.executable import Executable
 from pirkit.backend.preparation import lowered_copy
+from pirkit.backend.runtime.inputs import Inputs
 
 _VIEWS = frozenset({"reshape", "transpose", "broadcast", "identity", "barrier", "constant", "iota", "dim_value"})
-_MAX_REMEMBERED_SHAPES = 1024
+_MOST_CHOICES = 1024
 
 
 class MemoryBudgetError(PirError, MemoryError, ValueError):
@@ -42,13 +42,14 @@ def compile_within_budget(prog: Program, threads: int | None, memory_budget: Any
 
 
 class BudgetedExecutable:
-    """An executable that runs, for each set of input shapes, a variant of the program that fits the budget."""
+    """An executable that runs, for each set of sizes, a variant of the program that fits the budget."""
 
     def __init__(self, lowered: Program, threads: int | None, budget: float) -> None:
         self._lowered, self._budget = lowered, budget
         self._plain = self._latest = Executable(lowered, threads)
         self.threads = self._plain.threads
-        self._by_shapes: dict[tuple[tuple[int, ...], ...], Executable] = {}
+        self._inputs = Inputs(lowered.inputs)
+        self._by_sizes: dict[tuple[int, ...], Executable] = {}
         self._lock = threading.Lock()
 
     def __call__(self, feed: Mapping[str, Any]) -> dict[str, Array]:
@@ -63,14 +64,14 @@ class BudgetedExecutable:
         return self._latest.source()
 
     def _variant_for(self, feed: Mapping[str, Any]) -> Executable:
-        types = {name: value.type for name, value in self._lowered.inputs.items()}
-        shapes = tuple(array.shape for array in input_arrays(types, feed))
+        _, sizes = self._inputs.bind(feed)
+        key = tuple(sizes.values())
         with self._lock:
-            if shapes not in self._by_shapes:
-                if len(self._by_shapes) >= _MAX_REMEMBERED_SHAPES:
-                    self._by_shapes.clear()
-                self._by_shapes[shapes] = self._choose(feed, bind_sizes(types, list(shapes)))
-            self._latest = self._by_shapes[shapes]
+            if key not in self._by_sizes:
+                if len(self._by_sizes) >= _MOST_CHOICES:
+                    self._by_sizes.clear()
+                self._by_sizes[key] = self._choose(feed, sizes)
+            self._latest = self._by_sizes[key]
             return self._latest
 
     def _choose(self, feed: Mapping[str, Any], sizes: Sizes) -> Executable:
@@ -78,7 +79,7 @@ class BudgetedExecutable:
         if plain_peak <= self._budget:
             return self._plain
         # The search is slow, and a variant that suited other sizes mostly suits these.
-        for earlier in dict.fromkeys(self._by_shapes.values()):
+        for earlier in dict.fromkeys(self._by_sizes.values()):
             if earlier.peak_bytes(feed) <= self._budget:
                 return earlier
         known: Sizes = defaultdict(lambda: 1, sizes)  # a size that depends on data is not known yet

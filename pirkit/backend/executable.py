@@ -14,20 +14,18 @@ from pir.collector import collector_paused
 from pir.dims import Sizes
 from pir.dtypes import Array
 from pir.errors import ArgumentError, ShapeError
-from pir.feed import bind_sizes, input_arrays
 from pir.program import copy_program
 from pirkit.backend import progress
 from pirkit.backend.loops.printer import kernel_text
-from pirkit.backend.native import default_threads, host_cpu, load_kernels
-from pirkit.backend.preparation import rewrite_for_speed, separate_results
-from pirkit.backend.rewriting.fixed import hoist_fixed
+from pirkit.backend.native import MAX_THREADS, default_threads, host_cpu, load_kernels
+from pirkit.backend.rewriting.faster import rewrite_for_speed
+from pirkit.backend.rewriting.fixed import Prelude, hoist_fixed
+from pirkit.backend.rewriting.results import separate_results
+from pirkit.backend.runtime.inputs import Inputs
 from pirkit.backend.runtime.memory import RECYCLED_BYTES, Slab, Workspace
 from pirkit.backend.runtime.peak import LargestSizes, planned_peak
 from pirkit.backend.runtime.runner import Runner, Values
 from pirkit.distributed.launch import share_of_cores
-
-_MOST_SIGNATURES = 1024
-_MOST_THREADS = 1024
 
 
 @cache
@@ -45,37 +43,24 @@ class Executable:
         self.threads = _checked_threads(threads)
         lowered = copy_program(lowered, lowered.state)
         self._state, self._key = lowered.state, lowered.random.argument
-        self._input_types = {name: value.type for name, value in lowered.inputs.items()}
-        self._inputs = [(name, value, value.dtype) for name, value in lowered.inputs.items()]
-        outputs, updates = list(lowered.outputs), list(lowered.updates)
-        lowered.entry.results = [*lowered.outputs.values(), *lowered.updates.values()]
-        self._outputs, self._updates = outputs, updates
+        self._inputs = Inputs(lowered.inputs)
+        self._outputs, self._updates = list(lowered.outputs), list(lowered.updates)
         state = {**lowered.parameters, **lowered.buffers}
-        fixed = {value: name for name, value in state.items() if name not in updates}
-        # Below some size a copy costs less than what it takes to undo a write.
-        writable = {
-            state[name]: place
-            for place, name in enumerate(updates, len(outputs))
-            if state[name].type.size * state[name].dtype.itemsize >= RECYCLED_BYTES
-        }
         with collector_paused():
-            rewrite_for_speed(lowered.entry, fixed, host_cpu())
-            self._prelude = hoist_fixed(lowered.entry, fixed)
-            separate_results(lowered.entry, len(outputs))
+            self._prelude, self._runner = _planned(lowered)
             self._prelude_runner = Runner(self._prelude.block)
-            self._runner = Runner(lowered.entry, writable, backs_up=True, unshared=range(len(outputs) + len(updates)))
-        self._fixed = {value: name for value, name in fixed.items() if value.users or value in self._prelude.sources}
-        self._used_state = {name: value for name, value in state.items() if value.users or value in self._fixed}
-        self._changing = [(state[name], name, state[name] in self._runner.overwritten) for name in updates]
+        sources, updated = set(self._prelude.sources), set(self._updates)
+        self._used_state = {name: value for name, value in state.items() if value.users or value in sources}
+        self._fixed = {value: name for name, value in self._used_state.items() if name not in updated}
+        self._changing = [(state[name], name, state[name] in self._runner.overwritten) for name in self._updates]
         self._defined_symbols = [symbol for op in lowered.walk() for symbol in op.defines]
-        self._takes_turns = bool(updates or self._key)
-        self._signatures: dict[tuple[tuple[int, ...], ...], Sizes] = {}
+        self._takes_turns = bool(self._updates or self._key)
         self._idle: list[Workspace] = []
         self._fixed_arrays: tuple[int, Values] = (-1, {})
         self._is_linked = False
 
     def __call__(self, feed: Mapping[str, Any]) -> dict[str, Array]:
-        values, sizes = self._bind_inputs(feed)
+        values, sizes = self._inputs.bind(feed)
         try:
             workspace = self._idle.pop()
         except IndexError:
@@ -103,7 +88,7 @@ class Executable:
 
         If some sizes depend on data, it finds them by a run that leaves the state as it is.
         """
-        values, sizes = self._bind_inputs(feed)
+        values, sizes = self._inputs.bind(feed)
         if self._defined_symbols:
             largest = LargestSizes(sizes)
             with self._state.lock:
@@ -112,26 +97,6 @@ class Executable:
             self._run(values, largest, Workspace(self.threads))
             sizes = dict.fromkeys(self._defined_symbols, 0) | largest.seen
         return planned_peak(self._runner, sizes, self.threads)
-
-    def _bind_inputs(self, feed: Mapping[str, Any]) -> tuple[Values, Sizes]:
-        values, shapes = {}, []
-        if type(feed) is dict and len(feed) == len(self._inputs):
-            for name, value, dtype in self._inputs:
-                array = feed.get(name)
-                if type(array) is not np.ndarray or array.dtype is not dtype or not array.flags.c_contiguous:
-                    break
-                values[value] = array
-                shapes.append(array.shape)
-        if len(shapes) != len(self._inputs) or not shapes:
-            arrays = input_arrays(self._input_types, feed)
-            values = {value: array for (_, value, _), array in zip(self._inputs, arrays, strict=True)}
-            shapes = [array.shape for array in arrays]
-        sizes = self._signatures.get(signature := tuple(shapes))
-        if sizes is None:
-            if len(self._signatures) >= _MOST_SIGNATURES:
-                self._signatures.clear()
-            sizes = self._signatures[signature] = bind_sizes(self._input_types, shapes)
-        return values, sizes.copy()
 
     def _run(self, values: Values, sizes: Sizes, workspace: Workspace) -> list[Array]:
         version, fixed = self._fixed_arrays
@@ -189,9 +154,27 @@ class Executable:
         self._is_linked = True
 
 
+def _planned(lowered: Program) -> tuple[Prelude, Runner]:
+    """Rewrite the program. The runner's results are its outputs, then its updates."""
+    entry, updates, output_count = lowered.entry, dict(lowered.updates), len(lowered.outputs)
+    state = {**lowered.parameters, **lowered.buffers}
+    entry.results = [*lowered.outputs.values(), *updates.values()]
+    fixed = [value for name, value in state.items() if name not in updates]
+    rewrite_for_speed(entry, fixed, host_cpu())
+    prelude = hoist_fixed(entry, fixed)
+    separate_results(entry, output_count)
+    # Below some size a copy costs less than what it takes to undo a write.
+    writable = {
+        state[name]: place
+        for place, name in enumerate(updates, output_count)
+        if state[name].type.size * state[name].dtype.itemsize >= RECYCLED_BYTES
+    }
+    return prelude, Runner(entry, writable, backs_up=True, unshared=range(len(entry.results)))
+
+
 def _checked_threads(threads: Any) -> int:
     if threads is None:
         return _default_threads()
-    if isinstance(threads, bool) or not isinstance(threads, int | np.integer) or not 1 <= threads <= _MOST_THREADS:
-        raise ArgumentError(f"threads must be None or a whole number from 1 to {_MOST_THREADS}, but is {threads!r}")
+    if isinstance(threads, bool) or not isinstance(threads, int | np.integer) or not 1 <= threads <= MAX_THREADS:
+        raise ArgumentError(f"threads must be None or a whole number from 1 to {MAX_THREADS}, but is {threads!r}")
     return int(threads)

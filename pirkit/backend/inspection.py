@@ -1,12 +1,9 @@
-"""What a compiled program consists of, where each part came from and where its time goes, for pirkit's own tools."""
+"""What a compiled program consists of, and where each part came from."""
 
 from __future__ import annotations
 
-import statistics
-import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 from pir import Operation, Program, Value
 from pir.program import copy_program
@@ -15,9 +12,6 @@ from pirkit.backend.loops.ir import Kernel
 from pirkit.backend.preparation import lowered_copy
 from pirkit.backend.runtime.runner import HostOp, Runner
 from pirkit.backend.runtime.segment import Segment
-
-_FEWEST_RUNS, _MOST_RUNS = 3, 50
-_ENOUGH_SECONDS = 1.0
 
 _LITERALS = ("constant", "dim_value", "iota")
 _VIEWS = ("broadcast", "reshape", "transpose")
@@ -116,61 +110,3 @@ def _work_of(runner: Runner) -> Iterator[tuple[Kernel | Operation, str]]:
             yield step.op, ""
             for region in step.regions:
                 yield from _work_of(region)
-
-
-def kernels_of(executable: Executable) -> list[Kernel]:
-    """The kernels of a run, in order, those of regions included."""
-    return [work for work, _ in _work_of(executable._runner) if isinstance(work, Kernel)]
-
-
-class Profile(NamedTuple):
-    steps: dict[Step, float]
-    """The median seconds of each in a run. A branch or a loop has none of its own, nor has a step that did not run."""
-    seconds: float
-    """The median of a whole call whose steps are not timed."""
-    runs: int
-    threads: int
-
-
-def profile(prog: Program, feed: Mapping[str, Any], threads: int | None = None) -> Profile:
-    """Time each step by itself. Every run starts from the program's state, which stays as it is."""
-    copy = prog.clone()
-    lineage = Lineage(copy, threads)
-    executable = lineage.executable
-
-    def restore_state() -> None:
-        for name in prog.updates:
-            copy.state[name] = prog.state[name]
-
-    executable(feed)
-    whole: list[float] = []
-    while len(whole) < _FEWEST_RUNS or (len(whole) < _MOST_RUNS and sum(whole) < _ENOUGH_SECONDS):
-        restore_state()
-        start = time.perf_counter()
-        executable(feed)
-        whole.append(time.perf_counter() - start)
-    runs = timed_runs(executable, feed, len(whole), restore_state)
-    steps = {
-        step: statistics.median(totals)
-        for step in lineage.steps
-        if (totals := [run[step.work] for run in runs if step.work in run])
-    }
-    return Profile(steps, statistics.median(whole), len(runs), executable.threads)
-
-
-def timed_runs(
-    executable: Executable, feed: Mapping[str, Any], runs: int, before_each: Callable[[], None] = lambda: None
-) -> list[dict[Kernel | Operation, float]]:
-    """For each of some runs after a first one, the seconds that each step took, over all its iterations."""
-    before_each()
-    executable(feed)
-    workspace, totals = executable._idle[-1], []
-    try:
-        for _ in range(runs):
-            before_each()
-            workspace.timings = {}
-            executable(feed)
-            totals.append({step: sum(seconds) for step, seconds in workspace.timings.items()})
-    finally:
-        workspace.timings = None
-    return totals

@@ -5,45 +5,40 @@ from __future__ import annotations
 import argparse
 import itertools
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pir import Program, dims
+from pir import Program
+from pir.dtypes import Array
 from pir.errors import ArgumentError, OutOfRangeError, ShapeError
 from pir.text.listing import readable
 from pir.types import TensorType
 from pirkit.backend.progress import reporting
-from pirkit.cli._checking import errors_as_json, given_feed, given_sizes, print_json
+from pirkit.cli._inputs import add_input_or_shape_arguments, given_feed, given_sizes
+from pirkit.cli._json import add_json_argument, errors_as_json, print_json
 from pirkit.cli._models import add_model_arguments, load_model
 from pirkit.cli._progress import working
-from pirkit.cli.run import add_threads_argument
+from pirkit.cli._running import add_threads_argument
 from pirkit.formats.dynamic_dims import dynamic_dims, sizes_by_symbol
 
 if TYPE_CHECKING:
-    from pirkit.backend.inspection import Profile
-
-_MOST_ELEMENTS = 1 << 31
+    from pirkit.backend.profiling import Profile
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
-    inputs = parser.add_mutually_exclusive_group()
-    inputs.add_argument("--input", type=Path, metavar="FILE", help="an .npz file of inputs; default: generated ones")
-    inputs.add_argument(
-        "--shape", action="append", default=[], metavar="DIM=SIZE", help="the size of a dynamic dim; may be repeated"
-    )
+    add_input_or_shape_arguments(parser)
     add_threads_argument(parser)
-    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    add_json_argument(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from pirkit.backend.inspection import profile
+    from pirkit.backend.profiling import profile
 
     with errors_as_json(arguments):
         sizes, feed = given_sizes(arguments), given_feed(arguments)
         prog = load_model(arguments, only_feed=feed)
         names = dynamic_dims(value.type for value in prog.inputs.values())
-        chosen = [name for name in names if name not in sizes and feed is None]
+        left_open = [name for name in names if name not in sizes and feed is None]
         with working("compiling and timing") as count, reporting(count):
             if feed is None:
                 feed, measured = _profile_on_generated(prog, sizes, arguments.threads)
@@ -53,25 +48,21 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print_json(report)
     else:
-        print("\n".join(_lines(report, chosen)))
+        print("\n".join(_lines(report, left_open)))
     return 0
 
 
 def _profile_on_generated(
     prog: Program, sizes: Mapping[str, int], threads: int | None
-) -> tuple[Mapping[str, Any], Profile]:
+) -> tuple[dict[str, Array], Profile]:
     """The first generated inputs on which the model runs, and its profile on them."""
-    from pirkit.backend.inspection import profile
+    from pirkit.backend.profiling import profile
     from pirkit.testing.comparison.inputs import candidate_feeds
     from pirkit.testing.comparison.sizes import sizes_to_try
 
     types = {name: value.type for name, value in prog.inputs.items()}
-    fixed = sizes_by_symbol(sizes, types.values())
     failures = []
-    for chosen in sizes_to_try(prog, list(dynamic_dims(types.values()).values()), fixed):
-        for name, input_type in types.items():
-            if dims.evaluate(input_type.size, chosen) > _MOST_ELEMENTS:
-                raise ArgumentError(f"the input {name!r}, {input_type}, is too large to generate at these sizes")
+    for chosen in sizes_to_try(prog, types, sizes_by_symbol(sizes, types.values())):
         for feed in candidate_feeds(prog, types, chosen):
             try:
                 return feed, profile(prog, feed, threads)
@@ -80,7 +71,7 @@ def _profile_on_generated(
     raise ArgumentError(f"found no inputs on which the model runs; give some with --input. {failures[0]}")
 
 
-def _report(feed: Mapping[str, Any], measured: Profile) -> dict[str, Any]:
+def _report(feed: Mapping[str, Array], measured: Profile) -> dict[str, Any]:
     total = sum(measured.steps.values())
     kernels = [
         {
@@ -103,11 +94,11 @@ def _report(feed: Mapping[str, Any], measured: Profile) -> dict[str, Any]:
     }
 
 
-def _lines(report: Mapping[str, Any], chosen: list[str]) -> Iterator[str]:
-    """`chosen` are the dims whose sizes the user left open."""
+def _lines(report: Mapping[str, Any], left_open: list[str]) -> Iterator[str]:
+    """`left_open` are the dims that the user gave no size."""
     yield from (f"{readable(name)}: {input_type}" for name, input_type in report["inputs"].items())
-    if chosen:
-        yield f"Small sizes stand in for {readable(', '.join(chosen))}; give real ones with --shape DIM=SIZE."
+    if left_open:
+        yield f"Small sizes stand in for {readable(', '.join(left_open))}; give real ones with --shape DIM=SIZE."
     kernels = report["kernels"]
     yield f"threads: {report['threads']}; each time is the median of {report['runs']} runs"
     total = sum(kernel["seconds"] for kernel in kernels)

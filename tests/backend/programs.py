@@ -3,7 +3,6 @@
 import numpy as np
 
 import pirkit as pk
-from pirkit.backend.inspection import kernels_of
 
 
 def normal(*shape, dtype="float32"):
@@ -22,8 +21,13 @@ def built(function, *arrays, shapes=None):
     return prog, feed
 
 
+def kernels_of(prog):
+    """The kernels of a run, in order, those of regions included."""
+    return [kernel for segment in pk.compile(prog)._runner.segments() for kernel in segment.kernels]
+
+
 def kernel_count(prog):
-    return len(kernels_of(pk.compile(prog)))
+    return len(kernels_of(prog))
 
 
 def assert_compiles_right(prog, feed, tolerance=1e-5):

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 import pirkit as pk
-from pirkit.backend.inspection import kernels_of
 from pirkit.backend.native import compiled_count
-from tests.backend.programs import assert_compiles_right, built, kernel_count, normal
+from tests.backend.programs import assert_compiles_right, built, kernel_count, kernels_of, normal
 
 
 def _users_norm(x):
@@ -115,7 +114,7 @@ def test_a_loop_packs_an_unchanging_matrix_once():
 
     prog, feed = built(recurrence, normal(3, 20), normal(4, 3, 20), normal(20, 20))
     assert_compiles_right(prog, feed)
-    packing, step = kernels_of(pk.compile(prog))
+    packing, step = kernels_of(prog)
     assert packing.ops[0].block is not step.ops[0].block
 
 

@@ -4,6 +4,7 @@ import itertools
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,8 +12,10 @@ import pytest
 import pirkit as pk
 from pir.primitive import PRIMITIVE_TABLE
 from pir.tensor import emit
-from pirkit.backend.inspection import kernels_of
-from tests.backend.programs import assert_compiles_right, built, normal
+from pirkit.backend import executable
+from pirkit.backend.native import host_cpu
+from pirkit.backend.runtime import segment
+from tests.backend.programs import assert_compiles_right, built, kernels_of, normal
 
 
 @pytest.mark.parametrize("name", [name for name, primitive in PRIMITIVE_TABLE.items() if primitive.samples])
@@ -106,8 +109,6 @@ print(host_cpu().vector_bytes)
 
 @pytest.mark.parametrize(("cpu", "vector_bytes"), [("haswell", 32), ("generic", 16)])
 def test_code_for_narrower_cpus(cpu, vector_bytes):
-    from pirkit.backend.native import host_cpu
-
     if host_cpu().vector_bytes < vector_bytes:
         pytest.skip(f"this machine cannot run code for {cpu}")
     environment = {**os.environ, "NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": ""}
@@ -117,12 +118,7 @@ def test_code_for_narrower_cpus(cpu, vector_bytes):
 
 def test_code_for_the_widest_vectors(monkeypatch):
     """LLVM splits vectors that are wider than the registers, so AVX-512's tiles and lanes run anywhere."""
-    from dataclasses import replace
-
-    from pirkit.backend import executable, native
-    from pirkit.backend.runtime import segment
-
-    wide = replace(native.host_cpu(), vector_bytes=64, vector_registers=32)
+    wide = replace(host_cpu(), vector_bytes=64, vector_registers=32)
     for module in (executable, segment):
         monkeypatch.setattr(module, "host_cpu", lambda: wide)
     for columns in (24, 128):
@@ -161,7 +157,7 @@ def test_grouped_causal_attention_stores_no_scores(length):
     shapes = [(*array.shape[:2], length, 8) for array in arrays]
     prog, feed = built(lambda *qkv: pk.attention(*qkv, is_causal=True), *arrays, shapes=shapes)
     assert_compiles_right(prog, feed)
-    assert any(sum(op.name == "panel_product" for op in kernel.ops) == 2 for kernel in kernels_of(pk.compile(prog)))
+    assert any(sum(op.name == "panel_product" for op in kernel.ops) == 2 for kernel in kernels_of(prog))
 
 
 @pytest.mark.parametrize("columns", [1024, 1021])

@@ -105,6 +105,17 @@ def test_an_index_out_of_range_is_reported(index):
         pk.compile(prog)(feed)
 
 
+def test_of_several_lookups_in_a_kernel_the_one_that_failed_is_named():
+    def embed(words, kinds, ids):
+        first = words[ids]
+        return first + kinds[ids]
+
+    prog, feed = built(embed, normal(9, 4), normal(2, 4), np.array([0, 5]))
+    assert kernel_count(prog) == 1
+    with pytest.raises(IndexError, match=rf"size 2\n.*test_runs.py:{embed.__code__.co_firstlineno + 2}\b"):
+        pk.compile(prog)(feed)
+
+
 def test_requirements_on_sizes_are_checked():
     prog, _ = built(lambda x: x.reshape(-1, 4), normal(8), shapes=[("n",)])
     with pytest.raises(pk.PirError, match="n = 7"):

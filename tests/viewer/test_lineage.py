@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import pirkit as pk
-from pirkit.backend.inspection import Lineage, kernels_of
+from pirkit.backend.inspection import Lineage
+from tests.backend.programs import kernels_of
 from tests.viewer.programs import layers, with_regions
 
 
@@ -17,7 +18,7 @@ def test_a_kernel_is_credited_to_its_own_layer_although_layers_share_their_const
     by_step = [{place[-1] for place in places(step)} for step in lineage.steps]
     assert all(len(numbers) == 1 for numbers in by_step)
     assert {op for step in lineage.steps for op in step.sources} == set(prog.walk())
-    assert len(lineage.steps) == len(kernels_of(pk.compile(prog)))
+    assert len(lineage.steps) == len(kernels_of(prog))
     assert [places(step) for step in lineage.setup] == [[f"matmul_{layer}"] for layer in range(3)]
     assert str(prog) == before
 

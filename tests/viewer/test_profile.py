@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import pirkit as pk
-from pirkit.backend.inspection import profile
+from pirkit.backend.profiling import profile
 from pirkit.backend.runtime import segment
 from pirkit.cli import main
 from tests.viewer.programs import with_regions

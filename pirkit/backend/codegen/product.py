@@ -13,6 +13,7 @@ from pir import dtypes
 from pir.dims import Dim
 from pir.dtypes import DType
 from pirkit.backend.codegen.expressions import CACHE_LINE, dtype_name
+from pirkit.backend.codegen.writer import routine_head
 from pirkit.backend.native import Cpu
 
 ADDRESS = dtypes.INT64
@@ -49,51 +50,68 @@ def panel_width(dtype: DType, columns: Dim, cpu: Cpu) -> int:
 @cache
 def routine_source(dtype: DType, width: int, cpu: Cpu) -> str:
     lanes = cpu.vector_bytes // dtype.itemsize
-    vectors, line = width // lanes, width * dtype.itemsize
-    tall = 8 if cpu.vector_registers >= 32 and vectors == 2 else 6
-    abreast = _FLAT_VECTORS // vectors
-    tall_tile, low_tile = (_Tile(dtype, lanes, vectors, height).source(24) for height in (tall, _LOW_TILE))
-    words = "\n    ".join(f"{name} = word(args, {place})" for place, name in enumerate(Arguments._fields))
-    return f"""def kernel(args, begin, end, scratch):
-    {words}
+    vectors = width // lanes
+    tall = _Tile(dtype, lanes, vectors, 8 if cpu.vector_registers >= 32 and vectors == 2 else 6)
+    flat = _Tile(dtype, lanes, vectors, 1, panels=_FLAT_VECTORS // vectors)
+    return f"""{routine_head(Arguments._fields)}
     zero = splat(const({dtype_name(dtype)}, 0), {lanes})
-    panel_bytes = tap_count * depth * {line}
+    panel_bytes = tap_count * depth * {tall.line}
     chunks = max(1, (depth + {_CHUNK - 1}) // {_CHUNK})
     chunk = max(1, (depth + chunks - 1) // chunks)
     tap_step = max(1, {_CHUNK} // max(1, depth))
-    fetch_step = {CACHE_LINE - 1} // ((rows + {tall - 1}) // {tall}) + 1
-    # One row uses each number once. Memory delivers more when several panels are read side by side.
-    flat = (columns + {width - 1}) // {abreast * width} * {abreast * width} if rows == 1 else 0
+{_one_row(flat)}
+{_many_rows(tall)}
+"""
+
+
+def _one_row(tile: _Tile) -> str:
+    """One row uses each number once, and memory delivers more when several panels are read side by side.
+
+    It takes the first `flat` columns, which are none if there are more rows.
+    """
+    span = tile.panels * tile.width
+    return f"""\
+    flat = (columns + {tile.width - 1}) // {span} * {span} if rows == 1 else 0
     row = 0
-    for column in range(0, flat, {abreast * width}):
+    for column in range(0, flat, {span}):
         for first_tap in range(0, max(1, tap_count), tap_step):
             last_tap = min(first_tap + tap_step, tap_count)
             for low in range(0, max(1, depth), chunk):
                 high = min(low + chunk, depth)
-                panel = panels + column // {width} * panel_bytes + (first_tap * depth + low) * {line}
-{_Tile(dtype, lanes, vectors, 1, abreast).source(16)}
+                panel = panels + column // {tile.width} * panel_bytes + (first_tap * depth + low) * {tile.line}
+{tile.source(indent=16)}"""
+
+
+def _many_rows(tall: _Tile) -> str:
+    """While the rows pass a chunk of one panel, the next chunk, at `ahead`, is fetched from memory."""
+    return f"""\
+    fetch_step = {CACHE_LINE - 1} // ((rows + {tall.height - 1}) // {tall.height}) + 1
     for first_tap in range(0, max(1, tap_count), tap_step):
         last_tap = min(first_tap + tap_step, tap_count)
         for low in range(0, max(1, depth), chunk):
             high = min(low + chunk, depth)
-            top = (first_tap * depth + low) * {line}
-            bottom = ((last_tap - 1) * depth + high) * {line}
-            for column in range(flat, columns, {width}):
-                panel = panels + column // {width} * panel_bytes + top
-                # While the rows pass this part of a panel, the next is fetched from memory.
+            top = (first_tap * depth + low) * {tall.line}
+            bottom = ((last_tap - 1) * depth + high) * {tall.line}
+            for column in range(flat, columns, {tall.width}):
+                panel = panels + column // {tall.width} * panel_bytes + top
                 ahead = panel + panel_bytes
-                if column + {width} >= columns:
+                if column + {tall.width} >= columns:
                     ahead = panels + bottom if bottom < panel_bytes else ahead - top
-                row = 0
-                while row < rows:
-                    # Two low tiles cover their rows with less waste than a tall and a low one.
-                    if rows - row > {_LOW_TILE} and rows - row != {2 * _LOW_TILE if tall < 8 else 0}:
-{tall_tile}
-                        row += {tall}
-                    else:
-{low_tile}
-                        row += {_LOW_TILE}
-"""
+{textwrap.indent(_down_the_rows(tall), " " * 16)}"""
+
+
+def _down_the_rows(tall: _Tile) -> str:
+    """Tall tiles, then low ones. Two low tiles cover their rows with less waste than a tall and a low one."""
+    two_low_tiles = 2 * _LOW_TILE if tall.height < 2 * _LOW_TILE else 0
+    return f"""\
+row = 0
+while row < rows:
+    if rows - row > {_LOW_TILE} and rows - row != {two_low_tiles}:
+{tall.source(indent=8)}
+        row += {tall.height}
+    else:
+{tall._replace(height=_LOW_TILE).source(indent=8)}
+        row += {_LOW_TILE}"""
 
 
 class _Tile(NamedTuple):
@@ -104,6 +122,16 @@ class _Tile(NamedTuple):
     vectors: int
     height: int
     panels: int = 1
+
+    @property
+    def width(self) -> int:
+        """Of one panel, in elements."""
+        return self.vectors * self.lanes
+
+    @property
+    def line(self) -> int:
+        """The bytes in a row of one panel."""
+        return self.width * self.dtype.itemsize
 
     def source(self, indent: int) -> str:
         size, lanes = self.dtype.itemsize, self.lanes
@@ -130,7 +158,7 @@ class _Tile(NamedTuple):
         return textwrap.indent("\n".join(lines), " " * indent)
 
     def _loop(self, start: str, stop: str, count: int) -> list[str]:
-        advance = count * self.vectors * self.lanes * self.dtype.itemsize
+        advance = count * self.line
         body = [line for k in range(count) for line in self._step(k)]
         if self.height > 1:
             body += ["prefetch(ahead, 0)", "ahead += fetch_step"] * (advance // CACHE_LINE)

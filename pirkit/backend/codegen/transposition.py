@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from pirkit.backend.codegen.writer import routine_head
+
 
 class Arguments(NamedTuple):
     """result[row * row_stride + column] = source[column * column_stride + row]"""
@@ -16,11 +18,8 @@ class Arguments(NamedTuple):
     row_stride: Any
 
 
-_WORDS = "\n    ".join(f"{name} = word(args, {place})" for place, name in enumerate(Arguments._fields))
-
 # The last square overlaps the one before it, so that none crosses the tile's edge.
-SOURCE = f"""def kernel(args, begin, end, scratch):
-    {_WORDS}
+SOURCE = f"""{routine_head(Arguments._fields)}
     if min(rows, columns) < 8:
         for column in range(columns):
             for row in range(rows):

@@ -3,10 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+HEADER = "def kernel(args, begin, end, scratch):"
+
+
+def routine_head(words: Sequence[str]) -> str:
+    """The first lines of a hand-written kernel, which name its arguments."""
+    return "\n".join([HEADER, *(f"    {name} = word(args, {place})" for place, name in enumerate(words))])
 
 
 class Code(NamedTuple):
@@ -41,7 +48,7 @@ class Writer:
         return len(self._scopes) - 1
 
     def source(self) -> str:
-        return "\n".join(["def kernel(args, begin, end, scratch):", *_indented(self._scopes[0].lines), ""])
+        return "\n".join([HEADER, *_indented(self._scopes[0].lines), ""])
 
     def line(self, text: str) -> None:
         self._scopes[-1].lines.append(text)

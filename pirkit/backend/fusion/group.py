@@ -48,7 +48,7 @@ class Traced:
     row_reads: list[RowRead] = field(default_factory=list)
 
 
-@dataclass
+@dataclass(eq=False)
 class Group:
     """Jobs in phases. A phase is one pass over the row, by the axes listed for it in `phases`."""
 
@@ -169,7 +169,7 @@ class Group:
         traced.result = job.trace(tracer, Loops(self.before, self.phases[phase], self.after))
         traced.checks, traced.ops = tracer.checks, list({**tracer.ops, job.op: None})
         if isinstance(job, PanelProduct):
-            operands = job.op.operands if len(job.op.operands) > 2 else job.op.operands[1:]
+            operands = job.op.operands if job.is_conv else job.op.operands[1:]
             whole = [self.storage.home(operand) for operand in operands]
             if any(value in self.members for value in whole):
                 raise _DoesNotFit

@@ -11,8 +11,9 @@ from typing import ClassVar, NamedTuple
 
 from pir import Operation, Value, dims
 from pir.dims import Dim, Shape
+from pirkit.backend.fusion.positions import run_sizes, unfolded_position, window_position
 from pirkit.backend.fusion.storage import REDUCTIONS
-from pirkit.backend.fusion.tracing import MustStore, Tracer, run_sizes, unfolded_position, window_position
+from pirkit.backend.fusion.tracing import MustStore, Tracer
 from pirkit.backend.loops.index import ZERO, Axis, Index, Position, exact_quotient
 from pirkit.backend.loops.ir import Expression, Literal, Load, Product
 from pirkit.backend.rewriting.panels import PANEL_PRODUCT
@@ -99,6 +100,15 @@ class Reduction(Job):
 class PanelProduct(Job):
     fuses = True
 
+    @property
+    def is_conv(self) -> bool:
+        return len(self.op.operands) > 2
+
+    @property
+    def is_batched(self) -> bool:
+        """Whether there are several right matrices."""
+        return self.op.operands[1].ndim > 3
+
     def trace(self, tracer: Tracer, loops: Loops) -> Product:
         x, panels, *tables = self.op.operands
         rows, (columns,) = loops.before[-1], loops.inner or loops.after
@@ -108,7 +118,7 @@ class PanelProduct(Job):
         matrix = Position.over(loops.before[:-1]).cut([dims.product(batch), runs])[0].flat if batch else ZERO
         right = Load(tracer.storage.home(panels), matrix * (count * depth * width))
         assert isinstance(width, int)
-        if not tables:
+        if not self.is_conv:
             return Product(rows, columns, self._first_of_row(tracer, loops), right, depth, width)
         row_offsets, taps = map(tracer.storage.home, tables)
         left = Load(tracer.storage.home(x), Index.of(Load(row_offsets, Position.over(loops.before).flat)))

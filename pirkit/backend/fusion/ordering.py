@@ -10,6 +10,7 @@ from pir.primitive import PRIMITIVE_TABLE, requirements
 from pir.requirement import Requirement
 from pirkit.backend.fusion.group import Group
 from pirkit.backend.fusion.jobs import Job, PanelProduct, Reduction, jobs_for
+from pirkit.backend.fusion.sandwiches import Readers, with_sandwiches_fused
 from pirkit.backend.fusion.staging import kernel_for
 from pirkit.backend.fusion.storage import Storage, runs_on_host
 from pirkit.backend.fusion.tracing import MustStore
@@ -32,18 +33,18 @@ def fuse(block: Block, storage: Storage) -> list[Stretch]:
         orders[-1].add(op)
         if orders[-1].host_op:
             orders.append(_Order(storage))
-    readers: dict[Value, set[int]] = defaultdict(set)
+    readers: Readers = defaultdict(set)
     for order in orders:
         order.close()
         for group in order.groups:
             for value in group.reads:
-                readers[value].add(id(group))
+                readers[value].add(group)
     for op in (block.terminator, *(order.host_op for order in orders if order.host_op)):
         for value in (*op.operands, *op.captures()):
-            readers[storage.home(value)].add(id(op))
+            readers[storage.home(value)].add(op)
     stretches = []
     for order in orders:
-        kernels = [kernel_for(group, readers) for group in _with_sandwiches_fused(order.groups, readers)]
+        kernels = [kernel_for(group, readers) for group in with_sandwiches_fused(order.groups, readers)]
         stretches.append(Stretch(order.requirements, kernels, order.host_op))
     return stretches
 
@@ -115,38 +116,3 @@ class _Order:
             if 0 <= earliest < number and not is_fenced and (joined := self.groups[earliest].joined_by(group.jobs)):
                 self.groups[earliest], moved[number] = joined, earliest
         self.groups = [group for number, group in enumerate(self.groups) if number not in moved]
-
-
-def _with_sandwiches_fused(groups: list[Group], readers: dict[Value, set[int]]) -> list[Group]:
-    """Fuse product, row reductions and product, as in attention, where nothing else needs what lies between."""
-    makers = {value: group for group in groups for value in group.members}
-    replacements: dict[int, Group | None] = {}
-
-    def feeds_only(group: Group, allowed: set[int]) -> bool:
-        return id(group) not in replacements and all(readers[value] <= allowed for value in group.members)
-
-    def sandwich(last: Group) -> list[Group]:
-        middle = makers.get(last.storage.home(last.jobs[0].op.operands[0]))
-        if middle and any(isinstance(job, Reduction) for job in middle.jobs) and feeds_only(middle, {id(last)}):
-            for first in (makers[value] for value in middle.reads if value in makers):
-                if isinstance(first.jobs[0], PanelProduct) and feeds_only(first, {id(middle)}):
-                    return [first, middle, last] if _gains_from_whole_rows(first.jobs[0], last.jobs[0]) else []
-        return []
-
-    for group in groups:
-        parts = sandwich(group) if isinstance(group.jobs[0], PanelProduct) else []
-        if parts and (fused := Group.of_whole_rows(group.storage, [job for part in parts for job in part.jobs])):
-            replacements |= {id(parts[0]): None, id(parts[1]): None, id(group): fused}
-            for value in (*parts[0].members, *parts[1].members):
-                readers[value].clear()
-    return [kept for group in groups if (kept := replacements.get(id(group), group))]
-
-
-def _gains_from_whole_rows(first: Job, last: Job) -> bool:
-    """Threads can then share out only rows. That suits a batch of matrices, and a wide middle between narrow ends."""
-    middle, ends = first.frame.after, (first.op.operands[0].shape[-1], last.frame.after)
-    if len(first.op.operands) > 2 or len(last.op.operands) > 2:  # a conv
-        return False
-    if first.op.operands[1].ndim > 3 or not isinstance(middle, int):
-        return True
-    return all(isinstance(end, int) and 2 * end <= middle for end in ends)

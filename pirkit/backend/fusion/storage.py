@@ -43,7 +43,8 @@ class Storage:
         for result in block.results:
             self.store(result)
         self._store_around_products(ops)
-        self._store_what_would_repeat(ops)
+        self._store_what_needs_memory(ops)
+        self._store_what_would_repeat_or_skip(ops)
         self._store_long_expressions(ops)
         self._store_what_writes_read(ops)
 
@@ -71,30 +72,38 @@ class Storage:
                     pending += value.op.operands
         return [value for value in seen if value in self]
 
-    def _store_what_would_repeat(self, ops: list[Operation]) -> None:
-        costs = _costs_to_recompute(ops)
-        evaluations: Counter[Value] = Counter()  # of one element, were the value computed in its users
-        partly_read: set[Value] = set()
-        for op in reversed(ops):
+    def _store_what_needs_memory(self, ops: list[Operation]) -> None:
+        for op in ops:
             if runs_on_host(op) or op.name == "barrier":
                 self._stored.update(op.results)
                 for operand in (*op.operands, *op.captures()):
                     self.store(operand)
-            elif op.results:
-                value = op.result
-                is_table = op.name == "constant" and value.type.size != 1
-                is_cheap = value in costs and costs[value] * evaluations[value] <= _MOST_REPEATED_COST
-                repeats = evaluations[value] > 1 and op.name not in _VIEWS and not is_cheap
-                would_skip_checks = op.name == "gather" and value in partly_read
-                if op.name in _OWN_LOOP or is_table or repeats or would_skip_checks:
-                    self._stored.add(value)
-                if value in partly_read and value not in self._stored:
-                    partly_read.update(op.operands)
-                elif op.name in _SELECTIONS:
-                    partly_read.add(op.operands[0])
-                count = 1 if value in self._stored else min(evaluations[value], _MOST_REPEATED_COST)
-                for operand in dict.fromkeys(op.operands):
-                    evaluations[operand] += count * _reads_of_each_element(op, operand)
+            elif op.name in _OWN_LOOP or (op.name == "constant" and op.result.type.size != 1):
+                self._stored.add(op.result)
+
+    def _store_what_would_repeat_or_skip(self, ops: list[Operation]) -> None:
+        """From the last op back, since both depend on which of a value's users are stored.
+
+        A gather must not skip an element, or an index that is out of range would go unnoticed.
+        """
+        costs = _costs_to_recompute(ops)
+        evaluations: Counter[Value] = Counter()  # of one element, were the value computed in its users
+        partly_read: set[Value] = set()
+        for op in reversed(ops):
+            if not op.results or runs_on_host(op) or op.name == "barrier":
+                continue
+            value = op.result
+            is_cheap = value in costs and costs[value] * evaluations[value] <= _MOST_REPEATED_COST
+            would_repeat = evaluations[value] > 1 and op.name not in _VIEWS and not is_cheap
+            if would_repeat or (op.name == "gather" and value in partly_read):
+                self._stored.add(value)
+            if value in partly_read and value not in self._stored:
+                partly_read.update(op.operands)
+            elif op.name in _SELECTIONS:
+                partly_read.add(op.operands[0])
+            count = 1 if value in self._stored else min(evaluations[value], _MOST_REPEATED_COST)
+            for operand in dict.fromkeys(op.operands):
+                evaluations[operand] += count * _reads_of_each_element(op, operand)
 
     def _store_around_products(self, ops: list[Operation]) -> None:
         """A product reads memory. Arithmetic on it is free in its kernel, so that does not wait for a rearrangement."""

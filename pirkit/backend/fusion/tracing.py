@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pir import Operation, Value, dims
 from pir.dims import Dim, Shape
 from pir.dtypes import BOOL
+from pirkit.backend.fusion.positions import split_axes, split_runs, unfolded_position, window_position
 from pirkit.backend.fusion.storage import Storage, is_elementwise
 from pirkit.backend.loops.index import ZERO, Index, NotAffine, Position
 from pirkit.backend.loops.ir import Apply, AtLeastZero, Checked, Expression, Literal, Number
@@ -18,7 +19,7 @@ Reader = Callable[[Value, Index, Guard], Expression]
 
 
 class MustStore(Exception):
-    """`value` cannot be computed where it is used."""
+    """`value` cannot be computed where it is used. Unless that is `settled`, a reshape may name a cheaper one."""
 
     def __init__(self, value: Value, settled: bool = False) -> None:
         self.value, self.settled = value, settled
@@ -143,42 +144,3 @@ class Tracer:
 
 def _both(a: Guard, b: Guard) -> Guard:
     return Apply("and", (a, b), BOOL) if a and b else a or b
-
-
-def split_runs(position: Position, shape: Shape, chosen: Container[int]) -> list[tuple[bool, Position]]:
-    """The position along each run of axes that are all chosen or all not."""
-    runs = run_sizes(shape, chosen)
-    return list(zip((is_chosen for is_chosen, _ in runs), position.cut([size for _, size in runs]), strict=True))
-
-
-def run_sizes(shape: Shape, chosen: Container[int]) -> list[tuple[bool, Dim]]:
-    axes = [axis for axis, size in enumerate(shape) if size != 1]
-    runs = itertools.groupby(axes, lambda axis: axis in chosen)
-    return [(is_chosen, dims.product(shape[axis] for axis in run)) for is_chosen, run in runs]
-
-
-def split_axes(position: Position, shape: Shape, chosen: Container[int]) -> list[Position]:
-    """The position along each chosen axis. A run of others stays whole, at the first of them, to spare splits."""
-    sizes = list(shape)
-    for axis in reversed(range(1, len(shape))):
-        if axis not in chosen and axis - 1 not in chosen:
-            sizes[axis - 1 : axis + 1] = sizes[axis - 1] * sizes[axis], 1
-    return position.cut(sizes)
-
-
-def window_position(position: Position, sizes: Shape, whole: Shape, starts: Shape, steps: Any) -> Position:
-    """Where the element at `position` of a slice of shape `sizes` lies in the whole."""
-    sliced = [axis for axis, size in enumerate(whole) if (starts[axis], sizes[axis], steps[axis]) != (0, size, 1)]
-    parts = split_axes(position, sizes, sliced)
-    for axis in sliced:
-        parts[axis] = Position.at(parts[axis].flat * steps[axis] + starts[axis], whole[axis])
-    return Position.joined(parts)
-
-
-def unfolded_position(position: Position, windows: Shape, plain: Shape, **geometry: Any) -> Position:
-    """Where the element at `position` of a tensor's windows lies in the tensor."""
-    axes, rank = geometry["axes"], len(plain)
-    parts = split_axes(position, windows, [*axes, *range(rank, len(windows))])
-    for axis, tap, stride, dilation in zip(axes, parts[rank:], geometry["strides"], geometry["dilations"], strict=True):
-        parts[axis] = Position.at(parts[axis].flat * stride + tap.flat * dilation, plain[axis])
-    return Position.joined(parts[:rank])

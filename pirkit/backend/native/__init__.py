@@ -5,10 +5,12 @@
 
 from .cache import CacheUsage, cache_usage, clear_cache
 from .cpu import Cpu, default_threads, host_cpu
+from .driver import MAX_THREADS
 from .loader import compiled_count, load_kernels
 from .steps import Fault, Step, StepTable
 
 __all__ = [
+    "MAX_THREADS",
     "CacheUsage",
     "Cpu",
     "Fault",

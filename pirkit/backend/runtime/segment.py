@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pir import PirError, Value, dims
+from pir import Operation, PirError, Value, dims
 from pir.dims import Dim, Sizes, SymDim
 from pir.dtypes import Array, DType
 from pir.primitives.indexing import index_error
@@ -51,6 +51,7 @@ class Segment:
         made = [buffer for buffer in buffers if buffer in written and buffer not in existing]
         self.created = [buffer for buffer in made if buffer in needed_later]
         self._transient = [buffer for buffer in made if buffer not in needed_later]
+        self._transient_bytes = [buffer.type.size * buffer.dtype.itemsize for buffer in self._transient]
         own = set(made)
         self._given = [buffer for buffer in buffers if buffer not in own]
         self._routines = list(
@@ -103,18 +104,22 @@ class Segment:
             array = np.empty(shape, dtype) if size < RECYCLED_BYTES else workspace.new_array(buffer, shape, dtype, size)
             values[buffer] = array
             arrays.append(array)
-        if workspace.timings is not None:
-            self._run_timed(workspace.timings, binding.cells, arrays, workspace.threads, address, binding.scratch_bytes)
-        elif fault := self._table.run(binding.cells, arrays, workspace.threads, address, binding.scratch_bytes):
-            raise self._error(self.kernels[fault.step], fault)
+        if workspace.timings is None:
+            fault = self._table.run(binding.cells, arrays, workspace.threads, address, binding.scratch_bytes)
+        else:
+            arguments = binding.cells, arrays, workspace.threads, address, binding.scratch_bytes
+            fault = self._run_timed(workspace.timings, *arguments)
+        if fault:
+            raise _index_error(self.kernels[fault.step], fault, sizes)
 
-    def _run_timed(self, timings: dict[Any, list[float]], *arguments: Any) -> None:
+    def _run_timed(self, timings: dict[Any, list[float]], *arguments: Any) -> Fault | None:
         tables = [self._table_for([number]) for number in range(len(self.kernels))]
-        for kernel, table in zip(self.kernels, tables, strict=True):
+        for number, (kernel, table) in enumerate(zip(self.kernels, tables, strict=True)):
             start = time.perf_counter()
             if fault := table.run(*arguments):
-                raise self._error(kernel, fault)
+                return fault._replace(step=number)
             timings.setdefault(kernel, []).append(time.perf_counter() - start)
+        return None
 
     def _check(self, sizes: Sizes) -> None:
         size_of = size_evaluator(sizes)
@@ -146,7 +151,6 @@ class Segment:
 
     def _lifetimes(self, plan: Plan) -> list[tuple[bool, int]]:
         """The births and deaths of the arena's buffers, in order."""
-        self._transient_bytes = [buffer.type.size * buffer.dtype.itemsize for buffer in self._transient]
         first: dict[int, int] = {}
         last: dict[int, int] = {}
         for number, kernel in enumerate(self.kernels):
@@ -173,6 +177,13 @@ class Segment:
             calls.append((units, grain, cells))
         return calls
 
-    def _error(self, kernel: Kernel, fault: Fault) -> PirError:
-        indexing = next(op for op in kernel.ops if op.name in ("gather", "scatter"))
-        return index_error(fault.index, fault.size).at(indexing.location)
+
+def _index_error(kernel: Kernel, fault: Fault, sizes: Sizes) -> PirError:
+    """Of a kernel's lookups, it blames the first that has an axis of the size that was exceeded."""
+    lookups = [op for op in kernel.ops if op.name in ("gather", "scatter")]
+
+    def indexed_sizes(op: Operation) -> list[int]:
+        return [dims.evaluate(op.operands[0].shape[axis], sizes) for axis in op.attributes["axes"]]
+
+    blamed = next((op for op in lookups if fault.size in indexed_sizes(op)), lookups[0])
+    return index_error(fault.index, fault.size).at(blamed.location)
