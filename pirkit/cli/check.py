@@ -8,14 +8,18 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from pirkit.cli._checking import add_check_arguments, compared, errors_as_json, given_feed, print_json
+from pirkit.cli._checking import add_tolerance_argument, compared
+from pirkit.cli._inputs import add_input_or_shape_arguments, given_feed
+from pirkit.cli._json import add_json_argument, errors_as_json, print_json
 from pirkit.cli._models import add_reading_arguments, load_rules
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", type=Path, metavar="A", help="the model that is taken to be right")
     parser.add_argument("other", type=Path, metavar="B", help="the model to check against it")
-    add_check_arguments(parser, "the size of a dynamic dim in the generated inputs; may be repeated")
+    add_input_or_shape_arguments(parser)
+    add_tolerance_argument(parser)
+    add_json_argument(parser)
     add_reading_arguments(parser)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 import pirkit as pk
 from pir.dtypes import Array
-from pirkit.cli.run import compile_and_run
+from pirkit.cli._running import compile_and_run
 
 _WIDTH, _HIDDEN = 64, 256
 _DROP = 0.1

@@ -10,15 +10,18 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from passes import prune, simplify, to_prim
 from passes.lowering import composite_names
 from pir import PirError, Program, composites
 from pir.collector import collector_paused
+from pir.dtypes import Array
 from pir.errors import ArgumentError
 from pir.program import copy_program
-from pirkit.cli._checking import add_check_arguments, compared, errors_as_json, given_feed, given_sizes, print_json
+from pirkit.cli._checking import add_tolerance_argument, compared
+from pirkit.cli._inputs import add_input_argument, add_shape_argument, given_feed, given_sizes
+from pirkit.cli._json import add_json_argument, errors_as_json, print_json
 from pirkit.cli._models import add_model_arguments, given_constants, load_rules
 from pirkit.cli._progress import working
 from pirkit.formats import read_model, save
@@ -32,6 +35,13 @@ _ONLY_FOR_ONNX = ("target", "opset", "narrow", "allow_approximate")
 _ONLY_FOR_CHECKING = ("input", "tolerance")
 
 
+class _Source(NamedTuple):
+    prog: Program
+    metadata: Mapping[str, str]
+    sizes_to_fix: Mapping[str, int]
+    """Those of --shape, unless the reader has fixed them."""
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="OUT", help="a .pir or an .onnx file")
@@ -41,7 +51,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--narrow", action="store_true", help="turn int64 and float64 into 32 bits")
     parser.add_argument("--allow-approximate", action="store_true", help="approximate ops that have no exact form")
     parser.add_argument("--check", action="store_true", help="run both models, and fail if they differ")
-    add_check_arguments(parser, "fix a dynamic dim, and fold what follows from it; may be repeated")
+    add_shape_argument(parser, "fix a dynamic dim, and fold what follows from it")
+    add_input_argument(parser, "check on these inputs, not generated ones")
+    add_tolerance_argument(parser)
+    add_json_argument(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -49,19 +62,26 @@ def run(arguments: argparse.Namespace) -> int:
         _check_flags(arguments)
         feed = given_feed(arguments)
         load_rules(arguments.rules)
-        prog, report, lines = _lower(arguments)
-        comparison = _checked(arguments, feed, prog) if arguments.check else None
+        sizes, to_onnx = given_sizes(arguments), arguments.output.suffix.lower() == ".onnx"
+        source = _read(arguments, sizes, keep_unknown=to_onnx)
+        op_count = source.prog.op_counts().total()
+        with working("lowering"):
+            report, remarks = _write_onnx(source, arguments) if to_onnx else (_write_pir(source, arguments), [])
+        is_as_in_the_file = to_onnx and source.sizes_to_fix == sizes  # else the check reads it again
+        comparison = _checked(arguments, feed, source.prog if is_as_in_the_file else None) if arguments.check else None
     is_ok = comparison is None or comparison.ok
     if arguments.json:
         checked = comparison.as_data() if comparison else {}
         notes = report["notes"] + checked.get("notes", [])
         print_json({"ok": is_ok, "output": str(arguments.output), **report, **checked, "notes": notes})
     else:
-        print(*lines, *([comparison] if comparison else []), sep="\n")
+        print(_summary(arguments.output, op_count, report), *remarks, sep="\n")
+        if comparison:
+            print(comparison)
     return 0 if is_ok else 1
 
 
-def _checked(arguments: argparse.Namespace, feed: Mapping[str, Any] | None, prog: Program | None) -> Comparison:
+def _checked(arguments: argparse.Namespace, feed: Mapping[str, Array] | None, prog: Program | None) -> Comparison:
     try:
         return compared(arguments, arguments.model, arguments.output, feed, prog)
     except PirError as error:
@@ -71,9 +91,8 @@ def _checked(arguments: argparse.Namespace, feed: Mapping[str, Any] | None, prog
 
 def _check_flags(arguments: argparse.Namespace) -> None:
     def given(names: tuple[str, ...]) -> str:
-        flags = [
-            name for name in names if getattr(arguments, name) is not None and getattr(arguments, name) is not False
-        ]
+        values = {name: getattr(arguments, name) for name in names}
+        flags = [name for name, value in values.items() if value is not None and value is not False]  # 0 counts
         return ", ".join(f"--{name.replace('_', '-')}" for name in flags)
 
     suffix = arguments.output.suffix.lower()
@@ -88,47 +107,39 @@ def _check_flags(arguments: argparse.Namespace) -> None:
         raise ArgumentError("--check needs the source, so the output must be another file")
 
 
-def _lower(arguments: argparse.Namespace) -> tuple[Program | None, dict[str, Any], list[str]]:
-    """Write the output. Returns the source's program, if that is still as it was read, the report, and its text."""
-    sizes, to_onnx = given_sizes(arguments), arguments.output.suffix.lower() == ".onnx"
-    keep = [name for text in arguments.keep for name in text.replace(",", " ").split()]
+def _read(arguments: argparse.Namespace, sizes: Mapping[str, int], keep_unknown: bool) -> _Source:
     constants = given_constants(arguments)
     with working(f"reading {arguments.model}"):
-        if detect_format(arguments.model) == "onnx":
-            from pirkit.formats.onnx_import import import_onnx
+        if detect_format(arguments.model) != "onnx":
+            return _Source(read_model(arguments.model, constants), {}, sizes)
+        from pirkit.formats.onnx_import import import_onnx
 
-            imported = import_onnx(arguments.model, constants, keep_unknown=to_onnx, sizes=sizes)
-            prog, metadata, unfixed = imported.program, imported.metadata, {}
-        else:
-            prog, metadata, unfixed = read_model(arguments.model, constants), {}, sizes
-    before = prog.op_counts()
-    with working("lowering"):
-        if to_onnx:
-            report, remarks = _write_onnx(prog, keep, unfixed, metadata, arguments)
-        else:
-            report, remarks = _write_pir(prog, keep, unfixed, arguments.output), []
+        imported = import_onnx(arguments.model, constants, keep_unknown=keep_unknown, sizes=sizes)
+        return _Source(imported.program, imported.metadata, {})
+
+
+def _summary(output: Path, op_count: int, report: Mapping[str, Any]) -> str:
     after = Counter(report["op_counts"])
-    version = f" (opset {report['opset']})" if to_onnx else ""
-    lines = [
-        f"wrote {arguments.output}{version}: {_counted(before.total(), 'op')} became {after.total()}, "
-        f"of {_counted(len(after), 'kind')}",
-        "  " + ", ".join(f"{name} {count}" for name, count in after.most_common()),
-        *remarks,
-    ]
-    return prog if to_onnx and sizes == unfixed else None, report, lines
+    version = f" (opset {report['opset']})" if "opset" in report else ""
+    change = f"{_counted(op_count, 'op')} became {after.total()}, of {_counted(len(after), 'kind')}"
+    return f"wrote {output}{version}: {change}\n  " + ", ".join(f"{name} {n}" for name, n in after.most_common())
 
 
 def _counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
-def _write_onnx(
-    prog: Program, keep: list[str], sizes: dict[str, int], metadata: Mapping[str, str], arguments: argparse.Namespace
-) -> tuple[dict[str, Any], list[str]]:
+def _kept_names(arguments: argparse.Namespace) -> list[str]:
+    return [name for text in arguments.keep for name in text.replace(",", " ").split()]
+
+
+def _write_onnx(source: _Source, arguments: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
+    """Gives the report, and the remarks on it for a person."""
     from pirkit.formats.onnx_export import write_onnx
 
     options = {name: getattr(arguments, name) for name in _ONLY_FOR_ONNX}
-    written = write_onnx(prog, arguments.output, keep=keep, shape=sizes, metadata=metadata, **options)
+    options |= {"keep": _kept_names(arguments), "shape": source.sizes_to_fix, "metadata": source.metadata}
+    written = write_onnx(source.prog, arguments.output, **options)
     report = {
         "opset": written.opset,
         "op_counts": dict(written.op_counts),
@@ -138,14 +149,15 @@ def _write_onnx(
     return report, [*map(str, written.approximations), *(f"note: {note}" for note in written.notes)]
 
 
-def _write_pir(prog: Program, keep: list[str], sizes: dict[str, int], path: Path) -> dict[str, Any]:
-    kept = _kept_composites(prog, keep)
+def _write_pir(source: _Source, arguments: argparse.Namespace) -> dict[str, Any]:
+    prog, sizes = source.prog, source.sizes_to_fix
+    kept = _kept_composites(prog, _kept_names(arguments))
     if sizes:
         prog = copy_program(prog, prog.state, sizes_by_symbol(sizes, (value.type for value in prog.inputs.values())))
     to_prim(prog, blacklist=kept)
     simplify(prog)
     prune(prog)
-    save(prog, path)
+    save(prog, arguments.output)
     return {"op_counts": dict(prog.op_counts()), "notes": []}
 
 

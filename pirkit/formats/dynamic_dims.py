@@ -7,9 +7,19 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from pir import dims
-from pir.dims import Sizes, SymDim
+from pir.dims import Dim, Sizes, SymDim
 from pir.errors import ArgumentError, did_you_mean
 from pir.types import TensorType
+
+_ANONYMOUS = ("", "?", "*", "-1", "None")
+
+
+def declared_dim(size: int | str | None, input_name: str, axis: int) -> Dim:
+    """A size as an ONNX input declares it: a number, a name or neither. One without a real name is unlike any other."""
+    if isinstance(size, int) and size >= 0:
+        return size
+    name = size if isinstance(size, str) and size not in _ANONYMOUS else f"{input_name}_{axis}"
+    return dims.symbol(f"_{name}" if name.startswith("$") else name)
 
 
 def dynamic_dims(inputs: Iterable[TensorType]) -> dict[str, SymDim]:

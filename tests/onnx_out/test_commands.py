@@ -13,7 +13,7 @@ from onnx import numpy_helper
 import pirkit as pk
 from pirkit.cli import main
 from pirkit.formats import user_rewrites
-from pirkit.testing.comparison import runners
+from pirkit.testing.comparison import model as compared
 from tests.onnx_out.exporting import op_types
 
 SOURCE = """
@@ -102,8 +102,8 @@ def test_a_changed_weight_is_traced_to_its_node(pirkit):
 
 
 def test_without_onnxruntime(pirkit, monkeypatch):
-    monkeypatch.setattr(runners, "_onnxruntime", lambda: None)
-    assert pirkit("lower in.onnx -o out.onnx --check --json")["oracle"] == runners.INTERPRETER
+    monkeypatch.setattr(compared, "installed_runtime", lambda: None)
+    assert pirkit("lower in.onnx -o out.onnx --check --json")["oracle"] == compared.INTERPRETER
     assert pirkit("check in.onnx bent.onnx --json", 1)["divergence"]["source"] == "project (MatMul)"
 
 
@@ -112,7 +112,7 @@ def test_a_source_that_onnxruntime_cannot_open(pirkit):
     => (float[2, 3, 1, 5] y) { y = RNN<layout = 1, hidden_size = 5>(x, w, r) }"""
     write("batch_first.onnx", text)
     report = pirkit("lower batch_first.onnx -o out.onnx --check --json")
-    assert report["oracle"] == runners.INTERPRETER and "onnxruntime cannot run" in report["notes"][0]
+    assert report["oracle"] == compared.INTERPRETER and "onnxruntime cannot run" in report["notes"][0]
 
 
 def test_given_inputs(pirkit):
@@ -120,6 +120,21 @@ def test_given_inputs(pirkit):
     np.savez("bad.npz", idz=np.zeros((1, 6), np.int64))
     assert pirkit("check in.onnx in.onnx --input good.npz --json")["inputs"] == {"ids": "int64[1, 6]"}
     assert "did you mean 'ids'" in pirkit("check in.onnx in.onnx --input bad.npz", 1)
+
+
+def test_dims_without_a_real_name_may_differ(pirkit):
+    model = onnx.load("in.onnx")
+    for dim in model.graph.input[0].type.tensor_type.shape.dim:
+        dim.dim_param = "?"
+    onnx.save(model, "unnamed.onnx")
+    np.savez("in.npz", ids=np.zeros((1, 6), np.int64))
+    assert "the models agree" in pirkit("check unnamed.onnx in.onnx --input in.npz")
+
+
+def test_given_inputs_leave_no_size_to_choose(pirkit, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        pirkit("check in.onnx in.onnx --input in.npz --shape batch=3")
+    assert "--shape: not allowed with argument --input" in capsys.readouterr().err
 
 
 def test_an_input_that_decides_a_shape_is_bound(pirkit):
@@ -197,6 +212,7 @@ def test_an_unknown_op_passes_through(pirkit):
         ("lower in.onnx -o out.onnx --target absent.txt", "absent.txt"),
         ("lower in.onnx -o in.onnx --check", "another file"),
         ("check in.onnx ops.txt", "ops.txt"),
+        (f"check in.onnx in.onnx --shape batch={10**17}", "'ids', int64[batch, length], is too large"),
     ],
 )
 def test_bad_command_lines(pirkit, folder, line, message):

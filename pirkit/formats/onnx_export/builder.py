@@ -16,7 +16,7 @@ from pir.dtypes import Array, DType
 from pir.errors import Location
 from pir.types import TensorType
 from pirkit.formats.onnx_export.graph import Graph, Node, Term, Wire, as_term
-from pirkit.formats.onnx_export.target import Lacking, Target, first_opset, schema_of
+from pirkit.formats.onnx_export.target import DTYPES_BY_SPELLING, Lacking, Target, first_opset, schema_of
 
 _ELEMENTWISE = frozenset(
     "Abs Add And Atan BitCast BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast Ceil Cos Div Equal Erf Exp "  # noqa: SIM905
@@ -41,9 +41,6 @@ _SELDOM_IMPLEMENTED = {
     for op_type in op_types.split()
 }
 
-_SPELLINGS = {f"tensor({name})": dtype for name, dtype in dtypes.BY_NAME.items()}
-_SPELLINGS |= {"tensor(float)": dtypes.FLOAT32, "tensor(double)": dtypes.FLOAT64}
-
 
 class Signature(NamedTuple):
     input_names: list[str]
@@ -58,7 +55,7 @@ def _signature(op_type: str, opset: int) -> Signature | None:
     if schema is None:
         return None
     inputs, outputs = (
-        [frozenset(_SPELLINGS[name] for name in formal.types if name in _SPELLINGS) for formal in formals]
+        [frozenset(dtype for name, dtype in DTYPES_BY_SPELLING.items() if name in formal.types) for formal in formals]
         for formals in (schema.inputs, schema.outputs)
     )
     return Signature([formal.name for formal in schema.inputs], inputs, outputs, frozenset(schema.attributes))

@@ -23,6 +23,9 @@ OpList: TypeAlias = "Iterable[str] | str | os.PathLike[str]"
 OLDEST_OPSET = 7
 DEFAULT_OPSET = 18
 
+DTYPES_BY_SPELLING = {f"tensor({name})": dtype for name, dtype in dtypes.BY_NAME.items()}
+DTYPES_BY_SPELLING |= {"tensor(float)": dtypes.FLOAT32, "tensor(double)": dtypes.FLOAT64}
+
 _NARROWED: dict[DType, DType] = {dtypes.INT64: np.dtype("int32"), dtypes.FLOAT64: dtypes.FLOAT32}
 _SEPARATORS = re.compile(r"""[\s,;"'\[\]\ufeff\u200b]+""")
 _LARGEST_FILE = 1 << 20

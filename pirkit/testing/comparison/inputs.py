@@ -6,19 +6,27 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from pir import Block, Program, Value, dims, dtypes
+from pir import Block, Operation, Program, Value, dims, dtypes
 from pir.dims import Sizes
 from pir.dtypes import Array
+from pir.errors import ArgumentError
 from pir.types import TensorType
 
-_Origins = frozenset[str]
+_Origins = dict[Value, frozenset[str]]
+"""For each value, the integer inputs that it is computed from."""
 
 _SMALL_INTEGERS = 5
+_TAME_INTEGERS = {2: (0, 2), 3: (1, 2), 4: (0, 1)}
+"""The range at each of the last levels of tameness: zeros and ones, then ones, then zeros."""
+_MOST_ELEMENTS = 1 << 31
 
 
 def candidate_feeds(prog: Program | None, inputs: Mapping[str, TensorType], sizes: Sizes) -> Iterator[dict[str, Array]]:
     """The most telling feed first, then ever tamer ones, for a model that fails or gives NaN on it."""
-    limits = table_sizes(prog, sizes) if prog else {}
+    for name, each in inputs.items():
+        if dims.evaluate(each.size, sizes) > _MOST_ELEMENTS:
+            raise ArgumentError(f"the input {name!r}, {each}, is too large to generate at these sizes")
+    limits = _table_sizes(prog, sizes) if prog else {}
     for tameness in range(5):
         rng = np.random.default_rng(0)
         yield {
@@ -38,7 +46,7 @@ def _array(
         low, high = (0.1, 0.9) if tameness % 2 else (1.1, 2.0)
         return np.asarray(rng.uniform(low, high, shape) if tameness else rng.standard_normal(shape)).astype(dtype)
     if tameness > 1:
-        return np.asarray(rng.integers(*((0, 2), (1, 2), (0, 1))[tameness - 2], shape)).astype(dtype)
+        return np.asarray(rng.integers(*_TAME_INTEGERS[tameness], shape)).astype(dtype)
     if name in limits:
         count = min(limits[name], dtypes.highest(dtype))
         return np.asarray(rng.integers(0, max(count // (1 + 3 * tameness), 1), shape)).astype(dtype)
@@ -55,7 +63,7 @@ def _padding_mask(shape: list[int]) -> Array:
     return mask
 
 
-def table_sizes(prog: Program, sizes: Sizes) -> dict[str, int]:
+def _table_sizes(prog: Program, sizes: Sizes) -> dict[str, int]:
     """For each integer input that an index is computed from, the smallest axis that it indexes."""
     limits: dict[str, int] = {}
     origins = {value: frozenset({name}) for name, value in prog.inputs.items() if value.dtype in dtypes.INTEGERS}
@@ -63,33 +71,39 @@ def table_sizes(prog: Program, sizes: Sizes) -> dict[str, int]:
     return limits
 
 
-def _follow(block: Block, origins: dict[Value, _Origins], sizes: Sizes, limits: dict[str, int]) -> None:
-    def of(values: Sequence[Value]) -> _Origins:
-        return frozenset().union(*(origins.get(value, frozenset()) for value in values))
-
+def _follow(block: Block, origins: _Origins, sizes: Sizes, limits: dict[str, int]) -> None:
+    """Extend `origins` to the block's values, and lower `limits` to the axes that they index."""
     for op in block:
-        sources = of(op.operands)
+        sources = _sources(op.operands, origins)
         if op.body and sources:
-            inner = {
-                argument: of([value]) for argument, value in zip(op.body.block.arguments, op.operands, strict=False)
-            }
+            inner = _passed_in(op, op.body.block, origins)
             _follow(op.body.block, inner, sizes, limits)
-            origins |= {
-                value: inner[last]
-                for value, last in zip(op.results, op.body.block.results, strict=True)
-                if last in inner
-            }
+            returned = zip(op.results, op.body.block.results, strict=True)
+            origins |= {value: inner[last] for value, last in returned if last in inner}
             continue
         for region in op.regions if op.name != "custom_vjp" else ():
-            origins |= {argument: of([value]) for argument, value in zip(region.arguments, op.operands, strict=False)}
+            origins |= _passed_in(op, region, origins)
             _follow(region, origins, sizes, limits)
-            sources |= of(region.results)
+            sources |= _sources(region.results, origins)
         if op.name in ("gather", "scatter"):
-            axes = op.attributes["axes"]
-            for axis, index in zip(axes, op.operands[-len(axes) :], strict=True):
-                extent = dims.substitute(op.operands[0].shape[axis], sizes)
-                for name in of([index]) if isinstance(extent, int) else ():
-                    limits[name] = min(limits.get(name, extent), extent)  # type: ignore[assignment]
-            sources = of(op.operands[: -len(axes)])
+            _limit_indices(op, origins, sizes, limits)
+            sources = _sources(op.operands[: -len(op.attributes["axes"])], origins)
         # What has become a flag or a real number no longer carries the input's size.
         origins |= {result: sources for result in op.results if sources and result.dtype in dtypes.INTEGERS}
+
+
+def _limit_indices(op: Operation, origins: _Origins, sizes: Sizes, limits: dict[str, int]) -> None:
+    axes = op.attributes["axes"]
+    for axis, index in zip(axes, op.operands[-len(axes) :], strict=True):
+        extent = dims.substitute(op.operands[0].shape[axis], sizes)
+        if isinstance(extent, int):
+            limits |= {name: min(limits.get(name, extent), extent) for name in _sources([index], origins)}
+
+
+def _passed_in(op: Operation, block: Block, origins: _Origins) -> _Origins:
+    pairs = zip(block.arguments, op.operands, strict=False)
+    return {argument: _sources([operand], origins) for argument, operand in pairs}
+
+
+def _sources(values: Sequence[Value], origins: _Origins) -> frozenset[str]:
+    return frozenset(name for value in values for name in origins.get(value, ()))

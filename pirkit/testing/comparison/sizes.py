@@ -11,6 +11,8 @@ from pir.errors import ShapeError
 from pir.ir import RuleBody
 from pir.primitive import requirements
 from pir.requirement import Requirement
+from pir.types import TensorType
+from pirkit.formats.dynamic_dims import dynamic_dims
 
 _LARGEST = 4096
 _SMALL = 64
@@ -18,30 +20,30 @@ _LEAST_SIZES = (2, 8, 32)
 """Where the sizes start, at each try: a model may need more than it declares."""
 
 
-def primitives(block: Block, seen: set[RuleBody]) -> Iterator[Operation]:
+def _primitives(block: Block, seen: set[RuleBody]) -> Iterator[Operation]:
     """The primitives that a block stands for, but for those of branches, which may never run."""
     for op in block:
         if op.body is None:
             yield op
             for region in op.regions if op.name in ("while", "scan") else ():
-                yield from primitives(region, seen)
+                yield from _primitives(region, seen)
         elif op.body not in seen:
             seen.add(op.body)
-            yield from primitives(op.body.block, seen)
+            yield from _primitives(op.body.block, seen)
 
 
-def sizes_to_try(prog: Program | None, symbols: Sequence[SymDim], fixed: Mapping[SymDim, int]) -> Iterator[Sizes]:
-    """A size for every symbol: small ones first, then larger ones if any symbol is free."""
-    for least in _LEAST_SIZES[: 1 if len(fixed) == len(symbols) else None]:
-        yield _chosen_sizes(prog, symbols, fixed, least)
+def sizes_to_try(prog: Program | None, inputs: Mapping[str, TensorType], fixed: Sizes) -> Iterator[Sizes]:
+    """A size for every dynamic dim of the inputs: small ones first, then larger ones if any is free."""
+    free = [symbol for symbol in dynamic_dims(inputs.values()).values() if symbol not in fixed]
+    for least in _LEAST_SIZES if free else _LEAST_SIZES[:1]:
+        yield _chosen_sizes(prog, free, fixed, least)
 
 
-def _chosen_sizes(prog: Program | None, symbols: Sequence[SymDim], fixed: Mapping[SymDim, int], least: int) -> Sizes:
+def _chosen_sizes(prog: Program | None, free: Sequence[SymDim], fixed: Sizes, least: int) -> Sizes:
     """Distinct sizes tell axes apart that a wrong lowering might confuse; 1 would hide a wrong broadcast."""
-    free = [symbol for symbol in symbols if symbol not in fixed]
     unused = (size for size in _primes(least) if size not in fixed.values())
     sizes = {**fixed, **dict(zip(free, unused, strict=False))}
-    ops = list(primitives(prog.entry, set())) if prog else []
+    ops = list(_primitives(prog.entry, set())) if prog else []
     needed = [
         each for each in dict.fromkeys(r for op in ops for r in requirements(op)) if _symbols(each) <= sizes.keys()
     ]
