@@ -14,11 +14,12 @@ import numpy as np
 
 from pir import dtypes, scope, trees
 from pir.attributes import Slot, attribute_key, frozen, is_plain, map_nested, nested_items
+from pir.custom_vjp import backward_region, vjps_being_traced
 from pir.dims import Shape
 from pir.errors import CallError, Location, PirError, RuleError
 from pir.ir import Block, Operation, RuleBody, Value
-from pir.ops.operands import as_tensor, constant, full, holds_tensors, with_shape
-from pir.ops.random import KEY_TYPE, next_key
+from pir.ops.operands import as_tensor, constant, holds_tensors
+from pir.ops.random import BlockRandom, next_key
 from pir.primitive import PRIMITIVE_TABLE
 from pir.rule_arguments import fill_slots, has_slot, rebound, tensor_parameters, without_annotations
 from pir.strides import is_dense
@@ -30,8 +31,7 @@ _Rule = TypeVar("_Rule", bound=Callable[..., Any])
 MAX_NESTING = 128
 _MAX_TRACES = 4096
 
-_tracing: ContextVar[tuple[str, ...]] = ContextVar("pir_rules_being_traced", default=())
-_tracing_vjps: ContextVar[frozenset[str]] = ContextVar("pir_vjps_being_traced", default=frozenset())
+_depth: ContextVar[int] = ContextVar("pir_rule_depth", default=0)
 
 
 class Trace(NamedTuple):
@@ -40,23 +40,6 @@ class Trace(NamedTuple):
     result_tree: Any
     views: tuple[tuple[int, Shape] | None, ...]
     """For each result that is a view, the operand that it views and its strides."""
-
-
-class _BodyRandom:
-    """Draws inside a rule derive from a key that the op is handed, so that two calls draw differently."""
-
-    def __init__(self, block: Block) -> None:
-        self._block = block
-        self.argument: Value | None = None
-        self._sites = 0
-
-    def key(self) -> Value:
-        self.argument = self.argument or self._block.add_argument(KEY_TYPE)
-        return self.argument
-
-    def next_site(self) -> int:
-        self._sites += 1
-        return self._sites - 1
 
 
 @dataclass
@@ -152,12 +135,12 @@ class Composite:
 
     def trace(self, arguments: Mapping[str, Any], types: Sequence[TensorType]) -> Trace:
         """The rule's body for these arguments, in which a `Slot` stands for each operand."""
-        key = attribute_key(arguments), tuple(types), _tracing_vjps.get()
+        key = attribute_key(arguments), tuple(types), vjps_being_traced.get()
         if (trace := self.traces.get(key)) is not None:
             return trace
-        if len(_tracing.get()) >= MAX_NESTING:
+        if _depth.get() >= MAX_NESTING:
             raise RuleError(f"rule {self.name!r} recurses forever: rules are nested more than {MAX_NESTING} deep")
-        token = _tracing.set((*_tracing.get(), self.name))
+        token = _depth.set(_depth.get() + 1)
         try:
             trace = self._trace(arguments, types)
         except PirError:
@@ -167,7 +150,7 @@ class Composite:
         except Exception as error:
             raise RuleError(f"rule {self.name!r} raised {type(error).__name__}: {error}") from error
         finally:
-            _tracing.reset(token)
+            _depth.reset(token)
         # A size that depends on data needs a new symbol at each call; an arbitrary object may have changed.
         if all(map(is_plain, nested_items(arguments))) and not any(op.defines for op in trace.body.block.walk()):
             if len(self.traces) >= _MAX_TRACES:
@@ -187,7 +170,7 @@ class Composite:
 
     def _trace(self, arguments: Mapping[str, Any], types: Sequence[TensorType]) -> Trace:
         block = Block(types)
-        random = _BodyRandom(block)
+        random = BlockRandom(block)
         handles = [Tensor(argument) for argument in block.arguments]
         with scope.entered(scope.Scope(block, frozenset({block}), random, location=Location())):
             returned = self.apply(self.rule, fill_slots(arguments, handles))
@@ -198,66 +181,25 @@ class Composite:
             for value in values:
                 scope.check_visible(value, f"rule {self.name!r}")
             # A VJP that calls its own op gets the rule's gradient there, or it would be traced forever.
-            if self.vjp and self.name not in _tracing_vjps.get():
+            if self.vjp and self.name not in vjps_being_traced.get():
                 inputs = block.arguments[: len(types)]
-                backward = self._trace_vjp(arguments, returned, [value.type for value in values], types)
+                backward = backward_region(self.name, self.vjp, self.signature, arguments, returned, types)
                 values = list(scope.append_primitive("custom_vjp", values + inputs, {}, [backward]).results)
-            for position, value in enumerate(values):
-                if value.op is None or value in values[:position]:
-                    values[position] = emit("identity", Tensor(value)).value
-        block.results = values
-        holds_tensors = {name for name, value in arguments.items() if has_slot(value)}
-        tensor_arguments = {name: frozen(value) for name, value in arguments.items() if name in holds_tensors}
-        attributes = {name: frozen(value) for name, value in arguments.items() if name not in holds_tensors}
-        defines = tuple({symbol: None for op in block for symbol in op.defines})
-        body = RuleBody(block, tensor_arguments, random.argument is not None, defines)
+            block.results = _separate_results(values)
+        stored = {name: frozen(value) for name, value in arguments.items()}
+        tensor_arguments = {name: value for name, value in stored.items() if has_slot(value)}
+        attributes = {name: value for name, value in stored.items() if name not in tensor_arguments}
+        body = RuleBody(block, tensor_arguments, random.argument is not None)
         views = tuple(_viewed_operand(result, handles) for result in results)
         return Trace(body, MappingProxyType(attributes), trees.map_leaves(lambda _: 0, returned), views)
 
-    def _trace_vjp(
-        self, arguments: Mapping[str, Any], returned: Any, results: list[TensorType], operands: Sequence[TensorType]
-    ) -> Block:
-        """The backward region: (cotangents, results, operands) to a gradient for each operand."""
-        assert self.vjp is not None
-        block = Block([*results, *results, *operands])
-        handles = [Tensor(argument) for argument in block.arguments]
-        count = len(results)
-        cotangent, output = trees.rebuild(returned, handles), trees.rebuild(returned, handles[count:])
-        inputs = handles[2 * count :]
-        try:
-            call = rebound(arguments, self.signature, inspect.signature(self.vjp), cotangent, output)
-        except TypeError as error:
-            wanted = ", ".join(["cotangent", "output", *arguments])
-            raise RuleError(f"the vjp of {self.name!r} must take ({wanted}): {error}") from None
-        token = _tracing_vjps.set(_tracing_vjps.get() | {self.name})
-        try:
-            with scope.entered(scope.Scope(block, frozenset({block}), location=Location())):
-                given = self.vjp(*fill_slots(call.args, inputs), **fill_slots(call.kwargs, inputs))
-                gradients = self._gradient_for_each_operand(given, arguments, len(inputs))
-                block.results = [self._checked_gradient(g, x) for g, x in zip(gradients, operands, strict=True)]
-        finally:
-            _tracing_vjps.reset(token)
-        return block
 
-    def _gradient_for_each_operand(self, given: Any, arguments: Mapping[str, Any], count: int) -> list[Any]:
-        gradients = nested_items(given)
-        if len(gradients) > count:  # entries for optional tensors that this call leaves out
-            places = [item for item in nested_items(arguments) if item is None or isinstance(item, Slot)]
-            if len(gradients) <= len(places):
-                gradients = [g for g, place in zip(gradients, places, strict=False) if place or g is not None]
-        if len(gradients) > count and all(gradient is None for gradient in gradients[count:]):
-            del gradients[count:]  # entries for attributes
-        if len(gradients) != count:
-            raise RuleError(f"the vjp of {self.name!r} must give {count} gradients or Nones, but gave {len(gradients)}")
-        return gradients
-
-    def _checked_gradient(self, gradient: Any, operand: TensorType) -> Value:
-        if gradient is None or operand.dtype not in dtypes.FLOATS:
-            return full(operand.shape, 0, operand.dtype).value
-        gradient = with_shape(as_tensor(gradient), operand.shape, f"a gradient from the vjp of {self.name!r}")
-        scope.check_visible(gradient.value, f"the vjp of {self.name!r}")
-        value: Value = gradient.astype(operand.dtype).value
-        return value
+def _separate_results(values: Sequence[Value]) -> list[Value]:
+    """Lowering moves each result of the op to an op of the body, so no two may be one, and none an argument."""
+    results: dict[Value, None] = {}
+    for value in values:
+        results[emit("identity", Tensor(value)).value if value.op is None or value in results else value] = None
+    return list(results)
 
 
 def _described(arguments: Mapping[str, Any], operands: Sequence[Value]) -> str:

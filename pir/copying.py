@@ -56,7 +56,7 @@ class Copier:
         if body not in self._bodies:
             block = Copier(sizes=self.sizes, _bodies=self._bodies).block(body.block)
             arguments = map_dims(self._dim, body.tensor_arguments)
-            self._bodies[body] = RuleBody(block, arguments, body.takes_key, body.defines)
+            self._bodies[body] = RuleBody(block, arguments, body.takes_key)
         return self._bodies[body]
 
 

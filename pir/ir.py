@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pir.attributes import nested_items
 from pir.dims import Shape, SymDim
 from pir.dtypes import DType
-from pir.errors import InvalidProgramError, Location
+from pir.errors import InvalidProgramError, Location, OutOfRangeError
 from pir.types import TensorType
 
 if TYPE_CHECKING:
@@ -94,11 +95,15 @@ class RuleBody:
     """The rule's arguments that hold tensors, with a `Slot` for each."""
     takes_key: bool
     """Whether the last operand is a random key, which is no argument of the rule."""
-    defines: tuple[SymDim, ...]
+
+    @cached_property
+    def defines(self) -> tuple[SymDim, ...]:
+        """The symbols whose sizes its ops find in their data."""
+        return tuple({symbol: None for op in self.block for symbol in op.defines})
 
 
 class Operation:
-    """One op. It is a composite if it has a `body`, else a primitive."""
+    """One op: a primitive if its name is in `PRIMITIVES`, else a composite."""
 
     __slots__ = (
         "_next",
@@ -134,6 +139,7 @@ class Operation:
             region.parent = self
         self.location = location
         self.body = body
+        """What a composite means; None for a primitive."""
         self.block: Block | None = None
         self._previous = self._next = self
 
@@ -184,8 +190,10 @@ class Operation:
 
     def set_operand(self, position: int, value: Any) -> None:
         """Use `value`, a Value or Tensor of the same type, in place of one operand."""
-        old = self._operands[position]
-        self.splice_operand(position % len(self._operands), _replacement(old, value))
+        count = len(self._operands)
+        if not -count <= position < count:
+            raise OutOfRangeError(f"{self.name} has {count} operands, so none at position {position}")
+        self.splice_operand(position % count, _replacement(self._operands[position], value))
 
     def splice_operand(self, position: int, value: Value) -> None:
         """Replace an operand by any value, or add one at the end, without touching the others' use lists."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from types import MappingProxyType
 from typing import Any, Literal, Self
 
@@ -16,7 +17,7 @@ from pir.errors import ArgumentError, DTypeError, ShapeError, TraceError
 from pir.feed import as_array
 from pir.ir import Block, Operation, Value
 from pir.ops.operands import as_tensor, with_shape
-from pir.ops.random import KEY_TYPE
+from pir.ops.random import BlockRandom
 from pir.state import State
 from pir.tensor import Tensor
 from pir.text.notebook import program_html
@@ -27,21 +28,7 @@ ArgumentRole = Literal["input", "parameter", "buffer"]
 ResultRole = Literal["output", "update"]
 
 
-class ProgramRandom:
-    """The program's key, an argument added on first use, and the count of the sites that draw from it."""
-
-    def __init__(self, entry: Block) -> None:
-        self._entry = entry
-        self.argument: Value | None = None
-        self.sites = 0
-
-    def key(self) -> Value:
-        self.argument = self.argument or self._entry.add_argument(KEY_TYPE)
-        return self.argument
-
-    def next_site(self) -> int:
-        self.sites += 1
-        return self.sites - 1
+ProgramRandom = BlockRandom
 
 
 class Program:
@@ -49,7 +36,7 @@ class Program:
 
     def __init__(self, seed: int = 0) -> None:
         self.entry = Block(program=self)
-        self.random = ProgramRandom(self.entry)
+        self.random = BlockRandom(self.entry)
         self.frozen: set[str] = set()
         """The parameters that are not trainable."""
         self._state = State(seed)
@@ -218,7 +205,7 @@ class Program:
         results = self.entry.results
         return MappingProxyType({n: results[i] for (role, n), i in self._result_positions.items() if role == wanted})
 
-    def _at_top_level(self, what: str) -> Any:
+    def _at_top_level(self, what: str) -> AbstractContextManager[object]:
         current = scope.open_scope()
         if current is None or self.entry not in current.visible:
             return self

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
@@ -11,9 +11,10 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from pir import scope
+from pir.attributes import attribute_key, map_nested
 from pir.dims import Dim, Shape
 from pir.dtypes import Array, DType, DTypeLike
-from pir.errors import DTypeError, RuleError, ShapeError, TraceError
+from pir.errors import CallError, DTypeError, RuleError, ShapeError, TraceError
 from pir.ir import Value
 from pir.strides import dense_strides, is_dense
 from pir.types import TensorType
@@ -72,7 +73,9 @@ def _reduction(name: str) -> Callable[..., Tensor]:
     """The method takes NumPy's `keepdims` as well as the op's `keepdim`."""
 
     def method(self: Tensor, *args: Any, keepdims: bool | None = None, **kwargs: Any) -> Tensor:
-        return _call(name, self, *args, **kwargs, **({} if keepdims is None else {"keepdim": keepdims}))
+        if keepdims is not None and kwargs.setdefault("keepdim", keepdims) != keepdims:
+            raise CallError(f"{name}: keepdim and keepdims are one argument, but they differ")
+        return _call(name, self, *args, **kwargs)
 
     return method
 
@@ -88,7 +91,8 @@ class View:
     write: Callable[[Tensor, Tensor], Tensor] | None
     """(base, the view's new content) to the base's new content; None if the view cannot be written."""
     strides: Shape
-    index: Any = None
+    index: Hashable = None
+    """The `index_key` of the index that made it, if one did."""
 
 
 class Tensor:
@@ -157,18 +161,8 @@ class Tensor:
         return self._view.strides if self._view else dense_strides(self.shape)
 
     def _write(self, value: Value) -> None:
-        view = self._view
-        if view is not None:
-            if view.write is None:
-                raise TraceError(
-                    "this tensor is a view of another, and a write cannot be passed on through it; "
-                    "write to the original, or to a .copy()"
-                ).at(scope.current_location())
-            view.base._write(view.write(Tensor(view.base.value), Tensor(value)).value)
-            if self._serial >= scope.current_scope().first_serial:
-                self._value, view.seen = value, view.base.value
-            self._version += 1
-            return
+        if self._view is not None:
+            return self._write_through(self._view, value)
         current = scope.current_scope()
         if self._serial < current.first_serial:
             current.outer_writes.setdefault(self, (self._value, self._version))
@@ -178,6 +172,17 @@ class Tensor:
         self._version += 1
         if host := current_host.get():
             host.wrote(self)
+
+    def _write_through(self, view: View, value: Value) -> None:
+        if view.write is None:
+            raise TraceError(
+                "this tensor is a view of another, and a write cannot be passed on through it; "
+                "write to the original, or to a .copy()"
+            ).at(scope.current_location())
+        view.base._write(view.write(Tensor(view.base.value), Tensor(value)).value)
+        if self._serial >= scope.current_scope().first_serial:
+            self._value, view.seen = value, view.base.value
+        self._version += 1
 
     def copy(self) -> Tensor:
         """A handle on the same content that later writes do not share."""
@@ -244,7 +249,8 @@ class Tensor:
     def __setitem__(self, index: Any, value: Any) -> None:
         # `x[i] += y` has written through the view x[i] by the time that Python stores the view back.
         view = value._view if isinstance(value, Tensor) else None
-        if not (view and view.base is self and view.index is index and view.seen is self.value and value._version):
+        wrote_through = view and view.base is self and value._version and view.seen is self.value
+        if not (view and wrote_through and view.index == index_key(index)):
             self._write(_call("set_value", self, index, value).value)
 
     def __len__(self) -> int:
@@ -308,13 +314,18 @@ def as_view(
     read: Callable[[Tensor], Tensor],
     write: Callable[[Tensor, Tensor], Tensor] | None,
     strides: Shape,
-    index: Any = None,
+    index: Hashable = None,
 ) -> Tensor:
     """`read(base)`, as a handle that follows writes to `base` and passes its own on."""
     seen = base.value
     result = Tensor(read(Tensor(seen)).value)
     result._view = View(base, seen, read, write, strides, index)
     return result
+
+
+def index_key(index: Any) -> Hashable:
+    """Equal only for indices that select the same, though a Tensor in one is written in between."""
+    return attribute_key(map_nested(lambda item: item.value if isinstance(item, Tensor) else item, [index]))
 
 
 def root_of(handle: Tensor) -> Tensor:

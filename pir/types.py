@@ -40,10 +40,15 @@ def shape_text(shape: Iterable[Dim]) -> str:
     return f"[{', '.join(map(str, shape))}]"
 
 
+def one_or_several(given: Any) -> list[Any]:
+    """The items of a sequence, or a list of the one thing that is given instead."""
+    several = isinstance(given, Iterable) and not isinstance(given, str) and getattr(given, "ndim", 1) != 0
+    return list(given) if several else [given]
+
+
 def as_dims(sizes: Any) -> Shape:
     """A tuple of dims from one dim or a sequence of them."""
-    several = isinstance(sizes, Iterable) and not isinstance(sizes, str)
-    return tuple(map(dims.as_dim, sizes if several else [sizes]))
+    return tuple(map(dims.as_dim, one_or_several(sizes)))
 
 
 def as_shape(shape: Any) -> Shape:
@@ -64,7 +69,7 @@ def as_axis(axis: Any, ndim: int) -> int:
 
 def as_axes(axes: Any, ndim: int) -> tuple[int, ...]:
     """Distinct axes counted from the front, from one axis or a sequence of them."""
-    result = tuple(as_axis(axis, ndim) for axis in (axes if isinstance(axes, Iterable) else [axes]))
+    result = tuple(as_axis(axis, ndim) for axis in one_or_several(axes))
     if len(set(result)) != len(result):
         raise ArgumentError(f"axes must be distinct, but are {list(axes)}")
     return result
@@ -75,7 +80,7 @@ def reduction_axes(axis: Any, ndim: int) -> tuple[int, ...]:
     if axis is None:
         return tuple(range(ndim))
     if ndim == 0:
-        for each in axis if isinstance(axis, Iterable) else [axis]:
+        for each in one_or_several(axis):
             if each not in (0, -1):
                 as_axis(each, 0)
         return ()

@@ -17,8 +17,8 @@ from pir.dims import Dim, SymDim
 from pir.dtypes import DType
 from pir.errors import ArgumentError, DTypeError, ShapeError, TraceError
 from pir.ir import Block, Value
-from pir.ops.operands import Operand, as_tensor, cast, constant, located, simplest, with_shape
-from pir.ops.random import KEY_TYPE, next_key
+from pir.ops.operands import Operand, as_flag, as_tensor, cast, constant, located, require, simplest, with_shape
+from pir.ops.random import KEY_TYPE, checked_source, next_key
 from pir.tensor import Tensor, emit, serial_numbers
 from pir.types import TensorType
 
@@ -132,9 +132,7 @@ class _LoopRandom:
         return self.argument
 
     def next_site(self) -> int:
-        if self._outer is None:
-            raise located(TraceError("random numbers cannot be drawn here"))
-        return self._outer.next_site()
+        return checked_source(self._outer).next_site()
 
 
 class _Loop:
@@ -174,22 +172,32 @@ class _Loop:
 
     def settled(self, body: Region, values: Sequence[Value], resizable: bool) -> bool:
         """Whether the trace was right about what is carried; if not, learn from it."""
+        learnt = [self._learn_writes(body), self._learn_dtypes(values), resizable and self._learn_sizes(values)]
+        return not any(learnt)
+
+    def _learn_writes(self, body: Region) -> bool:
         known = set(self.written)
         unforeseen = [handle for handle in body.written if handle not in known]
         self.written += unforeseen
+        return bool(unforeseen)
+
+    def _learn_dtypes(self, values: Sequence[Value]) -> bool:
         retyped = [place for place in self._scalars if values[place].dtype != self.types[place].dtype]
         for place in retyped:
             self.initial[place] = constant(self._scalars.pop(place), values[place].dtype).value
             self.types[place] = self.initial[place].type
+        return bool(retyped)
+
+    def _learn_sizes(self, values: Sequence[Value]) -> bool:
         symbols_before = len(self.defines)
-        for position, carried in enumerate(self.types if resizable else ()):
+        for position, carried in enumerate(self.types):
             shape = list(carried.shape)
             for axis, size in enumerate(values[position].shape):
                 if size != shape[axis] and shape[axis] not in self.defines:
                     self.defines += (dims.fresh_symbol(),)
                     shape[axis] = self.defines[-1]
             self.types[position] = carried.with_shape(shape)
-        return not unforeseen and not retyped and len(self.defines) == symbols_before
+        return len(self.defines) > symbols_before
 
     def emit(self, regions: Sequence[Region], values: list[Value], xs: Sequence[Value], **attributes: Any) -> Any:
         """Add the op, whose body gives `values`, and return its variables and its other results."""
@@ -253,10 +261,13 @@ def scan(
     `length` is needed only when `xs` is None. With `reverse` it runs from the end, and each y keeps its x's place.
     """
     _check_functions("scan", fn=fn)
+    reverse = as_flag(reverse, "scan: reverse")
     sequences = [as_tensor(leaf) for leaf in trees.leaves(xs)]
     if any(x.ndim == 0 for x in sequences) or (not sequences and length is None):
         raise located(ShapeError("scan: give xs that have a first axis to run over, or a length"))
     length = simplest([x.shape[0] for x in sequences]) if length is None else dims.as_dim(length)
+    if not sequences:
+        require(length, ">=", 0, "scan: the length must not be negative")
     sequences = [with_shape(x, (length, *x.shape[1:]), "scan: each of xs") for x in sequences]
     loop = _Loop("scan", init)
     while True:
@@ -273,6 +284,6 @@ def scan(
                 values += [as_tensor(y).value for y in trees.leaves(returned[1])]
             if loop.settled(body, values, resizable=False):
                 operands = [x.value for x in sequences]
-                carry, ys = loop.emit([body], values, operands, length=length, reverse=bool(reverse))
+                carry, ys = loop.emit([body], values, operands, length=length, reverse=reverse)
                 return carry, trees.rebuild(returned[1], ys)
         body.block.discard()

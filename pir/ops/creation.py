@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from pir import dims, dtypes
-from pir.dims import Dim, SymDim
+from pir.dims import Dim, SizeFormula, SymDim
 from pir.dtypes import DTypeLike
 from pir.errors import ArgumentError
 from pir.ir import Value
+from pir.ops.indexing import read_dim
 from pir.ops.operands import Operand, as_tensor, cast, constant, full, located
 from pir.tensor import Tensor, emit
 from pir.types import as_axis, as_shape
@@ -48,10 +49,19 @@ def iota(shape: Any, axis: int) -> Tensor:
     return counted if len(shape) == 1 else emit("reshape", counted, shape=kept)
 
 
+def _number(given: Any, what: str) -> Any:
+    """An integer becomes Python's own, whose arithmetic neither wraps nor promotes."""
+    if isinstance(given, int | np.integer):
+        return int(given)
+    if not isinstance(given, float | np.floating | SizeFormula) or not math.isfinite(given):  # a formula raises
+        raise located(ArgumentError(f"arange: {what} must be a finite number, but is {given!r}"))
+    return given
+
+
 def _bound(bound: Any) -> Any:
     """A tensor as int64, in which the distance between two bounds does not wrap."""
     if not isinstance(bound, Tensor | Value):
-        return bound
+        return dims.as_dim(bound) if isinstance(bound, SymDim | str) else _number(bound, "a bound")
     if bound.ndim or bound.dtype not in dtypes.INTEGERS:
         raise located(ArgumentError(f"arange: a tensor as a bound must be a 0-d integer, but is {bound.type}"))
     return cast(bound, dtypes.INT64)
@@ -61,19 +71,16 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: DTypeLike | None 
     """Evenly spaced values in [start, stop). The bounds are numbers, dims or 0-d integer tensors."""
     if stop is None:
         start, stop = 0, start
-    if isinstance(step, Tensor | SymDim) or step == 0:
-        raise located(ArgumentError(f"arange: the step must be a number other than 0, but is {step!r}"))
+    start, stop, step = _bound(start), _bound(stop), _number(step, "the step")
+    if step == 0:
+        raise located(ArgumentError("arange: the step must not be 0"))
     count: Dim
-    real = any(isinstance(bound, float | np.floating) for bound in (start, stop, step))
-    start, stop = _bound(start), _bound(stop)
+    real = any(isinstance(each, float | np.floating) for each in (start, stop, step))
     if real:
         count = max(math.ceil((stop - start) / step), 0)
-    elif isinstance(start, Tensor) or isinstance(stop, Tensor):
-        count = dims.fresh_symbol()
-        length = -((start - stop) // step)
-        emit("read_dim", length * (length > 0), defines=(count,))
     else:
-        count = dims.dim_max(-((dims.as_dim(start) - dims.as_dim(stop)) // int(step)), 0)
+        length = -((start - stop) // step)
+        count = read_dim(length * (length > 0)) if isinstance(length, Tensor) else dims.dim_max(length, 0)
     dtype = dtypes.as_dtype((dtypes.FLOAT32 if real else dtypes.INT64) if dtype is None else dtype)
     values = cast(iota([count], 0), dtypes.FLOAT64 if real else dtypes.INT64)
     if step != 1:

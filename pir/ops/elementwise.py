@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
+
+import numpy as np
 
 from pir import dtypes
 from pir.dims import SymDim
 from pir.dtypes import DType, DTypeLike
 from pir.errors import DTypeError
+from pir.ir import Value
 from pir.ops.operands import Operand, as_tensor, broadcast, broadcast_together, cast, located, promoted
 from pir.tensor import Tensor, backs_method, emit
 
@@ -50,12 +54,14 @@ def _comparison(name: str, doc: str, primitive: str, *, swapped: bool = False) -
     compare = _binary(name, doc, primitive, swapped=swapped)
 
     def function(x: Operand, y: Operand) -> Tensor:
+        x, y = (as_tensor(each) if isinstance(each, Value | np.ndarray | np.integer) else each for each in (x, y))
+        x, y = _comparable(x, y), _comparable(y, x)
         if isinstance(x, Tensor) and isinstance(y, Tensor) and _lack_a_common_integer(x.dtype, y.dtype):
             wide = [cast(each, dtypes.UINT64) for each in (x, y)]
             # Where the signed one is negative, comparing the signs gives the answer.
             signs = [-cast(less(each, 0), "int8") for each in (x, y)]
             return where(not_equal(*signs), compare(*signs), compare(*wide))
-        return compare(_able_to_hold(x, y), _able_to_hold(y, x))
+        return compare(x, y)
 
     _named(function, name, doc)
     return function
@@ -65,13 +71,13 @@ def _lack_a_common_integer(a: DType, b: DType) -> bool:
     return {a, b} <= dtypes.INTEGERS and dtypes.promote(a, b) in dtypes.FLOATS
 
 
-def _able_to_hold(x: Operand, other: Operand) -> Operand:
-    """An integer tensor, widened if it is compared with an int or a size that its dtype might not hold."""
-    if isinstance(x, Tensor) and x.dtype in dtypes.INTEGERS:
-        if isinstance(other, int) and not dtypes.lowest(x.dtype) <= other <= dtypes.highest(x.dtype):
-            return cast(x, dtypes.INT64 if x.dtype.itemsize < 8 and -(2**63) <= other < 2**63 else dtypes.FLOAT64)
-        if isinstance(other, SymDim) and x.dtype.itemsize < 4:
-            return cast(x, dtypes.INT64)
+def _comparable(x: Operand, other: Operand) -> Operand:
+    """Stands in for an int or a size that the dtype of `other`, an integer tensor, might not hold."""
+    if isinstance(other, Tensor) and other.dtype in dtypes.INTEGERS:
+        if isinstance(x, int) and not dtypes.lowest(other.dtype) <= x <= dtypes.highest(other.dtype):
+            return math.inf if x > 0 else -math.inf
+        if isinstance(x, SymDim) and other.dtype not in dtypes.HOLD_SIZES:
+            return as_tensor(x)
     return x
 
 

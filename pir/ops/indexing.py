@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,10 +26,10 @@ from pir.ops.operands import (
     constant,
     holds_tensors,
     located,
-    require,
+    require_position,
     with_shape,
 )
-from pir.tensor import Tensor, as_view, backs_method, emit
+from pir.tensor import Tensor, as_view, backs_method, emit, index_key
 from pir.types import as_axis
 
 
@@ -168,7 +170,10 @@ def _index_item(item: Any) -> Any:
     if isinstance(item, bool | np.bool_ | list | tuple | range | np.ndarray):
         if holds_tensors(item):
             return constant(item)
-        array = np.asarray(item)
+        try:
+            array = np.asarray(item)
+        except ValueError:
+            raise located(IndexKindError("the lists of an index must have equal lengths")) from None
         if array.dtype == dtypes.BOOL:
             return array
         return constant(array if array.size or isinstance(item, np.ndarray) else array.astype(dtypes.INT64))
@@ -201,7 +206,7 @@ def _select(shape: Shape, index: Any) -> _Selection:
             _select_by_mask(selection, item, shape[axis : axis + item.ndim])
         else:
             if not isinstance(item, Tensor):
-                require(item, "indexes", shape[axis], f"axis {axis}")
+                require_position(item, shape[axis], f"axis {axis}")
             if has_arrays:
                 selection.add_window(0, shape[axis])
                 selection.add_array(as_tensor(item), shape[axis])
@@ -240,7 +245,7 @@ def _slice_window(item: slice, size: Dim) -> tuple[Dim, Dim, int]:
     step = 1 if item.step is None else item.step
     if not isinstance(step, int | np.integer) or step == 0:
         raise located(ArgumentError(f"a slice's step must be an int other than 0, but is {step!r}"))
-    step = int(step)
+    step = max(-sys.maxsize, min(int(step), sys.maxsize))
     bounds = [bound if bound is None else _index_item(bound) for bound in (item.start, item.stop)]
     if not all(b is None or isinstance(b, int | SymDim) or (isinstance(b, Tensor) and not b.ndim) for b in bounds):
         raise located(IndexKindError(f"a slice's bounds must be ints, dims or 0-d tensors, but it is {item}"))
@@ -267,14 +272,14 @@ def _smaller(a: Any, b: Dim) -> Any:
     return minimum(a, b) if isinstance(a, Tensor) else dims.dim_min(a, b)
 
 
-def _read(x: Tensor, selection: _Selection) -> Tensor:
+def _read(selection: _Selection, x: Tensor) -> Tensor:
     window = selection.window(x)
     if not selection.indices:
         return window
     return transposed(gather_axes(window, selection.indices, selection.axes), selection.numpy_order())
 
 
-def _write(x: Tensor, selection: _Selection, value: Tensor) -> Tensor:
+def _write(selection: _Selection, x: Tensor, value: Tensor) -> Tensor:
     if not selection.indices:
         return selection.with_window(x, _fit_value(value, tuple(selection.shape)))
     shape, order = selection.gathered_shape(), selection.numpy_order()
@@ -296,12 +301,11 @@ def get_item(x: Tensor, index: Any) -> Tensor:
     items = index if isinstance(index, tuple) else (index,)
     is_element = len(selection.shape) == len(selection.axes) and not any(item is Ellipsis for item in items)
     if is_element or any(positions.ndim for positions in selection.indices):
-        return _read(x, selection).copy()
+        return _read(selection, x).copy()
     selection.indices = [positions.copy() for positions in selection.indices]
     strides = selection.strides(x._strides)
-    return as_view(
-        x, lambda base: _read(base, selection), lambda base, new: _write(base, selection, new), strides, index
-    )
+    read, write = partial(_read, selection), partial(_write, selection)
+    return as_view(x, read, write, strides, index_key(index))
 
 
 def with_item(x: Tensor, index: Any, value: Operand) -> Tensor:
@@ -312,4 +316,4 @@ def with_item(x: Tensor, index: Any, value: Operand) -> Tensor:
         rest = x.shape[index.ndim :]
         mask = reshaped(_fit_mask(index, x.shape[: index.ndim]), x.shape[: index.ndim] + (1,) * len(rest))
         return where(mask, _fit_value(value, rest), x)
-    return _write(x, _select(x.shape, index), value)
+    return _write(_select(x.shape, index), x, value)

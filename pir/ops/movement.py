@@ -11,7 +11,7 @@ from pir.errors import ArgumentError, ShapeError
 from pir.ops.operands import Operand, as_tensor, broadcast, cast, located, promoted, simplest, with_shape
 from pir.strides import reshaped_strides
 from pir.tensor import Tensor, as_view, backs_method, emit
-from pir.types import as_axes, as_axis, as_dims, as_shape, shape_text
+from pir.types import as_axes, as_axis, as_dims, as_shape, one_or_several, shape_text
 
 __all__ = [
     "reshape", "transpose", "swapaxes", "moveaxis", "expand_dims", "broadcast_to", "concatenate", "pad_constant",
@@ -84,8 +84,9 @@ def moveaxis(x: Operand, source: Any, destination: Any) -> Tensor:
 def expand_dims(x: Operand, axis: Any) -> Tensor:
     """Insert axes of size 1 at these places of the result."""
     x = as_tensor(x)
-    ndim = x.ndim + (len(axis) if isinstance(axis, Sequence) else 1)
-    new, sizes = as_axes(axis, ndim), iter(x.shape)
+    places = one_or_several(axis)
+    ndim = x.ndim + len(places)
+    new, sizes = as_axes(places, ndim), iter(x.shape)
     return reshape(x, [1 if place in new else next(sizes) for place in range(ndim)])
 
 

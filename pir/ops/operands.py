@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from pir import dims, dtypes, scope
 from pir.attributes import nested_items
 from pir.dims import Dim, Shape, SizeFormula, SymDim
-from pir.dtypes import DType, DTypeLike
+from pir.dtypes import Array, DType, DTypeLike
 from pir.errors import ArgumentError, DTypeError, PirError, ShapeError
 from pir.feed import as_array
 from pir.ir import Value
-from pir.requirement import Relation, Requirement
+from pir.requirement import Requirement
 from pir.tensor import Tensor, backs_method, emit
 from pir.types import as_shape, shape_text
 
@@ -34,20 +35,23 @@ def constant(value: Any, dtype: DTypeLike | None = None) -> Tensor:
         return as_tensor(value).copy() if dtype is None else cast(as_tensor(value, like=dtypes.as_dtype(dtype)), dtype)
     if isinstance(value, list | tuple) and holds_tensors(value):
         return _stacked(value if dtype is None else [constant(item, dtype) for item in value])
-    if dtype is None:
-        array = as_array(value, None, "a constant").copy()
-    else:
-        dtype = dtypes.as_dtype(dtype)
-        if (
-            type(value) is int
-            and dtype in dtypes.INTEGERS
-            and not dtypes.lowest(dtype) <= value <= dtypes.highest(dtype)
-        ):
-            raise located(DTypeError(f"the Python int {value} does not fit in {dtype}"))
-        source = np.asarray(float(value) if type(value) is int and dtype in dtypes.FLOATS else value)
-        array = np.asarray(dtypes.convert(as_array(source, None, "a constant"), dtype), order="C")
+    array = as_array(value, None, "a constant").copy() if dtype is None else _converted(value, dtypes.as_dtype(dtype))
     array.flags.writeable = False
     return emit("constant", value=array)
+
+
+def _converted(value: Any, dtype: DType) -> Array:
+    """Arrays and real numbers are cast. Python's ints are exact, and so have to fit."""
+    if not hasattr(value, "dtype"):
+        exact = dtype if dtype in dtypes.INTEGERS else dtypes.FLOAT64
+        try:
+            value = np.asarray(value, exact if all(type(item) is int for item in nested_items(value)) else None)
+        except OverflowError:
+            given = f"{type(value).__name__} {reprlib.repr(value)}"
+            raise located(DTypeError(f"the Python {given} does not fit in {dtype}")) from None
+        except ValueError as error:
+            raise located(DTypeError(f"a constant must be an array of numbers: {error}")) from None
+    return np.asarray(dtypes.convert(as_array(value, None, "a constant"), dtype), order="C")
 
 
 def holds_tensors(items: Any) -> bool:
@@ -85,11 +89,21 @@ def as_tensor(x: Operand, like: DType | None = None) -> Tensor:
         return constant(x, like if like is not None and like == dtypes.FLOAT64 and _is_data_list(x) else None)
     dtype = _weak_dtype(x, like)
     if isinstance(x, SymDim):
+        _require_fit(x, dtype)
         return cast(emit("dim_value", dim=x), dtype)
     if isinstance(x, SizeFormula):
         wide = dtypes.promote(dtype, dtypes.FLOAT32)
         return cast(x.function(as_tensor(x.left, wide), as_tensor(x.right, wide)), dtype)
     return constant(x, dtype)
+
+
+def _require_fit(size: SymDim, dtype: DType) -> None:
+    """A size must fit an integer dtype, as a Python int must."""
+    if dtype in dtypes.INTEGERS and dtype not in dtypes.HOLD_SIZES:
+        message = f"the size {size} must fit in {dtype}"
+        require(size, ">=", dtypes.lowest(dtype), message)
+        if dtype.itemsize < 4:
+            require(dtypes.highest(dtype), ">=", size, message)
 
 
 @backs_method
@@ -118,16 +132,31 @@ def promoted(*operands: Operand, floating: bool = False) -> list[Tensor]:
     return [x if isinstance(x, Tensor) and x.dtype == dtype else cast(x, dtype) for x in given]
 
 
-def require(left: Dim, relation: Relation, right: Dim, message: str) -> None:
+def require(left: Dim, relation: Literal["==", ">="], right: Dim, message: str) -> None:
     """Demand `left == right` or `left >= right` of two sizes: now if that can be decided, else at each run."""
     if relation not in ("==", ">=", "indexes"):
         raise located(ArgumentError(f"require: the relation must be '==' or '>=', but is {relation!r}"))
-    requirement = Requirement(dims.as_dim(left), relation, dims.as_dim(right), message)
+    _demand(Requirement(dims.as_dim(left), relation, dims.as_dim(right), message))
+
+
+def require_position(position: Dim, size: Dim, what: str) -> None:
+    """Demand that `position`, which may count from the end, lies in an axis of `size`."""
+    _demand(Requirement(dims.as_dim(position), "indexes", size, what))
+
+
+def _demand(requirement: Requirement) -> None:
     try:
         if requirement.is_open():
             scope.append_primitive("require", [], requirement._asdict())
     except PirError as error:
         raise located(error) from None
+
+
+def as_flag(flag: Any, what: str) -> bool:
+    """Arguments that NumPy orders differently end up here, and must not pass for True."""
+    if flag is not None and not isinstance(flag, int | np.bool_ | np.integer):
+        raise located(ArgumentError(f"{what} must be True or False, but is {flag!r}"))
+    return bool(flag)
 
 
 def may_equal(a: Dim, b: Dim) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 from pir import dims, dtypes, scope
 from pir.dtypes import DTypeLike
 from pir.errors import ArgumentError, DTypeError, TraceError
+from pir.ir import Block, Value
 from pir.ops.movement import reshaped
 from pir.ops.operands import broadcast, cast, constant, located
 from pir.state import key_from_seed
@@ -20,11 +21,35 @@ KEY_TYPE = TensorType(dtypes.UINT64, ())
 _MANTISSA_BITS = {dtypes.BFLOAT16: 8, dtypes.FLOAT16: 11, dtypes.FLOAT32: 24, dtypes.FLOAT64: 53}
 
 
-def next_key() -> Tensor:
-    """A key that no other site has. It changes with each run, and with each iteration of a loop."""
-    source = scope.current_scope().random
+class BlockRandom:
+    """The key of a program or of a rule's body, an argument added on first use, and the count of its sites.
+
+    Each call of a rule hands its body another key, so that two calls draw differently.
+    """
+
+    def __init__(self, block: Block) -> None:
+        self._block = block
+        self.argument: Value | None = None
+        self.sites = 0
+
+    def key(self) -> Value:
+        self.argument = self.argument or self._block.add_argument(KEY_TYPE)
+        return self.argument
+
+    def next_site(self) -> int:
+        self.sites += 1
+        return self.sites - 1
+
+
+def checked_source(source: scope.RandomSource | None) -> scope.RandomSource:
     if source is None:
         raise located(TraceError("random numbers cannot be drawn in a vjp, or in a loop that is already built"))
+    return source
+
+
+def next_key() -> Tensor:
+    """A key that no other site has. It changes with each run, and with each iteration of a loop."""
+    source = checked_source(scope.current_scope().random)
     return emit("random_bits", Tensor(source.key()), constant(source.next_site(), dtypes.UINT64))
 
 

@@ -7,13 +7,13 @@ from typing import Any
 from pir import dtypes
 from pir.dtypes import DTypeLike
 from pir.ops.movement import reshaped
-from pir.ops.operands import Operand, as_tensor, cast
+from pir.ops.operands import Operand, as_flag, as_tensor, cast
 from pir.tensor import Tensor, backs_method, emit
 from pir.types import as_axis, reduction_axes
 
 
 def _reduce(primitive: str, x: Tensor, axis: Any, keepdim: bool) -> Tensor:
-    axes = reduction_axes(axis, x.ndim)
+    axes, keepdim = reduction_axes(axis, x.ndim), as_flag(keepdim, "keepdim")
     if not axes:
         return x.copy()
     reduced = emit(primitive, x, axes=axes)
@@ -66,4 +66,4 @@ def argsort(x: Operand, axis: int = -1, descending: bool = False) -> Tensor:
     x = as_tensor(x)
     if not reduction_axes(axis, x.ndim):
         return cast(0, dtypes.INT64)
-    return emit("argsort", x, axis=as_axis(axis, x.ndim), descending=bool(descending))
+    return emit("argsort", x, axis=as_axis(axis, x.ndim), descending=as_flag(descending, "argsort: descending"))

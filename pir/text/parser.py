@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from pir.attributes import Slot, map_nested, nested_items
+from pir.attributes import Slot, nested_items
 from pir.collector import collector_paused
 from pir.composite import MAX_NESTING
 from pir.dims import SymDim
@@ -102,12 +102,10 @@ class _Parser:
         label = self._label("@")
         arguments, takes_key = self._literals.attributes(), tokens.accept("random")
         block = self._block()
-        slots: list[int] = []
-        map_nested(lambda item: slots.append(item.index) if isinstance(item, Slot) else None, arguments)
+        slots = [item.index for item in nested_items(arguments) if isinstance(item, Slot)]
         if label in self._bodies or sorted(slots) != list(range(len(block.arguments) - takes_key)):
             raise tokens.error(f"rule {label} stands twice, or its heading does not name each operand once")
-        defines = tuple({symbol: None for op in block for symbol in op.defines})
-        self._bodies[label] = RuleBody(block, arguments, takes_key, defines)
+        self._bodies[label] = RuleBody(block, arguments, takes_key)
         self._extents[self._bodies[label]] = self._extent(block)
         self._values.clear()
 

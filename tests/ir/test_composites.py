@@ -136,3 +136,9 @@ def test_a_vjp_may_spell_the_arguments_in_several_ways(vjp):
 def test_a_malformed_vjp_is_named(vjp, message):
     with pytest.raises(pk.PirError, match=f"vjp of 'same' {message}"):
         computed(pk.register_composite("same", vjp=vjp)(lambda x: x), floats(1, 2))
+
+
+def test_a_vjps_entry_for_a_number_does_not_pass_for_that_of_a_tensor():
+    times = pk.register_composite("times", vjp=lambda g, y, a, b: (g * b, None))(lambda a, b: a * b)
+    with pytest.raises(pk.PirError, match="must give 1 gradients"):
+        computed(lambda b: times(2.0, b), floats(5))

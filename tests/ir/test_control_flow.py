@@ -88,6 +88,7 @@ def test_a_size_from_data_flows_through_later_ops(run):
         (lambda x: pk.while_loop(lambda x: x[0] > 0, lambda x: x > 0, x), r"enters as float32\[2\] but leaves as bool"),
         (lambda x: pk.scan(lambda c, y: c + y, 0.0, x), r"must return \(carry, y\)"),
         (lambda x: pk.scan(lambda c, y: (c, x[x > y]), 0.0, x), "cannot depend on data"),
+        (lambda x: pk.scan(lambda c, _: (c, None), x, None, length=-1), "must not be negative"),
     ],
 )
 def test_ill_formed_control_flow_is_refused_and_leaves_nothing(build, message):

@@ -54,6 +54,7 @@ def test_a_walk_skips_what_is_erased_meanwhile(prog):
         (lambda exp, mul: exp.replace_with(mul.result), "computed from its result"),
         (lambda exp, mul: exp.replace_with(), "1 results, but 0"),
         (lambda exp, mul: mul.set_operand(0, 1.0), "cannot be replaced by 1.0"),
+        (lambda exp, mul: mul.set_operand(2, exp.result), "2 operands, so none at position 2"),
     ],
 )
 def test_a_bad_edit_is_refused_and_changes_nothing(prog, edit, message):

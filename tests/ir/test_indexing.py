@@ -166,6 +166,24 @@ def test_inplace_version_counts_writes():
     assert copy.value is prog.inputs["x"] is not x.value
 
 
+@pytest.mark.parametrize("index_of", [lambda i: i, lambda i: (i, ...)])
+def test_a_written_view_can_be_stored_where_its_index_has_moved_to(index_of):
+    def function(x, i):
+        index = index_of(i)
+        row = x[index]
+        row *= 2
+        i += 1
+        x[index] = row
+        return x
+
+    assert computed(function, numbered((3, 2)), np.int64(1)).tolist() == [[0, 1], [4, 6], [4, 6]]
+
+
+def test_a_huge_step_is_clamped_so_that_the_text_reads_back():
+    prog, feed = program_of(lambda x: x[:: -(2**70)], floats(1, 2))
+    assert pk.interpret(pk.parse(str(prog)), feed)["y0"].tolist() == [2]
+
+
 def test_a_write_reads_the_old_value_and_spares_the_callers_array(run):
     def shifted(x):
         x[1:] = x[:-1]
@@ -197,7 +215,9 @@ def test_an_index_out_of_range_is_an_index_error(run, position):
         run(prog, feed)
 
 
-@pytest.mark.parametrize("index", [1.5, "a", (0, 0), (..., ...), np.array([True]), np.array([0.5]), 2], ids=repr)
+@pytest.mark.parametrize(
+    "index", [1.5, "a", (0, 0), (..., ...), np.array([True]), np.array([0.5]), 2, [[0], [0, 1]]], ids=repr
+)
 def test_a_bad_index_is_refused_when_it_is_built(index):
     with pytest.raises(IndexError):
         program_of(lambda x: x[index], floats(1, 2))

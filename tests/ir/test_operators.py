@@ -47,6 +47,53 @@ def test_signed_and_unsigned_64_bit_integers_compare_exactly(name):
     compare = getattr(operator, name)
     assert_same(computed(compare, x, y), compare(x, y))
     assert_same(computed(compare, y, x), compare(y, x))
+    assert_same(computed(lambda y: compare(y, x), y), compare(y, x))
+    assert_same(computed(lambda y: compare(y, x[0, 0]), y), compare(y, x[0, 0]))
+
+
+@pytest.mark.parametrize(("dtype", "beyond"), [("int64", 2**63), ("int64", -(2**63) - 1), ("uint64", 2**64)])
+def test_an_int_beyond_64_bits_compares_exactly(dtype, beyond):
+    x = np.array([np.iinfo(dtype).min, np.iinfo(dtype).max], dtype)
+    assert_same(computed(lambda x: [x < beyond, x == beyond], x), [x < beyond, x == beyond])
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint32", "uint64"])
+def test_a_size_that_the_dtype_cannot_hold_compares_but_does_not_add(dtype):
+    x = np.array([0, 1], dtype)
+    assert computed(lambda x: x > x.shape[0] - 5, x, shapes=[["n"]]).tolist() == [True, True]
+    assert computed(lambda x: x + (x.shape[0] - 1), x, shapes=[["n"]]).tolist() == [1, 2]
+    with pytest.raises(pk.PirError, match=f"the size n - 5 must fit in {dtype}"):
+        computed(lambda x: x + (x.shape[0] - 5), x, shapes=[["n"]])
+
+
+def test_a_size_does_not_wrap_in_a_narrow_dtype(run):
+    with pytest.raises(pk.PirError, match="the size n must fit in int8"):
+        computed(lambda x: pk.minimum(x, x.shape[0]), np.ones(128, "int8"), shapes=[["n"]], run=run)
+
+
+def test_a_list_of_ints_is_exact_or_refused():
+    assert computed(lambda: pk.constant([2**63 + 1, 1], "uint64")).tolist() == [2**63 + 1, 1]
+    for data, message in [([1, 300], "does not fit in uint8"), ([[1], [1, 2]], "must be an array of numbers")]:
+        with pytest.raises(pk.PirError, match=message):
+            program_of(lambda data=data: pk.constant(data, "uint8"))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.prod(0, "float64"),
+        lambda x: x.mean(0, np.float64),
+        lambda x: pk.argsort(x, 0, "stable"),
+        lambda x: pk.scan(lambda carry, y: (carry, y), 0, x, reverse="no"),
+    ],
+)
+def test_an_argument_in_the_place_of_a_flag_is_refused(function):
+    with pytest.raises(pk.PirError, match="must be True or False"):
+        program_of(function, floats(1, 2))
+
+
+def test_axes_may_be_an_array():
+    assert computed(lambda x: pk.expand_dims(x, np.array([0, 1])), floats(1)).shape == (1, 1, 1)
 
 
 @pytest.mark.parametrize(
@@ -132,3 +179,9 @@ def test_the_bounds_of_arange_may_be_unsigned_tensors_but_not_real_ones():
     assert computed(lambda start: pk.arange(start, 2), np.uint8(9)).tolist() == []
     with pytest.raises(pk.PirError, match="must be a 0-d integer"):
         computed(lambda start: pk.arange(start, 3), np.float32(0.5))
+
+
+def test_arange_is_exact_with_numpys_integers_and_needs_finite_bounds():
+    assert computed(lambda: pk.arange(2**60 + 1, 2**60 + 4, np.uint64(2)) - 2**60).tolist() == [1, 3]
+    with pytest.raises(pk.PirError, match="must be a finite number"):
+        program_of(lambda: pk.arange(np.inf))
