@@ -1,4 +1,4 @@
-"""The operating system's refusals, as PirErrors that name the file."""
+"""What goes wrong with a file, as PirErrors that name it."""
 
 from __future__ import annotations
 
@@ -50,6 +50,16 @@ def accessing(path: PathLike, verb: str) -> Iterator[None]:
         refusal = _ERROR_FOR.get(type(error), FileError)(f"cannot {verb} {path}: {error.strerror or error}")
         refusal.errno = error.errno
         raise refusal from None
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Begin the message of any PirError with `path`."""
+    try:
+        yield
+    except PirError as error:
+        error.args = (f"{path}: {error.args[0]}", *error.args[1:])
+        raise
 
 
 @contextmanager

@@ -9,27 +9,26 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto
 
-from pir import PirError, Program, Tensor, dtypes, scope
+from pir import Program, Tensor, dtypes, scope
 from pir.composite import Composite
 from pir.dtypes import Array
 from pir.errors import FormatError, Location
+from pir.program import ArgumentRole
 from pir.tensor import emit
 from pir.types import TensorType
 from pirkit.formats.dim_arithmetic import MAX_DIMS
 from pirkit.formats.limits import check_shape
 from pirkit.formats.onnx_import.foreign import keep_foreign
-from pirkit.formats.onnx_import.meanings import Meanings, check_depth, check_node_count, opsets_of, standard_body
-from pirkit.formats.onnx_import.node import Item, Node
+from pirkit.formats.onnx_import.meanings import Meanings, check_depth, check_node_count, opsets_of
+from pirkit.formats.onnx_import.node import Node
 from pirkit.formats.onnx_import.ordering import in_running_order, label, names_read
 from pirkit.formats.onnx_import.schemas import Schema, check_node, domain_of, find_schema
+from pirkit.formats.onnx_import.standard_bodies import standard_body
 from pirkit.formats.onnx_import.tensors import read_sparse_tensor, read_tensor
+from pirkit.formats.source_node import Item, importing
 from pirkit.formats.static_values import StaticValues
-
-# What a row raises when a node's attributes or inputs make no sense.
-_SYMPTOMS = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError)
 
 
 class Importer:
@@ -40,8 +39,12 @@ class Importer:
         self.program = Program()
         self.static = StaticValues()
         self.meanings = Meanings(model)
-        self.nodes_visited = 0
+        self._nodes_visited = 0
         self._weights: dict[str, Tensor] = {}
+
+    def count_nodes(self, count: int) -> None:
+        self._nodes_visited += count
+        check_node_count(self._nodes_visited)
 
     def initializers(self, graph: GraphProto) -> Iterator[tuple[str, Array]]:
         yield from ((tensor.name, read_tensor(tensor, self.path)) for tensor in graph.initializer)
@@ -52,21 +55,20 @@ class Importer:
         if array.dtype not in dtypes.FLOATS and array.size <= MAX_DIMS and is_read:
             return emit("constant", value=array)
         # Subgraphs may reuse a name, and a loop's body is walked more than once.
-        for candidate in itertools.chain([name], (f"{name}.{number}" for number in itertools.count(1))):
-            if candidate in self._weights and _same(self.program.state[candidate], array):
-                break
-            if candidate not in self._weights and candidate not in self.program.inputs:
-                role: Any = "parameter" if array.dtype in dtypes.FLOATS else "buffer"
-                self._weights[candidate] = self.program.declare(
-                    role, candidate, TensorType(array.dtype, array.shape), array
-                )
-                self.static.assume(self._weights[candidate].value, array)
-                break
-        return self._weights[candidate]
+        candidates = itertools.chain([name], (f"{name}.{number}" for number in itertools.count(1)))
+        name = next(candidate for candidate in candidates if self._can_hold(candidate, array))
+        if name not in self._weights:
+            role: ArgumentRole = "parameter" if array.dtype in dtypes.FLOATS else "buffer"
+            self._weights[name] = self.program.declare(role, name, TensorType(array.dtype, array.shape), array)
+            self.static.assume(self._weights[name].value, array)
+        return self._weights[name]
 
-
-def _same(a: Array, b: Array) -> bool:
-    return a.dtype == b.dtype and np.array_equal(a, b, equal_nan=a.dtype.kind == "f")
+    def _can_hold(self, name: str, array: Array) -> bool:
+        """Whether a weight's name is free, or stands for these very bits."""
+        if name not in self._weights:
+            return name not in self.program.inputs
+        held = self.program.state[name]
+        return (held.dtype, held.shape) == (array.dtype, array.shape) and held.tobytes() == array.tobytes()
 
 
 @dataclass
@@ -108,16 +110,10 @@ class Frame:
 
     def _run_nodes(self, nodes: Sequence[NodeProto]) -> None:
         check_depth(self.depth)
-        self.importer.nodes_visited += len(nodes)
-        check_node_count(self.importer.nodes_visited)
+        self.importer.count_nodes(len(nodes))
         for proto in in_running_order(nodes):
-            with scope.located(self.location or Location(self.caller + label(proto))):
-                try:
-                    results = self._emit(proto)
-                except PirError:
-                    raise
-                except _SYMPTOMS as error:
-                    raise FormatError(f"{proto.op_type}: its inputs or attributes are not valid ({error})") from error
+            with importing(proto.op_type, self.location or Location(self.caller + label(proto))):
+                results = self._emit(proto)
                 self._define_outputs(proto, results if isinstance(results, tuple | list) else [results])
 
     def _emit(self, proto: NodeProto) -> Any:
@@ -132,7 +128,7 @@ class Frame:
         if isinstance(meaning, Composite):
             return meaning(*node.inputs, **{name: node[name] for name in attributes})
         if isinstance(meaning, Schema):
-            return self._call(standard_body(node), node, meaning.defaults, scope.current_location())
+            return self._call(standard_body(node, meaning), node, meaning.defaults, scope.current_location())
         if isinstance(meaning, FunctionProto):
             return self._call(meaning, node, {each.name: each for each in meaning.attribute_proto}, self.location)
         return meaning(node)

@@ -7,20 +7,18 @@ from typing import Any, NamedTuple
 
 from onnx import ModelProto, ValueInfoProto
 
-from pir import dims
-from pir.dims import Dim
+from pir import Tensor, dims
 from pir.dtypes import Array, DType
-from pir.errors import ArgumentError, FormatError, UnsupportedError, did_you_mean
+from pir.errors import FormatError, UnsupportedError
 from pir.feed import as_array, bind_sizes
 from pir.ops import constant
 from pir.types import TensorType
+from pirkit.formats.constant_inputs import check_are_inputs
 from pirkit.formats.dim_arithmetic import MAX_DIMS
-from pirkit.formats.dynamic_dims import sizes_by_symbol
+from pirkit.formats.dynamic_dims import declared_dim, sizes_by_symbol
 from pirkit.formats.limits import check_shape
-from pirkit.formats.onnx_import.graph import Frame
+from pirkit.formats.onnx_import.graph import Frame, Importer
 from pirkit.formats.onnx_import.tensors import element_type
-
-_ANONYMOUS = ("", "?", "*", "-1", "None")
 
 
 class Bindings(NamedTuple):
@@ -47,34 +45,37 @@ def input_dtype(value: ValueInfoProto) -> DType:
 
 
 def add_inputs(frame: Frame, model: ModelProto, bindings: Bindings) -> None:
-    constants, sizes, example, exact_shapes = bindings
+    """Give each input its meaning: a constant if it is bound, else an input of the program."""
     declared = {value.name: value for value in model.graph.input}
-    for name in constants:
-        if name not in declared:
-            raise ArgumentError(f"constants: the model has no input {name!r}{did_you_mean(name, map(str, declared))}")
+    check_are_inputs(bindings.constants, declared)
     arrays = {
-        name: as_array(data, input_dtype(declared[name]), f"constant {name!r}") for name, data in constants.items()
+        name: as_array(data, input_dtype(declared[name]), f"constant {name!r}")
+        for name, data in bindings.constants.items()
     }
     used = [declared[name] for name in arrays] + [value for value in fed_inputs(model) if value.name not in arrays]
-    types = {value.name: _input_type(value, {**example, **arrays}.get(value.name)) for value in used}
+    types = {value.name: _input_type(value, {**bindings.example, **arrays}.get(value.name)) for value in used}
     if len(types) != len(used):
         raise FormatError("the model has two inputs of one name")
-    bound = sizes_by_symbol(sizes, types.values())
-    types = {name: each.with_shape(dims.substitute(size, bound) for size in each.shape) for name, each in types.items()}
-    bound = bind_sizes({name: types[name] for name in arrays}, [array.shape for array in arrays.values()])
-    for name, input_type in types.items():
-        if name in arrays:
-            frame.names[name] = constant(arrays[name])
-            continue
-        shape = tuple(dims.substitute(size, bound) for size in input_type.shape)
-        if exact_shapes and len(shape) == example[name].ndim:  # a fixed size stays, and refuses a wrong feed
-            shape = tuple(
-                size if isinstance(size, int) else n for size, n in zip(shape, example[name].shape, strict=True)
-            )
-        check_shape(shape, f"the input {name!r}")
-        frame.names[name] = x = frame.importer.program.input(name, shape, input_type.dtype)
-        if name in example and len(shape) <= 1 and example[name].shape == shape and example[name].size <= MAX_DIMS:
-            frame.importer.static.assume(x.value, as_array(example[name], x.dtype, f"input {name!r}").copy())
+    types = _with_sizes(types, sizes_by_symbol(bindings.sizes, types.values()))
+    types = _with_sizes(types, bind_sizes({name: types[name] for name in arrays}, [x.shape for x in arrays.values()]))
+    for name, each in types.items():
+        frame.names[name] = constant(arrays[name]) if name in arrays else _declare(frame.importer, name, each, bindings)
+
+
+def _with_sizes(types: Mapping[str, TensorType], sizes: dims.Sizes) -> dict[str, TensorType]:
+    return {name: each.with_shape(dims.substitute(size, sizes) for size in each.shape) for name, each in types.items()}
+
+
+def _declare(importer: Importer, name: str, input_type: TensorType, bindings: Bindings) -> Tensor:
+    shape, example = input_type.shape, bindings.example.get(name)
+    if example is not None and bindings.exact_shapes and len(shape) == example.ndim:
+        # A fixed size stays, and refuses a wrong feed.
+        shape = tuple(size if isinstance(size, int) else n for size, n in zip(shape, example.shape, strict=True))
+    check_shape(shape, f"the input {name!r}")
+    x = importer.program.input(name, shape, input_type.dtype)
+    if example is not None and example.shape == shape and example.ndim <= 1 and example.size <= MAX_DIMS:
+        importer.static.assume(x.value, as_array(example, x.dtype, f"input {name!r}").copy())
+    return x
 
 
 def _input_type(value: ValueInfoProto, array: Array | None) -> TensorType:
@@ -83,11 +84,5 @@ def _input_type(value: ValueInfoProto, array: Array | None) -> TensorType:
         if array is None:
             raise UnsupportedError(f"the input {value.name!r} has no declared rank; give it a shape in the model")
         return TensorType(dtype, array.shape)
-    shape: list[Dim] = []
-    for axis, size in enumerate(tensor_type.shape.dim):
-        if size.HasField("dim_value") and size.dim_value >= 0:
-            shape.append(size.dim_value)
-        else:
-            name = f"{value.name}_{axis}" if size.dim_param in _ANONYMOUS else str(size.dim_param)
-            shape.append(dims.symbol(f"_{name}" if name.startswith("$") else name))
-    return TensorType(dtype, tuple(shape))
+    sizes = (size.dim_value if size.HasField("dim_value") else str(size.dim_param) for size in tensor_type.shape.dim)
+    return TensorType(dtype, tuple(declared_dim(size, value.name, axis) for axis, size in enumerate(sizes)))

@@ -6,16 +6,15 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
-from onnx import FunctionProto, ModelProto, NodeProto, OperatorSetIdProto, TypeProto, helper
+from onnx import FunctionProto, ModelProto, NodeProto, OperatorSetIdProto
 
 import pirkit.formats.onnx_import.rows  # noqa: F401  (fills the table)
-from pir import Tensor
 from pir.composite import COMPOSITE_TABLE, Composite
 from pir.errors import FormatError, UnsupportedError
 from pirkit.formats.limits import MAX_NESTING, MAX_NODES
-from pirkit.formats.onnx_import.node import Node
 from pirkit.formats.onnx_import.ordering import label, subgraphs
 from pirkit.formats.onnx_import.schemas import NEWEST_OPSET, OLDEST_OPSET, Schema, domain_of, find_schema, is_too_old
+from pirkit.formats.onnx_import.standard_bodies import has_standard_body
 from pirkit.formats.onnx_import.table import Row, find_row
 
 Meaning: TypeAlias = Row | Composite | FunctionProto | Schema | None
@@ -131,41 +130,3 @@ def _user_rule(domain: str, op_type: str) -> Composite | None:
         if composite and not (getattr(composite.rule, "__module__", None) or "").startswith("prim_rules."):
             return composite
     return None
-
-
-def has_standard_body(schema: Schema) -> bool:
-    return bool(_body_versions(schema, NEWEST_OPSET))
-
-
-def _body_versions(schema: Schema, opset: int) -> list[int]:
-    definition = schema.definition
-    versions = {*definition.function_opset_versions, *definition.context_dependent_function_opset_versions}  # type: ignore[attr-defined]
-    return sorted(versions, key=lambda version: (version > opset, abs(version - opset)))
-
-
-def standard_body(node: Node) -> FunctionProto:
-    """The function by which the standard defines a node. These are often unstable, so a row is always preferred."""
-    assert node.schema is not None
-    definition = node.schema.definition
-    version = _body_versions(node.schema, node.opset)[0]
-    if version in definition.function_opset_versions:  # type: ignore[attr-defined]
-        data = definition.get_function_with_opset_version(version)  # type: ignore[attr-defined]
-    else:
-        resolved = NodeProto(op_type=node.op_type, input=node.proto.input, output=node.proto.output)
-        resolved.attribute.extend(node.attributes.values())
-        for attribute, name in zip(resolved.attribute, node.attributes, strict=True):
-            attribute.name = name
-        types = [_type_proto(x).SerializeToString() for x in node.inputs]
-        data = definition.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
-            version, resolved.SerializeToString(), types
-        )
-    if not data:
-        raise node.unsupported("this combination of attributes and types")
-    return FunctionProto.FromString(data)
-
-
-def _type_proto(x: Tensor | None) -> TypeProto:
-    if x is None:
-        return TypeProto()
-    shape = [size if isinstance(size, int) else str(size) for size in x.shape]
-    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype), shape)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,19 +10,18 @@ from typing import Any
 import onnx
 from onnx import ModelProto, ValueInfoProto
 
-from pir import PirError, Program, Tensor, Value, insert_before, scope
+from pir import Program, Tensor, Value, insert_before, scope
 from pir.dtypes import Array
 from pir.errors import FormatError, Location, UnsupportedError
 from pir.tensor import emit
+from pirkit.formats.file_errors import PathLike, naming
 from pirkit.formats.onnx_import.graph import Frame, Importer
 from pirkit.formats.onnx_import.idioms import restore_log_softmax
 from pirkit.formats.onnx_import.inputs import Bindings, add_inputs
 from pirkit.formats.onnx_import.meanings import opsets_of
-from pirkit.formats.onnx_import.node import Item
 from pirkit.formats.onnx_import.parsing import parse_model
 from pirkit.formats.onnx_import.tensors import element_type
-
-Source = str | os.PathLike[str] | ModelProto
+from pirkit.formats.source_node import Item
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,7 @@ class ImportedModel:
 
 
 def import_onnx(
-    source: Source,
+    source: PathLike | ModelProto,
     constants: Mapping[str, Any] | None = None,
     keep_unknown: bool = False,
     sizes: Mapping[str, int] | None = None,
@@ -52,11 +50,8 @@ def import_onnx(
     if isinstance(source, ModelProto):
         return _import(source, None, bindings, keep_unknown)
     path = Path(source)
-    try:
+    with naming(path):
         return _import(parse_model(path), path, bindings, keep_unknown)
-    except PirError as error:
-        error.args = (f"{path}: {error.args[0]}", *error.args[1:])
-        raise
 
 
 def _import(model: ModelProto, path: Path | None, bindings: Bindings, keep_unknown: bool) -> ImportedModel:

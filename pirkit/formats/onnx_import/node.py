@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Container, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from onnx import AttributeProto, NodeProto, helper
 
 from pir import Tensor, Value, dtypes
 from pir.dims import Dim
 from pir.dtypes import Array, DType
-from pir.errors import FormatError, UnsupportedError
+from pir.errors import UnsupportedError
 from pirkit.formats.dim_arithmetic import is_small
 from pirkit.formats.onnx_import.schemas import Schema
 from pirkit.formats.onnx_import.tensors import element_type, read_sparse_tensor, read_tensor
+from pirkit.formats.source_node import Item, SourceNode
 
 if TYPE_CHECKING:
     from pirkit.formats.onnx_import.graph import Frame
 
-Item: TypeAlias = "Tensor | list[Tensor] | None"
-"""What a name of the graph stands for: a tensor, a sequence, or nothing (an omitted input, an empty optional)."""
+_Meaning = TypeVar("_Meaning")
 
 
-class Node:
+class Node(SourceNode):
     """Each method that reads a known input gives None if that input is omitted."""
 
     def __init__(
@@ -33,31 +33,19 @@ class Node:
         items: Sequence[Item],
         frame: Frame,
     ) -> None:
+        super().__init__(proto.op_type, items, frame.importer.static)
         self.proto = proto
-        self.op_type: str = proto.op_type
         self.opset = frame.opsets.get("", 0)
         self.attributes = attributes
         self.schema = schema
-        self.items = items
         self.frame = frame
-        self._static = frame.importer.static
 
-    @property
-    def inputs(self) -> list[Any]:
-        """The input tensors, with None for each that is omitted."""
-        return [self.optional(position) for position in range(len(self.items))]
-
-    def input(self, position: int) -> Tensor:
-        tensor = self.optional(position)
-        if tensor is None:
-            raise self.invalid(f"input {position} is missing")
-        return tensor
-
-    def optional(self, position: int) -> Tensor | None:
-        item = self.items[position] if position < len(self.items) else None
-        if isinstance(item, list):
-            raise self.invalid(f"input {position} must be a tensor, but is a sequence")
-        return None if item is None else item.copy()  # a row may write to its handle
+    def of_one_dtype(self, *positions: int) -> list[Tensor]:
+        """Inputs, by default all, that must share a dtype. ONNX never promotes."""
+        tensors = [self.input(position) for position in positions or range(max(len(self.items), 1))]
+        if any(x.dtype != tensors[0].dtype for x in tensors):
+            raise self.invalid(f"the inputs must have one dtype, but are {' and '.join(str(x.type) for x in tensors)}")
+        return tensors
 
     @property
     def output_count(self) -> int:
@@ -91,6 +79,13 @@ class Node:
                 return read_sparse_tensor(value, path)
         return value
 
+    def choice(self, name: str, meanings: Mapping[Any, _Meaning], fallback: str | None = None) -> _Meaning:
+        """What an attribute stands for, of the few values that it may have."""
+        value = self.get(name, fallback)
+        if value not in meanings:
+            raise self.invalid(f"{name} must be one of {', '.join(map(repr, meanings))}, but is {value!r}")
+        return meanings[value]
+
     def dtype(self, name: str) -> DType | None:
         """The dtype that an attribute names."""
         code = self[name]
@@ -101,14 +96,14 @@ class Node:
         tensor = self.optional(position)
         if tensor is None:
             return False
-        content = self._static.peek(tensor.value)
+        content = self.static.peek(tensor.value)
         return content.is_numeric and content.assumptions.isdisjoint(self.frame.importer.program.inputs.values())
 
     def is_among(self, position: int, numbers: Container[float]) -> bool:
         """Whether an input is known to be one of these. A weight that is none of them stays a parameter."""
         if not self.is_known(position):
             return False
-        array = self._static.peek(self.input(position).value).array
+        array = self.static.peek(self.input(position).value).array
         return array is not None and array.size == 1 and array.item() in numbers
 
     def array(self, position: int) -> Any:
@@ -116,7 +111,7 @@ class Node:
         tensor = self.optional(position)
         if tensor is None:
             return None
-        array: Array | None = self._static.numbers(tensor)
+        array: Array | None = self.static.numbers(tensor)
         if array is None:
             raise self._not_known(position, "must be known when the model is loaded")
         return array
@@ -133,19 +128,18 @@ class Node:
             raise self.invalid(f"input {position} must have one element, but has the shape {list(array.shape)}")
         return None if array is None else array.item()
 
+    def scalar(self, position: int) -> Any:
+        """An input of one element: a number if it is known, so that the op can specialise on it, else a 0-d tensor."""
+        tensor = self.optional(position)
+        return self.number(position) if tensor is None or self.is_known(position) else tensor.reshape(())
+
     def dims(self, position: int) -> Any:
         """An integer input as a list of dims. What only a run can tell becomes a new symbol, and cannot be negative."""
-        return None if self.optional(position) is None else self._static.dims(self._sizes(position))
+        return None if self.optional(position) is None else self.static.dims(self._sizes(position))
 
     def entries(self, position: int) -> list[Dim | Tensor]:
         """An integer input's elements: a dim where one is known, else a 0-d tensor."""
-        return self._static.entries(self._sizes(position))
-
-    def unsupported(self, what: str) -> UnsupportedError:
-        return UnsupportedError(f"{self.op_type}: {what} is not supported")
-
-    def invalid(self, why: str) -> FormatError:
-        return FormatError(f"{self.op_type}: {why}")
+        return self.static.entries(self._sizes(position))
 
     def _sizes(self, position: int) -> Tensor:
         tensor = self.input(position)

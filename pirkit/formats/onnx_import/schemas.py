@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from onnx import AttributeProto, NodeProto, defs
 
@@ -15,7 +15,8 @@ NEWEST_OPSET = defs.onnx_opset_version()
 
 
 class Schema(NamedTuple):
-    definition: defs.OpSchema
+    definition: Any
+    """An `onnx.defs.OpSchema`, whose type stubs lack much of it."""
     attribute_types: Mapping[str, int]
     defaults: Mapping[str, AttributeProto]
     required: frozenset[str]
@@ -29,13 +30,13 @@ def domain_of(name: str) -> str:
 @functools.lru_cache(1024)
 def find_schema(op_type: str, opset: int) -> Schema | None:
     try:
-        definition = defs.get_schema(op_type, opset)
+        definition: Any = defs.get_schema(op_type, opset)
     except (defs.SchemaError, TypeError):
         return None
     attributes = definition.attributes
     return Schema(
         definition,
-        {name: attribute.type.value for name, attribute in attributes.items()},  # type: ignore[attr-defined]
+        {name: attribute.type.value for name, attribute in attributes.items()},
         {name: attribute.default_value for name, attribute in attributes.items() if attribute.default_value.type},
         frozenset(name for name, attribute in attributes.items() if attribute.required),
     )

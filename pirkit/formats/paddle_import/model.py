@@ -7,33 +7,29 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import pirkit.formats.paddle_import.rows  # noqa: F401
-from pir import PirError, Program, Tensor, dims, dtypes, scope
+import pirkit.formats.paddle_import.rows  # noqa: F401  (fills the table)
+from pir import Program, Tensor, dims, dtypes, scope
 from pir.collector import collector_paused
-from pir.errors import ArgumentError, FormatError, Location, UnsupportedError, did_you_mean
-from pir.feed import bind_sizes, input_arrays
+from pir.errors import FormatError, Location, UnsupportedError
 from pir.ops import constant
 from pir.types import TensorType
-from pirkit.formats.paddle_import.node import Item
+from pirkit.formats.constant_inputs import constant_arrays
+from pirkit.formats.file_errors import naming
 from pirkit.formats.paddle_import.syntax import Model, Op, Parameter, parse_model
 from pirkit.formats.paddle_import.table import ROWS
 from pirkit.formats.paddle_import.walk import Frame, Walk
 from pirkit.formats.paddle_import.weights import read_weights
+from pirkit.formats.source_node import Item
 
 _INPUTS, _OUTPUT = ("data", "feed"), "fetch"
 
 
 def read_paddle(path: Path, constants: Mapping[str, Any] | None = None) -> Program:
     """The program of a model.json, with the weights of the .pdiparams beside it. `constants` binds inputs to arrays."""
-    try:
-        with collector_paused():
-            model = parse_model(path)
-            _check_all_known(model)
-            return _import(model, path.with_suffix(".pdiparams"), constants or {})
-    except PirError as error:
-        if str(path) not in error.args[0]:
-            error.args = (f"{path}: {error.args[0]}", *error.args[1:])
-        raise
+    with naming(path), collector_paused():
+        model = parse_model(path)
+        _check_all_known(model)
+        return _import(model, path.with_suffix(".pdiparams"), constants or {})
 
 
 def _check_all_known(model: Model) -> None:
@@ -83,12 +79,7 @@ def _add_inputs(program: Program, frame: Frame, ops: list[Op], constants: Mappin
     types = {_name(op): _input_type(op) for op in ops}
     if len(types) != len(ops):
         raise FormatError("the model has two inputs of one name")
-    for name in constants:
-        if name not in types:
-            raise ArgumentError(f"constants: the model has no input {name!r}{did_you_mean(name, types)}")
-    bound = {name: types[name] for name in constants}
-    arrays = dict(zip(bound, input_arrays(bound, constants), strict=True))
-    bind_sizes(bound, [array.shape for array in arrays.values()])  # which checks the shapes
+    arrays, _ = constant_arrays(constants, types)
     for op, (name, input_type) in zip(ops, types.items(), strict=True):
         x = constant(arrays[name]) if name in arrays else program.declare("input", name, input_type)
         frame.variables[op.results[0]] = x

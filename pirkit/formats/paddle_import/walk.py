@@ -6,16 +6,14 @@ from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from pir import PirError, Tensor, scope
+from pir import Tensor
 from pir.errors import FormatError, Location, UnsupportedError
 from pirkit.formats.limits import check_shape
-from pirkit.formats.paddle_import.node import Item, Node
+from pirkit.formats.paddle_import.node import Node
 from pirkit.formats.paddle_import.syntax import ABSENT, Model, Op, Region
 from pirkit.formats.paddle_import.table import ROWS
+from pirkit.formats.source_node import Item, importing
 from pirkit.formats.static_values import StaticValues
-
-# What a row raises when an op's attributes or operands make no sense.
-_SYMPTOMS = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError)
 
 
 class Walk:
@@ -48,13 +46,8 @@ class Frame:
         self.walk.steps_left -= 1
         if self.walk.steps_left < 0:
             raise FormatError("too many loops that change their sizes are nested in each other")
-        with scope.located(Location(op.label)):
-            try:
-                results = ROWS[op.name](Node(op, self.read(op.operands), self))
-            except PirError:
-                raise
-            except _SYMPTOMS as error:
-                raise FormatError(f"{op.name}: its operands or attributes are not valid ({error})") from error
+        with importing(op.name, Location(op.label)):
+            results = ROWS[op.name](Node(op, self.read(op.operands), self))
             for variable, item in zip(op.results, results if isinstance(results, tuple) else [results], strict=False):
                 for x in [item] if isinstance(item, Tensor) else item or ():
                     check_shape(x.shape, f"the result of {op.name}")

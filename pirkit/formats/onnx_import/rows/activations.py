@@ -28,9 +28,7 @@ row("ThresholdedRelu")(lambda node: activations.thresholded_relu(node.input(0), 
 
 
 def _is_approximate(node: Node) -> bool:
-    if node["approximate"] not in ("none", "tanh"):
-        raise node.invalid(f"approximate must be 'none' or 'tanh', but is {node['approximate']!r}")
-    return bool(node["approximate"] == "tanh")
+    return node.choice("approximate", {"none": False, "tanh": True})
 
 
 @row("PRelu")

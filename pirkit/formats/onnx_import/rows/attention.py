@@ -59,8 +59,7 @@ def _attention(node: Node) -> Any:
         raise node.invalid(f"Q, K and V must have rank 3 or 4, but are {query.type}, {key.type} and {value.type}")
     if (past[0] is None) != (past[1] is None) or (past[0] is not None and lengths is not None):
         raise node.invalid("past_key and past_value go together, and not with nonpad_kv_seqlen")
-    if node["qk_matmul_output_mode"] not in _SCORES:
-        raise node.invalid(f"qk_matmul_output_mode cannot be {node['qk_matmul_output_mode']}")
+    stage = node.choice("qk_matmul_output_mode", _SCORES)
     dtype = query.dtype
     query = query.astype(dtypes.FLOAT64) if node.dtype("softmax_precision") == dtypes.FLOAT64 else query
     reach = (node.get(side, -1) for side in ("left_window_size", "right_window_size"))
@@ -70,7 +69,7 @@ def _attention(node: Node) -> Any:
         "scale": node["scale"],
         "window": tuple(None if side == -1 else side for side in reach),
         "softcap": node["softcap"] if node["softcap"] > 0 else None,
-        "return_scores": _SCORES[node["qk_matmul_output_mode"]] if node.wants(3) else None,
+        "return_scores": stage if node.wants(3) else None,
     }
     if past[0] is not None and past[1] is not None:
         y, key, value, *scores = cached_attention(query, key, value, past[0], past[1], **options)

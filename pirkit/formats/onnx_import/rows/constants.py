@@ -7,9 +7,9 @@ import numpy as np
 from pir import Tensor, dtypes
 from pir.ops import as_tensor, bitcast, broadcast_to, cast, constant, iota
 from pir.tensor import emit
-from pirkit.formats.onnx_import.node import Item
 from pirkit.formats.onnx_import.table import Node, row
 from pirkit.formats.shape_conventions import range_of
+from pirkit.formats.source_node import Item
 from pirkit.formats.static_values import tensor_of
 
 row("Cast")(lambda node: cast(node.input(0), node.dtype("to")))
@@ -60,4 +60,4 @@ def _eye_like(node: Node) -> Tensor:
 
 @row("Range")
 def _range(node: Node) -> Tensor:
-    return range_of(node.frame.importer.static, node.inputs, least=node.dtype("stash_type") or dtypes.FLOAT32)
+    return range_of(node.static, node.inputs, least=node.dtype("stash_type") or dtypes.FLOAT32)

@@ -60,11 +60,10 @@ def _if(node: Node) -> Any:
 
 def _assumed_condition(node: Node) -> bool | None:
     """For branches that do not fit one type: the example's choice, or that of typical sizes, checked at each run."""
-    static = node.frame.importer.static
-    content = static.peek(node.input(0).value)
+    content = node.static.peek(node.input(0).value)
     if not content.is_complete:
         return None
-    (truth,) = static.dims(node.input(0))
+    (truth,) = node.static.dims(node.input(0))
     names = sorted(dims.symbols(truth), key=str)
     typical = dims.evaluate(truth, {name: _TYPICAL_SIZE + place for place, name in enumerate(names)})
     message = (
@@ -87,7 +86,6 @@ class _Loop:
         self.body: GraphProto = node["body"]
         self.initial: list[Any] = list(node.items[2:])
         self.limit, self.condition = (None if x is None else x.reshape(()) for x in map(node.optional, (0, 1)))
-        self.static = node.frame.importer.static
         if len(self.body.output) <= len(self.initial):
             raise node.invalid(f"the body must give a condition and {len(self.initial)} carried values")
 
@@ -111,7 +109,7 @@ class _Loop:
             raise self.node.unsupported(f"carrying a sequence for more than {MAX_SEQUENCE_LENGTH} iterations")
         step, history = _Step(as_tensor(True) if self.condition is None else self.condition, self.initial, []), []
         for iteration in range(count):
-            if (goes_on := self.static.numbers(step.goes_on)) is None:
+            if (goes_on := self.node.static.numbers(step.goes_on)) is None:
                 raise self.node.unsupported("carrying a sequence under a condition that only a run decides")
             if not goes_on:
                 break
@@ -137,15 +135,15 @@ class _Loop:
         return self.limit is not None and never_stops and steady, [y.type for y in step.scanned]
 
     def _is_true(self, x: Tensor) -> bool:
-        content = self.static.peek(x.value)
+        content = self.node.static.peek(x.value)
         return content.is_numeric and not content.assumptions and bool(content.array)
 
     def as_scan(self) -> list[Any]:
         assert self.limit is not None
-        content = self.static.peek(self.limit.value)
+        content = self.node.static.peek(self.limit.value)
         count: Dim
         if content.is_complete and not content.assumptions:
-            count = dims.dim_max(self.static.dims(self.limit)[0], 0)
+            count = dims.dim_max(self.node.static.dims(self.limit)[0], 0)
         else:
             count = read_dim(maximum(self.limit, 0))
         carried, scanned = scan(lambda carried, i: self.step(i, carried)[1:], self.initial, arange(count))

@@ -60,36 +60,20 @@ _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
-def of_one_dtype(node: Node, *positions: int) -> list[Tensor]:
-    """Inputs, by default all, that must share a dtype. ONNX never promotes."""
-    tensors = [node.input(position) for position in positions or range(max(len(node.inputs), 1))]
-    if any(x.dtype != tensors[0].dtype for x in tensors):
-        raise node.invalid(f"the inputs must have one dtype, but are {' and '.join(str(x.type) for x in tensors)}")
-    return tensors
-
-
-def _scalar(node: Node, position: int) -> Any:
-    """An input of one element: a number if it is known, so that the op can specialise on it."""
-    if node.is_known(position):
-        return node.number(position)
-    tensor = node.optional(position)
-    return None if tensor is None else tensor.reshape(())
-
-
 row(*_UNARY)(lambda node: _UNARY[node.op_type](node.input(0)))
-row(*_BINARY)(lambda node: _BINARY[node.op_type](*of_one_dtype(node, 0, 1)))
-row("Where")(lambda node: ops.where(node.input(0), *of_one_dtype(node, 1, 2)))
-row("Mod")(lambda node: (elementwise.fmod if node["fmod"] else ops.remainder)(*of_one_dtype(node, 0, 1)))
-row("Max")(lambda node: functools.reduce(ops.maximum, of_one_dtype(node)))
-row("Min")(lambda node: functools.reduce(ops.minimum, of_one_dtype(node)))
-row("Sum")(lambda node: elementwise.add_n(ops.broadcast_together(*of_one_dtype(node), name="Sum")))
+row(*_BINARY)(lambda node: _BINARY[node.op_type](*node.of_one_dtype(0, 1)))
+row("Where")(lambda node: ops.where(node.input(0), *node.of_one_dtype(1, 2)))
+row("Mod")(lambda node: (elementwise.fmod if node["fmod"] else ops.remainder)(*node.of_one_dtype(0, 1)))
+row("Max")(lambda node: functools.reduce(ops.maximum, node.of_one_dtype()))
+row("Min")(lambda node: functools.reduce(ops.minimum, node.of_one_dtype()))
+row("Sum")(lambda node: elementwise.add_n(ops.broadcast_together(*node.of_one_dtype(), name="Sum")))
 row("Clip")(lambda node: elementwise.clip(node.input(0), node["min"], node["max"]))
-row("Clip", since=11)(lambda node: elementwise.clip(node.input(0), _scalar(node, 1), _scalar(node, 2)))
+row("Clip", since=11)(lambda node: elementwise.clip(node.input(0), node.scalar(1), node.scalar(2)))
 
 
 @row("Mean")
 def _mean(node: Node) -> Tensor:
-    terms = ops.broadcast_together(*of_one_dtype(node), name="Mean")
+    terms = ops.broadcast_together(*node.of_one_dtype(), name="Mean")
     wide = dtypes.promote(terms[0].dtype, dtypes.FLOAT32)
     return (elementwise.add_n([x.astype(wide) for x in terms]) / len(terms)).astype(terms[0].dtype)
 
@@ -106,9 +90,8 @@ def _power(node: Node) -> Tensor:
 
 @row("BitShift")
 def _bit_shift(node: Node) -> Tensor:
-    if node["direction"] not in ("LEFT", "RIGHT"):
-        raise node.invalid(f"direction must be LEFT or RIGHT, but is {node['direction']!r}")
-    return (ops.left_shift if node["direction"] == "LEFT" else ops.right_shift)(*of_one_dtype(node, 0, 1))
+    shift = node.choice("direction", {"LEFT": ops.left_shift, "RIGHT": ops.right_shift})
+    return shift(*node.of_one_dtype(0, 1))
 
 
 @row("IsInf")
@@ -116,4 +99,6 @@ def _is_infinite(node: Node) -> Any:
     x, positive, negative = node.input(0), node["detect_positive"], node["detect_negative"]
     if positive and negative:
         return elementwise.isinf(x)
-    return x == (math.inf if positive else -math.inf) if positive or negative else ops.zeros_like(x, dtypes.BOOL)
+    if positive or negative:
+        return x == (math.inf if positive else -math.inf)
+    return ops.zeros_like(x, dtypes.BOOL)

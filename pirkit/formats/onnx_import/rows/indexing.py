@@ -45,10 +45,7 @@ def _scatter_nd(node: Node) -> Tensor:
 
 
 def _reduction(node: Node) -> str:
-    name = node.get("reduction", "none")
-    if name not in _REDUCTIONS:
-        raise node.unsupported(f"the reduction {name!r}")
-    return _REDUCTIONS[name]
+    return node.choice("reduction", _REDUCTIONS, "none")
 
 
 @row("TensorScatter")
@@ -76,7 +73,7 @@ def _reverse_sequence(node: Node) -> Tensor:
 @row("OneHot")
 def _one_hot(node: Node) -> Tensor:
     ids, values = cast(node.input(0), dtypes.INT64), node.input(2)
-    (depth,) = node.frame.importer.static.dims(cast(node.input(1), dtypes.INT64))
+    (depth,) = node.static.dims(cast(node.input(1), dtypes.INT64))
     ids = where(ids < 0, ids + depth, ids) if node.opset >= 11 else ids
     return moveaxis(where(ids[..., None] == arange(depth), values[1], values[0]), -1, node["axis"])
 

@@ -5,18 +5,17 @@ from __future__ import annotations
 from pir import Tensor, dtypes
 from pir.ops import gather_axes, matmul, swapaxes, with_shape, zeros
 from pir.ops.operands import broadcast
-from pirkit.formats.onnx_import.rows.elementwise import of_one_dtype
 from pirkit.formats.onnx_import.table import Node, row
 from prim_rules.linear_algebra import addmm, det
 from prim_rules.shapes import flatten
 
-row("MatMul")(lambda node: matmul(*of_one_dtype(node, 0, 1)))
+row("MatMul")(lambda node: matmul(*node.of_one_dtype(0, 1)))
 row("Det")(lambda node: det(node.input(0)))
 
 
 @row("Gemm")
 def _gemm(node: Node) -> Tensor:
-    (a, b), c = of_one_dtype(node, 0, 1), node.optional(2)
+    (a, b), c = node.of_one_dtype(0, 1), node.optional(2)
     if b.ndim != 2 or not a.ndim or (a.ndim != 2 and node.opset < 29):
         raise node.invalid(f"A and B must be matrices, but are {a.type} and {b.type}")
     a = swapaxes(a, -1, -2) if node["transA"] and a.ndim > 1 else a
@@ -37,7 +36,7 @@ def _as_rows(x: Tensor) -> Tensor:
 @row("GroupedMatMul")
 def _grouped_matmul(node: Node) -> Tensor:
     """Every group's product, and then the chosen ones: a copy of the weights for each choice would cost more."""
-    (x, weights), chosen, bias = of_one_dtype(node, 0, 1), node.input(2), node.optional(3)
+    (x, weights), chosen, bias = node.of_one_dtype(0, 1), node.input(2), node.optional(3)
     if (x.ndim, weights.ndim, chosen.ndim) != (2, 3, 2):
         raise node.invalid(f"the inputs must have ranks 2, 3 and 2, but are {x.type}, {weights.type} and {chosen.type}")
     dtype = x.dtype

@@ -50,9 +50,7 @@ def _layers(
     node: Node, order: Sequence[int], default: list[str], layer: Callable[..., tuple[Tensor, Sequence[Tensor]]]
 ) -> list[Tensor]:
     """`layer(direction, activations, *arguments)` gives the outputs and the last states."""
-    if node["direction"] not in _REVERSED:
-        raise node.invalid(f"direction cannot be {node['direction']!r}")
-    directions, batch_first = _REVERSED[node["direction"]], bool(node["layout"])
+    directions, batch_first = node.choice("direction", _REVERSED), bool(node["layout"])
     activations = _activations(node, node["activations"] or default * len(directions))
     if len(activations) < len(default) * len(directions):
         raise node.invalid(f"there must be {len(default)} activations for each direction")

@@ -13,13 +13,6 @@ from prim_rules.sampling import affine_grid, grid_sample, roi_align, roi_pool
 from prim_rules.shuffles import depth_to_space, pixel_shuffle, pixel_unshuffle, space_to_depth
 
 
-def _chosen(node: Node, name: str, meanings: dict[str, Any], fallback: str | None = None) -> Any:
-    choice = node.get(name, fallback)
-    if choice not in meanings:
-        raise node.invalid(f"{name} must be one of {', '.join(meanings)}, but is {choice!r}")
-    return meanings[choice]
-
-
 def _is_given(node: Node, position: int) -> bool:
     """Older opsets have an empty tensor in place of an omitted one."""
     tensor = node.optional(position)
@@ -29,7 +22,7 @@ def _is_given(node: Node, position: int) -> bool:
 @row("Upsample", "Resize")
 def _upsample(node: Node) -> Tensor:
     y, scales = node.input(0), node["scales"] or node.array(1).tolist()
-    mode = _chosen(node, "mode", {"nearest": "nearest", "linear": "linear", "bilinear": "linear"})
+    mode = node.choice("mode", {"nearest": "nearest", "linear": "linear", "bilinear": "linear"})
     if len(scales) != y.ndim:
         raise node.invalid(f"there must be a scale for each axis of {y.type}, but they are {scales}")
     # The standard does not say how to round here. onnxruntime rounds down when it enlarges, and else up.
@@ -40,9 +33,7 @@ def _upsample(node: Node) -> Tensor:
 
 
 def _with_aspect_ratio(node: Node, have: list[Any], wanted: list[Any]) -> tuple[list[Any], list[float] | None]:
-    pick = _chosen(
-        node, "keep_aspect_ratio_policy", {"stretch": None, "not_larger": min, "not_smaller": max}, "stretch"
-    )
+    pick = node.choice("keep_aspect_ratio_policy", {"stretch": None, "not_larger": min, "not_smaller": max}, "stretch")
     if pick is None:
         return wanted, None
     if not all(isinstance(size, int) and size > 0 for size in have + wanted):
@@ -103,7 +94,7 @@ def _roi_align(node: Node) -> Tensor:
         (node["output_height"], node["output_width"]),
         node["spatial_scale"],
         node["sampling_ratio"],
-        _chosen(node, "coordinate_transformation_mode", shifts, "output_half_pixel"),
+        node.choice("coordinate_transformation_mode", shifts, "output_half_pixel"),
         batch_indices=node.input(2),
         mode=node["mode"],
     )
@@ -118,10 +109,10 @@ def _max_roi_pool(node: Node) -> Tensor:
 
 @row("DepthToSpace")
 def _depth_to_space(node: Node) -> Any:
-    return _chosen(node, "mode", {"DCR": depth_to_space, "CRD": pixel_shuffle}, "DCR")(node.input(0), node["blocksize"])
+    return node.choice("mode", {"DCR": depth_to_space, "CRD": pixel_shuffle}, "DCR")(node.input(0), node["blocksize"])
 
 
 @row("SpaceToDepth")
 def _space_to_depth(node: Node) -> Any:
-    rule = _chosen(node, "mode", {"DCR": space_to_depth, "CRD": pixel_unshuffle}, "DCR")
+    rule = node.choice("mode", {"DCR": space_to_depth, "CRD": pixel_unshuffle}, "DCR")
     return rule(node.input(0), node["blocksize"])

@@ -5,9 +5,9 @@ from __future__ import annotations
 from pir import Tensor
 from pir.ops import as_tensor, concatenate
 from pir.types import as_axis
-from pirkit.formats.limits import MAX_NODES, MAX_SEQUENCE_LENGTH
-from pirkit.formats.onnx_import.node import Item
+from pirkit.formats.limits import MAX_SEQUENCE_LENGTH
 from pirkit.formats.onnx_import.table import Node, row
+from pirkit.formats.source_node import Item
 from prim_rules.shapes import split, stack, unbind
 
 _NODES_PER_PART = 16  # so that a few short nodes cannot ask for minutes of work
@@ -15,20 +15,14 @@ _NODES_PER_PART = 16  # so that a few short nodes cannot ask for minutes of work
 # A row gives its outputs, so one that is a sequence comes in a tuple.
 row("SequenceEmpty")(lambda node: ([],))
 row("SequenceConstruct")(lambda node: (node.inputs,))
-row("SequenceLength")(lambda node: as_tensor(len(_sequence(node))))
+row("SequenceLength")(lambda node: as_tensor(len(node.sequence(0))))
 row("Optional")(lambda node: (node.items[0] if node.items else None,))
 row("OptionalHasElement")(lambda node: as_tensor(any(item is not None for item in node.items)))
 
 
-def _sequence(node: Node) -> list[Tensor]:
-    if not isinstance(node.items[0], list):
-        raise node.invalid("input 0 must be a sequence")
-    return node.items[0]
-
-
 def _position(node: Node, position: int, last: int) -> int:
     """The position that an input gives, from the front; `last` is both the default and the largest."""
-    length, given = len(_sequence(node)), node.number(position)
+    length, given = len(node.sequence(0)), node.number(position)
     place = last if given is None else given + length if given < 0 else given
     if not 0 <= place <= last:
         raise node.invalid(f"position {given} is out of range for a sequence of length {length}")
@@ -37,7 +31,7 @@ def _position(node: Node, position: int, last: int) -> int:
 
 @row("SequenceAt")
 def _sequence_at(node: Node) -> Tensor:
-    tensors = _sequence(node)
+    tensors = node.sequence(0)
     if not node.is_known(1) and len({x.type for x in tensors}) == 1:
         return stack(tensors)[node.input(1).reshape(())]
     return tensors[_position(node, 1, len(tensors) - 1)]
@@ -45,29 +39,27 @@ def _sequence_at(node: Node) -> Tensor:
 
 @row("SequenceInsert")
 def _sequence_insert(node: Node) -> tuple[Item]:
-    tensors = _sequence(node)
+    tensors = node.sequence(0)
     place = _position(node, 2, len(tensors))
     return ([*tensors[:place], node.input(1), *tensors[place:]],)
 
 
 @row("SequenceErase")
 def _sequence_erase(node: Node) -> tuple[Item]:
-    tensors = _sequence(node)
+    tensors = node.sequence(0)
     place = _position(node, 1, len(tensors) - 1)
     return (tensors[:place] + tensors[place + 1 :],)
 
 
 @row("ConcatFromSequence")
 def _concat_from_sequence(node: Node) -> Tensor:
-    return (stack if node["new_axis"] else concatenate)(_sequence(node), node["axis"])
+    return (stack if node["new_axis"] else concatenate)(node.sequence(0), node["axis"])
 
 
 @row("SplitToSequence")
 def _split_to_sequence(node: Node) -> tuple[Item]:
-    parts, importer = _parts(node), node.frame.importer
-    importer.nodes_visited += _NODES_PER_PART * len(parts)
-    if importer.nodes_visited > MAX_NODES:
-        raise node.invalid(f"with its sequences, the model expands to more than {MAX_NODES:,} nodes")
+    parts = _parts(node)
+    node.frame.importer.count_nodes(_NODES_PER_PART * len(parts))
     return (parts,)
 
 
@@ -93,7 +85,7 @@ def _sequence_map(node: Node) -> list[Item]:
     body = node["body"]
     rounds = [
         node.frame.run_subgraph(body, [item[place] if isinstance(item, list) else item for item in node.items])
-        for place in range(len(_sequence(node)))
+        for place in range(len(node.sequence(0)))
     ]
     return [[outputs[position] for outputs in rounds] for position in range(len(body.output))]  # type: ignore[misc]
 

@@ -147,12 +147,10 @@ def _padded(node: Node, amounts: Sequence[Any], value: Any, axes: Sequence[int] 
     axes = as_axes(range(x.ndim) if axes is None else axes, x.ndim)
     if len(amounts) != 2 * len(axes):
         raise node.invalid(f"{len(axes)} axes need {2 * len(axes)} amounts, but there are {len(amounts)}")
-    if node["mode"] not in _PAD_MODES:
-        raise node.unsupported(f"the mode {node['mode']!r}")
     pairs: list[Dim] = [0] * (2 * x.ndim)
     for position, axis in enumerate(axes):
         pairs[2 * axis : 2 * axis + 2] = amounts[position :: len(axes)]
-    return pad(x, pairs, _PAD_MODES[node["mode"]], value)
+    return pad(x, pairs, node.choice("mode", _PAD_MODES), value)
 
 
 @row("CenterCropPad")
@@ -169,5 +167,5 @@ def _center_crop_pad(node: Node) -> Tensor:
 
 @row("Trilu")
 def _trilu(node: Node) -> Tensor:
-    diagonal = node.number(1) if node.is_known(1) else node.optional(1)
+    diagonal = node.scalar(1)
     return (triu if node["upper"] else tril)(node.input(0), 0 if diagonal is None else diagonal)

@@ -111,12 +111,11 @@ def _deform_conv(node: Node) -> Tensor:
 
 @row("CausalConvWithState")
 def _causal_conv(node: Node) -> tuple[Tensor, Tensor]:
-    if node["activation"] not in ("none", "silu", "swish"):
-        raise node.invalid(f"activation cannot be {node['activation']!r}")
+    has_silu = node.choice("activation", {"none": False, "silu": True, "swish": True})
     y, state = convolution.causal_conv1d(
         node.input(0), node.input(1), node.optional(2), node.optional(3), node.get("dilation", 1)
     )
-    return y if node["activation"] == "none" else silu(y), state
+    return silu(y) if has_silu else y, state
 
 
 @row("Col2Im")

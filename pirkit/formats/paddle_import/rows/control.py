@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from pir import Tensor, ops
-from pirkit.formats.paddle_import.node import Item
 from pirkit.formats.paddle_import.syntax import Region
 from pirkit.formats.paddle_import.table import Node, row
+from pirkit.formats.source_node import Item
 
 
 def _tensors(node: Node, items: Sequence[Item]) -> list[Tensor]:

@@ -45,8 +45,8 @@ def stored_values(node: Node, dtype: dtypes.DType | None) -> Tensor:
 
 @row("meshgrid")
 def _meshgrid(node: Node) -> list[Tensor]:
-    check_shape(tuple(x.size for x in node.tensors(0)), "the grid")
-    return list(rules.meshgrid(node.tensors(0)))
+    check_shape(tuple(x.size for x in node.sequence(0)), "the grid")
+    return list(rules.meshgrid(node.sequence(0)))
 
 
 @row("full")

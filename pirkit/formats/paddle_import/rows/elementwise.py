@@ -28,13 +28,17 @@ _RENAMED = {
     "share_data": "stop_gradient",
 }
 
-row(*_SAME_NAME, *_RENAMED)(lambda node: getattr(rules, _RENAMED.get(node.name, node.name))(*_aligned(node.inputs)))
-row("broadcast_tensors")(lambda node: ops.broadcast_together(*_aligned(node.tensors(0))))
-row("add_n")(lambda node: rules.add_n(node.tensors(0)))
+row("broadcast_tensors")(lambda node: ops.broadcast_together(*_aligned(node.sequence(0))))
+row("add_n")(lambda node: rules.add_n(node.sequence(0)))
 row("cast")(lambda node: ops.cast(node.input(0), node.dtype()))
 row("logit")(lambda node: rules.logit(node.input(0), node["eps"] or None))
 row("pow")(lambda node: rules.pow(node.input(0), _like(node.input(0), node["y"])))
 row("increment")(lambda node: node.input(0) + _like(node.input(0), node["value"]))
+
+
+@row(*_SAME_NAME, *_RENAMED)
+def _elementwise(node: Node) -> Any:
+    return getattr(rules, _RENAMED.get(node.op_type, node.op_type))(*_aligned(node.inputs))
 
 
 def _aligned(operands: list[Tensor]) -> list[Tensor]:
@@ -97,7 +101,7 @@ def _right_shift(node: Node) -> Tensor:
 
 @row("isclose", "allclose")
 def _close(node: Node) -> Tensor:
-    rule = rules.isclose if node.name == "isclose" else rules.allclose
+    rule = rules.isclose if node.op_type == "isclose" else rules.allclose
     return rule(node.input(0), node.input(1), node.number(2), node.number(3), node["equal_nan"])
 
 

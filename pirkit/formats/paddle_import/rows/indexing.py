@@ -42,8 +42,8 @@ row("strided_slice")(lambda node: node.input(0)[(*_index(node, 1, node.ints(3), 
 
 @row("set_value", "set_value_with_tensor")
 def _set_value(node: Node) -> Tensor:
-    x, first = node.input(0), 1 if node.name == "set_value" else 2
-    value = stored_values(node, x.dtype) if node.name == "set_value" else node.input(1)
+    x, first = node.input(0), 1 if node.op_type == "set_value" else 2
+    value = stored_values(node, x.dtype) if node.op_type == "set_value" else node.input(1)
     index = _index(node, first, node.ints(first + 2), node["decrease_axes"])
     for axis in reversed(node["none_axes"]):
         index.insert(axis, None)
@@ -52,7 +52,7 @@ def _set_value(node: Node) -> Tensor:
 
 @row("index_put")
 def _index_put(node: Node) -> Tensor:
-    x, indices, value = node.input(0), node.tensors(1), node.input(2)
+    x, indices, value = node.input(0), node.sequence(1), node.input(2)
     if not node["accumulate"]:
         value = value.reshape(()) if value.size == 1 else value
         return rules.set_value(x, indices[0] if len(indices) == 1 else tuple(indices), value)

@@ -18,7 +18,7 @@ direct("diagonal", rules.diagonal, "offset", "axis1", "axis2")
 direct("trace", rules.trace, "offset", "axis1", "axis2")
 direct("tril", rules.tril, "diagonal")
 direct("triu", rules.triu, "diagonal")
-row("einsum")(lambda node: rules.einsum(node["equation"], *node.tensors(0)))
+row("einsum")(lambda node: rules.einsum(node["equation"], *node.sequence(0)))
 
 
 @row("cross")

@@ -11,7 +11,7 @@ from pirkit.formats.paddle_import.table import Node, row
 @row("rnn")
 def _rnn(node: Node) -> tuple[Any, ...]:
     """The weights come as the two matrices of every layer and direction, then the two biases of each."""
-    states, flat, is_lstm = node.tensors(1), node.tensors(2), node["mode"] == "LSTM"
+    states, flat, is_lstm = node.sequence(1), node.sequence(2), node["mode"] == "LSTM"
     count = 2 * node["num_layers"] * (2 if node["is_bidirec"] else 1)
     if len(flat) not in (count, 2 * count):
         raise node.invalid(f"{node['num_layers']} layers need {2 * count} weights, but there are {len(flat)}")

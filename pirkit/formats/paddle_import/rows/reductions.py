@@ -23,7 +23,7 @@ direct("mean_all", mean_all)
 direct("dist", rules.dist, "p")
 direct("p_norm", rules.p_norm, "porder", "axis", "epsilon", "keepdim", "asvector")
 row("frobenius_norm")(lambda node: rules.norm(node.input(0), "fro", _axes(node), node["keep_dim"]))
-row("cummax", "cummin")(lambda node: tuple(getattr(rules, node.name)(node.input(0), node["axis"], node.dtype())))
+row("cummax", "cummin")(lambda node: tuple(getattr(rules, node.op_type)(node.input(0), node["axis"], node.dtype())))
 
 
 def _axes(node: Node) -> list[int] | None:
@@ -33,7 +33,7 @@ def _axes(node: Node) -> list[int] | None:
 
 @row(*_REDUCTIONS)
 def _reduction(node: Node) -> Tensor:
-    return _REDUCTIONS[node.name](node.input(0), _axes(node), keepdim=node["keepdim"])
+    return _REDUCTIONS[node.op_type](node.input(0), _axes(node), keepdim=node["keepdim"])
 
 
 @row("mean")
@@ -57,7 +57,7 @@ def _prod(node: Node) -> Tensor:
 @row("argmax", "argmin")
 def _position(node: Node) -> Tensor:
     axis = None if node["flatten"] else node.ints(1)[0]
-    return getattr(rules, node.name)(node.input(0), axis, node["keepdims"], node.dtype() or dtypes.INT64)
+    return getattr(rules, node.op_type)(node.input(0), axis, node["keepdims"], node.dtype() or dtypes.INT64)
 
 
 @row("cumsum", "cumprod", "logcumsumexp")
@@ -65,8 +65,8 @@ def _running(node: Node) -> Tensor:
     if node.get("exclusive") or node.get("reverse"):
         raise node.unsupported("`exclusive` or `reverse`")
     x = node.input(0)
-    axis = node.ints(1)[0] if node.name == "cumsum" else node.get("dim", node.get("axis"))
-    rule = ops.cumsum if node.name == "cumsum" else getattr(rules, node.name)
+    axis = node.ints(1)[0] if node.op_type == "cumsum" else node.get("dim", node.get("axis"))
+    rule = ops.cumsum if node.op_type == "cumsum" else getattr(rules, node.op_type)
     return rule(x, None if node.get("flatten") else axis, x.dtype)
 
 

@@ -24,13 +24,13 @@ row("affine_grid")(lambda node: rules.affine_grid(node.input(0), node.dims(1), n
 
 @row("nearest_interp", "linear_interp", "bilinear_interp", "trilinear_interp", "bicubic_interp")
 def _interpolate(node: Node) -> Tensor:
-    x = channels_first(node.input(0), layout(node), node.name)
+    x = channels_first(node.input(0), layout(node), node.op_type)
     sizes, scales = _sizes_and_scales(node, x.shape[2:])
     if tuple(sizes) == x.shape[2:]:  # Paddle copies, whatever the scale
         return node.input(0)
     if scales and not node["align_corners"] and min(scales) >= 1 and max(scales) < 2:
-        ops.require(sum(sizes), ">=", sum(x.shape[2:]) + 1, f"{node.name}: the scale must change the size")
-    if node.name != "nearest_interp":
+        ops.require(sum(sizes), ">=", sum(x.shape[2:]) + 1, f"{node.op_type}: the scale must change the size")
+    if node.op_type != "nearest_interp":
         return in_format(_blended(node, x, sizes, scales), layout(node))
     if node["align_corners"]:
         raise node.unsupported("`align_corners`")
@@ -47,7 +47,7 @@ def _sizes_and_scales(node: Node, space: Sequence[Dim]) -> tuple[list[Dim], list
         sizes = [_scaled(node, size, scale) for size, scale in zip(space, scales, strict=True)]
     else:
         sizes = [node[name] for name in ("out_d", "out_h", "out_w")][-len(space) :]
-    return list(per_axis(sizes, len(space), f"{node.name}: the output's size", symbolic=True)), scales
+    return list(per_axis(sizes, len(space), f"{node.op_type}: the output's size", symbolic=True)), scales
 
 
 def _scaled(node: Node, size: Dim, scale: float) -> Dim:
@@ -62,7 +62,7 @@ def _scaled(node: Node, size: Dim, scale: float) -> Dim:
 
 
 def _blended(node: Node, x: Tensor, sizes: list[Dim], scales: list[float] | None) -> Tensor:
-    mode = "cubic" if node.name == "bicubic_interp" else "linear"
+    mode = "cubic" if node.op_type == "bicubic_interp" else "linear"
     if node["align_corners"]:
         coordinates = "align_corners"
     else:
@@ -70,7 +70,9 @@ def _blended(node: Node, x: Tensor, sizes: list[Dim], scales: list[float] | None
     if coordinates == "half_pixel" and x.ndim == 4:
         for before, after in zip(x.shape[2:], sizes, strict=True):
             if before != after:  # Paddle's kernel then reads the axis's edge in place of its centre
-                ops.require(after, ">=", dims.dim_min(before, 2), f"{node.name}: an axis must not shrink to one pixel")
+                ops.require(
+                    after, ">=", dims.dim_min(before, 2), f"{node.op_type}: an axis must not shrink to one pixel"
+                )
     return rules.resample(x, tuple(range(2, x.ndim)), sizes, scales, mode, coordinates)
 
 

@@ -11,8 +11,8 @@ from pirkit.formats.paddle_import.table import Node, direct, row
 from pirkit.formats.shape_conventions import reshape_to, squeeze_all
 
 row("builtin.combine")(lambda node: [node.input(position) for position in range(len(node.items))])
-row("builtin.split")(lambda node: tuple(node.tensors(0)))
-row("builtin.slice")(lambda node: node.tensors(0)[node["index"]])
+row("builtin.split")(lambda node: tuple(node.sequence(0)))
+row("builtin.slice")(lambda node: node.sequence(0)[node["index"]])
 
 direct("flatten", rules.flatten, "start_axis", "stop_axis")
 direct("flip", rules.flip, "axis")
@@ -21,8 +21,8 @@ direct("repeat_interleave", rules.repeat_interleave, "repeats", "axis")
 direct("repeat_interleave_with_tensor_index", rules.repeat_interleave, "axis")
 row("reshape")(lambda node: reshape_to(node.input(0), node.entries(1)))
 row("unsqueeze")(lambda node: rules.unsqueeze(node.input(0), node.ints(1)))
-row("concat")(lambda node: ops.concatenate(node.tensors(0), *node.ints(1)))
-row("stack")(lambda node: rules.stack(node.tensors(0), node["axis"]))
+row("concat")(lambda node: ops.concatenate(node.sequence(0), *node.ints(1)))
+row("stack")(lambda node: rules.stack(node.sequence(0), node["axis"]))
 row("split")(lambda node: list(rules.split(node.input(0), node.dims(1), *node.ints(2))))
 row("tile")(lambda node: rules.tile(node.input(0), node.dims(1)))
 row("roll")(lambda node: rules.roll(node.input(0), node.dims(1), node["axis"] or None))
@@ -47,7 +47,7 @@ def _unbind(node: Node) -> list[Tensor]:
     x = node.input(0)
     axis = as_axis(node["axis"], x.ndim)
     shape = (*x.shape[:axis], node.op.declared[0].length, *x.shape[axis + 1 :])
-    return list(rules.unbind(ops.with_shape(x, shape, f"{node.name}: x"), axis))
+    return list(rules.unbind(ops.with_shape(x, shape, f"{node.op_type}: x"), axis))
 
 
 @row("expand_as")

@@ -34,13 +34,13 @@ def _geometry(node: Node) -> dict[str, Any]:
 
 @row("conv2d", "depthwise_conv2d", "conv3d")
 def _conv(node: Node) -> Tensor:
-    rule = rules.conv3d if node.name == "conv3d" else rules.conv2d
+    rule = rules.conv3d if node.op_type == "conv3d" else rules.conv2d
     return rule(node.input(0), node.input(1), groups=node["groups"], **_geometry(node))
 
 
 @row("conv2d_transpose", "depthwise_conv2d_transpose", "conv3d_transpose")
 def _conv_transpose(node: Node) -> Tensor:
-    rule = rules.conv3d_transpose if node.name == "conv3d_transpose" else rules.conv2d_transpose
+    rule = rules.conv3d_transpose if node.op_type == "conv3d_transpose" else rules.conv2d_transpose
     weight, geometry, size = node.input(1), _geometry(node), node.sizes("output_size", 2)
     if geometry["padding"] == "SAME":  # Paddle takes the padding that a convolution of the input would have
         geometry["padding"] = list(map(same_padding, _space(node), weight.shape[2:], node["strides"]))
@@ -75,29 +75,31 @@ def _pool(node: Node) -> Any:
 def _with_counted_padding(node: Node, options: dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:
     """An average that counts the padding takes that after an axis to be as wide as that before it."""
     x, space = node.input(0), _space(node)
-    window = Window.over(space, options["kernel_size"], node["strides"], _padding(node), 1, node.name, layout(node))
+    window = Window.over(space, options["kernel_size"], node["strides"], _padding(node), 1, node.op_type, layout(node))
     if all(low == high for low, high in window.padding):
         return x, options
     window = window.rounded_up(space) if options["ceil_mode"] else window
     counted = replace(window, padding=tuple((low, dims.dim_min(low, high)) for low, high in window.padding))
     rest = [(0, dims.dim_max(high - low, 0)) for low, high in window.padding]
-    padded = in_format(counted.pad(channels_first(x, layout(node), node.name)), layout(node))
+    padded = in_format(counted.pad(channels_first(x, layout(node), node.op_type)), layout(node))
     return padded, options | {"padding": rest, "exclusive": True, "ceil_mode": False}
 
 
 def _refuse_empty_windows(node: Node, size: Any, dilation: Any) -> None:
     """With ceil_mode, Paddle keeps a last window that holds no element, and gives it a meaningless value."""
     space = _space(node)
-    window = Window.over(space, size, node["strides"], _padding(node), dilation, node.name, layout(node))
+    window = Window.over(space, size, node["strides"], _padding(node), dilation, node.op_type, layout(node))
     for have, span, stride, (low, high) in zip(space, window.spans, window.strides, window.padding, strict=True):
         if not dims.is_nonnegative(span - high - stride):
             start = dims.ceil_divide(low + have + high - span, stride) * stride
-            ops.require(low + have - 1, ">=", start, f"{node.name}: with ceil_mode, the last window must not be empty")
+            ops.require(
+                low + have - 1, ">=", start, f"{node.op_type}: with ceil_mode, the last window must not be empty"
+            )
 
 
 @row("unpool", "unpool3d")
 def _unpool(node: Node) -> Tensor:
-    rule = rules.max_unpool2d if node.name == "unpool" else rules.max_unpool3d
+    rule = rules.max_unpool2d if node.op_type == "unpool" else rules.max_unpool3d
     padding, size = node.get("padding", node.get("paddings")), node.sizes("output_size", 2)
     return rule(node.input(0), node.input(1), node["ksize"], node["strides"], padding, layout(node), size)
 
@@ -105,6 +107,6 @@ def _unpool(node: Node) -> Tensor:
 @row("unfold", "fold")
 def _columns(node: Node) -> Tensor:
     geometry = [node[name] for name in ("kernel_sizes", "strides", "paddings", "dilations")]
-    if node.name == "unfold":
+    if node.op_type == "unfold":
         return rules.unfold(node.input(0), *geometry)
     return rules.fold(node.input(0), node["output_sizes"], *geometry)
