@@ -7,6 +7,7 @@ import fcntl
 import functools
 import itertools
 import sys
+import time
 import tracemalloc
 from pathlib import Path
 from unittest import mock
@@ -22,6 +23,7 @@ from train_transformer import batch, training_step
 import pirkit as pk
 from pirkit.backend.native import default_threads, loader
 from pirkit.distributed import executable
+from pirkit.distributed.groups import Group
 from tests.sharding.random_marks import random_case
 
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
@@ -63,10 +65,10 @@ def own(array, axis):
     return np.array_split(array, SIZE, axis)[RANK]
 
 
-def assert_same(found, expected, context=""):
+def assert_same(found, expected):
     assert list(found) == list(expected)
     for name, array in expected.items():
-        assert_allclose(found[name], array, rtol=1e-5, atol=1e-5, strict=True, err_msg=f"{name} {context}")
+        assert_allclose(found[name], array, rtol=1e-5, atol=1e-5, strict=True, err_msg=name)
 
 
 def follows_one_process(data, model):
@@ -86,12 +88,16 @@ tensor_parallel_training = functools.partial(follows_one_process, SIZE // 2, 2)
 
 def match_one_process(seeds):
     for seed in seeds:
-        prog, plain, feed = random_case(seed, MESH)
-        assert_same(pk.compile(prog)(feed), pk.interpret(plain, feed), f"of seed {seed}")
-        assert_same(prog.state, plain.state, f"of seed {seed}")
+        case, prog = random_case(seed, MESH)
+        try:
+            for actual, wanted in zip(case.runs(prog, pk.compile(prog)), case.expected, strict=True):
+                case.assert_agrees(actual, wanted)
+        except Exception as error:
+            error.add_note(f"in the program of seed {seed}")
+            raise
 
 
-random_programs = without_kernels(functools.partial(match_one_process, range(100 * SIZE, 100 * SIZE + 120 // SIZE)))
+random_programs = without_kernels(functools.partial(match_one_process, range(100 * SIZE, 100 * SIZE + 200 // SIZE)))
 compiled_random_programs = functools.partial(match_one_process, range(SIZE, SIZE + 4))
 
 
@@ -122,6 +128,19 @@ def reductions_keep_nan_and_large_sums_are_right():
     feed = {"x": normal(3, 20_000)}
     feed["x"][[0, 1, 2], [0, 1, 2]] = np.nan
     assert_same(pk.compile(prog)(feed), pk.interpret(prog, feed))
+
+
+def no_rank_is_left_behind_in_a_large_batch_of_sums():
+    """A late rank finds MPI's queues full. The ranks then wait outside MPI, where nothing that is queued moves."""
+    group, terms = Group(MPI.COMM_WORLD, patience=1), [np.ones(1 << 14, "float32")] * 400
+    for attempt in range(3):
+        time.sleep(0.03 * RANK)
+        assert all(total[-1] == SIZE for total in group.all_reduce(*terms, combine="add"))
+        (FOLDER / f"summed.{attempt}.{RANK}").touch()
+        deadline = time.monotonic() + 30
+        while len(list(FOLDER.glob(f"summed.{attempt}.*"))) < SIZE:
+            assert time.monotonic() < deadline, "another rank is still inside the all-reduce"
+            time.sleep(0.002)
 
 
 def dropout_gives_the_mask_of_one_process():

@@ -15,6 +15,7 @@ ON_TWO_RANKS = [
     *ON_ANY_MESH,
     "compiled_random_programs",
     "reductions_keep_nan_and_large_sums_are_right",
+    "no_rank_is_left_behind_in_a_large_batch_of_sums",
     "dropout_gives_the_mask_of_one_process",
     "each_rank_writes_its_own_part",
     "loops_and_branches_hold_collectives",

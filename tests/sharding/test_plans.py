@@ -164,7 +164,7 @@ def test_pruning_keeps_the_mark_of_an_argument_but_no_state_for_its_sake():
 @pytest.mark.parametrize("seed", range(12))
 def test_any_plan_prints(seed):
     mesh = pk.ProcessMesh(np.arange(6).reshape(3, 2))
-    plan = pk.sharding_plan(random_case(seed, mesh)[0], local=seed % 2 == 0)
+    plan = pk.sharding_plan(random_case(seed, mesh)[1], local=seed % 2 == 0)
     assert all(each.description in str(plan) for each in plan.collectives) and str(mesh) in str(plan)
 
 
