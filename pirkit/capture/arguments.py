@@ -61,9 +61,10 @@ def describe(value: Any, arrays: list[Any]) -> Any:
             key.append(describe(item, arrays))
         return tuple(key)
     if kind in ATOMS:
-        return kind, repr(value) if kind in (float, complex) else value
+        return kind, repr(value) if kind in (float, complex, range) else value
     if kind is dict or kind is OrderedDict:
-        return kind, *[(type(key), key, describe(item, arrays)) for key, item in value.items()]
+        # The text tells equal keys apart, such as 1 and 1.0.
+        return kind, *[(key, type(key) is str or repr(key), describe(item, arrays)) for key, item in value.items()]
     if kind is slice:
         return kind, describe((value.start, value.stop, value.step), arrays)
     if is_array(value):

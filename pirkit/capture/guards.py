@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from types import BuiltinMethodType, MethodType
 from typing import Any
 
 import numpy as np
 
+from pir import Block
+from pir.composite import COMPOSITE_TABLE
 from pir.dtypes import Array
-from pirkit.capture.runtime.values import ATOMS, MUTABLE_CONTAINERS, children, is_container, parts, same_value
+from pir.ir import RuleBody
+from pirkit.capture.runtime.values import ATOMS, children, is_container, parts, same_value
 from pirkit.capture.state import ATTRIBUTE_CLOCK, Binding, Stateful
 
 _Check = tuple[Callable[[], Any], Any]
@@ -25,6 +28,7 @@ class Guards:
         self._binding = binding
         self._keys: set[Hashable] = set()
         self._checks: list[_Check] = []
+        self._tables: dict[int, _Entries] = {}
         # A model has hundreds of attributes, so these are skipped while no layer has had one set.
         self._layer_checks: list[_Check] = []
         self._layers_checked_at = ATTRIBUTE_CLOCK.now
@@ -34,12 +38,15 @@ class Guards:
         if key in self._keys:
             return
         self._keys.add(key)
-        try:
-            value = read()
-        except ValueError:  # an empty cell, which the function cannot have read
-            return
+        value = read()
         (self._layer_checks if isinstance(owner, Stateful) else self._checks).append((read, value))
         self.watch(value, name)
+
+    def add_entry(self, table: dict[str, Any], name: str) -> None:
+        if id(table) not in self._tables:
+            self._tables[id(table)] = _Entries(table)
+            self._checks.append((self._tables[id(table)].hold, True))
+        self._tables[id(table)].add(name)
 
     def watch(self, value: Any, name: str) -> None:
         """Check the insides of a container or an array. An object's attributes are checked as they are read."""
@@ -53,7 +60,7 @@ class Guards:
                 self.arrays.append(value)
                 self._checks.append((_array_check(value), True))
             elif is_container(value):
-                if type(value) in MUTABLE_CONTAINERS or not isinstance(value, tuple | frozenset | slice):
+                if not isinstance(value, tuple | frozenset | slice):
                     self._checks.append((functools.partial(_has_items, value, list(children(value))), True))
                 items = parts(value) or dict(enumerate(children(value)))
                 pending += reversed([(f"{name}.{key}" if name else str(key), x) for key, x in items.items()])
@@ -62,18 +69,23 @@ class Guards:
             elif isinstance(value, MethodType | BuiltinMethodType):
                 pending.append((name, value.__self__))
             elif isinstance(value, functools.partial):
+                pending.append((name, value.keywords))
                 pending += [(name, part) for part in (value.func, *value.args, *value.keywords.values())]
 
     def _watch_layer(self, layer: Stateful, name: str) -> None:
         if not self._binding.has_adopted(layer):
             self._binding.adopt(layer, "" if name == "self" else name)
-            self._layer_checks.append((lambda: tuple(layer.walk()), tuple(layer.walk())))
+            self._add_layer_check(lambda: tuple(layer.walk()))
 
-    def watch_trainability(self) -> None:
+    def watch_program(self) -> None:
+        """Once it is traced: check which of its parameters are frozen, and that none of its rules is overridden."""
         parameters = list(self._binding.parameters.values())
-        self._layer_checks.append(
-            (lambda: tuple(p.trainable for p in parameters), tuple(p.trainable for p in parameters))
-        )
+        self._add_layer_check(lambda: tuple(each.trainable for each in parameters))
+        for name in _rule_names(self._binding.program.entry, set()):
+            self.add_entry(COMPOSITE_TABLE, name)
+
+    def _add_layer_check(self, read: Callable[[], Any]) -> None:
+        self._layer_checks.append((read, read()))
 
     def hold(self) -> bool:
         now = ATTRIBUTE_CLOCK.now
@@ -84,14 +96,47 @@ class Guards:
         return _pass(self._checks)
 
 
+class _Entries:
+    """Names in one dict, checked all at once: a trace uses dozens of built-ins and rules, and they hardly change."""
+
+    def __init__(self, table: dict[str, Any]) -> None:
+        self._table, self._names = table, table.keys()
+        self._absent: set[str] = set()
+        self._present: set[str] = set()
+        self._look_up: Callable[[dict[str, Any]], Any] | None = None
+        self._expected: Any = None
+
+    def add(self, name: str) -> None:
+        if name not in self._table:
+            self._absent.add(name)
+        elif name not in self._present:
+            self._present.add(name)
+            self._look_up = operator.itemgetter(*self._present)
+            self._expected = self._look_up(self._table)
+
+    def hold(self) -> bool:
+        if self._absent and not self._names.isdisjoint(self._absent):
+            return False
+        try:
+            found = self._look_up and self._look_up(self._table)
+            return found is self._expected or (type(found) is tuple and found == self._expected)
+        except Exception:  # a name is gone, or now holds something like an array, whose == gives no bool
+            return False
+
+
 def _pass(checks: list[_Check]) -> bool:
-    try:
-        for read, expected in checks:
-            if (value := read()) is not expected and not same_value(value, expected):
-                return False
-    except ValueError:  # a cell has been emptied
-        return False
+    for read, expected in checks:  # noqa: SIM110  (a generator would slow every call)
+        if (value := read()) is not expected and not same_value(value, expected):
+            return False
     return True
+
+
+def _rule_names(block: Block, seen: set[RuleBody]) -> Iterator[str]:
+    for op in block.walk():
+        if op.body and op.body not in seen:
+            seen.add(op.body)
+            yield op.name
+            yield from _rule_names(op.body.block, seen)
 
 
 def _has_items(container: Any, items: list[Any]) -> bool:

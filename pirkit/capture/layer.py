@@ -111,6 +111,8 @@ class Layer(Stateful):
                 capture.changing(self, f"setting the attribute {name}", value)
             object.__setattr__(self, name, value)
             ATTRIBUTE_CLOCK.tick()
+        elif capture:
+            hooks.attribute(self, name)  # a graph may leave the assignment out only while it changes nothing
 
     def __delattr__(self, name: str) -> None:
         object.__delattr__(self, name)

@@ -177,9 +177,7 @@ class Stateful:
         while pending:
             name, item = pending.pop()
             item = item.__wrapped__ if isinstance(item, Wrapper) else item
-            if not isinstance(item, _HOLDERS):
-                continue
-            if id(item) in seen:
+            if not isinstance(item, _HOLDERS) or id(item) in seen:
                 continue
             seen.add(id(item))
             if isinstance(item, Stateful | Parameter):
@@ -226,6 +224,10 @@ class Binding:
         if id(parameter) not in self._handles:
             self._declare(self.unused_name(parameter.role), parameter)
         return self._handles[id(parameter)]
+
+    def parameter_of(self, tensor: Tensor) -> Any:
+        """The parameter whose handle it is; else the tensor itself."""
+        return next((each for each in self.parameters.values() if self._handles.get(id(each)) is tensor), tensor)
 
     def rebind(self, parameter: Parameter, value: Value) -> None:
         """`layer.name = tensor`: the parameter changes, but a handle that was read from it before does not."""

@@ -73,6 +73,8 @@ class Stepper(Capture):
         self.builds_regions = not exact
         self._history, self._exact = history, exact
         self._arguments: dict[int, _Argument] = {}
+        self._copies: list[tuple[Any, Any]] = []
+        """Each container of the caller's that holds arrays, and the copy of it that holds their handles."""
         self._writes_through = exact
         """Whether a write to an argument must reach the caller at once, since Python can see that array."""
         self._attempts = int(exact)
@@ -85,18 +87,17 @@ class Stepper(Capture):
         """The Python objects in which tensors have been put."""
 
     def run(self, function: Callable[..., Any], arguments: Arguments) -> Any:
-        copies: list[tuple[Any, Any]] = []
         with self.program, self.running():
             handles, self.fault = self._declare(arguments), faults.no_fault()
             given = tuple(arguments.args), arguments.kwargs
-            args, kwargs = replace_leaves(given, lambda leaf: handles.get(id(leaf), leaf), copies)
+            args, kwargs = replace_leaves(given, lambda leaf: handles.get(id(leaf), leaf), self._copies)
             try:
                 result = hooks.call(function, *args, **kwargs)
             except BaseException:
                 with suppress(PirError):  # what was done before the error stays done, as far as it can be computed
-                    self._finish(None, copies)
+                    self._finish(None)
                 raise
-            return self._finish(result, copies)
+            return self._finish(result)
 
     def _declare(self, arguments: Arguments) -> dict[int, Tensor]:
         handles: dict[int, Tensor] = {}
@@ -112,7 +113,7 @@ class Stepper(Capture):
                     self._arguments[id(handle)] = _Argument(name, array, handle, np.array(array))
         return handles
 
-    def _finish(self, result: Any, copies: list[tuple[Any, Any]]) -> Any:
+    def _finish(self, result: Any) -> Any:
         """Compute what outlives the call, and put arrays wherever Python has kept tensors."""
         kept: list[Value] = []
 
@@ -121,7 +122,7 @@ class Stepper(Capture):
                 kept.append(leaf.value)
             return leaf
 
-        self._replace_kept([result, [copy for _, copy in copies]], collect, {})
+        self._replace_kept([result, [copy for _, copy in self._copies]], collect, {})
         self._compute(kept, is_last=True)
         self._write_arguments()
         arrays: dict[int, tuple[Any, Any]] = {key: (each.handle, each.array) for key, each in self._arguments.items()}
@@ -136,7 +137,7 @@ class Stepper(Capture):
                 arrays[id(leaf)] = leaf, array.item() if numbers.is_number(leaf) else array.copy()
             return arrays[id(leaf)][1]
 
-        result = self._replace_kept(result, real, copy_back(copies, real))
+        result = self._replace_kept(result, real, copy_back(self._copies, real))
         for name, value in self.program.updates.items():
             self.binding.parameters[name].take_over(self._array(value).copy())
         return result
@@ -172,8 +173,7 @@ class Stepper(Capture):
                 self._holders[id(each)] = each
 
     def relies_on(self, key: Any, read: Callable[[], Any], owner: Any = None, name: str = "") -> None:
-        with suppress(ValueError):
-            self._notice(read())
+        self._notice(read())
 
     def seen(self, value: Any) -> Any:
         self._notice(value)
@@ -187,8 +187,9 @@ class Stepper(Capture):
             self._writes_through = True
 
     def is_same_argument(self, left: Any, right: Any) -> bool:
-        first, second = (self._arguments[id(x)].array if id(x) in self._arguments else x for x in (left, right))
-        return first is second
+        originals = {key: each.array for key, each in self._arguments.items()}
+        originals |= {id(copy): original for original, copy in self._copies}
+        return originals.get(id(left), left) is originals.get(id(right), right)
 
     def wrote(self, tensor: Tensor) -> None:
         super().wrote(tensor)
@@ -202,10 +203,11 @@ class Stepper(Capture):
         self._loans.add(tensor, array)
 
     def ran_python(self) -> None:
-        if not self.in_region:
-            self._loans.update_tensors()
-        for each in self._arguments.values() if self._writes_through and not self.in_region else ():
-            if each.array.tobytes() != each.content.tobytes():
+        if self.in_region:
+            return
+        self._loans.update_tensors()
+        for each in self._arguments.values():
+            if self._writes_through and each.array.tobytes() != each.content.tobytes():
                 each.content, each.version = np.array(each.array), each.handle._version + 1
                 each.handle._write(ops.constant(each.content, each.handle.dtype).value)
 

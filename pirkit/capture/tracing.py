@@ -17,7 +17,7 @@ from pirkit.capture.breaks import UnsetVariableError
 from pirkit.capture.guards import Guards
 from pirkit.capture.runtime import faults, hooks, numbers
 from pirkit.capture.runtime.session import Abandon, Capture, Signal, symbols_of
-from pirkit.capture.runtime.values import TRACED, assembled, is_data, parts
+from pirkit.capture.runtime.values import TRACED, assembled, is_container, is_data, parts
 from pirkit.capture.sizes import Sizes
 
 
@@ -81,7 +81,7 @@ class Tracer(Capture):
                     self.written[position] = self._output(f"{name}_updated", handle)
             if self.fault is not None and self.fault._version:
                 self.fault_output = self._output("fault", self.fault)
-        self.guards.watch_trainability()
+        self.guards.watch_program()
 
     def _template(self, value: Any, name: str) -> Any:
         items = parts(value)
@@ -111,8 +111,16 @@ class Tracer(Capture):
     def relies_on(self, key: Any, read: Callable[[], Any], owner: Any = None, name: str = "") -> None:
         self.guards.add(key, read, owner, name)
 
+    def relies_on_entry(self, table: dict[str, Any], name: str) -> None:
+        self.guards.add_entry(table, name)
+
     def is_same_argument(self, left: Any, right: Any) -> bool:
-        if all(isinstance(each, np.ndarray) or self._position(each) is not None for each in (left, right)):
+        pair = left, right
+        if is_container(left):  # an argument's containers are copies, and are neither made nor watched
+            may_be_one = not any(map(self.is_made, pair)) and not all(id(x) in self.guards.watched for x in pair)
+        else:
+            may_be_one = all(isinstance(x, np.ndarray) or self._position(x) is not None for x in pair)
+        if may_be_one:
             self.effect("comparing the identity of arguments")
         return False
 

@@ -4,11 +4,9 @@ import itertools
 
 import numpy as np
 
+from tests.capture.oracle import among
+
 ONE_GRAPH, WITH_COUNT, BREAKING = [], [], []
-
-
-def among(group):
-    return lambda function: group.append(function) or function
 
 
 def sign_flipped(x):

@@ -6,7 +6,7 @@ ARRAYS = ("a", "b", "c")
 
 
 class FunctionGenerator:
-    """`def generated(a, b, n)`: int64 vectors of length 4 and an int64 scalar. `awkward` adds views and breaks."""
+    """`def generated(a, b, n, log)`: two int64[4], an int64 and a list. `awkward` adds views and breaks."""
 
     def __init__(self, seed, awkward):
         self.random, self.awkward = random.Random(seed), awkward

@@ -15,6 +15,11 @@ def floats(*values):
 SIGNS = [(floats(1, 2, 3),), (floats(-1, -2, -3),), (floats(40, -1, 0.5),)]
 
 
+def among(group):
+    """A decorator that adds its function to a list of cases."""
+    return lambda function: group.append(function) or function
+
+
 def assert_same(actual, expected):
     assert trees.structure(actual) == trees.structure(expected)
     for got, wanted in zip(trees.leaves(actual), trees.leaves(expected), strict=True):

@@ -111,7 +111,7 @@ def test_a_shared_parameter_is_one_piece_of_state():
 @pytest.mark.parametrize("with_break", [False, True])
 def test_writes_to_buffers_reach_the_layer(with_break):
     counter = Counter()
-    static = pk.to_static(lambda x: counter(x * 1) if not with_break else counter(x * len(str(x[0] * 0 + 1)) / 3))
+    static = pk.to_static(lambda x: counter(x + float(x[0] * 0) if with_break else x))
     assert [static(floats(value))[0] for value in (1, -5, 2)] == [0, 1, -5]
     assert_same(counter.state_dict(), {"total": floats(3), "previous": floats(2)})
     assert bool(static.explain()) == with_break

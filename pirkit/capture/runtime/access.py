@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import enum
 import functools
+import itertools
 import operator
 import sys
 from collections.abc import Iterator
-from types import FunctionType, ModuleType
+from types import BuiltinFunctionType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -20,10 +21,9 @@ from pirkit.capture.runtime.invocation import call_foreign, call_op, call_python
 from pirkit.capture.runtime.merging import Unusable
 from pirkit.capture.runtime.numbers import Number
 from pirkit.capture.runtime.session import Capture, active
-from pirkit.capture.runtime.values import ATOMS, SIZES, a_kind, holds, is_opaque
+from pirkit.capture.runtime.values import ATOMS, MISSING, SIZES, a_kind, holds, is_opaque
 from pirkit.capture.state import Parameter, Stateful
 
-MISSING = object()
 STABLE_PACKAGES = OWN_PACKAGES | {"numpy", "math", "operator", "functools", "itertools"}
 """Packages whose attributes nobody changes, so that no cached graph checks them."""
 
@@ -42,12 +42,24 @@ def load(value: Any) -> Any:
 
 
 def load_global(value: Any, name: str) -> Any:
-    capture, namespace = active(), sys._getframe(1).f_globals
-    if capture is None or namespace.get(name, MISSING) is not value:
-        return value  # a built-in, or the variable of a comprehension
-    if not _is_stable(value):
-        capture.relies_on((id(namespace), name), functools.partial(namespace.get, name, MISSING), name=name)
+    """The value of a global or a built-in."""
+    capture, frame = active(), sys._getframe(1)
+    if capture is None or name not in frame.f_code.co_names:  # else it is the variable of a comprehension
+        return value
+    rely_on_global(capture, frame, name)
     return capture.seen(value)
+
+
+def rely_on_global(capture: Capture, frame: FrameType, name: str) -> None:
+    namespace = frame.f_globals
+    if is_built_in := name not in namespace:
+        capture.relies_on_entry(namespace, name)  # it must not be shadowed
+        namespace = frame.f_builtins
+    value = namespace.get(name, MISSING)
+    if _is_stable(value) or (is_built_in and isinstance(value, BuiltinFunctionType | type)):
+        capture.relies_on_entry(namespace, name)
+    else:
+        capture.relies_on((id(namespace), name), functools.partial(namespace.get, name, MISSING), name=name)
 
 
 def _is_stable(value: Any) -> bool:
@@ -61,7 +73,7 @@ def attribute(owner: Any, name: str) -> Any:
     if isinstance(owner, Tensor):
         return _tensor_attribute(capture, owner, name)
     if isinstance(owner, enum.Enum) and name in ("name", "value"):
-        return getattr(owner, name)
+        name = f"_{name}_"  # the plain attribute behind the descriptor
     if isinstance(owner, SIZES):
         return getattr(capture.real(owner, f".{name}"), name)
     if not is_opaque(owner) and type(owner).__module__ in ("builtins", "collections", "numpy") and not callable(owner):
@@ -72,6 +84,8 @@ def attribute(owner: Any, name: str) -> Any:
 def _tensor_attribute(capture: Capture, tensor: Tensor, name: str) -> Any:
     if isinstance(tensor, Number) and hasattr(0.0 if tensor.dtype.kind == "f" else 0, name):
         return getattr(capture.real(tensor, f".{name}"), name)
+    if name == "trainable":
+        return capture.binding.parameter_of(tensor).trainable
     if hasattr(Tensor, name) or not hasattr(np.ndarray, name):
         return getattr(tensor, name)
     if callable(getattr(np.ndarray, name)):
@@ -92,32 +106,43 @@ def _class_attribute(kind: type, name: str) -> Any:
     return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), MISSING)
 
 
+def _rely_on_class(capture: Capture, kind: type, name: str) -> None:
+    capture.relies_on((id(kind), name), functools.partial(getattr, kind, name, MISSING))
+
+
+def _inherited_attribute(capture: Capture, proxy: Any, name: str) -> Any:
+    """`super().name`."""
+    of_class = super(proxy.__thisclass__, proxy.__self_class__)  # it leaves a property unevaluated
+    read = functools.partial(getattr, of_class, name, MISSING)
+    capture.relies_on((id(proxy.__thisclass__), id(proxy.__self_class__), name), read)
+    if isinstance(inherited := read(), property) and isinstance(inherited.fget, FunctionType):
+        return call_python(capture, inherited.fget, [proxy.__self__])
+    return getattr(proxy, name)
+
+
 def _object_attribute(capture: Capture, owner: Any, name: str) -> Any:
     if isinstance(owner, super):
-        classes = owner.__self_class__.__mro__  # type: ignore[attr-defined]
-        later = classes[classes.index(owner.__thisclass__) + 1 :]  # type: ignore[attr-defined]
-        inherited = next((vars(base)[name] for base in later if name in vars(base)), MISSING)
-        if isinstance(inherited, property) and isinstance(inherited.fget, FunctionType):
-            return call_python(capture, inherited.fget, [owner.__self__])  # type: ignore[attr-defined]
-        return getattr(owner, name)
+        return _inherited_attribute(capture, owner, name)
     kind = type(owner)
     declared = _class_attribute(kind, name)
     if isinstance(_class_attribute(kind, "__getattribute__"), FunctionType):
         capture.effect(f"reading an attribute of a {kind.__name__}")
         return getattr(owner, name)
     if isinstance(declared, property) and isinstance(declared.fget, FunctionType):
+        _rely_on_class(capture, kind, name)
         return call_python(capture, declared.fget, [owner])
     is_own = name in getattr(owner, "__dict__", ())
     if isinstance(getattr(type(declared), "__get__", None), FunctionType) and not is_own:
         capture.effect(f"computing the attribute {name}")
         return getattr(owner, name)
-    fallback = _class_attribute(kind, "__getattr__")
-    if declared is MISSING and not is_own and isinstance(fallback, FunctionType) and not isinstance(owner, type):
+    has_fallback = isinstance(_class_attribute(kind, "__getattr__"), FunctionType) and not isinstance(owner, type)
+    if declared is MISSING and not is_own and has_fallback:
+        _rely_on_class(capture, kind, name)
         if not capture.is_made(owner):
             capture.relies_on((id(owner), name), lambda: name in getattr(owner, "__dict__", ()))
-        return call_python(capture, fallback, [owner, name])
+        return special_method(capture, owner, "__getattr__", name)
     if not is_own and (isinstance(owner, Stateful) or capture.is_made(owner)):
-        capture.relies_on((id(kind), name), functools.partial(getattr, kind, name, MISSING))
+        _rely_on_class(capture, kind, name)
     if not capture.is_made(owner):
         capture.relies_on((id(owner), name), functools.partial(getattr, owner, name, MISSING), owner, name)
     return getattr(owner, name)
@@ -138,6 +163,7 @@ class Attributes:
         if capture is None:
             setattr(owner, name, value)
         elif isinstance(declared, property) and isinstance(declared.fset, FunctionType):
+            _rely_on_class(capture, type(owner), name)
             call_python(capture, declared.fset, [owner, value])
         elif isinstance(setter, FunctionType):
             call_python(capture, setter, [owner, name, value])
@@ -199,7 +225,7 @@ class Items:
             return capture.seen(special_method(capture, container, "__getitem__", index))
         if isinstance(container, np.ndarray) and holds(index, lambda leaf: isinstance(leaf, Tensor)):
             return _look_up(capture, container, index)
-        item = container[capture.real(index, f"indexing {a_kind(container)}")]
+        item = container[_real_index(capture, index, f"indexing {a_kind(container)}")]
         is_new = isinstance(index, slice) if isinstance(container, list) else isinstance(container, np.ndarray)
         return capture.made(item) if is_new else capture.seen(item)
 
@@ -213,9 +239,11 @@ class Items:
             special_method(capture, container, "__setitem__", index, value)
         else:
             how = f"setting an item of {a_kind(container)}"
-            index = capture.real(index, how)
+            index = _real_index(capture, index, how)
             if isinstance(container, np.ndarray):
-                value = capture.real(value, how)
+                value = inspected(value, how)
+            elif isinstance(container, list) and isinstance(index, slice):
+                value = list(iterate(value))
             elif isinstance(value, Tensor) and _item_or_missing(container, index) is value:
                 return  # `container[index] += x` has written to the tensor by now
             capture.changing(container, how, value)
@@ -225,9 +253,14 @@ class Items:
     def __delitem__(self, index: Any) -> None:
         if capture := active():
             how = f"deleting an item of {a_kind(self._container)}"
-            index = capture.real(index, how)
+            index = _real_index(capture, index, how)
             capture.changing(self._container, how)
         del self._container[index]
+
+
+def _real_index(capture: Capture, index: Any, how: str) -> Any:
+    capture.looking_at(index, ("__index__", "__array__"), how)
+    return capture.real(index, how)
 
 
 def _item_or_missing(container: Any, index: Any) -> Any:
@@ -265,6 +298,27 @@ def iterate(iterable: Any) -> Any:
     else:
         capture.effect(f"taking an item from a {type(iterable).__name__}")
     return iterable
+
+
+def unpacked(value: Any, targets: tuple[Any, ...]) -> Any:
+    """The items for `a, (b, c) = value`. `targets` has the targets inside each one, here `((), ((), ()))`."""
+    if not targets:
+        return value
+    if not any(targets):
+        return iterate(value)
+    return map(unpacked, iterate(value), itertools.chain(targets, itertools.repeat(())))
+
+
+def each_unpacked(iterable: Any, targets: tuple[Any, ...]) -> Any:
+    """The items for `for a, (b, c) in iterable`."""
+    return map(unpacked, iterate(iterable), itertools.repeat(targets)) if targets else iterate(iterable)
+
+
+def spread(mapping: Any) -> Any:
+    """The operand of `**`."""
+    if (capture := active()) and is_opaque(mapping):
+        capture.effect(f"reading {a_kind(mapping)}")
+    return mapping
 
 
 def inspected(value: Any, wanted_by: str) -> Any:

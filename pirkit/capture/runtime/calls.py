@@ -19,7 +19,7 @@ from pir import Tensor, dtypes
 from pir.dims import SymDim
 from pir.dtypes import DType
 from pirkit.capture.runtime import counting, numbers, pure_calls
-from pirkit.capture.runtime.access import MISSING, Attributes, Items, attribute, iterate
+from pirkit.capture.runtime.access import Attributes, Items, attribute, iterate
 from pirkit.capture.runtime.frame import CountedLoop, Private
 from pirkit.capture.runtime.invocation import (
     Keywords,
@@ -34,6 +34,8 @@ from pirkit.capture.runtime.operators import choose, operate, predicate
 from pirkit.capture.runtime.session import Capture, active
 from pirkit.capture.runtime.values import (
     ATOMS,
+    COMPARING_METHODS,
+    MISSING,
     MUTABLE_CONTAINERS,
     SIZES,
     TRACED,
@@ -76,14 +78,8 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def call_to_loop(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The call in `for item in function(...)`, whose result nothing else can see."""
-    if (
-        active()
-        and function is itertools.count
-        and len(args) <= 2
-        and not kwargs
-        and all(type(each) is int for each in args)
-    ):
-        start, step = (*args, *(0, 1)[len(args) :])[:2]
+    if active() and function is itertools.count and not kwargs and list(map(type, args)) in ([], [int], [int, int]):
+        start, step = [*args, *(0, 1)[len(args) :]][:2]
         if step > 0 and start >= 0:
             return range(start, sys.maxsize, step)
     return call_privately(function, *args, **kwargs)
@@ -105,8 +101,27 @@ def call_privately(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def followed(function: Any) -> Any:
     """A callback that will run under capture, though its caller is not converted."""
-    is_callback = callable(function) and not isinstance(function, type | np.dtype)
-    return functools.partial(call, function) if is_callback else function
+    return functools.partial(call, function)
+
+
+def _followed_if_callback(argument: Any) -> Any:
+    return followed(argument) if _is_callback(argument) else argument
+
+
+def _is_callback(argument: Any) -> bool:
+    return callable(argument) and not isinstance(argument, type)  # a class that an op is given is a dtype
+
+
+def _judging(key: Any) -> Callable[[Any], Any]:
+    """`key`, or the identity for None, where Python is going to compare the results or test their truth."""
+
+    def judge(item: Any) -> Any:
+        result = item if key is None else call(key, item)
+        if capture := active():
+            capture.looking_at(result, (*COMPARING_METHODS, "__bool__", "__len__"), "a comparison or a test")
+        return result
+
+    return judge
 
 
 def _call_pirkit(capture: Capture, function: FunctionType, args: Sequence[Any], kwargs: Keywords) -> Any:
@@ -115,13 +130,11 @@ def _call_pirkit(capture: Capture, function: FunctionType, args: Sequence[Any], 
         return function(*args, **kwargs)
     if hasattr(function, "op_name"):
         _fix_sizes_that_rule_reads(capture, function, (args, kwargs))
-    elif any(callable(each) and not isinstance(each, type) for each in (*args, *kwargs.values())):
-        return function(*map(followed, args), **{name: followed(each) for name, each in kwargs.items()})
+    elif any(map(_is_callback, (*args, *kwargs.values()))):
+        keywords = {name: _followed_if_callback(each) for name, each in kwargs.items()}
+        return function(*map(_followed_if_callback, args), **keywords)
     if any(isinstance(each, Iterator) for each in args):
         args = [list(iterate(each)) if isinstance(each, Iterator) else each for each in args]
-    given = [*args, *kwargs.values()]
-    if holds(given, lambda leaf: is_opaque(leaf) and hasattr(leaf, "__array__")):
-        capture.effect("reading another library's array")
 
     def apply(*values: Any) -> Any:
         weak = numbers.weakened(values, elementwise=module == "pir.ops.elementwise")
@@ -129,7 +142,7 @@ def _call_pirkit(capture: Capture, function: FunctionType, args: Sequence[Any], 
         return numbers.narrowed(result, values)
 
     apply.__qualname__ = function.__name__
-    result = call_op(capture, apply, given, {})
+    result = call_op(capture, apply, [*args, *kwargs.values()], {})
     if isinstance(result, Tensor) and not result.ndim and not result._view:
         copies = function.__name__ in ("copy", "astype") and not capture.aliases.is_scalar(args[0])
         if copies or function.__name__ in _ARRAY_MAKERS:
@@ -169,8 +182,9 @@ def _call_built_in(capture: Capture, function: Any, args: Sequence[Any], kwargs:
 
 def _call_method(capture: Capture, method: Any, owner: Any, args: Sequence[Any], kwargs: Keywords) -> Any:
     if type(owner) in MUTABLE_CONTAINERS or type(owner) in (tuple, frozenset):
-        keywords = {name: followed(each) if method.__name__ == "sort" else each for name, each in kwargs.items()}
-        return pure_calls.call_container_method(capture, method, args, keywords)
+        if method.__name__ == "sort":
+            kwargs = {**kwargs, "key": _judging(kwargs.get("key"))}
+        return pure_calls.call_container_method(capture, method, args, kwargs)
     if type(owner) in ATOMS:
         return pure_calls.call_on_values(capture, method, args, kwargs)
     if method.__name__ in ("__init__", "__setattr__") and getattr(method, "__objclass__", None) is object:
@@ -190,10 +204,12 @@ def _call_on_items(capture: Capture, function: Any, args: list[Any], kwargs: dic
         capture.effect("iter() with a sentinel")
     elif function is not reversed and not (function in (min, max) and len(args) > 1):
         args[taken] = map(iterate, args[taken])
-    if taken.start:
-        args[0] = followed(args[0])
-    if kwargs.get("key") is not None and function in (sorted, min, max):
-        kwargs["key"] = followed(kwargs["key"])
+    if function in (sorted, min, max):
+        kwargs["key"] = _judging(kwargs.get("key"))
+    elif function in (any, all):
+        args = [map(_judging(None), each) for each in args]
+    elif taken.start and args:
+        args[0] = _judging(source) if function in (filter, itertools.takewhile) else followed(source)
     result = function(*args, **kwargs)
     # These hand on an object that was there before.
     return result if function in (next, min, max, functools.reduce) or result is source else made(result)
@@ -214,13 +230,15 @@ def _construct(capture: Capture, kind: Any, args: Sequence[Any], kwargs: Keyword
     if (kind.__module__ == "builtins" and issubclass(kind, BaseException)) or issubclass(kind, enum.Enum):
         return pure_calls.call_on_values(capture, kind, args, kwargs)
     if issubclass(kind, tuple) and hasattr(kind, "_fields"):
+        if not _is_generated(kind.__new__):
+            capture.effect(f"making a {kind.__name__}")
         return kind(*args, **kwargs)
     if kind.__new__ is not object.__new__ or type(kind).__call__ is not type.__call__:
         return call_foreign(capture, kind, args, kwargs)
     instance = capture.made(object.__new__(kind))
-    initialise = kind.__init__
-    is_generated = dataclasses.is_dataclass(kind) and initialise.__code__.co_filename == "<string>"
-    if is_generated and hasattr(kind, "__post_init__"):
+    initialise = class_method(capture, instance, "__init__")
+    is_generated = dataclasses.is_dataclass(kind) and _is_generated(initialise)
+    if is_generated and _init_calls_user_code(kind):
         capture.effect(f"making a {kind.__name__}")
     if is_generated or not isinstance(initialise, FunctionType):
         capture.changing(instance, f"making a {kind.__name__}", (args, kwargs))
@@ -228,6 +246,16 @@ def _construct(capture: Capture, kind: Any, args: Sequence[Any], kwargs: Keyword
     else:
         call_python(capture, initialise, [instance, *args], kwargs)
     return instance
+
+
+def _is_generated(method: Any) -> bool:
+    return isinstance(method, FunctionType) and method.__code__.co_filename == "<string>"
+
+
+def _init_calls_user_code(dataclass: Any) -> bool:
+    plain_factories = (dataclasses.MISSING, tuple, *MUTABLE_CONTAINERS)
+    has_factory = any(field.default_factory not in plain_factories for field in dataclasses.fields(dataclass))
+    return has_factory or hasattr(dataclass, "__post_init__")
 
 
 def _length(capture: Capture, value: Any) -> Any:

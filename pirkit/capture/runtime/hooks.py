@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import traceback
 from builtins import slice
 from collections.abc import Callable
 from typing import Any
@@ -18,13 +19,16 @@ from pirkit.capture.runtime.access import (
     Items,
     Variables,
     attribute,
+    each_unpacked,
     inspected,
     iterate,
     load,
     load_global,
+    rely_on_global,
+    spread,
+    unpacked,
 )
-from pirkit.capture.runtime.calls import call, call_privately, call_to_loop, made
-from pirkit.capture.runtime.calls import followed as _followed
+from pirkit.capture.runtime.calls import call, call_privately, call_to_loop, followed, made
 from pirkit.capture.runtime.frame import Frame
 from pirkit.capture.runtime.operators import (
     Decided,
@@ -42,12 +46,10 @@ from pirkit.capture.runtime.session import Abandon, Signal, active
 
 __all__ = [
     "Attributes", "Decided", "Frame", "Items", "Variables", "attempt", "attribute", "both", "call", "call_privately",
-    "call_to_loop", "choose", "compare", "decide", "decorator", "either", "entering", "handling", "importing",
-    "inspected", "iterate", "load", "load_global", "made", "made_cells", "negate", "operate", "predicate",
-    "slice", "unfollowed", "update", "updater",
+    "call_to_loop", "choose", "compare", "decide", "each_unpacked", "either", "entering", "followed", "handling",
+    "importing", "inspected", "iterate", "load", "load_global", "made", "made_cells", "matching", "negate", "operate",
+    "predicate", "slice", "spread", "unfollowed", "unpacked", "update", "updater",
 ]  # fmt: skip
-
-decorator = _followed
 
 
 def made_cells(variables: Any) -> None:
@@ -73,6 +75,12 @@ def importing(module: str) -> None:
         unfollowed(f"importing from {module}")
 
 
+def matching(read: Callable[[], Any]) -> None:
+    """Read a name that a pattern has, where no hook can stand. The `match` may never reach it."""
+    with contextlib.suppress(NameError, AttributeError):
+        inspected(read(), "a pattern")
+
+
 def entering(manager: Any) -> Any:
     if not isinstance(manager, np.errstate | contextlib.nullcontext):
         unfollowed(f"entering a {type(manager).__name__}")
@@ -91,3 +99,6 @@ def handling() -> None:
         raise error
     if capture and capture.speculating and isinstance(error, TraceError):
         raise Abandon(f"a handler would catch what only tracing raises ({error.args[0]})")
+    if capture and type(error) is NameError and error.name:
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        rely_on_global(capture, frame, error.name)

@@ -18,13 +18,23 @@ from pir.errors import PirError, ShapeError
 from pirkit.capture.breaks import OWN_PACKAGES, GraphBreakError, UnsetVariableError
 from pirkit.capture.runtime import numbers
 from pirkit.capture.runtime.session import Capture
-from pirkit.capture.runtime.values import SIZES, copy_back, holds, holds_traced, replace_in_place, replace_leaves
+from pirkit.capture.runtime.values import (
+    MISSING,
+    SIZES,
+    cell_reader,
+    copy_back,
+    holds,
+    holds_traced,
+    replace_in_place,
+    replace_leaves,
+)
 from pirkit.capture.syntax.conversion import convert
 
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("purelib", "platlib")})
 _BUILDING_MODULES = ("pir.", "prim_rules.", "passes.", "pirkit.training", "pirkit.capture.")
 _RUNNING_MODULES = ("pir.interpreter", "pir.program", "pir.state", "pir.text")
 _CONVERTED_MODULES = ("pirkit.capture.layers",)
+_CONVERTING_METHODS = ("__array__", "__index__", "__float__", "__iter__")
 
 Keywords = Mapping[str, Any]
 
@@ -84,7 +94,7 @@ def _names_in(code: CodeType) -> set[str]:
 
 def _rely_on_surroundings(capture: Capture, function: FunctionType) -> None:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        capture.relies_on(id(cell), functools.partial(getattr, cell, "cell_contents"), name=name)
+        capture.relies_on(id(cell), cell_reader(cell), name=name)
     for name in ("__code__", "__defaults__", "__kwdefaults__"):  # a notebook's autoreload replaces the code
         if getattr(function, name):
             capture.relies_on((id(function), name), functools.partial(getattr, function, name))
@@ -120,6 +130,7 @@ def call_foreign(
 
 def call_op(capture: Capture, function: Callable[..., Any], args: Sequence[Any], kwargs: Keywords) -> Any:
     """Call one of pirkit's ops. If it cannot take a number or a size that is symbolic, hand it the real one."""
+    capture.looking_at((args, kwargs), _CONVERTING_METHODS, "an op")
     result = _call_with_retry(capture, function, args, kwargs)
     capture.built_op()
     return result
@@ -158,16 +169,15 @@ def _is_symbolic(wants_sizes: bool, leaf: Any) -> bool:
 
 def class_method(capture: Capture, owner: Any, name: str) -> Any:
     """What the object's class has under this name, which is where Python looks for a special method."""
-    read = functools.partial(getattr, type(owner), name, None)
-    if isinstance(method := read(), FunctionType):
-        capture.relies_on((id(type(owner)), name), read)
-    return method
+    read = functools.partial(getattr, type(owner), name, MISSING)
+    capture.relies_on((id(type(owner)), name), read)
+    return read()
 
 
 def special_method(capture: Capture, owner: Any, name: str, *args: Any) -> Any:
     """Call the `__name__` of an object of some class of the user's or a library's. NotImplemented if it has none."""
     method = class_method(capture, owner, name)
-    if method is None or method is getattr(object, name, None):
+    if method is None or method is getattr(object, name, MISSING):
         return NotImplemented
     if isinstance(method, FunctionType):
         return call_python(capture, method, [owner, *args])

@@ -13,13 +13,14 @@ from pir.dims import SymbolicSizeError
 from pir.errors import ShapeError
 from pir.ops.operands import located
 from pirkit.capture.runtime import faults, numbers, regions
-from pirkit.capture.runtime.access import load
+from pirkit.capture.runtime.access import inspected, iterate, load, spread
 from pirkit.capture.runtime.aliasing import NO_ARRAY
 from pirkit.capture.runtime.invocation import call_op, special_method
 from pirkit.capture.runtime.numbers import COMPARISONS, Number
 from pirkit.capture.runtime.session import Abandon, Capture, active
 from pirkit.capture.runtime.values import (
     ATOMS,
+    COMPARING_METHODS,
     MUTABLE_CONTAINERS,
     SIZES,
     TRACED,
@@ -103,6 +104,9 @@ def _on_python_values(capture: Capture, name: str, operands: Sequence[Any]) -> A
         return name == "ne"
     # Joining and repeating sequences only moves their items; all else looks at them.
     moves = name in ("add", "mul", "or") and not any(isinstance(x, np.ndarray | np.generic) for x in operands)
+    if name in COMPARISONS:
+        capture.looking_at(operands, COMPARING_METHODS, "a comparison")
+    capture.looking_at([x for x in operands if not is_container(x)], ["__index__"], "an operator")
     operands = [x if moves and is_container(x) else capture.real(x, "an operator") for x in operands]
     if name == "mod" and isinstance(operands[0], str) and holds(operands[1], is_opaque):
         capture.effect("formatting an object")
@@ -121,9 +125,10 @@ def update(name: str, target: Any, value: Any) -> Any:
         return function(target, value)
     if isinstance(target, np.ndarray) or type(target) in MUTABLE_CONTAINERS:
         how = f"an in-place operator on {a_kind(target)}"
-        value = capture.real(value, how) if isinstance(target, np.ndarray) else value
-        if isinstance(value, Iterator):
-            capture.changing(value, "taking an item from an iterator")
+        if isinstance(target, np.ndarray):
+            value = inspected(value, how)
+        else:
+            value = iterate(value) if isinstance(target, list) and name == "add" else spread(value)
         capture.changing(target, how, value)
         result = function(target, value)
         capture.ran_python()
@@ -161,6 +166,8 @@ def _identical(left: Any, right: Any) -> Any:
     for number, other in ((left, right), (right, left)):
         if isinstance(number, Number) and number.dtype == dtypes.BOOL and isinstance(other, bool):
             return number == other
+    if is_container(left) and type(left) is type(right):
+        return capture.is_same_argument(left, right)
     arrays = [x for x in (left, right) if isinstance(x, Tensor | np.ndarray) and not isinstance(x, Number)]
     if len(arrays) < 2 or all(isinstance(x, np.ndarray) for x in arrays):
         return False
@@ -188,6 +195,8 @@ def _contains(container: Any, item: Any) -> Any:
         for each in container:
             result = operate("or", result, each is item or predicate(operate("eq", item, each)))
         return result
+    elif isinstance(container, tuple | list):
+        capture.looking_at((item, container), COMPARING_METHODS, "a search")
     return capture.real(item, "a search") in container
 
 

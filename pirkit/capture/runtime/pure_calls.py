@@ -13,7 +13,7 @@ from pir import Tensor
 from pirkit.capture.runtime.access import iterate
 from pirkit.capture.runtime.invocation import Keywords, call_foreign, name_of
 from pirkit.capture.runtime.session import Capture
-from pirkit.capture.runtime.values import holds, is_opaque, replace_leaves
+from pirkit.capture.runtime.values import COMPARING_METHODS, holds, is_opaque, replace_leaves
 
 _ALL = slice(None)
 
@@ -27,41 +27,23 @@ ITERATED_ARGUMENTS: dict[Any, slice] = {
 }
 """Functions that pass items on without looking at them, and which of their arguments they take items from."""
 
-OF_VALUES = frozenset(
-    {
-        int,
-        float,
-        bool,
-        complex,
-        str,
-        bytes,
-        repr,
-        format,
-        round,
-        divmod,
-        pow,
-        chr,
-        ord,
-        hash,
-        bin,
-        hex,
-        range,
-        issubclass,
-    }
-)
+OF_VALUES = frozenset({
+    int, float, bool, complex, str, bytes, repr, format, round, divmod, pow, chr, ord, hash, bin, hex, range,
+    issubclass,
+})  # fmt: skip
 """Built-in functions of plain values."""
 
-_READING_METHODS = frozenset(
-    {"get", "keys", "values", "items", "copy", "index", "count", "union", "intersection", "difference", "issubset"}
+_SET_ALGEBRA = frozenset(
+    {"union", "intersection", "difference", "symmetric_difference", "issubset", "issuperset", "isdisjoint"}
 )
-_STORING_METHODS = frozenset({"append", "extend", "update"})
+_READING_METHODS = _SET_ALGEBRA | {"get", "keys", "values", "items", "copy", "index", "count"}
 _NUMPY_EFFECTS = ("load", "save", "fromfile", "fromregex", "genfrom", "memmap", "set", "get", "tofile", "dump", "info")
 _NUMPY_MODULES = ("numpy.linalg", "numpy.fft", "numpy._core", "numpy.lib")
 
 
 def is_pure_numpy(function: Any) -> bool:
     if isinstance(function, np.ufunc):
-        return True
+        return function.types != [f"{'O' * function.nin}->{'O' * function.nout}"]  # as frompyfunc's are
     module, owner = getattr(function, "__module__", None), getattr(function, "__self__", None)
     name = getattr(function, "__name__", "at")
     if name == "at" or name.startswith(_NUMPY_EFFECTS):
@@ -107,12 +89,16 @@ def call_container_method(capture: Capture, method: Any, args: Sequence[Any], kw
     """A method of a list, a dict or a set. Their values may be tensors, but what they search for may not."""
     container, name = method.__self__, method.__name__
     how = f"{type(container).__name__}.{name}()"
-    if name in ("extend", "update"):
+    if name == "extend" or name.endswith("update") or name in _SET_ALGEBRA:
         if any(is_opaque(each) and hasattr(each, "keys") for each in args):
             capture.effect(how)
         args = [each if hasattr(each, "keys") else list(iterate(each)) for each in args]
-    elif args and name not in _STORING_METHODS:
+    if isinstance(container, set | frozenset):
+        args = capture.real(args, how)
+    elif args and name not in ("append", "extend", "update"):
         args = [capture.real(args[0], how), *args[1:]]
+    if isinstance(container, list | tuple) and name in ("index", "count", "remove"):
+        capture.looking_at((container, args), COMPARING_METHODS, how)
     if name in ("index", "count"):
         method = getattr(capture.real(container, how), name)
     if name not in _READING_METHODS:

@@ -6,7 +6,7 @@ trace. Speculative code must leave no mark, so it is abandoned just before its f
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import CodeType, ModuleType
 from typing import Any, NoReturn
@@ -21,7 +21,7 @@ from pir.tensor import current_host
 from pirkit.capture.breaks import Break, GraphBreakError, here
 from pirkit.capture.runtime.aliasing import Aliases
 from pirkit.capture.runtime.numbers import Number
-from pirkit.capture.runtime.values import holds_traced, replace_leaves
+from pirkit.capture.runtime.values import holds, holds_traced, overrides, replace_leaves
 from pirkit.capture.state import Parameter, binding_of
 
 
@@ -112,6 +112,11 @@ class Capture:
         if self.speculating:
             raise Abandon(f"{what} is a side effect", is_break=False)
 
+    def looking_at(self, value: Any, methods: Iterable[str], how: str) -> None:
+        """To be called before Python itself calls these special methods of `value`'s leaves, which no guard sees."""
+        if self.speculating and holds(value, lambda leaf: overrides(leaf, methods)):
+            self.effect(f"{how} with an object")
+
     def without_source(self, name: str, reachable: list[Any]) -> None:
         """To be called before a function runs that cannot be converted, with the objects that it names."""
 
@@ -125,8 +130,11 @@ class Capture:
     def relies_on(self, key: Any, read: Callable[[], Any], owner: Any = None, name: str = "") -> None:
         """`read()` must give what it gives now. It reads the variable `name`, or that attribute of `owner`."""
 
+    def relies_on_entry(self, table: dict[str, Any], name: str) -> None:
+        """`table[name]` must stay absent, or stay the object that it is, whose insides do not matter."""
+
     def is_same_argument(self, left: Any, right: Any) -> bool:
-        """Whether two different handles, or a handle and an array, are one array of the caller's."""
+        """Whether two arrays or containers, of which one may stand for an argument, are one object of the caller's."""
         return False
 
     def seen(self, value: Any) -> Any:

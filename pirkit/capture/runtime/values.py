@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from types import BuiltinMethodType, MethodType, NoneType
+from types import BuiltinMethodType, CellType, MethodType, MethodWrapperType, NoneType
 from typing import Any
 
 import numpy as np
@@ -19,11 +19,15 @@ MUTABLE_CONTAINERS = frozenset({list, dict, OrderedDict, set})
 SIZES = (SymDim, SizeFormula)
 TRACED = (Tensor, *SIZES)
 """Types that stand for a value that Python does not have."""
+MISSING = object()
+"""In place of a variable, an attribute or an item that is not there."""
+COMPARING_METHODS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
 
 _VIEWS = frozenset(
     type(getattr(kind(), view)()) for kind in (dict, OrderedDict) for view in ("keys", "values", "items")
 )
 _CONTAINERS = MUTABLE_CONTAINERS | _VIEWS | {tuple, frozenset, slice}
+_BOUND_METHODS = (MethodType, BuiltinMethodType, MethodWrapperType)
 
 
 class Wrapper:
@@ -45,6 +49,23 @@ def is_data(value: Any) -> bool:
 
 def is_opaque(value: Any) -> bool:
     return not (is_data(value) or is_container(value) or isinstance(value, TRACED))
+
+
+def overrides(value: Any, methods: Iterable[str]) -> bool:
+    """Whether the value is opaque and has its own of one of these special methods, whose answer may change."""
+    if not is_opaque(value) or isinstance(value, _BOUND_METHODS):
+        return False
+    return any(getattr(type(value), name, None) is not getattr(object, name, None) for name in methods)
+
+
+def cell_reader(cell: CellType) -> Callable[[], Any]:
+    def read() -> Any:
+        try:
+            return cell.cell_contents
+        except ValueError:
+            return MISSING
+
+    return read
 
 
 def a_kind(value: Any) -> str:
@@ -148,10 +169,10 @@ def same_value(a: Any, b: Any) -> bool:
         return True
     if type(a) is not type(b):
         return False
-    if isinstance(a, float | complex | np.generic):
+    if isinstance(a, float | complex | range | np.generic):
         return repr(a) == repr(b)
     if isinstance(a, Wrapper):
         return same_value(a.__wrapped__, b.__wrapped__)
     if isinstance(a, tuple):
         return len(a) == len(b) and all(map(same_value, a, b))
-    return bool(a == b) if type(a) in ATOMS or isinstance(a, np.dtype | MethodType | BuiltinMethodType) else False
+    return (type(a) in ATOMS or isinstance(a, (*_BOUND_METHODS, np.dtype))) and bool(a == b)

@@ -67,6 +67,16 @@ def _can_defer(nodes: Iterable[ast.AST]) -> bool:
     return not any(isinstance(node, ast.NamedExpr | ast.Yield | ast.YieldFrom) for node in own_nodes(nodes))
 
 
+def targets_in(target: ast.expr) -> tuple[Any, ...]:
+    """How `target` unpacks a value: an entry like this for each target inside it, up to a starred one."""
+    found = []
+    for inner in target.elts if isinstance(target, ast.Tuple | ast.List) else ():
+        found.append(targets_in(inner))
+        if isinstance(inner, ast.Starred):
+            break
+    return tuple(found)
+
+
 class ExpressionRewriter(ast.NodeTransformer):
     """Edits the tree that it is given. Statements and functions are the subclass's."""
 
@@ -87,6 +97,11 @@ class ExpressionRewriter(ast.NodeTransformer):
 
     def iterated(self, node: ast.expr) -> ast.expr:
         return hook(node, "iterate", self.visit(node))
+
+    def loop_header(self, node: ast.For | ast.comprehension) -> None:
+        """Rewrite `for target in iterable`, for Python itself to run."""
+        node.iter = hook(node.iter, "each_unpacked", self.visit(node.iter), targets_in(node.target))
+        node.target = self.visit(node.target)
 
     def place(self, node: ast.Name | ast.Attribute | ast.Subscript) -> tuple[ast.expr, ast.expr]:
         """A stand-in for a container and a key, such that `container[key]` is the place that `node` names."""
@@ -152,6 +167,10 @@ class ExpressionRewriter(ast.NodeTransformer):
         node.value = self.iterated(node.value) if isinstance(node.ctx, ast.Load) else self.visit(node.value)
         return node
 
+    def visit_keyword(self, node: ast.keyword) -> ast.keyword:
+        node.value = self.visit(node.value) if node.arg else hook(node, "spread", self.visit(node.value))
+        return node
+
     def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
         return hook(node, "operate", OPERATORS[type(node.op)], self.visit(node.left), self.visit(node.right))
 
@@ -189,7 +208,7 @@ class ExpressionRewriter(ast.NodeTransformer):
         return node
 
     def visit_comprehension(self, node: ast.comprehension) -> ast.comprehension:
-        node.target, node.iter = self.visit(node.target), self.iterated(node.iter)
+        self.loop_header(node)
         node.ifs = [self.decided(test) for test in node.ifs]
         return node
 
@@ -197,6 +216,8 @@ class ExpressionRewriter(ast.NodeTransformer):
         self.generic_visit(node)
         if isinstance(node, ast.List) and not isinstance(node.ctx, ast.Load):
             return node
+        if isinstance(node, ast.Dict):
+            node.values = [x if key else hook(node, "spread", x) for key, x in zip(node.keys, node.values, strict=True)]
         return hook(node, "made", node)
 
     visit_List = visit_Set = visit_Dict = _display

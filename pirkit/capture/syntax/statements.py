@@ -8,8 +8,9 @@ runs unless that flag is set.
 from __future__ import annotations
 
 import ast
+import copy
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +23,7 @@ from pirkit.capture.syntax.expressions import (
     deferred,
     hook,
     signature,
+    targets_in,
 )
 from pirkit.capture.syntax.liveness import Exits, Liveness, Point
 from pirkit.capture.syntax.names import body_of, declared, local_names, names_in, own_nodes, parameters
@@ -101,6 +103,13 @@ def _may_jump(statement: ast.stmt) -> bool:
     return False
 
 
+def _looked_up_by(pattern: ast.pattern) -> Iterator[ast.expr]:
+    """The classes and dotted names in a pattern."""
+    for node in ast.walk(pattern):
+        if isinstance(node, ast.pattern):
+            yield from (child for child in ast.iter_child_nodes(node) if isinstance(child, ast.Name | ast.Attribute))
+
+
 def _mentioning(names: Iterable[str]) -> ast.Lambda:
     """A lambda whose closure holds the cells of these variables."""
     return deferred(ast.Tuple([ast.Name(name, ast.Load()) for name in sorted(names)], ast.Load()))
@@ -122,7 +131,7 @@ class _PlainRewriter(ExpressionRewriter):
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.stmt:
         self._visit_defaults(node)
-        decorators = [hook(each, "decorator", self.visit(each)) for each in node.decorator_list]
+        decorators = [hook(each, "followed", self.visit(each)) for each in node.decorator_list]
         node.decorator_list = [*decorators, hook(node, "made").func]
         rewrite(node, replace(self.scope, receiver=None))
         return node
@@ -149,8 +158,9 @@ class _PlainRewriter(ExpressionRewriter):
         return [ast.Expr(hook(node, "importing", "." * node.level + (node.module or ""))), node]
 
     def visit_Assign(self, node: ast.Assign) -> ast.stmt:
-        unpacks = len(node.targets) == 1 and isinstance(node.targets[0], ast.Tuple | ast.List)
-        node.value = self.iterated(node.value) if unpacks else self.visit(node.value)
+        node.value = self.visit(node.value)
+        if len(node.targets) == 1 and (targets := targets_in(node.targets[0])):
+            node.value = hook(node, "unpacked", node.value, targets)
         node.targets = [self.visit(target) for target in node.targets]
         return node
 
@@ -179,7 +189,7 @@ class _PlainRewriter(ExpressionRewriter):
         return self.visit_If(node)
 
     def visit_For(self, node: ast.For) -> Any:
-        node.target, node.iter = self.visit(node.target), self.iterated(node.iter)
+        self.loop_header(node)
         node.body, node.orelse = self.block(node.body), self.block(node.orelse)
         return node
 
@@ -190,11 +200,13 @@ class _PlainRewriter(ExpressionRewriter):
         node.body = self.block(node.body)
         return node
 
-    def visit_Match(self, node: ast.Match) -> ast.stmt:
+    def visit_Match(self, node: ast.Match) -> list[ast.stmt]:
+        names = [copy.deepcopy(name) for case in node.cases for name in _looked_up_by(case.pattern)]
+        reads = [ast.Expr(hook(node, "matching", deferred(self.visit(name)))) for name in names]
         node.subject = hook(node, "inspected", self.visit(node.subject), "a match statement")
         for case in node.cases:
             case.guard, case.body = case.guard and self.decided(case.guard), self.block(case.body)
-        return node
+        return [*reads, node]
 
     def visit_Try(self, node: ast.Try | ast.TryStar) -> ast.stmt:
         node.orelse = self.after_try(node)
