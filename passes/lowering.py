@@ -83,17 +83,19 @@ def _outermost_blocks(target: Any) -> list[Block]:
 
 
 def _names(names: Any, what: str) -> frozenset[str]:
-    listed = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names] if names else []
-    found = [getattr(name, "op_name", name) for name in listed]
+    several = isinstance(names, Iterable) and not isinstance(names, str)
+    listed = list(names) if several else [names] if names else []
+    found = [getattr(name, "op_name", name) for name in listed]  # an op's function stands for its name
     if not all(isinstance(name, str) for name in found):
         raise ArgumentError(f"to_prim: the {what} must hold op names, but is {names!r}")
     return frozenset(found)
 
 
 def _replacements(rules: Any) -> dict[str, Composite]:
-    if not isinstance(rules or {}, Mapping) or not all(map(callable, (rules or {}).values())):
+    rules = rules or {}
+    if not isinstance(rules, Mapping) or not all(map(callable, rules.values())):
         raise ArgumentError(f"to_prim: rules must map op names to functions, but is {rules!r}")
-    return {name: Composite(name, rule) for op, rule in (rules or {}).items() for name in _names([op], "rules")}
+    return {name: Composite(name, rule) for op, rule in rules.items() for name in _names([op], "rules")}
 
 
 def _covered_range(count: int, start_idx: int, backward_length: int) -> tuple[int, int]:

@@ -58,6 +58,12 @@ def remove_dead_ops(block: Block) -> set[SymDim]:
     return sizes
 
 
+def carried_count(loop: Operation) -> int:
+    """How many of a loop's first operands and results are its variables. A scan's others are sequences."""
+    count: int = loop.attributes.get("carried", len(loop.results))
+    return count
+
+
 def _is_declaration(op: Operation) -> bool:
     return op.name == "require" or is_home_mark(op)
 
@@ -87,7 +93,7 @@ def _slimmed_cond(op: Operation, needed_sizes: set[SymDim]) -> Operation:
 
 def _slimmed_loop(loop: Operation, needed_sizes: set[SymDim]) -> Operation:
     """The loop, less the results that nothing needs and whatever it takes or carries only for them."""
-    carried = loop.attributes.get("carried", len(loop.results))
+    carried = carried_count(loop)
     wanted = _live_results(loop, needed_sizes)
     arguments = _needed_arguments(loop, wanted, carried)
     still_carried = {position for position in arguments if position < carried}

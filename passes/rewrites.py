@@ -7,14 +7,13 @@ x = -0.0), x - x and sqrt(x * x) are left alone.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from pir import Operation, Tensor, Value, dims, dtypes
 from pir.dims import Dim, Shape
 from pir.dtypes import Array, DType
-from pir.ops import constant, full, slice_axes
+from pir.ops import constant, full
 from pir.ops.movement import reshaped, transposed
 from pir.ops.operands import broadcast
 from pir.tensor import emit
@@ -135,9 +134,9 @@ def _broadcast(op: Operation, x: Tensor, *, shape: Shape) -> Tensor | None:
 
 
 @_rewrites("slice")
-def _slice(op: Operation, x: Tensor, *, starts: Shape, sizes: Shape, steps: Any) -> Tensor | None:
+def _slice(op: Operation, x: Tensor, *, starts: Shape, sizes: Shape, steps: tuple[int, ...]) -> Tensor | None:
     whole = sizes == x.shape and all(start == 0 for start in starts) and all(step == 1 for step in steps)
-    return slice_axes(x, starts, sizes, steps) if whole else None
+    return x if whole else None
 
 
 @_rewrites("pad")

@@ -6,8 +6,8 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from passes.autodiff.flow import carried_count
 from passes.autodiff.replay import replay
+from passes.pruning import carried_count
 from pir import Block, Operation, Tensor, Value
 from pir.dims import Dim
 from pir.errors import UnsupportedError

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import TypeAlias
 
+from passes.pruning import carried_count
 from passes.recomputation import is_recompute_marker
 from passes.rewrites import uniform_value
 from pir import Block, Operation, Value, dtypes
@@ -14,11 +15,6 @@ from pir.primitive import PRIMITIVE_TABLE
 Sources: TypeAlias = frozenset[Value]
 
 _NOTHING: Sources = frozenset()
-
-
-def carried_count(loop: Operation) -> int:
-    count: int = loop.attributes.get("carried", len(loop.results))
-    return count
 
 
 class GradientFlow:

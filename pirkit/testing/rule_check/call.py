@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +16,8 @@ from pir.rule_arguments import fill_slots
 from pir.types import TensorType
 
 Shapes = list[list[int | str]]
+_Places = dict[str, list[tuple[int, int]]]
+"""For each symbol, the (array, axis) pairs whose size it is."""
 
 
 class Mismatch(PirError, AssertionError):
@@ -78,13 +79,13 @@ class Call:
     def symbolic_shapes(self) -> Shapes | None:
         """Shapes with a symbol wherever the rule takes one, if anywhere. Size 1 stays, since it broadcasts."""
         places = [(i, axis) for i, x in enumerate(self.arrays) for axis, size in enumerate(x.shape) if size != 1]
-        by_size: dict[str, list[tuple[int, int]]] = {}
+        by_size: _Places = {}
         for i, axis in places:
             by_size.setdefault(f"n{self.arrays[i].shape[axis]}", []).append((i, axis))
         if places and self._traces(by_size):
             return self._shapes(by_size)
         for candidates in (by_size, {f"n{i}_{axis}": [(i, axis)] for i, axis in places}):
-            taken: dict[str, list[tuple[int, int]]] = {}
+            taken: _Places = {}
             for symbol, group in candidates.items():
                 if self._traces({**taken, symbol: group}):
                     taken[symbol] = group
@@ -94,7 +95,7 @@ class Call:
 
     def separate_shapes(self, shapes: Shapes) -> Shapes | None:
         """`shapes`, with no symbol twice in one array; None if that changes nothing, or the op refuses it."""
-        groups: dict[str, list[tuple[int, int]]] = {}
+        groups: _Places = {}
         for i, shape in enumerate(shapes):
             for axis, dim in enumerate(shape):
                 if isinstance(dim, str):
@@ -102,14 +103,14 @@ class Call:
         separate = self._shapes(groups)
         return separate if separate != shapes and self._traces(groups) else None
 
-    def _shapes(self, symbols: Mapping[str, list[tuple[int, int]]]) -> Shapes:
+    def _shapes(self, symbols: _Places) -> Shapes:
         shapes: Shapes = [list(array.shape) for array in self.arrays]
         for symbol, group in symbols.items():
             for i, axis in group:
                 shapes[i][axis] = symbol
         return shapes
 
-    def _traces(self, symbols: Mapping[str, list[tuple[int, int]]]) -> bool:
+    def _traces(self, symbols: _Places) -> bool:
         try:
             self.program(self._shapes(symbols))
         except PirError:
@@ -118,7 +119,7 @@ class Call:
 
     def grown(self, shapes: Shapes) -> list[Call]:
         """For each symbol, the call with that size larger by one. New elements lie between old ones."""
-        symbols = Counter(dim for shape in shapes for dim in shape if isinstance(dim, str))
+        symbols = dict.fromkeys(dim for shape in shapes for dim in shape if isinstance(dim, str))
         calls = []
         for symbol in symbols:
             if all(shape.count(symbol) < 2 for shape in shapes):  # a square matrix would turn singular

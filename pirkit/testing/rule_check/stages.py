@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -24,7 +23,6 @@ from pirkit.testing.rule_check.draws import check_draws
 from pirkit.testing.rule_check.values import Tolerance
 
 Reference = Callable[..., Any]
-Runner = Callable[[Mapping[str, Array]], Mapping[str, Array]]
 
 _DRAWN_ELEMENTS = 20_000
 _FEWEST_RUNS, _MOST_RUNS = 100, 400
@@ -100,7 +98,7 @@ def check_call(
     tolerance = Tolerance(call.arrays, rtol, atol)
     with _stage(call, "with static shapes, on the interpreter"):
         static = call.program()
-        results = _first_run(static, functools.partial(interpret, static), call)
+        results = _first_run(static, call)
         _lower(call, static)
         is_random = "random_bits" in static.op_counts()
         if reference is None:
@@ -109,14 +107,14 @@ def check_call(
             expected = _check_random(call, static, reference, tolerance)
         else:
             expected = _check_values(call, results, reference, tolerance)
-        tolerance.check(_first_run(static, functools.partial(interpret, static), call), expected)
+        tolerance.check(_first_run(static, call), expected)
     if reference is not None and not is_random and tolerance.is_lax_for(expected):
         with _stage(call, "in float64, where its small results stand out from rounding"):
             _check_small_results(call.in_float64(), reference, tolerance)
     shapes = call.symbolic_shapes()
     if compiled and (thorough or shapes is None):
         with _stage(call, "with static shapes, compiled"):
-            tolerance.check(_first_run(static, backend.compile(static), call), expected)
+            tolerance.check(_first_run(static, call, compiled=True), expected)
     if shapes is not None:
         _check_symbolic(call, shapes, expected, None if is_random else reference, tolerance, compiled)
     elif needs_symbols and any(size != 1 for array in call.arrays for size in array.shape):
@@ -136,9 +134,10 @@ def _stage(call: Call, name: str) -> Iterator[None]:
         raise Mismatch(f"op_check: {call} failed {name}:\n  {problem}") from cause
 
 
-def _first_run(prog: Program, runner: Runner, call: Call) -> list[Array]:
+def _first_run(prog: Program, call: Call, *, compiled: bool = False) -> list[Array]:
+    """The results, with the random stream started again."""
     prog.seed = 0
-    return list(runner(call.feed).values())
+    return list((backend.compile(prog)(call.feed) if compiled else interpret(prog, call.feed)).values())
 
 
 def _lower(call: Call, prog: Program) -> None:
@@ -185,7 +184,7 @@ def _check_small_results(call: Call, reference: Reference, tolerance: Tolerance)
 
 def _check_random(call: Call, prog: Program, reference: Reference, tolerance: Tolerance) -> list[Array]:
     """Return the first run's results, which every other way to run the op must draw too."""
-    draws = [_first_run(prog, functools.partial(interpret, prog), call)]
+    draws = [_first_run(prog, call)]
     runs = min(max(_DRAWN_ELEMENTS // max(draws[0][0].size, 1), _FEWEST_RUNS), _MOST_RUNS)
     if prog.random.argument:  # a fixed seed has only one draw to show
         draws += [list(interpret(prog, call.feed).values()) for _ in range(runs - 1)]
@@ -209,12 +208,12 @@ def _check_symbolic(
     with _stage(call, f"{described}, on the interpreter"):
         prog = call.program(shapes)
         _lower(call, prog)
-        results = _first_run(prog, functools.partial(interpret, prog), call)
+        results = _first_run(prog, call)
         tolerance.check(results, expected)
         _check_inferred_shapes(call, prog, results)
     if compiled:
         with _stage(call, f"{described}, compiled"):
-            tolerance.check(_first_run(prog, backend.compile(prog), call), expected)
+            tolerance.check(_first_run(prog, call, compiled=True), expected)
     if reference is not None:
         if separate := call.separate_shapes(shapes):  # or the sizes of a square sample would never vary
             shapes, prog = separate, call.program(separate)
