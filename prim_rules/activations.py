@@ -11,6 +11,7 @@ from pir.ops import abs, erf, exp, expm1, iota, log1p, logistic, max, require, s
 from pir.ops.operands import broadcast
 from pir.types import as_axis, reduction_axes
 from prim_rules.arguments import number, one_of, whole
+from prim_rules.layouts import is_channels_last
 from prim_rules.precision import real_valued
 from prim_rules.reductions import argmax
 from prim_rules.shapes import split, unflatten
@@ -57,10 +58,10 @@ def leaky_relu(x: Tensor, negative_slope: float = 0.01) -> Tensor:
 @register_composite("prelu")
 def prelu(x: Tensor, weight: Tensor, data_format: str = "NCHW") -> Tensor:
     """x above 0, else weight * x. A vector holds one slope, or one for each channel; other weights broadcast."""
-    one_of(data_format, ("NC", "NCL", "NCHW", "NCDHW", "NLC", "NHWC", "NDHWC"), "prelu: data_format")
+    channels_last = is_channels_last(data_format, "prelu")
     if weight.size == 1:
         weight = weight.reshape(())
-    elif weight.ndim == 1 and data_format.startswith("NC"):
+    elif weight.ndim == 1 and not channels_last:
         weight = weight.reshape([weight.size] + [1] * (x.ndim - 2))
     return where(x > 0, x, x * broadcast(weight, x.shape, "prelu: weight"))
 
@@ -228,20 +229,20 @@ def maxout(x: Tensor, groups: int, axis: int = 1) -> Tensor:
     return max(unflatten(x, axis, [-1, run]), axis + 1)
 
 
-def _shifted(x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    # The shift cancels in the result, so it needs no gradient.
+def below_largest(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """x - max(x), which exp cannot overflow. The shift cancels in a softmax, so it needs no gradient."""
     return x - stop_gradient(max(x, axes, keepdim=True))
 
 
 @real_valued
 def _softmax(x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    weights = exp(_shifted(x, axes))
+    weights = exp(below_largest(x, axes))
     return weights * (1 / sum(weights, axes, keepdim=True))  # one division a row
 
 
 @real_valued
 def _log_softmax(x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    shifted = _shifted(x, axes)
+    shifted = below_largest(x, axes)
     # The largest element adds 1 to the sum, which would round away the rest, and so a log-probability near 0.
     is_largest = (shifted == 0).astype(x.dtype)
     excess = sum(exp(shifted) - is_largest, axes, keepdim=True) + (sum(is_largest, axes, keepdim=True) - 1)

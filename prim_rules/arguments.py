@@ -31,6 +31,13 @@ def number(value: Any, what: str, *, at_least: float | None = None, above: float
     return result
 
 
+def share(value: Any, what: str) -> float:
+    """`value` as a Python float from 0 to 1."""
+    if not 0 <= number(value, what) <= 1:
+        raise ArgumentError(f"{what} must be a number from 0 to 1, but is {value!r}")
+    return float(value)
+
+
 def whole(value: Any, what: str, *, at_least: int | None = None) -> Dim:
     """`value` as an int or a symbolic size."""
     if isinstance(value, bool) or not isinstance(value, Integral | SymDim):
@@ -39,6 +46,21 @@ def whole(value: Any, what: str, *, at_least: int | None = None) -> Dim:
     if at_least is not None:
         require(result, ">=", at_least, f"{what} must be at least {at_least}")
     return result
+
+
+def static_int(value: Any, what: str, *, at_least: int | None = None) -> int:
+    """Like `whole`, for an argument that cannot be symbolic."""
+    if isinstance(value, SymDim):
+        raise ArgumentError(f"{what} must be a fixed int, but is the symbolic size {value}")
+    return int(whole(value, what, at_least=at_least))
+
+
+def index_dtype(dtype: dtypes.DTypeLike, what: str) -> dtypes.DType:
+    """The dtype for a result that holds positions or counts, which a narrow one would wrap."""
+    found = dtypes.as_dtype(dtype)
+    if found not in dtypes.INTEGERS or found.itemsize < 4:
+        raise DTypeError(f"{what} must be an integer of 32 or 64 bits, but is {found}")
+    return found
 
 
 def tensor_list(tensors: Any, what: str) -> list[Tensor]:

@@ -8,19 +8,9 @@ import operator
 from typing import Any, NamedTuple
 
 from pir import Tensor, dims, dtypes, register_composite
-from pir.dims import Shape
+from pir.dims import Dim, Shape
 from pir.errors import ArgumentError, DTypeError, ShapeError
-from pir.ops import (
-    concatenate,
-    expand_dims,
-    iota,
-    require,
-    swapaxes,
-    tanh,
-    where,
-    with_shape,
-    zeros,
-)
+from pir.ops import concatenate, expand_dims, iota, require, swapaxes, tanh, where, with_shape, zeros
 from pir.ops.movement import reshaped
 from pir.ops.operands import broadcast, broadcast_shapes
 from pir.types import shape_text
@@ -33,14 +23,14 @@ from prim_rules.shapes import narrow
 __all__ = ["attention", "cached_attention", "rotary_embedding", "scaled_dot_product_attention"]
 
 
-def _group_size(query: Tensor, key: Tensor) -> Any:
+def _group_size(query: Tensor, key: Tensor) -> Dim:
     """How many query heads share each head of the keys."""
     if query.ndim < 3 or query.shape[-3] in (key.shape[-3], 1) or key.shape[-3] == 1:
         return 1
     return divided(query.shape[-3], key.shape[-3], "attention: the number of query heads")
 
 
-def _grouped_product(x: Tensor, shared: Tensor, group: Any) -> Tensor:
+def _grouped_product(x: Tensor, shared: Tensor, group: Dim) -> Tensor:
     """x @ shared, where `group` neighbouring heads of x meet one head of `shared`, which is not copied."""
     if group == 1:
         return x @ shared
@@ -70,7 +60,8 @@ class _Visibility(NamedTuple):
 
 
 def _visibility(scores: Shape, mask: Tensor | None, is_causal: bool, offset: Any, window: Any) -> _Visibility:
-    if len(window) != 2 or not all(reach is None or (type(reach) is int and reach >= 0) for reach in window):
+    is_pair = isinstance(window, tuple | list) and len(window) == 2
+    if not is_pair or not all(reach is None or (type(reach) is int and reach >= 0) for reach in window):
         raise ArgumentError(f"attention: window must be a pair, each None or an int from 0 up, but is {window!r}")
     back, ahead = window[0], 0 if is_causal else window[1]
     limits = [] if mask is None else [mask if mask.dtype == dtypes.BOOL else mask != -math.inf]
@@ -86,7 +77,7 @@ def _visibility(scores: Shape, mask: Tensor | None, is_causal: bool, offset: Any
     return _Visibility(allowed, allowed.max(-1, keepdim=True), True)
 
 
-def _without_unseen(rows: Tensor, visible: _Visibility, group: Any) -> Tensor:
+def _without_unseen(rows: Tensor, visible: _Visibility, group: Dim) -> Tensor:
     """Zero the keys or values that no query sees: a weight of 0 would not stop their NaN or inf."""
     if visible.allowed is None or not visible.hides_keys:
         return rows
@@ -122,14 +113,15 @@ def attention(
     sees no key gives 0. Query i stands at key position i + `offset`, a size or an integer tensor that broadcasts
     to [..., heads]; `is_causal` hides the keys after it, and `window` says how far back and ahead it sees.
     `scale` is 1 / sqrt(size) by default, and `softcap` bounds the scores by softcap * tanh(scores / softcap).
-    With `return_scores` the result is (y, the scores when "scaled", "capped", "masked" or "normalised").
+    With `return_scores` the result is (y, the scores when "scaled", "capped", "masked" or "normalized").
     """
     if not query.ndim == key.ndim == value.ndim >= 2:
         raise ShapeError(
             f"attention: query, key and value must have one rank, of 2 or more, "
             f"but are {query.type}, {key.type} and {value.type}"
         )
-    one_of(return_scores, (None, "scaled", "capped", "masked", "normalised"), "attention: return_scores")
+    return_scores = "normalized" if return_scores == "normalised" else return_scores
+    one_of(return_scores, (None, "scaled", "capped", "masked", "normalized"), "attention: return_scores")
     key = with_shape(key, [*key.shape[:-1], query.shape[-1]], "attention: key, to match query,")
     value = with_shape(value, [*value.shape[:-2], key.shape[-2], value.shape[-1]], "attention: value, to match key,")
     group = _group_size(query, key)
@@ -151,8 +143,8 @@ def attention(
     y = _only(visible.live, _grouped_product(kept, _without_unseen(value, visible, group), group))
     if return_scores is None:
         return y
-    masked, normalised = _only(visible.allowed, biased, -math.inf), _only(visible.live, weights)
-    return y, {"scaled": scaled, "capped": capped, "masked": masked, "normalised": normalised}[return_scores]
+    masked, normalized = _only(visible.allowed, biased, -math.inf), _only(visible.live, weights)
+    return y, {"scaled": scaled, "capped": capped, "masked": masked, "normalized": normalized}[return_scores]
 
 
 @register_composite("scaled_dot_product_attention")

@@ -7,13 +7,16 @@ from typing import Any
 
 from pir import Tensor, Value, dims, dtypes, register_composite, scope
 from pir.composite import COMPOSITE_TABLE
-from pir.errors import ArgumentError, ShapeError
-from pir.ops import constant, rsqrt, stop_gradient, sum, where, with_shape
+from pir.errors import ArgumentError
+from pir.ops import constant, rsqrt, stop_gradient, sum, where
+from prim_rules.arguments import has_dtype, number, share
+from prim_rules.layouts import (
+    channel_axis,
+    per_channel,
+)
 from prim_rules.precision import real_valued
 
 __all__ = ["batch_norm"]
-
-_CHANNEL_AXES = dict.fromkeys(("NC", "NCL", "NCHW", "NCDHW"), 1) | dict.fromkeys(("NLC", "NHWC", "NDHWC"), -1)
 
 
 @register_composite("batch_norm")
@@ -36,9 +39,9 @@ def normalised_batch(
     `momentum * running + (1 - momentum) * batch`, with the biased variance. Otherwise the running ones are used.
     `use_global_stats`, if given, makes that choice in place of `training`.
     """
-    if not isinstance(epsilon, Tensor) and not epsilon >= 0:
-        raise ArgumentError(f"batch_norm: epsilon must be 0 or more, but is {epsilon!r}")
-    axis = _channel_axis(x, data_format)
+    if not isinstance(epsilon, Tensor):
+        epsilon = number(epsilon, "batch_norm: epsilon", at_least=0)
+    axis = channel_axis(x, data_format, "batch_norm")
     if _uses_batch(training, use_global_stats):
         mean, variance = _moments(x, axis)
     elif running_mean is None or running_var is None:
@@ -58,14 +61,13 @@ def running_statistics(
     x: Tensor, running_mean: Tensor, running_var: Tensor, momentum: float = 0.9, data_format: str = "NCHW"
 ) -> tuple[Tensor, Tensor]:
     """The running mean and variance after a training step on `x`. An empty batch leaves them as they are."""
-    if not isinstance(momentum, Tensor) and not 0 <= momentum <= 1:
-        raise ArgumentError(f"batch_norm: momentum must be from 0 to 1, but is {momentum!r}")
-    axis = _channel_axis(x, data_format)
+    if not isinstance(momentum, Tensor):
+        momentum = share(momentum, "batch_norm: momentum")
+    axis = channel_axis(x, data_format, "batch_norm")
     x = x.astype(dtypes.promote(x.dtype, dtypes.FLOAT32))
 
     def moved(running: Tensor, batch: Tensor, name: str) -> Tensor:
-        if running.dtype not in dtypes.FLOATS:
-            raise ArgumentError(f"batch_norm: {name} must be floating-point, but is {running.type}")
+        has_dtype(running, dtypes.FLOATS, f"batch_norm: {name}")
         old = _per_channel(running, x, axis, name)
         new = where(constant(x.size) > 0, old * momentum + batch * (1 - momentum), old)
         return new.reshape(running.shape).astype(running.dtype)
@@ -118,17 +120,8 @@ def _uses_batch(training: bool, use_global_stats: bool | None) -> bool:
     return bool(training) if use_global_stats is None else not use_global_stats
 
 
-def _channel_axis(x: Tensor, data_format: str) -> int:
-    if data_format not in _CHANNEL_AXES:
-        raise ArgumentError(f"batch_norm: data_format must be one of {list(_CHANNEL_AXES)}, but is {data_format!r}")
-    if x.ndim < 2:
-        raise ShapeError(f"batch_norm: x must have a batch axis and a channel axis, but is {x.type}")
-    return _CHANNEL_AXES[data_format] % x.ndim
-
-
 def _per_channel(values: Tensor, x: Tensor, axis: int, name: str) -> Tensor:
-    values = with_shape(constant(values, x.dtype), [x.shape[axis]], f"batch_norm: {name}, one for each channel,")
-    return values.reshape([size if each == axis else 1 for each, size in enumerate(x.shape)])
+    return per_channel(constant(values, x.dtype), x, f"batch_norm: {name}", axis)
 
 
 def _moments(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:

@@ -10,9 +10,15 @@ from pir.errors import ArgumentError, ShapeError
 from pir.ops import concatenate, conv, pad_constant, require, slice_axes, swapaxes, with_shape, zeros
 from pir.ops.linear import conv_filters
 from pir.ops.movement import reshaped, transposed
-from prim_rules.arguments import divided, per_axis
-from prim_rules.precision import real_valued
-from prim_rules.sliding import CHANNELS_FIRST, Rule, Window, channels_first, halves, in_format, named, per_channel
+from prim_rules.arguments import divided, per_axis, static_int
+from prim_rules.layouts import (
+    CHANNELS_FIRST,
+    channels_first,
+    in_format,
+    with_bias,
+)
+from prim_rules.precision import real_valued, rounded_once
+from prim_rules.sliding import Rule, Window, halves, named
 
 __all__ = [
     "conv1d", "conv1d_transpose", "conv2d", "conv2d_transpose", "conv3d", "conv3d_transpose",
@@ -24,19 +30,16 @@ def checked_filters(weight: Tensor, x: Tensor, groups: int, name: str) -> Tensor
     """`weight`, typed so that its first size is known to divide into the groups."""
     if weight.ndim != x.ndim:
         raise ShapeError(f"{name}: weight must have the rank of x, which is {x.type}, but is {weight.type}")
-    per_axis([groups], 1, f"{name}: groups")
+    static_int(groups, f"{name}: groups", at_least=1)
     members = divided(weight.shape[0], groups, f"{name}: for these groups, the first size of weight")
     return with_shape(weight, [groups * members, *weight.shape[1:]], f"{name}: weight")
-
-
-def with_bias(y: Tensor, bias: Tensor | None, name: str) -> Tensor:
-    return y if bias is None else y + per_channel(bias, y, f"{name}: bias")
 
 
 def _conv_rule(rank: int) -> Rule:
     name = f"conv{rank}d"
 
     @register_composite(name)
+    @rounded_once
     @named(name)
     def rule(
         x: Tensor,
@@ -210,6 +213,7 @@ def unfold(x: Tensor, kernel_sizes: Any, strides: Any = 1, paddings: Any = 0, di
 
 
 @register_composite("col2im")
+@rounded_once
 def fold(
     x: Tensor, output_sizes: Any, kernel_sizes: Any, strides: Any = 1, paddings: Any = 0, dilations: Any = 1
 ) -> Tensor:

@@ -7,8 +7,10 @@ from numbers import Integral
 
 from pir import Tensor, dtypes, register_composite
 from pir.errors import ArgumentError, DTypeError, ShapeError
-from pir.ops import arange, as_tensor, constant, exp, gather_axes, iota, log, max, stop_gradient, sum, where, with_shape
+from pir.ops import arange, as_tensor, constant, exp, gather_axes, iota, log, sum, where, with_shape
 from pir.types import as_axis
+from prim_rules.activations import below_largest
+from prim_rules.arguments import one_of, share
 from prim_rules.precision import real_valued
 
 __all__ = ["cross_entropy"]
@@ -34,10 +36,8 @@ def cross_entropy(
     weight, and gives 0 if that is 0. A sample labelled `ignore_index` counts for nothing, whatever it holds.
     "none" keeps the shape of a class label; for a soft label it keeps `axis` with size 1.
     """
-    if reduction not in ("mean", "sum", "none"):
-        raise ArgumentError(f"cross_entropy: reduction must be 'mean', 'sum' or 'none', but is {reduction!r}")
-    if isinstance(label_smoothing, Tensor) or not 0 <= label_smoothing <= 1:
-        raise ArgumentError(f"cross_entropy: label_smoothing must be from 0 to 1, but is {label_smoothing!r}")
+    one_of(reduction, ("mean", "sum", "none"), "cross_entropy: reduction")
+    label_smoothing = share(label_smoothing, "cross_entropy: label_smoothing")
     if not isinstance(ignore_index, Integral | Tensor):
         raise ArgumentError(f"cross_entropy: ignore_index must be an int, but is {ignore_index!r}")
     label = as_tensor(label)
@@ -87,7 +87,7 @@ def _class_index(label: Tensor, input: Tensor, axis: int) -> Tensor:
 
 def _shift_and_normaliser(logits: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     """Two terms whose difference is log_softmax."""
-    shifted = logits - stop_gradient(max(logits, axis, keepdim=True))
+    shifted = below_largest(logits, (axis,))
     return shifted, log(sum(exp(shifted), axis, keepdim=True))
 
 

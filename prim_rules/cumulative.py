@@ -12,11 +12,11 @@ from typing import Any
 
 from pir import Tensor, dims, dtypes, register_composite
 from pir.dtypes import DTypeLike
-from pir.ops import arange, concatenate, full, moveaxis, scan, where
+from pir.ops import arange, concatenate, full, moveaxis, multiply, scan, where
 from pir.types import as_axis
-from prim_rules.arguments import whole
+from prim_rules.arguments import index_dtype, static_int
 from prim_rules.elementwise import isnan, logaddexp
-from prim_rules.precision import computed_in, real_valued
+from prim_rules.precision import computed_in, real_valued, summed_in
 from prim_rules.shapes import narrow
 
 __all__ = ["cummax", "cummin", "cumprod", "diff", "logcumsumexp"]
@@ -43,9 +43,7 @@ def _running(x: Tensor, axis: int | None, combine: Callable[[Tensor, Tensor], Te
 @register_composite("cumprod")
 def cumprod(x: Tensor, dim: int | None = None, dtype: DTypeLike | None = None) -> Tensor:
     """Running products along `dim`, or along the flattened tensor. Like sums, those of integers have 64 bits."""
-    if dtype is None:
-        dtype = x.dtype if x.dtype in dtypes.FLOATS else dtypes.UINT64 if x.dtype in dtypes.UNSIGNED else dtypes.INT64
-    return _running(x.astype(dtype), dim, lambda total, item: total * item, 1)
+    return _running(x.astype(summed_in(x.dtype) if dtype is None else dtype), dim, multiply, 1)
 
 
 @real_valued
@@ -76,13 +74,13 @@ def _running_extreme(x: Tensor, axis: int | None, dtype: DTypeLike, largest: boo
 @register_composite("cummax")
 def cummax(x: Tensor, axis: int | None = None, dtype: DTypeLike = "int64") -> tuple[Tensor, Tensor]:
     """The largest element so far, and the last position that holds it, in `dtype`."""
-    return _running_extreme(x, axis, dtype, largest=True)
+    return _running_extreme(x, axis, index_dtype(dtype, "cummax: dtype"), largest=True)
 
 
 @register_composite("cummin")
 def cummin(x: Tensor, axis: int | None = None, dtype: DTypeLike = "int64") -> tuple[Tensor, Tensor]:
     """The smallest element so far, and the last position that holds it, in `dtype`."""
-    return _running_extreme(x, axis, dtype, largest=False)
+    return _running_extreme(x, axis, index_dtype(dtype, "cummin: dtype"), largest=False)
 
 
 @register_composite("diff")
@@ -90,7 +88,7 @@ def diff(x: Tensor, n: int = 1, axis: int = -1, prepend: Tensor | None = None, a
     """The differences of neighbours along `axis`, taken `n` times, after `prepend` and `append` are joined on."""
     axis = as_axis(axis, x.ndim)
     x = concatenate([part for part in (prepend, x, append) if part is not None], axis)
-    for _ in range(whole(n, "diff: n", at_least=0)):
+    for _ in range(static_int(n, "diff: n", at_least=0)):
         size = dims.dim_max(x.shape[axis] - 1, 0)
         later, earlier = narrow(x, axis, 1, size), narrow(x, axis, 0, size)
         x = later != earlier if x.dtype == dtypes.BOOL else later - earlier

@@ -4,10 +4,17 @@ from __future__ import annotations
 
 from pir import Tensor, dtypes, register_composite
 from pir.errors import ShapeError
-from pir.ops import expand_dims, gather_axes, require, where
-from pir.ops.operands import broadcast
+from pir.ops import expand_dims, gather_axes, where
+from pir.ops.operands import broadcast, require_position
+from prim_rules.precision import rounded_once
 
 __all__ = ["embedding", "linear"]
+
+
+@rounded_once  # a product that is rounded before the bias cancels most of it would keep few digits
+def _product_plus(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    y = x @ weight
+    return y + broadcast(bias, y.shape, "linear: bias")
 
 
 @register_composite("linear")
@@ -15,11 +22,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x @ weight + bias, with a weight of shape [in, out]."""
     if weight.ndim != 2:
         raise ShapeError(f"linear: weight must be a matrix [in, out], but is {weight.type}")
-    if bias is not None and x.dtype in dtypes.HALVES and x.dtype == weight.dtype == bias.dtype:
-        # A product that is rounded before the bias cancels most of it would keep few digits.
-        return linear(*(each.astype(dtypes.FLOAT32) for each in (x, weight, bias))).astype(x.dtype)
-    y = x @ weight
-    return y if bias is None else y + broadcast(bias, y.shape, "linear: bias")
+    return x @ weight if bias is None else _product_plus(x, weight, bias)
 
 
 @register_composite("embedding")
@@ -33,6 +36,11 @@ def embedding(x: Tensor, weight: Tensor, padding_idx: int | None = None, sparse:
     rows = gather_axes(weight, [x], [0], wrap=False)
     if padding_idx is None:
         return rows
-    require(padding_idx, "indexes", weight.shape[0], "embedding: padding_idx")
-    padding = padding_idx + weight.shape[0] if padding_idx < 0 else padding_idx
-    return where(expand_dims(x.astype("int64") == padding, -1), 0, rows)
+    return where(expand_dims(is_padding(x, weight, padding_idx, "embedding"), -1), 0, rows)
+
+
+def is_padding(ids: Tensor, weight: Tensor, padding_idx: int, name: str) -> Tensor:
+    """Which of the ids name the row `padding_idx`, which may count from the end."""
+    require_position(padding_idx, weight.shape[0], f"{name}: padding_idx")
+    found: Tensor = ids.astype(dtypes.INT64) == (padding_idx + weight.shape[0] if padding_idx < 0 else padding_idx)
+    return found

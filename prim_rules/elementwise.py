@@ -26,6 +26,7 @@ from pir.ops import (
     log1p,
     maximum,
     minimum,
+    ones_like,
     power,
     round,
     sqrt,
@@ -36,7 +37,7 @@ from pir.ops import (
 )
 from pir.ops.operands import Operand, promoted
 from prim_rules.arguments import has_dtype, number, tensor_list
-from prim_rules.precision import computed_in, real_valued
+from prim_rules.precision import computed_in, real_valued, rounded_once
 
 __all__ = [
     "add_n", "ceil", "clip", "copysign", "erfc", "exp2", "fmax", "fmin", "fmod", "frac", "heaviside", "hypot",
@@ -68,14 +69,21 @@ def usable_scale(size: Tensor) -> Tensor:
     return stop_gradient(where((size > 0) & (size < math.inf), size, 1))
 
 
+def int_if_whole(factor: Operand) -> Operand:
+    """2.0 as 2, so that an integer tensor beside it stays one."""
+    return int(factor) if isinstance(factor, float) and factor.is_integer() else factor
+
+
 @register_composite("clip")
 def clip(x: Tensor, min: Operand = None, max: Operand = None) -> Tensor:
     """Limit `x` to [min, max]; max wins if they cross. The gradient at a bound is 1."""
+    x = as_tensor(x)
     for bound, beyond in ((min, operator.lt), (max, operator.gt)):
-        if bound is not None and not _limits_nothing(bound, beyond, as_tensor(x).dtype):
-            outside = beyond(as_tensor(x), bound)
-            x = where(outside | isnan(bound) if isinstance(bound, Tensor) or bound != bound else outside, bound, x)
-    return as_tensor(x)
+        if bound is None or _limits_nothing(bound, beyond, x.dtype):
+            continue
+        may_be_nan = isinstance(bound, Tensor) or bound != bound
+        x = where(beyond(x, bound) | isnan(bound) if may_be_nan else beyond(x, bound), bound, x)
+    return x
 
 
 def _limits_nothing(bound: Operand, beyond: Callable[[Any, Any], Any], dtype: dtypes.DType) -> bool:
@@ -164,19 +172,18 @@ def square(x: Tensor) -> Tensor:
 @register_composite("scale")
 def scale(x: Tensor, scale: Operand = 1.0, bias: float = 0.0, bias_after_scale: bool = True) -> Tensor:
     """scale * x + bias, or scale * (x + bias), in the dtype of x."""
-    scale, bias = (int(each) if isinstance(each, float) and each.is_integer() else each for each in (scale, bias))
-    wide = x.astype(dtypes.FLOAT32) if x.dtype in dtypes.HALVES else x
+    scale, bias = int_if_whole(scale), int_if_whole(bias)
+    wide = x.astype(computed_in(x.dtype))
     return (wide * scale + bias if bias_after_scale else (wide + bias) * scale).astype(x.dtype)
 
 
 @register_composite("add_n")
+@rounded_once
 def add_n(inputs: Tensor | Sequence[Tensor]) -> Tensor:
     """The sum of tensors of one shape."""
     terms = promoted(*tensor_list([inputs] if isinstance(inputs, Tensor) else inputs, "add_n: inputs"))
-    dtype, shape = terms[0].dtype, terms[0].shape
-    wide = computed_in(dtype)
-    terms = [with_shape(x, shape, f"add_n: like the first, tensor {i}").astype(wide) for i, x in enumerate(terms)]
-    return functools.reduce(operator.add, terms).astype(dtype)
+    terms = [with_shape(x, terms[0].shape, f"add_n: like the first, tensor {i}") for i, x in enumerate(terms)]
+    return functools.reduce(operator.add, terms)
 
 
 @register_composite("lerp")
@@ -227,7 +234,7 @@ def isinf(x: Tensor) -> Tensor:
 def isfinite(x: Tensor) -> Tensor:
     """Whether x is neither infinite nor NaN."""
     x = as_tensor(x)
-    return abs(x) < math.inf if x.dtype in dtypes.FLOATS else ~zeros_like(x, dtypes.BOOL)
+    return abs(x) < math.inf if x.dtype in dtypes.FLOATS else ones_like(x, dtypes.BOOL)
 
 
 @register_composite("isclose")

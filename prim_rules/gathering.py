@@ -12,25 +12,28 @@ from pir.ops import (
     cast,
     full,
     gather_axes,
+    maximum,
     moveaxis,
-    ones,
+    ones_like,
     require,
     scatter_axes,
     slice_axes,
     take,
     take_along_axis,
-    where,
     with_shape,
     zeros,
+    zeros_like,
 )
 from pir.ops.operands import broadcast_shapes
 from pir.tensor import emit
 from pir.types import as_axis
 from prim_rules.arguments import has_rank, one_of
+from prim_rules.precision import computed_in, summed_in
 
 __all__ = ["gather", "gather_nd", "index_add", "put_along_axis", "scatter", "scatter_nd", "scatter_nd_add"]
 
 _COMBINERS = {"assign": "set", "add": "add", "mul": "mul", "multiply": "mul", "amax": "maximum", "amin": "minimum"}
+_REDUCTIONS = (*_COMBINERS, "mean")
 _ON_BOOLS = {"add": "maximum", "mul": "minimum"}
 
 
@@ -59,21 +62,32 @@ def gather_elements(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
 def _combined(
     x: Tensor, updates: Tensor, indices: Sequence[Tensor], axes: Sequence[int], reduce: str, batch: int = 0
 ) -> Tensor:
-    if reduce != "mean":
-        combine = _COMBINERS[reduce]
-        combine = _ON_BOOLS.get(combine, combine) if x.dtype == dtypes.BOOL else combine
-        return scatter_axes(x, updates, indices, axes, batch, combine=combine)
-    # The sum is wider than the data, so that it cannot overflow where the mean does not.
-    wide = dtypes.FLOAT64 if x.dtype in dtypes.FLOATS else dtypes.UINT64 if x.dtype in dtypes.UNSIGNED else dtypes.INT64
-    total = _combined(cast(x, wide), cast(updates, wide), indices, axes, "add", batch)
-    count = _combined(ones(x.shape, wide), ones(updates.shape, wide), indices, axes, "add", batch)
-    return cast(total / count if wide == dtypes.FLOAT64 else total // count, x.dtype)
+    def scattered(into: Tensor, items: Tensor, combine: str) -> Tensor:
+        return scatter_axes(into, cast(items, into.dtype), indices, axes, batch, combine=combine)
+
+    if reduce == "mean":
+        total = scattered(_summable(x), updates, "add")
+        return _mean(total, scattered(ones_like(total), ones_like(updates), "add"), x.dtype)
+    combine = _COMBINERS[reduce]
+    if x.dtype == dtypes.BOOL:
+        return scattered(x, updates, _ON_BOOLS.get(combine, combine))
+    wide = computed_in(x.dtype) if combine in ("add", "mul") else x.dtype
+    return cast(scattered(cast(x, wide), updates, combine), x.dtype)
+
+
+def _summable(x: Tensor) -> Tensor:
+    """`x` in 64 bits, so that a sum cannot overflow where the mean does not."""
+    return cast(x, dtypes.FLOAT64 if x.dtype in dtypes.FLOATS else summed_in(x.dtype))
+
+
+def _mean(total: Tensor, count: Tensor, dtype: dtypes.DType) -> Tensor:
+    return cast(total / count if dtype in dtypes.FLOATS else total // count, dtype)
 
 
 @register_composite("scatter_elements")
 def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, axis: int = 0, reduce: str = "assign") -> Tensor:
     """The mirror image of `gather_elements`. An integer mean rounds down."""
-    one_of(reduce, (*_COMBINERS, "mean"), "scatter_elements: reduce")
+    one_of(reduce, _REDUCTIONS, "scatter_elements: reduce")
     axis = as_axis(axis, x.ndim)
     part = _covered_part(x, indices, axis, "scatter_elements")
     updates = with_shape(cast(updates, x.dtype), indices.shape, "scatter_elements: like the indices, the updates")
@@ -98,7 +112,7 @@ def put_along_axis(
 
     Without `include_self`, an element that is written to takes no part in its own reduction.
     """
-    one_of(reduce, (*_COMBINERS, "mean"), "put_along_axis: reduce")
+    one_of(reduce, _REDUCTIONS, "put_along_axis: reduce")
     axis = as_axis(axis, arr.ndim)
     has_rank(indices, [arr.ndim], "put_along_axis: indices")
     if broadcast:
@@ -108,11 +122,10 @@ def put_along_axis(
     if include_self or reduce == "assign":
         return scatter_elements(arr, indices, values, axis, reduce)
     if reduce == "mean":
-        count = scatter_elements(zeros(arr.shape, arr.dtype), indices, ones(values.shape, arr.dtype), axis, "add")
-        total = put_along_axis(arr, indices, values, axis, "add", include_self=False, broadcast=False)
-        count = where(count == 0, 1, count)
-        return total / count if arr.dtype in dtypes.FLOATS else total // count
-    neutral = {"set": 0, "add": 0, "mul": 1, "maximum": dtypes.lowest(arr.dtype), "minimum": dtypes.highest(arr.dtype)}
+        total = put_along_axis(_summable(arr), indices, values, axis, "add", include_self=False, broadcast=False)
+        count = scatter_elements(zeros_like(total), indices, ones_like(values), axis, "add")
+        return _mean(total, maximum(count, 1), arr.dtype)
+    neutral = {"add": 0, "mul": 1, "maximum": dtypes.lowest(arr.dtype), "minimum": dtypes.highest(arr.dtype)}
     cleared = scatter_elements(arr, indices, full(values.shape, neutral[_COMBINERS[reduce]], arr.dtype), axis)
     return scatter_elements(cleared, indices, values, axis, reduce)
 
@@ -137,7 +150,7 @@ def gather_nd(x: Tensor, index: Tensor, batch_dims: int = 0) -> Tensor:
 @register_composite("put_nd")
 def put_nd(x: Tensor, index: Tensor, updates: Tensor, reduce: str = "assign") -> Tensor:
     """The mirror image of `gather_nd`, with the reductions of `put_along_axis`."""
-    one_of(reduce, (*_COMBINERS, "mean"), "put_nd: reduce")
+    one_of(reduce, _REDUCTIONS, "put_nd: reduce")
     coordinates = _coordinates(index, x.ndim, "put_nd")
     depth = len(coordinates)
     updates = with_shape(cast(updates, x.dtype), (*index.shape[:-1], *x.shape[depth:]), "put_nd: the updates")

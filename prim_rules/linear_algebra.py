@@ -28,8 +28,8 @@ from pir.ops import (
 from pir.ops.operands import broadcast, promoted
 from pir.types import as_axes, as_axis
 from prim_rules.arguments import has_matrices, has_rank, number
-from prim_rules.elementwise import sign
-from prim_rules.precision import real_valued
+from prim_rules.elementwise import int_if_whole, sign
+from prim_rules.precision import real_valued, rounded_once
 from prim_rules.reductions import argmax
 from prim_rules.shapes import flatten, roll, stack
 
@@ -37,8 +37,7 @@ __all__ = ["addmm", "baddbmm", "bmm", "cross", "det", "dot", "inner", "kron", "m
 
 
 def _times(factor: float, x: Tensor) -> Tensor:
-    """A whole factor keeps integers whole."""
-    return x if factor == 1 else x * (int(factor) if factor.is_integer() else factor)
+    return x if factor == 1 else x * int_if_whole(factor)
 
 
 def _plus_scaled(product: Tensor, alpha: float, input: Tensor, beta: float, name: str) -> Tensor:
@@ -47,25 +46,14 @@ def _plus_scaled(product: Tensor, alpha: float, input: Tensor, beta: float, name
     return scaled if beta == 0 else scaled + _times(number(beta, f"{name}: beta"), addend)
 
 
-def _widened(*operands: Tensor) -> tuple[dtypes.DType | None, list[Tensor]]:
-    """The half-precision dtype to round to in the end, if any, and the operands to compute with."""
-    tensors = promoted(*operands)
-    if tensors[0].dtype in dtypes.HALVES:
-        return tensors[0].dtype, [x.astype(dtypes.FLOAT32) for x in tensors]
-    return None, tensors
-
-
-def _rounded(x: Tensor, half: dtypes.DType | None) -> Tensor:
-    return x if half is None else x.astype(half)
-
-
 @register_composite("addmm")
+@rounded_once
 def addmm(input: Tensor, x: Tensor, y: Tensor, beta: float = 1.0, alpha: float = 1.0) -> Tensor:
     """beta * input + alpha * x @ y for matrices. `input` broadcasts to the product; at beta 0 it is not read."""
     has_rank(x, (2,), "addmm: x")
     has_rank(y, (2,), "addmm: y")
-    half, (input, x, y) = _widened(input, x, y)
-    return _rounded(_plus_scaled(x @ y, alpha, input, beta, "addmm"), half)
+    input, x, y = promoted(input, x, y)
+    return _plus_scaled(x @ y, alpha, input, beta, "addmm")
 
 
 @register_composite("bmm")
@@ -77,10 +65,11 @@ def bmm(x: Tensor, y: Tensor) -> Tensor:
 
 
 @register_composite("baddbmm")
+@rounded_once
 def baddbmm(input: Tensor, x: Tensor, y: Tensor, beta: float = 1.0, alpha: float = 1.0) -> Tensor:
     """beta * input + alpha * bmm(x, y). `input` broadcasts to the product; at beta 0 it is not read."""
-    half, (input, x, y) = _widened(input, x, y)
-    return _rounded(_plus_scaled(bmm(x, y), alpha, input, beta, "baddbmm"), half)
+    input, x, y = promoted(input, x, y)
+    return _plus_scaled(bmm(x, y), alpha, input, beta, "baddbmm")
 
 
 @register_composite("mv")
@@ -92,11 +81,12 @@ def mv(x: Tensor, vec: Tensor) -> Tensor:
 
 
 @register_composite("dot")
+@rounded_once
 def dot(x: Tensor, y: Tensor) -> Tensor:
     """The dot product of two vectors, or, as in Paddle and unlike in NumPy, of each pair of rows of two matrices."""
     has_rank(x, (1, 2), "dot: x")
-    half, (x, y) = _widened(x, with_shape(y, x.shape, "dot: y, like x,"))
-    return _rounded(sum(x * y, -1, dtype=x.dtype), half)
+    x, y = promoted(x, with_shape(y, x.shape, "dot: y, like x,"))
+    return sum(x * y, -1, dtype=x.dtype)
 
 
 @register_composite("inner")
@@ -144,15 +134,15 @@ def tensordot(x: Tensor, y: Tensor, axes: Any = 2) -> Tensor:
 
 
 @register_composite("cross")
+@rounded_once
 def cross(x: Tensor, y: Tensor, axis: int | None = None) -> Tensor:
     """The cross product of vectors along `axis`, by default the first of size 3."""
-    half, operands = _widened(x, y)
-    x, y = broadcast_together(*operands, name="cross")
+    x, y = broadcast_together(*promoted(x, y), name="cross")
     if axis is None and 3 not in x.shape:
         raise ShapeError(f"cross: without an axis, one must have the static size 3, but x is {x.type}")
     axis = x.shape.index(3) if axis is None else as_axis(axis, x.ndim)
     require(x.shape[axis], "==", 3, "cross: the vectors must have 3 elements")
-    return _rounded(roll(x, -1, axis) * roll(y, 1, axis) - roll(x, 1, axis) * roll(y, -1, axis), half)
+    return roll(x, -1, axis) * roll(y, 1, axis) - roll(x, 1, axis) * roll(y, -1, axis)
 
 
 def _eliminate(state: tuple[Tensor, Tensor, Tensor], _: None) -> tuple[tuple[Tensor, Tensor, Tensor], Tensor]:

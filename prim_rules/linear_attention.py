@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from pir import Tensor, dtypes, register_composite
+from pir.dims import Dim
 from pir.errors import ShapeError
-from pir.ops import (
-    broadcast_to,
-    exp,
-    expand_dims,
-    scan,
-    swapaxes,
-    with_shape,
-    zeros,
-)
+from pir.ops import broadcast_to, exp, expand_dims, scan, swapaxes, with_shape, zeros
 from pir.ops.movement import reshaped
 from pir.ops.operands import broadcast
 from prim_rules.arguments import divided
+from prim_rules.precision import computed_in
+
+__all__: list[str] = []
 
 
-def _repeated_heads(x: Tensor, heads: Any) -> Tensor:
+def _repeated_heads(x: Tensor, heads: Dim) -> Tensor:
     batch, length, have, size = x.shape
     group = divided(heads, have, "linear_attention: the number of value heads")
     return reshaped(broadcast_to(expand_dims(x, 3), [batch, length, have, group, size]), [batch, length, heads, size])
@@ -49,20 +43,15 @@ def linear_attention(
             f"but are {query.type}, {key.type} and {value.type}"
         )
     (batch, length, heads, width), depth = value.shape, key.shape[-1]
-    given, kept, wide = (
-        query.dtype,
-        (query if state is None else state).dtype,
-        dtypes.promote(query.dtype, dtypes.FLOAT32),
-    )
+    wide, of_state = computed_in(query.dtype), (query if state is None else state).dtype
     if query.shape[2] == key.shape[2]:
         query = _repeated_heads(query, heads)
     group = divided(query.shape[2], heads, "linear_attention: the number of query heads")
     query = with_shape(query, [batch, length, heads * group, depth], "linear_attention: query")
+    key = with_shape(_repeated_heads(key, heads), [batch, length, heads, depth], "linear_attention: key")
     steps = {
         "query": reshaped(query, [batch, length, heads, group, depth]),
-        "key": expand_dims(
-            with_shape(_repeated_heads(key, heads), [batch, length, heads, depth], "linear_attention: key"), 3
-        ),
+        "key": expand_dims(key, 3),
         "value": expand_dims(value, 3),
     }
     if decay is not None:
@@ -80,4 +69,4 @@ def linear_attention(
     first = zeros(shape, wide) if state is None else with_shape(state, shape, "linear_attention: state").astype(wide)
     last, (y, *states) = scan(step, first, {name: swapaxes(x, 0, 1).astype(wide) for name, x in steps.items()})
     y = reshaped(swapaxes(y, 0, 1), [batch, length, heads * group, width]) * (depth**-0.5 if scale is None else scale)
-    return y.astype(given), last.astype(kept), *(swapaxes(each, 0, 1).astype(kept) for each in states)
+    return y.astype(query.dtype), last.astype(of_state), *(swapaxes(each, 0, 1).astype(of_state) for each in states)

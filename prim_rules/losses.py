@@ -7,7 +7,7 @@ from pir.errors import ShapeError
 from pir.ops import abs, exp, gather_axes, log, log1p, logistic, maximum, minimum, moveaxis, sum, where, with_shape
 from pir.ops.operands import broadcast
 from prim_rules.activations import log1p_exp, relu
-from prim_rules.arguments import has_dtype, number, one_of
+from prim_rules.arguments import has_dtype, number, one_of, share
 from prim_rules.elementwise import clip
 from prim_rules.norms import cosine_similarity, pairwise_distance
 from prim_rules.precision import real_valued
@@ -220,11 +220,10 @@ def nll_loss(
 @real_valued
 def label_smooth(label: Tensor, prior_dist: Tensor | None = None, epsilon: float = 0.1) -> Tensor:
     """Mix the share `epsilon` of a prior, by default the uniform one, into distributions along the last axis."""
-    epsilon = number(epsilon, "label_smooth: epsilon", at_least=0)
-    kept = number(1 - epsilon, "label_smooth: 1 - epsilon", at_least=0)
+    epsilon = share(epsilon, "label_smooth: epsilon")
     if prior_dist is None:
-        return kept * label + epsilon / (dims.dim_max(label.shape[-1], 1) if label.ndim else 1)
-    return kept * label + epsilon * broadcast(prior_dist, label.shape, "label_smooth: prior_dist")
+        return (1 - epsilon) * label + epsilon / (dims.dim_max(label.shape[-1], 1) if label.ndim else 1)
+    return (1 - epsilon) * label + epsilon * broadcast(prior_dist, label.shape, "label_smooth: prior_dist")
 
 
 @register_composite("soft_margin_loss")

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from pir import Tensor, dims, register_composite
 from pir.errors import ArgumentError, ShapeError
-from pir.ops import moveaxis, pad_constant, rsqrt, scan, sqrt, stop_gradient, where, windows, with_shape
+from pir.ops import moveaxis, pad_constant, rsqrt, scan, sqrt, stop_gradient, sum_to, windows, with_shape
 from pir.ops.movement import reshaped
 from pir.types import as_axis, as_shape, shape_text
-from prim_rules.arguments import divided, number, per_axis, whole
+from prim_rules.arguments import divided, number, static_int, whole
+from prim_rules.elementwise import guarded_sqrt
+from prim_rules.layouts import (
+    channels_first,
+    in_format,
+    per_channel,
+    with_bias,
+)
 from prim_rules.precision import real_valued
 from prim_rules.reductions import mean
-from prim_rules.sliding import channels_first, in_format, per_channel
 
 __all__ = [
     "group_norm", "instance_norm", "layer_norm", "local_response_norm", "rms_norm",
@@ -44,9 +51,7 @@ def _per_element(factor: Tensor, shape: Any, name: str) -> Tensor:
 
 
 def _scaled_by_channel(y: Tensor, weight: Tensor | None, bias: Tensor | None, name: str) -> Tensor:
-    if weight is not None:
-        y = y * per_channel(weight, y, f"{name}: weight")
-    return y if bias is None else y + per_channel(bias, y, f"{name}: bias")
+    return with_bias(y if weight is None else y * per_channel(weight, y, f"{name}: weight"), bias, name)
 
 
 @register_composite("layer_norm")
@@ -83,7 +88,7 @@ def group_norm(
 ) -> Tensor:
     """Give each sample's groups of channels mean 0 and variance 1; then scale and shift each channel."""
     x = channels_first(x, data_format, "group_norm")
-    (groups,) = per_axis([num_groups], 1, "group_norm: num_groups")
+    groups = static_int(num_groups, "group_norm: num_groups", at_least=1)
     members = divided(x.shape[1], groups, "group_norm: the number of channels")
     grouped = reshaped(x, [x.shape[0], groups, members, *x.shape[2:]])
     y = reshaped(_standardised(grouped, tuple(range(2, grouped.ndim)), epsilon), x.shape)
@@ -108,7 +113,7 @@ def instance_norm(
     The running statistics are read when `use_input_stats` is false. As in Paddle they are never updated,
     so `momentum` has no effect.
     """
-    x = channels_first(x, data_format, "instance_norm")
+    x, eps = channels_first(x, data_format, "instance_norm"), number(eps, "instance_norm: eps", at_least=0)
     if use_input_stats:
         if x.ndim == 2:
             raise ShapeError(f"instance_norm: x must have an axis beside batch and channels, but is {x.type}")
@@ -121,6 +126,22 @@ def instance_norm(
     return in_format(_scaled_by_channel(y, weight, bias, "instance_norm"), data_format)
 
 
+@register_composite("standardized_gradients")
+@real_valued
+def standardized_gradients(
+    x: Tensor, cotangent: Tensor, center: Tensor, scale: Tensor, weight: Tensor, axis: Sequence[int]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of (x - center) * scale * weight + bias for x, the weight and the bias.
+
+    It serves a front end whose backward pass is given saved statistics: `center` is the mean of x over `axis`,
+    and `scale` the reciprocal of its deviation, both with the axes kept.
+    """
+    unit, pulled = (x - center) * scale, cotangent * weight
+    through_statistics = mean(pulled, axis, keepdim=True) + unit * mean(pulled * unit, axis, keepdim=True)
+    of_x = (pulled - through_statistics) * scale
+    return of_x, sum_to(cotangent * unit, weight.shape), sum_to(cotangent, weight.shape)
+
+
 @register_composite("local_response_norm")
 @real_valued
 def local_response_norm(
@@ -128,7 +149,7 @@ def local_response_norm(
 ) -> Tensor:
     """x / (k + alpha * the mean of x² over `size` neighbouring channels) ** beta."""
     x = channels_first(x, data_format, "local_response_norm")
-    (size,) = per_axis([size], 1, "local_response_norm: size")
+    size = static_int(size, "local_response_norm: size", at_least=1)
     before, after = ([0, amount, *[0] * (x.ndim - 2)] for amount in (size // 2, (size - 1) // 2))
     energy = windows(pad_constant(x * x, before, after), [1], [size], [1], [1]).sum(-1)
     return in_format(x * (k + energy * (alpha / size)) ** -beta, data_format)
@@ -139,9 +160,7 @@ def local_response_norm(
 def mean_variance_norm(x: Tensor, axis: Any = None, epsilon: float = 1e-9) -> Tensor:
     """(x - mean) / (standard deviation + epsilon) over `axis`: one axis, several, or None for all."""
     centred = x - mean(x, axis, keepdim=True)
-    variance = mean(centred * centred, axis, keepdim=True)
-    deviation = where(variance == 0, 0, sqrt(where(variance == 0, 1, variance)))  # sqrt has no slope at 0
-    return centred / (deviation + epsilon)
+    return centred / (guarded_sqrt(mean(centred * centred, axis, keepdim=True)) + epsilon)
 
 
 @register_composite("weight_norm")

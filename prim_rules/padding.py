@@ -10,11 +10,12 @@ from pir.dims import Dim
 from pir.errors import ArgumentError
 from pir.ops import abs, arange, as_tensor, gather_axes, maximum, minimum, pad_constant, require
 from prim_rules.arguments import one_of, whole
+from prim_rules.layouts import (
+    is_channels_last,
+)
 from prim_rules.shapes import narrow
 
 __all__ = ["pad"]
-
-_LAYOUTS = (None, "NCL", "NCHW", "NCDHW", "NLC", "NHWC", "NDHWC")
 
 
 @register_composite("pad_nd")  # "pad" is the primitive
@@ -27,8 +28,7 @@ def pad(
     backwards from the last spatial axis, as in [left, right, top, bottom]; `data_format` says where the channels are.
     """
     one_of(mode, ("constant", "reflect", "replicate", "circular"), "pad: mode")
-    one_of(data_format, _LAYOUTS, "pad: data_format")
-    low, high = pad_amounts(pad, x.ndim, channels_last=data_format is not None and data_format.endswith("C"))
+    low, high = pad_amounts(pad, x.ndim, data_format is not None and is_channels_last(data_format, "pad"))
     for axis, size in enumerate(x.shape):
         require(low[axis] + size + high[axis], ">=", 0, f"pad: no more than all of axis {axis} can be cropped")
     if mode == "constant":

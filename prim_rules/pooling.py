@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from pir import Tensor, dims, dtypes, register_composite
@@ -19,15 +18,20 @@ from pir.ops import (
     pad_constant,
     require,
     scatter_axes,
-    stop_gradient,
     where,
     with_shape,
     zeros,
 )
 from pir.ops.movement import reshaped
-from prim_rules.arguments import per_axis
+from prim_rules.arguments import number, per_axis
+from prim_rules.elementwise import usable_scale
+from prim_rules.layouts import (
+    CHANNELS_FIRST,
+    channels_first,
+    in_format,
+)
 from prim_rules.precision import real_valued
-from prim_rules.sliding import CHANNELS_FIRST, Rule, Window, channels_first, in_format, named
+from prim_rules.sliding import Rule, Window, named
 
 __all__ = [
     "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d",
@@ -107,31 +111,21 @@ def _max_pool_rule(rank: int) -> Rule:
     return register_composite(name, vjp=lambda g, y, x, **arguments: _to_first_maximum(rule, g, x, **arguments))(rule)
 
 
-def _average(
-    x: Tensor,
-    rank: int,
-    geometry: tuple[Any, Any, Any, Any],
-    ceil_mode: bool,
-    exclusive: bool,
-    divisor: float | None,
-    data_format: str,
-) -> Tensor:
-    name = f"avg_pool{rank}d"
-    if divisor is not None and (isinstance(divisor, Tensor) or not divisor > 0):
-        raise ArgumentError(f"{name}: divisor_override must be a positive number, but is {divisor!r}")
-    x = channels_first(x, data_format, name, rank)
-    given = _window(x, *geometry, name, data_format)
-    window = given.rounded_up(x.shape[2:]) if ceil_mode else given
-    count: Any = divisor or dims.product(window.sizes)
-    if divisor is None and (window.is_padded if exclusive else window != given):
-        counted = window.pad(ones([1, 1, *x.shape[2:]], x.dtype))
-        if not exclusive:  # the padding counts, but not what ceil_mode adds to it
-            added = [0, 0, *(grown[1] - pair[1] for grown, pair in zip(window.padding, given.padding, strict=True))]
-            counted = pad_constant(ones([1, 1, *given.padded_sizes(x.shape[2:])], x.dtype), [0] * x.ndim, added)
-        count = replace(window, padding=((0, 0),) * rank).slide(counted).sum(_places(x))
-    return in_format(window.slide(x).sum(_places(x)) / count, data_format)
+def _average(x: Tensor, given: Window, ceil_mode: bool, exclusive: bool, divisor: float | None = None) -> Tensor:
+    space = x.shape[2:]
+    window = given.rounded_up(space) if ceil_mode else given
+    total = window.slide(x).sum(_places(x))
+    if divisor is not None:
+        return total / divisor
+    # Padding counts as data unless `exclusive`, but what ceil_mode adds to it never does.
+    counted = window if exclusive else window.beyond(given)
+    if not counted.is_padded:
+        return total / dims.product(window.sizes)
+    extent = space if exclusive else given.padded_sizes(space)
+    return total / counted.slide(ones([1, 1, *extent], x.dtype)).sum(_places(x))
 
 
+# For one axis Paddle has `exclusive` before `ceil_mode`, and no divisor, so this one is written out.
 @register_composite("avg_pool1d")
 @real_valued
 def avg_pool1d(
@@ -146,13 +140,17 @@ def avg_pool1d(
     dilation: Any = 1,
 ) -> Tensor:
     """The mean of each window. With `exclusive`, the padding is not counted."""
-    return _average(x, 1, (kernel_size, stride, padding, dilation), ceil_mode, exclusive, None, data_format)
+    x = channels_first(x, data_format, "avg_pool1d", 1)
+    window = _window(x, kernel_size, stride, padding, dilation, "avg_pool1d", data_format)
+    return in_format(_average(x, window, ceil_mode, exclusive), data_format)
 
 
 def _avg_pool_rule(rank: int) -> Rule:
-    @register_composite(f"avg_pool{rank}d")
+    name = f"avg_pool{rank}d"
+
+    @register_composite(name)
     @real_valued
-    @named(f"avg_pool{rank}d")
+    @named(name)
     def rule(
         x: Tensor,
         kernel_size: Any,
@@ -166,8 +164,11 @@ def _avg_pool_rule(rank: int) -> Rule:
         dilation: Any = 1,
     ) -> Tensor:
         """The mean of each window, or its sum over `divisor_override`. With `exclusive`, the padding is not counted."""
-        geometry = kernel_size, stride, padding, dilation
-        return _average(x, rank, geometry, ceil_mode, exclusive, divisor_override, data_format)
+        if divisor_override is not None:
+            divisor_override = number(divisor_override, f"{name}: divisor_override", above=0)
+        x = channels_first(x, data_format, name, rank)
+        window = _window(x, kernel_size, stride, padding, dilation, name, data_format)
+        return in_format(_average(x, window, ceil_mode, exclusive, divisor_override), data_format)
 
     return rule
 
@@ -175,9 +176,7 @@ def _avg_pool_rule(rank: int) -> Rule:
 def _power_sum_root(x: Tensor, p: float, axes: Sequence[int]) -> Tensor:
     if p == 1:
         return x.sum(axes)
-    # Dividing by the largest magnitude keeps the powers in range. It cancels, so it needs no gradient.
-    largest = stop_gradient(abs(x).max(axes, keepdim=True))
-    scale = where((largest > 0) & (largest < math.inf), largest, 1)
+    scale = usable_scale(abs(x).max(axes, keepdim=True))
     total = ((x / scale) ** p).sum(axes)
     return where(total == 0, 0, where(total == 0, 1, total) ** (1 / p)) * reshaped(scale, total.shape)
 
@@ -200,8 +199,7 @@ def _lp_pool_rule(rank: int) -> Rule:
         dilation: Any = 1,
     ) -> Tensor:
         """sum(x ** p) ** (1 / p) over each window, with p = `norm_type`. An infinite p gives the maximum."""
-        if isinstance(norm_type, Tensor) or not norm_type > 0:
-            raise ArgumentError(f"{name}: norm_type must be a positive number, but is {norm_type!r}")
+        norm_type = number(norm_type, f"{name}: norm_type", above=0)
         x = channels_first(x, data_format, name, rank)
         window = _window(x, kernel_size, stride, padding, dilation, name, data_format)
         window = window.rounded_up(x.shape[2:]) if ceil_mode else window

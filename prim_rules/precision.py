@@ -22,6 +22,26 @@ def computed_in(dtype: DType) -> DType:
     return dtypes.FLOAT32 if dtype in dtypes.HALVES else dtype
 
 
+def summed_in(dtype: DType) -> DType:
+    """Integers and bools add up and multiply in 64 bits, as in `sum`."""
+    if dtype in dtypes.FLOATS:
+        return dtype
+    return dtypes.UINT64 if dtype in dtypes.UNSIGNED else dtypes.INT64
+
+
+def rounded_once(rule: _Rule) -> _Rule:
+    """For a rule that also takes integers: compute half precision in float32, and round once."""
+
+    @functools.wraps(rule)
+    def widened(*args: Any, **kwargs: Any) -> Any:
+        given = [x.dtype for x in trees.leaves((args, kwargs)) if isinstance(x, Tensor)]
+        common = functools.reduce(dtypes.promote, given, dtypes.BOOL)
+        results = _call_widened(rule, args, kwargs)
+        return _converted(results, dtypes.FLOATS, common) if common in dtypes.HALVES else results
+
+    return cast(_Rule, widened)
+
+
 def real_valued(rule: _Rule) -> _Rule:
     """For a rule whose first argument is floating-point: compute half precision in float32, and round once.
 
@@ -35,11 +55,16 @@ def real_valued(rule: _Rule) -> _Rule:
             raise DTypeError(
                 f"{rule.__name__.lstrip('_')}: the input must be a floating-point tensor, but is {first!r}"
             )
-        args, kwargs = trees.map_leaves(lambda x: _converted(x, dtypes.HALVES, dtypes.FLOAT32), (args, kwargs))
-        return trees.map_leaves(lambda y: _converted(y, dtypes.FLOATS, first.dtype), rule(*args, **kwargs))
+        return _converted(_call_widened(rule, args, kwargs), dtypes.FLOATS, first.dtype)
 
     return cast(_Rule, widened)
 
 
-def _converted(item: Any, among: frozenset[DType], dtype: DType) -> Any:
-    return item.astype(dtype) if isinstance(item, Tensor) and item.dtype in among else item
+def _call_widened(rule: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    args, kwargs = _converted((args, kwargs), dtypes.HALVES, dtypes.FLOAT32)
+    return rule(*args, **kwargs)
+
+
+def _converted(tree: Any, among: frozenset[DType], dtype: DType) -> Any:
+    """`tree`, with its tensors of those dtypes cast to `dtype`."""
+    return trees.map_leaves(lambda x: x.astype(dtype) if isinstance(x, Tensor) and x.dtype in among else x, tree)

@@ -10,7 +10,7 @@ from pir.errors import ArgumentError, DTypeError
 from pir.ops import arange, gather_axes, maximum, minimum, round, where, with_shape
 from pir.ops.movement import reshaped
 from pir.types import as_axis
-from prim_rules.arguments import per_axis
+from prim_rules.arguments import static_int
 from prim_rules.precision import real_valued
 
 __all__ = ["dequantize_linear", "fake_quantize", "quantize_linear"]
@@ -18,7 +18,7 @@ __all__ = ["dequantize_linear", "fake_quantize", "quantize_linear"]
 
 def spread(parameter: Tensor, x: Tensor, axis: int, block_size: int, what: str) -> Tensor:
     """A scale or zero point for the whole of `x`, each slice along `axis` or each block, made to broadcast to `x`."""
-    (block_size,) = per_axis([block_size], 1, f"{what}: block_size", least=0)
+    block_size = static_int(block_size, f"{what}: block_size", at_least=0)
     if parameter.size == 1 and not (block_size and parameter.ndim == x.ndim > 0):
         return reshaped(parameter, ())
     axis = as_axis(axis, x.ndim)

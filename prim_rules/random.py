@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import ml_dtypes
+
 from pir import Tensor, dtypes, register_composite
 from pir.dims import Dim
 from pir.dtypes import DTypeLike
@@ -30,11 +32,12 @@ from pir.ops import (
     stop_gradient,
     sum,
     where,
+    zeros_like,
 )
 from pir.ops.operands import Operand, promoted
 from pir.types import as_shape, reduction_axes
 from prim_rules.activations import hardmax, softmax
-from prim_rules.arguments import has_dtype, has_rank, number, one_of, whole
+from prim_rules.arguments import has_dtype, has_rank, number, one_of, share, whole
 from prim_rules.elementwise import isfinite
 from prim_rules.precision import computed_in, or_float32, real_valued
 from prim_rules.shapes import narrow
@@ -68,27 +71,25 @@ def dropout(
     one_of(mode, ("upscale_in_train", "downscale_in_infer"), "dropout: mode")
     varying = reduction_axes(axis, x.ndim)
     upscale, known = mode == "upscale_in_train", None if isinstance(p, Tensor) else p
+    kept: Tensor | bool
     if not training or known == 0:
         y, kept = x if upscale or known == 0 else x * (1 - p), True
     elif known == 1:
-        y, kept = full(x.shape, 0, x.dtype), False
+        y, kept = zeros_like(x), False
     else:
         draws = random_uniform([size if i in varying else 1 for i, size in enumerate(x.shape)], seed=seed)
-        mask = broadcast_to(draws >= p, x.shape)
+        kept = broadcast_to(draws >= p, x.shape)
         share_kept = where(p == 1, 1, 1 - p) if known is None else 1 - known
-        y = where(mask, x * (1 / share_kept) if upscale else x, 0)
-        return (y, mask) if return_mask else y
+        y = where(kept, x * (1 / share_kept) if upscale else x, 0)
     return (y, full(x.shape, kept, dtypes.BOOL)) if return_mask else y
 
 
 def _probability(p: Any) -> Any:
-    if isinstance(p, Tensor):
-        if p.size != 1:
-            raise ArgumentError(f"dropout: p must have one element, but is {p.type}")
-        return stop_gradient(p.reshape(()).astype(dtypes.to_float(p.dtype))).clip(0, 1)
-    if not 0 <= number(p, "dropout: p") <= 1:
-        raise ArgumentError(f"dropout: p must be a number from 0 to 1, but is {p!r}")
-    return float(p)
+    if not isinstance(p, Tensor):
+        return share(p, "dropout: p")
+    if p.size != 1:
+        raise ArgumentError(f"dropout: p must have one element, but is {p.type}")
+    return stop_gradient(p.reshape(()).astype(dtypes.to_float(p.dtype))).clip(0, 1)
 
 
 @register_composite("uniform")
@@ -127,6 +128,17 @@ def normal(mean: Operand = 0.0, std: Operand = 1.0, shape: Any = None, *, seed: 
     return (broadcast_to(mean, shape) + std * noise).astype(mean.dtype)
 
 
+def _require_exact(least: Dim, most: Dim, dtype: dtypes.DType, name: str) -> None:
+    """Demand that `dtype` tells apart all the integers that may be drawn."""
+    if dtype in dtypes.FLOATS:
+        highest = 2 ** (ml_dtypes.finfo(dtype).nmant + 1)
+        lowest = -highest
+    else:
+        lowest, highest = int(dtypes.lowest(dtype)), int(dtypes.highest(dtype))
+    require(least, ">=", lowest, f"{name}: the least result must fit in {dtype}")
+    require(highest, ">=", most, f"{name}: the largest result must fit in {dtype}")
+
+
 @register_composite("randint")
 def randint(
     low: int = 0,
@@ -141,9 +153,7 @@ def randint(
     dtype = dtypes.INT64 if dtype is None else dtypes.as_dtype(dtype)
     require(stop, ">=", start + 1, "randint: high must be above low")
     require(2**53, ">=", stop - start, "randint: the range must hold at most 2**53 integers")
-    if dtype in dtypes.INTEGERS:
-        require(start, ">=", dtypes.lowest(dtype), f"randint: low must fit in {dtype}")
-        require(dtypes.highest(dtype), ">=", stop - 1, f"randint: high - 1 must fit in {dtype}")
+    _require_exact(start, stop - 1, dtype, "randint")
     offsets = floor(random_uniform(shape, dtypes.FLOAT64, seed) * (stop - start)).astype(dtypes.INT64)
     return (offsets + start).astype(dtype)
 
@@ -151,7 +161,9 @@ def randint(
 @register_composite("randperm")
 def randperm(n: Dim, dtype: DTypeLike = "int64", *, seed: int | None = None) -> Tensor:
     """The numbers from 0 to n - 1 in a random order."""
-    return argsort(random_uniform([whole(n, "randperm: n", at_least=0)], dtypes.FLOAT64, seed)).astype(dtype)
+    count = whole(n, "randperm: n", at_least=0)
+    _require_exact(0, count - 1, dtypes.as_dtype(dtype), "randperm")
+    return argsort(random_uniform([count], dtypes.FLOAT64, seed)).astype(dtype)
 
 
 @register_composite("bernoulli")

@@ -8,71 +8,112 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from pir import Tensor, dtypes, register_composite
-from pir.errors import ArgumentError, DTypeError, ShapeError
-from pir.ops import (
-    concatenate,
-    exp,
-    expand_dims,
-    expm1,
-    iota,
-    log1p,
-    logistic,
-    scan,
-    swapaxes,
-    tanh,
-    where,
-    with_shape,
-    zeros,
-)
-from prim_rules.arguments import divided, one_of
+from pir.dims import Dim
+from pir.errors import ArgumentError, ShapeError
+from pir.ops import concatenate, expand_dims, iota, logistic, scan, swapaxes, tanh, where, with_shape, zeros
+from prim_rules import elementwise
+from prim_rules.activations import elu, hardsigmoid, leaky_relu, log1p_exp, relu, softsign, stanh, thresholded_relu
+from prim_rules.arguments import divided, has_dtype, number, one_of
 from prim_rules.precision import real_valued
 from prim_rules.random import dropout
-from prim_rules.shapes import narrow
+from prim_rules.shapes import narrow, stack
 
 __all__ = ["gru", "gru_cell", "lstm", "lstm_cell", "rnn", "simple_rnn", "simple_rnn_cell"]
 
 _States: TypeAlias = "tuple[Tensor, ...]"
-_Step: TypeAlias = "Callable[[Tensor, _States], _States]"
-"""From the inputs times their weights, and the states, to the next states. The first state is the output."""
-
-
-def _clipped(x: Tensor, low: float, high: float) -> Tensor:
-    return where(x < low, low, where(x > high, high, x))
-
+_Weights: TypeAlias = "tuple[Tensor, Tensor, Tensor | None, Tensor | None]"
+"""weight_ih, weight_hh, bias_ih and bias_hh."""
 
 _ACTIVATIONS: dict[str, Any] = {
     "tanh": tanh,
     "sigmoid": logistic,
-    "relu": lambda x: where(x <= 0, 0, x),
-    "softsign": lambda x: x / (1 + abs(x)),
-    "softplus": lambda x: where(x > 0, x, 0) + log1p(exp(where(x > 0, -x, x))),
-    "leaky_relu": lambda x, alpha=0.01: where(x > 0, x, alpha * x),
-    "thresholded_relu": lambda x, alpha=1.0: where(x <= alpha, 0, x),
-    "elu": lambda x, alpha=1.0: where(x > 0, x, alpha * expm1(where(x > 0, 0, x))),
+    "relu": relu,
+    "softsign": softsign,
+    "softplus": log1p_exp,
+    "leaky_relu": leaky_relu,
+    "thresholded_relu": thresholded_relu,
+    "elu": elu,
     "affine": lambda x, alpha=1.0, beta=0.0: alpha * x + beta,
-    "scaled_tanh": lambda x, alpha=1.0, beta=1.0: alpha * tanh(beta * x),
-    "hardsigmoid": lambda x, alpha=0.2, beta=0.5: _clipped(alpha * x + beta, 0, 1),
+    "scaled_tanh": lambda x, alpha=1.0, beta=1.0: stanh(x, beta, alpha),
+    "hardsigmoid": lambda x, alpha=0.2, beta=0.5: hardsigmoid(x, alpha, beta),
 }
+
+
+class _Cell(NamedTuple):
+    name: str
+    sizes: Sequence[Dim]
+    """Of each state. The first state is the output."""
+    drive: Callable[[Tensor], Tensor]
+    """The inputs times their weights, which a layer computes for all steps in one product."""
+    step: Callable[[Tensor, _States], _States]
+    """From that and the states to the next states."""
+
+    def once(self, inputs: Tensor, states: Any) -> _States:
+        if inputs.ndim not in (1, 2):
+            raise ShapeError(f"{self.name}: inputs must be [batch, features], but is {inputs.type}")
+        return self.step(self.drive(inputs), _initial(states, inputs.shape[:-1], self.sizes, inputs, self.name))
+
+    def over_time(
+        self, inputs: Tensor, states: Any, lengths: Tensor | None, time_major: bool, reverse: bool
+    ) -> tuple[Tensor, _States]:
+        _check_sequences(inputs, time_major, self.name)
+        x, live = inputs if time_major else swapaxes(inputs, 0, 1), None
+        if lengths is not None:
+            has_dtype(lengths, dtypes.INTEGERS, f"{self.name}: sequence_length")
+            lengths = with_shape(lengths, [x.shape[1]], f"{self.name}: sequence_length").astype(dtypes.INT64)
+            live = iota(x.shape, 0) < expand_dims(lengths, (0, 2))
+            x = where(live, x, 0)  # or NaN in the padding would reach the gradients
+
+        def advance(old: _States, now: tuple[Tensor, Tensor | None]) -> tuple[_States, Tensor]:
+            driven, is_live = now
+            new = self.step(driven, old)
+            if is_live is None:
+                return new, new[0]
+            return tuple(where(is_live, *pair) for pair in zip(new, old, strict=True)), where(is_live, new[0], 0)
+
+        first = _initial(states, x.shape[1:2], self.sizes, x, self.name)
+        last, y = scan(advance, first, (self.drive(x), live), reverse=reverse)
+        return y if time_major else swapaxes(y, 0, 1), last
+
+
+def _initial(given: Any, batch: Sequence[Dim], sizes: Sequence[Dim], x: Tensor, name: str) -> _States:
+    states = [None] * len(sizes) if given is None else list(given) if isinstance(given, tuple | list) else [given]
+    if len(states) != len(sizes):
+        raise ArgumentError(f"{name}: the states must be {'(h, c)' if len(sizes) == 2 else 'h'}, but are {given!r}")
+    return tuple(
+        zeros([*batch, size], x.dtype) if state is None else with_shape(state, [*batch, size], f"{name}: a state")
+        for state, size in zip(states, sizes, strict=True)
+    )
+
+
+def _check_sequences(inputs: Tensor, time_major: bool, name: str) -> None:
+    if inputs.ndim != 3:
+        axes = "time, batch" if time_major else "batch, time"
+        raise ShapeError(f"{name}: inputs must be [{axes}, features], but is {inputs.type}")
 
 
 def _activation(choice: Any, clip: float | None, name: str) -> Callable[[Tensor], Tensor]:
     kind, *parameters = choice if isinstance(choice, tuple | list) else [choice]
     one_of(kind, list(_ACTIVATIONS), f"{name}: an activation")
-    if clip is not None and not clip > 0:
-        raise ArgumentError(f"{name}: clip must be a positive number, but is {clip!r}")
-    return lambda x: _ACTIVATIONS[kind](x if clip is None else _clipped(x, -clip, clip), *parameters)
+    bound = None if clip is None else number(clip, f"{name}: clip", above=0)
+    return lambda x: _ACTIVATIONS[kind](x if bound is None else elementwise.clip(x, -bound, bound), *parameters)
 
 
-def _hidden_size(weight_hh: Tensor, gates: int, name: str) -> Any:
+def _check_count(activations: Any, count: int, name: str) -> None:
+    if not isinstance(activations, tuple | list) or len(activations) != count:
+        raise ArgumentError(f"{name}: activations must hold {count} of them, but is {activations!r}")
+
+
+def _hidden_size(weight_hh: Tensor, gates: int, name: str) -> Dim:
     if weight_hh.ndim != 2:
         raise ShapeError(f"{name}: weight_hh must be a matrix [{gates} * hidden, hidden], but is {weight_hh.type}")
     return divided(weight_hh.shape[0], gates, f"{name}: the number of rows of weight_hh")
 
 
-def _affine(x: Tensor, weight: Tensor, rows: Any, biases: Sequence[Tensor | None], name: str) -> Tensor:
+def _affine(x: Tensor, weight: Tensor, rows: Dim, biases: Sequence[Tensor | None], name: str) -> Tensor:
     y = x @ with_shape(weight, [rows, x.shape[-1]], f"{name}: a weight").T
     for bias in biases:
         y = y if bias is None else y + with_shape(bias, [rows], f"{name}: a bias")
@@ -84,14 +125,25 @@ def _gates(x: Tensor, count: int) -> list[Tensor]:
     return [narrow(x, -1, gate * size, size) for gate in range(count)]
 
 
-def _simple_step(weight_hh: Tensor, activation: Any, clip: float | None, name: str) -> _Step:
-    squash = _activation(activation, clip, name)
-    return lambda driven, states: (squash(driven + _affine(states[0], weight_hh, driven.shape[-1], [], name)),)
+def _simple(name: str, weights: _Weights, activation: Any, clip: float | None = None) -> _Cell:
+    weight_ih, weight_hh, *biases = weights
+    squash, hidden = _activation(activation, clip, name), _hidden_size(weight_hh, 1, name)
+
+    def step(driven: Tensor, states: _States) -> _States:
+        return (squash(driven + _affine(states[0], weight_hh, hidden, [], name)),)
+
+    return _Cell(name, [hidden], lambda x: _affine(x, weight_ih, hidden, biases, name), step)
 
 
-def _gru_step(
-    weight_hh: Tensor, bias_hh: Tensor | None, activations: Any, clip: float | None, reset_after: bool, name: str
-) -> _Step:
+def _gru(
+    name: str,
+    weights: _Weights,
+    activations: Any = ("sigmoid", "tanh"),
+    clip: float | None = None,
+    reset_after: bool = True,
+) -> _Cell:
+    weight_ih, weight_hh, bias_ih, bias_hh = weights
+    _check_count(activations, 2, name)
     gate, squash = (_activation(choice, clip, name) for choice in activations)
     hidden = _hidden_size(weight_hh, 3, name)
 
@@ -107,21 +159,24 @@ def _gru_step(
         new = squash(x_new + (reset * h_new[0] if reset_after else recurrent(reset * h, 2, 1)[0]))
         return ((1 - update) * new + update * h,)
 
-    return step
+    return _Cell(name, [hidden], lambda x: _affine(x, weight_ih, 3 * hidden, [bias_ih], name), step)
 
 
-def _lstm_step(
-    weight_hh: Tensor,
-    weight_ho: Tensor | None,
+def _lstm(
     name: str,
+    weights: _Weights,
+    weight_ho: Tensor | None,
     peepholes: Tensor | None = None,
     activations: Any = ("sigmoid", "tanh", "tanh"),
     clip: float | None = None,
     input_forget: bool = False,
-) -> _Step:
+) -> _Cell:
+    weight_ih, weight_hh, *biases = weights
+    _check_count(activations, 3, name)
     gate, squash = (_activation(choice, clip, name) for choice in activations[:2])
     squash_cell, hidden = _activation(activations[2], None, name), _hidden_size(weight_hh, 4, name)
     peeps = [] if peepholes is None else _gates(with_shape(peepholes, [3 * hidden], f"{name}: peepholes"), 3)
+    output_size = hidden if weight_ho is None else weight_hh.shape[1]
 
     def step(driven: Tensor, states: _States) -> _States:
         h, c = states
@@ -131,63 +186,10 @@ def _lstm_step(
         c = forget * c + admit * squash(new)
         h = gate(show + peeps[2] * c if peeps else show) * squash_cell(c)
         if weight_ho is not None:
-            h = h @ with_shape(weight_ho, [hidden, weight_hh.shape[1]], f"{name}: weight_ho")
+            h = h @ with_shape(weight_ho, [hidden, output_size], f"{name}: weight_ho")
         return h, c
 
-    return step
-
-
-def _initial(given: Any, batch: Sequence[Any], sizes: Sequence[Any], x: Tensor, name: str) -> _States:
-    states = [None] * len(sizes) if given is None else list(given) if isinstance(given, tuple | list) else [given]
-    if len(states) != len(sizes):
-        raise ArgumentError(f"{name}: the states must be {'(h, c)' if len(sizes) == 2 else 'h'}, but are {given!r}")
-    return tuple(
-        zeros([*batch, size], x.dtype) if state is None else with_shape(state, [*batch, size], f"{name}: a state")
-        for state, size in zip(states, sizes, strict=True)
-    )
-
-
-def _check_inputs(inputs: Tensor, ranks: Sequence[int], axes: str, name: str) -> None:
-    if inputs.ndim not in ranks:
-        raise ShapeError(f"{name}: inputs must be [{axes}], but is {inputs.type}")
-
-
-def _once(
-    step: _Step, inputs: Tensor, states: Any, weight: Tensor, biases: Any, rows: Any, sizes: Any, name: str
-) -> _States:
-    _check_inputs(inputs, (1, 2), "batch, features", name)
-    return step(_affine(inputs, weight, rows, biases, name), _initial(states, inputs.shape[:-1], sizes, inputs, name))
-
-
-def _over_time(
-    step: _Step,
-    inputs: Tensor,
-    states: Any,
-    drive: Callable[[Tensor], Tensor],
-    sizes: Sequence[Any],
-    lengths: Tensor | None,
-    time_major: bool,
-    reverse: bool,
-    name: str,
-) -> tuple[Tensor, _States]:
-    _check_inputs(inputs, (3,), "time, batch, features" if time_major else "batch, time, features", name)
-    x, live = inputs if time_major else swapaxes(inputs, 0, 1), []
-    if lengths is not None:
-        if lengths.dtype not in dtypes.INTEGERS:
-            raise DTypeError(f"{name}: sequence_length must hold integers, but is {lengths.type}")
-        lengths = with_shape(lengths, [x.shape[1]], f"{name}: sequence_length").astype(dtypes.INT64)
-        live = [iota(x.shape, 0) < expand_dims(lengths, (0, 2))]
-        x = where(live[0], x, 0)  # or NaN in the padding would reach the gradients
-
-    def advance(old: _States, now: list[Tensor]) -> tuple[_States, Tensor]:
-        new = step(now[0], old)
-        if lengths is None:
-            return new, new[0]
-        return tuple(where(now[1], *pair) for pair in zip(new, old, strict=True)), where(now[1], new[0], 0)
-
-    # The inputs meet their weights in one product, outside the loop.
-    last, y = scan(advance, _initial(states, x.shape[1:2], sizes, x, name), [drive(x), *live], reverse=reverse)
-    return y if time_major else swapaxes(y, 0, 1), last
+    return _Cell(name, [output_size, hidden], lambda x: _affine(x, weight_ih, 4 * hidden, biases, name), step)
 
 
 @register_composite("simple_rnn_cell")
@@ -202,9 +204,7 @@ def simple_rnn_cell(
     activation: Any = "tanh",
 ) -> Tensor:
     """The next h: activation(inputs @ weight_ihᵀ + bias_ih + h @ weight_hhᵀ + bias_hh). No `states` means zeros."""
-    name = "simple_rnn_cell"
-    step, hidden = _simple_step(weight_hh, activation, None, name), _hidden_size(weight_hh, 1, name)
-    return _once(step, inputs, states, weight_ih, [bias_ih, bias_hh], hidden, [hidden], name)[0]
+    return _simple("simple_rnn_cell", (weight_ih, weight_hh, bias_ih, bias_hh), activation).once(inputs, states)[0]
 
 
 @register_composite("gru_cell")
@@ -218,9 +218,7 @@ def gru_cell(
     bias_hh: Tensor | None = None,
 ) -> Tensor:
     """The next h of a gated recurrent unit. The gates are reset, update, new."""
-    step = _gru_step(weight_hh, bias_hh, ("sigmoid", "tanh"), None, True, "gru_cell")
-    hidden = _hidden_size(weight_hh, 3, "gru_cell")
-    return _once(step, inputs, states, weight_ih, [bias_ih], 3 * hidden, [hidden], "gru_cell")[0]
+    return _gru("gru_cell", (weight_ih, weight_hh, bias_ih, bias_hh)).once(inputs, states)[0]
 
 
 @register_composite("lstm_cell")
@@ -235,9 +233,7 @@ def lstm_cell(
     weight_ho: Tensor | None = None,
 ) -> _States:
     """The next (h, c) of an LSTM. The gates are input, forget, cell, output; weight_ho[hidden, size] projects h."""
-    step, hidden = _lstm_step(weight_hh, weight_ho, "lstm_cell"), _hidden_size(weight_hh, 4, "lstm_cell")
-    sizes = [hidden if weight_ho is None else weight_hh.shape[1], hidden]
-    return _once(step, inputs, states, weight_ih, [bias_ih, bias_hh], 4 * hidden, sizes, "lstm_cell")
+    return _lstm("lstm_cell", (weight_ih, weight_hh, bias_ih, bias_hh), weight_ho).once(inputs, states)
 
 
 @register_composite("simple_rnn")
@@ -260,10 +256,8 @@ def simple_rnn(
 
     Past its `sequence_length` a sample outputs zeros and keeps its state. `clip` bounds what the activation is given.
     """
-    name = "simple_rnn"
-    step, hidden = _simple_step(weight_hh, activation, clip, name), _hidden_size(weight_hh, 1, name)
-    drive = functools.partial(_affine, weight=weight_ih, rows=hidden, biases=[bias_ih, bias_hh], name=name)
-    y, (h,) = _over_time(step, inputs, initial_states, drive, [hidden], sequence_length, time_major, is_reverse, name)
+    cell = _simple("simple_rnn", (weight_ih, weight_hh, bias_ih, bias_hh), activation, clip)
+    y, (h,) = cell.over_time(inputs, initial_states, sequence_length, time_major, is_reverse)
     return y, h
 
 
@@ -285,12 +279,8 @@ def gru(
     reset_after: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """gru_cell over time, as simple_rnn. Without `reset_after`, h is reset before it meets its weight."""
-    step, hidden = (
-        _gru_step(weight_hh, bias_hh, activations, clip, reset_after, "gru"),
-        _hidden_size(weight_hh, 3, "gru"),
-    )
-    drive = functools.partial(_affine, weight=weight_ih, rows=3 * hidden, biases=[bias_ih], name="gru")
-    y, (h,) = _over_time(step, inputs, initial_states, drive, [hidden], sequence_length, time_major, is_reverse, "gru")
+    cell = _gru("gru", (weight_ih, weight_hh, bias_ih, bias_hh), activations, clip, reset_after)
+    y, (h,) = cell.over_time(inputs, initial_states, sequence_length, time_major, is_reverse)
     return y, h
 
 
@@ -317,11 +307,9 @@ def lstm(
 
     peepholes[3 * hidden] show c to the input, forget and output gates. With `input_forget`, forget = 1 - input.
     """
-    step = _lstm_step(weight_hh, weight_ho, "lstm", peepholes, activations, clip, input_forget)
-    hidden = _hidden_size(weight_hh, 4, "lstm")
-    sizes = [hidden if weight_ho is None else weight_hh.shape[1], hidden]
-    drive = functools.partial(_affine, weight=weight_ih, rows=4 * hidden, biases=[bias_ih, bias_hh], name="lstm")
-    return _over_time(step, inputs, initial_states, drive, sizes, sequence_length, time_major, is_reverse, "lstm")
+    weights = weight_ih, weight_hh, bias_ih, bias_hh
+    cell = _lstm("lstm", weights, weight_ho, peepholes, activations, clip, input_forget)
+    return cell.over_time(inputs, initial_states, sequence_length, time_major, is_reverse)
 
 
 _LAYERS: dict[str, Callable[..., Any]] = {
@@ -351,13 +339,10 @@ def rnn(
     The states, h or (h, c), are [layers * directions, batch, hidden].
     """
     one_of(mode, list(_LAYERS), "rnn: mode")
-    _check_inputs(inputs, (3,), "time, batch, features" if time_major else "batch, time, features", "rnn")
+    _check_sequences(inputs, time_major, "rnn")
     directions, count = 2 if bidirectional else 1, 2 if mode == "LSTM" else 1
-    if (
-        not weights
-        or len(weights) % directions
-        or not all(isinstance(w, tuple | list) and len(w) in (2, 4) for w in weights)
-    ):
+    complete = all(isinstance(each, tuple | list) and len(each) in (2, 4) for each in weights)
+    if not weights or not complete or len(weights) % directions:
         raise ArgumentError("rnn: weights must hold two or four tensors for each direction of each layer")
     stacked = [len(weights), inputs.shape[1 if time_major else 0]]
     first = _initial(initial_states, stacked, [weights[0][1].shape[-1]] * count, inputs, "rnn")
@@ -371,5 +356,5 @@ def rnn(
             outputs.append(output)
             last.append(states if mode == "LSTM" else [states])
         y = concatenate(outputs, -1)
-    final = tuple(concatenate([expand_dims(state, 0) for state in kind]) for kind in zip(*last, strict=True))
+    final = tuple(stack(kind) for kind in zip(*last, strict=True))
     return y, final if mode == "LSTM" else final[0]

@@ -7,9 +7,9 @@ from typing import Any
 
 from pir import Tensor, dims, dtypes, register_composite
 from pir.dtypes import DTypeLike
-from pir.errors import DTypeError
 from pir.ops import exp, iota, log, max, min, require, stop_gradient, sum, where
 from pir.types import reduction_axes
+from prim_rules.arguments import index_dtype
 from prim_rules.elementwise import isclose, isfinite, isnan
 from prim_rules.precision import real_valued
 
@@ -88,8 +88,7 @@ def allclose(x: Tensor, y: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal
 
 def _first_position(x: Tensor, extreme: Any, axis: int | None, keepdim: bool, dtype: DTypeLike) -> Tensor:
     name = f"arg{extreme.__name__}"
-    if (dtype := dtypes.as_dtype(dtype)) not in dtypes.INTEGERS or dtype.itemsize < 4:
-        raise DTypeError(f"{name}: dtype must be an integer of 32 or 64 bits, but is {dtype}")
+    dtype = index_dtype(dtype, f"{name}: dtype")
     if not reduction_axes(axis, x.ndim) or axis is None:
         position = _first_position(x.reshape([x.size]), extreme, 0, False, dtype)
         return position.reshape([1] * x.ndim) if keepdim else position

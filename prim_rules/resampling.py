@@ -15,9 +15,14 @@ from pir.errors import ArgumentError, ShapeError
 from pir.ops import arange, as_tensor, expand_dims, floor, gather_axes, maximum, minimum, require, round, where
 from pir.ops.movement import reshaped
 from pir.types import as_axes
-from prim_rules.arguments import one_of, per_axis
+from prim_rules.arguments import number, one_of, per_axis, whole
+from prim_rules.elementwise import ceil
+from prim_rules.layouts import (
+    CHANNELS_FIRST,
+    channels_first,
+    in_format,
+)
 from prim_rules.pooling import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
-from prim_rules.sliding import CHANNELS_FIRST, channels_first, in_format
 
 __all__ = ["interpolate", "resample", "upsample"]
 
@@ -32,8 +37,8 @@ _COORDINATES = (
 )
 _ROUNDINGS = {
     "floor": floor,
-    "ceil": lambda x: -floor(-x),
-    "round_prefer_floor": lambda x: -floor(0.5 - x),
+    "ceil": ceil,
+    "round_prefer_floor": lambda x: ceil(x - 0.5),
     "round_prefer_ceil": lambda x: floor(x + 0.5),
 }
 RADIUS = {"linear": 1, "cubic": 2}
@@ -53,10 +58,10 @@ def clamped_index(position: Tensor, size: Dim) -> Tensor:
     return minimum(maximum(position, 0), size - 1).astype(dtypes.INT64)
 
 
-def as_ratio(scale: Any, what: str) -> Fraction:
+def _as_ratio(scale: Any, what: str) -> Fraction:
     """The simplest fraction that float32 cannot tell from `scale`, so that 0.7 of 10 is 7 and sizes stay whole."""
-    if isinstance(scale, bool | Tensor) or not isinstance(scale, int | float) or not 0 < scale < math.inf:
-        raise ArgumentError(f"{what} must be a positive number, but is {scale!r}")
+    if (scale := number(scale, what, above=0)) == math.inf:
+        raise ArgumentError(f"{what} must be finite")
     ratios = (Fraction(scale).limit_denominator(10**digits) for digits in range(1, 9))
     return next((ratio for ratio in ratios if abs(ratio - scale) <= scale * 2**-24), Fraction(scale))
 
@@ -136,9 +141,8 @@ def resample(
     outside = []
     for place, axis in enumerate(axes):
         size = x.shape[axis]
-        ratio: Any = None if scales is None else as_ratio(scales[place], "resample: a scale").as_integer_ratio()
-        count = size * ratio[0] // ratio[1] if sizes is None else sizes[place]
-        (count,) = per_axis([count], 1, "resample: a size", least=0, symbolic=True)
+        ratio: Any = None if scales is None else _as_ratio(scales[place], "resample: a scale").as_integer_ratio()
+        count = size * ratio[0] // ratio[1] if sizes is None else whole(sizes[place], "resample: a size", at_least=0)
         ratio = ratio or (count, size)
         if count == size and ratio[0] == ratio[1] and crop is None:
             continue
@@ -200,13 +204,12 @@ def interpolate(
         scales = list(scale_factor) if isinstance(scale_factor, tuple | list) else [scale_factor] * rank
         if len(scales) != rank:
             raise ArgumentError(f"interpolate: scale_factor must be one number or {rank}, but is {scale_factor!r}")
-        ratios = [as_ratio(scale, "interpolate: scale_factor") for scale in scales]
+        ratios = [_as_ratio(scale, "interpolate: scale_factor") for scale in scales]
         size = [have * ratio.numerator // ratio.denominator for have, ratio in zip(x.shape[2:], ratios, strict=True)]
     sizes = per_axis(size, rank, "interpolate: the output's size", symbolic=True)
     if mode == "area":
-        return in_format(
-            (adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d)[rank - 1](x, sizes), data_format
-        )
+        pool = (adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d)[rank - 1]
+        return in_format(pool(x, sizes), data_format)
     kind = "cubic" if mode == "bicubic" else "linear" if "linear" in mode else "nearest"
     from_origin = mode == "nearest" or (kind == "linear" and align_mode == 1)
     y = resample(

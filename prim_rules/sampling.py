@@ -35,11 +35,16 @@ from pir.ops import (
 from pir.ops.linear import conv_filters
 from pir.ops.movement import moveaxis, reshaped
 from pir.types import as_shape
-from prim_rules.arguments import divided, one_of, per_axis
-from prim_rules.convolution import checked_filters, with_bias
+from prim_rules.arguments import divided, one_of, per_axis, static_int
+from prim_rules.convolution import checked_filters
+from prim_rules.elementwise import ceil
+from prim_rules.layouts import (
+    channels_first,
+    with_bias,
+)
 from prim_rules.precision import real_valued
 from prim_rules.resampling import RADIUS, clamped_index, filter_weight
-from prim_rules.sliding import Window, channels_first
+from prim_rules.sliding import Window
 
 __all__ = ["affine_grid", "deform_conv2d", "grid_sample", "roi_align", "roi_pool"]
 
@@ -65,7 +70,8 @@ def _taps(position: Tensor, size: Dim, mode: str, padding: str, align_corners: b
     def tap(place: Tensor, weight: Tensor | None) -> _Tap:
         place = _reflected(place, size, align_corners) if padding == "reflection" else place
         place = round(place) if mode == "nearest" else place
-        return _Tap(clamped_index(place, size), weight, (place < 0) | (place >= size) if padding == "zeros" else None)
+        outside = ~((place >= 0) & (place < size)) if padding == "zeros" else None  # as NaN is
+        return _Tap(clamped_index(place, size), weight, outside)
 
     if padding != "reflection":  # an infinite position has no fraction
         position = minimum(maximum(position, -_FAR_OUTSIDE), size + _FAR_OUTSIDE)
@@ -160,7 +166,7 @@ def deform_conv2d(
     batch, channels, *space = x.shape
     window = Window.over(space, weight.shape[2:], stride, padding, dilation, name, "NCHW")
     places, kernel = window.counts(space), dims.product(window.sizes)
-    (sets,) = per_axis([deformable_groups], 1, f"{name}: deformable_groups")
+    sets = static_int(deformable_groups, f"{name}: deformable_groups", at_least=1)
     members = divided(channels, sets, f"{name}: the number of channels")
     offset = with_shape(offset, [batch, sets * kernel * rank, *places], f"{name}: offset")
     offset = moveaxis(reshaped(offset, [batch * sets, *window.sizes, rank, *places]), 1 + rank, 0)
@@ -172,9 +178,8 @@ def deform_conv2d(
     if mask is not None:
         mask = with_shape(mask, [batch, sets * kernel, *places], f"{name}: mask")
         patches = patches * reshaped(mask, [batch * sets, 1, *grid])
-    y = conv_filters(weight, groups) @ reshaped(
-        patches, [batch, groups, weight.shape[1] * kernel, dims.product(places)]
-    )
+    columns = reshaped(patches, [batch, groups, weight.shape[1] * kernel, dims.product(places)])
+    y = conv_filters(weight, groups) @ columns
     return with_bias(reshaped(y, [batch, weight.shape[0], *places]), bias, name)
 
 
@@ -221,7 +226,7 @@ def roi_align(
     for axis, size in enumerate(x.shape[2:]):  # the axes are box, bin's row and column, sample's row and column
         start, extent = boxes[:, 1 - axis], boxes[:, 3 - axis] - boxes[:, 1 - axis]
         pitch = (extent if aligned else maximum(extent, 1)) / bins[axis]
-        count = as_tensor(sampling_ratio, x.dtype) if sampling_ratio > 0 else maximum(-floor(-pitch), 0)
+        count = as_tensor(sampling_ratio, x.dtype) if sampling_ratio > 0 else maximum(ceil(pitch), 0)
         most = sampling_ratio if sampling_ratio > 0 else read_dim(maximum(count.max(), 1).astype(dtypes.INT64))
         which_bin, sample = (iota([1, *bins, most, most], each).astype(x.dtype) for each in (1 + axis, 3 + axis))
         position = start + which_bin * pitch + (sample + 0.5) * pitch / maximum(count, 1)

@@ -27,7 +27,7 @@ from pir.ops import (
 )
 from pir.ops.operands import promoted
 from pir.types import as_axes, as_axis, as_dims, as_shape, reduction_axes, shape_text
-from prim_rules.arguments import has_dtype, has_rank, tensor_list, whole
+from prim_rules.arguments import has_dtype, has_rank, static_int, tensor_list, whole
 
 __all__ = [
     "chunk", "concat", "expand", "expand_as", "flatten", "flip", "repeat_interleave", "roll", "rot90", "split",
@@ -47,6 +47,12 @@ def narrow(x: Tensor, axis: int, start: Dim, size: Dim) -> Tensor:
     return slice_axes(x, starts, sizes)
 
 
+def marks_reached(marks: Tensor, size: Dim) -> Tensor:
+    """For each of `size` positions, how many of `marks`, from 0 to `size`, lie at or before it."""
+    blank, steps = zeros([size + 1], dtypes.INT64), ones_like(marks, dtypes.INT64)
+    return narrow(cumsum(scatter_axes(blank, steps, [marks], [0], wrap=False, combine="add")), 0, 0, size)
+
+
 @register_composite("flatten")
 def flatten(x: Tensor, start_axis: int = 0, stop_axis: int = -1) -> Tensor:
     """Merge the axes from `start_axis` to `stop_axis`, both included. A 0-d tensor becomes a vector."""
@@ -63,6 +69,8 @@ def unflatten(x: Tensor, axis: int, shape: Any) -> Tensor:
     axis, sizes = as_axis(axis, x.ndim), as_dims(shape)
     if sizes.count(-1) == 1:
         known = dims.product(size for size in sizes if size != -1)
+        if known == 0:
+            raise ShapeError(f"unflatten: -1 is ambiguous in {shape_text(sizes)}, which has no elements")
         sizes = tuple(x.shape[axis] // known if size == -1 else size for size in sizes)
     require(
         dims.product(as_shape(sizes)), "==", x.shape[axis], "unflatten: the sizes must multiply to that of the axis"
@@ -125,7 +133,7 @@ def split(x: Tensor, num_or_sections: Any, axis: int = 0) -> list[Tensor]:
             sizes[sizes.index(-1)] = extent - sum(size for size in sizes if size != -1)
         message = f"split: the sections {shape_text(sizes)} must add up to the size of axis {axis}"
     else:
-        count = int(whole(num_or_sections, "split: the number of parts", at_least=1))
+        count = static_int(num_or_sections, "split: the number of parts", at_least=1)
         sizes = [extent // count] * count
         message = f"split: the size of axis {axis} must be a multiple of {count}"
     require(sum(sizes), "==", extent, message)
@@ -142,7 +150,7 @@ def split(x: Tensor, num_or_sections: Any, axis: int = 0) -> list[Tensor]:
 @register_composite("chunk")
 def chunk(x: Tensor, chunks: int, axis: int = 0) -> list[Tensor]:
     """Cut `axis` into `chunks` equal parts."""
-    return split(x, whole(chunks, "chunk: chunks", at_least=1), axis)
+    return split(x, static_int(chunks, "chunk: chunks", at_least=1), axis)
 
 
 @register_composite("expand")
@@ -191,9 +199,7 @@ def _repeated_positions(repeats: Tensor, size: Dim) -> Tensor:
     has_rank(repeats, (0, 1), "repeat_interleave: repeats")
     counts = broadcast_to(repeats.astype(dtypes.INT64), [size])
     total = read_dim(where(counts.min() < 0, counts.min(), counts.sum()))  # which refuses a negative count
-    # The position moves on by one wherever a run of copies ends.
-    steps = scatter_axes(zeros([total + 1], dtypes.INT64), ones_like(counts), [cumsum(counts)], [0], combine="add")
-    return narrow(cumsum(steps), 0, 0, total)
+    return marks_reached(cumsum(counts), total)  # the position moves on wherever a run of copies ends
 
 
 @register_composite("flip")
@@ -225,6 +231,6 @@ def rot90(x: Tensor, k: int = 1, axes: Sequence[int] = (0, 1)) -> Tensor:
     plane = as_axes(axes, x.ndim)
     if len(plane) != 2:
         raise ArgumentError(f"rot90: axes must be two axes, but is {axes!r}")
-    turns = int(whole(k, "rot90: k")) % 4
+    turns = static_int(k, "rot90: k") % 4
     flipped = flip(x, [(), plane[1:], plane, plane[:1]][turns])
     return swapaxes(flipped, *plane).copy() if turns % 2 else flipped

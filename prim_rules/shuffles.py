@@ -2,30 +2,30 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from pir import Tensor, register_composite
 from pir.ops.movement import reshaped, transposed
-from prim_rules.arguments import divided, per_axis
-from prim_rules.sliding import channels_first, in_format
+from prim_rules.arguments import divided, static_int
+from prim_rules.layouts import (
+    channels_first,
+    in_format,
+)
 
 __all__ = ["channel_shuffle", "depth_to_space", "pixel_shuffle", "pixel_unshuffle", "space_to_depth"]
 
 
-def _blocks_to_space(x: Tensor, block: Any, data_format: str, name: str, channel_major: bool) -> Tensor:
-    (block,) = per_axis([block], 1, f"{name}: the factor")
+def _blocks_to_space(x: Tensor, block: int, data_format: str, name: str, channel_major: bool) -> Tensor:
+    block = static_int(block, f"{name}: the factor", at_least=1)
     x = channels_first(x, data_format, name, 2)
     batch, channels, height, width = x.shape
     kept = divided(channels, block * block, f"{name}: the number of channels")
-    split, order = (
-        ([kept, block, block], [0, 1, 4, 2, 5, 3]) if channel_major else ([block, block, kept], [0, 3, 4, 1, 5, 2])
-    )
+    split = [kept, block, block] if channel_major else [block, block, kept]
+    order = [0, 1, 4, 2, 5, 3] if channel_major else [0, 3, 4, 1, 5, 2]
     y = transposed(reshaped(x, [batch, *split, height, width]), order)
     return in_format(reshaped(y, [batch, kept, height * block, width * block]), data_format)
 
 
-def _space_to_blocks(x: Tensor, block: Any, data_format: str, name: str, channel_major: bool) -> Tensor:
-    (block,) = per_axis([block], 1, f"{name}: the factor")
+def _space_to_blocks(x: Tensor, block: int, data_format: str, name: str, channel_major: bool) -> Tensor:
+    block = static_int(block, f"{name}: the factor", at_least=1)
     x = channels_first(x, data_format, name, 2)
     batch, channels = x.shape[:2]
     height, width = (divided(size, block, f"{name}: a spatial size") for size in x.shape[2:])
@@ -61,7 +61,7 @@ def space_to_depth(x: Tensor, block_size: int, data_format: str = "NCHW") -> Ten
 @register_composite("channel_shuffle")
 def channel_shuffle(x: Tensor, groups: int, data_format: str = "NCHW") -> Tensor:
     """Interleave `groups` runs of channels."""
-    (groups,) = per_axis([groups], 1, "channel_shuffle: groups")
+    groups = static_int(groups, "channel_shuffle: groups", at_least=1)
     x = channels_first(x, data_format, "channel_shuffle")
     members = divided(x.shape[1], groups, "channel_shuffle: the number of channels")
     y = transposed(reshaped(x, [x.shape[0], groups, members, *x.shape[2:]]), [0, 2, 1, *range(3, x.ndim + 1)])

@@ -11,7 +11,7 @@ from pir.dtypes import DTypeLike
 from pir.errors import ArgumentError, ShapeError
 from pir.ops import arange, cast, cos, full, moveaxis, require, sin, swapaxes, where, windows, with_shape
 from pir.types import as_axis
-from prim_rules.arguments import has_dtype, has_rank, whole
+from prim_rules.arguments import has_dtype, has_rank, static_int, whole
 from prim_rules.shapes import narrow, stack
 
 __all__: list[str] = []
@@ -54,7 +54,7 @@ def dft(x: Tensor, length: Dim | None = None, axis: int = -2, inverse: bool = Fa
 def stft(x: Tensor, frame_step: int, frame_length: Dim, window: Tensor | None = None, onesided: bool = True) -> Tensor:
     """The `dft` of each frame of x[batch, time, 1 or 2], as [batch, frames, frequencies, 2]."""
     has_rank(x, [3], "stft: x")
-    step, length = int(whole(frame_step, "stft: frame_step", at_least=1)), whole(frame_length, "stft: frame_length")
+    step, length = static_int(frame_step, "stft: frame_step", at_least=1), whole(frame_length, "stft: frame_length")
     require(x.shape[1], ">=", length, "stft: the signal must hold a whole frame")
     frames = swapaxes(windows(x, [1], [length], [step], [1]), -1, -2)
     if window is not None:

@@ -1,4 +1,4 @@
-"""The geometry that convolution and pooling share: layouts, window sizes and padding."""
+"""The geometry that convolution and pooling share: window sizes and padding."""
 
 from __future__ import annotations
 
@@ -8,17 +8,16 @@ from typing import Any, TypeAlias, TypeVar
 
 from pir import Tensor, dims
 from pir.dims import Dim
-from pir.errors import ArgumentError, ShapeError
-from pir.ops import fold_windows, pad_constant, windows, with_shape
-from pir.ops.movement import reshaped, transposed
+from pir.errors import ArgumentError
+from pir.ops import fold_windows, pad_constant, windows
+from pir.ops.movement import transposed
 from prim_rules.arguments import one_of, per_axis
+from prim_rules.layouts import channels_first as channels_first
+from prim_rules.layouts import in_format as in_format
 
 Rule: TypeAlias = Callable[..., Any]
 Pairs: TypeAlias = "tuple[tuple[Dim, Dim], ...]"
 _Function = TypeVar("_Function", bound=Rule)
-
-CHANNELS_FIRST = {1: "NCL", 2: "NCHW", 3: "NCDHW"}
-_FORMATS = ("NC", "NCL", "NCW", "NCHW", "NCDHW", "NLC", "NWC", "NHWC", "NDHWC")
 
 
 def named(name: str) -> Callable[[_Function], _Function]:
@@ -29,25 +28,6 @@ def named(name: str) -> Callable[[_Function], _Function]:
         return rule
 
     return rename
-
-
-def channels_first(x: Tensor, data_format: str, name: str, rank: int | None = None) -> Tensor:
-    """`x` as [batch, channels, *space]. With `rank`, it and its format must have that many spatial axes."""
-    one_of(data_format, [f for f in _FORMATS if rank in (None, len(f) - 2)], f"{name}: data_format")
-    if x.ndim < 2 or rank not in (None, x.ndim - 2):
-        raise ShapeError(f"{name}: x must have the axes {data_format}, but is {x.type}")
-    return x if data_format[1] == "C" else transposed(x, [0, x.ndim - 1, *range(1, x.ndim - 1)])
-
-
-def in_format(y: Tensor, data_format: str) -> Tensor:
-    """The inverse of `channels_first`."""
-    return y if data_format[1] == "C" else transposed(y, [0, *range(2, y.ndim), 1])
-
-
-def per_channel(factor: Tensor, x: Tensor, what: str) -> Tensor:
-    """A vector with an element for each channel, shaped to broadcast against x[batch, channels, *space]."""
-    factor = with_shape(factor, [x.shape[1]], f"{what}, one for each channel,")
-    return reshaped(factor, [x.shape[1], *[1] * (x.ndim - 2)])
 
 
 def _padding_pairs(padding: Any, rank: int, name: str, data_format: str) -> Pairs:
@@ -133,6 +113,11 @@ class Window:
             unused = (low + size + end - span) % stride
             padding.append((low, dims.dim_max(high, end - unused if isinstance(unused, int) else end)))
         return replace(self, padding=tuple(padding))
+
+    def beyond(self, other: Window) -> Window:
+        """With only the padding that it has in excess of `other`."""
+        pairs = zip(self.padding, other.padding, strict=True)
+        return replace(self, padding=tuple((own[0] - less[0], own[1] - less[1]) for own, less in pairs))
 
     def pad(self, x: Tensor, fill: Any = 0) -> Tensor:
         lows, highs = zip(*self.padding, strict=True)

@@ -25,7 +25,7 @@ from pir.ops import (
     zeros_like,
 )
 from pir.types import as_axis, reduction_axes
-from prim_rules.arguments import whole
+from prim_rules.arguments import index_dtype, whole
 from prim_rules.shapes import narrow
 
 __all__ = ["sort", "topk", "unique"]
@@ -77,6 +77,7 @@ def unique(
 
     On request also: where each first occurs, which of them each of `x` is, and how often each occurs.
     """
+    dtype = index_dtype(dtype, "unique: dtype")
     if axis is None:
         x, axis = x.reshape([x.size]), 0
     slices = moveaxis(x, axis, 0)

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from pir import Tensor, dims, dtypes, register_composite
-from pir.errors import ArgumentError
-from pir.ops import argsort, cast, floor, moveaxis, require, sqrt, sum, take, take_along_axis, where
-from prim_rules.arguments import number
+from pir.ops import cast, floor, moveaxis, require, sqrt, sum, take, where
+from prim_rules.arguments import share
 from prim_rules.elementwise import ceil, isnan, lerp
 from prim_rules.norms import p_norm
 from prim_rules.precision import real_valued
 from prim_rules.reductions import axes_or_all, mean
 from prim_rules.shapes import flatten, stack
+from prim_rules.sorting import sort
 
 __all__ = ["median", "quantile", "std", "var"]
 
@@ -51,19 +51,17 @@ def quantile(x: Tensor, q: float | Sequence[float], axis: Any = None, keepdim: b
     axes = axes_or_all(axis, x.ndim)
     rows = flatten(moveaxis(x, axes, range(-len(axes), 0)), -len(axes)) if axes else x.reshape([1])
     require(rows.shape[-1], ">=", 1, "quantile: there must be elements to choose from")
-    ordered = take_along_axis(rows, argsort(rows), -1)
+    ordered = sort(rows)
     shape = [1 if each in axes else size for each, size in enumerate(x.shape)] if keepdim else rows.shape[:-1]
     if isinstance(q, Sequence):
-        return stack([_at_share(ordered, share).reshape(shape) for share in q])
+        return stack([_at_share(ordered, each).reshape(shape) for each in q])
     return _at_share(ordered, q).reshape(shape)
 
 
 def _at_share(ordered: Tensor, q: float) -> Tensor:
-    if not 0 <= number(q, "quantile: q") <= 1:
-        raise ArgumentError(f"quantile: q must be from 0 to 1, but is {q!r}")
-    place = cast(ordered.shape[-1] - 1, dtypes.FLOAT64) * float(q)
+    place = cast(ordered.shape[-1] - 1, dtypes.FLOAT64) * share(q, "quantile: q")
     below, above = (take(ordered, each.astype(dtypes.INT64), -1) for each in (floor(place), ceil(place)))
-    weight = (place - floor(place)).astype(ordered.dtype)
+    weight = place - floor(place)  # in float64, where the gap between two float32 numbers cannot overflow
     # Next to an infinity lerp would subtract it from itself.
     between = where(below == -math.inf, below, where(above == math.inf, above, lerp(below, above, weight)))
     return where(isnan(ordered[..., -1]), math.nan, between)  # NaN sorts last

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from scipy import special
 
 import pirkit as pk
+from tests.ir.programs import program_of
 from tests.rules.sample_arrays import floats, normal
 
 inf, nan = np.inf, np.nan
@@ -14,18 +15,18 @@ inf, nan = np.inf, np.nan
 
 def program(function, *arrays, order=0):
     """A program that gives `function` of its inputs, or that many derivatives of its sum by the first; and a feed."""
-    feed = {f"x{i}": np.asarray(x, None if isinstance(x, np.ndarray) else "float32") for i, x in enumerate(arrays)}
-    with pk.Program() as prog:
-        inputs = [prog.input(name, x.shape, x.dtype) for name, x in feed.items()]
+
+    def derivative(*inputs):
         y = function(*inputs)
         for _ in range(order):
             (y,) = pk.grad(y.sum(), inputs[:1])
-        prog.output("y", y)
-    return prog, feed
+        return y
+
+    return program_of(derivative, *(x if isinstance(x, np.ndarray) else np.asarray(x, "float32") for x in arrays))
 
 
 def interpreted(function, *arrays, order=0):
-    return pk.interpret(*program(function, *arrays, order=order))["y"]
+    return pk.interpret(*program(function, *arrays, order=order))["y0"]
 
 
 def assert_close(result, expected, rtol=1e-5):
@@ -44,11 +45,21 @@ def table(**rows):
     half_mean=(pk.mean, [np.full(4096, 60000, "float16")], 60000),
     long_sum=(lambda x: pk.broadcast_to(x, [2**25]).sum(), [1], 2**25),
     dropped_infinity=(lambda x: pk.dropout(x, 1), [[1, 2, inf]], [0, 0, 0]),
+    nothing_dropped=(lambda x: pk.dropout(x, 0), [[1, nan, inf]], [1, nan, inf]),
+    offset_layer_norm=(
+        lambda x: pk.layer_norm(x, [4]),
+        [40000 + floats(0, 1, 2, 3)],
+        [-1.341635, -0.447212, 0.447212, 1.341635],
+    ),
     empty_softmax=(pk.softmax, [np.zeros((2, 0), "float32")], np.zeros((2, 0))),
     scalar_softmax=(pk.softmax, [3], 1),
     scalar_log_softmax=(lambda x: pk.log_softmax(x, 0), [3], 0),
     masked_softmax=(pk.softmax, [[1e30, -inf, 1e30]], [0.5, 0, 0.5]),
     certain_log_softmax=(pk.log_softmax, [[0, -20, -inf]], [-np.exp(-20), -20, -inf]),
+    unlikely_log_softmax=(pk.log_softmax, [[0, -200]], [0, -200]),
+    sigmoid_at_the_ends=(pk.sigmoid, [[-inf, inf, nan]], [0, 1, nan]),
+    times_zero=(lambda x: x * 0, [[nan, inf, 1]], [nan, nan, 0]),
+    min_of_nan=(pk.min, [[nan, 1]], nan),
     relu_of_nan=(pk.relu, [[nan, -inf]], [nan, 0]),
     max_of_nan=(pk.max, [[1, nan]], nan),
     root_of_square=(lambda x: pk.sqrt(pk.square(x)), [-3], 3),
@@ -58,7 +69,11 @@ def table(**rows):
     unread_addend=(lambda c, x: pk.addmm(c, x, x, beta=0), [[[nan]], [[3]]], [[9]]),
 )
 def test_value(run, function, arrays, expected):
-    assert_close(run(*program(function, *arrays))["y"], expected)
+    prog, feed = program(function, *arrays)
+    pk.PassManager([pk.to_prim, pk.simplify, pk.prune])(prog)
+    y = run(prog, feed)["y0"]
+    assert y.dtype == feed["x0"].dtype
+    assert_close(y, expected, rtol=2e-6)
 
 
 @table(
@@ -73,7 +88,7 @@ def test_value(run, function, arrays, expected):
     scalar_log_softmax=(pk.log_softmax, [3], 0),
 )
 def test_gradient(run, function, arrays, expected):
-    assert_close(run(*program(function, *arrays, order=1))["y"], expected)
+    assert_close(run(*program(function, *arrays, order=1))["y0"], expected, rtol=1e-6)
 
 
 @table(
@@ -112,6 +127,10 @@ def test_second_derivative_where_branches_meet(function, arrays, expected):
     assert_close(interpreted(function, *arrays, order=2), expected)
 
 
+def mean_of_writes(x, values):
+    return pk.put_along_axis(x, [0, 0], values, 0, "mean", include_self=False)
+
+
 @table(
     empty_mean=(pk.mean, [[]], nan),
     lone_variance=(pk.var, [[1]], nan),
@@ -132,6 +151,22 @@ def test_second_derivative_where_branches_meet(function, arrays, expected):
     padding_hides_nan=(lambda w, ids: pk.embedding(ids, w, 0), [[[nan], [1]], np.array([0, 1])], [[0], [1]]),
     half_terms=(lambda x: pk.add_n([x, x, -x]), [floats(60000, dtype="float16")], [60000]),
     half_bias=(pk.linear, [np.float16([2048, 1]), np.float16([[1], [1]]), np.float16([-2048])], [1]),
+    half_conv_bias=(
+        pk.conv1d,
+        [np.float16([[[2048, 1]]]), np.ones((1, 1, 2), "float16"), np.float16([-2048])],
+        [[[1]]],
+    ),
+    half_index_add=(
+        lambda x, at: pk.index_add(x, at, 0, pk.ones_like(at)),
+        [np.float16([0]), np.zeros(4096, int)],
+        [4096],
+    ),
+    half_fold=(lambda x: pk.fold(x, [5], [3])[0, 0, 2], [np.float16([[[0, 0, 1], [0, 2048, 0], [1, 0, 0]]])], 2050),
+    narrow_mean=(mean_of_writes, [np.int8([1, 2]), np.int8([100, 100])], [100, 2]),
+    half_mean_of_writes=(mean_of_writes, [np.float16([1, 2]), np.float16([6e4, 6e4])], [6e4, 2]),
+    median_of_extremes=(pk.median, [[-3e38, 3e38]], 0),
+    last_row_pads_a_bag=(lambda w: pk.embedding_bag([0, 1], w, [0], "sum", padding_idx=-1), [[[1], [10]]], [[1]]),
+    nan_names_no_pixel=(lambda x, grid: pk.grid_sample(x, grid, "nearest"), [[[[1, 2]]], [[[nan]]]], [[[0]]]),
     squeeze_leaves_other_sizes=(lambda x: pk.squeeze(x, [0, 1]), [[[1, 2]]], [1, 2]),
 )
 def test_more_values(function, arrays, expected):
@@ -199,12 +234,6 @@ def test_diagonals_and_rolls_of_symbolic_axes_are_numpys(rows, columns, offset):
         np.testing.assert_array_equal(result, getattr(np, name)(x, offset), strict=True)
 
 
-def test_dropout_leaves_no_draw_in_eval_mode():
-    prog, _ = program(lambda x: pk.dropout(x, training=False), [1, 2])
-    pk.to_prim(prog)
-    assert "random_bits" not in prog.op_counts()
-
-
 @pytest.mark.parametrize(
     "draw",
     [
@@ -216,7 +245,7 @@ def test_dropout_leaves_no_draw_in_eval_mode():
 )
 def test_only_a_seed_repeats_a_draw(draw):
     prog, feed = program(lambda x: pk.stack([draw(x, seed=7), draw(x), draw(x)]), np.ones(64, "float32"))
-    first, second = (pk.interpret(prog, feed)["y"] for _ in range(2))
+    first, second = (pk.interpret(prog, feed)["y0"] for _ in range(2))
     np.testing.assert_array_equal(first[0], second[0])
     assert len({row.tobytes() for row in [*first, *second]}) == 5
 
@@ -240,6 +269,7 @@ IDS = np.array([0, 3])
         (pk.bmm, [np.ones((2, 2, 3)), np.ones((1, 3, 2))], "bmm: .*must have shape"),
         (pk.det, [M], "square"),
         (lambda x: pk.softmax(x, 1), [3], "axis 1 is out of range"),
+        (lambda x: pk.log_softmax(x, 1), [3], "axis 1 is out of range"),
         (pk.softmax, [IDS], "floating-point"),
         (lambda x: pk.gelu(x, "tanh"), [M], "approximate"),
         (lambda x: pk.celu(x, 0), [M], "alpha must not be 0"),
@@ -265,6 +295,13 @@ IDS = np.array([0, 3])
         (pk.bce_loss, [M, M[0]], "the label, like the input"),
         (lambda: pk.randint(3, 3), [], "high must be above low"),
         (lambda: pk.randint(300, dtype="int8"), [], "must fit in int8"),
+        (lambda: pk.randint(5, dtype="bool"), [], "must fit in bool"),
+        (lambda: pk.randperm(300, "int8"), [], "must fit in int8"),
+        (lambda: pk.randperm(3000, "float16"), [], "must fit in float16"),
+        (lambda x: pk.cummax(x, 0, "int8"), [M], "32 or 64 bits"),
+        (lambda x: pk.unique(x, return_counts=True, dtype="int8"), [M], "32 or 64 bits"),
+        (lambda x: pk.unflatten(x, 0, [0, -1]), [[]], "-1 is ambiguous"),
+        (lambda w: pk.embedding_bag([0], w, [0], padding_idx=2), [M], "embedding_bag: padding_idx"),
     ],
 )
 def test_bad_arguments_are_refused_when_the_op_is_built(function, arrays, message):
@@ -280,6 +317,7 @@ def test_bad_arguments_are_refused_when_the_op_is_built(function, arrays, messag
         (pk.index_sample, [M, IDS[:, None]], IndexError),
         (pk.index_select, [M, IDS], IndexError),
         (pk.nll_loss, [M, IDS], IndexError),
+        (lambda w: pk.embedding_bag([0, 1, 1], w, [0, 2, 1]), [M], IndexError),
         (pk.multinomial, [[0, 0]], IndexError),
         (pk.repeat_interleave, [[1, 2], np.array([3, -1])], ValueError),
     ],

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import pirkit as pk
 from pir import trees
 from prim_rules.normalizations import mean_variance_norm
+from tests.ir.programs import program_of
 from tests.rules.layer_references import F, torch
 from tests.rules.sample_arrays import normal
 
@@ -16,13 +17,9 @@ nan, inf = np.nan, np.inf
 
 
 def results(function, *arrays, run=pk.interpret, symbolic=False):
-    feed = {f"x{i}": np.asarray(x, "float32") if isinstance(x, list) else x for i, x in enumerate(arrays)}
-    with pk.Program() as prog:
-        shapes = {name: [f"{name}_{a}" for a in range(x.ndim)] if symbolic else x.shape for name, x in feed.items()}
-        inputs = [prog.input(name, shapes[name], x.dtype) for name, x in feed.items()]
-        for position, y in enumerate(trees.leaves(function(*inputs))):
-            prog.output(f"y{position}", y)
-    return list(run(prog, feed).values())
+    arrays = [np.asarray(x, "float32") if isinstance(x, list) else x for x in arrays]
+    shapes = [[f"x{i}_{axis}" for axis in range(x.ndim)] for i, x in enumerate(arrays)] if symbolic else None
+    return list(run(*program_of(lambda *inputs: trees.leaves(function(*inputs)), *arrays, shapes=shapes)).values())
 
 
 def with_gradients(function, count=1):
@@ -210,6 +207,8 @@ REFUSED = {
     "bool or floating-point": lambda z: pk.attention(z([2, 2]), z([2, 2]), z([2, 2]), z([2, 2], "int64")),
     "the mask must have shape": lambda z: pk.attention(z([2, 2]), z([3, 2]), z([3, 2]), z([2, 2], "bool")),
     r"must be \(h, c\)": lambda z: pk.lstm_cell(z([1, 2]), z([1, 1]), z([4, 2]), z([4, 1])),
+    "must hold 2": lambda z: pk.gru(z([1, 1, 1]), None, z([3, 1]), z([3, 1]), activations=["tanh"] * 3),
+    "window must be a pair": lambda z: pk.attention(z([2, 2]), z([2, 2]), z([2, 2]), window=3),
     "must agree": lambda z: pk.einsum("ij,jk", z([2, 3]), z([4, 5])),
     "distinct letters": lambda z: pk.einsum("i->ij", z([2])),
     "one for each slice": lambda z: pk.quantize_linear(z([2, 3]), z([2])),

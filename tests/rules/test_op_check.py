@@ -182,3 +182,11 @@ def test_results_that_are_small_by_cancellation_pass(interpreted):
 def test_bad_options_are_named(options):
     with pytest.raises(pk.PirError, match=f"op_check: {next(iter(options))} must"):
         pk.op_check(pk.relu, X, **options)
+
+
+def test_op_check_takes_a_rule_that_belongs_to_no_module(interpreted):
+    namespace = {}
+    exec("def cubed_by_exec(x): return x * x * x", namespace)
+    cubed = pk.register_composite(reference=lambda x: x**3, vjp=lambda g, y, x: g * x)(namespace["cubed_by_exec"])
+    with pytest.raises(AssertionError, match="gradient"):
+        pk.op_check(cubed, np.array([0.5, 2.0]))

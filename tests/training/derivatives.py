@@ -3,22 +3,11 @@
 import numpy as np
 
 import pirkit as pk
-
-
-def build(function, arrays, shapes=None):
-    """A program whose outputs are what `function` makes of inputs like `arrays`, and its feed."""
-    feed = {f"x{i}": np.asarray(array) for i, array in enumerate(arrays)}
-    with pk.Program() as prog:
-        shapes = shapes or [array.shape for array in feed.values()]
-        results = function(*(prog.input(n, s, a.dtype) for (n, a), s in zip(feed.items(), shapes, strict=True)))
-        for i, result in enumerate(results if isinstance(results, list | tuple) else [results]):
-            prog.output(f"y{i}", result)
-    pk.verify(prog)
-    return prog, feed
+from tests.ir.programs import program_of
 
 
 def run(function, *arrays, shapes=None, compiled=False):
-    prog, feed = build(function, arrays, shapes)
+    prog, feed = program_of(function, *arrays, shapes=shapes)
     return list((pk.compile(prog)(feed) if compiled else pk.interpret(prog, feed)).values())
 
 
@@ -27,7 +16,7 @@ def gradient_of(function):
 
 
 def central_differences(function, arrays, shapes=None, step=1e-6):
-    prog, feed = build(function, arrays, shapes)
+    prog, feed = program_of(function, *arrays, shapes=shapes)
     slopes = []
     for name, array in feed.items():
         slopes.append(np.zeros_like(array))

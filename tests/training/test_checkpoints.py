@@ -7,7 +7,8 @@ from hypothesis import given, settings
 
 import pirkit as pk
 from passes.checkpoints import Costs, recomputing_variants
-from tests.training.derivatives import build, gradient_of, normal
+from tests.ir.programs import program_of
+from tests.training.derivatives import gradient_of, normal
 from tests.training.test_control_gradients import branches, mask_in_a_branch, recurrence
 from tests.training.test_grad import RECIPES, from_recipe
 
@@ -23,7 +24,7 @@ def work(op):
 
 
 def variants(function, arrays):
-    prog, feed = build(gradient_of(function), arrays)
+    prog, feed = program_of(gradient_of(function), *arrays)
     pk.to_prim(prog)
     pk.simplify(prog)
     return prog, feed, list(recomputing_variants(prog, Costs(elements, work)))

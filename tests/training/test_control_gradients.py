@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import pirkit as pk
-from pir.composite import COMPOSITE_TABLE
-from tests.training.derivatives import assert_matches_differences, build, gradient_of, normal, run
+from tests.ir.programs import program_of
+from tests.training.derivatives import assert_matches_differences, gradient_of, normal, run
 
 
 def branches(x, w):
@@ -115,12 +115,8 @@ def test_compiled(function):
 
 
 @pytest.mark.parametrize("function", [recurrence, until_large, growing])
-def test_inside_a_composite(function):
-    rule = pk.register_composite("loop_under_test", override=True)(function)
-    try:
-        assert_matches_differences(rule, *normal(3, 3))
-    finally:
-        del COMPOSITE_TABLE["loop_under_test"]
+def test_inside_a_composite(scratch_rules, function):
+    assert_matches_differences(pk.register_composite(function), *normal(3, 3))
 
 
 def test_the_branch_not_taken_leaks_nothing():
@@ -180,7 +176,7 @@ def test_nothing_dead_is_appended(function):
         y = function(x, w)
         return y, *pk.grad(y, [x])
 
-    forward, whole = (build(each, normal(3, 3))[0] for each in (function, with_gradient))
+    forward, whole = (program_of(each, *normal(3, 3))[0] for each in (function, with_gradient))
     appended = whole.op_counts().total() - forward.op_counts().total()
     pk.prune(forward)
     pk.prune(whole)

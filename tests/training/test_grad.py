@@ -6,22 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pirkit as pk
-from pir.composite import COMPOSITE_TABLE
-from tests.training.derivatives import assert_matches_differences, build, gradient_of, normal, run
-
-
-@pytest.fixture
-def register():
-    names = []
-
-    def registered(rule, **options):
-        names.append(f"{rule.__name__}_under_test")
-        return pk.register_composite(names[-1], **options)(rule)
-
-    yield registered
-    for name in names:
-        del COMPOSITE_TABLE[name]
-
+from tests.ir.programs import program_of
+from tests.training.derivatives import assert_matches_differences, gradient_of, normal, run
 
 STEPS = [
     lambda a, b: a * b,
@@ -55,7 +41,7 @@ def test_random_programs_match_finite_differences(recipe):
 def test_lowering_first_changes_no_bit(recipe):
     results = []
     for lower_first in (False, True):
-        prog, feed = build(from_recipe(recipe), normal((2, 3), (2, 3)))
+        prog, feed = program_of(from_recipe(recipe), *normal((2, 3), (2, 3)))
         if lower_first:
             pk.to_prim(prog)
         with prog:
@@ -90,14 +76,14 @@ def test_an_intermediate_value_and_its_source():
 
 @pytest.mark.parametrize("cut", [pk.stop_gradient, pk.floor, lambda x: x.astype("int32").astype("float32")])
 def test_no_path_gives_zeros_and_no_arithmetic(cut):
-    prog, feed = build(lambda x, unused: pk.grad(pk.sqrt(cut(x)), [x, unused]), np.zeros((2, 3), "float32"))
+    prog, feed = program_of(lambda x, unused: pk.grad(pk.sqrt(cut(x)), [x, unused]), *np.zeros((2, 3), "float32"))
     np.testing.assert_equal(list(pk.interpret(prog, feed).values()), np.zeros((2, 3)))
     pk.prune(prog)
     assert set(prog.op_counts()) == {"constant", "broadcast"}
 
 
 def test_only_the_wanted_gradient_is_computed():
-    prog, _ = build(lambda x, w: pk.grad(pk.linear(x, w), [w]), normal((2, 3), (3, 4)))
+    prog, _ = program_of(lambda x, w: pk.grad(pk.linear(x, w), [w]), *normal((2, 3), (3, 4)))
     assert prog.op_counts()["matmul"] == prog.op_counts()["linear"] == 1
 
 
@@ -106,7 +92,7 @@ def test_the_forward_part_is_shared_once_simplified():
         y = pk.layer_norm(pk.softmax(x), [3])
         return y, *pk.grad(y, [x], x)
 
-    prog, _ = build(function, normal((2, 3)))
+    prog, _ = program_of(function, *normal((2, 3)))
     pk.to_prim(prog)
     pk.simplify(prog)
     assert prog.op_counts()["exp"] == prog.op_counts()["rsqrt"] == 1
@@ -118,12 +104,12 @@ def test_each_gradient_has_the_dtype_of_its_x():
 
 
 @pytest.mark.parametrize("before", [lambda prog: None, pk.to_prim, pk.PassManager([pk.to_prim, pk.simplify])])
-def test_a_custom_vjp_survives(register, before):
+def test_a_custom_vjp_survives(scratch_rules, before):
     def rounded(x, scale):
         return pk.round(x) * scale
 
-    op = register(rounded, vjp=lambda g, y, x, scale: (g * x * scale, None))
-    prog, feed = build(op, [1.25, 3.0])
+    op = pk.register_composite(vjp=lambda g, y, x, scale: (g * x * scale, None))(rounded)
+    prog, feed = program_of(op, 1.25, 3.0)
     before(prog)
     prog = pk.parse(str(prog))
     with prog:
@@ -133,26 +119,26 @@ def test_a_custom_vjp_survives(register, before):
     assert pk.interpret(prog, feed) == {"y0": 3, "first": 3.75, "scale": 0, "second": 3}
 
 
-def test_an_unused_result_of_a_rule_leaks_nothing(register):
+def test_an_unused_result_of_a_rule_leaks_nothing(scratch_rules):
     def pair(x):
         return 2 * x, pk.sqrt(x)
 
-    op = register(pair)
+    op = pk.register_composite(pair)
     assert run(gradient_of(lambda x: op(x)[0]), 0.0) == [2]
 
 
-def test_a_size_from_data_inside_a_rule(register):
+def test_a_size_from_data_inside_a_rule(scratch_rules):
     def positive_squares(x):
         return x[x > 0] ** 2
 
-    assert_matches_differences(register(positive_squares), *normal(5), order=2)
+    assert_matches_differences(pk.register_composite(positive_squares), *normal(5), order=2)
 
 
-def test_a_rule_may_call_grad(register):
+def test_a_rule_may_call_grad(scratch_rules):
     def slope(x):
         return pk.grad(pk.gelu(x), [x])[0]
 
-    assert_matches_differences(register(slope), *normal(3))
+    assert_matches_differences(pk.register_composite(slope), *normal(3))
 
 
 def test_a_long_program_needs_no_recursion():
@@ -177,18 +163,10 @@ def test_a_long_program_needs_no_recursion():
 )
 def test_bad_arguments(call, message):
     with pytest.raises(pk.PirError, match=message):
-        build(call, [np.ones(3), np.arange(3)])
+        program_of(call, np.ones(3), np.arange(3))
 
 
 def test_it_needs_an_open_program():
-    prog, _ = build(pk.exp, [1.0])
+    prog, _ = program_of(pk.exp, 1.0)
     with pytest.raises(pk.PirError, match="with prog"):
         pk.grad(prog.outputs["y0"], [prog.inputs["x0"]])
-
-
-def test_op_check_takes_a_rule_that_belongs_to_no_module(scratch_rules):
-    namespace = {}
-    exec("def cubed_by_exec(x): return x * x * x", namespace)
-    cubed = pk.register_composite(reference=lambda x: x**3, vjp=lambda g, y, x: g * x)(namespace["cubed_by_exec"])
-    with pytest.raises(AssertionError, match="gradient"):
-        pk.op_check(cubed, np.array([0.5, 2.0]))

@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 
 import pirkit as pk
-from tests.training.derivatives import build, gradient_of
+from tests.ir.programs import program_of
+from tests.training.derivatives import gradient_of
 
 inf, nan = np.inf, np.nan
 
 
 def results(run, function, *data):
-    return list(run(*build(function, [np.array(each, "float32") for each in data])).values())
+    return list(run(*program_of(function, *[np.array(each, "float32") for each in data])).values())
 
 
 def scalar_write(x):
@@ -42,16 +43,7 @@ def write_through_view(x):
 @pytest.mark.parametrize(
     ("function", "x", "expected"),
     [
-        (lambda x: pk.softplus(x), [0, 100, -200], [0.5, 1, 0]),
-        (pk.relu, 0, 0),
-        (pk.sigmoid, [-100, 100], [0, 0]),
-        (lambda x: pk.clip(x, -1, 1), [-1, 0, 1], [1, 1, 1]),
-        (pk.prod, [0, 2, 3], [6, 0, 0]),
-        (lambda x: pk.norm(x), [0, 0], [0, 0]),
         (lambda x: pk.grad(x**5, [x])[0], 1, 20),
-        (pk.softmax, 3, 0),
-        (pk.log_softmax, 3, 0),
-        (lambda x: pk.dropout(x, p=1), [1, 2, inf], [0, 0, 0]),
         (scalar_write, [1, 2, 3], [2, 0, 2]),
         (masked_write, [1, 2, -3], [2, 0, -6]),
         (write_after_use, [0, 0], [2, 2]),
@@ -164,6 +156,6 @@ def test_cross_entropy_of_no_samples_is_zero(run, labels):
 
 @pytest.mark.parametrize("label", [3, -1])
 def test_a_label_that_is_no_class_is_an_error_even_for_the_gradient_alone(run, label):
-    prog, feed = build(lambda x, y: pk.grad(pk.cross_entropy(x, y), [x]), [np.ones((1, 3), "float32"), [label]])
+    prog, feed = program_of(lambda x, y: pk.grad(pk.cross_entropy(x, y), [x]), np.ones((1, 3), "float32"), [label])
     with pytest.raises(IndexError, match=f"index {label} is out of range"):
         run(prog, feed)

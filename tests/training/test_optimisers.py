@@ -135,7 +135,7 @@ def test_labels_weights_and_statistics_may_be_lists():
     ("call", "message"),
     [
         (lambda: pk.cross_entropy(X, LABELS, ignore_index=None), "ignore_index must be an int"),
-        (lambda: pk.batch_norm(X, None, None, training=True, epsilon=-1), "epsilon must be 0 or more"),
+        (lambda: pk.batch_norm(X, None, None, training=True, epsilon=-1), "epsilon must be at least 0"),
     ],
 )
 def test_bad_settings_are_named(call, message):

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import pirkit as pk
-from tests.training.derivatives import assert_matches_differences, build, gradient_of, normal, run
+from tests.ir.programs import program_of
+from tests.training.derivatives import assert_matches_differences, gradient_of, normal, run
 
 
 def closure(x, w):
@@ -94,14 +95,14 @@ def test_a_write_to_a_result_reaches_what_it_views():
 
 
 def test_a_result_that_is_a_view_is_recomputed():
-    prog, feed = build(gradient_of(lambda x: pk.recompute(lambda a: pk.exp(a)[::-1][:2], x)), [np.zeros(3)])
+    prog, feed = program_of(gradient_of(lambda x: pk.recompute(lambda a: pk.exp(a)[::-1][:2], x)), np.zeros(3))
     assert [op.name for op in prog.entry].count("exp") == 2
     assert pk.interpret(prog, feed)["y0"].tolist() == [0, 1, 1]
 
 
 @pytest.mark.parametrize("lower_first", [False, True])
 def test_simplify_does_not_undo_it(lower_first):
-    prog, _ = build(lambda x: pk.recompute(lambda a: pk.dropout(pk.softmax(a)), x), normal(4))
+    prog, _ = program_of(lambda x: pk.recompute(lambda a: pk.dropout(pk.softmax(a)), x), *normal(4))
     forward = prog.clone()
     pk.to_prim(forward)
     if lower_first:
@@ -118,7 +119,7 @@ def test_simplify_does_not_undo_it(lower_first):
 
 
 def test_each_part_is_recomputed_just_before_its_gradient():
-    prog, _ = build(gradient_of(lambda x: pk.recompute(pk.tanh, pk.recompute(pk.exp, x))), normal(4))
+    prog, _ = program_of(gradient_of(lambda x: pk.recompute(pk.tanh, pk.recompute(pk.exp, x))), *normal(4))
     steps = [op.name for op in prog.entry if op.name in ("exp", "tanh", "sub", "barrier")]
     assert steps == ["exp", "tanh", "barrier", "tanh", "sub", "barrier", "exp"]
 

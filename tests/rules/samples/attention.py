@@ -58,7 +58,7 @@ SAMPLES = [
         softcap=1.5,
         window=(1, 0),
         offset=-1,
-        return_scores="normalised",
+        return_scores="normalized",
         reference=capped_and_windowed,
     ),
     Case(pk.scaled_dot_product_attention, *paddle_layout, is_causal=True, reference=length_first),

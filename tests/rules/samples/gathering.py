@@ -1,18 +1,14 @@
 import numpy as np
 
 from prim_rules import gathering as rules
+from tests.rules.sample_arrays import integers, normal
 from tests.rules.sample_table import Case
 
-rng = np.random.default_rng(0)
 REDUCERS = {"assign": lambda items: items[-1], "add": sum, "mul": np.prod, "amax": max, "amin": min, "mean": np.mean}
 
 
-def normal(*shape):
-    return rng.standard_normal(shape).astype(np.float32)
-
-
 def positions(size, *shape):
-    return rng.integers(-size, size, shape)
+    return integers(-size, size, *shape)
 
 
 def written(x, writes, reduce, include_self=True):

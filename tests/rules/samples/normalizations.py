@@ -34,6 +34,14 @@ def instance_norm(x, mean=None, variance=None, weight=None, bias=None, use_input
     return F.instance_norm(x, mean, variance, weight, bias, use_input_stats)
 
 
+def through_the_jacobian(x, cotangent, center, scale, weight, axis):
+    unit, size = (x - center) * scale, x.shape[1]
+    jacobian = (np.eye(size, dtype=x.dtype) - (1 + unit[:, :, None] * unit[:, None, :]) / size) * scale[:, :, None]
+    return np.einsum("nij,nj->ni", jacobian, cotangent * weight), (cotangent * unit).sum(0), cotangent.sum(0)
+
+
+rows = normal(3, 5)
+statistics = rows.mean(1, keepdims=True), 1 / rows.std(1, keepdims=True)
 image, scale, shift = normal(2, 6, 3, 4), normal(6), normal(6, seed=1)
 
 SAMPLES = [
@@ -47,6 +55,15 @@ SAMPLES = [
     Case(pk.group_norm, normal(2, 5, 6), 3, data_format="NLC", reference=channels_last(group_norm)),
     Case(pk.instance_norm, image, weight=scale, bias=shift, reference=instance_norm),
     Case(pk.instance_norm, image, shift, scale**2, use_input_stats=False, reference=instance_norm),
+    Case(
+        rules.standardized_gradients,
+        rows,
+        normal(3, 5, seed=1),
+        *statistics,
+        normal(5),
+        [1],
+        reference=through_the_jacobian,
+    ),
     Case(pk.local_response_norm, image, 4, 0.5, reference=like("local_response_norm", 4, 0.5)),
     # The singular vectors take no gradient, which is exact to first order only.
     Case(pk.spectral_norm, normal(2, 3, 2) + 3, normal(3) ** 2, normal(4), 1, 12, reference=spectral_norm).checked_with(

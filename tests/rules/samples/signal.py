@@ -2,13 +2,8 @@ import numpy as np
 import scipy.signal
 
 from prim_rules import signal as rules
+from tests.rules.sample_arrays import normal
 from tests.rules.sample_table import Case
-
-rng = np.random.default_rng(0)
-
-
-def normal(*shape):
-    return rng.standard_normal(shape).astype(np.float32)
 
 
 def dft(x, length=None, axis=-2, inverse=False, onesided=False):
