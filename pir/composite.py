@@ -23,7 +23,7 @@ from pir.ops.random import BlockRandom, next_key
 from pir.primitive import PRIMITIVE_TABLE
 from pir.rule_arguments import fill_slots, has_slot, rebound, tensor_parameters, without_annotations
 from pir.strides import is_dense
-from pir.tensor import FUNCTIONS, Tensor, View, emit, root_of
+from pir.tensor import FUNCTIONS, Tensor, View, as_view, emit, root_of
 from pir.types import TensorType
 
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])
@@ -34,12 +34,15 @@ _MAX_TRACES = 4096
 _depth: ContextVar[int] = ContextVar("pir_rule_depth", default=0)
 
 
+Views = tuple[tuple[int, Shape] | None, ...]
+"""For each result that is a view, the operand that it views and its strides."""
+
+
 class Trace(NamedTuple):
     body: RuleBody
     attributes: Mapping[str, Any]
     result_tree: Any
-    views: tuple[tuple[int, Shape] | None, ...]
-    """For each result that is a view, the operand that it views and its strides."""
+    views: Views
 
 
 @dataclass
@@ -95,7 +98,7 @@ class Composite:
                 lambda at: Operation(self.name, operands, types, trace.attributes, (), at, trace.body),
             )
         results = [Tensor(result) for result in op.results]
-        for position, viewed in enumerate(trace.views):
+        for position, viewed in enumerate(self._views(trace, arguments, handles)):
             if viewed is not None:
                 results[position]._view = self._view(arguments, handles, position, *viewed)
         return trees.rebuild(trace.result_tree, results)
@@ -109,6 +112,13 @@ class Composite:
                 is_real = any(isinstance(item, float) for item in nested_items(arguments[name]))
                 like = next((dtype for dtype in beside if is_real and dtype in dtypes.FLOATS), None)
                 arguments[name] = constant(arguments[name], like)
+
+    def _views(self, trace: Trace, arguments: Mapping[str, Any], handles: list[Tensor]) -> Views:
+        """`trace` saw dense operands. Of a strided one, NumPy may copy what it would otherwise view."""
+        if not any(trace.views) or all(is_dense(handle.shape, handle._strides) for handle in handles):
+            return trace.views
+        strides = tuple(handle._strides for handle in handles)
+        return self.trace(arguments, [handle.type for handle in handles], strides).views
 
     def _view(self, arguments: Any, handles: list[Tensor], position: int, viewed: int, strides: Shape) -> View:
         """Ties result `position` to the operand that the rule made it a view of."""
@@ -124,25 +134,28 @@ class Composite:
             return base
 
         base = handles[viewed]
-        # The rule saw a dense operand. Of another, NumPy might have made a copy, so a write's meaning is unclear.
-        passes_on = is_dense(base.shape, base._strides)
-        return View(base, base.value, functools.partial(result_of, self), write if passes_on else None, strides)
+        return View(base, base.value, functools.partial(result_of, self), write, strides)
 
     def apply(self, function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
         """Call `function`, which takes what the rule takes, with arguments given by name."""
         bound = inspect.BoundArguments(self.signature, dict(arguments))
         return function(*bound.args, **bound.kwargs)
 
-    def trace(self, arguments: Mapping[str, Any], types: Sequence[TensorType]) -> Trace:
-        """The rule's body for these arguments, in which a `Slot` stands for each operand."""
-        key = attribute_key(arguments), tuple(types), vjps_being_traced.get()
+    def trace(
+        self, arguments: Mapping[str, Any], types: Sequence[TensorType], strides: tuple[Shape, ...] = ()
+    ) -> Trace:
+        """The rule's body for these arguments, in which a `Slot` stands for each operand.
+
+        The operands are dense unless their `strides` are given, which decide only what is a view.
+        """
+        key = attribute_key(arguments), tuple(types), strides, vjps_being_traced.get()
         if (trace := self.traces.get(key)) is not None:
             return trace
         if _depth.get() >= MAX_NESTING:
             raise RuleError(f"rule {self.name!r} recurses forever: rules are nested more than {MAX_NESTING} deep")
         token = _depth.set(_depth.get() + 1)
         try:
-            trace = self._trace(arguments, types)
+            trace = self._trace(arguments, types, strides)
         except PirError:
             raise
         except RecursionError:
@@ -168,12 +181,13 @@ class Composite:
         bound.apply_defaults()
         return self.trace(bound.arguments, types).body
 
-    def _trace(self, arguments: Mapping[str, Any], types: Sequence[TensorType]) -> Trace:
+    def _trace(self, arguments: Mapping[str, Any], types: Sequence[TensorType], strides: tuple[Shape, ...]) -> Trace:
         block = Block(types)
         random = BlockRandom(block)
         handles = [Tensor(argument) for argument in block.arguments]
         with scope.entered(scope.Scope(block, frozenset({block}), random, location=Location())):
-            returned = self.apply(self.rule, fill_slots(arguments, handles))
+            given = list(map(_strided, handles, strides)) or handles
+            returned = self.apply(self.rule, fill_slots(arguments, given))
             results = trees.leaves(returned)
             if not results or not all(isinstance(result, Tensor) for result in results):
                 raise RuleError(f"rule {self.name!r} must return a Tensor or a tuple of them, but gave {returned!r}")
@@ -192,6 +206,10 @@ class Composite:
         body = RuleBody(block, tensor_arguments, random.argument is not None)
         views = tuple(_viewed_operand(result, handles) for result in results)
         return Trace(body, MappingProxyType(attributes), trees.map_leaves(lambda _: 0, returned), views)
+
+
+def _strided(handle: Tensor, strides: Shape) -> Tensor:
+    return as_view(handle, Tensor.copy, lambda _, content: content, strides)
 
 
 def _separate_results(values: Sequence[Value]) -> list[Value]:

@@ -141,10 +141,26 @@ def test_a_write_passes_through_a_composite_that_is_a_view():
     assert flat.tolist() == [-2, 1, 2, -1]
 
 
-@pytest.mark.parametrize("view", [lambda x: pk.broadcast_to(x, [3, 2, 2]), lambda x: pk.flatten(x.T)])
-def test_a_write_that_cannot_pass_is_refused(view):
+@pytest.mark.parametrize("strided", [lambda x: x.T, lambda x: x[::-1], lambda x: x[:, ::2], lambda x: x[:, :2]])
+@pytest.mark.parametrize(
+    ("ours", "numpys"), [(pk.flatten, lambda x: x.reshape(-1)), (lambda x: pk.unsqueeze(x, 0), lambda x: x[None])]
+)
+def test_a_composite_views_or_copies_a_strided_tensor_as_numpy_does(strided, ours, numpys):
+    def function(x, op):
+        y = op(strided(x))
+        x += 100
+        y[0] = -1
+        return x, y
+
+    got = computed(lambda x: function(x, ours), numbered((3, 4)))
+    for each, expected in zip(got, function(numbered((3, 4)), numpys), strict=True):
+        assert_same(each, expected)
+
+
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: pk.unsqueeze(x, 0)])
+def test_a_write_through_a_broadcast_is_refused(view):
     with pytest.raises(pk.PirError, match="write to the original"):
-        computed(lambda x: view(x).__setitem__(0, 1), numbered((2, 2)))
+        computed(lambda x: view(pk.broadcast_to(x, [3, 2, 2])).__setitem__(0, 1), numbered((2, 2)))
 
 
 def test_inplace_version_counts_writes():
