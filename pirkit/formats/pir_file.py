@@ -70,7 +70,7 @@ def write_pir(prog: Program, path: Path) -> None:
         if is_writer:
             _write_safetensors({key: types[key] for key in order}, map(tensor, order), metadata, path)
         else:
-            for key in order:
+            for key in order:  # the writer needs this rank's part of each
                 tensor(key)
 
 
@@ -101,7 +101,9 @@ def read_pir(path: Path) -> Program:
         for name in prog.state:
             prog.state.hold(name, None, source)
         return prog
-    with open_pir(path) as reader:
+    # Mapping the file would hold all of it in memory beside its copy.
+    with _reading(path), safe_open(path, "numpy", backend="pread") as file:
+        reader = _Reader(file)
         prog = reader.program()
         for name, value in {**prog.parameters, **prog.buffers}.items():
             prog.state.declare(name, value.type, reader.state(name))
@@ -116,7 +118,7 @@ class InFile:
     def __init__(self, path: Path) -> None:
         self._path = path
         with _reading(path):
-            self._reader = PirReader(_opened(path, for_slices=True))
+            self._reader = _Reader(safe_open(path, "numpy", backend="mmap"))  # reads only the pages of a slice
 
     def program(self) -> Program:
         with _reading(self._path):
@@ -133,21 +135,10 @@ class InFile:
         cut = [axis for axis, span in enumerate(index) if span != slice(None)]
         if not cut:
             return self.whole(name, None)
-        first = index[cut[0]]
+        axis = cut[0]
         with _reading(self._path):
-            band = self._reader.state_slice(name, cut[0], first.start, first.stop)
-        return band[(*[slice(None)] * cut[1], *index[cut[1] :])].copy() if cut[1:] else band
-
-
-@contextmanager
-def open_pir(path: Path, for_slices: bool = False) -> Iterator[PirReader]:
-    with _reading(path), _opened(path, for_slices) as file:
-        yield PirReader(file)
-
-
-def _opened(path: Path, for_slices: bool) -> Any:
-    # Mapping reads only the pages that a slice needs, but would hold a whole file in memory beside its copy.
-    return safe_open(path, "numpy", backend="mmap" if for_slices else "pread")
+            band = self._reader.state_slice(name, axis, index[axis].start, index[axis].stop)
+        return band[(*index[:axis], slice(None), *index[axis + 1 :])].copy() if len(cut) > 1 else band
 
 
 @contextmanager
@@ -162,7 +153,7 @@ def _reading(path: Path) -> Iterator[None]:
         raise FormatError(f"{path}: {error}") from None
 
 
-class PirReader:
+class _Reader:
     """Reads a .pir file piece by piece, checking each piece against its checksum."""
 
     def __init__(self, file: Any) -> None:

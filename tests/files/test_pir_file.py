@@ -9,7 +9,7 @@ from safetensors import safe_open
 
 import pirkit as pk
 from pir import dtypes
-from pirkit.formats.pir_file import open_pir
+from pirkit.formats.pir_file import InFile
 
 DATA = Path(__file__).parents[1] / "data"
 
@@ -149,16 +149,18 @@ def test_format_1_still_opens_and_means_the_same(run):
 
 
 @pytest.mark.parametrize(
-    ("axis", "start", "stop"), [(0, 0, 700), (0, 255, 513), (0, 699, 900), (0, 3, 3), (1, 1, 2), (-1, 100, 301)]
+    "index",
+    [
+        *((slice(*rows),) for rows in [(0, 700), (255, 513), (699, 900), (3, 3)]),
+        *(np.s_[:, :], np.s_[:, 1:2], np.s_[:, :, 100:301], np.s_[5:300, :, 7:9]),
+    ],
 )
-def test_a_slice_can_be_read_alone(tmp_path, axis, start, stop):
+def test_a_slice_can_be_read_alone(tmp_path, index):
     array = random_bits((700, 4, 512), dtypes.BFLOAT16)
     with pk.Program() as prog:
         prog.parameter("w", array)
     pk.save(prog, tmp_path / "model.pir")
-    with open_pir(tmp_path / "model.pir", for_slices=True) as reader:
-        expected = array.swapaxes(0, axis)[start:stop].swapaxes(0, axis)
-        assert_same_bits(reader.state_slice("w", axis, start, stop), expected)
+    assert_same_bits(InFile(tmp_path / "model.pir").part("w", index), array[index])
 
 
 def test_a_slice_checks_its_own_blocks_and_reads_no_others(tmp_path):
@@ -167,7 +169,6 @@ def test_a_slice_checks_its_own_blocks_and_reads_no_others(tmp_path):
         prog.parameter("w", np.ones((600, 1024), "float32"))
     pk.save(prog, path)
     path.write_bytes(path.read_bytes()[:-1] + b"\0")
-    with open_pir(path, for_slices=True) as reader:
-        assert reader.state_slice("w", 0, 0, 512).all()
-    with pytest.raises(pk.PirError, match="'w' does not match its checksum"), open_pir(path, True) as reader:
-        reader.state_slice("w", 0, 511, 513)
+    assert InFile(path).part("w", [slice(0, 512)]).all()
+    with pytest.raises(pk.PirError, match="'w' does not match its checksum"):
+        InFile(path).part("w", [slice(511, 513)])
