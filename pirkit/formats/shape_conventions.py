@@ -8,7 +8,7 @@ from typing import Any
 from pir import Tensor, dims, dtypes
 from pir.dims import Dim, SymDim
 from pir.errors import FormatError
-from pir.ops import arange, as_tensor, cast, floor, iota, maximum, read_dim, require, where
+from pir.ops import arange, as_tensor, cast, floor, gather_axes, iota, maximum, minimum, read_dim, require, where
 from pirkit.formats.limits import check_shape
 from pirkit.formats.static_values import StaticValues
 from prim_rules.shapes import squeeze
@@ -48,6 +48,13 @@ def squeeze_all(x: Tensor) -> Tensor:
     return squeeze(x)
 
 
+def stretched(x: Tensor, axis: int, size: Dim) -> Tensor:
+    """Broadcast a dynamic axis to `size`. Only a run tells whether it has one element or that many."""
+    have = x.shape[axis]
+    require((have - 1) * (have - size), "==", 0, f"the size {have} of axis {axis} does not broadcast to {size}")
+    return gather_axes(x, [minimum(arange(size), have - 1)], [axis], wrap=False)
+
+
 def open_ended(start: Any, end: Any, step: int) -> slice:
     """The slice, without the bounds that only say "as far as it goes"."""
     direction = 1 if step > 0 else -1
@@ -74,6 +81,8 @@ def range_of(
         (first,), (last,), (step,) = map(static.entries, (start, limit, delta))
         if isinstance(step, int):
             return arange(first, last, step, dtype)
+        (moves,) = static.dims(cast(delta != 0, dtypes.INT64))
+        require(moves, "==", 1, "the step of a range must not be 0")
         steps = -((start - limit) // delta)
     else:
         start, limit, delta = (cast(x, dtypes.promote(dtype, least)) for x in (start, limit, delta))

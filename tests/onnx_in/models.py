@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import onnxruntime
+from onnx import helper
 
 import pirkit as pk
 from pirkit.formats.onnx_import import import_onnx
@@ -13,6 +14,19 @@ def model(text, opset=18, **initializers):
     parsed = onnx.parser.parse_model(f"{header} main {text}")
     parsed.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in initializers.items())
     return parsed
+
+
+def node_model(op_type, opset, inputs, fed_shapes, outputs, attributes):
+    """A model of one node. Of its `inputs`, by name, those in `fed_shapes` are fed, and those that are None omitted."""
+    declared = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(inputs[name].dtype), shape)
+        for name, shape in fed_shapes.items()
+    ]
+    known = [onnx.numpy_helper.from_array(x, n) for n, x in inputs.items() if x is not None and n not in fed_shapes]
+    results = [f"y{i}" for i in range(outputs)]
+    node = helper.make_node(op_type, ["" if x is None else name for name, x in inputs.items()], results, **attributes)
+    graph = helper.make_graph([node], "g", declared, list(map(helper.make_empty_tensor_value_info, results)), known)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
 
 
 def floats(*shape):

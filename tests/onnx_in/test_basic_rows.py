@@ -2,10 +2,9 @@
 
 import numpy as np
 import pytest
-from onnx import helper, numpy_helper
 
 import pirkit as pk
-from tests.onnx_in.models import read_onnx, session_of
+from tests.onnx_in.models import node_model, read_onnx, session_of
 from tests.rules.sample_arrays import integers, normal
 
 X, INTS = normal(2, 3, 4, scale=2), integers(-9, 9, 2, 3, 4, dtype="int32")
@@ -22,17 +21,9 @@ def one_node(op_type, opset, *inputs, outputs=1, **attributes):
     """A model of one node, with every size but 1 dynamic, and its feed."""
     named = {f"x{i}": x for i, x in enumerate(inputs)}
     feed = {name: x for name, x in named.items() if not isinstance(x, Known)}
-    declared = [
-        helper.make_tensor_value_info(
-            name, helper.np_dtype_to_tensor_dtype(x.dtype), [size if size == 1 else f"n{size}" for size in x.shape]
-        )
-        for name, x in feed.items()
-    ]
-    known = [numpy_helper.from_array(x.array, name) for name, x in named.items() if name not in feed]
-    results = [f"y{i}" for i in range(outputs)]
-    node = helper.make_node(op_type, list(named), results, **attributes)
-    graph = helper.make_graph([node], "g", declared, list(map(helper.make_empty_tensor_value_info, results)), known)
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=9), feed
+    shapes = {name: [size if size == 1 else f"n{size}" for size in x.shape] for name, x in feed.items()}
+    arrays = {name: x.array if isinstance(x, Known) else x for name, x in named.items()}
+    return node_model(op_type, opset, arrays, shapes, outputs, attributes), feed
 
 
 def interpreted(model, feed):
@@ -124,6 +115,9 @@ def test_draws_have_their_distribution(op_type, inputs, attributes, dtype, mean,
         ("Gelu", [X], {"approximate": "sigmoid"}, "one of 'none', 'tanh'"),
         ("Gemm", [X, X], {}, "must be matrices"),
         ("ReduceSum", [X, np.array([0])], {}, "constants="),
+        ("ReduceSum", [np.float32(2), Known([5], "int64")], {}, "axis 5 is out of range"),
+        ("OneHot", [INTS, Known(3, "int64"), Known([0, 1, 2], "float32")], {}, "values must have shape"),
+        ("ReverseSequence", [Known(X, "float32"), np.array([1])], {}, "sequence_lens must have shape"),
     ],
 )
 def test_a_bad_node_is_refused(op_type, inputs, attributes, message):

@@ -20,6 +20,16 @@ def test_if_with_outer_values_own_weights_and_differing_sizes(run):
     assert list(prog.parameters) == ["w", "w.1"]
 
 
+def test_weights_of_one_name_that_differ_only_in_the_sign_of_zero():
+    source = model("""(bool c) => (float[1] y) {
+        y = If<
+            then_branch = a () => (float[1] r) <float[1] w = {0.0}> { r = Reciprocal(w) },
+            else_branch = b () => (float[1] r) <float[1] w = {-0.0}> { r = Reciprocal(w) }
+        >(c)
+    }""")
+    assert [pk.interpret(read_onnx(source), {"c": c})["y"] for c in (True, False)] == [np.inf, -np.inf]
+
+
 def test_if_on_a_size_with_branches_of_different_ranks():
     source = model(
         """(float[n, 2] x) => (float[] y) {

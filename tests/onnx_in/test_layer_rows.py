@@ -3,27 +3,18 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import pirkit as pk
-from tests.onnx_in.models import read_onnx, session_of
+from tests.onnx_in.models import node_model, read_onnx, session_of
 from tests.rules.sample_arrays import normal
 
 
 def model_of(op, opset, x, *constants, outputs=1, dynamic=False, **attributes):
     """One node. Its first input is the model's, and the others are initializers."""
-    names = ["" if array is None else f"c{i}" for i, array in enumerate(constants)]
-    results = [f"y{i}" for i in range(outputs)]
+    inputs = {"x": x} | {f"c{i}": array for i, array in enumerate(constants)}
     shape = [f"n{axis}" if dynamic else size for axis, size in enumerate(x.shape)]
-    graph = helper.make_graph(
-        [helper.make_node(op, ["x", *names], results, **attributes)],
-        op,
-        [helper.make_tensor_value_info("x", helper.np_dtype_to_tensor_dtype(x.dtype), shape)],
-        [helper.make_empty_tensor_value_info(name) for name in results],
-        [numpy_helper.from_array(array, name) for array, name in zip(constants, names, strict=True) if name],
-    )
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
+    return node_model(op, opset, inputs, {"x": shape}, outputs, attributes)
 
 
 def case(op, opset, *arrays, **attributes):

@@ -124,6 +124,32 @@ def test_expand_of_a_dynamic_size_that_is_1_or_wrong(run):
         run(prog, {"x": floats(2), "like": floats(3)})
 
 
+def test_expand_refuses_a_fed_size_that_does_not_fit():
+    prog = read_onnx(model("(float[3] x, int64[1] s) => (float[?] y) { y = Expand(x, s) }"))
+    for size in (0, 2):
+        with pytest.raises(pk.PirError, match="does not broadcast"):
+            pk.interpret(prog, {"x": floats(3), "s": [size]})
+
+
+def test_a_backward_slice_from_a_dim_before_the_start_takes_the_first_element():
+    source = model(
+        """(float[n] x, float[m] z) => (float[?] y) {
+            s = Shape(z)  start = Neg(s)  y = Slice(x, start, end, axes, steps)
+        }""",
+        end=ints(-(2**63)),
+        axes=ints(0),
+        steps=ints(-1),
+    )
+    assert_like_onnxruntime(source, *({"x": floats(n), "z": floats(m)} for n in (0, 3) for m in (0, 2, 5)))
+
+
+def test_a_range_refuses_a_fed_step_of_0():
+    source = model("(int64 a, int64 b, int64 step) => (int64[?] y) { y = Range(a, b, step) }")
+    prog = assert_like_onnxruntime(source, {"a": 10, "b": 3, "step": -3})
+    with pytest.raises(pk.PirError, match="must not be 0"):
+        pk.interpret(prog, {"a": 10, "b": 3, "step": 0})
+
+
 def test_sizes_found_in_data_flow_on(run):
     source = model(
         """(float[n] x) => (float[?, ?] y, float[?] top) {

@@ -15,7 +15,7 @@ from prim_rules.attention import attention, cached_attention, rotary_embedding
 from prim_rules.einsum import einsum
 from prim_rules.linear_attention import linear_attention
 
-_SCORES = {0: "scaled", 1: "capped", 2: "masked", 3: "normalised"}
+_SCORES = {0: "scaled", 1: "capped", 2: "masked", 3: "normalized"}
 _UPDATE_RULES = {"linear": (False, False), "gated": (True, False), "delta": (False, True), "gated_delta": (True, True)}
 
 

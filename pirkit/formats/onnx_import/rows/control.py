@@ -25,14 +25,14 @@ from pir.ops import (
     zeros,
 )
 from pir.ops.control import Region
-from pir.program import ProgramRandom
+from pir.ops.random import BlockRandom
 from pir.types import TensorType
 from pirkit.formats.limits import MAX_SEQUENCE_LENGTH
 from pirkit.formats.onnx_import.table import Node, row
 from pirkit.formats.static_values import tensor_of
 from prim_rules.shapes import flip, stack
 
-_TYPICAL_SIZE = 1009
+_TYPICAL_SIZE = 1009  # a large prime, which a model is unlikely to treat apart
 
 
 @row("If")
@@ -123,7 +123,7 @@ class _Loop:
         """Whether the loop is a scan, with a known count and steady shapes, and the types of its scan outputs."""
         block = Block([TensorType(dtypes.INT64, ()), *(x.type for x in self.initial)])
         try:
-            with Region(block, ProgramRandom(block)).opened():
+            with Region(block, BlockRandom(block)).opened():
                 iteration, *carried = map(Tensor, block.arguments)
                 step = self.step(iteration, carried)
                 never_stops = all(self._is_true(x) for x in (self.condition, step.goes_on) if x is not None)
@@ -169,7 +169,7 @@ class _Loop:
         )
         iterations, _, carried, flats, shapes = while_loop(should_run, run, start)
         count = read_dim(iterations) if flats else 0
-        return [*carried, *map(_unflattened, flats, [count] * len(flats), shapes, scanned_types)]
+        return [*carried, *(_unflattened(count, *each) for each in zip(flats, shapes, scanned_types, strict=True))]
 
 
 def _as_declared(x: Any, declared: Any) -> Any:
@@ -184,7 +184,7 @@ def _as_declared(x: Any, declared: Any) -> Any:
     return with_shape(x, shape, f"as declared, {declared.name!r}")
 
 
-def _unflattened(flat: Tensor, count: Dim, sizes: Tensor, first: TensorType) -> Tensor:
+def _unflattened(count: Dim, flat: Tensor, sizes: Tensor, first: TensorType) -> Tensor:
     shape = [read_dim(sizes[axis]) if dims.symbols(size) else size for axis, size in enumerate(first.shape)]
     return flat.reshape([count, *shape])
 

@@ -66,13 +66,14 @@ def _reverse_sequence(node: Node) -> Tensor:
     x, time_axis, batch_axis = node.input(0), node["time_axis"], node["batch_axis"]
     if {time_axis, batch_axis} != {0, 1}:
         raise node.invalid("the time axis and the batch axis must be the first two")
-    lengths, time = expand_dims(node.input(1), [a for a in range(x.ndim) if a != batch_axis]), iota(x.shape, time_axis)
+    lengths = with_shape(node.input(1), [x.shape[batch_axis]], "ReverseSequence: sequence_lens")
+    lengths, time = expand_dims(lengths, [a for a in range(x.ndim) if a != batch_axis]), iota(x.shape, time_axis)
     return take_along_axis(x, where(time < lengths, lengths - 1 - time, time), time_axis)
 
 
 @row("OneHot")
 def _one_hot(node: Node) -> Tensor:
-    ids, values = cast(node.input(0), dtypes.INT64), node.input(2)
+    ids, values = cast(node.input(0), dtypes.INT64), with_shape(node.input(2), [2], "OneHot: values")
     (depth,) = node.static.dims(cast(node.input(1), dtypes.INT64))
     ids = where(ids < 0, ids + depth, ids) if node.opset >= 11 else ids
     return moveaxis(where(ids[..., None] == arange(depth), values[1], values[0]), -1, node["axis"])

@@ -46,6 +46,19 @@ def _reordered(gates: Tensor, order: Sequence[int]) -> Tensor:
     return concatenate([narrow(gates, 0, gate * size, size) for gate in order])
 
 
+def _weights(node: Node, directions: int, gates: int) -> tuple[Tensor, Tensor, Tensor | None]:
+    """W, R and B, held to their shapes."""
+    weight, recurrence, bias = node.input(1), node.input(2), node.optional(3)
+    if weight.ndim != 3 or recurrence.ndim != 3:
+        raise node.invalid(f"W and R must have rank 3, but are {weight.type} and {recurrence.type}")
+    hidden = node["hidden_size"] or recurrence.shape[2]
+    rows = gates * hidden
+    weight = with_shape(weight, [directions, rows, weight.shape[2]], f"{node.op_type}: W")
+    recurrence = with_shape(recurrence, [directions, rows, hidden], f"{node.op_type}: R")
+    bias = None if bias is None else with_shape(bias, [directions, 2 * rows], f"{node.op_type}: B")
+    return weight, recurrence, bias
+
+
 def _layers(
     node: Node, order: Sequence[int], default: list[str], layer: Callable[..., tuple[Tensor, Sequence[Tensor]]]
 ) -> list[Tensor]:
@@ -54,14 +67,8 @@ def _layers(
     activations = _activations(node, node["activations"] or default * len(directions))
     if len(activations) < len(default) * len(directions):
         raise node.invalid(f"there must be {len(default)} activations for each direction")
-    weight, recurrence, bias = node.input(1), node.input(2), node.optional(3)
-    if weight.ndim != 3 or recurrence.ndim != 3:
-        raise node.invalid(f"W and R must have rank 3, but are {weight.type} and {recurrence.type}")
-    hidden = node["hidden_size"] or recurrence.shape[2]
-    rows = len(order) * hidden
-    weight = with_shape(weight, [len(directions), rows, weight.shape[2]], f"{node.op_type}: W")
-    recurrence = with_shape(recurrence, [len(directions), rows, hidden], f"{node.op_type}: R")
-    bias = None if bias is None else with_shape(bias, [len(directions), 2 * rows], f"{node.op_type}: B")
+    weight, recurrence, bias = _weights(node, len(directions), len(order))
+    rows = weight.shape[1]
     initial = [node.optional(position) for position in ((5, 6) if node.op_type == "LSTM" else (5,))]
     initial = [swapaxes(state, 0, 1) if state is not None and batch_first else state for state in initial]
     results = []
@@ -71,7 +78,8 @@ def _layers(
         biases = [None if bias is None else _reordered(bias[direction, at : at + rows], order) for at in (0, rows)]
         initial_states = states if node.op_type == "LSTM" else states[0]
         arguments = node.input(0), initial_states, *weights, *biases, node.optional(4), not batch_first, reverse
-        y, last = layer(direction, activations[direction * len(default) :][: len(default)], *arguments)
+        own = activations[direction * len(default) : (direction + 1) * len(default)]
+        y, last = layer(direction, own, *arguments)
         results.append([y, *(last if isinstance(last, tuple | list) else [last])])
     outputs, *finals = (list(kind) for kind in zip(*results, strict=True))
     return [stack(outputs, 2 if batch_first else 1), *(stack(kind, 1 if batch_first else 0) for kind in finals)]

@@ -66,8 +66,9 @@ def _reduce(node: Node) -> Tensor:
     if not named and node["noop_with_empty_axes"]:
         # Only the reducing is left out: ReduceSumSquare still squares.
         return reduction(ops.expand_dims(x, -1), (x.ndim,), False)
-    axes = sorted({as_axis(axis, x.ndim) for axis in named}) if named and x.ndim else range(x.ndim)
-    return reduction(x, tuple(axes), bool(node["keepdims"]))
+    chosen = {as_axis(axis, max(x.ndim, 1)) for axis in named or ()}  # a scalar may be reduced along 0 or -1
+    axes = tuple(axis for axis in range(x.ndim) if axis in chosen or not chosen)
+    return reduction(x, axes, bool(node["keepdims"]))
 
 
 @row("ArgMax", "ArgMin")

@@ -8,13 +8,10 @@ from typing import Any
 from pir import Tensor, dims
 from pir.dims import Dim, SymDim
 from pir.ops import (
-    arange,
     broadcast_to,
     concatenate,
     expand_dims,
-    gather_axes,
     maximum,
-    minimum,
     pad_constant,
     read_dim,
     require,
@@ -23,7 +20,7 @@ from pir.ops import (
 )
 from pir.types import as_axes, as_axis, shape_text
 from pirkit.formats.onnx_import.table import Node, row
-from pirkit.formats.shape_conventions import TO_THE_END, open_ended, reshape_to, squeeze_all
+from pirkit.formats.shape_conventions import TO_THE_END, open_ended, reshape_to, squeeze_all, stretched
 from prim_rules.diagonals import tril, triu
 from prim_rules.padding import pad
 from prim_rules.shapes import split, squeeze, tile, unsqueeze
@@ -68,18 +65,18 @@ def _expand(node: Node) -> Tensor:
     x, wanted = node.input(0), node.entries(1)
     x = expand_dims(x, range(max(len(wanted) - x.ndim, 0)))
     wanted = [1] * (x.ndim - len(wanted)) + wanted
-    shape = []
+    shape = list(x.shape)
     for axis, (have, want) in enumerate(zip(x.shape, wanted, strict=True)):
-        size = read_dim(where(want == 1, have, want)) if isinstance(want, Tensor) else have if want == 1 else want
-        if have not in (1, size):
-            # Either may be a dynamic size that turns out to be 1.
-            size = have if isinstance(have, int) else size
-            other = size if isinstance(want, Tensor) else want
-            either = (have - 1) * (have - other) if isinstance(have, SymDim) else (other - 1) * (have - other)
-            require(either, "==", 0, f"Expand: the size {have} of axis {axis} does not broadcast to {other}")
-            if have != size:
-                x = gather_axes(x, [minimum(arange(size), have - 1)], [axis], wrap=False)
-        shape.append(size)
+        size = read_dim(where(want == 1, have, want)) if isinstance(want, Tensor) else want
+        if size in (1, have):
+            continue
+        if isinstance(have, SymDim):
+            x, shape[axis] = stretched(x, axis, size), size
+        elif have == 1:
+            shape[axis] = size
+        else:
+            message = f"Expand: the size {have} of axis {axis} does not broadcast to {size}"
+            require((size - 1) * (size - have), "==", 0, message)
     return broadcast_to(x, shape)
 
 
@@ -118,13 +115,19 @@ def _sliced(x: Tensor, starts: Any, ends: Any, axes: Any, steps: Any) -> Tensor:
     index = [slice(None)] * x.ndim
     axes = as_axes(axes or range(len(starts)), x.ndim)
     for axis, start, end, step in zip(axes, starts, ends, steps or [1] * len(starts), strict=True):
-        size = x.shape[axis]
-        if step < 0 and isinstance(start, Tensor):  # going backwards, ONNX starts at 0 at the least; Python before it
-            start = maximum(start, -size)
-        elif step < 0 and isinstance(start, int) and start < -1:
-            start = dims.dim_max(start + size, 0) if start > -TO_THE_END else 0
-        index[axis] = open_ended(start, end, step)
+        index[axis] = open_ended(_backward_start(start, x.shape[axis]) if step < 0 else start, end, step)
     return x[tuple(index)]
+
+
+def _backward_start(start: Dim | Tensor, size: Dim) -> Dim | Tensor:
+    """From before the first element, ONNX still takes that one, where Python takes nothing."""
+    if isinstance(start, Tensor):
+        return maximum(start, -size)
+    if isinstance(start, SymDim):
+        return start if dims.is_nonnegative(start + 1) else dims.dim_max(start, -size)
+    if start <= -TO_THE_END:
+        return 0
+    return dims.dim_max(start + size, 0) if start < -1 else start
 
 
 @row("Pad")
