@@ -1,4 +1,4 @@
-"""What Paddle's exporter does not write on a CPU, or its kernels leave undefined, against NumPy."""
+"""Hand-built models: what Paddle's exporter does not write on a CPU, and the edges of its kernels."""
 
 import numpy as np
 import pytest
@@ -46,6 +46,36 @@ def test_layer_norm_gives_its_moments(tmp_path):
     results = model.op("layer_norm", model.input("x", [-1, 2]), 0, 0, types=types, epsilon=0.0, begin_norm_axis=1)
     y, mean, variance = pk.interpret(pk.load(model.save(tmp_path, *results)), {"x": x}).values()
     np.testing.assert_allclose(np.c_[y, mean, variance], [[-1, 1, 2, 1], [-1, 1, 5, 9]], rtol=1e-6)
+
+
+INTS = np.int32([[-119, 51], [4, -1]])
+
+
+@pytest.mark.parametrize(
+    ("op", "arrays", "attributes", "expected"),
+    [
+        ("round", [INTS], {"decimals": -1}, INTS),
+        ("round", [np.int64([2**60 + 1])], {"decimals": 1}, np.int64([2**60 + 1])),
+        ("log2", [np.int64([8])], {}, np.float32([3])),
+        ("exp", [np.int32([0])], {}, np.float32([1])),
+        ("copysign", [INTS, INTS.T], {}, INTS),
+        ("copysign", [INTS, -INTS], {}, -INTS),
+        ("trace", [INTS], {"offset": 0, "axis1": 0, "axis2": 1}, np.int32(-120)),
+        ("hardshrink", [np.float32([0.5, -0.5, 0.25])], {"threshold": 0.5}, np.float32([0.5, -0.5, 0])),
+        (
+            "nll_loss",
+            [np.float32([[1, 2]]), np.int64([1]), None],
+            {"ignore_index": 1, "reduction": "mean"},
+            np.float32(0),
+        ),
+    ],
+)
+def test_where_paddles_kernel_differs_from_the_rule(op, arrays, attributes, expected, tmp_path):
+    """The expected values are those of paddlepaddle 3.3.1."""
+    model, feed = Builder(), {f"x{place}": x for place, x in enumerate(arrays) if x is not None}
+    inputs = [model.input(name, x.shape, f"{x.dtype.kind}{8 * x.itemsize}") for name, x in feed.items()]
+    y = model.op(op, *inputs, *[0] * (len(arrays) - len(feed)), **attributes)
+    np.testing.assert_array_equal(pk.interpret(pk.load(model.save(tmp_path, y)), feed)["y0"], expected, strict=True)
 
 
 def test_a_constant_may_be_nan(tmp_path):

@@ -100,11 +100,13 @@ def _add_state(program: Program, frame: Frame, model: Model, weights: Path) -> d
         raise FormatError("the model has two parameters of one name")
     arrays = read_weights(weights, types)
     state = {}
-    for name, variable, *_, trainable in reversed(stored):  # the file lists the newest first
+    for parameter in reversed(stored):  # the file lists the newest first
+        name = parameter.name
         if types[name].dtype in dtypes.FLOATS:
-            state[variable] = program.declare("parameter", name, types[name], arrays[name], trainable)
+            x = program.declare("parameter", name, types[name], arrays[name], parameter.trainable)
         else:
-            state[variable] = program.declare("buffer", name, types[name], arrays[name])
+            x = program.declare("buffer", name, types[name], arrays[name])
+        state[parameter.variable] = x
     for parameter in model.parameters:  # one that is not stored is scratch space, such as an RNN's dropout state
         frame.variables[parameter.variable] = state.get(parameter.variable)
     return state

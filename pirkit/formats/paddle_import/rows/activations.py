@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pir import Tensor
+from pir import Tensor, ops
 from pirkit.formats.paddle_import.table import Node, direct, row
 from prim_rules import activations
 
@@ -11,7 +11,6 @@ for _name in ("relu", "relu6", "sigmoid", "silu", "swish", "mish", "softsign", "
 direct("celu", activations.celu, "alpha")
 direct("elu", activations.elu, "alpha")
 direct("gelu", activations.gelu, "approximate")
-direct("hardshrink", activations.hardshrink, "threshold")
 direct("hardsigmoid", activations.hardsigmoid, "slope", "offset")
 direct("hardtanh", activations.hardtanh, min="t_min", max="t_max")
 direct("leaky_relu", activations.leaky_relu, "negative_slope")
@@ -25,6 +24,13 @@ direct("softshrink", activations.softshrink, "threshold")
 direct("stanh", activations.stanh, "scale_a", "scale_b")
 direct("tanh_shrink", activations.tanhshrink)
 direct("thresholded_relu", activations.thresholded_relu, "threshold", "value")
+
+
+@row("hardshrink")
+def _hardshrink(node: Node) -> Tensor:
+    """Paddle's kernel keeps an element that is exactly at the threshold, which the rule drops."""
+    x = node.input(0)
+    return ops.where(abs(x) < node["threshold"], 0, x)
 
 
 @row("prelu")

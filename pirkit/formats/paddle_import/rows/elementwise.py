@@ -11,13 +11,11 @@ from pirkit import ops as rules
 from pirkit.formats.paddle_import.table import Node, row
 
 _SAME_NAME = (
-    "abs", "cos", "erf", "exp", "expm1", "floor", "log", "log1p", "rsqrt", "sin", "sqrt", "tanh", "add", "subtract",
-    "multiply", "floor_divide", "remainder", "maximum", "minimum", "equal", "not_equal", "less_equal", "greater_equal",
-    "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "logical_and", "logical_not", "logical_or",
-    "logical_xor", "where",
-    "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "ceil", "copysign", "cosh", "fmax", "fmin", "heaviside",
-    "isfinite", "isinf", "isnan", "lerp", "log2", "log10", "reciprocal", "sign", "sinh", "square", "tan", "trunc",
-    "trunc_divide",
+    "abs", "acos", "acosh", "add", "asin", "asinh", "atan", "atan2", "atanh", "bitwise_and", "bitwise_not",
+    "bitwise_or", "bitwise_xor", "ceil", "cos", "cosh", "equal", "erf", "floor", "floor_divide", "fmax", "fmin",
+    "greater_equal", "heaviside", "isfinite", "isinf", "isnan", "lerp", "less_equal", "logical_and", "logical_not",
+    "logical_or", "logical_xor", "maximum", "minimum", "multiply", "not_equal", "reciprocal", "remainder", "rsqrt",
+    "sign", "sin", "sinh", "sqrt", "square", "subtract", "tan", "tanh", "trunc", "trunc_divide", "where",
 )  # fmt: skip
 
 _RENAMED = {
@@ -39,6 +37,19 @@ row("increment")(lambda node: node.input(0) + _like(node.input(0), node["value"]
 @row(*_SAME_NAME, *_RENAMED)
 def _elementwise(node: Node) -> Any:
     return getattr(rules, _RENAMED.get(node.op_type, node.op_type))(*_aligned(node.inputs))
+
+
+@row("exp", "expm1", "log", "log1p", "log2", "log10")
+def _exponential(node: Node) -> Any:
+    """Paddle computes these of any integers in float32."""
+    x = node.input(0)
+    return getattr(rules, node.op_type)(x if x.dtype in dtypes.FLOATS else x.astype(dtypes.FLOAT32))
+
+
+@row("copysign")
+def _copysign(node: Node) -> Tensor:
+    x, y = _aligned(node.inputs)
+    return rules.copysign(x, y) if x.dtype in dtypes.FLOATS else ops.where(y < 0, -abs(x), abs(x))
 
 
 def _aligned(operands: list[Tensor]) -> list[Tensor]:
@@ -86,8 +97,11 @@ def _clip(node: Node) -> Tensor:
 
 @row("round")
 def _round(node: Node) -> Tensor:
+    """Paddle leaves integers as they are, even for negative `decimals`."""
     x, unit = node.input(0), 10.0 ** node.get("decimals", 0)
-    return ops.round(x) if unit == 1 else (ops.round(x * unit) / unit).astype(x.dtype)
+    if x.dtype not in dtypes.FLOATS:
+        return x
+    return ops.round(x) if unit == 1 else ops.round(x * unit) / unit
 
 
 @row("bitwise_right_shift")

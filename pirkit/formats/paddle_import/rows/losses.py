@@ -13,7 +13,17 @@ direct("huber_loss", rules.huber_loss, "delta")
 direct("kldiv_loss", rules.kldiv_loss, "reduction", "log_target")
 direct("label_smooth", rules.label_smooth, "epsilon")
 direct("log_loss", rules.log_loss, "epsilon")
-direct("nll_loss", rules.nll_loss, "ignore_index", "reduction")
+
+
+@row("nll_loss")
+def _nll_loss(node: Node) -> Tensor:
+    """Paddle's mean over labels of no weight is 0, where the rule's is NaN."""
+    x, label, weight = node.inputs
+    if node["reduction"] != "mean":
+        return rules.nll_loss(x, label, weight, node["ignore_index"], node["reduction"])
+    loss = rules.nll_loss(x, label, weight, node["ignore_index"], "sum")
+    total = rules.nll_loss(rules.full_like(x, -1), label, weight, node["ignore_index"], "sum")
+    return loss / ops.where(total == 0, 1, total)
 
 
 @row("sigmoid_cross_entropy_with_logits")

@@ -15,10 +15,15 @@ direct("baddbmm", rules.baddbmm, "beta", "alpha")
 direct("diag", rules.diag, "offset", "padding_value")
 direct("diag_embed", rules.diag_embed, "offset", "dim1", "dim2")
 direct("diagonal", rules.diagonal, "offset", "axis1", "axis2")
-direct("trace", rules.trace, "offset", "axis1", "axis2")
 direct("tril", rules.tril, "diagonal")
 direct("triu", rules.triu, "diagonal")
 row("einsum")(lambda node: rules.einsum(node["equation"], *node.sequence(0)))
+
+
+@row("trace")
+def _trace(node: Node) -> Tensor:
+    x = node.input(0)
+    return rules.trace(x, node["offset"], node["axis1"], node["axis2"]).astype(x.dtype)
 
 
 @row("cross")

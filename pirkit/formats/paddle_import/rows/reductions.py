@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from pir import Tensor, dtypes, ops
@@ -60,14 +61,15 @@ def _position(node: Node) -> Tensor:
     return getattr(rules, node.op_type)(node.input(0), axis, node["keepdims"], node.dtype() or dtypes.INT64)
 
 
-@row("cumsum", "cumprod", "logcumsumexp")
-def _running(node: Node) -> Tensor:
+def _running(node: Node, rule: Callable[..., Tensor], axis: int) -> Tensor:
     if node.get("exclusive") or node.get("reverse"):
         raise node.unsupported("`exclusive` or `reverse`")
-    x = node.input(0)
-    axis = node.ints(1)[0] if node.op_type == "cumsum" else node.get("dim", node.get("axis"))
-    rule = ops.cumsum if node.op_type == "cumsum" else getattr(rules, node.op_type)
-    return rule(x, None if node.get("flatten") else axis, x.dtype)
+    return rule(node.input(0), None if node.get("flatten") else axis, node.input(0).dtype)
+
+
+row("cumsum")(lambda node: _running(node, ops.cumsum, node.ints(1)[0]))
+row("cumprod")(lambda node: _running(node, rules.cumprod, node["dim"]))
+row("logcumsumexp")(lambda node: _running(node, rules.logcumsumexp, node["axis"]))
 
 
 @row("topk")

@@ -11,7 +11,7 @@ from pirkit.formats.nearest_pixels import resize_nearest
 from pirkit.formats.paddle_import.rows.windows import layout
 from pirkit.formats.paddle_import.table import Node, direct, row
 from prim_rules.arguments import per_axis
-from prim_rules.sliding import channels_first, in_format
+from prim_rules.layouts import channels_first, in_format
 
 _EXACT_NUMERATORS = 2**22  # below this, the product with any size of an image fits float64's 53 bits
 

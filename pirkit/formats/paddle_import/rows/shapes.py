@@ -8,7 +8,7 @@ from pir import Tensor, dims, ops
 from pir.types import as_axis
 from pirkit import ops as rules
 from pirkit.formats.paddle_import.table import Node, direct, row
-from pirkit.formats.shape_conventions import reshape_to, squeeze_all
+from pirkit.formats.shape_conventions import reshape_to, squeeze_all, stretched
 
 row("builtin.combine")(lambda node: [node.input(position) for position in range(len(node.items))])
 row("builtin.split")(lambda node: tuple(node.sequence(0)))
@@ -57,11 +57,9 @@ def _expand_as(node: Node) -> Tensor:
 
 
 def _expanded(x: Tensor, shape: Any) -> Tensor:
-    """A dynamic size that is to become another may be 1 or that other, as the run decides."""
     for axis, have, want in zip(range(-1, -x.ndim - 1, -1), reversed(x.shape), reversed(shape), strict=False):
         if isinstance(have, dims.SymDim) and want not in (-1, have):
-            ops.require((have - 1) * (have - want), "==", 0, f"expand: the size {have} must be 1 or {want}")
-            x = ops.gather_axes(x, [ops.minimum(ops.arange(want), have - 1)], [axis % x.ndim], wrap=False)
+            x = stretched(x, axis % x.ndim, want)
     return rules.expand(x, shape)
 
 

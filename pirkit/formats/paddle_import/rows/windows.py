@@ -8,7 +8,8 @@ from typing import Any
 from pir import Tensor, dims, ops
 from pirkit import ops as rules
 from pirkit.formats.paddle_import.table import Node, row
-from prim_rules.sliding import Window, channels_first, in_format, same_padding
+from prim_rules.layouts import channels_first, in_format
+from prim_rules.sliding import Window, same_padding
 
 
 def layout(node: Node) -> str:
@@ -51,25 +52,31 @@ def _conv_transpose(node: Node) -> Tensor:
 @row("pool2d", "pool3d", "lp_pool2d", "max_pool2d_with_index", "max_pool3d_with_index")
 def _pool(node: Node) -> Any:
     x, kind, size = node.input(0), node.get("pooling_type", "max"), node.sizes("kernel_size", 1)
-    name, options = f"{kind}_pool{x.ndim - 2}d", dict[str, Any](data_format=layout(node))
     if kind not in ("max", "avg", "lp"):
         raise node.unsupported(f"the pooling type {kind!r}")
-    if node.wants(1):
-        options["return_mask"] = True
+    name = f"{kind}_pool{x.ndim - 2}d"
     if node["global_pooling"] or node["adaptive"]:
-        y = getattr(rules, f"adaptive_{name}")(x, 1 if node["global_pooling"] else size, **options)
+        name, options = f"adaptive_{name}", {"output_size": 1 if node["global_pooling"] else size}
     else:
-        options |= {"kernel_size": size, "stride": node["strides"], "padding": _padding(node)}
-        options |= {"ceil_mode": node.get("ceil_mode", False)}
-        options |= {"exclusive": node["exclusive"]} if kind == "avg" else {}
-        options |= {"norm_type": node["norm_type"]} if kind == "lp" else {}
-        options |= {"dilation": node["dilations"]} if node.get("dilations") else {}
-        if options["ceil_mode"]:
-            _refuse_empty_windows(node, size, options.get("dilation", 1))
+        options = _window_options(node, kind, size)
         if kind == "avg" and not node["exclusive"]:
             x, options = _with_counted_padding(node, options)
-        y = getattr(rules, name)(x, **options)
-    return (y[0], y[1].astype("int32")) if node.wants(1) else y
+    rule = getattr(rules, name)
+    if not node.wants(1):
+        return rule(x, data_format=layout(node), **options)
+    y, positions = rule(x, data_format=layout(node), return_mask=True, **options)
+    return y, positions.astype("int32")
+
+
+def _window_options(node: Node, kind: str, size: Any) -> dict[str, Any]:
+    options = {"kernel_size": size, "stride": node["strides"], "padding": _padding(node)}
+    options |= {"ceil_mode": node.get("ceil_mode", False)}
+    options |= {"exclusive": node["exclusive"]} if kind == "avg" else {}
+    options |= {"norm_type": node["norm_type"]} if kind == "lp" else {}
+    options |= {"dilation": node["dilations"]} if node.get("dilations") else {}
+    if options["ceil_mode"]:
+        _refuse_empty_windows(node, size, options.get("dilation", 1))
+    return options
 
 
 def _with_counted_padding(node: Node, options: dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:
