@@ -28,9 +28,6 @@ ArgumentRole = Literal["input", "parameter", "buffer"]
 ResultRole = Literal["output", "update"]
 
 
-ProgramRandom = BlockRandom
-
-
 class Program:
     """A tensor program. Ops that are called inside `with program:` are added to it."""
 

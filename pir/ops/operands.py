@@ -134,7 +134,7 @@ def promoted(*operands: Operand, floating: bool = False) -> list[Tensor]:
 
 def require(left: Dim, relation: Literal["==", ">="], right: Dim, message: str) -> None:
     """Demand `left == right` or `left >= right` of two sizes: now if that can be decided, else at each run."""
-    if relation not in ("==", ">=", "indexes"):
+    if relation not in ("==", ">="):
         raise located(ArgumentError(f"require: the relation must be '==' or '>=', but is {relation!r}"))
     _demand(Requirement(dims.as_dim(left), relation, dims.as_dim(right), message))
 

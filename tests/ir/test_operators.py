@@ -151,6 +151,12 @@ def test_symbols_that_must_agree_are_checked_at_each_run(run):
         run(prog, {**feed, "x1": floats(1, 2, 3)})
 
 
+@pytest.mark.parametrize("relation", ["<", "indexes"])
+def test_require_has_two_relations(relation):
+    with pytest.raises(pk.PirError, match="must be '==' or '>='"):
+        pk.require(1, relation, 2, "sizes")
+
+
 def test_an_error_names_the_shapes_and_the_users_line():
     with pytest.raises(pk.PirError, match=r"(?s)\[2\] and \[3\] do not broadcast.*test_operators.py:\d+"):
         computed(lambda x, y: x + y, floats(1, 2), floats(1, 2, 3))
