@@ -12,6 +12,7 @@ from pir.errors import ArgumentError, ShapeError
 from pir.ops import arange, cast, cos, full, moveaxis, require, sin, swapaxes, where, windows, with_shape
 from pir.types import as_axis
 from prim_rules.arguments import has_dtype, has_rank, static_int, whole
+from prim_rules.precision import rounded_once
 from prim_rules.shapes import narrow, stack
 
 __all__: list[str] = []
@@ -51,6 +52,7 @@ def dft(x: Tensor, length: Dim | None = None, axis: int = -2, inverse: bool = Fa
 
 
 @register_composite("stft")
+@rounded_once
 def stft(x: Tensor, frame_step: int, frame_length: Dim, window: Tensor | None = None, onesided: bool = True) -> Tensor:
     """The `dft` of each frame of x[batch, time, 1 or 2], as [batch, frames, frequencies, 2]."""
     has_rank(x, [3], "stft: x")

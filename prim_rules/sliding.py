@@ -12,8 +12,6 @@ from pir.errors import ArgumentError
 from pir.ops import fold_windows, pad_constant, windows
 from pir.ops.movement import transposed
 from prim_rules.arguments import one_of, per_axis
-from prim_rules.layouts import channels_first as channels_first
-from prim_rules.layouts import in_format as in_format
 
 Rule: TypeAlias = Callable[..., Any]
 Pairs: TypeAlias = "tuple[tuple[Dim, Dim], ...]"

@@ -2,7 +2,7 @@ import numpy as np
 import scipy.signal
 
 from prim_rules import signal as rules
-from tests.rules.sample_arrays import normal
+from tests.rules.sample_arrays import in_float64, normal
 from tests.rules.sample_table import Case
 
 
@@ -30,6 +30,9 @@ SAMPLES = [
     Case(rules.dft, normal(3, 5, 2), 7, inverse=True, onesided=True, reference=dft),
     Case(rules.stft, normal(3, 17, 1), 3, 6, normal(6), reference=stft),
     Case(rules.stft, normal(3, 9, 2), 2, 4, onesided=False, reference=stft),
+    Case(
+        rules.stft, 300 * normal(1, 9, 1, dtype="float16"), 2, 4, normal(4, dtype="float16"), reference=in_float64(stft)
+    ),
     Case(rules.cosine_window, 9, (0.42, 0.5, 0.08), reference=cosine_window),
     Case(rules.cosine_window, 8, (0.54, 0.46), periodic=False, reference=cosine_window),
 ]
