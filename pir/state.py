@@ -6,7 +6,7 @@ import hashlib
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -23,7 +23,7 @@ class MissingStateError(PirError, KeyError):
 
 
 class Remainder(Protocol):
-    """Where an entry is, so far as this process does not hold it: on other ranks, or still in a file."""
+    """Where an entry is, so far as this process does not hold it: on other ranks, in a file, or in packed form."""
 
     @property
     def needs_other_ranks(self) -> bool: ...
@@ -46,6 +46,7 @@ class State(Mapping[str, Array]):
         """Before the run in progress writes in place, it adds a function that restores what is there."""
         self._types: dict[str, TensorType] = {}
         self._arrays: dict[str, Array] = {}
+        self._changed_at: dict[str, int] = {}
         self._unread: set[str] = set()
         self._remainders: dict[str, Remainder] = {}
         self._shows_parts = False
@@ -68,14 +69,14 @@ class State(Mapping[str, Array]):
             self._types[name] = entry_type
             if array is not None:
                 self._arrays[name] = array
-            self.version += 1
+            self._note_change([name])
 
     def remove(self, name: str) -> None:
         with self.lock:
             del self._types[name]
             self._arrays.pop(name, None)
             self._remainders.pop(name, None)
-            self.version += 1
+            self._note_change([name])
 
     def writable(self, name: str) -> Array:
         """The entry itself, for a run that holds the lock, writes in place and fills `undo`."""
@@ -89,7 +90,7 @@ class State(Mapping[str, Array]):
         if self._is_elsewhere(name):
             whole = self._remainders[name].whole(name, self._arrays.get(name))
             if name not in self._arrays:
-                self._replace(name, whole)  # a file is read once, but what other ranks hold is not kept
+                self._replace(name, whole)  # it is read or unpacked once, but what other ranks hold is not kept
             return whole
         if name not in self._arrays:
             self._check_known(name)
@@ -101,7 +102,8 @@ class State(Mapping[str, Array]):
     def commit(self, updates: Mapping[str, Array], advance_random: bool) -> None:
         """End a run, taking over the new arrays. Ctrl-C or a fork finds all of them changed, or none."""
         self._unread.difference_update(name for name, array in updates.items() if array is not self._arrays.get(name))
-        self.version += bool(updates)
+        if updates:
+            self._note_change(updates)
         arrays = {**self._arrays, **updates} if updates else self._arrays
         rests = self._remainders
         if rests and not self._shows_parts:
@@ -176,7 +178,18 @@ class State(Mapping[str, Array]):
             self._arrays |= {} if array is None else {name: array}
             self._remainders |= {} if remainder is None else {name: remainder}
             self._unread.discard(name)
-            self.version += 1
+            self._note_change([name])
+
+    def let_go(self, name: str, remainder: Remainder) -> None:
+        """Stop holding an entry that `remainder` can give back. That is no change to it. A shard stays."""
+        with self.lock:
+            if name not in self._remainders:
+                self._remainders[name] = remainder
+                del self._arrays[name]
+
+    def has_changed(self, name: str, since: int) -> bool:
+        """Whether an entry was given other data after the version `since`."""
+        return self._changed_at.get(name, 0) > since
 
     @contextmanager
     def showing_parts(self) -> Iterator[None]:
@@ -199,6 +212,10 @@ class State(Mapping[str, Array]):
 
     def __repr__(self) -> str:
         return f"<State {self._types}>"
+
+    def _note_change(self, names: Iterable[str]) -> None:
+        self._changed_at.update(dict.fromkeys(names, self.version + 1))
+        self.version += 1
 
     def _is_elsewhere(self, name: str) -> bool:
         return name in self._remainders and not self._shows_parts

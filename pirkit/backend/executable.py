@@ -2,29 +2,30 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-from pir import Program, Value
+from pir import Program
 from pir.collector import collector_paused
 from pir.dims import Sizes
 from pir.dtypes import Array
-from pir.errors import ArgumentError, ShapeError
+from pir.errors import ArgumentError
 from pir.program import copy_program
 from pirkit.backend import progress
 from pirkit.backend.loops.printer import kernel_text
 from pirkit.backend.native import MAX_THREADS, default_threads, host_cpu, load_kernels
 from pirkit.backend.rewriting.faster import rewrite_for_speed
 from pirkit.backend.rewriting.fixed import Prelude, hoist_fixed
+from pirkit.backend.rewriting.rearranged import with_rearrangements_apart
 from pirkit.backend.rewriting.results import separate_results
 from pirkit.backend.runtime.inputs import Inputs
-from pirkit.backend.runtime.memory import RECYCLED_BYTES, Slab, Workspace
+from pirkit.backend.runtime.memory import RECYCLED_BYTES, Workspace
 from pirkit.backend.runtime.peak import LargestSizes, planned_peak
 from pirkit.backend.runtime.runner import Runner, Values
+from pirkit.backend.runtime.weights import Weights
 from pirkit.distributed.launch import share_of_cores
 
 
@@ -47,16 +48,12 @@ class Executable:
         self._outputs, self._updates = list(lowered.outputs), list(lowered.updates)
         state = {**lowered.parameters, **lowered.buffers}
         with collector_paused():
-            self._prelude, self._runner = _planned(lowered)
-            self._prelude_runner = Runner(self._prelude.block)
-        sources, updated = set(self._prelude.sources), set(self._updates)
-        self._used_state = {name: value for name, value in state.items() if value.users or value in sources}
-        self._fixed = {value: name for name, value in self._used_state.items() if name not in updated}
+            preludes, self._runner = _planned(lowered)
+            self._weights = Weights(self._state, state, set(self._updates), preludes)
         self._changing = [(state[name], name, state[name] in self._runner.overwritten) for name in self._updates]
         self._defined_symbols = [symbol for op in lowered.walk() for symbol in op.defines]
         self._takes_turns = bool(self._updates or self._key)
         self._idle: list[Workspace] = []
-        self._fixed_arrays: tuple[int, Values] = (-1, {})
         self._is_linked = False
 
     def __call__(self, feed: Mapping[str, Any]) -> dict[str, Array]:
@@ -99,8 +96,11 @@ class Executable:
         return planned_peak(self._runner, sizes, self.threads)
 
     def _run(self, values: Values, sizes: Sizes, workspace: Workspace) -> list[Array]:
-        version, fixed = self._fixed_arrays
-        values.update(fixed if version == self._state.version else self._refresh_fixed())
+        version, weights = self._weights.current
+        if version != self._state.version:
+            self._link()
+            weights = self._weights.refreshed(self.threads)
+        values.update(weights)
         return self._runner.run(values, sizes, workspace)
 
     def _run_and_update(self, values: Values, sizes: Sizes, workspace: Workspace) -> list[Array]:
@@ -121,32 +121,15 @@ class Executable:
                 raise
             finally:
                 workspace.undo = []
-            self._fixed_arrays = state.version, self._fixed_arrays[1]
+            self._weights.current = state.version, self._weights.current[1]  # the run changed none of them
         return results
 
-    def _refresh_fixed(self) -> Values:
-        """The state that runs only read, and what is computed from it, anew if one of its sources has changed."""
-        if not self._is_linked:
-            self._link()
-        state, prelude, before = self._state, self._prelude, self._fixed_arrays[1]
-        with state.lock:
-            for name, value in self._used_state.items():
-                if (array := state.peek(name)).shape != value.shape or array.dtype != value.dtype:
-                    raise ShapeError(f"{name!r} was {value.type} when the program was compiled; compile it again")
-            arrays = {value: state.share(name) for value, name in self._fixed.items()}
-            version = state.version
-        sources = [arrays[source] for source in prelude.sources]
-        if before and all(map(operator.is_, sources, map(before.get, prelude.sources))):
-            products = [before[product] for product in prelude.products]
-        else:
-            given: dict[Value, Array] = dict(zip(prelude.block.arguments, sources, strict=True))
-            products = self._prelude_runner.run(given, {}, Slab(self.threads, prelude.product_bytes))
-        arrays.update(zip(prelude.products, products, strict=True))
-        self._fixed_arrays = version, arrays
-        return arrays
-
     def _link(self) -> None:
-        segments = [*self._prelude_runner.segments(), *self._runner.segments()]
+        if self._is_linked:
+            return
+        segments = [
+            segment for runner in (*self._weights.runners.values(), self._runner) for segment in runner.segments()
+        ]
         sources = list(dict.fromkeys(source for segment in segments for source in segment.sources))
         addresses = dict(zip(sources, load_kernels(sources, progress.listener.get()), strict=True))
         for segment in segments:
@@ -154,7 +137,7 @@ class Executable:
         self._is_linked = True
 
 
-def _planned(lowered: Program) -> tuple[Prelude, Runner]:
+def _planned(lowered: Program) -> tuple[list[Prelude], Runner]:
     """Rewrite the program. The runner's results are its outputs, then its updates."""
     entry, updates, output_count = lowered.entry, dict(lowered.updates), len(lowered.outputs)
     state = {**lowered.parameters, **lowered.buffers}
@@ -169,7 +152,8 @@ def _planned(lowered: Program) -> tuple[Prelude, Runner]:
         for place, name in enumerate(updates, output_count)
         if state[name].type.size * state[name].dtype.itemsize >= RECYCLED_BYTES
     }
-    return prelude, Runner(entry, writable, backs_up=True, unshared=range(len(entry.results)))
+    runner = Runner(entry, writable, backs_up=True, unshared=range(len(entry.results)))
+    return with_rearrangements_apart(prelude), runner
 
 
 def _checked_threads(threads: Any) -> int:

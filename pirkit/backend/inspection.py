@@ -50,7 +50,8 @@ class Lineage:
         """For each op of `lowered`, the op of `prog` that it came from."""
         self.executable = Executable(_marked_copy(self.lowered), threads)
         self._places = {op: place for each in (prog, self.lowered) for place, op in enumerate(each.walk())}
-        run, setup = (list(_work_of(each)) for each in (self.executable._runner, self.executable._prelude_runner))
+        run = list(_work_of(self.executable._runner))
+        setup = [work for runner in self.executable._weights.runners.values() for work in _work_of(runner)]
         self._computed = {op for work, _ in run + setup for op in _primitives_of(work)}
         self.steps = [self._step(number, *each) for number, each in enumerate(run)]
         """Those of each run, in order, those of regions included."""

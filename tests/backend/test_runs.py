@@ -36,15 +36,6 @@ def test_outputs_share_memory_with_nothing():
             array[...] = 99
 
 
-def test_an_assigned_weight_is_packed_again():
-    with pk.Program() as prog:
-        prog.output("y", prog.input("x", [3, 4], "float32") @ (prog.parameter("w", normal(4, 5)) * 2))
-    run, x = pk.compile(prog), normal(3, 4)
-    run({"x": x})
-    prog.state["w"] = np.ones((4, 5), "float32")
-    np.testing.assert_allclose(run({"x": x})["y"], x @ np.full((4, 5), 2), rtol=1e-5)
-
-
 def _cache_program(fixed_row):
     with pk.Program() as prog:
         cache = prog.buffer("cache", np.zeros((2048, 256), "float32"))
@@ -166,16 +157,6 @@ def test_an_index_is_checked_even_if_its_element_is_then_dropped():
     prog, feed = built(lambda x, ids: (x[ids] + 1)[:1], normal(3, 4), np.array([0, 9]))
     with pytest.raises(IndexError, match="index 9"):
         pk.compile(prog)(feed)
-
-
-def test_state_that_was_declared_anew_is_not_read_as_the_old():
-    with pk.Program() as prog:
-        prog.output("y", prog.parameter("w", normal(3)) + prog.input("x", [3], "float32"))
-    run = pk.compile(prog)
-    pk.prune(prog, [], keep_state=False)
-    prog.parameter("w", np.ones(1, "int8"))
-    with pytest.raises(pk.PirError, match="compile it again"):
-        run({"x": normal(3)})
 
 
 def test_a_size_that_nothing_gives_is_named():

@@ -185,6 +185,8 @@ def compiled(case):
     for actual, wanted in zip(case.runs(prog, pk.compile(prog, threads=2)), case.expected, strict=True):
         case.assert_agrees(actual, wanted)
     assert fed == [{name: x.tobytes() for name, x in feed.items()} for feed in case.feeds], "an input was overwritten"
+    for name in prog.state.keys() - prog.updates.keys():
+        assert prog.state[name].tobytes() == case.program.state[name].tobytes(), f"{name} was changed"
 
 
 def onnx(case):

@@ -11,8 +11,8 @@ from typing import ClassVar, NamedTuple
 
 from pir import Operation, Value, dims
 from pir.dims import Dim, Shape
+from pir.primitives.reductions import REDUCTIONS
 from pirkit.backend.fusion.positions import run_sizes, unfolded_position, window_position
-from pirkit.backend.fusion.storage import REDUCTIONS
 from pirkit.backend.fusion.tracing import MustStore, Tracer
 from pirkit.backend.loops.index import ZERO, Axis, Index, Position, exact_quotient
 from pirkit.backend.loops.ir import Expression, Literal, Load, Product

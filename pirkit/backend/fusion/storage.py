@@ -6,9 +6,9 @@ from collections import Counter
 
 from pir import Block, Operation, Value
 from pir.primitive import PRIMITIVE_TABLE
+from pir.primitives.reductions import REDUCTIONS
 from pirkit.backend.rewriting.panels import PANEL_PRODUCT
 
-REDUCTIONS = {"reduce_sum": "add", "reduce_prod": "mul", "reduce_max": "maximum", "reduce_min": "minimum"}
 WRITES = frozenset({"update_slice", "scatter"})
 
 ALIASES = frozenset({"reshape", "barrier"})

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 from passes.pruning import remove_dead_ops
 from pir import Block, Operation, Value
 from pir.copying import Copier
+from pir.dtypes import Array
 from pir.primitive import PRIMITIVE_TABLE
 
 _FREE = frozenset({"constant", "reshape", "broadcast", "iota", "dim_value"})
@@ -46,12 +47,15 @@ class FixedValues:
         return value in self._computed
 
 
-class Prelude(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Prelude:
     """A block that maps `sources`, arguments of the entry block, to `products`, the arguments added to it."""
 
     block: Block
     sources: list[Value]
     products: list[Value]
+    inverse: Callable[[Array], Array] | None = None
+    """If one source is only rearranged into one product: what gives the source back."""
 
     @property
     def product_bytes(self) -> list[int]:

@@ -7,8 +7,7 @@ import math
 from pir import Operation, Tensor, dims
 from pir.ops.movement import reshaped
 from pir.ops.operands import cast
-from pir.primitive import axis_map
-from pir.primitives.reductions import accumulator_dtype
+from pir.primitives.reductions import REDUCTIONS, accumulator_dtype
 from pir.tensor import emit
 
 _LARGE = 1 << 16
@@ -28,7 +27,5 @@ def in_two_steps(op: Operation) -> Tensor | None:
         row = math.gcd(count, _LONGEST_ROW)
     if row == count or (isinstance(row, int) and row < _SHORTEST_ROW):
         return None
-    combine = axis_map(op).combine  # type: ignore[union-attr]
-    assert combine
-    rows = reshaped(cast(x, accumulator_dtype(combine, x.dtype)), [*x.shape[: axes[0]], count // row, row])
+    rows = reshaped(cast(x, accumulator_dtype(REDUCTIONS[op.name], x.dtype)), [*x.shape[: axes[0]], count // row, row])
     return cast(emit(op.name, emit(op.name, rows, axes=(axes[0] + 1,)), axes=(axes[0],)), x.dtype)

@@ -2,38 +2,15 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from pir import Value, dims
-from pir.dims import Atom, Dim, SymDim
+from pir.dims import Dim, SymDim
 from pirkit.backend.codegen.blocks import Workload
 from pirkit.backend.codegen.kernels import KernelSource, Routine
 from pirkit.backend.loops.ir import BLOCK_SIZES, Kernel, Temporary
 from pirkit.backend.runtime.memory import aligned
-
-
-def size_evaluator(sizes: Mapping[SymDim, int]) -> Callable[[Dim], int]:
-    """`dims.evaluate` for many dims at the same sizes: each is worked out once."""
-    known = {symbol.text: size for symbol, size in sizes.items()}
-
-    def of_atom(atom: Atom) -> int:
-        if atom.text not in known:
-            if atom.kind == "symbol":
-                return dims.evaluate(dims.from_atom(atom), sizes)  # raises, naming it
-            first, *rest = map(size_of, atom.operands)
-            known[atom.text] = max(first, 0) if not rest else first // rest[0] if rest[0] else 0
-        return known[atom.text]
-
-    def size_of(dim: Dim) -> int:
-        if isinstance(dim, int):
-            return dim
-        if dim.text not in known:
-            known[dim.text] = sum(by * math.prod(map(of_atom, atoms)) for atoms, by in dim.terms.items())
-        return known[dim.text]
-
-    return size_of
 
 
 class Scratch(NamedTuple):
@@ -65,8 +42,8 @@ class Launch(NamedTuple):
 
     def words(self, sizes: Mapping[SymDim, int], threads: int) -> tuple[list[int], int]:
         """The units, the units per task and the numbers; and the bytes of scratch that each thread needs."""
-        blocking = self.workload.blocking(size_evaluator(sizes), threads)
-        size_of = size_evaluator({**sizes, **dict(zip(BLOCK_SIZES, blocking.sizes, strict=False))})
+        blocking = self.workload.blocking(dims.evaluator(sizes), threads)
+        size_of = dims.evaluator({**sizes, **dict(zip(BLOCK_SIZES, blocking.sizes, strict=False))})
         words, scratch = [blocking.units, blocking.units_per_task], 0
         for number in self.numbers:
             if isinstance(number, Scratch):

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from pir import Value
+from pir import Value, dims
 from pir.dims import Sizes, SymDim
-from pirkit.backend.runtime.launch import size_evaluator
 from pirkit.backend.runtime.runner import HostOp, Runner
 from pirkit.backend.runtime.segment import Segment
 
@@ -28,7 +27,7 @@ def planned_peak(runner: Runner, sizes: Sizes, threads: int) -> int:
 
 
 def _array_peak(runner: Runner, sizes: Sizes) -> int:
-    size_of = size_evaluator(sizes)
+    size_of = dims.evaluator(sizes)
     held: dict[Value, int] = {}
     total = peak = 0
     for step, dead in runner.steps:

@@ -17,7 +17,7 @@ from pir.primitives.indexing import index_error
 from pirkit.backend.codegen.kernels import Routine, generate
 from pirkit.backend.loops.ir import BLOCK_SIZES, Kernel
 from pirkit.backend.native import Fault, StepTable, host_cpu
-from pirkit.backend.runtime.launch import Launch, size_evaluator
+from pirkit.backend.runtime.launch import Launch
 from pirkit.backend.runtime.memory import RECYCLED_BYTES, Workspace, pack
 from pirkit.backend.runtime.plan import Kernels, Plan
 
@@ -122,7 +122,7 @@ class Segment:
         return None
 
     def _check(self, sizes: Sizes) -> None:
-        size_of = size_evaluator(sizes)
+        size_of = dims.evaluator(sizes)
         for requirement, op in self._requirements.items():
             if any(size_of(margin) < 0 for margin in requirement.margins):
                 try:
@@ -131,7 +131,7 @@ class Segment:
                     raise error.at(op.location) from None
 
     def bind(self, sizes: Sizes, threads: int) -> Binding:
-        size_of = size_evaluator(sizes)
+        size_of = dims.evaluator(sizes)
         cells = [0] * (len(self._address_cells) - len(self._routines))
         cells += [self._addresses.get(routine.source, 0) for routine in self._routines]
         scratch = 0
