@@ -75,10 +75,11 @@ def misplaced(state: State, places: Mapping[str, OnRanks]) -> dict[str, int | No
         array, rest = state.held(name)
         if isinstance(rest, InFile):
             found[name] = hash(tuple(rest.checksums(name)))
-        elif rest is None and array is not None:
-            found[name] = hash(tuple(block_checksums(array)))
-        elif rest is not None and rest != place:
-            found[name] = None
+        elif isinstance(rest, OnRanks):
+            if rest != place:
+                found[name] = None
+        elif array is not None or rest is not None:
+            found[name] = hash(tuple(block_checksums(state.peek(name))))
     return found
 
 

@@ -325,6 +325,17 @@ def a_captured_layer_is_sharded():
     assert prog.state.local("0.weight").shape == (6, 2) and prog.state.local("1.weight").shape == (2, 2)
 
 
+def a_weight_that_one_rank_has_packed_is_sharded():
+    with pk.Program() as prog:
+        prog.output("y", prog.input("x", [3, 128], "float32") @ prog.parameter("w", normal(128, 128) / 9))
+    feed = {"x": normal(3, 128)}
+    expected = pk.compile(prog)(feed) if RANK == 0 else pk.interpret(prog, feed)
+    with prog:
+        pk.shard_tensor(prog.parameters["w"], LINE, [S1])
+    assert_same(pk.compile(prog)(feed), expected)
+    assert_array_equal(prog.state.local("w"), own(normal(128, 128) / 9, 1))
+
+
 def a_program_without_marks_is_local():
     if RANK == 1:
         with pk.Program() as prog:

@@ -25,6 +25,7 @@ ON_TWO_RANKS = [
     "ranks_that_disagree_all_raise_and_can_go_on",
     "parsed_text_needs_its_state",
     "a_captured_layer_is_sharded",
+    "a_weight_that_one_rank_has_packed_is_sharded",
     "a_program_without_marks_is_local",
 ]
 ON_A_SQUARE = ["training_resumes_on_another_mesh", *ON_ANY_MESH]
