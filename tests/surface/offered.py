@@ -8,6 +8,7 @@ from pathlib import Path
 import pirkit as pk
 from passes.lowering import LoweringReport
 from passes.sharding.plan import Collective, ShardingPlan
+from pir.state import State
 from pirkit.backend.executable import Executable
 from pirkit.capture.function import StaticFunction
 from pirkit.cli import _parser
@@ -19,7 +20,7 @@ PACKAGES = ("pir", "prim_rules", "passes", "pirkit")
 MEMBERS = {
     pk.Program: "input parameter buffer update output inputs parameters buffers outputs updates state seed clone "
     "op_counts blocks walk",
-    pk.Tensor: "value inplace_version copy numpy item tolist shape ndim size dtype type T astype reshape transpose "
+    pk.Tensor: "value inplace_version copy numpy item tolist shape ndim size dtype T astype reshape transpose "
     "swapaxes squeeze ravel flatten clip cumsum sum prod mean max min argmax argmin any all",
     pk.Value: "shape dtype type op block users uses replace_uses",
     pk.Operation: "name operands results result attributes regions location block replace_with set_operand erase",
@@ -29,6 +30,7 @@ MEMBERS = {
     "gradient_checkpointing",
     pk.ProcessMesh: "shape ndim dim_names process_ids",
     pk.Shard: "dim",
+    State: "update local",
     Executable: "__call__ source peak_bytes",
     StaticFunction: "__call__ program explain",
     LoweringReport: "lowered left",
@@ -38,12 +40,13 @@ MEMBERS = {
 """The supported members. A class's other members are pirkit's own, with or without an underscore."""
 
 RETURNED = {
+    "Program": [State],
     "compile": [Executable],
     "to_static": [StaticFunction],
     "to_prim": [LoweringReport],
     "sharding_plan": [ShardingPlan, Collective],
 }
-"""Classes that users get from a function, and never name."""
+"""Classes that users get from a function or a class, and never name."""
 
 _NOT_CONSTRUCTED = {pk.Value, pk.Operation, pk.Block, pk.PirError, *(cls for each in RETURNED.values() for cls in each)}
 

@@ -56,7 +56,8 @@ def api_page():
         _GENERATED,
         "These names, with the [ops](reference-ops.md), are all of `import pirkit as pk`. A member that the manual\n"
         "does not name is internal, and so is every submodule but "
-        "[`pirkit.onnx_backend`](onnx-import.md#the-backend-interface).",
+        "[`pirkit.onnx_backend`](onnx-import.md#the-backend-interface).\n"
+        "A Value's `type` and an Operation's `location` can be compared and printed; their fields are internal.",
     ]
     for title, (guide, names) in _TOPICS.items():
         parts += [f"## {title}", f"See the [guide]({guide})."]

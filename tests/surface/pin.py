@@ -22,7 +22,7 @@ def surface_text():
         else:
             sections[name] = [line for each, item in items.items() for line in _lines(each, item)]
     for function, classes in RETURNED.items():
-        sections[f"what {function} returns"] = [line for cls in classes for line in _lines(cls.__name__, cls)[1:]]
+        sections[f"what {function} gives"] = [line for cls in classes for line in _lines(cls.__name__, cls)[1:]]
     sections["composites that have no function of their name"] = sorted(pk.composites() - set(pk.__all__))
     sections["commands"] = [
         line for command, arguments in command_arguments().items() for line in (command, *_under(command, arguments))
