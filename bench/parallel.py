@@ -12,11 +12,9 @@ import itertools
 import os
 import shutil
 import socket
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -24,8 +22,9 @@ from typing import Any
 
 import numpy as np
 
-from bench.harness.case import Call, Case
+from bench.harness.case import Case
 from bench.harness.libraries import normal
+from bench.harness.turns import median_seconds
 from bench.recompute import BATCH, LAYERS, LENGTH, WIDTH, training_step
 
 LEAST_SPEEDUP, MOST_MEMORY = 1.6, 0.6
@@ -99,17 +98,10 @@ def _serve(variant: str, address: str, batch: int) -> None:
 
 
 def _print_measured(batch: int, rounds: int) -> None:
-    """The variants take turns, so that a busy spell of the machine falls on all of them."""
     jobs = {variant: Ranks(variant, batch) for variant in _GRIDS}
-    seconds: dict[str, list[float]] = {variant: [] for variant in jobs}
-    for _ in range(1 + rounds):
-        losses = []
-        for variant, job in jobs.items():
-            start = time.perf_counter()
-            losses += job()
-            seconds[variant].append(time.perf_counter() - start)
-        np.testing.assert_allclose(losses, losses[0], rtol=1e-5)
-    medians = {variant: statistics.median(times[1:]) for variant, times in seconds.items()}
+    medians = median_seconds(jobs, rounds)
+    losses = [job() for job in jobs.values()]  # after as many steps each
+    np.testing.assert_allclose(losses, [losses[0]] * len(losses), rtol=1e-5)
     print(f"{LAYERS} layers of width {WIDTH}, {batch} x {LENGTH} tokens, one thread a rank")
     print("| step | time | speed-up | parameters on a rank | of one rank's | target |")
     print("| --- |" + " ---: |" * 4 + " --- |")
@@ -158,11 +150,7 @@ def main() -> None:
         _print_measured(arguments.batch, arguments.rounds)
 
 
-def _setup(variant: str) -> Call:
-    return Ranks(variant, BATCH)
-
-
-_SETUPS = {"pirkit": functools.partial(_setup, _DATA), _ONE: functools.partial(_setup, _ONE)}
+_SETUPS = {"pirkit": functools.partial(Ranks, _DATA, BATCH), _ONE: functools.partial(Ranks, _ONE, BATCH)}
 
 CASES = [Case("12-layer encoder step on two one-thread ranks", "Sharding", _SETUPS, must_reach=LEAST_SPEEDUP)]
 

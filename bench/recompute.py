@@ -8,8 +8,6 @@ from __future__ import annotations
 import argparse
 import functools
 import os
-import statistics
-import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from typing import Any
@@ -18,6 +16,7 @@ import numpy as np
 
 from bench.harness.case import Call, Case
 from bench.harness.libraries import normal, threads
+from bench.harness.turns import median_seconds
 from bench.harness.worker import process_memory
 
 LAYERS, WIDTH, HEADS, LENGTH, BATCH = 12, 256, 4, 128, 16
@@ -74,8 +73,8 @@ def _compiled(variant: str, batch: int) -> Any:
     return executable
 
 
-def _setup(variant: str) -> Call:
-    step, feed = _compiled(variant, BATCH), _feed(BATCH)
+def _setup(variant: str, batch: int = BATCH) -> Call:
+    step, feed = _compiled(variant, batch), _feed(batch)
     return lambda: step(feed).values()
 
 
@@ -88,18 +87,6 @@ def _first_step(variant: str, batch: int) -> tuple[int, int, int]:
     return planned, planned - step.peak_bytes(_feed(0)), process_memory("VmHWM") - before
 
 
-def _median_seconds(steps: dict[str, Any], batch: int, rounds: int) -> dict[str, float]:
-    """The variants take turns, so that a busy spell of the machine falls on all of them."""
-    feed = _feed(batch)
-    seconds: dict[str, list[float]] = {variant: [] for variant in steps}
-    for _ in range(1 + rounds):
-        for variant, step in steps.items():
-            start = time.perf_counter()
-            step(feed)
-            seconds[variant].append(time.perf_counter() - start)
-    return {variant: statistics.median(times[1:]) for variant, times in seconds.items()}
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batch", type=int, default=BATCH)
@@ -109,7 +96,7 @@ def main() -> None:
     os.environ["OMP_NUM_THREADS"] = arguments.threads
     variants = [_PLAIN, _RECOMPUTE, _BUDGET]
     # Timing goes first: it fills the kernel cache, so the compiler's own memory is not measured below.
-    seconds = _median_seconds({v: _compiled(v, arguments.batch) for v in variants}, arguments.batch, arguments.rounds)
+    seconds = median_seconds({variant: _setup(variant, arguments.batch) for variant in variants}, arguments.rounds)
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
         memory = {variant: pool.submit(_first_step, variant, arguments.batch).result() for variant in variants}
     print(f"{LAYERS} layers of width {WIDTH}, {arguments.batch} x {LENGTH} tokens, {arguments.threads} threads")
