@@ -238,6 +238,16 @@ def unpacks_a_part(x):
     return x * first
 
 
+def unpacks_after_a_star(x):
+    _, *_, (first, _) = 0, 1, 2, DIAL
+    return x * first
+
+
+def unpacks_in_a_chain(x):
+    _ = first, _ = DIAL
+    return x * first
+
+
 def sorts_in_place(x):
     items = [1.5, DIAL]
     items.sort()
@@ -262,6 +272,8 @@ IMPLICIT = {
     "extend": extends_in_place,
     "slice": assigns_a_slice,
     "nested targets": unpacks_a_part,
+    "targets after a star": unpacks_after_a_star,
+    "chained targets": unpacks_in_a_chain,
     "targets of a comprehension": lambda x: x * sum(a for a, _ in [DIAL]),
     "keywords": lambda x: x * (lambda factor: factor)(**OPTIONS),
     "dict display": lambda x: x * {**OPTIONS}["factor"],

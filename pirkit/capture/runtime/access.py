@@ -306,6 +306,9 @@ def unpacked(value: Any, targets: tuple[Any, ...]) -> Any:
         return value
     if not any(targets):
         return iterate(value)
+    if None in targets:  # a starred target takes what the others leave
+        value, star = list(iterate(value)), targets.index(None)
+        targets = (*targets[:star], *[()] * (len(value) - len(targets) + 1), *targets[star + 1 :])
     return map(unpacked, iterate(value), itertools.chain(targets, itertools.repeat(())))
 
 

@@ -68,13 +68,9 @@ def _can_defer(nodes: Iterable[ast.AST]) -> bool:
 
 
 def targets_in(target: ast.expr) -> tuple[Any, ...]:
-    """How `target` unpacks a value: an entry like this for each target inside it, up to a starred one."""
-    found = []
-    for inner in target.elts if isinstance(target, ast.Tuple | ast.List) else ():
-        found.append(targets_in(inner))
-        if isinstance(inner, ast.Starred):
-            break
-    return tuple(found)
+    """How `target` unpacks a value: an entry like this for each target inside it, and None for a starred one."""
+    inner = target.elts if isinstance(target, ast.Tuple | ast.List) else ()
+    return tuple(None if isinstance(each, ast.Starred) else targets_in(each) for each in inner)
 
 
 class ExpressionRewriter(ast.NodeTransformer):

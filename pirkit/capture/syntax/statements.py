@@ -30,6 +30,7 @@ from pirkit.capture.syntax.names import body_of, declared, local_names, names_in
 
 _FRAME = "_pirkit_frame_"
 _ITEM = "_pirkit_item_"
+_SHARED = "_pirkit_shared_"
 
 
 def rewrite(function: ast.FunctionDef | ast.Lambda, around: Scope) -> None:
@@ -157,17 +158,24 @@ class _PlainRewriter(ExpressionRewriter):
     def visit_ImportFrom(self, node: ast.ImportFrom) -> list[ast.stmt]:
         return [ast.Expr(hook(node, "importing", "." * node.level + (node.module or ""))), node]
 
-    def visit_Assign(self, node: ast.Assign) -> ast.stmt:
-        node.value = self.visit(node.value)
-        if len(node.targets) == 1 and (targets := targets_in(node.targets[0])):
-            node.value = hook(node, "unpacked", node.value, targets)
-        node.targets = [self.visit(target) for target in node.targets]
-        return node
+    def _assignment(self, origin: ast.stmt, target: ast.expr, rewritten: ast.expr) -> ast.stmt:
+        value = hook(origin, "unpacked", rewritten, targets) if (targets := targets_in(target)) else rewritten
+        return at_line_of(origin, ast.Assign([self.visit(target)], value))
+
+    def visit_Assign(self, node: ast.Assign) -> list[ast.stmt]:
+        value = self.visit(node.value)
+        if len(node.targets) == 1:
+            return [self._assignment(node, node.targets[0], value)]
+        return [
+            at_line_of(node, ast.Assign([ast.Name(_SHARED, ast.Store())], value)),
+            *(self._assignment(node, target, ast.Name(_SHARED, ast.Load())) for target in node.targets),
+            at_line_of(node, ast.Delete([ast.Name(_SHARED, ast.Del())])),
+        ]
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.stmt:
         if node.value is None:
             return at_line_of(node, ast.Pass())
-        return self.visit_Assign(at_line_of(node, ast.Assign([node.target], node.value)))
+        return self._assignment(node, node.target, self.visit(node.value))
 
     def visit_AugAssign(self, node: ast.AugAssign) -> ast.stmt:
         operator, target = OPERATORS[type(node.op)], node.target
