@@ -66,7 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
         source = _read(arguments, sizes, keep_unknown=to_onnx)
         op_count = source.prog.op_counts().total()
         with working("lowering"):
-            report, remarks = _write_onnx(source, arguments) if to_onnx else (_write_pir(source, arguments), [])
+            report, approximations = _write_onnx(source, arguments) if to_onnx else (_write_pir(source, arguments), [])
         is_as_in_the_file = to_onnx and source.sizes_to_fix == sizes  # else the check reads it again
         comparison = _checked(arguments, feed, source.prog if is_as_in_the_file else None) if arguments.check else None
     is_ok = comparison is None or comparison.ok
@@ -75,7 +75,8 @@ def run(arguments: argparse.Namespace) -> int:
         notes = report["notes"] + checked.get("notes", [])
         print_json({"ok": is_ok, "output": str(arguments.output), **report, **checked, "notes": notes})
     else:
-        print(_summary(arguments.output, op_count, report), *remarks, sep="\n")
+        notes = [f"note: {note}" for note in report["notes"]]
+        print(_summary(arguments.output, op_count, report), *approximations, *notes, sep="\n")
         if comparison:
             print(comparison)
     return 0 if is_ok else 1
@@ -134,7 +135,7 @@ def _kept_names(arguments: argparse.Namespace) -> list[str]:
 
 
 def _write_onnx(source: _Source, arguments: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
-    """Gives the report, and the remarks on it for a person."""
+    """Gives the report, and a line for each approximation."""
     from pirkit.formats.onnx_export import write_onnx
 
     options = {name: getattr(arguments, name) for name in _ONLY_FOR_ONNX}
@@ -146,28 +147,28 @@ def _write_onnx(source: _Source, arguments: argparse.Namespace) -> tuple[dict[st
         "approximations": list(map(asdict, written.approximations)),
         "notes": written.notes,
     }
-    return report, [*map(str, written.approximations), *(f"note: {note}" for note in written.notes)]
+    return report, list(map(str, written.approximations))
 
 
 def _write_pir(source: _Source, arguments: argparse.Namespace) -> dict[str, Any]:
     prog, sizes = source.prog, source.sizes_to_fix
-    kept = _kept_composites(prog, _kept_names(arguments))
+    kept = {name: _composites_named(name, prog) for name in _kept_names(arguments)}
     if sizes:
         prog = copy_program(prog, prog.state, sizes_by_symbol(sizes, (value.type for value in prog.inputs.values())))
-    to_prim(prog, blacklist=kept)
+    to_prim(prog, blacklist=set().union(*kept.values()))
     simplify(prog)
     prune(prog)
     save(prog, arguments.output)
-    return {"op_counts": dict(prog.op_counts()), "notes": []}
+    counts = prog.op_counts()
+    unkept = [name for name, names in kept.items() if names.isdisjoint(counts)]
+    return {"op_counts": dict(counts), "notes": [f"kept no {name}: the model has no such op" for name in unkept]}
 
 
-def _kept_composites(prog: Program, keep: list[str]) -> set[str]:
-    """The composites that `keep` names, by their own names or by ONNX's."""
-    known = composites() | composite_names([prog.entry])
-    kept = set(keep) & known
-    if others := [name for name in keep if name not in known]:
-        from pirkit.formats.onnx_export.options import kept_op_types, whole_forms
+def _composites_named(name: str, prog: Program) -> set[str]:
+    """The composite of this name, or else those that ONNX calls so."""
+    if name in composites() or name in composite_names([prog.entry]):
+        return {name}
+    from pirkit.formats.onnx_export.options import kept_op_types, whole_forms
 
-        op_types = kept_op_types(others)
-        kept |= {name for name, whole_as in whole_forms().items() if op_types.intersection(whole_as)}
-    return kept
+    op_types = kept_op_types([name])
+    return {composite for composite, whole_as in whole_forms().items() if op_types.intersection(whole_as)}

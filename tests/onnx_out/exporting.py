@@ -14,6 +14,8 @@ from pirkit.formats.onnx_export import write_onnx
 
 onnxruntime.set_default_logger_severity(4)
 
+EVERY_OP = frozenset(schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain)
+
 _TOLERANCES = {"float64": 1e-9, "float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
 
 

@@ -80,7 +80,8 @@ def test_keep_shape_and_narrow(pirkit):
 
 
 def test_lower_to_pir_and_back(pirkit):
-    pirkit("lower in.onnx -o out.pir --keep Softmax --check")
+    text = pirkit("lower in.onnx -o out.pir --keep Softmax,relu --check")
+    assert "kept no relu" in text and "kept no Softmax" not in text
     assert set(pk.load("out.pir").op_counts()) - pk.PRIMITIVES == {"softmax"}
     pirkit("lower out.pir -o fixed.pir --shape batch=4 --check")
     assert pk.load("fixed.pir").inputs["ids"].shape[0] == 4

@@ -3,14 +3,13 @@
 from collections import defaultdict
 
 import numpy as np
-import onnx
 import pytest
 
 import pirkit as pk
 from pir.attributes import map_nested
 from pir.composite import COMPOSITE_TABLE
 from pirkit.formats.onnx_export.options import whole_forms
-from tests.onnx_out.exporting import assert_exports, exported, op_types, program
+from tests.onnx_out.exporting import EVERY_OP, assert_exports, exported, op_types, program
 from tests.rules.sample_table import Case, samples_by_family
 
 CASES = defaultdict(list)
@@ -47,7 +46,6 @@ fitting(pk.tile, (2, 3), [2, 3])
 fitting(pk.attention, (2, 4, 3, 8), (2, 2, 5, 8), (2, 2, 5, 6), (3, 5), is_causal=True)
 
 WHOLE = whole_forms()
-EVERY_OP = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}
 
 
 def case_program(case):
@@ -101,6 +99,12 @@ def test_activations_need_no_comparison(name):
     assert_exports(prog, feed, target=target, tolerance=1e-5)
 
 
+@pytest.mark.parametrize("op", [pk.addmm, pk.linear, lambda x, y, z: pk.prelu(x, y[0])])
+def test_operands_that_the_onnx_op_cannot_mix(op):
+    x = np.array([[1.5, -2], [-3, 4]])
+    assert_exports(*program(op, x, x.astype(np.int32), x), target=EVERY_OP)
+
+
 def test_an_overridden_rule_is_not_taken_for_the_built_in_one():
     built_in = COMPOSITE_TABLE["relu"]
     try:
@@ -112,6 +116,6 @@ def test_an_overridden_rule_is_not_taken_for_the_built_in_one():
 
 
 def test_a_loaded_composite_stays_whole(tmp_path):
-    prog, _ = program(lambda x: pk.softmax(pk.layer_norm(x, [3])), np.ones((2, 3), np.float32), dynamic=False)
+    prog, _ = program(lambda x: pk.softmax(pk.layer_norm(x, [3])), np.ones((2, 3), np.float32))
     pk.save(prog, tmp_path / "model.pir")
     assert op_types(exported(pk.load(tmp_path / "model.pir"))) == {"Softmax", "LayerNormalization"}

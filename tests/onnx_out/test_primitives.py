@@ -1,7 +1,6 @@
 """Every primitive exports, on its own samples: in each dtype, with dynamic sizes, in old opsets and by each form."""
 
 import numpy as np
-import onnx
 import pytest
 
 import pirkit as pk
@@ -11,7 +10,7 @@ from pir.tensor import emit
 from pirkit.formats.onnx_export import forms
 from pirkit.formats.onnx_export.gaps import TargetError
 from pirkit.formats.onnx_export.translation import STEERED, TRANSPARENT
-from tests.onnx_out.exporting import assert_exports, assert_same, exported, op_types, program, run
+from tests.onnx_out.exporting import EVERY_OP, assert_exports, assert_same, exported, op_types, program, run
 
 SAMPLED = sorted(name for name, primitive in PRIMITIVE_TABLE.items() if primitive.samples)
 
@@ -104,9 +103,6 @@ def test_integer_sums_are_exact_and_wrap(dtype):
 def test_small_arguments_keep_their_precision():
     prog, feed = program(lambda x: (pk.expm1(x) / x, pk.log1p(x) / x), np.float32([1e-8, -3e-6, 2e-4, 0.01]))
     assert_exports(prog, feed, tolerance=1e-6)
-
-
-EVERY_OP = frozenset(schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain)
 
 
 def fallback_cases(name, count):

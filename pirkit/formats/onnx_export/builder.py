@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,8 @@ from pir.errors import Location
 from pir.types import TensorType
 from pirkit.formats.onnx_export.graph import Graph, Node, Term, Wire, as_term
 from pirkit.formats.onnx_export.target import DTYPES_BY_SPELLING, Lacking, Target, first_opset, schema_of
+
+_Formal = TypeVar("_Formal")
 
 _ELEMENTWISE = frozenset(
     "Abs Add And Atan BitCast BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast Ceil Cos Div Equal Erf Exp "  # noqa: SIM905
@@ -44,6 +46,8 @@ _SELDOM_IMPLEMENTED = {
 
 class Signature(NamedTuple):
     input_names: list[str]
+    input_variables: list[str]
+    """Such as "T". Inputs with the same one must have the same dtype."""
     inputs: list[frozenset[DType]]
     outputs: list[frozenset[DType]]
     attributes: frozenset[str]
@@ -58,7 +62,8 @@ def _signature(op_type: str, opset: int) -> Signature | None:
         [frozenset(dtype for name, dtype in DTYPES_BY_SPELLING.items() if name in formal.types) for formal in formals]
         for formals in (schema.inputs, schema.outputs)
     )
-    return Signature([formal.name for formal in schema.inputs], inputs, outputs, frozenset(schema.attributes))
+    names, variables = [formal.name for formal in schema.inputs], [formal.type_str for formal in schema.inputs]
+    return Signature(names, variables, inputs, outputs, frozenset(schema.attributes))
 
 
 def joint_shape(shapes: Sequence[Shape]) -> Shape:
@@ -114,11 +119,8 @@ class Builder:
     ) -> list[Term]:
         signature = self.signature(op_type)
         inputs, attributes = self._placed(op_type, signature, operands, plain)
-        stored_as = {i: self._fitting(op_type, signature.inputs, i, term.type.dtype) for i, term in inputs.items()}
+        stored_as = self._input_dtypes(op_type, signature, inputs)
         outputs = [self._fitting(op_type, signature.outputs, i, result.dtype) for i, result in enumerate(gives)]
-        data_dtype = stored_as.get(1 if op_type == "Where" else 0)
-        if self.portable and data_dtype in _SELDOM_IMPLEMENTED.get(op_type, ()):
-            raise Lacking(op_type, f"{op_type} on {data_dtype} is seldom implemented", about_dtype=True)
         shapes = [result.shape for result in gives]
         if op_type in _ELEMENTWISE and (self.target.opset > 7 or op_type not in ("Max", "Min", "Sum")):
             shapes = [joint_shape([term.stored for term in inputs.values()])]
@@ -186,13 +188,29 @@ class Builder:
                 attributes[name] = np.broadcast_to(value.wire.data, value.type.shape).tolist()
         return inputs, attributes
 
+    def _input_dtypes(self, op_type: str, signature: Signature, inputs: Mapping[int, Term]) -> dict[int, DType]:
+        stored_as = {i: self._fitting(op_type, signature.inputs, i, term.type.dtype) for i, term in inputs.items()}
+        bound: dict[str, DType] = {}
+        for i, dtype in stored_as.items():
+            if (other := bound.setdefault(_formal_at(signature.input_variables, i), dtype)) != dtype:
+                raise Lacking(op_type, f"{op_type} cannot mix {other} and {dtype}", about_dtype=True)
+        data_dtype = stored_as.get(1 if op_type == "Where" else 0)
+        if self.portable and data_dtype in _SELDOM_IMPLEMENTED.get(op_type, ()):
+            raise Lacking(op_type, f"{op_type} on {data_dtype} is seldom implemented", about_dtype=True)
+        return stored_as
+
     def _fitting(self, op_type: str, formals: Sequence[frozenset[DType]], position: int, dtype: DType) -> DType:
         """The dtype in which the op takes or gives a value. Shapes stay int64 where the standard says so."""
-        allowed = formals[min(position, len(formals) - 1)]
+        allowed = _formal_at(formals, position)
         for candidate in (self.target.stored(dtype), dtype):
             if candidate in allowed:
                 return candidate
         raise Lacking(op_type, f"{op_type} has no {dtype} in opset {self.target.opset}", about_dtype=True)
+
+
+def _formal_at(formals: Sequence[_Formal], position: int) -> _Formal:
+    """The last one may be variadic."""
+    return formals[min(position, len(formals) - 1)]
 
 
 def _batches_broadcast(x: Term, y: Term, result: TensorType) -> bool:

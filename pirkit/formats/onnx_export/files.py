@@ -38,8 +38,7 @@ def write_model(model: ModelProto, initializers: Mapping[str, Array], path: Path
 
 def _write_with_external_data(model: ModelProto, initializers: Mapping[str, Array], path: Path) -> None:
     """The data gets a name that is free, so the old model has its own until the new one replaces it."""
-    names = (f"{path.name}{f'.{number}' if number else ''}.data" for number in itertools.count())
-    data_path = next(candidate for name in names if not (candidate := path.with_name(name)).exists())
+    data_path = _free_data_path(path)
     tensors, data, offset = [], [], 0
     for name, array in initializers.items():
         if array.nbytes < _SMALLEST_EXTERNAL:
@@ -62,6 +61,11 @@ def _write_with_external_data(model: ModelProto, initializers: Mapping[str, Arra
     for old in superseded:
         with suppress(OSError):
             old.unlink()
+
+
+def _free_data_path(path: Path) -> Path:
+    suffixes = itertools.chain([".data"], (f".{number}.data" for number in itertools.count(1)))
+    return next(free for suffix in suffixes if not (free := path.with_name(path.name + suffix)).exists())
 
 
 def _own_data_files(path: Path) -> list[Path]:

@@ -51,15 +51,17 @@ class Form:
     """For reports."""
     whole_as: str = ""
     """For a composite's row, the op type that it stays whole as."""
+    widens: bool = False
+    """Whether it is the same op in a wider dtype."""
 
 
 FORMS: dict[str, list[Form]] = {}
 
 
-def _registering(names: Iterable[str], *details: Any) -> Callable[[_Function], _Function]:
+def _registering(names: Iterable[str], kind: Kind, **details: Any) -> Callable[[_Function], _Function]:
     def register(function: _Function) -> _Function:
         for name in names:
-            FORMS.setdefault(name, []).append(Form(function, *details))
+            FORMS.setdefault(name, []).append(Form(function, kind, **details))
         return function
 
     return register
@@ -72,7 +74,7 @@ def row(*names: str) -> Callable[[_Function], _Function]:
 
 def whole(op_type: str, *names: str) -> Callable[[_Function], _Function]:
     """A composite as one ONNX op, where its arguments fit that op."""
-    return _registering(names, "row", None, "", op_type)
+    return _registering(names, "row", whole_as=op_type)
 
 
 def rewrite(*names: str) -> Callable[[_Function], _Function]:
@@ -81,7 +83,12 @@ def rewrite(*names: str) -> Callable[[_Function], _Function]:
 
 
 def approximation(name: str, label: str, bound: str) -> Callable[[_Function], _Function]:
-    return _registering([name], "rewrite", bound, label)
+    return _registering([name], "rewrite", bound=bound, label=label)
+
+
+def widening(name: str) -> Callable[[_Function], _Function]:
+    """The same op in a wider dtype. Where a row fails for its dtype, this goes before the other rewrites."""
+    return _registering([name], "rewrite", widens=True)
 
 
 class _Tracing(NamedTuple):
@@ -109,6 +116,11 @@ def known(x: Tensor) -> Any:
     """The number that every element of `x` is, or None."""
     scalar = uniform_value(x.value)
     return None if scalar is None else scalar.item()
+
+
+def constant_last(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """The operands of a commutative op, with one that is `known`, if there is any, in second place."""
+    return (y, x) if known(y) is None else (x, y)
 
 
 def nodes(op_type: str, *inputs: Tensor | None, gives: Sequence[TensorType], **named: Any) -> list[Tensor]:

@@ -5,16 +5,14 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from pir import Operation
 from pir.dims import Shape
 from pir.dtypes import Array, DType
 from pir.errors import Location
 from pir.types import TensorType
-
-if TYPE_CHECKING:
-    from pirkit.formats.onnx_export.gaps import Gap
+from pirkit.formats.onnx_export.gaps import Gap
 
 _serial_numbers = itertools.count()
 

@@ -16,7 +16,7 @@ from pir.dtypes import Array
 from pir.errors import ArgumentError, Location
 from pirkit.formats.dynamic_dims import sizes_by_symbol
 from pirkit.formats.onnx_export.files import write_model
-from pirkit.formats.onnx_export.gaps import TargetError
+from pirkit.formats.onnx_export.gaps import target_error
 from pirkit.formats.onnx_export.graph import Node, Term, Wire, as_term, reached
 from pirkit.formats.onnx_export.options import check_options, kept_op_types
 from pirkit.formats.onnx_export.protos import ModelWriter
@@ -26,7 +26,7 @@ from pirkit.formats.onnx_export.translation import Translator
 NEXT = ".next"
 """Ends the name of the output that holds the new value of a parameter or buffer."""
 
-RANDOM_KEY = "random_key"
+_RANDOM_KEY = "random_key"
 
 
 @dataclass(frozen=True)
@@ -77,8 +77,8 @@ def write_onnx(
         while pinned is None and export.wanted_opset > goal.opset:
             goal = replace(goal, opset=export.wanted_opset)
             export = _Export(prog, goal, sizes, allow_approximate)
-        if export.placeholders:
-            raise TargetError(export.placeholders, _enough(export, prog, goal, sizes, allow_approximate))
+        if export.gaps:
+            raise target_error(export.gaps, _enough(export, prog, goal, sizes, allow_approximate))
         writer = ModelWriter(export.nodes, export.names, goal.opset)
         write_model(writer.model(export.graph, metadata or {}), writer.initializers(export.initializers), Path(path))
     counts = Counter(node.op_type for node in export.nodes)
@@ -96,9 +96,9 @@ def _enough(
     @functools.cache
     def gaps_with(*added: str) -> int:
         richer = replace(goal, ops=frozenset({*(goal.ops or ()), *added}))
-        return len(_Export(prog, richer, sizes, allow_approximate, diagnoses=False).placeholders)
+        return len(_Export(prog, richer, sizes, allow_approximate, diagnoses=False).gaps)
 
-    needed = sorted({op_type for node in failed.placeholders if node.gap for op_type in node.gap.add})
+    needed = sorted({op_type for gap, _ in failed.gaps for op_type in gap.add})
     for op_type in needed[::-1]:
         rest = [other for other in needed if other != op_type]
         if rest and gaps_with(*rest) <= gaps_with(*needed):
@@ -141,9 +141,8 @@ class _Export:
             self.notes.append(f"each updated parameter or buffer is an optional input, and comes back as NAME{NEXT}")
         if key := prog.random.argument:
             self._keep_key_if_used(arguments[key], used)
-        self.placeholders = [node for node in self.nodes if node.gap]
-        gap_opsets = [node.gap.opset for node in self.placeholders if node.gap and node.gap.opset]
-        gap_opsets += [translator.builder.wanted_opset] if self.placeholders else []
+        self.gaps = [(node.gap, node.location) for node in self.nodes if node.gap]
+        gap_opsets = [max(gap.opset or 0, translator.builder.wanted_opset) for gap, _ in self.gaps]
         self.wanted_opset = max([translator.search.opset_for_whole, *gap_opsets])
 
     def approximations(self) -> list[Approximation]:
@@ -155,21 +154,22 @@ class _Export:
         return [Approximation(*what, list(dict.fromkeys(where))) for what, where in sources.items()]
 
     def _arguments(self, prog: Program) -> dict[Value, Term]:
-        arguments = {value: self._argument(name, value, None, True) for name, value in prog.inputs.items()}
+        arguments = {value: self._argument(name, value, None, is_fed=True) for name, value in prog.inputs.items()}
         outputs, updates = prog.outputs, prog.updates
         for name, value in {**prog.parameters, **prog.buffers}.items():
             # ONNX has one namespace, in which an output's name matters more than a weight's.
             stored_as = self._free_name(f"{name}.value") if outputs.get(name, value) is not value else name
-            arguments[value] = self._argument(stored_as, value, prog.state[name], name in updates)
+            arguments[value] = self._argument(stored_as, value, prog.state[name], is_fed=name in updates)
         if key := prog.random.argument:
-            arguments[key] = self._argument(self._free_name(RANDOM_KEY), key, prog.state.random_key(), True)
+            arguments[key] = self._argument(self._free_name(_RANDOM_KEY), key, prog.state.random_key(), is_fed=True)
         return arguments
 
     def _argument(self, name: str, value: Value, data: Array | None, is_fed: bool) -> Term:
         wire = Wire(self._target.stored(value.dtype), data=data, name=name, is_fed=is_fed)
         term = as_term(wire, self._translator.type_of(value))
         self.names[wire] = name
-        self.graph.inputs += [term] if is_fed else []
+        if is_fed:
+            self.graph.inputs.append(term)
         return term
 
     def _keep_key_if_used(self, key: Term, used: list[Wire]) -> None:

@@ -24,7 +24,7 @@ PRODUCER = "pirkit"
 _OLDEST_IR_VERSION = 4  # before it, every initializer had to be an input
 
 
-def origin_text(location: Location) -> str:
+def _origin_text(location: Location) -> str:
     """A node's doc string: its source node or line, and the rules that made it."""
     return "\n".join([" ".join(location.source.splitlines()), *location.rules])
 
@@ -90,7 +90,7 @@ class ModelWriter:
         if not proto.name or proto.name in self._taken:
             proto.name = self._new_name(node.op_type)
         self._taken.add(proto.name)
-        proto.doc_string = origin_text(node.location)
+        proto.doc_string = _origin_text(node.location)
         for name, value in node.attributes.items():
             if isinstance(value, Graph):
                 self._fill(proto.attribute.add(name=name, type=AttributeProto.GRAPH).g, value, self._new_name(name))

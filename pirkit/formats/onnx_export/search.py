@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from pir import Block, Tensor, dtypes
 from pir.attributes import attribute_key
 from pir.composite import COMPOSITE_TABLE, fill_slots
+from pir.dtypes import Array
 from pir.errors import Location, PirError
 from pir.types import TensorType
 from pirkit.formats.onnx_export.builder import Builder
@@ -19,7 +20,6 @@ from pirkit.formats.onnx_export.folding import constant_data, folded, uniform_da
 from pirkit.formats.onnx_export.forms import COPY, FORMS, NARROWING, Form, traced
 from pirkit.formats.onnx_export.gaps import FIX_SIZES, Gap
 from pirkit.formats.onnx_export.graph import Node, Term, Wire, as_term
-from pirkit.formats.onnx_export.rows.widening import widened
 from pirkit.formats.onnx_export.target import Lacking, Target
 from pirkit.formats.user_rewrites import USER_REWRITES
 
@@ -35,6 +35,17 @@ class Call(NamedTuple):
     """For a composite, all its arguments, with a `Slot` for each operand."""
     results: tuple[TensorType, ...]
     is_composite: bool = False
+
+
+class _Job(NamedTuple):
+    """A call on these operands."""
+
+    call: Call
+    terms: Sequence[Term]
+    uniform: tuple[Array | None, ...]
+    """For each operand, the number that its forms may take every element to be."""
+    signature: Hashable
+    """All that the trace of a form depends on."""
 
 
 class Approximated(NamedTuple):
@@ -77,7 +88,7 @@ class Search:
         forms = self._forms(call)
         if self.depth:
             return self._first_fitting(call, terms, forms)
-        for approximate in (False, True)[: 1 + self.allow_approximate]:
+        for approximate in (False, True) if self.allow_approximate else (False,):
             for portable in (True, False):
                 with suppress(Lacking), self._in_mode(_Mode(self.builder.target, portable, approximate)):
                     return self._first_fitting(call, terms, forms)
@@ -88,7 +99,9 @@ class Search:
             self._gaps[key] = self._diagnosed(call, terms, forms)
         return self.placeholder(self._gaps[key], terms, call.results)
 
-    def composite(self, call: Call, terms: Sequence[Term], built_in: bool, body: Callable[[], list[Term]]) -> Any:
+    def composite(
+        self, call: Call, terms: Sequence[Term], built_in: bool, body: Callable[[], list[Term]]
+    ) -> list[Term]:
         """A composite's results by one of its forms, or else by its `body`."""
         forms = [form for form in self._forms(call) if built_in or form.kind == "user"]
         with suppress(Lacking):
@@ -145,31 +158,22 @@ class Search:
             raise Lacking(call.name, f"every form of {call.name} leads back to it", about_dtype=True)
         if key in self._failed:
             raise self._failed[key].with_traceback(None)
-        pending = [self._chosen[key], *forms] if key in self._chosen else list(forms)
+        remembered = [self._chosen[key]] if key in self._chosen else []
         lacks: list[Lacking] = []
         failures_before = len(self._failed)
         self._active_calls.add(key)
         try:
-            while pending:
-                form = pending.pop(0)
-                try:
-                    results = self._attempt(form, call, terms, uniform, signature)
-                except Lacking as lack:
-                    lacks.append(lack)
-                    if lack.opset and lack.op_type == form.whole_as and mode.target.names(lack.op_type):
-                        self.opset_for_whole = max(self.opset_for_whole, lack.opset)
-                    self._asked_for |= {lack.op_type: None} if lack.is_addable else {}
-                    if lack.about_dtype and form.kind == "row":  # the same op in a wider dtype beats a rewrite
-                        pending.sort(key=lambda later: later.function is not widened)
-                    continue
-                if results is not None:
-                    while len(self._failed) > failures_before:  # they may have failed only for want of this call
-                        self._failed.popitem()
-                    self._chosen[key] = form
-                    return results
+            found = self._in_turn([*remembered, *forms], _Job(call, terms, uniform, signature), lacks)
         finally:
             self._active_calls.remove(key)
-        if not call.is_composite and (constant := folded(self.builder, *call[:2], terms, call.results[0], forced=True)):
+        if found:
+            while len(self._failed) > failures_before:  # they may have failed only for want of this call
+                self._failed.popitem()
+            self._chosen[key], results = found
+            return results
+        if not call.is_composite and (
+            constant := folded(self.builder, call.name, call.attributes, terms, call.results[0], forced=True)
+        ):
             return [constant]
         none_applies = Lacking(call.name, f"ONNX has no form of {call.name} for these operands", about_dtype=True)
         main_lack = min(lacks, key=lambda lack: (not lack.is_addable, lack.about_dtype), default=none_applies)
@@ -179,9 +183,25 @@ class Search:
             self._failed.clear()
         raise main_lack
 
-    def _attempt(
-        self, form: Form, call: Call, terms: Sequence[Term], uniform: Any, signature: Hashable
-    ) -> list[Term] | None:
+    def _in_turn(self, pending: list[Form], job: _Job, lacks: list[Lacking]) -> tuple[Form, list[Term]] | None:
+        """The first form that works, and its results. What those before it lacked is added to `lacks`."""
+        while pending:
+            form = pending.pop(0)
+            try:
+                if (results := self._attempt(form, job)) is not None:
+                    return form, results
+            except Lacking as lack:
+                lacks.append(lack)
+                if lack.opset and lack.op_type == form.whole_as and self.builder.target.names(lack.op_type):
+                    self.opset_for_whole = max(self.opset_for_whole, lack.opset)
+                if lack.is_addable:
+                    self._asked_for[lack.op_type] = None
+                if lack.about_dtype and form.kind == "row":
+                    pending.sort(key=lambda later: not later.widens)
+        return None
+
+    def _attempt(self, form: Form, job: _Job) -> list[Term] | None:
+        call, terms, uniform, signature = job
         if (form.bound and not self._approximate) or self._active_forms[form] >= _MOST_REENTRIES:
             return None
         builder, outer = self.builder, self.builder.location
@@ -292,11 +312,7 @@ def _caller(call: Call) -> Callable[[Callable[..., Any], list[Tensor]], Any]:
         return lambda function, operands: COMPOSITE_TABLE[call.name].apply(
             function, fill_slots(call.attributes, operands)
         )
-    return lambda function, operands: (
-        widened(call.name, *operands, **call.attributes)
-        if function is widened
-        else function(*operands, **call.attributes)
-    )
+    return lambda function, operands: function(*operands, **call.attributes)
 
 
 @functools.cache

@@ -97,18 +97,7 @@ def standard_op(name: str) -> str | None:
 
 def op_types(listed: OpList, also: Iterable[str] = ()) -> frozenset[str]:
     """The op types in a list, in a file, or in a text such as "Add, Mul". `also` holds the model's own op types."""
-    if isinstance(listed, os.PathLike) or (isinstance(listed, str) and _names_a_file(listed)):
-        lines = [(f"{listed}, line {number}: ", line) for number, line in enumerate(_file_lines(Path(listed)), 1)]
-        described = f"the target {listed}"
-    else:
-        items = (
-            listed.splitlines()
-            if isinstance(listed, str)
-            else list(listed if isinstance(listed, Iterable) else [listed])
-        )
-        if not all(isinstance(item, str) for item in items):
-            raise ArgumentError(f"a target must be a list of ONNX op types or a file of them, but is {listed!r}")
-        lines, described = [("", item) for item in items], "the target"
+    lines, described = _lines_of(listed)
     custom = {name.lower(): name for name in also}
     found, unknown = set(), []
     for place, line in lines:
@@ -123,6 +112,19 @@ def op_types(listed: OpList, also: Iterable[str] = ()) -> frozenset[str]:
     if not found:
         raise ArgumentError(f"{described} names no op")
     return frozenset(found)
+
+
+def _lines_of(listed: OpList) -> tuple[list[tuple[str, str]], str]:
+    """Each line with its place, for an error to begin with, and what to call the whole."""
+    if isinstance(listed, os.PathLike) or (isinstance(listed, str) and _names_a_file(listed)):
+        numbered = enumerate(_file_lines(Path(listed)), 1)
+        return [(f"{listed}, line {number}: ", line) for number, line in numbered], f"the target {listed}"
+    if isinstance(listed, str):
+        listed = listed.splitlines()
+    items = list(listed) if isinstance(listed, Iterable) else [listed]
+    if not all(isinstance(item, str) for item in items):
+        raise ArgumentError(f"a target must be a list of ONNX op types or a file of them, but is {listed!r}")
+    return [("", item) for item in items], "the target"
 
 
 def _names_a_file(text: str) -> bool:

@@ -82,9 +82,10 @@ class Translator:
         """Note that these terms' shapes tell the sizes of `symbols`; by default, of all that nothing tells yet."""
         for term in terms:
             for axis, size in enumerate(term.stored):
-                is_symbol = isinstance(size, SymDim) and size.name is not None
-                if is_symbol and (size not in self._holders if symbols is None else size in symbols):
-                    self._define(size, term, axis)  # type: ignore[arg-type]
+                if not isinstance(size, SymDim) or size.name is None:
+                    continue
+                if size not in self._holders if symbols is None else size in symbols:
+                    self._define(size, term, axis)
 
     def bind_carried(self, declared: Sequence[TensorType], terms: Sequence[Term], symbols: Sequence[SymDim]) -> None:
         """Let the sizes that vary in a loop be those of `terms`."""
@@ -148,12 +149,12 @@ class Translator:
             return operands[: len(op.results)]
         for symbol in op.defines:
             self._known.pop(symbol, None)  # from an earlier pass over this region
+        if name == "read_dim":
+            return [self._read_dim(op, operands[0])]
         if name in STEERED:
             results = STEERED[name](self, op, operands, lambda region, given: self.run(region, given, terms, at))
         else:
             call = Call(name, self._attributes(op.attributes), tuple(map(self.type_of, op.results)))
-            if name == "read_dim":
-                return [self._read_dim(op, operands[0])]
             results = [self._primitive(call, operands)]
         self._learn_sizes(op, results)
         return results
@@ -169,10 +170,12 @@ class Translator:
     def _learn_sizes(self, op: Operation, results: Sequence[Term]) -> None:
         for value, term in zip(op.results, results, strict=True) if op.defines else ():
             for axis, (declared, size) in enumerate(zip(value.shape, term.type.shape, strict=True)):
-                if isinstance(size, SymDim) and declared is size and size in op.defines:
-                    self._define(size, term, axis)
-                elif declared in op.defines:
-                    self._known[declared] = size  # type: ignore[index,assignment]
+                if not isinstance(declared, SymDim) or declared not in op.defines:
+                    continue
+                if declared is size:
+                    self._define(declared, term, axis)
+                else:
+                    self._known[declared] = size  # type: ignore[assignment]
 
     def _primitive(self, call: Call, operands: Sequence[Term]) -> Term:
         name, (result,) = call.name, call.results
@@ -180,9 +183,13 @@ class Translator:
             return operands[0]._replace(type=result)
         if name in PRIMITIVE_TABLE and (constant := folded(self.builder, name, call.attributes, operands, result)):
             return constant
-        if name not in ("reshape", "transpose"):
-            return self.search.settle(call, operands)[0]
-        (source,) = operands
+        if name in ("reshape", "transpose"):
+            return self._rearrangement(call, operands[0])
+        return self.search.settle(call, operands)[0]
+
+    def _rearrangement(self, call: Call, source: Term) -> Term:
+        """Two reshapes in a row, or two transposes, become one."""
+        name, (result,) = call.name, call.results
         earlier, earlier_source = self._rearranged.get(source.wire, (None, source))
         may_skip = not self.search.depth and source.wire not in self.search.approximated  # which the report must find
         if earlier and earlier.name == name and earlier.results[0] == source.type and may_skip:
@@ -213,10 +220,9 @@ class Translator:
             arguments = self._attributes({**body.tensor_arguments, **op.attributes})
             call = Call(op.name, arguments, tuple(map(self.type_of, op.results)), is_composite=True)
             builder.location = outer if self.search.depth else inside
-            results: list[Term] = self.search.composite(
+            return self.search.composite(
                 call, operands, self._built_in[op.name, body], lambda: self.run(body.block, operands, {}, inside)
             )
-            return results
         finally:
             builder.location = outer
 

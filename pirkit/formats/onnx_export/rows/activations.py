@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -85,9 +86,13 @@ def _bounds(x: Tensor, low: Any, high: Any) -> list[Tensor] | None:
     return bounds
 
 
+def _is_nan(x: Tensor) -> bool:
+    return known(x) is not None and math.isnan(known(x))
+
+
 def _clip(x: Tensor, low: Any = 0, high: Any = 6) -> Tensor | None:
     bounds = _bounds(x, low, high)
-    if bounds is None or any(bound.ndim or known(bound) != known(bound) for bound in bounds):
+    if bounds is None or any(bound.ndim or _is_nan(bound) for bound in bounds):
         return None
     return node("Clip", x, min=bounds[0], max=bounds[1])
 
@@ -142,10 +147,9 @@ def _along_axis(name: str, op_type: str) -> None:
         if not x.ndim or not isinstance(axis, int) or wanted().dtype not in FLOATS:
             return None
         axis = as_axis(axis, x.ndim)
-        # Before opset 13 the op runs over all the axes from `axis` on.
-        return (
-            node(op_type, x.astype(wanted().dtype), axis=axis) if target().opset >= 13 or axis == x.ndim - 1 else None
-        )
+        if target().opset < 13 and axis != x.ndim - 1:
+            return None  # there the op runs over all the axes from `axis` on
+        return node(op_type, x.astype(wanted().dtype), axis=axis)
 
 
 _along_axis("softmax", "Softmax")

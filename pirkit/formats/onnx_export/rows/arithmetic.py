@@ -11,7 +11,7 @@ import numpy as np
 from pir import Tensor, dtypes
 from pir.dtypes import BOOL, FLOATS, INTEGERS, SIGNED, UNSIGNED, DType
 from pir.ops import abs, concatenate, constant, exp, expand_dims, floor, full, log, maximum, minimum, round, sqrt, where
-from pirkit.formats.onnx_export.forms import approximation, known, node, rewrite, row, target
+from pirkit.formats.onnx_export.forms import approximation, constant_last, known, node, rewrite, row, target
 
 _LONGEST_PRODUCT = 64
 
@@ -32,12 +32,19 @@ same_op("sub", "Sub")
 rewrite("sub")(lambda x, y: x + -y)
 
 same_op("mul", "Mul")
-rewrite("mul")(lambda x, y: -x if known(y) == -1 else -y if known(x) == -1 else x + x if known(y) == 2 else None)
+
+
+@rewrite("mul")
+def _negated_or_doubled(x: Tensor, y: Tensor) -> Tensor | None:
+    x, y = constant_last(x, y)
+    if known(y) == -1:
+        return -x
+    return x + x if known(y) == 2 else None
 
 
 @rewrite("mul")
 def _divided_by_reciprocal(x: Tensor, y: Tensor) -> Tensor | None:
-    x, y = (y, x) if known(y) is None else (x, y)
+    x, y = constant_last(x, y)
     return x / (1 / known(y)) if _has_reciprocal(y) else None
 
 
@@ -73,7 +80,7 @@ def _extreme_forms(primitive: str, op_type: str, is_maximum: bool) -> None:
 
     @rewrite(primitive)
     def clipped(x: Tensor, y: Tensor) -> Tensor | None:
-        x, y = (y, x) if known(y) is None else (x, y)
+        x, y = constant_last(x, y)
         if known(y) is None or x.dtype == BOOL:
             return None
         # Clip's default bounds are the finite extremes, which would change an infinity.
@@ -82,14 +89,14 @@ def _extreme_forms(primitive: str, op_type: str, is_maximum: bool) -> None:
 
     @rewrite(primitive)
     def rectified(x: Tensor, y: Tensor) -> Tensor | None:
-        x, y = (y, x) if known(y) is None else (x, y)
+        x, y = constant_last(x, y)
         return node("Relu", x) if is_maximum and known(y) == 0 else None
 
     @rewrite(primitive)
     def chosen(x: Tensor, y: Tensor) -> Tensor | None:
         if x.dtype == BOOL:
             return None
-        x, y = (y, x) if known(y) is None else (x, y)
+        x, y = constant_last(x, y)
         takes_y = x < y if is_maximum else y < x
         return where(takes_y | (y != y) if _is_float(x) else takes_y, y, x)
 
@@ -256,4 +263,6 @@ def _cast(x: Tensor, *, dtype: DType) -> Tensor:
 
 @rewrite("cast")
 def _cast_by_comparison(x: Tensor, *, dtype: DType) -> Tensor | None:
-    return x != 0 if dtype == BOOL else where(x, constant(1, dtype), 0) if x.dtype == BOOL else None
+    if dtype == BOOL:
+        return x != 0
+    return where(x, constant(1, dtype), 0) if x.dtype == BOOL else None

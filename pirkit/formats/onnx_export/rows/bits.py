@@ -8,7 +8,7 @@ from pir import Tensor, dtypes
 from pir.dtypes import INTEGERS, SIGNED, UINT64, DType
 from pir.errors import UnsupportedError
 from pir.ops import constant, take, where, zeros_like
-from pirkit.formats.onnx_export.forms import known, node, rewrite, row, target
+from pirkit.formats.onnx_export.forms import constant_last, known, node, rewrite, row, target
 
 _UINT32 = np.dtype("uint32")
 
@@ -55,7 +55,7 @@ def _shift_by_division(x: Tensor, amount: Tensor) -> Tensor:
 
 @rewrite("and")
 def _low_bits(x: Tensor, y: Tensor) -> Tensor | None:
-    x, y = (y, x) if known(y) is None else (x, y)
+    x, y = constant_last(x, y)
     mask = known(y)
     if x.dtype not in INTEGERS or mask is None or mask & (mask + 1) or not 0 <= mask < dtypes.highest(x.dtype):
         return None

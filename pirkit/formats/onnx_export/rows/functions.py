@@ -95,7 +95,7 @@ _formula("cos", lambda x: 1 - 2 * _applied("Sin", 0.5 * x) ** 2)
 
 same_op("erf", "Erf")
 
-ERF_AS_TANH = (
+_ERF_AS_TANH = (
     1.128379705,
     0.1027654815,
     -1.843837337e-4,
@@ -107,7 +107,7 @@ ERF_AS_TANH = (
 """A minimax fit of artanh(erf(x)) / x, in powers of x². It rises for ever, so large x and inf give ±1."""
 
 approximation("erf", "the tanh of a polynomial", "absolute error at most 6e-08, plus rounding (4e-07 in float32)")(
-    _rounded_once(lambda x: tanh(x * _polynomial(x * x, ERF_AS_TANH)))
+    _rounded_once(lambda x: tanh(x * _polynomial(x * x, _ERF_AS_TANH)))
 )
 
 

@@ -10,12 +10,12 @@ from pir.dims import SymDim
 from pir.ops import broadcast_to, concatenate, constant, expand_dims, iota, maximum, take, where
 from pir.ops.movement import inverse_permutation, reshaped, transposed
 from pir.primitives.indexing import gathered
-from pir.primitives.reductions import identity_of
+from pir.primitives.reductions import REDUCTIONS, identity_of
 from pir.tensor import emit
 from pirkit.formats.onnx_export.forms import approximation, known, node, rewrite, row, target, wanted
 from pirkit.formats.onnx_export.rows.movement import replaced, sliced
 
-_REDUCTIONS = {"set": None, "add": "add", "mul": "mul", "maximum": "max", "minimum": "min"}
+_ONNX_REDUCTIONS = {"set": None, "add": "add", "mul": "mul", "maximum": "max", "minimum": "min"}
 
 
 class _Table:
@@ -115,13 +115,15 @@ def _gather_row_elements(x: Tensor, *indices: Tensor, **layout: Any) -> Tensor:
 def _one_hot(table: _Table) -> Tensor:
     """[indices, rows]: which row each index names."""
     numbers = reshaped(table.numbers(may_be_negative=False), [table.indices[0].size, 1])
-    return (numbers == iota([1, table.row_count], 1)).astype(table.x.dtype)
+    return numbers == iota([1, table.row_count], 1)
 
 
 @approximation("gather", "a one-hot matrix product", "exact unless the table holds inf or NaN")
 def _gather_by_product(x: Tensor, *indices: Tensor, **layout: Any) -> Tensor | None:
     table = _Table(x, indices, **layout)
-    return table.result(_one_hot(table) @ table.rows(flat=True)) if x.dtype in dtypes.NUMBERS else None
+    if x.dtype not in dtypes.NUMBERS:
+        return None
+    return table.result(_one_hot(table).astype(x.dtype) @ table.rows(flat=True))
 
 
 @row("scatter")
@@ -133,7 +135,9 @@ def _scatter_elements(x: Tensor, updates: Tensor, *indices: Tensor, combine: str
     rows, new = table.rows(flat=True), table.updated_rows(updates)
     numbers = broadcast_to(reshaped(table.numbers(), [indices[0].size, 1]), new.shape)
     op_type = "ScatterElements" if target().opset >= 11 else "Scatter"
-    return table.from_rows(node(op_type, rows, numbers, new, axis=0, reduction=_REDUCTIONS[combine], gives=rows.type))
+    return table.from_rows(
+        node(op_type, rows, numbers, new, axis=0, reduction=_ONNX_REDUCTIONS[combine], gives=rows.type)
+    )
 
 
 @row("scatter")
@@ -143,7 +147,7 @@ def _scatter_nd(x: Tensor, updates: Tensor, *indices: Tensor, combine: str, **la
     table = _Table(x, indices, **layout)
     rows, numbers = table.rows(flat=True), reshaped(table.numbers(), [indices[0].size, 1])
     new = table.updated_rows(updates)
-    return table.from_rows(node("ScatterND", rows, numbers, new, reduction=_REDUCTIONS[combine], gives=rows.type))
+    return table.from_rows(node("ScatterND", rows, numbers, new, reduction=_ONNX_REDUCTIONS[combine], gives=rows.type))
 
 
 def _has_reduction(x: Tensor, combine: str) -> bool:
@@ -159,12 +163,12 @@ def _scatter_by_comparison(x: Tensor, updates: Tensor, *indices: Tensor, combine
         return None
     table = _Table(x, indices, **layout)
     rows, new = table.rows(flat=True), table.updated_rows(updates)
-    hits = reshaped(table.numbers(may_be_negative=False), [new.shape[0], 1]) == iota([1, table.row_count], 1)
+    hits = _one_hot(table)
     if combine == "set":
         last = where(hits, iota([new.shape[0], 1], 0) + table.row_count, iota([1, table.row_count], 1)).max(0)
         return table.from_rows(take(concatenate([rows, new]), maximum(last, iota([table.row_count], 0)), 0))
     spread = where(expand_dims(hits, -1), expand_dims(new, 1), constant(identity_of(combine, x.dtype), x.dtype))
-    reduction = {"add": "reduce_sum", "mul": "reduce_prod", "maximum": "reduce_max", "minimum": "reduce_min"}[combine]
+    (reduction,) = (name for name, combines_by in REDUCTIONS.items() if combines_by == combine)
     return table.from_rows(emit(combine, rows, emit(reduction, spread, axes=(0,))))
 
 

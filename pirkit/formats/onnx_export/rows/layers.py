@@ -235,18 +235,11 @@ def _resize(
     changed = [axis for axis in axes if x.shape[axis] != shape[axis]]
     # Runtimes interpolate only the last axes of an image or a volume.
     is_usual = mode == "nearest" or (x.ndim in ((4, 5) if mode == "linear" else (4,)) and min(changed, default=2) >= 2)
-    if (
-        target().opset < _COORDINATES.get(coordinates, 99)
-        or not is_usual
-        or options["antialias"]
-        or x.dtype not in FLOATS
-    ):
+    has_coordinates = coordinates in _COORDINATES and target().opset >= _COORDINATES[coordinates]
+    if not has_coordinates or not is_usual or options["antialias"] or x.dtype not in FLOATS:
         return None
     factors = [1.0 if scales is None or axis not in axes else scales[axes.index(axis)] for axis in range(x.ndim)]
-    exact = [float(factor).as_integer_ratio() for factor in factors]
-    if scales is not None and any(
-        a * top != b * bottom for a, b, (top, bottom) in zip(x.shape, shape, exact, strict=True)
-    ):
+    if scales is not None and not all(map(_scales_exactly, x.shape, factors, shape)):
         return None  # the scales place the samples, and rounding would give other sizes or positions
     if mode == "nearest" and not all(_is_multiple(x.shape[axis], shape[axis], coordinates) for axis in changed):
         return None  # a runtime's rounding errors would pick other pixels
@@ -263,6 +256,11 @@ def _resize(
         cubic_coeff_a=options["cubic_coefficient"],
         exclude_outside=int(options["exclude_outside"] and mode == "cubic"),
     )
+
+
+def _scales_exactly(size: Dim, factor: float, resized: Dim) -> bool:
+    top, bottom = float(factor).as_integer_ratio()
+    return size * top == resized * bottom
 
 
 def _is_multiple(size: Dim, resized: Dim, coordinates: str) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 from pir import Tensor, dtypes
 from pir.dtypes import BOOL, FLOATS
 from pir.ops import concatenate, constant, expand_dims, gather_axes, maximum, minimum, where
-from pirkit.formats.onnx_export.forms import approximation, known, node, rewrite, row
+from pirkit.formats.onnx_export.forms import approximation, constant_last, known, node, rewrite, row
 from pirkit.formats.onnx_export.rows.arithmetic import same_op
 
 
@@ -88,8 +88,10 @@ rewrite("xor")(lambda x, y: (x | y) & ~(x & y))
 
 
 def _with_constant(x: Tensor, y: Tensor, neutral: bool) -> Tensor | None:
-    x, y = (y, x) if known(y) is None else (x, y)
-    return None if not _is_bool(x) or known(y) is None else x if known(y) == neutral else y
+    x, y = constant_last(x, y)
+    if not _is_bool(x) or known(y) is None:
+        return None
+    return x if known(y) == neutral else y
 
 
 same_op("select", "Where")
@@ -98,8 +100,9 @@ rewrite("select")(lambda chosen, x, y: (chosen & x) | (~chosen & y) if _is_bool(
 
 def _blended(chosen: Tensor, x: Tensor, y: Tensor) -> Tensor:
     weight = chosen.astype(x.dtype)
-    parts = [x * weight] * (known(x) != 0) + [y * (1 - weight)] * (known(y) != 0)
-    return parts[0] + parts[1] if len(parts) == 2 else parts[0] if parts else x
+    if known(y) == 0:
+        return x if known(x) == 0 else x * weight
+    return y * (1 - weight) if known(x) == 0 else x * weight + y * (1 - weight)
 
 
 @rewrite("select")

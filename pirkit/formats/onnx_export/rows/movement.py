@@ -29,8 +29,9 @@ def sliced(x: Tensor, axis: int, start: Dim, count: Dim, step: int = 1) -> Tenso
     return slice_axes(x, starts, replaced(x.shape, axis, count), steps)
 
 
-def positions(start: Dim, count: Dim, step: int) -> Tensor:
-    return iota([count], 0) * step + start
+def padded(x: Tensor, axis: int, low: Dim, high: Dim, value: Tensor | int = 0) -> Tensor:
+    """Padding along one axis."""
+    return pad_constant(x, replaced([0] * x.ndim, axis, low), replaced([0] * x.ndim, axis, high), value)
 
 
 def _coded_shape(x: Tensor, shape: Shape) -> list[int] | None:
@@ -119,7 +120,7 @@ def _neutral_line(extent: Dim, trailing: int, value: Any, dtype: dtypes.DType) -
     """A real tensor, no broadcast, of shape [extent, 1, ...]."""
     shape = (extent, *[1] * trailing)
     if isinstance(extent, int):
-        return constant(np.full((extent, *[1] * trailing), value, dtype))
+        return constant(np.full(shape, value, dtype))
     filling = np.full(1, value, target().stored(dtype))
     return node("ConstantOfShape", sizes(shape), value=filling, gives=TensorType(dtype, shape))
 
@@ -210,7 +211,7 @@ def _slice(x: Tensor, *, starts: Shape, steps: Sequence[int], **window: Shape) -
 @rewrite("slice")
 def _slice_by_gather(x: Tensor, *, starts: Shape, sizes: Shape, steps: Sequence[int]) -> Tensor:
     for axis in _touched(x, starts, sizes, steps):
-        x = take(x, positions(starts[axis], sizes[axis], steps[axis]), axis)
+        x = take(x, iota([sizes[axis]], 0) * steps[axis] + starts[axis], axis)
     return x
 
 
@@ -267,10 +268,10 @@ def _crop_then_pad(x: Tensor, value: Tensor, *, low: Shape, high: Shape) -> Tens
     x = slice_axes(x, starts, kept)
     if all(amount == 0 for amount in before + after):
         return reshaped(x, wanted().shape)
-    return _padded(x, value, before, after) if target().has("Pad") else _bordered(x, value, before, after)
+    return _pad_node(x, value, before, after) if target().has("Pad") else _bordered(x, value, before, after)
 
 
-def _padded(x: Tensor, value: Tensor, low: Sequence[Dim], high: Sequence[Dim]) -> Tensor:
+def _pad_node(x: Tensor, value: Tensor, low: Sequence[Dim], high: Sequence[Dim]) -> Tensor:
     if target().opset < 11:
         return node("Pad", x, pads=sizes([*low, *high]), value=value)
     return node("Pad", x, pads=sizes([*low, *high]), constant_value=value)
@@ -287,7 +288,7 @@ def _bordered(x: Tensor, value: Tensor, low: Sequence[Dim], high: Sequence[Dim])
 def _pad(x: Tensor, value: Tensor, *, low: Shape, high: Shape) -> Tensor | None:
     if 0 in x.shape:
         return full(wanted().shape, value)
-    return _padded(x, value, low, high) if all(map(dims.is_nonnegative, low + high)) else None
+    return _pad_node(x, value, low, high) if all(map(dims.is_nonnegative, low + high)) else None
 
 
 @rewrite("pad")
@@ -303,10 +304,9 @@ def _concat_by_pad(*parts: Tensor, axis: int) -> Tensor | None:
     """Adding -0.0 changes nothing."""
     if parts[0].dtype == dtypes.BOOL:
         return None
-    zero, start, padded = [0] * parts[0].ndim, 0, []
+    start, spread = 0, []
     for part in parts:
         rest = wanted().shape[axis] - start - part.shape[axis]
-        low, high = replaced(zero, axis, start), replaced(zero, axis, rest)
-        padded.append(pad_constant(part, low, high, constant(-0.0, part.dtype)))
+        spread.append(padded(part, axis, start, rest, constant(-0.0, part.dtype)))
         start += part.shape[axis]
-    return sum(padded[1:], padded[0])
+    return sum(spread[1:], spread[0])

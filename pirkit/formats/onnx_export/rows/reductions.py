@@ -7,15 +7,20 @@ from collections.abc import Sequence
 from pir import Tensor, dims, dtypes
 from pir.dims import Dim
 from pir.dtypes import FLOATS
-from pir.ops import concatenate, constant, expand_dims, full, iota, ones, pad_constant, where
+from pir.ops import concatenate, constant, expand_dims, full, iota, ones, where
 from pir.ops.movement import reshaped, transposed
-from pir.primitives.reductions import identity_of
+from pir.primitives.reductions import REDUCTIONS, identity_of
 from pir.tensor import emit
 from pir.types import TensorType
 from pirkit.formats.onnx_export.forms import is_static, node, nodes, rewrite, row, size, target, wanted
-from pirkit.formats.onnx_export.rows.movement import replaced, sliced
+from pirkit.formats.onnx_export.rows.movement import padded, replaced, sliced
 
-_COMBINES = {"reduce_sum": "add", "reduce_prod": "mul", "reduce_max": "maximum", "reduce_min": "minimum"}
+_OP_TYPES = {
+    "reduce_sum": "ReduceSum",
+    "reduce_prod": "ReduceProd",
+    "reduce_max": "ReduceMax",
+    "reduce_min": "ReduceMin",
+}
 
 
 def _count(x: Tensor, axes: Sequence[int]) -> Dim:
@@ -37,11 +42,11 @@ def _filled_rows(x: Tensor, axes: Sequence[int], combine: str) -> Tensor:
     """`_as_rows`, with an element that changes nothing if a row might have none."""
     rows, extra = _as_rows(x, axes), int(_may_be_empty(x, axes))
     neutral = constant(identity_of(combine, target().stored(x.dtype)), x.dtype)
-    return pad_constant(rows, [0] * rows.ndim, replaced([0] * rows.ndim, rows.ndim - 1, extra), neutral)
+    return padded(rows, rows.ndim - 1, 0, extra, neutral)
 
 
 def _reduction_forms(primitive: str, op_type: str) -> None:
-    combine = _COMBINES[primitive]
+    combine = REDUCTIONS[primitive]
 
     @row(primitive)
     def never_empty(x: Tensor, *, axes: tuple[int, ...]) -> Tensor | None:
@@ -62,7 +67,7 @@ def _reduction_forms(primitive: str, op_type: str) -> None:
         return node(op_type, x, axes=axes, keepdims=0)
 
 
-for _primitive, _op_type in zip(_COMBINES, ("ReduceSum", "ReduceProd", "ReduceMax", "ReduceMin"), strict=True):
+for _primitive, _op_type in _OP_TYPES.items():
     _reduction_forms(_primitive, _op_type)
 
 
@@ -80,11 +85,9 @@ def _sum_by_product(x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
 
 
 @rewrite("reduce_sum")
-def _sum_by_running_sum(x: Tensor, *, axes: tuple[int, ...]) -> Tensor | None:
+def _sum_by_running_sum(x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
     rows = _as_rows(x, axes)
-    rows = pad_constant(
-        rows, [0] * rows.ndim, replaced([0] * rows.ndim, rows.ndim - 1, int(not is_static(rows.shape[-1:])))
-    )
+    rows = padded(rows, rows.ndim - 1, 0, int(not is_static(rows.shape[-1:])))  # so that each row has a last sum
     running = node("CumSum", rows, constant(rows.ndim - 1), gives=rows.type)
     return reshaped(sliced(running, rows.ndim - 1, rows.shape[-1] - 1, 1), wanted().shape)
 
@@ -105,7 +108,7 @@ def _extreme_forms(primitive: str, opposite: str, largest: bool) -> None:
 
     @rewrite(primitive)
     def first_in_order(x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
-        rows = _filled_rows(x, axes, _COMBINES[primitive])
+        rows = _filled_rows(x, axes, REDUCTIONS[primitive])
         shape = (*wanted().shape, 1)
         gives = [x.type.with_shape(shape), TensorType(dtypes.INT64, shape)]
         return reshaped(nodes("TopK", rows, size(1), largest=None if largest else 0, gives=gives)[0], wanted().shape)
@@ -125,13 +128,13 @@ def _halving_form(primitive: str) -> None:
             while (extent := x.shape[axis]) > 1:
                 half = extent // 2
                 odd += [sliced(x, axis, extent - 1, 1)] if extent % 2 else []
-                x = emit(_COMBINES[primitive], sliced(x, axis, 0, half), sliced(x, axis, half, half))
+                x = emit(REDUCTIONS[primitive], sliced(x, axis, 0, half), sliced(x, axis, half, half))
             for item in odd:
-                x = emit(_COMBINES[primitive], x, item)
+                x = emit(REDUCTIONS[primitive], x, item)
         return reshaped(x, wanted().shape)
 
 
-for _primitive in _COMBINES:
+for _primitive in REDUCTIONS:
     _halving_form(_primitive)
 
 

@@ -18,7 +18,7 @@ _ACTIVATIONS = {"sigmoid": "Sigmoid", "tanh": "Tanh", "relu": "Relu"}
 def _attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float, is_causal: bool, **options: Any
 ) -> Tensor | None:
-    is_plain = (options["window"], options["return_scores"]) == ((None, None), None) and not dropout_p
+    is_plain = options["window"] == (None, None) and options["return_scores"] is None and not dropout_p
     shared_batch = query.ndim == 4 and query.shape[0] == key.shape[0] and key.shape[:2] == value.shape[:2]
     if not is_plain or not shared_batch or query.shape[1] % key.shape[1] != 0 or isinstance(options["offset"], Tensor):
         return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from pir import Tensor, dtypes
 from pir.dtypes import DType
 from pir.tensor import emit
-from pirkit.formats.onnx_export.forms import rewrite, target, wanted
+from pirkit.formats.onnx_export.forms import target, wanted, widening
 
 _INT32 = np.dtype("int32")
 
@@ -28,13 +29,14 @@ def _wider(name: str, dtype: DType) -> DType | None:
     if dtype.itemsize < 4:
         return _INT32
     if dtype == np.uint32:
-        return _INT32 if name in _SIGN_BLIND else None if target().narrow else dtypes.INT64
+        if name in _SIGN_BLIND:
+            return _INT32
+        return None if target().narrow else dtypes.INT64
     fits = dtype == dtypes.UINT64 and name in (*_SIGN_BLIND, *_ORDERING, "scatter") and not target().narrow
     return dtypes.INT64 if fits else None
 
 
-@rewrite(*_SIGN_BLIND, *_ORDERING, *_OTHERS)
-def widened(name: str, *operands: Tensor, **attributes: Any) -> Tensor | None:
+def _widened(name: str, *operands: Tensor, **attributes: Any) -> Tensor | None:
     data = slice(1, 3) if name == "select" else slice(0, {"gather": 1, "scatter": 2}.get(name))
     dtype = operands[data][0].dtype
     if (wide := _wider(name, dtype)) is None:
@@ -43,10 +45,12 @@ def widened(name: str, *operands: Tensor, **attributes: Any) -> Tensor | None:
     is_ordered = name in _ORDERING or attributes.get("combine") in ("maximum", "minimum")
     offset = dtypes.lowest(wide) if dtype == dtypes.UINT64 and is_ordered else 0
     wide_operands = list(operands)
-    wide_operands[data] = (
-        [x.astype(wide) + offset for x in operands[data]] if offset else [x.astype(wide) for x in operands[data]]
-    )
+    wide_operands[data] = [x.astype(wide) + offset if offset else x.astype(wide) for x in operands[data]]
     result = emit(name, *wide_operands, **attributes)
     if wanted().dtype != dtype:
         return result
     return (result - offset if offset else result).astype(dtype)
+
+
+for _name in (*_SIGN_BLIND, *_ORDERING, *_OTHERS):
+    widening(_name)(functools.partial(_widened, _name))

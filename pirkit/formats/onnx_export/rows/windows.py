@@ -7,11 +7,11 @@ from typing import Any
 
 from pir import Tensor
 from pir.dims import Dim
-from pir.ops import concatenate, expand_dims, iota, moveaxis, pad_constant, scatter_axes, take, zeros
+from pir.ops import concatenate, expand_dims, iota, moveaxis, scatter_axes, take, zeros
 from pir.ops.movement import reshaped, transposed
 from pir.primitives.windows import window_count
 from pirkit.formats.onnx_export.forms import is_static, rewrite
-from pirkit.formats.onnx_export.rows.movement import replaced, sliced
+from pirkit.formats.onnx_export.rows.movement import padded, replaced, sliced
 
 _WIDEST_SPELT_OUT = 32
 
@@ -48,10 +48,6 @@ rewrite("unfold")(
 )
 
 
-def _padded_along(x: Tensor, axis: int, low: Dim, high: Dim) -> Tensor:
-    return pad_constant(x, replaced([0] * x.ndim, axis, low), replaced([0] * x.ndim, axis, high))
-
-
 @rewrite("fold")
 def _fold_by_padding(x: Tensor, *, axes: Any, sizes: Any, strides: Any, dilations: Any) -> Tensor | None:
     """Each place within a window is spread out by its stride, shifted, and added."""
@@ -62,10 +58,10 @@ def _fold_by_padding(x: Tensor, *, axes: Any, sizes: Any, strides: Any, dilation
         for offset in range(x.shape[-1]):
             part = reshaped(sliced(x, x.ndim - 1, offset, 1), x.shape[:-1])
             if stride > 1:
-                spaced = _padded_along(expand_dims(part, axis + 1), axis + 1, 0, stride - 1)
+                spaced = padded(expand_dims(part, axis + 1), axis + 1, 0, stride - 1)
                 spaced = reshaped(spaced, replaced(part.shape, axis, count * stride))
                 part = sliced(spaced, axis, 0, (count - 1) * stride + 1)
-            parts.append(_padded_along(part, axis, offset * dilation, extent - offset * dilation - part.shape[axis]))
+            parts.append(padded(part, axis, offset * dilation, extent - offset * dilation - part.shape[axis]))
         x = sum(parts[1:], parts[0])
     return x
 
