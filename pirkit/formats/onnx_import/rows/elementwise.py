@@ -62,13 +62,19 @@ _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 row(*_UNARY)(lambda node: _UNARY[node.op_type](node.input(0)))
 row(*_BINARY)(lambda node: _BINARY[node.op_type](*node.of_one_dtype(0, 1)))
-row("Where")(lambda node: ops.where(node.input(0), *node.of_one_dtype(1, 2)))
 row("Mod")(lambda node: (elementwise.fmod if node["fmod"] else ops.remainder)(*node.of_one_dtype(0, 1)))
 row("Max")(lambda node: functools.reduce(ops.maximum, node.of_one_dtype()))
 row("Min")(lambda node: functools.reduce(ops.minimum, node.of_one_dtype()))
 row("Sum")(lambda node: elementwise.add_n(ops.broadcast_together(*node.of_one_dtype(), name="Sum")))
 row("Clip")(lambda node: elementwise.clip(node.input(0), node["min"], node["max"]))
 row("Clip", since=11)(lambda node: elementwise.clip(node.input(0), node.scalar(1), node.scalar(2)))
+
+
+@row("Where")
+def _where(node: Node) -> Tensor:
+    if (condition := node.input(0)).dtype != dtypes.BOOL:
+        raise node.invalid(f"the condition must be bool, but is {condition.type}")
+    return ops.where(condition, *node.of_one_dtype(1, 2))
 
 
 @row("Mean")

@@ -98,6 +98,8 @@ def _split(node: Node) -> list[Tensor]:
     if not sizes and node.opset >= 18:
         part = dims.ceil_divide(x.shape[axis], count)
         sizes = [part] * (count - 1) + [x.shape[axis] - part * (count - 1)]
+    if sizes and -1 in sizes:  # `split` would take it for the rest
+        raise node.invalid(f"no part may have a negative size, but the sizes are {list(sizes)}")
     return split(x, sizes or count, axis)
 
 
