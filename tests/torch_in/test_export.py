@@ -11,15 +11,7 @@ from torch.testing import assert_close
 
 import pirkit as pk
 from pirkit.cli import main
-
-
-class Function(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
+from tests.torch_in.function_module import Function
 
 
 class Net(nn.Module):
@@ -119,6 +111,42 @@ def test_dynamic_sizes(function):
     prog = pk.from_torch(Function(function), (torch.randn(6, 3),), [{0: Dim.AUTO}])
     for x in (torch.randn(10, 3), -torch.rand(7, 3)):
         assert_close(results(prog, x), list(function(x)))
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [
+        lambda n: n % 2 == 0,
+        lambda n: n // 3 != 3,
+        lambda n: int(-n / 2) == -3,
+        lambda n: n * 0.7 < 6,
+        lambda n: torch.sym_not((n * n < 20) | (n > 8) & (n < 11)),
+    ],
+)
+def test_a_branch_on_a_size_holds_only_for_the_sizes_that_take_it(condition):
+    prog = pk.from_torch(Function(lambda x: x + 1 if condition(x.shape[0]) else x), torch.ones(6), [{0: Dim.AUTO}])
+    for size in range(2, 13):
+        if condition(size):
+            assert_close(results(prog, torch.ones(size)), [torch.full([size], 2.0)])
+        else:
+            with pytest.raises(pk.PirError, match="the model was exported for"):
+                results(prog, torch.ones(size))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_file_keeps_the_conditions_on_its_sizes(strict, tmp_path):
+    class Even(nn.Module):
+        def forward(self, *xs, named):
+            return xs[0] if xs[1].shape[0] % 2 or named["y"].shape[0] % 2 else -xs[0]
+
+    xs, named = (torch.ones(4), torch.ones(6)), {"named": {"y": torch.ones(8)}}
+    shapes = {"xs": (None, {0: Dim.AUTO}), "named": {"y": {0: Dim.AUTO}}}
+    torch.export.save(torch.export.export(Even(), xs, named, dynamic_shapes=shapes, strict=strict), tmp_path / "m.pt2")
+    prog = pk.load(tmp_path / "m.pt2")
+    assert_close(results(prog, *map(torch.ones, (4, 8, 2))), [-xs[0]])
+    for sizes in ((4, 7, 8), (4, 6, 5)):
+        with pytest.raises(pk.PirError, match=r"% 2\) == 0"):
+            results(prog, *map(torch.ones, sizes))
 
 
 def test_a_size_that_is_a_multiple():
