@@ -2,6 +2,7 @@
 
 import torch
 
+from pirkit.formats.torch_import.table import aten_op
 from tests.torch_in.recorded_calls import Recorded, calls_of
 
 aten = torch.ops.aten
@@ -12,6 +13,7 @@ def further_calls():
     x, whole, image = torch.randn(3, 4), torch.randint(-9, 9, (3, 4)), torch.randn(2, 3, 5, 6)
     ids, statistics = torch.tensor([2, 0, 2, 1]), [torch.rand(3) + 0.5 for _ in range(4)]
     on_pixels = torch.stack([torch.linspace(-3, 3, 25), torch.linspace(3, -3, 25)], 1)[None, :, None]
+    with_nan = torch.tensor([-1, 0, 2, torch.nan])
     table = {
         "bitwise_and.Scalar bitwise_or.Scalar bitwise_xor.Scalar": [(whole, 6), (whole > 0, True)],
         "fmod.Scalar floor_divide.Scalar remainder.Scalar div.Scalar mul.Scalar": [(whole, -4), (x, 0.3)],
@@ -27,6 +29,8 @@ def further_calls():
         "normal_functional.default sym_numel.default sym_storage_offset.default sym_is_contiguous.default": [(x,)],
         "sym_size.int sym_stride.int": [(x, 1), (x.t(), 1), (image, -3)],
         "fill.Tensor bernoulli.Tensor": [(x, torch.tensor(0.5))],
+        "heaviside.default": [(with_nan, x[0]), (whole > 0, whole < 0)],
+        "searchsorted.Tensor": [(with_nan, torch.tensor([-2, 0, 1, torch.nan]))],
         "prod.default": [(x,), (whole,)],
         "reflection_pad1d.default replication_pad1d.default": [(x, [2, -1])],
         "reflection_pad2d.default replication_pad2d.default": [(image, [2, 1, -1, 3])],
@@ -58,8 +62,7 @@ def further_calls():
     }
     for names, samples in table.items():
         for name in names.split():
-            packet, overload = name.split(".")
-            op = getattr(getattr(aten, packet), overload)
+            op = aten_op(name)
             yield from (Recorded(op, arguments, {}, op(*arguments)) for arguments in samples)
     for arguments in ((whole, -4), (x, 0.3)):
         for mode in (None, "floor", "trunc"):

@@ -30,7 +30,6 @@ REFUSALS = {
     "epsilon must be at least 0": "a normalisation with a negative `eps`",
     "divisor_override must be a positive": "average pooling with a negative `divisor_override`",
     r"(avg_pool|_transpose)\w*: the input must be a floating": "average pooling or transposed convolution of ints",
-    "in rule heaviside": "`heaviside` of booleans",
     "resize with align_corners": "an antialiased resize with `align_corners`, to size 1 or on dynamic sizes",
 }
 """Any other refusal counts as a failure."""

@@ -90,6 +90,12 @@ def test_an_int_that_changes_may_be_negative(interpreted):
         assert_close(ours(x, k), function(x, k))
 
 
+def test_a_size_that_is_rounded_to_digits_is_left_to_python(interpreted):
+    ours = compiled(lambda x: x * round(x.shape[0] / 3, 1), dynamic=True, strict=False)
+    with pytest.warns(UserWarning, match="round"):
+        assert_close(ours(torch.ones(7)), torch.full([7], 2.3))
+
+
 def test_a_draw_may_be_bounded_by_a_size(interpreted):
     ours = compiled(lambda x: torch.randint(-1, x.shape[0], (200,)), dynamic=True)
     assert [ours(torch.ones(size)).unique().tolist() for size in (2, 3)] == [[-1, 0, 1], [-1, 0, 1, 2]]

@@ -5,15 +5,8 @@ import pytest
 import torch
 
 import pirkit as pk
-
-
-class Calling(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
+from tests.torch_in.function_module import Function
+from tests.torch_in.recorded_calls import calls_of, through_table
 
 
 @pytest.mark.parametrize(
@@ -37,7 +30,7 @@ def test_nearest_resizing_reads_eagers_pixels(shape, dtype, channels_last):
         modes = ("nearest", "nearest-exact")
         return [torch.nn.functional.interpolate(x, mode=mode, **target) for mode in modes for target in targets]
 
-    results = pk.interpret(pk.from_torch(Calling(resized), (x,)), {"x": x.numpy()})
+    results = pk.interpret(pk.from_torch(Function(resized), (x,)), {"x": x.numpy()})
     for y, wanted in zip(results.values(), resized(x), strict=True):
         np.testing.assert_array_equal(y, wanted.numpy(), strict=True)
 
@@ -50,6 +43,19 @@ def test_nearest_resizing_ignores_a_scale_that_doubles_a_small_image_when_compil
     assert torch.compile(resized, backend="pirkit", options={"strict": True})(x).equal(resized(x))
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_number_beside_half_precision_is_rounded_only_where_eager_rounds_it(dtype):
+    def function(x):
+        quotients = [torch.div(x, by, rounding_mode=mode) for by in (0.1, x.flip(0)) for mode in ("floor", "trunc")]
+        return *quotients, x // 0.1, x % 0.1, x.fmod(0.1), torch.threshold(x, 0.3, 5)
+
+    calls = calls_of(function, (torch.arange(1, 99) / 10).to(dtype))
+    assert len(calls) > 8
+    for call in calls:
+        for found, expected in through_table(call):
+            assert found.equal(expected), str(call)
+
+
 def test_a_lazily_negated_view_is_read_with_its_sign():
     x = torch.tensor([1 + 2j]).conj().imag
     assert x.is_neg() and x.is_contiguous()
@@ -58,4 +64,4 @@ def test_a_lazily_negated_view_is_read_with_its_sign():
 
 def test_an_op_with_a_side_effect_is_named():
     with pytest.raises(pk.PirError, match="aten._linalg_check_errors"):
-        pk.from_torch(Calling(torch.linalg.inv), (torch.eye(3),))
+        pk.from_torch(Function(torch.linalg.inv), (torch.eye(3),))

@@ -22,6 +22,7 @@ from pir.errors import UnsupportedError
 from pir.ops import read_dim
 from pir.ops.movement import reshaped
 from pirkit.formats.torch_import.tensors import dtype_of
+from prim_rules.precision import computed_in
 
 if TYPE_CHECKING:
     from pirkit.formats.torch_import.graph import GraphImporter
@@ -92,15 +93,11 @@ class Call:
 
     def operands(self, *operands: Any) -> list[Tensor]:
         """Tensors and numbers in the dtype in which PyTorch computes the result: float32 for half precision."""
-        return [converted(operand, widened(self.dtype)) for operand in operands]
+        return [converted(operand, computed_in(self.dtype)) for operand in operands]
 
     def shaped(self, y: Tensor) -> Tensor:
         """`y` with the axes of size 1 that the first result has."""
         return reshaped(y, self.shape)
-
-
-def widened(dtype: DType) -> DType:
-    return dtypes.FLOAT32 if dtype in dtypes.HALVES else dtype
 
 
 def converted(operand: Any, dtype: DType) -> Tensor:

@@ -10,7 +10,7 @@ from pir import Tensor
 from pirkit.formats.torch_import.table import Call, backward_of, converted, is_one, plain, row
 
 for _name in ("relu", "relu6", "hardshrink", "hardsigmoid", "hardswish", "leaky_relu", "log_sigmoid", "mish", "silu",
-              "selu", "celu", "softplus", "softshrink", "glu"):  # fmt: skip
+              "selu", "celu", "softplus", "softshrink", "glu", "hardtanh"):  # fmt: skip
     row(_name)(plain(getattr(pk, _name)))
 
 
@@ -19,25 +19,19 @@ def gelu(call: Call, x: Tensor, approximate: str) -> Tensor:
     return pk.gelu(x, approximate == "tanh")
 
 
-@row("hardtanh")
-def hardtanh(call: Call, x: Tensor, low: Any, high: Any) -> Tensor:
-    return pk.hardtanh(x, low, high)
-
-
 @row("elu")
 def elu(call: Call, x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
     (x,) = call.operands(x)
-    y = (
-        pk.elu(x, alpha)
-        if is_one(input_scale)
-        else pk.where(x > 0, x, alpha * pk.expm1(pk.minimum(x, 0) * input_scale))
-    )
+    if is_one(input_scale):
+        y = pk.elu(x, alpha)
+    else:
+        y = pk.where(x > 0, x, alpha * pk.expm1(pk.minimum(x, 0) * input_scale))
     return y if is_one(scale) else y * scale
 
 
 @row("threshold")
 def threshold(call: Call, x: Tensor, limit: Any, value: Any) -> Tensor:
-    return pk.where(x <= converted(limit, x.dtype), converted(value, x.dtype), x)
+    return pk.where(pk.less_equal(*call.operands(x, limit)), converted(value, x.dtype), x)
 
 
 @row("softmax.int", "_softmax")

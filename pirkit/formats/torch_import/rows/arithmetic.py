@@ -16,9 +16,9 @@ from pirkit.formats.torch_import.tensors import DTYPES
 
 _SAME_NAME = (
     "abs", "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "bitwise_not", "ceil", "cos", "cosh", "deg2rad",
-    "erf", "erfc", "exp", "exp2", "expm1", "floor", "fmax", "fmin", "frac", "heaviside", "hypot", "log", "log10",
-    "log1p", "log2", "logaddexp", "maximum", "minimum", "rad2deg", "reciprocal", "round", "rsqrt", "sigmoid", "sin",
-    "sinc", "sinh", "sqrt", "tan", "tanh", "trunc",
+    "erf", "erfc", "exp", "exp2", "expm1", "floor", "fmax", "fmin", "frac", "hypot", "log", "log10", "log1p", "log2",
+    "logaddexp", "maximum", "minimum", "rad2deg", "reciprocal", "round", "rsqrt", "sigmoid", "sin", "sinc",
+    "sinh", "sqrt", "tan", "tanh", "trunc",
 )  # fmt: skip
 _WITH_TENSOR_OR_SCALAR = {
     "bitwise_and": pk.bitwise_and,
@@ -53,12 +53,14 @@ def _refuse_zero(call: Call, divisor: Any) -> None:
         demand(pk.all(converted(divisor, call.dtype) != 0) | (pk.constant(dims.product(call.shape)) == 0), _BY_ZERO)
 
 
-def _division(function: Callable[..., Tensor]) -> Row:
-    def divide(call: Call, x: Any, y: Any) -> Tensor:
-        _refuse_zero(call, y)
-        return function(*call.operands(x, y))
+def _remainder(function: Callable[..., Tensor]) -> Row:
+    """Unlike a quotient, it takes a number in the tensor's own precision."""
 
-    return divide
+    def compute(call: Call, x: Any, y: Any) -> Tensor:
+        _refuse_zero(call, y)
+        return function(converted(x, call.dtype), converted(y, call.dtype))
+
+    return compute
 
 
 def _comparison(function: Callable[..., Tensor]) -> Row:
@@ -86,9 +88,8 @@ for _name in _ON_OWN_DTYPE:
     row(_name)(plain(getattr(pk, _name)))
 
 row("neg")(_in_result_dtype(pk.negative))
-row("floor_divide", "floor_divide.Scalar")(_division(pk.floor_divide))
-row("fmod.Tensor", "fmod.Scalar")(_division(pk.fmod))
-row("remainder.Tensor", "remainder.Scalar", "remainder.Scalar_Tensor")(_division(pk.remainder))
+row("fmod.Tensor", "fmod.Scalar")(_remainder(pk.fmod))
+row("remainder.Tensor", "remainder.Scalar", "remainder.Scalar_Tensor")(_remainder(pk.remainder))
 row(inductor_prims.fma)(_in_result_dtype(lambda x, y, z: x * y + z))
 row("pow.Tensor_Tensor", "pow.Scalar")(_in_result_dtype(pk.power))
 row("lerp.Scalar", "lerp.Tensor")(_in_result_dtype(pk.lerp))
@@ -111,11 +112,13 @@ def sub(call: Call, x: Any, y: Any, alpha: Any) -> Tensor:
     return call.operands(x)[0] - _scaled(call, y, alpha)
 
 
-@row("div.Tensor_mode", "div.Scalar_mode")
-def rounded_div(call: Call, x: Any, y: Any, rounding_mode: str | None) -> Tensor:
+@row("div.Tensor_mode", "div.Scalar_mode", "floor_divide", "floor_divide.Scalar")
+def rounded_div(call: Call, x: Any, y: Any, rounding_mode: str | None = "floor") -> Tensor:
     divide: Any = {None: pk.divide, "floor": pk.floor_divide, "trunc": pk.trunc_divide}[rounding_mode]
     _refuse_zero(call, y)
-    return divide(converted(x, call.dtype), converted(y, call.dtype))
+    if rounding_mode == "trunc" and isinstance(y, Tensor) and y.size != 1:  # PyTorch rounds this quotient to the dtype
+        return divide(converted(x, call.dtype), converted(y, call.dtype))
+    return divide(*call.operands(x, y))
 
 
 @row("pow.Tensor_Scalar")
@@ -130,6 +133,12 @@ def power(call: Call, x: Tensor, exponent: Any) -> Tensor:
 def sign(call: Call, x: Tensor) -> Tensor:
     """PyTorch's sign of NaN is 0."""
     return x if x.dtype == dtypes.BOOL else pk.where(x == x, pk.sign(x), 0)
+
+
+@row("heaviside")
+def heaviside(call: Call, x: Tensor, at_zero: Tensor) -> Tensor:
+    """PyTorch's step of NaN is 0."""
+    return pk.where(x == 0, at_zero, x > 0)
 
 
 @row("round.decimals")

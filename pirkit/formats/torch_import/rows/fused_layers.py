@@ -19,7 +19,7 @@ def _attended(sources: list[Tensor], heads: int, weights: list[Tensor], mask: An
     projected = (pk.linear(x, weight.T, bias) for x, weight, bias in parts)
     query, key, value = [pk.swapaxes(reshaped(x, [*x.shape[:2], heads, x.shape[2] // heads]), 1, 2) for x in projected]
     seen = None if mask is None else (mask[:, None, None] if mask_type == _PADDING_MASK else mask) == 0
-    y, shares = pk.attention(query, key, value, seen, return_scores="normalised")
+    y, shares = pk.attention(query, key, value, seen, return_scores="normalized")
     return [pk.linear(reshaped(pk.swapaxes(y, 1, 2), sources[0].shape), out_weight.T, out_bias), shares]
 
 
@@ -34,10 +34,11 @@ def multi_head_attention(call: Call, query: Tensor, key: Tensor, value: Tensor, 
 
 @row("_transformer_encoder_layer_fwd")
 def encoder_layer(call: Call, x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
-    use_gelu, norm_first, epsilon, *norms, up, up_bias, down, down_bias, mask, mask_type = rest[4:]
+    *projections, use_gelu, norm_first, epsilon = rest[:7]
+    *norms, up, up_bias, down, down_bias, mask, mask_type = rest[7:]
 
     def attend(x: Tensor) -> Tensor:
-        return _attended([x, x, x], heads, list(rest[:4]), mask, mask_type)[0]
+        return _attended([x, x, x], heads, projections, mask, mask_type)[0]
 
     def feed_forward(x: Tensor) -> Tensor:
         hidden = pk.linear(x, up.T, up_bias)

@@ -6,6 +6,7 @@ from typing import Any
 
 import pirkit as pk
 from pir import Tensor, dtypes
+from pir.ops.operands import broadcast_together
 from pirkit.formats.torch_import.table import Call, backward_of, row
 
 _REDUCTIONS = ("none", "mean", "sum")
@@ -13,9 +14,8 @@ _REDUCTIONS = ("none", "mean", "sum")
 
 @row("mse_loss")
 def mse_loss(call: Call, x: Tensor, target: Tensor, reduction: int) -> Tensor:
-    x, target = call.operands(x, target)
-    shape = pk.add(x, target).shape
-    return pk.mse_loss(pk.broadcast_to(x, shape), pk.broadcast_to(target, shape), _REDUCTIONS[reduction])
+    x, target = broadcast_together(*call.operands(x, target))
+    return pk.mse_loss(x, target, _REDUCTIONS[reduction])
 
 
 @row("binary_cross_entropy")

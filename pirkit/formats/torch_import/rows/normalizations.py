@@ -5,19 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
+import numpy as np
 
 import pirkit as pk
 from pir import Tensor, dims
 from pir.ops.movement import reshaped
-from pirkit.formats.torch_import.table import Call, pull_back, row, widened
+from pirkit.formats.torch_import.table import Call, pull_back, row
 from prim_rules.batch_norm import normalised_batch
-from prim_rules.standardising import standardised_gradients
+from prim_rules.normalizations import standardized_gradients
+from prim_rules.precision import computed_in
 
 
 def _statistics(x: Tensor, axes: Sequence[int], epsilon: float) -> list[Tensor]:
     """The mean and the reciprocal of the deviation, which PyTorch hands to the backward op."""
-    x = pk.cast(x, widened(x.dtype))
+    x = pk.cast(x, computed_in(x.dtype))
     return [pk.mean(x, axes, keepdim=True), pk.rsqrt(pk.var(x, axes, False, keepdim=True) + epsilon)]
 
 
@@ -33,8 +34,8 @@ def _gradients(
     kept = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
     mean, scale = (reshaped(each, kept) for each in statistics)
     weight = pk.ones(factors, x.dtype) if weight is None else reshaped(weight, factors)
-    found = standardised_gradients(
-        pk.cast(x, widened(x.dtype)), reshaped(cotangent, x.shape), mean, scale, weight, axes
+    found = standardized_gradients(
+        pk.cast(x, computed_in(x.dtype)), reshaped(cotangent, x.shape), mean, scale, weight, axes
     )
     return _where_wanted(call, found, wanted)
 
@@ -66,7 +67,8 @@ def layer_norm_backward(call: Call, cotangent: Tensor, x: Tensor, shape: Any, *r
 
 @row("rms_norm")
 def rms_norm(call: Call, x: Tensor, shape: Any, weight: Tensor | None, epsilon: float | None) -> Tensor:
-    return pk.rms_norm(x, shape, weight, float(ml_dtypes.finfo(widened(x.dtype)).eps) if epsilon is None else epsilon)
+    epsilon = float(np.finfo(computed_in(x.dtype)).eps) if epsilon is None else epsilon
+    return pk.rms_norm(x, shape, weight, epsilon)
 
 
 def _in_groups(x: Tensor, groups: int) -> Tensor:
@@ -102,7 +104,7 @@ def batch_norm(call: Call, x: Tensor, weight: Any, bias: Any, mean: Any, varianc
     results = _with_statistics(call, y, _statistics(x, _batch_axes(x), epsilon))
     if len(call.example) == len(results):
         return results
-    x = pk.stop_gradient(pk.cast(x, widened(x.dtype)))
+    x = pk.stop_gradient(pk.cast(x, computed_in(x.dtype)))
     seen = (mean, pk.mean(x, _batch_axes(x))), (variance, pk.var(x, _batch_axes(x)))
     return results + [old * (1 - momentum) + new * momentum for old, new in seen]
 

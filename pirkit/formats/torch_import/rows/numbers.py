@@ -27,7 +27,6 @@ _FUNCTIONS: dict[Any, Callable[..., Tensor]] = {
     math.floor: pk.floor,
     math.ceil: pk.ceil,
     math.trunc: pk.trunc,
-    round: pk.round,
     torch.sym_int: pk.trunc,
     torch.sym_float: operator.pos,
     torch.sym_max: pk.maximum,
@@ -49,6 +48,14 @@ def _on_numbers(function: Callable[..., Tensor]) -> Row:
 
 for _target, _function in _FUNCTIONS.items():
     row(_target)(_on_numbers(_function))
+
+
+@row(round)
+def rounded(call: Call, number: Any, digits: int | None = None) -> Tensor:
+    if digits is not None:
+        raise UnsupportedError("Python rounds to digits in decimal, which floats cannot repeat")
+    return pk.round(pk.constant(number, dtypes.FLOAT64))
+
 
 row(torch.sym_sum)(lambda call, terms: pk.add_n([pk.constant(term, dtypes.INT64) for term in terms]))
 row("_local_scalar_dense")(lambda call, x: x.reshape([]))

@@ -6,7 +6,8 @@ from typing import Any
 
 import pirkit as pk
 from pir import Tensor, dtypes
-from pirkit.formats.torch_import.table import Call, pull_back, row, widened
+from pirkit.formats.torch_import.table import Call, pull_back, row
+from prim_rules.precision import computed_in
 
 row("mm", "mv", "dot", "matmul")(lambda call, x, y: pk.matmul(x, y))
 row("bmm")(lambda call, x, y: pk.bmm(x, y))
@@ -52,5 +53,5 @@ def attention(
     operands = [query, key, value]
     rank = max(each.ndim for each in operands)
     query, key, value = [each if each.ndim == rank else each[(None,) * (rank - each.ndim)] for each in operands]
-    scale = pk.cast(scale, widened(query.dtype)) if isinstance(scale, Tensor) else scale
+    scale = pk.cast(scale, computed_in(query.dtype)) if isinstance(scale, Tensor) else scale
     return pk.attention(query, key, value, mask, dropout_p, is_causal, scale=scale)

@@ -12,7 +12,8 @@ from pir import Tensor, dtypes
 from pir.errors import UnsupportedError
 from pir.ops.random import next_key
 from pirkit.formats.torch_import.keys import KeyedRandom, drawing_from
-from pirkit.formats.torch_import.table import Call, Row, row, signed_dim, widened
+from pirkit.formats.torch_import.table import Call, Row, row, signed_dim
+from prim_rules.precision import computed_in
 
 _KEY_BYTES = 8
 _NO_GENERATOR = "pirkit cannot draw from a torch.Generator"
@@ -82,7 +83,7 @@ def exponential(call: Call, x: Tensor, rate: float) -> Tensor:
 
 @_draws("bernoulli", "bernoulli.p", "bernoulli.Tensor")
 def bernoulli(call: Call, x: Tensor, p: Any = None) -> Tensor:
-    dtype = widened(dtypes.to_float(x.dtype))
+    dtype = computed_in(dtypes.to_float(x.dtype))
     return pk.bernoulli(pk.full(x.shape, x if p is None else p, dtype))
 
 

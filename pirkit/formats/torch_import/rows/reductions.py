@@ -8,7 +8,8 @@ from typing import Any
 import pirkit as pk
 from pir import Tensor, dims, dtypes
 from pir.dims import Dim
-from pirkit.formats.torch_import.table import Call, Row, row, widened, with_an_axis
+from pirkit.formats.torch_import.table import Call, Row, row, with_an_axis
+from prim_rules.precision import computed_in
 
 
 def _axes(axes: Any) -> Any:
@@ -73,7 +74,7 @@ def plain_var(call: Call, x: Tensor, axes: Any, unbiased: bool, keepdim: bool) -
 def var(call: Call, x: Tensor, axes: Any, correction: Any, keepdim: bool) -> Tensor:
     if correction in (None, 0, 1):
         return pk.var(x, _axes(axes), correction != 0, keepdim)
-    biased = pk.var(pk.cast(x, widened(x.dtype)), _axes(axes), False, keepdim)
+    biased = pk.var(pk.cast(x, computed_in(x.dtype)), _axes(axes), False, keepdim)
     reduced = [x.shape[axis] for axis in axes] if axes and x.ndim else x.shape
     count = pk.constant(dims.product(reduced), biased.dtype)
     return biased * count / pk.maximum(count - correction, 0)
@@ -111,17 +112,13 @@ def median_of_all(call: Call, x: Tensor) -> Tensor:
 
 
 @row("sort", "sort.stable")
-def sort(call: Call, x: Tensor, axis: int = -1, descending: bool = False, **keywords: Any) -> tuple[Tensor, Tensor]:
-    axis = keywords.get("dim", axis)
-    return pk.sort(x, axis, descending), pk.argsort(x, axis, descending)
+def sort(call: Call, x: Tensor, dim: int, descending: bool, stable: bool | None = None) -> tuple[Tensor, Tensor]:
+    return pk.sort(x, dim, descending), pk.argsort(x, dim, descending)
 
 
 @row("topk")
 def topk(call: Call, x: Tensor, k: Dim, axis: int, largest: bool, is_sorted: bool) -> list[Tensor]:
-    return [
-        call.shaped(each) if not x.ndim else each
-        for each in pk.topk(with_an_axis(x), k if x.ndim else 1, axis, largest)
-    ]
+    return list(pk.topk(x, k, axis, largest)) if x.ndim else [x, pk.zeros([], dtypes.INT64)]
 
 
 @row("searchsorted.Tensor")
@@ -130,4 +127,4 @@ def searchsorted(
 ) -> Tensor:
     """By counting, so the order of the steps does not matter. NaN lies after all."""
     steps, x = steps[..., None, :] if steps.ndim > 1 else steps, x[..., None]
-    return pk.sum(~(steps > x) if right or side == "right" else ~(steps >= x), -1)
+    return pk.sum((steps <= x if right or side == "right" else steps < x) | (x != x), -1)
