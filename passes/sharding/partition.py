@@ -72,6 +72,10 @@ class RankProgram:
                 self.program.set_result("update", name, result.value)
             self.program.set_result("output", self.spare_name, self._token.value)
 
+    @property
+    def _is_in_region(self) -> bool:
+        return len(self._made.maps) > 1
+
     def _declare_arguments(self, whole: Program) -> None:
         self.program.declare("input", self.spare_name, TensorType(dtypes.BOOL, (0, *self.symbols)))
         roles: dict[Any, Any] = {"input": whole.inputs, "parameter": whole.parameters, "buffer": whole.buffers}
@@ -213,7 +217,7 @@ class RankProgram:
             return
         x = self._made[value, have]
         if move.collective:
-            self.transfers.append(Transfer((value,), (move,), user, len(self._made.maps) > 1))
+            self.transfers.append(Transfer((value,), (move,), user, self._is_in_region))
             (moved,) = self._collective(
                 move.collective, [x], over=move.over, **self._collective_attributes(value, move)
             )
@@ -263,7 +267,7 @@ class RankProgram:
         steps = tuple(step for _, step in batch.values())
         for each, step, total in zip(batch, steps, totals, strict=True):
             self._made[each, step.after] = total
-        self.transfers.append(Transfer(tuple(batch), steps, user, len(self._made.maps) > 1))
+        self.transfers.append(Transfer(tuple(batch), steps, user, self._is_in_region))
 
 
 def _plain(split: Split) -> tuple[tuple[Any, ...], ...]:

@@ -11,6 +11,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from passes.lowering import to_prim
+from passes.pruning import carried_count
 from passes.sharding.cuts import RESULT, Anchor, Cut, cut_from, linear_cut, may_keep_terms
 from passes.sharding.layout import (
     SUM,
@@ -185,7 +186,7 @@ class Propagation:
 
     def _loop(self, op: Operation) -> None:
         """A variable keeps one layout, which grows until an iteration adds nothing to it."""
-        body, count = op.regions[-1], op.attributes.get("carried", len(op.operands))
+        body, count = op.regions[-1], carried_count(op)
         carried = [self._crossing(op, op.operands[place], op.results[place]) for place in range(count)]
         steps = [_shifted(self._crossing(op, x, x), -1) for x in op.operands[count:]]
         while True:

@@ -95,7 +95,7 @@ class Job:
             raise  # they have raised their own
         except Exception as error:
             if self._ending is None:
-                self._exchange(_Note(activity, None, _described(error)))
+                self._exchange(_Note(activity, None, f"{type(error).__name__}: {error}"))
             raise
 
     @contextmanager
@@ -189,7 +189,3 @@ def _started_mpi() -> Any:
             "use the mpiexec that belongs to mpi4py's MPI library"
         )
     return MPI
-
-
-def _described(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}"

@@ -117,8 +117,8 @@ def _warn_once(node: Node, error: PirError) -> None:
         _warned.add(name)
 
 
-def _host_function(graph: Any, steps: Sequence[_Step]) -> Callable[..., Any]:
-    """Straight-line Python that calls the steps, and drops each value after its last use."""
+def _finished(graph: Any, steps: Sequence[_Step]) -> tuple[set[Node], dict[Stretch, Any]]:
+    """The nodes that PyTorch must hold, and the runner, arguments and results of each stretch that has to run."""
     needed = set(graph.output_node().all_input_nodes)
     calls: dict[Stretch, Any] = {}
     for step in reversed(steps):
@@ -133,7 +133,12 @@ def _host_function(graph: Any, steps: Sequence[_Step]) -> Callable[..., Any]:
             runner, sources = step.finish(results)
             calls[step] = runner, sources, results
             needed.update(node for node, _ in sources)
+    return needed, calls
 
+
+def _host_function(graph: Any, steps: Sequence[_Step]) -> Callable[..., Any]:
+    """Straight-line Python that calls the steps, and drops each value after its last use."""
+    needed, calls = _finished(graph, steps)
     host, held = Graph(), {}
     copies = {node: host.placeholder(node.name) for node in graph.find_nodes(op="placeholder")}
 
