@@ -120,7 +120,6 @@ def attention(
             f"attention: query, key and value must have one rank, of 2 or more, "
             f"but are {query.type}, {key.type} and {value.type}"
         )
-    return_scores = "normalized" if return_scores == "normalised" else return_scores
     one_of(return_scores, (None, "scaled", "capped", "masked", "normalized"), "attention: return_scores")
     key = with_shape(key, [*key.shape[:-1], query.shape[-1]], "attention: key, to match query,")
     value = with_shape(value, [*value.shape[:-2], key.shape[-2], value.shape[-1]], "attention: value, to match key,")

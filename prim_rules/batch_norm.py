@@ -10,10 +10,7 @@ from pir.composite import COMPOSITE_TABLE
 from pir.errors import ArgumentError
 from pir.ops import constant, rsqrt, stop_gradient, sum, where
 from prim_rules.arguments import has_dtype, number, share
-from prim_rules.layouts import (
-    channel_axis,
-    per_channel,
-)
+from prim_rules.layouts import channel_axis, per_channel
 from prim_rules.precision import real_valued
 
 __all__ = ["batch_norm"]

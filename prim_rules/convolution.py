@@ -11,19 +11,11 @@ from pir.ops import concatenate, conv, pad_constant, require, slice_axes, swapax
 from pir.ops.linear import conv_filters
 from pir.ops.movement import reshaped, transposed
 from prim_rules.arguments import divided, per_axis, static_int
-from prim_rules.layouts import (
-    CHANNELS_FIRST,
-    channels_first,
-    in_format,
-    with_bias,
-)
+from prim_rules.layouts import CHANNELS_FIRST, channels_first, in_format, with_bias
 from prim_rules.precision import real_valued, rounded_once
 from prim_rules.sliding import Rule, Window, halves, named
 
-__all__ = [
-    "conv1d", "conv1d_transpose", "conv2d", "conv2d_transpose", "conv3d", "conv3d_transpose",
-    "fold", "unfold",
-]  # fmt: skip
+__all__ = ["conv1d", "conv1d_transpose", "conv2d", "conv2d_transpose", "conv3d", "conv3d_transpose", "fold", "unfold"]
 
 
 def checked_filters(weight: Tensor, x: Tensor, groups: int, name: str) -> Tensor:

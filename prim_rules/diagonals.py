@@ -8,12 +8,7 @@ from pir import Tensor, dims, register_composite
 from pir.dims import Dim, Shape
 from pir.ops import arange, cast, expand_dims, gather_axes, iota, moveaxis, pad_constant, sum, where
 from pir.types import as_axes
-from prim_rules.arguments import (
-    has_matrices,
-    has_rank,
-    static_int,
-    whole,
-)
+from prim_rules.arguments import has_matrices, has_rank, static_int, whole
 
 __all__ = ["diag", "diag_embed", "diagonal", "trace", "tril", "triu"]
 

@@ -1,4 +1,4 @@
-"""Distances between the rows of matrices."""
+"""The distances between all pairs of rows."""
 
 from __future__ import annotations
 

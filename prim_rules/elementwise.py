@@ -37,7 +37,7 @@ from pir.ops import (
 )
 from pir.ops.operands import Operand, promoted
 from prim_rules.arguments import has_dtype, number, tensor_list
-from prim_rules.precision import computed_in, real_valued, rounded_once
+from prim_rules.precision import computed_in, real_function, real_valued, rounded_once
 
 __all__ = [
     "add_n", "ceil", "clip", "copysign", "erfc", "exp2", "fmax", "fmin", "fmod", "frac", "heaviside", "hypot",
@@ -46,12 +46,6 @@ __all__ = [
 ]  # fmt: skip
 
 pow = power
-
-
-def real_function(rule: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Like `real_valued`, for a rule of operands alone: as in NumPy, they first meet in a floating-point dtype."""
-    widened = real_valued(rule)
-    return functools.wraps(rule)(lambda *operands: widened(*promoted(*operands, floating=True)))
 
 
 def magnitude(x: Tensor) -> Tensor:

@@ -12,18 +12,12 @@ from pir.ops.movement import reshaped
 from pir.types import as_axis, as_shape, shape_text
 from prim_rules.arguments import divided, number, static_int, whole
 from prim_rules.elementwise import guarded_sqrt
-from prim_rules.layouts import (
-    channels_first,
-    in_format,
-    per_channel,
-    with_bias,
-)
+from prim_rules.layouts import channels_first, in_format, per_channel, with_bias
 from prim_rules.precision import real_valued
 from prim_rules.reductions import mean
 
 __all__ = [
-    "group_norm", "instance_norm", "layer_norm", "local_response_norm", "rms_norm",
-    "spectral_norm", "weight_norm",
+    "group_norm", "instance_norm", "layer_norm", "local_response_norm", "rms_norm", "spectral_norm", "weight_norm",
 ]  # fmt: skip
 
 

@@ -1,4 +1,4 @@
-"""Norms and distances."""
+"""Norms, and the measures of one vector against another that are made of them."""
 
 from __future__ import annotations
 

@@ -10,9 +10,7 @@ from pir.dims import Dim
 from pir.errors import ArgumentError
 from pir.ops import abs, arange, as_tensor, gather_axes, maximum, minimum, pad_constant, require
 from prim_rules.arguments import one_of, whole
-from prim_rules.layouts import (
-    is_channels_last,
-)
+from prim_rules.layouts import is_channels_last
 from prim_rules.shapes import narrow
 
 __all__ = ["pad"]

@@ -25,11 +25,7 @@ from pir.ops import (
 from pir.ops.movement import reshaped
 from prim_rules.arguments import number, per_axis
 from prim_rules.elementwise import usable_scale
-from prim_rules.layouts import (
-    CHANNELS_FIRST,
-    channels_first,
-    in_format,
-)
+from prim_rules.layouts import CHANNELS_FIRST, channels_first, in_format
 from prim_rules.precision import real_valued
 from prim_rules.sliding import Rule, Window, named
 

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 from pir import Tensor, dtypes, trees
 from pir.dtypes import DType, DTypeLike
 from pir.errors import DTypeError
+from pir.ops.operands import promoted
 
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])
 
@@ -58,6 +59,12 @@ def real_valued(rule: _Rule) -> _Rule:
         return _converted(_call_widened(rule, args, kwargs), dtypes.FLOATS, first.dtype)
 
     return cast(_Rule, widened)
+
+
+def real_function(rule: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Like `real_valued`, for a rule of operands alone: as in NumPy, they first meet in a floating-point dtype."""
+    widened = real_valued(rule)
+    return functools.wraps(rule)(lambda *operands: widened(*promoted(*operands, floating=True)))
 
 
 def _call_widened(rule: Callable[..., Any], args: Any, kwargs: Any) -> Any:

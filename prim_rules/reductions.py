@@ -13,10 +13,7 @@ from prim_rules.arguments import index_dtype
 from prim_rules.elementwise import isclose, isfinite, isnan
 from prim_rules.precision import real_valued
 
-__all__ = [
-    "all", "allclose", "any", "argmax", "argmin", "count_nonzero", "logsumexp", "mean", "nanmean",
-    "nansum",
-]  # fmt: skip
+__all__ = ["all", "allclose", "any", "argmax", "argmin", "count_nonzero", "logsumexp", "mean", "nanmean", "nansum"]
 
 
 def axes_or_all(axis: Any, ndim: int) -> tuple[int, ...]:

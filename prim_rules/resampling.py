@@ -17,11 +17,7 @@ from pir.ops.movement import reshaped
 from pir.types import as_axes
 from prim_rules.arguments import number, one_of, per_axis, whole
 from prim_rules.elementwise import ceil
-from prim_rules.layouts import (
-    CHANNELS_FIRST,
-    channels_first,
-    in_format,
-)
+from prim_rules.layouts import CHANNELS_FIRST, channels_first, in_format
 from prim_rules.pooling import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
 
 __all__ = ["interpolate", "resample", "upsample"]

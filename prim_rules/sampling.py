@@ -38,10 +38,7 @@ from pir.types import as_shape
 from prim_rules.arguments import divided, one_of, per_axis, static_int
 from prim_rules.convolution import checked_filters
 from prim_rules.elementwise import ceil
-from prim_rules.layouts import (
-    channels_first,
-    with_bias,
-)
+from prim_rules.layouts import channels_first, with_bias
 from prim_rules.precision import real_valued
 from prim_rules.resampling import RADIUS, clamped_index, filter_weight
 from prim_rules.sliding import Window

@@ -5,10 +5,7 @@ from __future__ import annotations
 from pir import Tensor, register_composite
 from pir.ops.movement import reshaped, transposed
 from prim_rules.arguments import divided, static_int
-from prim_rules.layouts import (
-    channels_first,
-    in_format,
-)
+from prim_rules.layouts import channels_first, in_format
 
 __all__ = ["channel_shuffle", "depth_to_space", "pixel_shuffle", "pixel_unshuffle", "space_to_depth"]
 

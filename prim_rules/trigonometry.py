@@ -6,7 +6,8 @@ import math
 
 from pir import Tensor, register_composite
 from pir.ops import abs, arctan2, cos, exp, expm1, log, log1p, round, sin, sqrt, where
-from prim_rules.elementwise import magnitude, real_function
+from prim_rules.elementwise import magnitude
+from prim_rules.precision import real_function
 
 __all__ = [
     "acos", "acosh", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctanh", "asin", "asinh", "atan", "atan2",
