@@ -15,7 +15,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from pir import PirError
+from pirkit.cli._errors import USER_ERRORS, error_text
 
 # As shells report a process that SIGINT or SIGPIPE ended.
 _INTERRUPTED = 130
@@ -35,10 +35,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more at exit
         return _BROKEN_PIPE
-    except (PirError, OSError, MemoryError) as error:
+    except USER_ERRORS as error:
         if os.environ.get("PIRKIT_TRACEBACK"):
             raise
-        print(f"pirkit: error: {str(error) or 'out of memory'}", file=sys.stderr)
+        print(f"pirkit: error: {error_text(error)}", file=sys.stderr)
         return 1
     return status
 
@@ -64,8 +64,18 @@ def _parser() -> argparse.ArgumentParser:
         summary = (command.__doc__ or name).splitlines()[0]
         subparser = commands.add_parser(name, help=summary, description=command.__doc__, allow_abbrev=False)
         subparser.set_defaults(run=command.run)
+        subparser.register("action", None, _StoreOnce)
         command.add_arguments(subparser)
     return parser
+
+
+class _StoreOnce(argparse.Action):
+    """The default action. argparse's own would silently drop all but the last of a repeated flag."""
+
+    def __call__(self, parser: argparse.ArgumentParser, namespace: Any, values: Any, *args: Any) -> None:  # type: ignore[override]
+        if getattr(namespace, self.dest) is not None:
+            raise argparse.ArgumentError(self, "may be given only once")
+        setattr(namespace, self.dest, values)
 
 
 class _ShowVersion(argparse.Action):

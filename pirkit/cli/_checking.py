@@ -44,9 +44,9 @@ def compared(
     prog: Program | None = None,
 ) -> Comparison:
     """`prog` is the source's program, if it has been read already."""
-    from pirkit.testing.comparison import Model, compare_models
+    from pirkit.testing.comparison import Model, compare_models, overriding
 
     with working("checking"):
         constants = given_constants(arguments)
-        models = Model(source, prog, constants), Model(other)
+        models = Model(source, prog, constants), Model(other, constants=overriding(constants, other))
         return compare_models(*models, feed, given_sizes(arguments), arguments.tolerance)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from pir import PirError
+from pirkit.cli._errors import USER_ERRORS, error_text
 
 
 def add_json_argument(parser: argparse.ArgumentParser) -> None:
@@ -20,12 +20,12 @@ def print_json(report: Mapping[str, Any]) -> None:
 
 
 @contextmanager
-def errors_as_json(arguments: argparse.Namespace) -> Iterator[None]:
-    """With --json, a script gets a report whatever happens."""
+def errors_as_json(arguments: argparse.Namespace, *lists: str) -> Iterator[None]:
+    """With --json, a script gets a report after an error too. It has the error's `lists`, or empty ones."""
     try:
         yield
-    except PirError as error:
+    except USER_ERRORS as error:
         if arguments.json:
-            gaps = {name: getattr(error, name, []) for name in ("missing", "add")}
-            print_json({"ok": False, "error": str(error), **gaps})
+            details = {name: getattr(error, name, []) for name in lists}
+            print_json({"ok": False, "error": error_text(error), **details})
         raise

@@ -45,6 +45,10 @@ def load_model(arguments: argparse.Namespace, **options: Any) -> Program:
         return read_model(arguments.model, given_constants(arguments), **options)
 
 
+def is_the_model(path: Path, arguments: argparse.Namespace) -> bool:
+    return path.exists() and arguments.model.exists() and path.samefile(arguments.model)
+
+
 def given_constants(arguments: argparse.Namespace) -> dict[str, Array]:
     return {} if arguments.constants is None else read_arrays(arguments.constants)
 

@@ -20,7 +20,7 @@ def run(arguments: argparse.Namespace) -> int:
         before, usage = usage, cache_usage()
         if usage.kernels >= before.kernels > 0:
             raise FileError(f"cannot delete the kernels in {usage.directory}")
-        print(f"deleted {before.kernels} kernels")
+        print(f"deleted {before.kernels - usage.kernels} kernels")
     print(f"folder:  {usage.directory}")
     print(f"kernels: {usage.kernels}")
     print(f"size:    {usage.size / 2**20:.1f} MiB of at most {usage.limit / 2**20:.0f} MiB")

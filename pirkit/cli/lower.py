@@ -22,7 +22,7 @@ from pir.program import copy_program
 from pirkit.cli._checking import add_tolerance_argument, compared
 from pirkit.cli._inputs import add_input_argument, add_shape_argument, given_feed, given_sizes
 from pirkit.cli._json import add_json_argument, errors_as_json, print_json
-from pirkit.cli._models import add_model_arguments, given_constants, load_rules
+from pirkit.cli._models import add_model_arguments, given_constants, is_the_model, load_rules
 from pirkit.cli._progress import working
 from pirkit.formats import read_model, save
 from pirkit.formats.detection import detect_format
@@ -58,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    with errors_as_json(arguments), collector_paused():
+    with errors_as_json(arguments, "missing", "add"), collector_paused():
         _check_flags(arguments)
         feed = given_feed(arguments)
         load_rules(arguments.rules)
@@ -103,8 +103,9 @@ def _check_flags(arguments: argparse.Namespace) -> None:
         raise ArgumentError(f"{given(_ONLY_FOR_ONNX)} can only be used when the output is an .onnx file")
     if not arguments.check and given(_ONLY_FOR_CHECKING):
         raise ArgumentError(f"{given(_ONLY_FOR_CHECKING)} can only be used with --check")
-    model, output = arguments.model, arguments.output
-    if arguments.check and model.exists() and output.exists() and model.samefile(output):
+    if not all(text.strip(", \t") for text in arguments.keep):
+        raise ArgumentError("--keep takes the name of an op, but got none")
+    if arguments.check and is_the_model(arguments.output, arguments):
         raise ArgumentError("--check needs the source, so the output must be another file")
 
 
@@ -161,7 +162,8 @@ def _write_pir(source: _Source, arguments: argparse.Namespace) -> dict[str, Any]
     save(prog, arguments.output)
     counts = prog.op_counts()
     unkept = [name for name, names in kept.items() if names.isdisjoint(counts)]
-    return {"op_counts": dict(counts), "notes": [f"kept no {name}: the model has no such op" for name in unkept]}
+    notes = [f"kept no {name}: the model has no such composite" for name in unkept]
+    return {"op_counts": dict(counts), "notes": notes}
 
 
 def _composites_named(name: str, prog: Program) -> set[str]:
@@ -170,5 +172,5 @@ def _composites_named(name: str, prog: Program) -> set[str]:
         return {name}
     from pirkit.formats.onnx_export.options import kept_op_types, whole_forms
 
-    op_types = kept_op_types([name])
+    op_types = set(kept_op_types([name])[name])
     return {composite for composite, whole_as in whole_forms().items() if op_types.intersection(whole_as)}

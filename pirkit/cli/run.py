@@ -5,11 +5,12 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
+from pir.errors import ArgumentError
 from pir.text.listing import readable
 from pir.types import TensorType
 from pirkit.cli._arrays import write_arrays
 from pirkit.cli._inputs import add_input_argument, given_feed
-from pirkit.cli._models import add_model_arguments, load_model
+from pirkit.cli._models import add_model_arguments, is_the_model, load_model
 from pirkit.cli._running import add_threads_argument, compile_and_run
 
 
@@ -21,6 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.output and is_the_model(arguments.output, arguments):
+        raise ArgumentError(f"the outputs would overwrite the model, {arguments.model}; give -o another file")
     feed = given_feed(arguments) or {}
     outputs = compile_and_run(load_model(arguments, only_feed=feed), feed, arguments.threads)
     if arguments.output:

@@ -41,6 +41,8 @@ def run(arguments: argparse.Namespace) -> int:
     files = [path for path in (arguments.html, arguments.dot) if path]
     if len({os.path.realpath(path) for path in (arguments.model, *files)}) <= len(files):
         raise ArgumentError("the model, --html and --dot must be different files, or one would overwrite another")
+    if arguments.summary and _STANDARD_OUTPUT in files:
+        raise ArgumentError("--summary would be mixed into the picture on standard output; write the picture to a file")
     prog = load_model(arguments)
     if arguments.html:
         from pirkit.viewer.page import viewer_page  # loads the backend

@@ -1,4 +1,6 @@
+import json
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import onnx
@@ -114,12 +116,29 @@ def test_a_bad_input_gets_a_short_error_and_keeps_the_old_output(tmp_path, capsy
         ("show model.pir --rules absent.py", "cannot read absent.py"),
         ("run model.pir --input absent.npz", "cannot read absent.npz"),
         ("run model.pir --input model.pir", "model.pir: not a whole .npz file"),
+        ("run model.pir --input in.npz -o ./model.pir", "would overwrite the model"),
         ("run model.pir --input in.npz -o absent/out.npz", "cannot write absent/out.npz"),
     ],
 )
 def test_a_bad_file_is_named(capsys, command, cause):
     assert main(command.split()) == 1
     assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["lower model.pir -o out.onnx --target Add --target Mul", "check a b --input c --input d", "show a --dot --dot b"],
+)
+def test_a_repeated_flag_is_not_dropped(capsys, command):
+    with pytest.raises(SystemExit, match="2"):
+        main(command.split())
+    assert "may be given only once" in capsys.readouterr().err
+
+
+def test_a_lack_of_memory_is_reported_as_json(monkeypatch, capsys):
+    monkeypatch.setattr("pirkit.cli.profile.load_model", Mock(side_effect=MemoryError))
+    assert main(["profile", "model.pir", "--json"]) == 1
+    assert json.loads(capsys.readouterr().out) == {"ok": False, "error": "out of memory"}
 
 
 def test_a_damaged_npz_file_is_refused_or_read_whole(tmp_path, capsys):

@@ -79,6 +79,13 @@ def test_keep_shape_and_narrow(pirkit):
     assert "Softmax" in report["op_counts"] and "Gelu" not in report["op_counts"]
 
 
+def test_what_was_not_kept_is_noted_with_the_reason(pirkit):
+    assert pirkit("lower in.onnx -o out.onnx --keep gelu,softmax --keep p_norm --opset 18 --json")["notes"] == [
+        "kept no gelu: it needs opset 20",
+        "kept no p_norm: the model has no op that fits it",
+    ]
+
+
 def test_lower_to_pir_and_back(pirkit):
     text = pirkit("lower in.onnx -o out.pir --keep Softmax,relu --check")
     assert "kept no relu" in text and "kept no Softmax" not in text
@@ -121,6 +128,29 @@ def test_given_inputs(pirkit):
     np.savez("bad.npz", idz=np.zeros((1, 6), np.int64))
     assert pirkit("check in.onnx in.onnx --input good.npz --json")["inputs"] == {"ids": "int64[1, 6]"}
     assert "did you mean 'ids'" in pirkit("check in.onnx in.onnx --input bad.npz", 1)
+    assert "fixed it at 3" in pirkit("lower in.onnx -o out.onnx --shape batch=3 --check --input good.npz", 1)
+    assert "given by both" in pirkit("check in.onnx in.onnx --input good.npz --constants good.npz", 1)
+
+
+def test_a_constant_replaces_a_default_in_both_models(pirkit):
+    header = '<ir_version: 9, opset_import: ["": 18]> m (float[n] x, float[1] k) => (float[n] y)'
+    write("default.onnx", header + "{ y = Mul(x, k) }", k=np.float32([2]))
+    np.savez("k.npz", k=np.float32([3]))
+    assert "the models agree" in pirkit("check default.onnx default.onnx --constants k.npz")
+    pirkit("lower default.onnx -o out.onnx")
+    assert "the models differ" in pirkit("check default.onnx out.onnx --constants k.npz", 1)
+
+
+def test_outputs_that_are_not_compared_are_named(pirkit):
+    header = '<ir_version: 9, opset_import: ["": 18]> m (float[n] x) => (float[n] y, '
+    write("a.onnx", header + "seq(float[n]) all) { y = Abs(x) all = SequenceConstruct(x) }")
+    write("b.onnx", header + 'string text, float[n] z) { y = Abs(x) z = Neg(x) text = Constant<value_string = "a">() }')
+    assert pirkit("check a.onnx b.onnx --json")["notes"] == [
+        "all was not compared, since pirkit lacks its type",
+        "text was not compared, since pirkit lacks its type",
+        "only b.onnx has the output z",
+    ]
+    assert "the models agree" in pirkit("check b.onnx b.onnx")
 
 
 def test_dims_without_a_real_name_may_differ(pirkit):
@@ -211,6 +241,7 @@ def test_an_unknown_op_passes_through(pirkit):
         ("lower in.onnx -o out.onnx --shape batch", "batch=1"),
         ("lower in.onnx -o out.onnx --shape bach=1", "batch"),
         ("lower in.onnx -o out.onnx --target absent.txt", "absent.txt"),
+        ("lower in.onnx -o out.onnx --keep ,", "name of an op"),
         ("lower in.onnx -o in.onnx --check", "another file"),
         ("check in.onnx ops.txt", "ops.txt"),
         (f"check in.onnx in.onnx --shape batch={10**17}", "'ids', int64[batch, length], is too large"),

@@ -100,6 +100,15 @@ def test_integer_sums_are_exact_and_wrap(dtype):
     assert_exports(*program(lambda x: (pk.sum(x[:2], dtype=dtype), pk.sum(x, dtype=dtype)), x, dynamic=True))
 
 
+@pytest.mark.parametrize("op_type", ["ReduceMean", "CumSum"])
+def test_a_long_half_precision_sum_is_widened(op_type):
+    prog, feed = program(pk.sum, np.full(100_000, 0.25, np.float16))
+    target = [op_type, "Mul", "Slice", "Reshape"]
+    assert run(exported(prog, target=[*target, "Cast"]), feed)["y0"] == np.float16(25_000)
+    with pytest.raises(TargetError):
+        exported(prog, target=target)
+
+
 def test_small_arguments_keep_their_precision():
     prog, feed = program(lambda x: (pk.expm1(x) / x, pk.log1p(x) / x), np.float32([1e-8, -3e-6, 2e-4, 0.01]))
     assert_exports(prog, feed, tolerance=1e-6)

@@ -98,7 +98,6 @@ def test_the_error_names_everything_that_is_missing(tmp_path):
         pk.save(prog, path, target=[*ARITHMETIC, "Tanh", "Cast", "Reshape"])
     message, line = str(raised.value), y.value.op.location.source
     assert f"missing Erf, for erf in gelu\n    needed by {line}" in message
-
     assert "--allow-approximate" in message and "--shape" in message
     assert message.endswith("add to the target: Erf, Log, Shape")
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]
@@ -141,6 +140,13 @@ def test_a_fixed_shape_folds_what_follows():
     for shape, message in [({"n": 1}, "2 or more"), ({"bach": 1}, "'batch'"), ({"n": -1}, "whole number")]:
         with pytest.raises(pk.PirError, match=message):
             exported(prog, shape=shape)
+
+
+@pytest.mark.parametrize("keep", [None, ()], ids=["whole", "lowered"])
+def test_a_fixed_shape_must_fit_a_composite(keep):
+    prog, _ = program(lambda x: pk.conv1d(x, np.ones((1, 1, 5), np.float32)), X[None, :1], dynamic=True)
+    with pytest.raises(pk.PirError, match="must hold a whole window"):
+        exported(prog, shape={"n5": 2}, keep=keep)
 
 
 def test_narrowing():

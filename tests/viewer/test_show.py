@@ -65,6 +65,7 @@ def test_a_text_without_its_weights_has_a_page(model):
         ("model.pir --html ./model.pir", "must be different files"),
         ("model.pir --html old --dot old", "must be different files"),
         ("model.pir --html missing/out.html", "cannot write missing/out.html"),
+        ("model.pir --summary --dot", "write the picture to a file"),
         ("absent.onnx --html old", "absent.onnx"),
     ],
 )

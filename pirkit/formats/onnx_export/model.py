@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -20,7 +21,7 @@ from pirkit.formats.onnx_export.gaps import target_error
 from pirkit.formats.onnx_export.graph import Node, Term, Wire, as_term, reached
 from pirkit.formats.onnx_export.options import check_options, kept_op_types
 from pirkit.formats.onnx_export.protos import ModelWriter
-from pirkit.formats.onnx_export.target import DEFAULT_OPSET, OpList, Target, checked_opset, op_types
+from pirkit.formats.onnx_export.target import DEFAULT_OPSET, OpList, Target, checked_opset, first_opset, op_types
 from pirkit.formats.onnx_export.translation import Translator
 
 NEXT = ".next"
@@ -67,7 +68,8 @@ def write_onnx(
     """
     check_options(unknown, shape, metadata, narrow=narrow, allow_approximate=allow_approximate)
     foreign = [op.attributes for op in prog.walk() if op.name == "foreign"]
-    kept = None if keep is None else kept_op_types(keep)
+    to_keep = {} if keep is None else kept_op_types(keep)
+    kept = None if keep is None else frozenset(itertools.chain(*to_keep.values()))
     ops = None if target is None else op_types(target, [each["op_type"] for each in foreign]) | (kept or frozenset())
     pinned = opset if opset is not None else next((each["version"] for each in foreign if not each["domain"]), None)
     goal = Target(ops, checked_opset(DEFAULT_OPSET if pinned is None else pinned), narrow, None if ops else kept)
@@ -82,10 +84,13 @@ def write_onnx(
         writer = ModelWriter(export.nodes, export.names, goal.opset)
         write_model(writer.model(export.graph, metadata or {}), writer.initializers(export.initializers), Path(path))
     counts = Counter(node.op_type for node in export.nodes)
-    unkept = [
-        f"kept no {op_type}: the model has no op that fits it" for op_type in sorted((kept or set()) - counts.keys())
-    ]
+    unkept = [_why_unkept(name, each, goal.opset) for name, each in to_keep.items() if counts.keys().isdisjoint(each)]
     return ExportReport(goal.opset, counts, export.approximations(), export.notes + unkept)
+
+
+def _why_unkept(name: str, whole_as: Iterable[str], opset: int) -> str:
+    first = min((later for op_type in whole_as if (later := first_opset(op_type, opset))), default=opset)
+    return f"kept no {name}: " + (f"it needs opset {first}" if first > opset else "the model has no op that fits it")
 
 
 def _enough(

@@ -34,20 +34,20 @@ def whole_forms() -> dict[str, list[str]]:
     return {name: list(dict.fromkeys(op_types)) for name, op_types in table.items() if op_types}
 
 
-def kept_op_types(keep: Iterable[str]) -> frozenset[str]:
-    """The ONNX op types that `keep` names, by their own names or by those of their composites."""
-    table, found = whole_forms(), set()
+def kept_op_types(keep: Iterable[str]) -> dict[str, list[str]]:
+    """For each name in `keep`, which is ONNX's or a composite's, the ONNX op types that it stands for."""
+    table, found = whole_forms(), {}
     keep = keep.replace(",", " ").split() if isinstance(keep, str) else keep
     for name in keep if isinstance(keep, Iterable) else [keep]:
         if not isinstance(name, str):
             raise ArgumentError(f"keep must hold the names of ops, but holds {name!r}")
         if name in table or (not standard_op(name) and name.lower() in table):
-            found.update(table[name.lower()])
+            found[name] = table[name.lower()]
         elif op_type := standard_op(name):
-            found.add(op_type)
+            found[name] = [op_type]
         elif name in COMPOSITE_TABLE:
             raise ArgumentError(f"cannot keep {name}: ONNX has no op for it")
         else:
             known = [*table, *(op_type for op_types in table.values() for op_type in op_types)]
             raise ArgumentError(f"cannot keep {name!r}: no op has that name{did_you_mean(name, known)}")
-    return frozenset(found)
+    return found

@@ -139,12 +139,12 @@ class Translator:
             return self.builder.node(op.attributes["op_type"], slots, op.attributes["plain"], types)
         if name == SIZE:
             return [self._size(op.attributes["dim"])]
-        if op.body:
-            return self._composite(op, operands)
         if name == "constant":
             return [self.builder.constant(op.attributes["value"])]
         if self._checks_sizes and not self.search.depth:
             self._check_requirements(op)
+        if op.body:
+            return self._composite(op, operands)
         if name in TRANSPARENT:
             return operands[: len(op.results)]
         for symbol in op.defines:
@@ -163,9 +163,13 @@ class Translator:
         return map_dims(self.dim, attributes) if self._known else attributes
 
     def _check_requirements(self, op: Operation) -> None:
-        for requirement in requirements(op):
-            if (dims.symbols(requirement.left) | dims.symbols(requirement.right)) <= self._known.keys():
-                requirement.check(self._known)
+        if op.body is None:
+            for requirement in requirements(op):
+                if (dims.symbols(requirement.left) | dims.symbols(requirement.right)) <= self._known.keys():
+                    requirement.check(self._known)
+        elif not op.body.defines:  # it may stay whole, and then its body is never walked
+            for inner in op.body.block.ops:
+                self._check_requirements(inner)
 
     def _learn_sizes(self, op: Operation, results: Sequence[Term]) -> None:
         for value, term in zip(op.results, results, strict=True) if op.defines else ():

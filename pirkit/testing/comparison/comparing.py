@@ -11,6 +11,7 @@ from pir.dims import Sizes, SymDim
 from pir.dtypes import Array
 from pir.errors import ArgumentError, DTypeError
 from pir.feed import bind_sizes, input_arrays
+from pir.text.listing import readable
 from pir.types import TensorType
 from pirkit.formats.dynamic_dims import sizes_by_symbol
 from pirkit.testing.comparison.divergence import first_divergence
@@ -29,9 +30,9 @@ def compare_models(
     """Run both models on `feed`, or on generated inputs whose dynamic dims are partly given by `shape`."""
     if missing := [name for name in other.inputs if name not in source.inputs and name not in source.constants]:
         raise ArgumentError(f"{other.path} has the input {missing[0]!r}, which {source.path} lacks")
-    feed, expected = _generated_run(source, other, shape) if feed is None else _given_run(source, feed)
+    feed, expected = _generated_run(source, other, shape) if feed is None else _given_run(source, other, feed)
     if not expected:
-        raise ArgumentError(f"{source.path} has no tensor outputs to compare")
+        raise ArgumentError(f"{source.path} has no output of a type that pirkit can compare")
     other_feed = {
         name: _fitted({**feed, **source.constants}[name], name, wanted) for name, wanted in other.inputs.items()
     }
@@ -44,9 +45,9 @@ def compare_models(
         for name, array in expected.items()
     ]
     notes = list(dict.fromkeys(source.notes + other.notes))
-    notes += [
-        f"{name} has no finite value, so it shows little; try --input" for name in expected if _is_blank(expected[name])
-    ]
+    blank = [name for name, array in expected.items() if _is_blank(array)]
+    notes += [f"{readable(name)} has no finite value, so it shows little; try --input" for name in blank]
+    notes += [f"only {other.path.name} has the output {readable(name)}" for name in given if name not in expected]
     divergence = None
     if given and not all(output.ok for output in outputs):
         divergence = first_divergence(source, feed, other, other_feed, tolerance)
@@ -71,10 +72,13 @@ def _fitted(array: Array, name: str, wanted: TensorType) -> Array:
     return converted
 
 
-def _given_run(source: Model, given: Mapping[str, Array]) -> tuple[_Arrays, _Arrays]:
+def _given_run(source: Model, other: Model, given: Mapping[str, Array]) -> tuple[_Arrays, _Arrays]:
     """The given inputs, checked and in the source's dtypes, and its outputs."""
-    arrays = input_arrays(source.inputs, {name: x for name, x in given.items() if name not in source.constants})
-    bind_sizes(source.inputs, [array.shape for array in arrays])
+    if twice := [name for name in given if name in source.constants]:
+        raise ArgumentError(f"{twice[0]!r} is given by both --input and --constants; leave it out of one")
+    arrays = input_arrays(source.inputs, given)
+    sizes = bind_sizes(source.inputs, [array.shape for array in arrays])
+    _with_fixed_sizes(sizes, source.inputs, other.inputs)  # or a wrong input would look like a wrong model
     feed = dict(zip(source.inputs, arrays, strict=True))
     return feed, source.run(feed)
 
@@ -83,7 +87,7 @@ def _generated_run(source: Model, other: Model, shape: Mapping[str, int]) -> tup
     """Inputs on which the source runs, with as few NaNs as possible, and its outputs."""
     prog = source.readable_program()
     inputs = {name: value.type for name, value in prog.inputs.items()} if prog else source.inputs
-    fixed = _fixed_sizes(inputs, other.inputs, shape)
+    fixed = _with_fixed_sizes(sizes_by_symbol(shape, inputs.values()), inputs, other.inputs)
     failure: PirError | None = None
     for sizes in sizes_to_try(prog, inputs, fixed):
         runs = []
@@ -104,9 +108,8 @@ def _generated_run(source: Model, other: Model, shape: Mapping[str, int]) -> tup
     raise RunError(f"found no inputs on which {source.path} runs; give some with --input. {failure}")
 
 
-def _fixed_sizes(inputs: Mapping[str, TensorType], others: Mapping[str, TensorType], shape: Mapping[str, int]) -> Sizes:
-    """Those that the user gave, and those that the second model has fixed."""
-    given = sizes_by_symbol(shape, inputs.values())
+def _with_fixed_sizes(given: Sizes, inputs: Mapping[str, TensorType], others: Mapping[str, TensorType]) -> Sizes:
+    """The sizes that the user gave, and those that the second model has fixed. Raises if they conflict."""
     pairs = (
         pair
         for name in others.keys() & inputs.keys()

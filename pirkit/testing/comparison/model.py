@@ -6,10 +6,13 @@ import functools
 from collections.abc import Mapping
 from pathlib import Path
 
+from google.protobuf.message import DecodeError
+
 from pir import Program
 from pir.dtypes import Array
 from pir.errors import FormatError, UnsupportedError
 from pir.interpreter import interpret
+from pir.text.listing import readable
 from pir.types import TensorType
 from pirkit.formats import read_model
 from pirkit.formats.detection import detect_format
@@ -19,6 +22,18 @@ from pirkit.testing.comparison.probes import Probed, probe_program, probe_sessio
 from pirkit.testing.comparison.session import Refused, Session, installed_runtime, without_external_data
 
 INTERPRETER = "pirkit's interpreter"
+
+
+def overriding(constants: Mapping[str, Array], path: Path) -> dict[str, Array]:
+    """The constants for which the model at `path` has an input with a default, as only ONNX can."""
+    if not constants or detect_format(path) != "onnx":
+        return {}
+    try:
+        graph = without_external_data(path).graph
+    except DecodeError:
+        return {}  # opening the model will say what is wrong with it
+    optional = {value.name for value in graph.input} & {tensor.name for tensor in graph.initializer}
+    return {name: array for name, array in constants.items() if name in optional}
 
 
 class Model:
@@ -33,6 +48,8 @@ class Model:
         self._program = program
         self._session = self._opened() if detect_format(path) == "onnx" else None
         self.runner = self._session.runner if self._session else INTERPRETER
+        for name in self._session.other_outputs() if self._session else ():
+            self.notes.append(f"{readable(name)} was not compared, since pirkit lacks its type")
         if self.constants:
             self.readable_program()  # reading checks them
 

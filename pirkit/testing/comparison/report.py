@@ -72,7 +72,7 @@ class Divergence:
 
     def __str__(self) -> str:
         rules = f"in rule {'; '.join(self.rules)}" if self.rules else "which no rule rewrote"
-        return f"values first diverge at {self.source}, {rules}\n  {self.difference}"
+        return f"values first diverge at {readable(self.source)}, {rules}\n  {self.difference}"
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import numpy as np
 import onnx
 
 from pir.dtypes import Array
@@ -62,8 +61,12 @@ class Session:
     def inputs(self) -> dict[str, TensorType]:
         return {x.name: self._input_type(x) for x in self._session.get_inputs() if x.name not in self._constants}
 
+    def other_outputs(self) -> list[str]:
+        """Those that `run` leaves out, such as sequences, maps and strings."""
+        return [x.name for x in self._session.get_outputs() if x.type not in DTYPES_BY_SPELLING]
+
     def run(self, feed: Mapping[str, Array], edited: onnx.ModelProto | None = None) -> dict[str, Array]:
-        """The tensor outputs of the model, or of an `edited` copy of it."""
+        """The outputs of the model, or of an `edited` copy of it."""
         session = self._session if edited is None else self._opened(edited.SerializeToString())
         constants = {
             x.name: as_array(self._constants[x.name], self._input_type(x).dtype, f"constant {x.name!r}")
@@ -75,7 +78,7 @@ class Session:
         except Exception as error:
             raise RunError(f"{self.path} fails in onnxruntime: {_cause(error)}") from None
         named = zip(session.get_outputs(), arrays, strict=True)
-        return {output.name: array for output, array in named if isinstance(array, np.ndarray)}
+        return {output.name: array for output, array in named if output.type in DTYPES_BY_SPELLING}
 
     def _opened(self, model: str | bytes) -> Any:
         runtime = self._runtime

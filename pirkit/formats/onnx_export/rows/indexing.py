@@ -15,7 +15,7 @@ from pir.tensor import emit
 from pirkit.formats.onnx_export.forms import approximation, known, node, rewrite, row, target, wanted
 from pirkit.formats.onnx_export.rows.movement import replaced, sliced
 
-_ONNX_REDUCTIONS = {"set": None, "add": "add", "mul": "mul", "maximum": "max", "minimum": "min"}
+_ONNX_COMBINES = {"set": None, "add": "add", "mul": "mul", "maximum": "max", "minimum": "min"}
 
 
 class _Table:
@@ -136,7 +136,7 @@ def _scatter_elements(x: Tensor, updates: Tensor, *indices: Tensor, combine: str
     numbers = broadcast_to(reshaped(table.numbers(), [indices[0].size, 1]), new.shape)
     op_type = "ScatterElements" if target().opset >= 11 else "Scatter"
     return table.from_rows(
-        node(op_type, rows, numbers, new, axis=0, reduction=_ONNX_REDUCTIONS[combine], gives=rows.type)
+        node(op_type, rows, numbers, new, axis=0, reduction=_ONNX_COMBINES[combine], gives=rows.type)
     )
 
 
@@ -147,7 +147,7 @@ def _scatter_nd(x: Tensor, updates: Tensor, *indices: Tensor, combine: str, **la
     table = _Table(x, indices, **layout)
     rows, numbers = table.rows(flat=True), reshaped(table.numbers(), [indices[0].size, 1])
     new = table.updated_rows(updates)
-    return table.from_rows(node("ScatterND", rows, numbers, new, reduction=_ONNX_REDUCTIONS[combine], gives=rows.type))
+    return table.from_rows(node("ScatterND", rows, numbers, new, reduction=_ONNX_COMBINES[combine], gives=rows.type))
 
 
 def _has_reduction(x: Tensor, combine: str) -> bool:

@@ -21,6 +21,7 @@ _OP_TYPES = {
     "reduce_max": "ReduceMax",
     "reduce_min": "ReduceMin",
 }
+_LONGEST_HALF_MEAN = 2048
 
 
 def _count(x: Tensor, axes: Sequence[int]) -> Dim:
@@ -45,8 +46,8 @@ def _filled_rows(x: Tensor, axes: Sequence[int], combine: str) -> Tensor:
     return padded(rows, rows.ndim - 1, 0, extra, neutral)
 
 
-def _reduction_forms(primitive: str, op_type: str) -> None:
-    combine = REDUCTIONS[primitive]
+def _reduction_forms(primitive: str) -> None:
+    combine, op_type = REDUCTIONS[primitive], _OP_TYPES[primitive]
 
     @row(primitive)
     def never_empty(x: Tensor, *, axes: tuple[int, ...]) -> Tensor | None:
@@ -67,15 +68,18 @@ def _reduction_forms(primitive: str, op_type: str) -> None:
         return node(op_type, x, axes=axes, keepdims=0)
 
 
-for _primitive, _op_type in _OP_TYPES.items():
-    _reduction_forms(_primitive, _op_type)
+for _primitive in REDUCTIONS:
+    _reduction_forms(_primitive)
 
 
 @rewrite("reduce_sum")
 def _sum_by_mean(x: Tensor, *, axes: tuple[int, ...]) -> Tensor | None:
-    if x.dtype not in FLOATS or not dims.is_nonnegative(_count(x, axes) - 1):
+    count = _count(x, axes)
+    if x.dtype not in FLOATS or not dims.is_nonnegative(count - 1):
         return None
-    return node("ReduceMean", x, axes=axes, keepdims=0) * _count(x, axes)
+    if x.dtype in dtypes.HALVES and not dims.is_nonnegative(_LONGEST_HALF_MEAN - count):
+        return None  # the mean could underflow, and the count overflow
+    return node("ReduceMean", x, axes=axes, keepdims=0) * count
 
 
 @rewrite("reduce_sum")
@@ -85,7 +89,9 @@ def _sum_by_product(x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
 
 
 @rewrite("reduce_sum")
-def _sum_by_running_sum(x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
+def _sum_by_running_sum(x: Tensor, *, axes: tuple[int, ...]) -> Tensor | None:
+    if x.dtype in dtypes.HALVES:
+        return None  # a running sum of ones stops at 2048
     rows = _as_rows(x, axes)
     rows = padded(rows, rows.ndim - 1, 0, int(not is_static(rows.shape[-1:])))  # so that each row has a last sum
     running = node("CumSum", rows, constant(rows.ndim - 1), gives=rows.type)

@@ -13,7 +13,7 @@ from pir.types import TensorType, as_axis, reduction_axes
 from pirkit.formats.onnx_export.forms import is_static, node, nodes, size, sizes, target, wanted, wanted_all, whole
 from prim_rules.padding import pad_amounts
 
-_REDUCTIONS = {"assign": None, "add": "add", "mul": "mul", "amax": "max", "amin": "min"}
+_SCATTER_REDUCTIONS = {"assign": None, "add": "add", "mul": "mul", "amax": "max", "amin": "min"}
 _PAD_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 _BYTES = frozenset(map(dtypes.as_dtype, ("int8", "uint8")))
 
@@ -136,10 +136,10 @@ def _gather_nd(x: Tensor, index: Tensor, batch_dims: int) -> Tensor:
 @whole("ScatterElements", "scatter_elements")
 def _scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, axis: int, reduce: str) -> Tensor | None:
     has_it = reduce == "assign" or (x.dtype.itemsize >= 4 and (reduce in ("add", "mul") or target().opset >= 18))
-    if reduce not in _REDUCTIONS or not has_it or not isinstance(updates, Tensor):
+    if reduce not in _SCATTER_REDUCTIONS or not has_it or not isinstance(updates, Tensor):
         return None
     operands = x, indices.astype(INT64), updates.astype(x.dtype)
-    return node("ScatterElements", *operands, axis=as_axis(axis, x.ndim), reduction=_REDUCTIONS[reduce])
+    return node("ScatterElements", *operands, axis=as_axis(axis, x.ndim), reduction=_SCATTER_REDUCTIONS[reduce])
 
 
 def _quantisation(name: str, op_type: str) -> None:
