@@ -18,8 +18,6 @@ KEY = "random key"
 Reader = Callable[[Any], Any]
 """Gives a contiguous tensor, whose memory the program borrows, or an array."""
 Writer = Callable[[Array], Any]
-Layout = tuple[int, list[int]]
-"""A storage offset and strides."""
 
 
 def tensor_reader(order: Sequence[int], repeated: Sequence[int]) -> Reader:
@@ -54,13 +52,14 @@ def write_number(array: Array) -> Any:
     return array.item()
 
 
-def tensor_writer(order: Sequence[int], gaps: Layout | None) -> Writer:
+def tensor_writer(order: Sequence[int]) -> Writer:
     """For an array whose axes are the tensor's in `order`."""
     back = inverse_permutation(order)
-    dense: Writer = adopted if list(order) == sorted(order) else lambda array: adopted(array.transpose(back))
-    return dense if gaps is None else lambda array: _spread(dense(array), *gaps)
+    return adopted if list(order) == sorted(order) else lambda array: adopted(array.transpose(back))
 
 
-def _spread(tensor: Any, offset: int, strides: list[int]) -> Any:
+def spread(tensor: Any, layout: Array) -> Any:
+    """A copy with gaps in its memory. `layout` holds the storage offset and then the strides."""
+    offset, *strides = layout.tolist()
     extent = offset + 1 + sum(max(size - 1, 0) * stride for size, stride in zip(tensor.shape, strides, strict=True))
     return tensor.new_zeros(extent).as_strided(tensor.shape, strides, offset).copy_(tensor)

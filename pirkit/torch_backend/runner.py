@@ -21,12 +21,21 @@ from pirkit.torch_backend import ports
 
 
 class ProgramRunner:
-    """`run` takes a value for each reader. The program's parameters are frozen weights, and have no data yet."""
+    """`run` takes a value for each reader, and gives one for each writer.
+
+    The program's parameters are frozen weights, and have no data yet. `layouts` names, for each result that has gaps,
+    the output that says where they are.
+    """
 
     def __init__(
-        self, program: Program, readers: Mapping[str, ports.Reader], writers: Sequence[ports.Writer], draws: bool
+        self,
+        program: Program,
+        readers: Mapping[str, ports.Reader],
+        writers: Mapping[str, ports.Writer],
+        layouts: Mapping[str, str],
     ) -> None:
-        self.program, self._writers, self._draws = program, writers, draws
+        self._writers, self._draws = writers, ports.KEY in program.inputs
+        self._layouts = [(place, layouts[name]) for place, name in enumerate(writers) if name in layouts]
         self._lowered = lowered_copy(program)
         slots = [(place, name, read) for place, (name, read) in enumerate(readers.items())]
         self._inputs = [(*slot, program.inputs[slot[1]].dtype) for slot in slots if slot[1] in program.inputs]
@@ -47,8 +56,11 @@ class ProgramRunner:
             feed[name] = given
         if self._draws:
             feed[ports.KEY] = ports.draw_key()
-        results = instance.executable(torch.get_num_threads())(feed)
-        return [write(array) for write, array in zip(self._writers, results.values(), strict=True)]
+        outputs = instance.executable(torch.get_num_threads())(feed)
+        results = [write(outputs[name]) for name, write in self._writers.items()]
+        for place, name in self._layouts:
+            results[place] = ports.spread(results[place], outputs[name])
+        return results
 
     def _instance_for(self, arguments: Sequence[Any]) -> _Instance:
         """Weights are read again when PyTorch shows that they have been replaced or written to."""

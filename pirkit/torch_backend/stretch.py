@@ -53,7 +53,8 @@ class Stretch:
         """What computes `results`, and what it has to be called with."""
         program = self._program
         with program:
-            writers = [self._output(node) for node in results]
+            writers = {node.name: self._output(node) for node in results}
+            layouts = {node.name: name for node in results if (name := self._layout_output(node))}
         pk.prune(program)
         arguments = {**program.inputs, **program.parameters}
         unused = [name for name in self._inputs if not arguments[name].users and not arguments[name].type.symbols]
@@ -62,8 +63,7 @@ class Stretch:
             del self._inputs[name]
         self._bind_remaining_sizes()
         readers = {name: reader for name, (_, reader) in self._inputs.items()}
-        runner = ProgramRunner(program, readers, writers, draws=self._key is not None)
-        return runner, [source for source, _ in self._inputs.values()]
+        return ProgramRunner(program, readers, writers, layouts), [source for source, _ in self._inputs.values()]
 
     def _declared_key(self) -> Value:
         self._key = self._key or self._program.input(ports.KEY, [], dtypes.UINT64).value
@@ -113,13 +113,19 @@ class Stretch:
             return ports.write_number
         order = memory_order(example)
         self._program.output(node.name, transposed(value, order))
-        return ports.tensor_writer(order, None if is_dense(example) else self._gaps(node, example))
+        return ports.tensor_writer(order)
 
-    def _gaps(self, node: Node, example: Any) -> ports.Layout | None:
-        """The layout of a result that does not fill its memory, if that is the same at every call."""
-        sizes = [self._importer.sizes.find(size) for size in (example.storage_offset(), *example.stride())]
-        numbers = [size for size in sizes if isinstance(size, int)]
-        return (numbers[0], numbers[1:]) if len(numbers) == len(sizes) and 0 not in numbers[1:] else None
+    def _layout_output(self, node: Node) -> str | None:
+        """For a result that does not fill its memory: the name of a new output with its offset and strides."""
+        example = node.meta["val"]
+        if not isinstance(example, torch.Tensor) or is_dense(example):
+            return None
+        layout = [self._importer.sizes.find(size) for size in (example.storage_offset(), *example.stride())]
+        if None in layout or 0 in layout[1:]:
+            return None
+        name = f"layout of {node.name}"
+        self._program.output(name, pk.stack([pk.constant(size, dtypes.INT64) for size in layout]))
+        return name
 
     def _bind_remaining_sizes(self) -> None:
         """A symbol that is no input's size comes in as the length of an array without elements."""

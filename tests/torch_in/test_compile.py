@@ -126,6 +126,16 @@ def test_writes_views_and_strides_are_eagers():
     assert [memories[0].index(each) for each in memories[0]] == [memories[1].index(each) for each in memories[1]]
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_result_with_gaps_has_eagers_strides(dynamic, interpreted):
+    def function(x):
+        return torch.empty_strided(x.shape, (2 * x.shape[1], 2)).copy_(x)
+
+    ours = compiled(function, dynamic)
+    for x in (torch.randn(3, 4), torch.randn(2, 5)):
+        assert_close(ours(x), function(x), check_stride=True)
+
+
 def test_inputs_that_overlap_see_each_others_writes(interpreted):
     def function(a, b):
         return a.mul_(2)[:3] + b[:3]
