@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from passes.sharding.layout import as_placements
 from passes.sharding.mesh import ProcessMesh
 from passes.sharding.partition import RankProgram
 from passes.sharding.propagation import Propagation
-from pir import Program
+from pir import Program, Value
 from pir.dims import Sizes
 from pir.dtypes import Array
 from pir.primitives.collectives import current_groups
@@ -147,15 +147,28 @@ def _first_to_differ(of_ranks: Sequence[Any]) -> int:
 
 
 def _fingerprint(rank: RankProgram, local: bool) -> int:
-    """Covers the ops, their fixed sizes and their placements, but not the numbers in constants."""
+    """Covers the ops, their operands, fixed sizes and placements, but not the numbers in constants."""
     whole, mesh, layouts = rank.propagation.program, rank.seat.mesh, rank.propagation.layouts
     placed = {layout: str(as_placements(mesh, layout)) for layout in set(layouts.values())}
-    values = [*whole.entry.arguments, *(result for op in whole.walk() for result in op.results)]
-    facts = [
-        (x.op and x.op.name, x.dtype.char, [size for size in x.shape if type(size) is int], placed[layouts[x]])
-        for x in values
+    numbers: dict[Value, int] = {}
+
+    def facts(x: Value) -> tuple[Any, ...]:
+        return numbers.setdefault(x, len(numbers)), x.dtype.char, _ints(x.shape), placed[layouts[x]]
+
+    blocks = [
+        (
+            [*map(facts, block.arguments)],
+            [(op.name, _ints(op.attributes.values()), *map(facts, (*op.operands, *op.results))) for op in block],
+            [*map(facts, block.results)],
+        )
+        for block in whole.entry.nested_blocks()
     ]
-    return zlib.crc32(repr((mesh, local, list(whole.inputs), list(whole.outputs), facts)).encode())
+    return zlib.crc32(repr((mesh, local, list(whole.inputs), list(whole.outputs), blocks)).encode())
+
+
+def _ints(items: Iterable[Any]) -> list[Any]:
+    """Not symbols, since the number of one that comes from data depends on what else a rank has built."""
+    return [_ints(item) if type(item) is tuple else item for item in items if type(item) in (int, bool, tuple)]
 
 
 def _checksum_of_constants(lowered: Program) -> int:

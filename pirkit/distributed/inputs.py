@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from passes.sharding.layout import WHOLE, Layout, as_placements, local_type, splits
+from passes.sharding.layout import WHOLE, Layout, as_placements, local_type, mesh_axes, splits
 from passes.sharding.mesh import Seat
 from passes.sharding.propagation import Propagation
 from pir import dims
@@ -30,7 +30,7 @@ class Summary(NamedTuple):
 
     shapes: Shapes
     samples: tuple[int, ...]
-    """A checksum of some elements of each input that no rank takes only a part of."""
+    """A checksum of some elements of each input of which several ranks take the same part."""
 
 
 class Inputs:
@@ -45,13 +45,15 @@ class Inputs:
             name: self._layouts[name] if local and value in propagation.marked else WHOLE
             for name, value in values.items()
         }
-        self._copied = [name for name, layout in self._layouts.items() if layout == WHOLE]
+        self._seats = [Seat(seat.mesh, rank) for rank in sorted(seat.mesh.process_ids)]
+        twins = {name: _twins(self._seats, layout) for name, layout in self._layouts.items()}
+        self._twins = {name: pairs for name, pairs in twins.items() if pairs}
         self._signatures: dict[tuple[Shapes, ...], tuple[Sizes, dict[str, tuple[slice, ...]]]] = {}
 
     def read(self, feed: Mapping[str, Any]) -> tuple[dict[str, Array], Summary]:
         arrays = dict(zip(self._types, input_arrays(self._types, feed), strict=True))
         shapes = tuple(array.shape for array in arrays.values())
-        return arrays, Summary(shapes, tuple(_sample(arrays[name]) for name in self._copied))
+        return arrays, Summary(shapes, tuple(_sample(arrays[name]) for name in self._twins))
 
     def own_parts(self, arrays: dict[str, Array], summaries: Sequence[Summary]) -> tuple[dict[str, Array], Sizes]:
         """Also the whole sizes. An error depends only on the summaries, so every rank raises it."""
@@ -60,31 +62,35 @@ class Inputs:
             if len(self._signatures) >= _MOST_SIGNATURES:
                 self._signatures.clear()
             self._signatures[signature] = self._bind(signature)
-        for rank, summary in enumerate(summaries):
-            for name, first, sample in zip(self._copied, summaries[0].samples, summary.samples, strict=True):
-                if sample != first:
-                    raise RankError(
-                        f"input {name!r} is not sharded, so every rank must pass the same array, "
-                        f"but those of ranks 0 and {rank} differ"
-                    )
+        self._compare_samples(summaries)
         sizes, windows = self._signatures[signature]
         parts = {
             name: as_term(np.asarray(arrays[name][at]), self._seat, self._layouts[name]) for name, at in windows.items()
         }
         return arrays | parts, sizes
 
+    def _compare_samples(self, summaries: Sequence[Summary]) -> None:
+        for place, (name, pairs) in enumerate(self._twins.items()):
+            for first, other in pairs:
+                if summaries[first].samples[place] != summaries[other].samples[place]:
+                    rule = "is not sharded, so every rank"
+                    if layout := self._layouts[name]:
+                        rule = f"lies as {as_placements(self._seat.mesh, layout)}, so ranks that take the same part"
+                    raise RankError(
+                        f"input {name!r} {rule} must pass the same array, but those of ranks {first} and {other} differ"
+                    )
+
     def _bind(self, signature: Sequence[Shapes]) -> tuple[Sizes, dict[str, tuple[slice, ...]]]:
-        seats = [Seat(self._seat.mesh, rank) for rank in range(len(signature))]
         given = dict(zip(self._types, zip(*signature, strict=True), strict=True))
-        sizes = bind_sizes(self._types, [self._whole_shape(name, shapes, seats) for name, shapes in given.items()])
+        sizes = bind_sizes(self._types, [self._whole_shape(name, shapes) for name, shapes in given.items()])
         for name, shapes in given.items():
-            for seat, shape in zip(seats, shapes, strict=True):
+            for seat, shape in zip(self._seats, shapes, strict=True):
                 self._check_shape(name, seat, shape, sizes)
         cut = {name: layout for name, layout in self._layouts.items() if layout != self._arriving[name]}
         return sizes, {name: window(self._seat, layout, self._types[name].ndim, sizes) for name, layout in cut.items()}
 
-    def _whole_shape(self, name: str, shapes: Shapes, seats: Sequence[Seat]) -> tuple[int, ...]:
-        whole = list(shapes[0])
+    def _whole_shape(self, name: str, shapes: Shapes) -> tuple[int, ...]:
+        whole, seats = list(shapes[0]), self._seats
         if all(len(shape) == self._types[name].ndim for shape in shapes):
             for over, split in splits(self._arriving[name]):
                 group = [seat.rank for seat in seats if seat.group_number(over) == seats[0].group_number(over)]
@@ -107,5 +113,12 @@ class Inputs:
         )
 
 
+def _twins(seats: Sequence[Seat], layout: Layout) -> list[tuple[int, int]]:
+    """Each rank that takes the same part as an earlier one, after the first that does."""
+    over, firsts = tuple(sorted(mesh_axes(layout))), dict[int, int]()
+    pairs = [(firsts.setdefault(seat.position(over), seat.rank), seat.rank) for seat in seats]
+    return [(first, rank) for first, rank in pairs if first != rank]
+
+
 def _sample(array: Array) -> int:
-    return zlib.crc32(array.reshape(-1)[:: array.size // _SAMPLED_ELEMENTS | 1].tobytes())
+    return zlib.crc32(array.flat[:: array.size // _SAMPLED_ELEMENTS | 1].tobytes())

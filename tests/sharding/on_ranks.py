@@ -198,6 +198,18 @@ def local_shards_go_in_and_out():
         run({"x": x[1:] if RANK else x[:1], "scale": scale})
 
 
+@without_kernels
+def ranks_that_share_a_shard_must_pass_the_same():
+    with pk.Program() as prog:
+        prog.output("total", pk.shard_tensor(prog.input("x", ["n"], "float32"), MESH, [S0, R]).sum())
+    row = MESH.process_ids.index(RANK) // 2
+    for local, total in ((True, 4 * 1 + 4 * 2), (False, 2 * 1 + 2 * 2)):
+        run = pk.compile(prog, local=local)
+        with pytest.raises(pk.PirError, match="same part must pass the same array, but those of ranks 0 and 2 differ"):
+            run({"x": np.full(4, RANK, "float32")})
+        assert run({"x": np.full(4, row + 1, "float32")})["total"] == total
+
+
 def small_step(mesh, placement):
     with pk.Program(seed=5) as prog:
         w = pk.shard_tensor(prog.parameter("w", normal(6, 5)), mesh, placement)
@@ -285,11 +297,16 @@ def ranks_that_disagree_all_raise_and_can_go_on():
         run({"x": x}) if RANK else prog.state["w"]
     with pytest.raises(pk.PirError, match="compile different programs"):
         pk.compile(small_step(LINE, [S1 if RANK else S0]))
-    for factor in (2.0 + RANK, normal(3, 6, seed=RANK)):
-        with pk.Program() as scaled:
-            scaled.output("y", pk.shard_tensor(scaled.input("x", [3, 6], "float32"), LINE, [S0]) * factor)
-        with pytest.raises(pk.PirError, match="constants of the program differ between ranks 0 and 1"):
-            pk.compile(scaled)
+    for function, message in (
+        (lambda x: x * (2.0 + RANK), "constants of the program differ between ranks 0 and 1"),
+        (lambda x: x * normal(3, 6, seed=RANK), "constants of the program differ"),
+        (lambda x: x[:, RANK : RANK + 2], "compile different programs"),
+        (lambda x: x - x * x if RANK else x * x - x, "compile different programs"),
+    ):
+        with pk.Program() as own_way:
+            own_way.output("y", function(pk.shard_tensor(own_way.input("x", [3, 6], "float32"), LINE, [S0])))
+        with pytest.raises(pk.PirError, match=message):
+            pk.compile(own_way)
     with pytest.raises(pk.PirError, match="cannot have a memory_budget"):
         pk.compile(prog, memory_budget=1 << 30)
     prog.state["w"] = weight + RANK

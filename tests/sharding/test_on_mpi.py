@@ -28,7 +28,7 @@ ON_TWO_RANKS = [
     "a_weight_that_one_rank_has_packed_is_sharded",
     "a_program_without_marks_is_local",
 ]
-ON_A_SQUARE = ["training_resumes_on_another_mesh", *ON_ANY_MESH]
+ON_A_SQUARE = ["training_resumes_on_another_mesh", "ranks_that_share_a_shard_must_pass_the_same", *ON_ANY_MESH]
 
 
 def run_checks(ranks, folder, checks):
