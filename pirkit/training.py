@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from passes.autodiff import gradients
+from passes.autodiff.flow import reached_before
+from passes.recomputation import as_seen_inside
 from pir import Program, Tensor, Value, dtypes, scope
 from pir.dtypes import DType
 from pir.errors import ArgumentError, DTypeError, ShapeError, TraceError, did_you_mean
@@ -33,7 +35,7 @@ def sgd(
     `lr` may be a 0-d tensor. With momentum, each parameter gets a buffer named "<its name>.momentum".
     Parameters that are frozen, or that the loss does not depend on, stay as they are.
     """
-    _check_range("sgd", math.inf, momentum=momentum, weight_decay=weight_decay)
+    momentum, weight_decay = _setting(momentum, "sgd: momentum"), _setting(weight_decay, "sgd: weight_decay")
     if nesterov and not momentum:
         raise located(ArgumentError("sgd: nesterov needs a momentum above 0"))
     step = _Step("sgd", loss, params, lr, ["momentum"] if momentum else [])
@@ -63,23 +65,20 @@ def adamw(
     """
     if not isinstance(betas, Sequence) or len(betas) != 2:
         raise located(ArgumentError(f"adamw: betas must be a pair of numbers, but is {betas!r}"))
-    first, second = betas
-    _check_range("adamw", 1, **{"betas[0]": first, "betas[1]": second})
-    _check_range("adamw", math.inf, eps=eps, weight_decay=weight_decay)
+    first, second = (_setting(beta, f"adamw: betas[{place}]", below=1) for place, beta in enumerate(betas))
+    eps, weight_decay = _setting(eps, "adamw: eps"), _setting(weight_decay, "adamw: weight_decay")
     step = _Step("adamw", loss, params, lr, ["exp_avg", "exp_avg_sq", "step"])
     count = step.program.buffer(f"{step.parameters[0].name}.step", np.zeros((), np.int64))
     count += 1
     # In float32, 1 - 0.999 would keep four digits.
     time = count.astype(dtypes.FLOAT64)
-    factors = 1 - step.lr * weight_decay, step.lr / (1 - float(first) ** time), 1 / sqrt(1 - float(second) ** time)
+    factors = 1 - step.lr * weight_decay, step.lr / (1 - first**time), 1 / sqrt(1 - second**time)
     for parameter in step.parameters:
         gradient = parameter.gradient
         decay, rate, correction = (factor.astype(gradient.dtype) for factor in factors)
-        mean = step.state(parameter, "exp_avg", lambda old, g: old + (g - old) * (1 - float(first)), gradient)
-        square = step.state(
-            parameter, "exp_avg_sq", lambda old, g: old * float(second) + (1 - float(second)) * g * g, gradient
-        )
-        step.assign(parameter, parameter.weight * decay - rate * mean / (sqrt(square) * correction + float(eps)))
+        mean = step.state(parameter, "exp_avg", lambda old, g: old + (g - old) * (1 - first), gradient)
+        square = step.state(parameter, "exp_avg_sq", lambda old, g: old * second + (1 - second) * g * g, gradient)
+        step.assign(parameter, parameter.weight * decay - rate * mean / (sqrt(square) * correction + eps))
 
 
 class _Parameter(NamedTuple):
@@ -122,8 +121,7 @@ class _Step:
 
     def _learning_rate(self, lr: Any) -> Tensor:
         if not isinstance(lr, Tensor | Value):
-            _check_range(self._optimiser, math.inf, lr=lr)
-            return constant(float(lr), dtypes.FLOAT64)
+            return constant(_setting(lr, f"{self._optimiser}: lr"), dtypes.FLOAT64)
         if lr.type.size != 1:
             raise located(ShapeError(f"{self._optimiser}: lr must have one element, but is {lr.type}"))
         return stop_gradient(as_tensor(lr).reshape(())).astype(dtypes.FLOAT64)
@@ -150,12 +148,27 @@ class _Step:
                 continue
             if value.dtype not in dtypes.FLOATS:
                 raise located(DTypeError(f"{self._optimiser}: {name!r} is {value.type}, so cannot be trained"))
-            present[name] = value if isinstance(given, Tensor) else updates.get(name, value)
+            present[name] = as_seen_inside(value if isinstance(given, Tensor) else updates.get(name, value))
         return present
 
+    def _check_read_once(self, loss: Tensor | Value, present: Mapping[str, Value]) -> None:
+        """A gradient at the present value would leave out the uses before the write."""
+        declared = self.program.parameters
+        written = {name: value for name, value in present.items() if value is not declared[name]}
+        read = reached_before(as_tensor(loss).value, set(written.values())) if written else set()
+        for name, value in written.items():
+            if value in read and declared[name] in read:
+                raise located(
+                    ArgumentError(
+                        f"{self._optimiser}: the loss reads {name!r} both before and after a write to it, so it has "
+                        "no one gradient; write to it before its first use, or after its last"
+                    )
+                )
+
     def _with_gradients(self, loss: Any, present: Mapping[str, Value]) -> list[_Parameter]:
-        """A parameter that was written to is differentiated as the loss saw it, and stepped from its last value."""
+        """The gradient is at the present value if the loss read that, else at the declared one."""
         declared, updates = self.program.parameters, self.program.updates
+        self._check_read_once(loss, present)
         candidates = list(dict.fromkeys([*present.values(), *(declared[name] for name in present)]))
         found = dict(zip(candidates, gradients(loss, candidates), strict=True))
         parameters = []
@@ -172,7 +185,7 @@ class _Step:
         return parameters
 
 
-def _check_range(optimiser: str, limit: float, **settings: Any) -> None:
-    for name, setting in settings.items():
-        if not isinstance(setting, Real) or not 0 <= float(setting) < limit:
-            raise located(ArgumentError(f"{optimiser}: {name} must be a number in [0, {limit}), but is {setting!r}"))
+def _setting(value: Any, what: str, below: float = math.inf) -> float:
+    if not isinstance(value, Real) or not 0 <= float(value) < below:
+        raise located(ArgumentError(f"{what} must be a number in [0, {below}), but is {value!r}"))
+    return float(value)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import TypeAlias
 
 from passes.pruning import carried_count
@@ -82,6 +82,20 @@ class GradientFlow:
             pairs = zip(op.operands[count:], op.regions[0].results, strict=True)
             return [[operand for operand, gradient in pairs if uniform_value(gradient) != 0]] * count
         return [op.operands if PRIMITIVE_TABLE[op.name].vjp else ()] * count
+
+
+def reached_before(y: Value, stops: Container[Value]) -> set[Value]:
+    """The values that the gradient of `y` reaches if it goes no further than `stops`."""
+    flow, reached, pending = GradientFlow(), set[Value](), [y]
+    while pending:
+        if (value := pending.pop()) in reached:
+            continue
+        reached.add(value)
+        if (op := value.op) and value not in stops:
+            place = op.results.index(value)
+            # A stop may lie inside a recomputed function, which the marker's own flow would jump over.
+            pending += [op.operands[place]] if is_recompute_marker(op) else flow.of_op(op)[place]
+    return reached
 
 
 def _real(values: Iterable[Value]) -> Sources:
