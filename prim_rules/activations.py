@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from pir import Tensor, register_composite
+from pir.attributes import frozen
 from pir.dtypes import DTypeLike
 from pir.errors import ArgumentError
 from pir.ops import abs, erf, exp, expm1, iota, log1p, logistic, max, require, stop_gradient, sum, tanh, where
@@ -39,6 +40,7 @@ def relu6(x: Tensor) -> Tensor:
 def hardtanh(x: Tensor, min: float = -1.0, max: float = 1.0) -> Tensor:
     """Limit x to [min, max]. Unlike that of `clip`, the gradient at a bound is 0."""
     number(max, "hardtanh: max", at_least=number(min, "hardtanh: min"))
+    min, max = frozen((min, max))  # Python's numbers widen no dtype, and its ints keep an integer x one
     return where(x <= min, min, where(x >= max, max, x))
 
 

@@ -55,6 +55,14 @@ def static_int(value: Any, what: str, *, at_least: int | None = None) -> int:
     return int(whole(value, what, at_least=at_least))
 
 
+def whole_or_tensor(value: Any, what: str) -> Dim | Tensor:
+    """Like `whole`, for an argument that may also come from data."""
+    if not isinstance(value, Tensor):
+        return whole(value, what)
+    has_dtype(value, dtypes.INTEGERS, what)
+    return value
+
+
 def index_dtype(dtype: dtypes.DTypeLike, what: str) -> dtypes.DType:
     """The dtype for a result that holds positions or counts, which a narrow one would wrap."""
     found = dtypes.as_dtype(dtype)

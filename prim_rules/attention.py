@@ -15,7 +15,7 @@ from pir.ops.movement import reshaped
 from pir.ops.operands import broadcast, broadcast_shapes
 from pir.types import shape_text
 from prim_rules.activations import softmax
-from prim_rules.arguments import divided, one_of
+from prim_rules.arguments import divided, one_of, static_int, whole_or_tensor
 from prim_rules.precision import real_valued
 from prim_rules.random import dropout
 from prim_rules.shapes import narrow
@@ -60,10 +60,10 @@ class _Visibility(NamedTuple):
 
 
 def _visibility(scores: Shape, mask: Tensor | None, is_causal: bool, offset: Any, window: Any) -> _Visibility:
-    is_pair = isinstance(window, tuple | list) and len(window) == 2
-    if not is_pair or not all(reach is None or (type(reach) is int and reach >= 0) for reach in window):
+    if not isinstance(window, tuple | list) or len(window) != 2:
         raise ArgumentError(f"attention: window must be a pair, each None or an int from 0 up, but is {window!r}")
-    back, ahead = window[0], 0 if is_causal else window[1]
+    back, ahead = (None if reach is None else static_int(reach, "attention: window", at_least=0) for reach in window)
+    ahead, offset = 0 if is_causal else ahead, whole_or_tensor(offset, "attention: offset")
     limits = [] if mask is None else [mask if mask.dtype == dtypes.BOOL else mask != -math.inf]
     if back is not None or ahead is not None:
         position = iota(scores[-2:], 0) + (expand_dims(offset, (-2, -1)) if isinstance(offset, Tensor) else offset)

@@ -18,13 +18,13 @@ from prim_rules.sliding import Rule, Window, halves, named
 __all__ = ["conv1d", "conv1d_transpose", "conv2d", "conv2d_transpose", "conv3d", "conv3d_transpose", "fold", "unfold"]
 
 
-def checked_filters(weight: Tensor, x: Tensor, groups: int, name: str) -> Tensor:
-    """`weight`, typed so that its first size is known to divide into the groups."""
+def checked_filters(weight: Tensor, x: Tensor, groups: int, name: str) -> tuple[Tensor, int]:
+    """`weight`, typed so that its first size is known to divide into the groups, and their number."""
     if weight.ndim != x.ndim:
         raise ShapeError(f"{name}: weight must have the rank of x, which is {x.type}, but is {weight.type}")
-    static_int(groups, f"{name}: groups", at_least=1)
+    groups = static_int(groups, f"{name}: groups", at_least=1)
     members = divided(weight.shape[0], groups, f"{name}: for these groups, the first size of weight")
-    return with_shape(weight, [groups * members, *weight.shape[1:]], f"{name}: weight")
+    return with_shape(weight, [groups * members, *weight.shape[1:]], f"{name}: weight"), groups
 
 
 def _conv_rule(rank: int) -> Rule:
@@ -48,7 +48,7 @@ def _conv_rule(rank: int) -> Rule:
         `padding` is "SAME", "VALID", an int, or for each spatial axis an int, two ints or a pair.
         """
         x = channels_first(x, data_format, name, rank)
-        weight = checked_filters(weight, x, groups, name)
+        weight, groups = checked_filters(weight, x, groups, name)
         window = Window.over(x.shape[2:], weight.shape[2:], stride, padding, dilation, name, data_format)
         y = conv(x, weight, window.strides, window.padding, window.dilations, groups)
         return in_format(with_bias(y, bias, name), data_format)
@@ -90,7 +90,7 @@ def _conv_transpose(
 ) -> Tensor:
     name = f"conv{rank}d_transpose"
     x = channels_first(x, data_format, name, rank)
-    weight = checked_filters(weight, x, groups, name)
+    weight, groups = checked_filters(weight, x, groups, name)
     (batch, _, *places), (channels, outputs, *kernel) = x.shape, weight.shape
     x = with_shape(x, [batch, channels, *places], f"{name}: for weight {weight.type}, x")
     window = Window.over(places, kernel, stride, padding, dilation, name, data_format)
@@ -170,7 +170,7 @@ def causal_conv1d(
     """
     name = "causal_conv1d"
     batch, channels, length = channels_first(x, "NCL", name, 1).shape
-    weight = checked_filters(weight, x, 1, name)
+    weight, _ = checked_filters(weight, x, 1, name)
     weight = with_shape(weight, [channels, 1, weight.shape[2]], f"{name}: weight")
     memory = (weight.shape[2] - 1) * per_axis(dilation, 1, f"{name}: dilation")[0]
     held = [batch, channels, memory]

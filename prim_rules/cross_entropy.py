@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-from numbers import Integral
 
 from pir import Tensor, dtypes, register_composite
-from pir.errors import ArgumentError, DTypeError, ShapeError
+from pir.errors import DTypeError, ShapeError
 from pir.ops import arange, as_tensor, constant, exp, gather_axes, iota, log, sum, where, with_shape
 from pir.types import as_axis
 from prim_rules.activations import below_largest
-from prim_rules.arguments import one_of, share
+from prim_rules.arguments import one_of, share, whole_or_tensor
 from prim_rules.precision import real_valued
 
 __all__ = ["cross_entropy"]
@@ -38,8 +37,7 @@ def cross_entropy(
     """
     one_of(reduction, ("mean", "sum", "none"), "cross_entropy: reduction")
     label_smoothing = share(label_smoothing, "cross_entropy: label_smoothing")
-    if not isinstance(ignore_index, Integral | Tensor):
-        raise ArgumentError(f"cross_entropy: ignore_index must be an int, but is {ignore_index!r}")
+    ignored = whole_or_tensor(ignore_index, "cross_entropy: ignore_index")
     label = as_tensor(label)
     axis = as_axis(axis, input.ndim)
     classes = input.shape[axis]
@@ -49,7 +47,7 @@ def cross_entropy(
         target = with_shape(label, input.shape, "cross_entropy: a soft label, like the input,").astype(input.dtype)
     else:
         index = _class_index(label, input, axis).reshape(per_sample)
-        counted = index != ignore_index
+        counted = index != ignored
         input = where(counted, input, 1)  # what an ignored sample holds reaches neither the loss nor its gradient
         # The gather rejects a label that is no class. The compare, unlike a gather, has a gradient that fuses.
         target = gather_axes(arange(classes), [where(counted, index, 0)], [0], wrap=False) == iota(input.shape, axis)

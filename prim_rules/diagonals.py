@@ -8,7 +8,7 @@ from pir import Tensor, dims, register_composite
 from pir.dims import Dim, Shape
 from pir.ops import arange, cast, expand_dims, gather_axes, iota, moveaxis, pad_constant, sum, where
 from pir.types import as_axes
-from prim_rules.arguments import has_matrices, has_rank, static_int, whole
+from prim_rules.arguments import has_matrices, has_rank, static_int, whole, whole_or_tensor
 
 __all__ = ["diag", "diag_embed", "diagonal", "trace", "tril", "triu"]
 
@@ -33,7 +33,8 @@ def triu(x: Tensor, diagonal: Any = 0) -> Tensor:
 
 
 def _offset(diagonal: Any, what: str) -> Tensor | Dim:
-    return diagonal.reshape(()) if isinstance(diagonal, Tensor) else whole(diagonal, what)
+    offset = whole_or_tensor(diagonal, what)
+    return offset.reshape(()) if isinstance(offset, Tensor) else offset
 
 
 @register_composite("diagonal")

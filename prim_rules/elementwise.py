@@ -246,9 +246,9 @@ def nan_to_num(x: Tensor, nan: float = 0.0, posinf: float | None = None, neginf:
     if x.dtype not in dtypes.FLOATS:
         return x
     largest = float(ml_dtypes.finfo(x.dtype).max)
-    y = where(x == math.inf, largest if posinf is None else posinf, x)
-    y = where(x == -math.inf, -largest if neginf is None else neginf, y)
-    return where(isnan(x), nan, y)
+    y = where(x == math.inf, largest if posinf is None else number(posinf, "nan_to_num: posinf"), x)
+    y = where(x == -math.inf, -largest if neginf is None else number(neginf, "nan_to_num: neginf"), y)
+    return where(isnan(x), number(nan, "nan_to_num: nan"), y)
 
 
 @register_composite("exp2")

@@ -27,7 +27,7 @@ from pir.ops import (
 from pir.ops.operands import broadcast_shapes
 from pir.tensor import emit
 from pir.types import as_axis
-from prim_rules.arguments import has_rank, one_of
+from prim_rules.arguments import has_rank, one_of, static_int
 from prim_rules.precision import computed_in, summed_in
 
 __all__ = ["gather", "gather_nd", "index_add", "put_along_axis", "scatter", "scatter_nd", "scatter_nd_add"]
@@ -140,6 +140,7 @@ def _coordinates(index: Tensor, axes_left: int, name: str) -> list[Tensor]:
 @register_composite("gather_nd")
 def gather_nd(x: Tensor, index: Tensor, batch_dims: int = 0) -> Tensor:
     """The slices whose coordinates lie along the last axis of `index`. The first `batch_dims` axes run together."""
+    batch_dims = static_int(batch_dims, "gather_nd: batch_dims")
     if not 0 <= batch_dims < min(x.ndim, index.ndim):
         raise ArgumentError(f"gather_nd: {x.type} and {index.type} cannot have {batch_dims} batch axes and one more")
     index = with_shape(index, (*x.shape[:batch_dims], *index.shape[batch_dims:]), "gather_nd: the index")

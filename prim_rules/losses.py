@@ -6,8 +6,8 @@ from pir import Tensor, dims, dtypes, register_composite
 from pir.errors import ShapeError
 from pir.ops import abs, exp, gather_axes, log, log1p, logistic, maximum, minimum, moveaxis, sum, where, with_shape
 from pir.ops.operands import broadcast
-from prim_rules.activations import log1p_exp, relu
-from prim_rules.arguments import has_dtype, number, one_of, share
+from prim_rules.activations import log1p_exp
+from prim_rules.arguments import has_dtype, number, one_of, share, whole_or_tensor
 from prim_rules.elementwise import clip
 from prim_rules.norms import cosine_similarity, pairwise_distance
 from prim_rules.precision import real_valued
@@ -35,6 +35,11 @@ def _like(input: Tensor, label: Tensor, name: str) -> Tensor:
 
 def _weighted(losses: Tensor, weight: Tensor | None, what: str) -> Tensor:
     return losses if weight is None else losses * broadcast(weight.astype(losses.dtype), losses.shape, what)
+
+
+def _hinge(shortfall: Tensor) -> Tensor:
+    """max(shortfall, 0). Unlike relu it has slope 1 at 0, so that scores which start out equal are pulled apart."""
+    return clip(shortfall, 0)
 
 
 @register_composite("square_error_cost")
@@ -128,7 +133,7 @@ def sigmoid_cross_entropy_with_logits(
     """
     name = "sigmoid_cross_entropy_with_logits"
     label = _like(x, label, name)
-    counts = label != ignore_index
+    counts = label != number(ignore_index, f"{name}: ignore_index")
     losses = where(counts, _logit_cross_entropy(where(counts, x, 0), label, pos_weight, name), 0)
     return losses / maximum(sum(counts), 1).astype(x.dtype) if normalize else losses
 
@@ -205,7 +210,9 @@ def nll_loss(
         raise ShapeError(f"nll_loss: input must have an axis of classes, but is {input.type}")
     scores = moveaxis(input, min(input.ndim - 1, 1), -1)
     label = with_shape(label, scores.shape[:-1], "nll_loss: label, one for each row of classes,").astype(dtypes.INT64)
-    counts = label == label if ignore_index is None else label != ignore_index
+    counts = (
+        label == label if ignore_index is None else label != whole_or_tensor(ignore_index, "nll_loss: ignore_index")
+    )
     label = where(counts, label, 0)
     losses = where(counts, -gather_axes(scores, [label], [label.ndim], label.ndim, wrap=False), 0)
     shares = counts.astype(input.dtype)
@@ -240,7 +247,7 @@ def margin_ranking_loss(
 ) -> Tensor:
     """max(0, margin - label * (input - other)), for labels of -1 and 1."""
     shortfall = number(margin, "margin_ranking_loss: margin") - label.astype(input.dtype) * (input - other)
-    return _reduced(relu(shortfall), reduction, "margin_ranking_loss")
+    return _reduced(_hinge(shortfall), reduction, "margin_ranking_loss")
 
 
 @register_composite("hinge_embedding_loss")
@@ -248,7 +255,7 @@ def margin_ranking_loss(
 def hinge_embedding_loss(input: Tensor, label: Tensor, margin: float = 1.0, reduction: str = "mean") -> Tensor:
     """The input where the label is 1, and max(0, margin - input) where it is -1."""
     name = "hinge_embedding_loss"
-    label, shortfall = _like(input, label, name), relu(number(margin, f"{name}: margin") - input)
+    label, shortfall = _like(input, label, name), _hinge(number(margin, f"{name}: margin") - input)
     return _reduced(where(label == 1, input, where(label == -1, shortfall, 0)), reduction, name)
 
 
@@ -261,7 +268,7 @@ def cosine_embedding_loss(
     name = "cosine_embedding_loss"
     cosine = cosine_similarity(input1, input2, axis=-1)
     cosine = cosine.reshape(label.shape) if not cosine.ndim else cosine
-    label, excess = _like(cosine, label, name), relu(cosine - number(margin, f"{name}: margin"))
+    label, excess = _like(cosine, label, name), _hinge(cosine - number(margin, f"{name}: margin"))
     return _reduced(where(label == 1, 1 - cosine, where(label == -1, excess, 0)), reduction, name)
 
 
@@ -285,4 +292,4 @@ def triplet_margin_loss(
     if swap:
         far = minimum(far, pairwise_distance(positive, negative, p, epsilon))
     shortfall = near - far + number(margin, "triplet_margin_loss: margin", at_least=0)
-    return _reduced(relu(shortfall), reduction, "triplet_margin_loss")
+    return _reduced(_hinge(shortfall), reduction, "triplet_margin_loss")

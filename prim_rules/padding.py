@@ -20,10 +20,11 @@ __all__ = ["pad"]
 def pad(
     x: Tensor, pad: Sequence[Dim], mode: str = "constant", value: Any = 0.0, data_format: str | None = None
 ) -> Tensor:
-    """Extend the axes with `value`, or by the mode "reflect", "replicate" or "circular". A negative amount crops.
+    """Extend the axes with `value`, or by the mode "reflect", "replicate" or "circular".
 
     `pad` holds pairs (before, after). With a pair for every axis they run from the first axis. With fewer they run
     backwards from the last spatial axis, as in [left, right, top, bottom]; `data_format` says where the channels are.
+    A negative amount crops, and the other end then copies only from what is left.
     """
     one_of(mode, ("constant", "reflect", "replicate", "circular"), "pad: mode")
     low, high = pad_amounts(pad, x.ndim, data_format is not None and is_channels_last(data_format, "pad"))

@@ -196,11 +196,13 @@ def _lp_pool_rule(rank: int) -> Rule:
     ) -> Tensor:
         """sum(x ** p) ** (1 / p) over each window, with p = `norm_type`. An infinite p gives the maximum."""
         norm_type = number(norm_type, f"{name}: norm_type", above=0)
+        if norm_type == math.inf:  # so that a tie has max pooling's gradient too
+            pool = (max_pool1d, max_pool2d, max_pool3d)[rank - 1]
+            largest: Tensor = pool(x, kernel_size, stride, padding, False, ceil_mode, data_format, dilation=dilation)
+            return largest
         x = channels_first(x, data_format, name, rank)
         window = _window(x, kernel_size, stride, padding, dilation, name, data_format)
         window = window.rounded_up(x.shape[2:]) if ceil_mode else window
-        if norm_type == math.inf:
-            return in_format(window.slide(x, -math.inf).max(_places(x)), data_format)
         return in_format(_power_sum_root(window.slide(x), norm_type, _places(x)), data_format)
 
     return rule

@@ -47,6 +47,7 @@ def quantize_linear(
     """round(x / scale) + zero_point, saturated to `dtype`: by default that of `zero_point`, or else uint8.
 
     `scale` and `zero_point` hold one number, one for each slice along `axis`, or one for each `block_size` slices.
+    As in ONNX, the quotient is rounded to its operands' dtype; for a finer one from half precision, widen `scale`.
     """
     dtype = dtypes.as_dtype(dtype if dtype is not None else "uint8" if zero_point is None else zero_point.dtype)
     _check_integers(dtype, "quantize_linear: the result's dtype")
@@ -112,6 +113,7 @@ def fake_quantize(
     axis: int = 1,
 ) -> Tensor:
     """Quantise and dequantise, for training. The gradient passes straight through wherever `x` is in range."""
+    quant_min, quant_max = (static_int(bound, "fake_quantize: a bound") for bound in (quant_min, quant_max))
     if not quant_min < quant_max:
         raise ArgumentError(
             f"fake_quantize: quant_min must be below quant_max, but they are {quant_min} and {quant_max}"

@@ -16,7 +16,7 @@ from pir.errors import ArgumentError, ShapeError
 from pir.ops import concatenate, expand_dims, iota, logistic, scan, swapaxes, tanh, where, with_shape, zeros
 from prim_rules import elementwise
 from prim_rules.activations import elu, hardsigmoid, leaky_relu, log1p_exp, relu, softsign, stanh, thresholded_relu
-from prim_rules.arguments import divided, has_dtype, number, one_of
+from prim_rules.arguments import divided, has_dtype, number, one_of, share
 from prim_rules.precision import real_valued
 from prim_rules.random import dropout
 from prim_rules.shapes import narrow, stack
@@ -340,6 +340,7 @@ def rnn(
     """
     one_of(mode, list(_LAYERS), "rnn: mode")
     _check_sequences(inputs, time_major, "rnn")
+    dropout_p = share(dropout_p, "rnn: dropout_p")
     directions, count = 2 if bidirectional else 1, 2 if mode == "LSTM" else 1
     complete = all(isinstance(each, tuple | list) and len(each) in (2, 4) for each in weights)
     if not weights or not complete or len(weights) % directions:

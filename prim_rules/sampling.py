@@ -35,7 +35,7 @@ from pir.ops import (
 from pir.ops.linear import conv_filters
 from pir.ops.movement import moveaxis, reshaped
 from pir.types import as_shape
-from prim_rules.arguments import divided, one_of, per_axis, static_int
+from prim_rules.arguments import divided, has_dtype, one_of, per_axis, static_int
 from prim_rules.convolution import checked_filters
 from prim_rules.elementwise import ceil
 from prim_rules.layouts import channels_first, with_bias
@@ -158,7 +158,7 @@ def deform_conv2d(
     mask[batch, deformable_groups * kernel, *places] scales them. Other numbers of spatial axes work alike.
     """
     name, rank = "deform_conv2d", x.ndim - 2
-    weight = checked_filters(weight, channels_first(x, "NCHW", name), groups, name)
+    weight, groups = checked_filters(weight, channels_first(x, "NCHW", name), groups, name)
     x = with_shape(x, [x.shape[0], weight.shape[1] * groups, *x.shape[2:]], f"{name}: for weight {weight.type}, x")
     batch, channels, *space = x.shape
     window = Window.over(space, weight.shape[2:], stride, padding, dilation, name, "NCHW")
@@ -192,6 +192,7 @@ def _regions(
         return boxes, with_shape(batch_indices, [count], f"{name}: batch_indices")
     if boxes_num is None or batch_indices is not None:
         raise ArgumentError(f"{name}: give either boxes_num or batch_indices")
+    has_dtype(boxes_num, dtypes.INTEGERS, f"{name}: boxes_num")
     ends = cumsum(with_shape(boxes_num, [x.shape[0]], f"{name}: boxes_num"), 0)
     return boxes, (iota([count, 1], 0) >= ends).sum(1)
 
@@ -218,6 +219,7 @@ def roi_align(
     one_of(mode, ("avg", "max"), "roi_align: mode")
     boxes, image = _regions(x, boxes, boxes_num, batch_indices, "roi_align")
     bins = per_axis(output_size, 2, "roi_align: output_size")
+    sampling_ratio = static_int(sampling_ratio, "roi_align: sampling_ratio")
     boxes = reshaped(boxes * spatial_scale - (0.5 if aligned else 0), [*boxes.shape, 1, 1, 1, 1])
     taps, used, inside, samples = [], [], [], []
     for axis, size in enumerate(x.shape[2:]):  # the axes are box, bin's row and column, sample's row and column

@@ -12,6 +12,7 @@ from pir.ops import (
     arange,
     broadcast_to,
     concatenate,
+    constant,
     cumsum,
     expand_dims,
     gather_axes,
@@ -187,8 +188,8 @@ def repeat_interleave(x: Tensor, repeats: Any, axis: int | None = None) -> Tenso
         x, axis = x.reshape([x.size]), 0
     axis = as_axis(axis, x.ndim)
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    if isinstance(repeats, Tensor):
-        return gather_axes(x, [_repeated_positions(repeats, size)], [axis])
+    if isinstance(repeats, Tensor | list | tuple):
+        return gather_axes(x, [_repeated_positions(constant(repeats), size)], [axis])
     count = whole(repeats, "repeat_interleave: repeats", at_least=0)
     copies = broadcast_to(expand_dims(x, axis + 1), [*before, size, count, *after])
     return copies.reshape([*before, size * count, *after]).copy()

@@ -68,7 +68,7 @@ def table(**rows):
     logsumexp=(lambda x: pk.logsumexp(x, 1), [[[1e4, 1e4], [-inf, -inf], [inf, 0]]], [1e4 + np.log(2), -inf, inf]),
     unread_addend=(lambda c, x: pk.addmm(c, x, x, beta=0), [[[nan]], [[3]]], [[9]]),
 )
-def test_value(run, function, arrays, expected):
+def test_value_on_both_runners(run, function, arrays, expected):
     prog, feed = program(function, *arrays)
     pk.PassManager([pk.to_prim, pk.simplify, pk.prune])(prog)
     y = run(prog, feed)["y0"]
@@ -87,7 +87,7 @@ def test_value(run, function, arrays, expected):
     scalar_softmax=(pk.softmax, [3], 0),
     scalar_log_softmax=(pk.log_softmax, [3], 0),
 )
-def test_gradient(run, function, arrays, expected):
+def test_gradient_on_both_runners(run, function, arrays, expected):
     assert_close(run(*program(function, *arrays, order=1))["y0"], expected, rtol=1e-6)
 
 
@@ -112,8 +112,12 @@ def test_gradient(run, function, arrays, expected):
     logits=(pk.sigmoid_cross_entropy_with_logits, [[0, 200, -200, nan], [1, 0, 1, -100]], [-0.5, 1, -1, 0]),
     absent_class=(lambda x, y: pk.kl_div(x, y, "sum"), [[-inf, 0], [0, 1]], [0, -1]),
     huber=(pk.huber_loss, [[inf, 0], [0, 0]], [1, 0]),
+    tied_ranking=(pk.margin_ranking_loss, [[0, 0], [0, 0], [1, -1]], [-0.5, 0.5]),
+    hinge_at_its_margin=(pk.hinge_embedding_loss, [[1, 1], [1, -1]], [0.5, -0.5]),
+    orthogonal_pair=(pk.cosine_embedding_loss, [[[1, 0]], [[0, 1]], [-1]], [[0, 1]]),
+    triplet_at_its_margin=(lambda *x: pk.triplet_margin_loss(*x, epsilon=0), [[[0]], [[1]], [[-2]]], [[-2]]),
 )
-def test_more_gradients(function, arrays, expected):
+def test_gradient(function, arrays, expected):
     assert_close(interpreted(function, *arrays, order=1), expected)
 
 
@@ -167,9 +171,10 @@ def mean_of_writes(x, values):
     median_of_extremes=(pk.median, [[-3e38, 3e38]], 0),
     last_row_pads_a_bag=(lambda w: pk.embedding_bag([0, 1], w, [0], "sum", padding_idx=-1), [[[1], [10]]], [[1]]),
     nan_names_no_pixel=(lambda x, grid: pk.grid_sample(x, grid, "nearest"), [[[[1, 2]]], [[[nan]]]], [[[0]]]),
+    counts_in_a_list=(lambda x: pk.repeat_interleave(x, [1, 2]), [[5, 6]], [5, 6, 6]),
     squeeze_leaves_other_sizes=(lambda x: pk.squeeze(x, [0, 1]), [[[1, 2]]], [1, 2]),
 )
-def test_more_values(function, arrays, expected):
+def test_value(function, arrays, expected):
     assert_close(interpreted(function, *arrays), expected)
 
 
@@ -290,6 +295,8 @@ IDS = np.array([0, 3])
         (lambda x: pk.masked_fill(x, x, 0), [M], "mask must be bool"),
         (lambda x: pk.norm(x, "nuc"), [M], "p must be a number or 'fro'"),
         (lambda x: pk.quantile(x, 2), [M], "from 0 to 1"),
+        (lambda x: pk.tril(x, x[0, 0]), [M], "tril: diagonal must be integer"),
+        (lambda x: pk.nll_loss(x, [0, 1], ignore_index=0.5), [M], "ignore_index must be an int"),
         (pk.argmax, [[]], "must not be empty"),
         (lambda x: pk.mse_loss(x, x, "avg"), [M], "reduction must be one of"),
         (pk.bce_loss, [M, M[0]], "the label, like the input"),

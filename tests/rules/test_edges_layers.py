@@ -102,7 +102,9 @@ def test_max_pool_keeps_nan_and_never_chooses_padding(run):
     assert_array_equal(position.ravel(), [0, 2, 3])
 
 
-@pytest.mark.parametrize("pool", [lambda x: pk.max_pool1d(x, 2), lambda x: pk.adaptive_max_pool1d(x, 2)])
+@pytest.mark.parametrize(
+    "pool", [lambda x: pk.max_pool1d(x, 2), lambda x: pk.adaptive_max_pool1d(x, 2), lambda x: pk.lp_pool1d(x, inf, 2)]
+)
 def test_the_gradient_of_max_pool_goes_to_the_first_of_a_tie(pool):
     assert_array_equal(results(with_gradients(pool), [[[1, 1, 0, 2]]])[1].ravel(), [1, 0, 0, 1])
 
@@ -209,6 +211,9 @@ REFUSED = {
     r"must be \(h, c\)": lambda z: pk.lstm_cell(z([1, 2]), z([1, 1]), z([4, 2]), z([4, 1])),
     "must hold 2": lambda z: pk.gru(z([1, 1, 1]), None, z([3, 1]), z([3, 1]), activations=["tanh"] * 3),
     "window must be a pair": lambda z: pk.attention(z([2, 2]), z([2, 2]), z([2, 2]), window=3),
+    "offset must be an int": lambda z: pk.attention(z([2, 2]), z([2, 2]), z([2, 2]), is_causal=True, offset=0.5),
+    "boxes_num must be integer": lambda z: pk.roi_pool(z(IMAGE), z([2, 4]), z([2]), 1),
+    "rnn: dropout_p": lambda z: pk.rnn(z([1, 1, 1]), None, [[z([1, 1]), z([1, 1])]], "RNN_TANH", dropout_p=7),
     "must agree": lambda z: pk.einsum("ij,jk", z([2, 3]), z([4, 5])),
     "distinct letters": lambda z: pk.einsum("i->ij", z([2])),
     "one for each slice": lambda z: pk.quantize_linear(z([2, 3]), z([2])),
@@ -219,6 +224,22 @@ REFUSED = {
 def test_bad_arguments_are_refused_by_name(message):
     with pk.Program(), pytest.raises(pk.PirError, match=message):
         REFUSED[message](pk.zeros)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, n: pk.conv2d(x, x[:, :2], groups=n),
+        lambda x, n: pk.conv2d_transpose(x, x.reshape(4, 2, 6, 6), groups=n),
+        lambda x, n: pk.deform_conv2d(x, x.reshape(2, 144, 1, 1)[:, :72], x[:, :2], groups=n),
+        lambda x, n: pk.attention(x, x, x, window=(n, None)),
+        lambda x, n: pk.gather_nd(x, np.zeros((2, 4, 1), int), n),
+        lambda x, n: pk.hardtanh(x, -n, n),
+        lambda x, n: pk.nan_to_num(x, n, n, n),
+    ],
+)
+def test_a_numpy_int_as_a_setting_means_what_a_python_int_does(call):
+    assert_array_equal(*results(lambda x: [call(x, np.int64(2)), call(x, 2)], normal(*IMAGE)), strict=True)
 
 
 def test_a_requirement_on_a_symbolic_size_is_checked_at_the_run(run):
