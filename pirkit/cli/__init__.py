@@ -72,7 +72,7 @@ def _parser() -> argparse.ArgumentParser:
 class _StoreOnce(argparse.Action):
     """The default action. argparse's own would silently drop all but the last of a repeated flag."""
 
-    def __call__(self, parser: argparse.ArgumentParser, namespace: Any, values: Any, *args: Any) -> None:  # type: ignore[override]
+    def __call__(self, parser: argparse.ArgumentParser, namespace: Any, values: Any, *args: Any) -> None:
         if getattr(namespace, self.dest) is not None:
             raise argparse.ArgumentError(self, "may be given only once")
         setattr(namespace, self.dest, values)

@@ -86,8 +86,9 @@ def half_or(feed, tolerance):
 
 @pytest.mark.parametrize("name", sorted(CASES))
 def test_lowered_to_primitives(name):
-    tame = [each for each in map(case_program, CASES[name][:3]) if is_tame(each[1])]
-    for prog, feed in tame:
+    programs = list(map(case_program, CASES[name][:3]))
+    tame = [each for each in programs if is_tame(each[1])]
+    for prog, feed in tame or programs:
         assert_exports(prog, feed, keep=(), tolerance=half_or(feed, 1e-4))
 
 

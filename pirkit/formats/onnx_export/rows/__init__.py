@@ -2,8 +2,9 @@
 
 # Within one op, forms of one kind are tried in the order of registration, so widening comes last.
 # ruff: noqa: F401, I001
-from pirkit.formats.onnx_export.rows import trivial, sizes, arithmetic, functions, logic, bits, movement, indexing
+from pirkit.formats.onnx_export.rows import trivial, sizes, edges, arithmetic, functions, logic, bits, movement
 from pirkit.formats.onnx_export.rows import (
+    indexing,
     windows,
     reductions,
     linear,
