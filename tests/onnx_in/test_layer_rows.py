@@ -174,3 +174,9 @@ def test_block_formats_decode_as_the_reference_does(name, size, count):
 def test_refusals_name_their_cause(message, model):
     with pytest.raises(pk.PirError, match=message):
         read_onnx(model)
+
+
+@pytest.mark.parametrize(("attributes", "dtype"), [({}, "float32"), ({"softmax_precision": 11}, "float64")])
+def test_attention_is_widened_only_on_request(attributes, dtype):
+    prog = read_onnx(model_of("Attention", 23, *[normal(1, 2, 3, 4)] * 3, **attributes))
+    assert [op.operands[0].dtype for op in prog.walk() if op.name == "attention"] == [dtype]

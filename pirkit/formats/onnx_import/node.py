@@ -91,6 +91,11 @@ class Node(SourceNode):
         code = self[name]
         return element_type(code, f"the attribute {name!r} of {self.op_type}") if code else None
 
+    def in_precision(self, x: Tensor, name: str) -> Tensor:
+        """`x` as wide as an attribute asks. The rules compute in float32 at least, so only float64 needs a cast."""
+        dtype = self.dtype(name)
+        return x.astype(dtype) if dtype is not None and dtype == dtypes.FLOAT64 else x  # NumPy takes None for float64
+
     def is_known(self, position: int) -> bool:
         """Whether an input's numbers follow from the model alone."""
         tensor = self.optional(position)

@@ -61,7 +61,7 @@ def _attention(node: Node) -> Any:
         raise node.invalid("past_key and past_value go together, and not with nonpad_kv_seqlen")
     stage = node.choice("qk_matmul_output_mode", _SCORES)
     dtype = query.dtype
-    query = query.astype(dtypes.FLOAT64) if node.dtype("softmax_precision") == dtypes.FLOAT64 else query
+    query = node.in_precision(query, "softmax_precision")
     reach = (node.get(side, -1) for side in ("left_window_size", "right_window_size"))
     options = {
         "attn_mask": _mask(node, key.shape[2] + (0 if past[0] is None else past[0].shape[-2]), dtype),

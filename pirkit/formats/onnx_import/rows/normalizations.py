@@ -25,14 +25,9 @@ from prim_rules.reductions import mean
 from prim_rules.shapes import flip, repeat_interleave
 
 
-def _stashed(node: Node, x: Tensor) -> Tensor:
-    """The rules compute in float32 at least, so only a wish for float64 needs a cast."""
-    return x.astype(dtypes.FLOAT64) if node["stash_type"] and node.dtype("stash_type") == dtypes.FLOAT64 else x
-
-
 @row("LayerNormalization")
 def _layer_normalization(node: Node) -> Any:
-    x, scale, bias = _stashed(node, node.input(0)), node.input(1), node.optional(2)
+    x, scale, bias = node.in_precision(node.input(0), "stash_type"), node.input(1), node.optional(2)
     axes = tuple(range(as_axis(node["axis"], x.ndim), x.ndim))
     shape, epsilon = x.shape[axes[0] :], node["epsilon"]
     if all(factor is None or factor.shape == shape for factor in (scale, bias)):
@@ -51,7 +46,7 @@ def _layer_normalization(node: Node) -> Any:
 
 @row("RMSNormalization")
 def _rms_normalization(node: Node) -> Tensor:
-    x, scale = _stashed(node, node.input(0)), node.input(1)
+    x, scale = node.in_precision(node.input(0), "stash_type"), node.input(1)
     shape = x.shape[as_axis(node["axis"], x.ndim) :]
     if scale.shape == shape and scale.dtype == x.dtype:
         return rms_norm(x, shape, scale, node["epsilon"])
@@ -65,7 +60,7 @@ def _group_normalization(node: Node) -> Tensor:
     groups = node["num_groups"]
     if node.opset < 21 and x.ndim > 1 and groups > 0:  # there was a factor for each group
         scale, bias = (repeat_interleave(factor, x.shape[1] // groups, 0) for factor in (scale, bias))
-    return group_norm(_stashed(node, x), groups, node["epsilon"], scale, bias).astype(x.dtype)
+    return group_norm(node.in_precision(x, "stash_type"), groups, node["epsilon"], scale, bias).astype(x.dtype)
 
 
 @row("InstanceNormalization")
