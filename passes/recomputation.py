@@ -20,19 +20,14 @@ def recompute(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """
     if not callable(fn):
         raise ArgumentError(f"recompute: fn must be a function, but is {fn!r}").at(scope.current_location())
-    current = scope.current_scope()
-    end = current.before or current.block.terminator
-    last = end._previous
-    with scope.all_or_nothing():
+    with scope.all_or_nothing() as added:
         returned = fn(*args, **kwargs)
         handles = [leaf for leaf in trees.leaves(returned) if isinstance(leaf, Tensor)]
         if not handles:
             raise ArgumentError(
                 f"recompute: fn must return a Tensor, or tuples, lists or dicts that hold some, but gave {returned!r}"
             ).at(scope.current_location())
-    ops: list[Operation] = []
-    while (last := last._next) is not end:
-        ops.append(last)
+    ops = added.ops()
     values = {base: base.value for base in map(root_of, handles)}
     computed = {result for op in ops for result in op.results if result.dtype in dtypes.FLOATS}
     outputs = list(dict.fromkeys(value for value in values.values() if value in computed))

@@ -13,6 +13,7 @@ from pir import Block, Operation, PirError, Program, Tensor, insert_before
 from pir.attributes import attribute_key
 from pir.collector import collector_paused
 from pir.interpreter import evaluate_primitive
+from pir.ir import Insertions
 from pir.ops import constant, full
 from pir.primitive import PRIMITIVE_TABLE
 from pir.program import check_program
@@ -43,15 +44,13 @@ def _simplify_op(op: Operation, available: ChainMap[Hashable, Operation]) -> Non
         closed = op.name == "custom_vjp" or (op.name == "while" and op.defines)
         _simplify_block(region, ChainMap() if closed else available.new_child())
     if op.body is None and (op.name in REWRITES or _has_constant_operands(op)):
-        last = op._previous
+        insertions = Insertions(op)
         with insert_before(op):
             simpler = _folded(op) if _has_constant_operands(op) else None
             if simpler is None and op.name in REWRITES:
                 simpler = REWRITES[op.name](op, *map(Tensor, op.operands), **op.attributes)
         if simpler is not None:
-            added = []
-            while (last := last._next) is not op:
-                added.append(last)
+            added = insertions.ops()
             op.replace_with(simpler)
             for new in added:
                 _simplify_op(new, available)

@@ -281,6 +281,12 @@ class Block:
         """The ops that were here when iteration began, less those erased since."""
         return (op for op in self.ops if op.block is self)
 
+    def __reversed__(self) -> Iterator[Operation]:
+        """Last op first, at no cost for those that are not reached. The block may not be edited meanwhile."""
+        op = self.terminator
+        while (op := op._previous) is not self.terminator:
+            yield op
+
     def walk(self) -> Iterator[Operation]:
         """Every op, each before those of its regions. Ops may be inserted and erased meanwhile."""
         for op in self:
@@ -326,3 +332,18 @@ class Block:
 
     def __repr__(self) -> str:
         return f"<Block of {len(self.ops)} ops>"
+
+
+class Insertions:
+    """The ops that are inserted just before `end` from now on."""
+
+    __slots__ = ("_end", "_last_old")
+
+    def __init__(self, end: Operation) -> None:
+        self._end, self._last_old = end, end._previous
+
+    def ops(self) -> list[Operation]:
+        found, op = [], self._end
+        while (op := op._previous) is not self._last_old and op is not self._end:
+            found.append(op)
+        return found[::-1]

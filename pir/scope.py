@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any, Protocol
 
 from pir.errors import InvalidProgramError, Location, PirError, TraceError
-from pir.ir import Block, Operation, Value
+from pir.ir import Block, Insertions, Operation, Value
 from pir.primitive import PRIMITIVE_TABLE
 
 _OWN_PACKAGES = ("pir", "prim_rules", "passes", "pirkit", "contextlib")
@@ -88,7 +88,7 @@ def insert_before(op: Operation) -> Iterator[None]:
 
 
 @contextmanager
-def located(location: Location) -> Iterator[None]:
+def at_location(location: Location) -> Iterator[None]:
     """Inside this context new ops, and errors, have `location`."""
     with entered(replace(current_scope(), location=location)):
         try:
@@ -99,15 +99,16 @@ def located(location: Location) -> Iterator[None]:
 
 
 @contextmanager
-def all_or_nothing() -> Iterator[None]:
+def all_or_nothing() -> Iterator[Insertions]:
     """Erase the ops added inside this context if it raises."""
     scope = current_scope()
-    end = scope.before or scope.block.terminator
-    last = end._previous
+    added = Insertions(scope.before or scope.block.terminator)
     try:
-        yield
+        yield added
     except BaseException:
-        while (op := end._previous) is not last and not any(result.users for result in op.results):
+        for op in reversed(added.ops()):
+            if any(result.users for result in op.results):
+                break
             op.erase()
         raise
 

@@ -26,7 +26,7 @@ def grad(y: Any, xs: Iterable[Tensor | Value] | Tensor | Value, cotangent: Any =
     `cotangent` has the shape of `y`, and is ones by default. Several `y` and cotangents may be given as sequences.
     An x that `y` does not depend on gets zeros.
     """
-    with scope.located(scope.current_location()):
+    with scope.at_location(scope.current_location()):
         sources = [as_seen_inside(x) for x in _real_values(xs, "each of xs")]
         found = gradients(y, sources, cotangent)
         return [zeros_like(x) if gradient is None else gradient for x, gradient in zip(sources, found, strict=True)]

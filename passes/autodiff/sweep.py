@@ -38,7 +38,7 @@ class Sweep:
         for op in reversed(ops):
             arriving = [self.cotangents.get(result) if result in dependent[op] else None for result in op.results]
             if any(cotangent is not None for cotangent in arriving):
-                with scope.located(op.location):
+                with scope.at_location(op.location):
                     self._step(op, arriving)
 
     def pull_back(

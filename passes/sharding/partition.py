@@ -101,7 +101,7 @@ class RankProgram:
         for op in self._scheduled(block):
             # A mark waits until its result is used, by when the sums of many gradients can share one collective.
             if op.name != "shard":
-                with scope.located(op.location):
+                with scope.at_location(op.location):
                     for result, local in zip(op.results, self._op(op), strict=True):
                         self._define(result, local)
         return self._operands(block.terminator)

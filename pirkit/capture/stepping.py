@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -275,12 +276,7 @@ class Stepper(Capture):
             each.content, each.version = np.array(each.array), each.handle._version
 
     def _pending(self) -> list[Operation]:
-        end, found = self.program.entry.terminator, []
-        op = end._previous
-        while op is not end and op not in self._done:
-            found.append(op)
-            op = op._previous
-        return found[::-1]
+        return list(itertools.takewhile(lambda op: op not in self._done, reversed(self.program.entry)))[::-1]
 
     def _compute(self, wanted: list[Value], is_last: bool = False) -> None:
         """Run the ops captured so far, for `wanted` and for whatever else Python can still name."""

@@ -56,7 +56,7 @@ class SourceNode:
 @contextmanager
 def importing(op_type: str, location: Location) -> Iterator[None]:
     """Give the ops and errors of one node its location, and blame the model for what a row trips over."""
-    with scope.located(location):
+    with scope.at_location(location):
         try:
             yield
         except PirError:

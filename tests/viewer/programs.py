@@ -16,7 +16,7 @@ def layers(count):
         for layer in range(count):
             w = prog.parameter(f"w{layer}", np.eye(8, dtype="float32"))
             for name, op in (("matmul", lambda x, w=w: x @ w), ("relu", pk.relu), ("softmax", pk.softmax)):
-                with scope.located(Location(f"{name}_{layer}")):
+                with scope.at_location(Location(f"{name}_{layer}")):
                     h = op(h)
         prog.output("y", h)
     return prog
@@ -37,7 +37,7 @@ def named(name):
     def labelled(x, label):
         return pk.exp(x)
 
-    with pk.Program() as prog, scope.located(Location(name, (name,))):
+    with pk.Program() as prog, scope.at_location(Location(name, (name,))):
         x = prog.input(name, [name], "float32")
         prog.output(name, labelled(x + prog.parameter(f"{name}2", np.ones((), "float32")), name))
     prog.entry.ops[-1].name = name

@@ -64,7 +64,7 @@ def _import(model: ModelProto, path: Path | None, bindings: Bindings, keep_unkno
     frame = Frame(importer, opsets_of(model.opset_import))
     importer.meanings.check_all_known(model, frame.opsets, keep_unknown)
     program = importer.program
-    with program, scope.located(Location()):
+    with program, scope.at_location(Location()):
         add_inputs(frame, model, bindings)
         frame.add_initializers(graph, bindings.constants)
         for declared, item in zip(graph.output, frame.run_graph(graph), strict=True):
@@ -85,7 +85,7 @@ def _make_constant(program: Program, relied_on: Set[Value]) -> None:
     with insert_before(next(iter(program.entry), program.entry.terminator)):
         for name, weight in weights.items():
             if weight.users:
-                with scope.located(Location(name)):
+                with scope.at_location(Location(name)):
                     weight.replace_uses(emit("constant", value=program.state[name]).value)
     program.remove_arguments(weights)
 

@@ -42,7 +42,7 @@ def _check_all_known(model: Model) -> None:
 
 def _import(model: Model, weights: Path, constants: Mapping[str, Any]) -> Program:
     frame = Frame(Walk(model))
-    with Program() as program, scope.located(Location()):
+    with Program() as program, scope.at_location(Location()):
         _add_inputs(program, frame, [op for op in model.main.ops if op.name in _INPUTS], constants)
         state = _add_state(program, frame, model, weights)
         fetched: list[tuple[Op, list[Item]]] = []

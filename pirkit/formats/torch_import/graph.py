@@ -54,7 +54,7 @@ class GraphImporter:
         elif node.target is operator.getitem:
             self.values[node] = self.value(node.args[0])[node.args[1]]
         else:
-            with scope.located(location(node)), scope.all_or_nothing():
+            with scope.at_location(location(node)), scope.all_or_nothing():
                 self.values[node] = self.conformed(self.call(node.target, node.args, node.kwargs, example), example)
 
     def call(self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], example: Any) -> Any:
