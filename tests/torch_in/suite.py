@@ -28,7 +28,7 @@ TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-5, torch.bfloat16: 2e-2, to
 """Of the result's scale."""
 REFUSALS = {
     "epsilon must be at least 0": "a normalisation with a negative `eps`",
-    "divisor_override must be a positive": "average pooling with a negative `divisor_override`",
+    "divisor_override must be more than 0": "average pooling with a negative `divisor_override`",
     r"(avg_pool|_transpose)\w*: the input must be a floating": "average pooling or transposed convolution of ints",
     "resize with align_corners": "an antialiased resize with `align_corners`, to size 1 or on dynamic sizes",
 }
