@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from pir import Program
 from pir.dtypes import Array
+from pir.forks import ForkSafe
 from pir.program import copy_program
 from pirkit.backend.executable import Executable
 from pirkit.backend.preparation import lowered_copy
@@ -43,7 +43,7 @@ class ProgramRunner:
         self._shared = _Instance(self._lowered)
         # TorchDynamo calls one graph for all the modules of a class, each with its own weights.
         self._instances = WeakIdKeyDictionary()
-        self._lock = threading.Lock()
+        self._turns = ForkSafe()
 
     def run(self, *arguments: Any) -> list[Any]:
         instance = self._instance_for(arguments) if self._weights else self._shared
@@ -66,13 +66,14 @@ class ProgramRunner:
         """Weights are read again when PyTorch shows that they have been replaced or written to."""
         weights = [arguments[place] for place, _, _ in self._weights]
         stamps = [(id(w), w.data_ptr(), 0 if w.is_inference() else w._version) for w in weights]
-        with self._lock:
+        with self._turns.lock:
             instance: _Instance | None = self._instances.get(weights[0])
             if instance is None:
                 instance = _Instance(copy_program(self._lowered, self._lowered.state.copy()))
                 self._instances[weights[0]] = instance
             if instance.stamps != stamps:
-                instance.freeze({name: read(arguments[place]) for place, name, read in self._weights}, stamps)
+                instance.freeze({name: read(arguments[place]) for place, name, read in self._weights})
+                instance.stamps, instance.storages = stamps, [w.untyped_storage() for w in weights]
         return instance
 
 
@@ -83,21 +84,22 @@ class _Instance:
         self._lowered = lowered
         self._executables: dict[int, Executable] = {}
         self.stamps: list[tuple[int, int, int]] = []
+        self.storages: list[Any] = []
+        """Held so that no new weight can get an address that is in the stamps."""
 
     def executable(self, threads: int) -> Executable:
         if threads not in self._executables:
             self._executables[threads] = Executable(self._lowered, threads)
         return self._executables[threads]
 
-    def freeze(self, weights: Mapping[str, Any], stamps: list[tuple[int, int, int]]) -> None:
+    def freeze(self, weights: Mapping[str, Any]) -> None:
         arrays = {name: _kept(weight, self._lowered.parameters[name].dtype) for name, weight in weights.items()}
         with self._lowered.state.lock:
             self._lowered.state.commit(arrays, advance_random=False)
-        self.stamps = stamps
 
 
 def _kept(weight: Any, dtype: Any) -> Array:
-    """The weight's own memory, which stays allocated, and so keeps its address, for as long as the array lives."""
+    """The weight's own memory, which stays allocated for as long as the array lives."""
     array = borrowed(weight, dtype)
     weakref.finalize(array, lambda storage: None, weight.untyped_storage())
     return array

@@ -203,6 +203,15 @@ def test_frozen_weights_are_state_of_their_own_module(programs):
     assert weight() is None
 
 
+def test_a_packed_frozen_weight_is_read_again_even_if_its_address_could_be_reused():
+    model, x = nn.Linear(128, 128).requires_grad_(False), torch.randn(2, 128)
+    call = compiled(model, frozen=True)
+    for _ in range(10):
+        assert_close(call(x), model(x), atol=1e-4, rtol=1e-4)
+        for _ in range(2):
+            model.weight.data = torch.randn(128, 128)
+
+
 @pytest.mark.parametrize("foreach", [False, True])
 def test_an_optimisers_step_compiles(foreach, interpreted):
     weights = [nn.Parameter(torch.ones(3)), nn.Parameter(torch.ones(3))]

@@ -1,0 +1,30 @@
+"""Locks that a forked child can take, though the thread that held one at the fork does not exist in it."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+
+
+class ForkSafe:
+    """Has a `lock`, which is a new one in a forked child. So read the attribute at each use."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        _living[id(self)] = self
+
+    def after_fork(self) -> None:
+        self.lock = threading.RLock()
+
+
+_living: weakref.WeakValueDictionary[int, ForkSafe] = weakref.WeakValueDictionary()
+
+
+def _in_child() -> None:
+    for each in list(_living.values()):
+        each.after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_in_child)
