@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import os
-import threading
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Protocol
@@ -15,6 +12,7 @@ import numpy as np
 from pir.dtypes import Array
 from pir.errors import ArgumentError, PirError, ShapeError, did_you_mean
 from pir.feed import as_array
+from pir.forks import ForkSafe
 from pir.types import TensorType, shape_text
 
 
@@ -31,15 +29,19 @@ class Remainder(Protocol):
     def whole(self, name: str, held: Array | None) -> Array: ...
 
 
-class State(Mapping[str, Array]):
+Held = tuple[Array | None, Remainder | None]
+"""What a process holds of an entry, and where the rest is."""
+
+
+class State(ForkSafe, Mapping[str, Array]):
     """Name to array for a program's parameters and buffers, shared by everything that runs the program.
 
     An array that has been read is never written again: a run that wants to write in place copies it first.
+    The `lock` is held for the whole of a run that updates state or draws random numbers.
     """
 
     def __init__(self, seed: int = 0) -> None:
-        self.lock = threading.RLock()
-        """Held for the whole of a run that updates state or draws random numbers."""
+        super().__init__()
         self.version = 0
         """Rises whenever an entry changes."""
         self.undo: list[Callable[[], None]] = []
@@ -51,7 +53,6 @@ class State(Mapping[str, Array]):
         self._remainders: dict[str, Remainder] = {}
         self._shows_parts = False
         self.restart_random(seed)
-        _all_states[id(self)] = self
 
     def restart_random(self, seed: int, step: int = 0) -> None:
         if isinstance(seed, bool) or not isinstance(seed, int | np.integer):
@@ -117,6 +118,11 @@ class State(Mapping[str, Array]):
             self.undo[-1]()
             self.undo.pop()
 
+    def after_fork(self) -> None:
+        """Abandon a run that another thread was in the middle of."""
+        super().after_fork()
+        self.roll_back()
+
     def copy(self) -> State:
         """A snapshot. It shares the arrays, which neither writes to any more."""
         with self.lock:
@@ -133,16 +139,12 @@ class State(Mapping[str, Array]):
 
     def update(self, arrays: Mapping[str, Any]) -> None:
         """Assign several entries: all of them, or none if one does not fit."""
-        taken = {}
+        taken: dict[str, Held] = {}
         if isinstance(arrays, State):  # what it does not hold whole need not be fetched
             arrays = arrays.copy()
             types = arrays._types
             taken = {name: arrays.held(name) for name in arrays._remainders if self._types.get(name) == types[name]}
-        checked = {name: self._fitted(name, arrays[name]) for name in arrays if name not in taken}
-        with self.lock:
-            self.commit(checked, advance_random=False)
-            for name, (array, remainder) in taken.items():
-                self.hold(name, array, remainder)
+        self.hold({name: taken.get(name) or (self._fitted(name, arrays[name]), None) for name in arrays})
 
     def __setitem__(self, name: str, array: Any) -> None:
         self.update({name: array})
@@ -166,19 +168,21 @@ class State(Mapping[str, Array]):
             with self.showing_parts():
                 return self[name]
 
-    def held(self, name: str) -> tuple[Array | None, Remainder | None]:
-        """What this process holds of an entry, and where the rest is."""
+    def held(self, name: str) -> Held:
         return self._arrays.get(name), self._remainders.get(name)
 
-    def hold(self, name: str, array: Array | None, remainder: Remainder | None) -> None:
-        """From now on hold only `array` of an entry."""
+    def hold(self, entries: Mapping[str, Held]) -> None:
+        """From now on hold only this of the entries. Ctrl-C or a fork finds all of them changed, or none."""
         with self.lock:
-            self._arrays.pop(name, None)
-            self._remainders.pop(name, None)
-            self._arrays |= {} if array is None else {name: array}
-            self._remainders |= {} if remainder is None else {name: remainder}
-            self._unread.discard(name)
-            self._note_change([name])
+            arrays, rests = dict(self._arrays), dict(self._remainders)
+            for name, (array, remainder) in entries.items():
+                arrays.pop(name, None)
+                rests.pop(name, None)
+                arrays |= {} if array is None else {name: array}
+                rests |= {} if remainder is None else {name: remainder}
+            self._unread.difference_update(entries)
+            self._note_change(entries)
+            self._arrays, self._remainders = arrays, rests
 
     def let_go(self, name: str, remainder: Remainder) -> None:
         """Stop holding an entry that `remainder` can give back. That is no change to it. A shard stays."""
@@ -242,17 +246,3 @@ class State(Mapping[str, Array]):
 
 def key_from_seed(seed: int, step: int = 0) -> int:
     return int.from_bytes(hashlib.blake2b(f"{seed},{step}".encode(), digest_size=8).digest(), "little")
-
-
-_all_states: weakref.WeakValueDictionary[int, State] = weakref.WeakValueDictionary()
-
-
-def _abandon_runs() -> None:
-    """A thread that was in the middle of a run at the fork does not exist in the child."""
-    for state in _all_states.values():
-        state.lock = threading.RLock()
-        state.roll_back()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_abandon_runs)

@@ -8,7 +8,6 @@ A model is imported at its first run. Where an input decides a shape, it is impo
 
 from __future__ import annotations
 
-import threading
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -21,6 +20,7 @@ from pir import PirError
 from pir.dtypes import Array
 from pir.errors import ArgumentError, ShapeError, UnsupportedError
 from pir.feed import as_array
+from pir.forks import ForkSafe
 from pirkit.backend import compile
 from pirkit.formats.onnx_import import import_onnx
 from pirkit.formats.onnx_import.inputs import fed_inputs, input_dtype
@@ -59,7 +59,7 @@ class PreparedModel(BackendRep):
         self._output_names = [value.name for value in model.graph.output]
         self._outputs = namedtupledict("Outputs", self._output_names)
         self._versions: deque[_Version] = deque(maxlen=_MAX_VERSIONS)
-        self._lock = threading.Lock()
+        self._turns = ForkSafe()
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Take arrays in the order of the model's inputs, or by name; give the outputs, by position or name."""
@@ -89,7 +89,7 @@ class PreparedModel(BackendRep):
         }
 
     def _version(self, feed: Mapping[str, Array], constants: Mapping[str, Array], exact_shapes: bool) -> _Version:
-        with self._lock:
+        with self._turns.lock:
             for version in self._versions:
                 if version.fits(feed, constants) and (version.shapes.keys() == feed.keys() or not exact_shapes):
                     return version

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 from collections import defaultdict
 from collections.abc import Mapping
 from numbers import Real
@@ -16,6 +15,7 @@ from pir import Operation, PirError, Program, Value, dims
 from pir.dims import Dim, Sizes
 from pir.dtypes import Array
 from pir.errors import ArgumentError
+from pir.forks import ForkSafe
 from pir.primitive import PRIMITIVE_TABLE
 from pirkit.backend.executable import Executable
 from pirkit.backend.preparation import lowered_copy
@@ -50,7 +50,7 @@ class BudgetedExecutable:
         self.threads = self._plain.threads
         self._inputs = Inputs(lowered.inputs)
         self._by_sizes: dict[tuple[int, ...], Executable] = {}
-        self._lock = threading.Lock()
+        self._turns = ForkSafe()
 
     def __call__(self, feed: Mapping[str, Any]) -> dict[str, Array]:
         return self._variant_for(feed)(feed)
@@ -66,7 +66,7 @@ class BudgetedExecutable:
     def _variant_for(self, feed: Mapping[str, Any]) -> Executable:
         _, sizes = self._inputs.bind(feed)
         key = tuple(sizes.values())
-        with self._lock:
+        with self._turns.lock:
             if key not in self._by_sizes:
                 if len(self._by_sizes) >= _MOST_CHOICES:
                     self._by_sizes.clear()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 
 from pir.dtypes import Array
 from pir.errors import ArgumentError
+from pir.forks import ForkSafe
 from pirkit import backend
 from pirkit.capture.runtime.faults import raise_fault
 from pirkit.capture.runtime.values import assembled, parts
@@ -34,7 +34,7 @@ class Graph:
         self._state, self._parameters = program.state, dict(tracer.binding.parameters)
         self._updated = list(program.updates)
         self._loaded_at = -1
-        self._turn = threading.RLock()  # not the state's own lock, which other graphs take to read a parameter
+        self._turns = ForkSafe()  # not the state's own lock, which other graphs take to read a parameter
 
     def writes_shared_memory(self, arrays: Sequence[Any]) -> bool:
         """Whether an array that is written may be seen through another, which the graph takes to be separate."""
@@ -50,7 +50,7 @@ class Graph:
             if self._loaded_at != DATA_CLOCK.now:
                 self._load_state()
             return self._execute(feed)
-        with self._turn:
+        with self._turns.lock:
             self._load_state()
             outputs = self._execute(feed)
             for name in self._updated:

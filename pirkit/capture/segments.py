@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ from pir import Block, Operation, Program, Value, dims, dtypes
 from pir.attributes import attribute_key, map_dims
 from pir.dims import Dim, SymDim
 from pir.dtypes import Array
+from pir.forks import ForkSafe
 from pir.types import TensorType
 from pirkit import backend
 
@@ -17,7 +17,7 @@ _MAX_SEGMENTS = 1024
 
 _standard_symbols: list[SymDim] = []
 """Every segment calls its data-dependent sizes by these names, so that equal segments look the same."""
-_lock = threading.Lock()
+_turns = ForkSafe()
 
 
 class _Compiled(NamedTuple):
@@ -45,7 +45,7 @@ class Segments:
         compiled = self._compiled.pop(key, None)
         if compiled is None or not needed <= compiled.outputs:
             compiled = copy.compiled(needed | (compiled.outputs if compiled else frozenset()))
-        with _lock:
+        with _turns.lock:
             self._compiled[key] = compiled  # the most recently used comes last
             if len(self._compiled) > _MAX_SEGMENTS:
                 del self._compiled[next(iter(self._compiled))]
@@ -140,7 +140,7 @@ class _Copy:
 
 
 def _standard_symbol(position: int) -> SymDim:
-    with _lock:
+    with _turns.lock:
         while len(_standard_symbols) <= position:
             _standard_symbols.append(dims.fresh_symbol())
         return _standard_symbols[position]

@@ -129,8 +129,7 @@ class ShardedExecutable:
                 for name in strays[0]:
                     put_in_place(draft, name, self._places[name])
             self._job.meet(_PLACING)
-            for name in strays[0]:
-                self._state.hold(name, *draft.held(name))
+            self._state.hold({name: draft.held(name) for name in strays[0]})
 
     def _on_parts(self, function: Any, parts: dict[str, Array]) -> Any:
         token = current_groups.set(self._groups)

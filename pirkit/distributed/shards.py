@@ -91,4 +91,4 @@ def put_in_place(state: State, name: str, place: OnRanks) -> None:
         part = rest.part(name, index)
     else:
         part = np.array(state.peek(name)[index], order="C") if place.layout != WHOLE else state.share(name)
-    state.hold(name, as_term(part, place.seat, place.layout), place)
+    state.hold({name: (as_term(part, place.seat, place.layout), place)})

@@ -98,8 +98,7 @@ def read_pir(path: Path) -> Program:
     if has_other_ranks():
         source = InFile(path)
         prog = source.program()
-        for name in prog.state:
-            prog.state.hold(name, None, source)
+        prog.state.hold(dict.fromkeys(prog.state, (None, source)))
         return prog
     # Mapping the file would hold all of it in memory beside its copy.
     with _reading(path), safe_open(path, "numpy", backend="pread") as file:

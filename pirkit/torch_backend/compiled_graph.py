@@ -7,7 +7,6 @@ them the strides and the aliasing that they have in eager mode.
 from __future__ import annotations
 
 import operator
-import threading
 import warnings
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias
@@ -18,6 +17,7 @@ from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 from torch.fx import Graph, GraphModule, Node
 
 from pir import PirError
+from pir.forks import ForkSafe
 from pirkit.formats.torch_import.graph import attribute, op_name, refusal, viewed_node
 from pirkit.formats.torch_import.tensors import is_known
 from pirkit.torch_backend.stretch import Source, Stretch
@@ -35,7 +35,7 @@ class CompiledGraph:
     def __init__(self, module: Any, strict: bool, frozen: bool = False, written: Collection[int] = ()) -> None:
         self._module, self._strict, self._frozen, self._written = module, strict, frozen, written
         self._run: Callable[..., Any] | None = None
-        self._lock = threading.Lock()
+        self._turns = ForkSafe()
         self._boxed_call = True  # on the instance, from where AOTAutograd's wrappers copy it
         _complete_examples(module.graph)
 
@@ -43,7 +43,7 @@ class CompiledGraph:
         return (self._run or self._build(arguments))(*arguments)
 
     def _build(self, arguments: Sequence[Any]) -> Callable[..., Any]:
-        with self._lock:
+        with self._turns.lock:
             if self._run is None:
                 graph = self._module.graph
                 weights = {

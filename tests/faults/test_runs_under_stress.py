@@ -61,33 +61,49 @@ def test_ctrl_c_ends_an_endless_loop_and_undoes_the_run(runner):
     assert_consistent(prog, calls=2)
 
 
+def is_interrupted(call, lines):
+    """Whether `call` gets as far as a Ctrl-C after so many lines of the executable and the state."""
+
+    def trace(frame, event, argument):
+        nonlocal lines
+        lines -= event == "line" and frame.f_code.co_filename.endswith(("executable.py", "state.py"))
+        if lines < 0:
+            raise KeyboardInterrupt
+        return trace
+
+    previous = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(previous)
+    return False
+
+
 def test_ctrl_c_at_any_line_leaves_the_state_whole(runner):
     run = runner(prog := counter())
     run({"turns": 0})
-
-    def interrupts(lines):
-        def trace(frame, event, argument):
-            nonlocal lines
-            lines -= event == "line" and frame.f_code.co_filename.endswith(("executable.py", "state.py"))
-            if lines < 0:
-                raise KeyboardInterrupt
-            return trace
-
-        previous = sys.gettrace()
-        sys.settrace(trace)
-        try:
-            run({"turns": 0})
-        except KeyboardInterrupt:
-            return True
-        finally:
-            sys.settrace(previous)
-        return False
-
     lines = 0
-    while interrupts(lines):
+    while is_interrupted(lambda: run({"turns": 0}), lines):
         assert_consistent(prog)
         lines += 1
     assert lines > 10
+
+
+def test_ctrl_c_at_any_line_restores_all_packed_weights_or_none():
+    ones = np.ones((128, 128), "float32")
+    with pk.Program() as prog:
+        prog.output("y", prog.input("x", ones.shape, "float32") @ prog.parameter("a", ones) @ prog.parameter("b", ones))
+    pk.compile(prog)({"x": ones})
+    snapshot, lines = prog.clone().state, 0
+    prog.state.update({"a": -ones, "b": -ones})
+    while is_interrupted(lambda: prog.state.update(snapshot), lines):
+        assert prog.state["a"][0, 0] == prog.state["b"][0, 0]
+        prog.state.update({"a": -ones, "b": -ones})
+        lines += 1
+    assert lines > 10 and prog.state["a"][0, 0] == prog.state["b"][0, 0] == 1
 
 
 def test_threads_make_the_first_call_together():
@@ -107,20 +123,19 @@ def test_threads_make_the_first_call_together():
         assert all(pool.map(work, range(8)))
 
 
-def test_a_fork_while_another_thread_updates_the_state(runner):
-    run, stop = runner(prog := counter()), threading.Event()
-    run({"turns": 0})
+def forks_go_on_while_a_thread_repeats(call, in_child):
+    stop = threading.Event()
+    call()
 
     def keep_running():
         while not stop.is_set():
-            run({"turns": 50})
+            call()
 
     def child_is_right():
         if (child := os.fork()) == 0:
             try:
                 signal.alarm(60)
-                run({"turns": 1})
-                assert_consistent(prog)
+                in_child()
                 os._exit(0)
             finally:
                 os._exit(1)
@@ -129,10 +144,26 @@ def test_a_fork_while_another_thread_updates_the_state(runner):
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(keep_running)
         try:
-            assert all(child_is_right() for _ in range(8))
+            are_right = all(child_is_right() for _ in range(8))
         finally:
             stop.set()
         running.result()
+    return are_right
+
+
+def test_a_fork_while_another_thread_updates_the_state(runner):
+    run = runner(prog := counter())
+
+    def in_child():
+        run({"turns": 1})
+        assert_consistent(prog)
+
+    assert forks_go_on_while_a_thread_repeats(lambda: run({"turns": 50}), in_child)
+
+
+def test_a_fork_while_another_thread_updates_a_layer():
+    layer, x = pk.BatchNorm(8), np.ones((64, 8, 32, 32), "float32")
+    assert forks_go_on_while_a_thread_repeats(lambda: layer(x), lambda: np.testing.assert_array_equal(layer(x), 0))
 
 
 def resident_bytes():
