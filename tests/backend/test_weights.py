@@ -82,18 +82,19 @@ def test_a_weight_that_is_more_than_rearranged_stays(function):
     np.testing.assert_allclose(run(feed)["y"], pk.interpret(prog, feed)["y"], rtol=1e-4, atol=1e-3)
 
 
-def test_a_model_is_held_once_however_often_it_is_assigned():
+@pytest.mark.parametrize(("firsts", "most_copies"), [([0, 0, 0], 1.2), (range(8), 2.2)])
+def test_memory_does_not_grow_with_assignments(firsts, most_copies):
     pk.compile(layers(8, 512)[0])(feed := {"x": normal(3, 512)})  # so that no kernel is compiled below
     tracemalloc.start()
     try:
         prog, _ = layers(8, 512)
         run = pk.compile(prog)
-        for _ in range(3):
+        for first in firsts:
             run(feed)
-            prog.state.update({name: -array for name, array in prog.state.items()})
+            prog.state.update({name: -prog.state[name] for name in list(prog.state)[first:]})
         run(feed)
         gc.collect()
-        assert tracemalloc.get_traced_memory()[0] < 1.2 * 8 * 512 * 512 * 4
+        assert tracemalloc.get_traced_memory()[0] < most_copies * 8 * 512 * 512 * 4
     finally:
         tracemalloc.stop()
 
@@ -116,8 +117,10 @@ def test_a_packed_weight_can_be_saved_and_trained(tmp_path):
     (prog, feed), (twin, _) = layers(), layers()
     evaluate = pk.compile(prog)
     evaluate(feed)
-    pk.save(prog.clone(), tmp_path / "model.pir")
-    np.testing.assert_equal(dict(pk.load(tmp_path / "model.pir").state), dict(twin.state))
+    for name in ("model.pir", "model.onnx"):
+        pk.save(prog, tmp_path / name)
+        np.testing.assert_equal(dict(pk.load(tmp_path / name).state), dict(twin.state))
+        assert prog.state.held("w0")[0] is None
     for each in (prog, twin):
         with each:
             pk.sgd(pk.sum(each.outputs["y"]), each.parameters, lr=0.1)

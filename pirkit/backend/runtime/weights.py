@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import weakref
 from collections.abc import Callable, Container, Mapping, Sequence
 
@@ -40,11 +39,17 @@ class Weights:
                 if value in self._read_as_they_are:
                     arrays[value] = state.share(name)
             stale = [each for each in self.runners if version < 0 or not changed.keys().isdisjoint(each.sources)]
-            # In a slab of their own, tables that never change do not keep replaced weights alive.
-            for _, group in itertools.groupby(stale, lambda prelude: prelude.inverse is None):
-                arrays |= self._products(list(group), threads)
+            for group in self._by_slab(stale):
+                arrays |= self._products(group, threads)
             self.current = state.version, arrays
         return arrays
+
+    def _by_slab(self, stale: Sequence[Prelude]) -> list[list[Prelude]]:
+        """Any product keeps its whole slab alive, so weights share one only when all are packed anew."""
+        packing = [each for each in stale if each.inverse]
+        if len(packing) < sum(1 for each in self.runners if each.inverse):
+            return [[each] for each in stale]
+        return [packing, *([each] for each in stale if not each.inverse)]
 
     def _check_type(self, value: Value, name: str) -> None:
         if (array := self._state.peek(name)).shape != value.shape or array.dtype != value.dtype:

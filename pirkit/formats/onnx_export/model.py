@@ -129,8 +129,7 @@ class _Export:
         self.names: dict[Wire, str] = {}
         self.notes: list[str] = []
         self._taken = {*prog.inputs, *prog.outputs, *prog.state}
-        with prog.state.lock:
-            arguments = self._arguments(prog)
+        arguments = self._arguments(prog)
         self._argument_names = set(self.names.values())
         translator.bind(self.graph.inputs)
         terms: dict[Value, Term] = {}
@@ -161,12 +160,13 @@ class _Export:
     def _arguments(self, prog: Program) -> dict[Value, Term]:
         arguments = {value: self._argument(name, value, None, is_fed=True) for name, value in prog.inputs.items()}
         outputs, updates = prog.outputs, prog.updates
+        state = prog.state.copy()  # so that a weight which is unpacked for the file does not stay with the program
         for name, value in {**prog.parameters, **prog.buffers}.items():
             # ONNX has one namespace, in which an output's name matters more than a weight's.
             stored_as = self._free_name(f"{name}.value") if outputs.get(name, value) is not value else name
-            arguments[value] = self._argument(stored_as, value, prog.state[name], is_fed=name in updates)
+            arguments[value] = self._argument(stored_as, value, state[name], is_fed=name in updates)
         if key := prog.random.argument:
-            arguments[key] = self._argument(self._free_name(_RANDOM_KEY), key, prog.state.random_key(), is_fed=True)
+            arguments[key] = self._argument(self._free_name(_RANDOM_KEY), key, state.random_key(), is_fed=True)
         return arguments
 
     def _argument(self, name: str, value: Value, data: Array | None, is_fed: bool) -> Term:
