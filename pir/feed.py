@@ -19,12 +19,12 @@ def as_array(data: Any, dtype: DType | None, what: str) -> Array:
 
     Python's numbers have no dtype of their own: floats are rounded to a float `dtype`, and are float32 by default.
     """
-    typed = hasattr(data, "dtype") or hasattr(data, "__dlpack__")
     try:
         array = data if type(data) is np.ndarray else _elements(data)
         given = dtypes.as_dtype(array.dtype)
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
         raise DTypeError(f"{what} must be an array of numbers, but is a {type(data).__name__}: {error}") from None
+    typed = hasattr(data, "dtype") or hasattr(data, "__dlpack__") or (given in dtypes.FLOATS and _lists_arrays(data))
     if dtype is None:
         dtype = dtypes.FLOAT32 if given == dtypes.FLOAT64 and not typed else given
     if given == dtype:
@@ -41,6 +41,13 @@ def as_array(data: Any, dtype: DType | None, what: str) -> Array:
     if not exact:
         raise DTypeError(f"{what} must be {dtype}, which cannot hold its values")
     return _dense(converted, dtype)
+
+
+def _lists_arrays(data: Any) -> bool:
+    """Whether all its numbers are in arrays, such as the rows of a batch, and so have a dtype."""
+    if not isinstance(data, list | tuple) or not data:
+        return False
+    return all(getattr(item, "ndim", 0) or _lists_arrays(item) for item in data)
 
 
 def _elements(data: Any) -> Array:

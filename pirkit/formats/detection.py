@@ -29,8 +29,11 @@ _LOOK_ALIKES = {
 
 
 def detect_format(path: Path) -> Format:
-    with accessing(path, "read"), path.open("rb") as file:
-        head = file.read(_HEAD_BYTES)
+    with accessing(path, "read"):
+        if path.is_fifo():
+            raise FormatError(f"{path}: a pipe can be read only once; save the model to a file first")
+        with path.open("rb") as file:
+            head = file.read(_HEAD_BYTES)
     if not head:
         raise FormatError(f"{path}: the file is empty")
     if head[4:9] == b"\0\0\0\0{":  # the high half of a safetensors header's length, then its JSON

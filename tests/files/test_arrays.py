@@ -77,6 +77,7 @@ def test_a_mapped_file_and_a_broadcast_row(run, tmp_path):
     ("dtype", "given"),
     [
         ("float32", np.array([0.1])),
+        ("float32", [np.array([0.1]), np.array([0.2])]),
         ("float32", [2**24 + 1]),
         ("float32", [1e40]),
         ("float32", np.array([1j])),

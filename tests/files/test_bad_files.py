@@ -1,4 +1,5 @@
 import json
+import os
 import zlib
 from pathlib import Path
 
@@ -122,3 +123,9 @@ def test_plain_safetensors_is_not_a_model(refusal, tmp_path):
 )
 def test_files_that_are_no_model(refusal, content, cause):
     assert cause in refusal(content)
+
+
+def test_a_pipe_is_refused_without_waiting_for_it(tmp_path):
+    os.mkfifo(tmp_path / "model.onnx")
+    with pytest.raises(pk.PirError, match="a pipe can be read only once"):
+        pk.load(tmp_path / "model.onnx")
