@@ -20,7 +20,7 @@ from prim_rules.elementwise import ceil
 from prim_rules.layouts import CHANNELS_FIRST, channels_first, in_format
 from prim_rules.pooling import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
 
-__all__ = ["interpolate", "resample", "upsample"]
+__all__ = ["interpolate", "resample"]
 
 _COORDINATES = (
     "half_pixel",
@@ -221,6 +221,3 @@ def interpolate(
         antialias=antialias,
     )
     return in_format(y, data_format)
-
-
-upsample = interpolate
