@@ -141,3 +141,11 @@ def test_fallbacks(name, breadth):
                 seen.add(used)
                 assert_same(run(model, feed), pk.interpret(prog, feed))
                 removed += [lacking | {op_type} for op_type in sorted(used)][: max(breadth - len(removed), 0)]
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int32", "int64"])
+def test_negative_integer_powers_in_a_target_that_has_pow(dtype):
+    prog, feed = program(pk.power, np.array([0, 0, 0, 2, -1, 3], dtype), np.array([-2, -1, 0, -1, -3, 2], dtype))
+    model = exported(prog, target=["Pow", "Where", "Less", "Equal", "And", "Cast"])
+    assert "Pow" in op_types(model)
+    assert [y.tolist() for y in run(model, feed).values()] == [[0, 0, 1, 0, -1, 9]]

@@ -200,10 +200,20 @@ approximation("mod", "x - floor(x / y) * y", f"one y {_OFF_BY_ONE}")(
 )
 
 
+def _may_use_pow(x: Tensor, y: Tensor) -> bool:
+    """Runtimes compute an integer Pow in floating point, so it is used only where the target names it."""
+    return _is_float(x) or (target().names("Pow") and known(y) is None)
+
+
+@row("pow")
+def _guarded_power(x: Tensor, y: Tensor) -> Tensor | None:
+    """0 to a negative power is an integer division by 0."""
+    return node("Pow", x, where((x == 0) & (y < 0), 1, y)) if x.dtype in SIGNED and _may_use_pow(x, y) else None
+
+
 @row("pow")
 def _power(x: Tensor, y: Tensor) -> Tensor | None:
-    # Runtimes compute an integer Pow in floating point, so it is used only where the target names it.
-    return node("Pow", x, y) if _is_float(x) or (target().names("Pow") and known(y) is None) else None
+    return node("Pow", x, y) if _may_use_pow(x, y) else None
 
 
 @rewrite("pow")
