@@ -14,7 +14,7 @@ from passes.sharding.mesh import ProcessMesh
 from passes.sharding.partition import RankProgram
 from passes.sharding.propagation import Propagation
 from pir import Program, Value
-from pir.dims import Sizes
+from pir.dims import Sizes, SymDim, is_fresh
 from pir.dtypes import Array
 from pir.primitives.collectives import current_groups
 from pir.program import copy_program
@@ -146,18 +146,18 @@ def _first_to_differ(of_ranks: Sequence[Any]) -> int:
 
 
 def _fingerprint(rank: RankProgram, local: bool) -> int:
-    """Covers the ops, their operands, fixed sizes and placements, but not the numbers in constants."""
+    """Covers the ops, their operands, sizes and placements, but not the numbers in constants."""
     whole, mesh, layouts = rank.propagation.program, rank.seat.mesh, rank.propagation.layouts
     placed = {layout: str(as_placements(mesh, layout)) for layout in set(layouts.values())}
     numbers: dict[Value, int] = {}
 
     def facts(x: Value) -> tuple[Any, ...]:
-        return numbers.setdefault(x, len(numbers)), x.dtype.char, _ints(x.shape), placed[layouts[x]]
+        return numbers.setdefault(x, len(numbers)), x.dtype.char, _sizes(x.shape), placed[layouts[x]]
 
     blocks = [
         (
             [*map(facts, block.arguments)],
-            [(op.name, _ints(op.attributes.values()), *map(facts, (*op.operands, *op.results))) for op in block],
+            [(op.name, _sizes(op.attributes.values()), *map(facts, (*op.operands, *op.results))) for op in block],
             [*map(facts, block.results)],
         )
         for block in whole.entry.nested_blocks()
@@ -165,9 +165,13 @@ def _fingerprint(rank: RankProgram, local: bool) -> int:
     return zlib.crc32(repr((mesh, local, list(whole.inputs), list(whole.outputs), blocks)).encode())
 
 
-def _ints(items: Iterable[Any]) -> list[Any]:
-    """Not symbols, since the number of one that comes from data depends on what else a rank has built."""
-    return [_ints(item) if type(item) is tuple else item for item in items if type(item) in (int, bool, tuple)]
+def _sizes(items: Iterable[Any]) -> list[Any]:
+    """Not a symbol that comes from data, since its number depends on what else a rank has built."""
+    return [
+        _sizes(item) if type(item) is tuple else item
+        for item in items
+        if type(item) in (int, bool, tuple) or (isinstance(item, SymDim) and not any(map(is_fresh, item.symbols)))
+    ]
 
 
 def _checksum_of_constants(lowered: Program) -> int:

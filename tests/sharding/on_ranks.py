@@ -299,12 +299,13 @@ def ranks_that_disagree_all_raise_and_can_go_on():
         pk.compile(small_step(LINE, [S1 if RANK else S0]))
     for function, message in (
         (lambda x: x * (2.0 + RANK), "constants of the program differ between ranks 0 and 1"),
-        (lambda x: x * normal(3, 6, seed=RANK), "constants of the program differ"),
+        (lambda x: x * normal(6, seed=RANK), "constants of the program differ"),
         (lambda x: x[:, RANK : RANK + 2], "compile different programs"),
         (lambda x: x - x * x if RANK else x * x - x, "compile different programs"),
+        (lambda x: x / (x.shape[0] + RANK), "compile different programs"),
     ):
         with pk.Program() as own_way:
-            own_way.output("y", function(pk.shard_tensor(own_way.input("x", [3, 6], "float32"), LINE, [S0])))
+            own_way.output("y", function(pk.shard_tensor(own_way.input("x", ["n", 6], "float32"), LINE, [S0])))
         with pytest.raises(pk.PirError, match=message):
             pk.compile(own_way)
     with pytest.raises(pk.PirError, match="cannot have a memory_budget"):
