@@ -149,3 +149,9 @@ def test_negative_integer_powers_in_a_target_that_has_pow(dtype):
     model = exported(prog, target=["Pow", "Where", "Less", "Equal", "And", "Cast"])
     assert "Pow" in op_types(model)
     assert [y.tolist() for y in run(model, feed).values()] == [[0, 0, 1, 0, -1, 9]]
+
+
+def test_an_empty_output_needs_an_op_that_copies_it():
+    prog, _ = program(lambda x: x.reshape(3, 0), np.zeros((0, 2), "float32"))
+    with pytest.raises(TargetError, match="Identity"):
+        exported(prog, target=["Exp"])

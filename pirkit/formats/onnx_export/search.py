@@ -171,7 +171,8 @@ class Search:
                 self._failed.popitem()
             self._chosen[key], results = found
             return results
-        if not call.is_composite and (
+        may_fold = not call.is_composite and call.name != COPY  # a copy is wanted for its node
+        if may_fold and (
             constant := folded(self.builder, call.name, call.attributes, terms, call.results[0], forced=True)
         ):
             return [constant]
