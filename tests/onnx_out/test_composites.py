@@ -120,3 +120,9 @@ def test_a_loaded_composite_stays_whole(tmp_path):
     prog, _ = program(lambda x: pk.softmax(pk.layer_norm(x, [3])), np.ones((2, 3), np.float32))
     pk.save(prog, tmp_path / "model.pir")
     assert op_types(exported(pk.load(tmp_path / "model.pir"))) == {"Softmax", "LayerNormalization"}
+
+
+@pytest.mark.parametrize("norm", [pk.layer_norm, pk.rms_norm])
+def test_a_normalised_axis_that_is_dynamic_may_be_empty(norm):
+    prog, feed = program(lambda x: norm(x, x.shape[1:]), np.float32([[1, 2, 4]]), dynamic=True)
+    assert_exports(prog, feed, {"x0": np.zeros((1, 0), "float32")}, opset=23)

@@ -155,3 +155,10 @@ def test_an_empty_output_needs_an_op_that_copies_it():
     prog, _ = program(lambda x: x.reshape(3, 0), np.zeros((0, 2), "float32"))
     with pytest.raises(TargetError, match="Identity"):
         exported(prog, target=["Exp"])
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint16", "uint32"])
+def test_narrow_powers_wrap_in_a_target_that_has_pow(dtype):
+    base, exponent = np.array([-3, -1, 100]).astype(dtype), np.array([3, 5, 20], dtype)
+    prog, feed = program(pk.power, base, exponent)
+    assert_same(run(exported(prog, target=EVERY_OP), feed), {"y0": base**exponent})

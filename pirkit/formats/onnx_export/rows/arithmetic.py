@@ -232,13 +232,13 @@ def _constant_power(x: Tensor, y: Tensor) -> Tensor | None:
 
 
 @rewrite("pow")
-def _integer_power(x: Tensor, y: Tensor) -> Tensor | None:
+def integer_power(x: Tensor, y: Tensor) -> Tensor | None:
     if _is_float(x):
         return None
     two = constant(2, x.dtype)
     result, square, rest = full(x.shape, 1, x.dtype), x, y
     for _ in range(8 * target().stored(x.dtype).itemsize):
-        half = node("Div", rest, two)
+        half = node("Div", rest, two, gives=rest.type)
         result, square, rest = where(rest == half * 2, result, result * square), square * square, half
     return result if x.dtype in UNSIGNED else where((y >= 0) | (x == 1) | (x == -1), result, 0)
 

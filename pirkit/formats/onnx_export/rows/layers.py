@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pir import Tensor, dims, dtypes
-from pir.dims import Dim
+from pir.dims import Dim, Shape
 from pir.dtypes import FLOATS
 from pir.ops import constant, ones, zeros
 from pir.ops.movement import reshaped
@@ -160,16 +160,24 @@ whole("GlobalMaxPool", *_for_ranks("adaptive_max_pool{}d"))(
 )
 
 
-@whole("LayerNormalization", "layer_norm")
-def _layer_norm(x: Tensor, normalized_shape: Any, weight: Any, bias: Any, epsilon: float) -> Tensor:
+def _normalised_shape(x: Tensor, normalized_shape: Any, op_type: str) -> Shape | None:
+    """None if it may be empty, on which onnxruntime's op fails, unless the user asks for that op."""
     shape = x.shape[-len(as_shape(normalized_shape)) :]
+    return shape if is_static(shape) or target().names(op_type) else None
+
+
+@whole("LayerNormalization", "layer_norm")
+def _layer_norm(x: Tensor, normalized_shape: Any, weight: Any, bias: Any, epsilon: float) -> Tensor | None:
+    if (shape := _normalised_shape(x, normalized_shape, "LayerNormalization")) is None:
+        return None
     factors = _factor(weight, shape, ones, x), None if bias is None else reshaped(bias, shape)
     return node("LayerNormalization", x, *factors, axis=-len(shape), epsilon=epsilon)
 
 
 @whole("RMSNormalization", "rms_norm")
-def _rms_norm(x: Tensor, normalized_shape: Any, weight: Tensor | None, epsilon: float) -> Tensor:
-    shape = x.shape[-len(as_shape(normalized_shape)) :]
+def _rms_norm(x: Tensor, normalized_shape: Any, weight: Tensor | None, epsilon: float) -> Tensor | None:
+    if (shape := _normalised_shape(x, normalized_shape, "RMSNormalization")) is None:
+        return None
     return node("RMSNormalization", x, _factor(weight, shape, ones, x), axis=-len(shape), epsilon=epsilon)
 
 

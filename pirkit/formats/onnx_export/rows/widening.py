@@ -11,6 +11,7 @@ from pir import Tensor, dtypes
 from pir.dtypes import DType
 from pir.tensor import emit
 from pirkit.formats.onnx_export.forms import target, wanted, widening
+from pirkit.formats.onnx_export.rows.arithmetic import integer_power
 
 _INT32 = np.dtype("int32")
 
@@ -34,6 +35,15 @@ def _wider(name: str, dtype: DType) -> DType | None:
         return None if target().narrow else dtypes.INT64
     fits = dtype == dtypes.UINT64 and name in (*_SIGN_BLIND, *_ORDERING, "scatter") and not target().narrow
     return dtypes.INT64 if fits else None
+
+
+@widening("pow")
+def _wrapping_power(x: Tensor, y: Tensor) -> Tensor | None:
+    """A narrow power is meant to wrap, which a wide Pow, computed in floating point, would not do."""
+    if x.dtype not in dtypes.INTEGERS or (wide := _wider("pow", x.dtype)) is None:
+        return None
+    power = integer_power(x.astype(wide), y.astype(wide))
+    return None if power is None else power.astype(x.dtype)
 
 
 def _widened(name: str, *operands: Tensor, **attributes: Any) -> Tensor | None:
