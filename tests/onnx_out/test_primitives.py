@@ -162,3 +162,10 @@ def test_narrow_powers_wrap_in_a_target_that_has_pow(dtype):
     base, exponent = np.array([-3, -1, 100]).astype(dtype), np.array([3, 5, 20], dtype)
     prog, feed = program(pk.power, base, exponent)
     assert_same(run(exported(prog, target=EVERY_OP), feed), {"y0": base**exponent})
+
+
+def test_an_empty_output_keeps_its_dynamic_size_or_is_refused():
+    prog, feed = program(lambda x: x[:, :0], np.zeros((3, 2), "float32"), dynamic=True)
+    assert_exports(prog, feed, target=["Shape", "Gather", "Slice", "Concat", "Reshape", "Expand"])
+    with pytest.raises(TargetError):
+        exported(prog, target=["Identity"])

@@ -25,7 +25,7 @@ from pirkit.formats.user_rewrites import USER_REWRITES
 
 _MOST_REENTRIES = 2
 _GIVE_REAL_TENSORS = frozenset({"broadcast", COPY, NARROWING})
-"""Their result must be a node's output of the whole shape, not a constant or an implicit broadcast."""
+"""Their result must have the whole shape, not be an implicit broadcast."""
 _RANKS = {"row": 0, "user": 1, "rewrite": 2}
 
 
@@ -171,11 +171,10 @@ class Search:
                 self._failed.popitem()
             self._chosen[key], results = found
             return results
-        may_fold = not call.is_composite and call.name != COPY  # a copy is wanted for its node
-        if may_fold and (
-            constant := folded(self.builder, call.name, call.attributes, terms, call.results[0], forced=True)
-        ):
-            return [constant]
+        if not call.is_composite:
+            constant = folded(self.builder, call.name, call.attributes, terms, call.results[0], forced=True)
+            if constant and _serves(call, constant):
+                return [constant]
         none_applies = Lacking(call.name, f"ONNX has no form of {call.name} for these operands", about_dtype=True)
         main_lack = min(lacks, key=lambda lack: (not lack.is_addable, lack.about_dtype), default=none_applies)
         if self.depth:
@@ -226,7 +225,7 @@ class Search:
         finally:
             self._active_forms[form] -= 1
             builder.location = outer
-        if call.name in _GIVE_REAL_TENSORS and results[0].stored != call.results[0].shape:
+        if not _serves(call, results[0]):
             return None
         if form.bound:
             self.approximated.setdefault(results[0].wire, []).append(Approximated(call.name, form, outer))
@@ -296,6 +295,12 @@ class Search:
             hint = f"or pass --allow-approximate, for {offers}"
         self.approximated, self.builder.wanted_opset = approximated, wanted_opset
         return hint
+
+
+def _serves(call: Call, result: Term) -> bool:
+    if call.name == COPY and result.wire.node is None:  # a copy is wanted for its node
+        return False
+    return call.name not in _GIVE_REAL_TENSORS or result.stored == call.results[0].shape
 
 
 def _may_stay_whole(op_type: str, call: Call, terms: Sequence[Term], target: Target) -> bool:
