@@ -99,9 +99,15 @@ def _serve(variant: str, address: str, batch: int) -> None:
 
 def _print_measured(batch: int, rounds: int) -> None:
     jobs = {variant: Ranks(variant, batch) for variant in _GRIDS}
-    medians = median_seconds(jobs, rounds)
-    losses = [job() for job in jobs.values()]  # after as many steps each
-    np.testing.assert_allclose(losses, [losses[0]] * len(losses), rtol=1e-5)
+    losses: dict[str, list[Any]] = {variant: [] for variant in jobs}
+
+    def step(variant: str) -> list[Any]:
+        losses[variant] += jobs[variant]()
+        return losses[variant]
+
+    medians = median_seconds({variant: functools.partial(step, variant) for variant in jobs}, rounds)
+    for of_variant in losses.values():
+        np.testing.assert_allclose(of_variant, losses[_ONE], rtol=1e-5)
     print(f"{LAYERS} layers of width {WIDTH}, {batch} x {LENGTH} tokens, one thread a rank")
     print("| step | time | speed-up | parameters on a rank | of one rank's | target |")
     print("| --- |" + " ---: |" * 4 + " --- |")
