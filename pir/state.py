@@ -41,7 +41,6 @@ class State(ForkSafe, Mapping[str, Array]):
     """
 
     def __init__(self, seed: int = 0) -> None:
-        super().__init__()
         self.version = 0
         """Rises whenever an entry changes."""
         self.undo: list[Callable[[], None]] = []
@@ -52,6 +51,7 @@ class State(ForkSafe, Mapping[str, Array]):
         self._unread: set[str] = set()
         self._remainders: dict[str, Remainder] = {}
         self._shows_parts = False
+        super().__init__()  # from here on a fork may call `after_fork`
         self.restart_random(seed)
 
     def restart_random(self, seed: int, step: int = 0) -> None:
