@@ -3,22 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pir import dims
 from pir.dims import Dim, SymDim
 from pir.errors import OutOfRangeError, PirError, ShapeError
 
-Relation = Literal["==", ">=", "indexes"]
+Relation = Literal["==", ">=", "indexes", "broadcasts"]
 
 
 class Requirement(NamedTuple):
-    """`left == right`, `left >= right`, or `left` is a position, maybe from the end, in an axis of size `right`."""
+    """`left == right`, `left >= right`, `left` is a position, maybe from the end, in an axis of size `right`,
+    or the size `left` broadcasts to `right`.
+    """
 
     left: Dim
     relation: Relation
     right: Dim
     message: str
+    assumed: bool = False
+    """Whether it is pirkit's own: the source model runs at other sizes too, but means something else there.
+
+    An export may drop any other requirement, since the source fails where that does not hold. It must keep this one.
+    """
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        """Those of the `require` op that states it."""
+        return {name: value for name, value in self._asdict().items() if name != "assumed" or value}
 
     @property
     def margins(self) -> tuple[Dim, ...]:
@@ -26,7 +38,9 @@ class Requirement(NamedTuple):
         if self.relation == "indexes":
             return self.right - 1 - self.left, self.left + self.right
         difference = self.left - self.right
-        return (difference, -difference) if self.relation == "==" else (difference,)
+        if self.relation == "broadcasts":
+            difference *= self.left - 1
+        return (difference,) if self.relation == ">=" else (difference, -difference)
 
     def is_open(self) -> bool:
         """Whether it has to be checked at run time. Raises if it can never hold."""
@@ -45,5 +59,5 @@ class Requirement(NamedTuple):
         given = f" ({', '.join(bound)})" if bound else ""
         if self.relation == "indexes":
             return OutOfRangeError(f"{self.message}: index {left} is out of range for size {right}{given}")
-        verdict = "is not" if self.relation == "==" else "is less than"
+        verdict = {"==": "is not", ">=": "is less than", "broadcasts": "is neither 1 nor"}[self.relation]
         return ShapeError(f"{self.message}: {left} {verdict} {right}{given}")

@@ -131,7 +131,7 @@ class RankProgram:
             return self._control_flow(op, operands)
         layouts = [*self._needs[op], *(self._layouts[result] for result in op.results)]
         for requirement in requirements(op) if any(layouts) else ():
-            scope.append_primitive("require", [], requirement._asdict())
+            scope.append_primitive("require", [], requirement.attributes)
         return local_results(op, Local(operands, [own_spans(self.seat, layout) for layout in layouts]))
 
     def _operands(self, op: Operation) -> list[Tensor]:

@@ -139,6 +139,11 @@ def require(left: Dim, relation: Literal["==", ">="], right: Dim, message: str) 
     _demand(Requirement(dims.as_dim(left), relation, dims.as_dim(right), message))
 
 
+def assume(left: Dim, relation: Literal["==", ">="], right: Dim, message: str) -> None:
+    """`require`, for a front end whose translation holds only at some sizes. An exported file fails at the others."""
+    _demand(Requirement(dims.as_dim(left), relation, dims.as_dim(right), message, assumed=True))
+
+
 def require_position(position: Dim, size: Dim, what: str) -> None:
     """Demand that `position`, which may count from the end, lies in an axis of `size`."""
     _demand(Requirement(dims.as_dim(position), "indexes", size, what))
@@ -147,7 +152,7 @@ def require_position(position: Dim, size: Dim, what: str) -> None:
 def _demand(requirement: Requirement) -> None:
     try:
         if requirement.is_open():
-            scope.append_primitive("require", [], requirement._asdict())
+            scope.append_primitive("require", [], requirement.attributes)
     except PirError as error:
         raise located(error) from None
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 from pir.dims import Dim
 from pir.ir import Block
@@ -13,9 +13,13 @@ from pir.requirement import Relation, Requirement
 from pir.types import TensorType
 
 
-def _require_type(*, left: Dim, relation: Relation, right: Dim, message: str) -> list[TensorType]:
+def _require_type(
+    *, left: Dim, relation: Relation, right: Dim, message: str, assumed: bool = False
+) -> list[TensorType]:
     expect_dims("require", 2, sides=(left, right))
-    expect(relation in ("==", ">=", "indexes"), "require", "the relation must be ==, >= or indexes", relation)
+    expect_flags("require", assumed=assumed)
+    relations = get_args(Relation)
+    expect(relation in relations, "require", f"the relation must be one of {', '.join(relations)}", relation)
     return []
 
 

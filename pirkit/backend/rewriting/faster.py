@@ -35,7 +35,7 @@ def rewrite_for_speed(entry: Block, fixed_arguments: Iterable[Value], cpu: Cpu) 
         with insert_before(op):
             faster = _faster_form(op, products, layouts)
             for requirement in requirements(op) if faster is not None else ():
-                scope.append_primitive("require", [], requirement._asdict())
+                scope.append_primitive("require", [], requirement.attributes)
         if faster is not None:
             if op.result in fixed:
                 weights.add(faster.value)
