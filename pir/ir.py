@@ -31,12 +31,13 @@ class Use(NamedTuple):
 class Value:
     """One SSA value: a result of `op`, or an argument of a block when `op` is None."""
 
-    __slots__ = ("_block", "_users", "op", "type")
+    __slots__ = ("_block", "_successor", "_users", "op", "type")
 
     def __init__(self, type: TensorType, op: Operation | None = None, block: Block | None = None) -> None:
         self.type = type
         self.op = op
         self._block = block
+        self._successor: Value | None = None
         self._users: dict[Operation, list[int]] = {}
         """For each op that uses this value, at which positions."""
 
@@ -68,12 +69,20 @@ class Value:
     def replace_uses(self, new: Any) -> None:
         """Make every user of this value use `new`, a Value or Tensor of the same type, but for `new`'s own op."""
         new = _replacement(self, new)
+        self._successor, new._successor = new, None
         for op in self.users:
             if op is not new.op and new is not self:
                 positions, operands = self._users.pop(op), op._editable_operands()
                 for position in positions:
                     operands[position] = new
                 new._users.setdefault(op, []).extend(positions)
+
+    def current(self) -> Value | None:
+        """This value or, once it is erased, the one that took over its uses; None if none did."""
+        value: Value | None = self
+        while value and value.block is None:
+            value = value._successor
+        return value
 
     def __repr__(self) -> str:
         return f"<Value {self.type} from {self.op.name}>" if self.op else f"<Value {self.type}, an argument>"

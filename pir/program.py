@@ -36,6 +36,8 @@ class Program:
         self.random = BlockRandom(self.entry)
         self.frozen: set[str] = set()
         """The parameters that are not trainable."""
+        self.tensor_names: dict[str, Value | None] = {}
+        """What the source model calls the results of its nodes. Read them with `pir.tensor_names.inner_names`."""
         self._state = State(seed)
         self._arguments: dict[ArgumentRole, dict[str, Value]] = {"input": {}, "parameter": {}, "buffer": {}}
         self._state_names: dict[Value, str] = {}
@@ -244,6 +246,7 @@ def copy_program(program: Program, state: State, sizes: Mapping[SymDim, Dim] | N
     twin._arguments = {role: {n: values[v] for n, v in table.items()} for role, table in program._arguments.items()}
     twin._state_names = {values[value]: name for value, name in program._state_names.items()}
     twin._result_positions = dict(program._result_positions)
+    twin.tensor_names = {n: x and (now := x.current()) and values.get(now) for n, x in program.tensor_names.items()}
     twin.random.sites = program.random.sites
     twin.random.argument = program.random.argument and values[program.random.argument]
     return twin

@@ -15,6 +15,7 @@ from pir.collector import collector_paused
 from pir.dims import SymDim
 from pir.dtypes import Array
 from pir.errors import ArgumentError, Location
+from pir.tensor_names import inner_names
 from pirkit.formats.dynamic_dims import sizes_by_symbol
 from pirkit.formats.onnx_export.files import write_model
 from pirkit.formats.onnx_export.gaps import target_error
@@ -81,7 +82,7 @@ def write_onnx(
             export = _Export(prog, goal, sizes, allow_approximate)
         if export.gaps:
             raise target_error(export.gaps, _enough(export, prog, goal, sizes, allow_approximate))
-        writer = ModelWriter(export.nodes, export.names, goal.opset)
+        writer = ModelWriter(export.nodes, export.names, goal.opset, export.source_names)
         write_model(writer.model(export.graph, metadata or {}), writer.initializers(export.initializers), Path(path))
     counts = Counter(node.op_type for node in export.nodes)
     unkept = [_why_unkept(name, each, goal.opset) for name, each in to_keep.items() if counts.keys().isdisjoint(each)]
@@ -138,6 +139,7 @@ class _Export:
             self._add_output(name, terms[value], value)
         for name, value in prog.updates.items():
             self._add_output(self._free_name(name + NEXT), terms[value], value)
+        self.source_names = self._keep_names(inner_names(prog), terms)
         self.nodes, used = reached(term.wire for term in self.graph.outputs)
         weights = [term.wire for term in arguments.values() if term.wire.data is not None]
         self.initializers = list(dict.fromkeys([*weights, *used]))
@@ -193,6 +195,14 @@ class _Export:
         self._translator.builder.location = value.op.location if value.op else Location(f"the output {name}")
         self._translator.finish([term])
         self.names[self.graph.outputs[-1].wire] = name
+
+    def _keep_names(self, names: Mapping[str, Value | None], terms: Mapping[Value, Term]) -> list[str]:
+        """Call a wire as the source does if it holds that very tensor. `check` relies on this, so no other may."""
+        for name, value in names.items():
+            term = terms.get(value) if value and name not in self._taken else None
+            if term and term.wire.node and term.stored == term.type.shape:
+                self.names.setdefault(term.wire, name)
+        return list(names)
 
     def _free_name(self, name: str) -> str:
         while name in self._taken:

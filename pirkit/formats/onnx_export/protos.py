@@ -35,9 +35,10 @@ def origin_of(node: NodeProto) -> Location:
 
 
 class ModelWriter:
-    def __init__(self, nodes: Sequence[Node], names: Mapping[Wire, str], opset: int) -> None:
+    def __init__(self, nodes: Sequence[Node], names: Mapping[Wire, str], opset: int, reserved: Iterable[str]) -> None:
         self._names, self._opset = dict(names), opset
-        self._taken = set(names.values())
+        self._taken = {*names.values(), *reserved}
+        self._node_names: set[str] = set()
         self._numbers = itertools.count()
         self._domains = {"": opset}
         self._nodes: defaultdict[Graph, list[Node]] = defaultdict(list)
@@ -87,9 +88,10 @@ class ModelWriter:
             proto.op_type = node.op_type
             proto.input.extend(inputs)
             proto.output.extend(outputs)
-        if not proto.name or proto.name in self._taken:
+        if not proto.name or proto.name in self._node_names:
             proto.name = self._new_name(node.op_type)
         self._taken.add(proto.name)
+        self._node_names.add(proto.name)
         proto.doc_string = _origin_text(node.location)
         for name, value in node.attributes.items():
             if isinstance(value, Graph):

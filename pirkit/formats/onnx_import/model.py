@@ -71,6 +71,8 @@ def _import(model: ModelProto, path: Path | None, bindings: Bindings, keep_unkno
             result = _checked_output(declared, item)
             if not program.has_result("output", declared.name):
                 program.output(declared.name, result)
+    computed = {name: frame.names[name] for node in graph.node for name in node.output if name}
+    program.tensor_names = {name: x.value if isinstance(x, Tensor) else None for name, x in computed.items()}
     importer.static.fold(program.entry)
     restore_log_softmax(program)
     relied_on = importer.static.relied_on
