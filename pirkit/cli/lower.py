@@ -31,7 +31,7 @@ from pirkit.formats.dynamic_dims import sizes_by_symbol
 if TYPE_CHECKING:
     from pirkit.testing.comparison import Comparison
 
-_ONLY_FOR_ONNX = ("target", "opset", "narrow", "allow_approximate")
+_ONLY_FOR_ONNX = ("target", "opset", "narrow", "allow_approximate", "external_data")
 _ONLY_FOR_CHECKING = ("input", "tolerance")
 
 
@@ -50,6 +50,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--opset", type=int, metavar="N", help="the ONNX version to write (default: 18, or as needed)")
     parser.add_argument("--narrow", action="store_true", help="turn int64 and float64 into 32 bits")
     parser.add_argument("--allow-approximate", action="store_true", help="approximate ops that have no exact form")
+    parser.add_argument(
+        "--external-data",
+        action=argparse.BooleanOptionalAction,
+        help="put the weights in a second file (default: only past 2 GB)",
+    )
     parser.add_argument("--check", action="store_true", help="run both models, and fail if they differ")
     add_shape_argument(parser, "fix a dynamic dim, and fold what follows from it")
     add_input_argument(parser, "check on these inputs, not generated ones")

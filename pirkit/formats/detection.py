@@ -18,7 +18,6 @@ _JSON_START = re.compile(r'\s*\{\s*("|\Z)')
 _PDMODEL_START = re.compile(rb"\x0a[\x80-\xff]*[\x00-\x7f]\x08\x00\x10\xff")  # a first block: number 0, parent -1
 _ONNX_TAGS = b"\x08\x12\x1a\x22\x28\x32\x3a\x42\x72"  # the fields with which a ModelProto can begin
 _ZIP_START = b"PK\x03\x04"
-_DATA_ONLY_SUFFIXES = (".onnx", ".pir", ".json", ".txt")
 _LOOK_ALIKES = {
     _ZIP_START: "a zip archive, but no whole .pt2 file of torch.export.save",
     b"\x93NUMPY": "a NumPy array",
@@ -61,7 +60,7 @@ def _is_pt2(path: Path) -> bool:
         return False
     if entries.isdisjoint({"archive_format", "serialized_exported_program.json"}):
         return False
-    if path.suffix.lower() in _DATA_ONLY_SUFFIXES:  # the name promises a file that cannot run code
+    if path.suffix.lower() != ".pt2":  # only that name tells the user that loading can run code
         raise FormatError(f"{path}: this is a PyTorch archive, which can run code; if you trust it, name it .pt2")
     return True
 

@@ -42,6 +42,9 @@ def test_a_full_disk_leaves_the_old_file_and_nothing_else(tmp_path):
 def test_a_kill_leaves_the_old_file(tmp_path):
     assert save_past_a_size_limit(tmp_path / "model.pir", "SIG_DFL").returncode == -signal.SIGXFSZ
     assert (tmp_path / "model.pir").read_bytes() == b"old"
+    assert len(list(tmp_path.iterdir())) == 2
+    pk.save(pk.Program(), tmp_path / "model.pir")
+    assert [path.name for path in tmp_path.iterdir()] == ["model.pir"]
 
 
 def test_an_interrupt_removes_the_draft(tmp_path):

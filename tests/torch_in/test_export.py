@@ -85,8 +85,9 @@ def test_the_commands_take_a_file(saved, tmp_path, capsys):
 
 
 def test_bad_files_are_refused(saved, tmp_path):
-    with pytest.raises(pk.PirError, match="can run code"):
-        pk.load(shutil.copy(saved[1], tmp_path / "net.onnx"))
+    for name in ("net.onnx", "model.bin", "net", "net.pt", "net.pt2.zip", "net.safetensors"):
+        with pytest.raises(pk.PirError, match="can run code"):
+            pk.load(shutil.copy(saved[1], tmp_path / name))
     (tmp_path / "cut.pt2").write_bytes(saved[1].read_bytes()[:2000])
     torch.save({"w": torch.ones(2)}, tmp_path / "weights.pt2")
     for name in ("cut.pt2", "weights.pt2"):

@@ -5,16 +5,16 @@ Protobuf would copy each weight twice on its way to the file, so the few fields 
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto
 
 from pir.dtypes import Array
+from pir.errors import ArgumentError
 from pirkit.formats.atomic import replacing
+from pirkit.formats.onnx_export.data_files import DataFiles
 from pirkit.formats.onnx_export.protos import element_code
 
 LARGEST_MESSAGE = 2**31 - 1
@@ -27,60 +27,59 @@ _LENGTH_DELIMITED = 2
 _Chunks = list[bytes | memoryview]
 
 
-def write_model(model: ModelProto, initializers: Mapping[str, Array], path: Path) -> None:
-    """Write `model`, which has no initializers yet, with these. On any failure the old files stay as they were."""
+def write_model(
+    model: ModelProto, initializers: Mapping[str, Array], path: Path, external_data: bool | None = None
+) -> None:
+    """Write `model`, which has no initializers yet, with these. On any failure the old files stay as they were.
+
+    By default the weights go to a second file only if they do not fit in the first.
+    """
     chunks = _model_chunks(model, [_inline_tensor(name, array) for name, array in initializers.items()])
-    if sum(map(len, chunks)) > LARGEST_MESSAGE:
-        _write_with_external_data(model, initializers, path)
-    else:
-        _write(chunks, path)
+    if external_data is None:
+        external_data = _size(chunks) > LARGEST_MESSAGE
+    data = _data_chunks(filter(_is_large, initializers.values())) if external_data else []
+    files = DataFiles(path)
+    if data:
+        location = files.name_for(data)
+        chunks = _model_chunks(model, _external_tensors(initializers, location))
+    if _size(chunks) > LARGEST_MESSAGE:
+        raise ArgumentError(
+            f"cannot write {path}: an ONNX file holds at most 2 GB, but the model takes {_size(chunks):,} bytes "
+            + ("even without its large weights" if external_data else "with its weights; allow external data")
+        )
+    with files.saving():
+        if data:
+            files.write(location, data)
+        with replacing(path) as draft, draft.open("wb") as file:
+            file.writelines(chunks)
 
 
-def _write_with_external_data(model: ModelProto, initializers: Mapping[str, Array], path: Path) -> None:
-    """The data gets a name that is free, so the old model has its own until the new one replaces it."""
-    data_path = _free_data_path(path)
-    tensors, data, offset = [], [], 0
+def _is_large(array: Array) -> bool:
+    """Shape inference reads small tensors, and only in the model's own file."""
+    return array.nbytes >= _SMALLEST_EXTERNAL
+
+
+def _data_chunks(arrays: Iterable[Array]) -> _Chunks:
+    return [chunk for array in arrays for chunk in (_raw(array), bytes(-array.nbytes % _ALIGNMENT))]
+
+
+def _external_tensors(initializers: Mapping[str, Array], location: str) -> list[_Chunks]:
+    tensors, offset = [], 0
     for name, array in initializers.items():
-        if array.nbytes < _SMALLEST_EXTERNAL:
+        if not _is_large(array):
             tensors.append(_inline_tensor(name, array))
             continue
         header = _header(name, array)
         header.data_location = TensorProto.EXTERNAL
-        for key, value in (("location", data_path.name), ("offset", offset), ("length", array.nbytes)):
+        for key, value in (("location", location), ("offset", offset), ("length", array.nbytes)):
             header.external_data.add(key=key, value=str(value))
         tensors.append([header.SerializeToString()])
-        data += [_raw(array), memoryview(bytes(-array.nbytes % _ALIGNMENT))]
-        offset += array.nbytes + len(data[-1])
-    superseded = _own_data_files(path)
-    _write(list(data), data_path)
-    try:
-        _write(_model_chunks(model, tensors), path)
-    except BaseException:
-        data_path.unlink(missing_ok=True)
-        raise
-    for old in superseded:
-        with suppress(OSError):
-            old.unlink()
+        offset += array.nbytes + -array.nbytes % _ALIGNMENT
+    return tensors
 
 
-def _free_data_path(path: Path) -> Path:
-    suffixes = itertools.chain([".data"], (f".{number}.data" for number in itertools.count(1)))
-    return next(free for suffix in suffixes if not (free := path.with_name(path.name + suffix)).exists())
-
-
-def _own_data_files(path: Path) -> list[Path]:
-    """The data files that are named after the model at `path`, and that it uses."""
-    try:
-        beside = [file for file in path.parent.iterdir() if file.name.startswith(f"{path.name}.")]
-        content = path.read_bytes() if beside and path.is_file() else b""
-    except OSError:
-        return []
-    return [file for file in beside if file.suffix == ".data" and file.name.encode() in content]
-
-
-def _write(chunks: _Chunks, path: Path) -> None:
-    with replacing(path) as draft, draft.open("wb") as file:
-        file.writelines(chunks)
+def _size(chunks: _Chunks) -> int:
+    return sum(map(len, chunks))
 
 
 def _model_chunks(model: ModelProto, tensors: list[_Chunks]) -> _Chunks:
@@ -106,7 +105,7 @@ def _raw(array: Array) -> memoryview:
 
 
 def _field(number: int, content: _Chunks) -> _Chunks:
-    return [_varint(number << 3 | _LENGTH_DELIMITED) + _varint(sum(map(len, content))), *content]
+    return [_varint(number << 3 | _LENGTH_DELIMITED) + _varint(_size(content)), *content]
 
 
 def _varint(number: int) -> bytes:

@@ -61,6 +61,7 @@ def write_onnx(
     narrow: bool = False,
     allow_approximate: bool = False,
     metadata: Mapping[str, str] | None = None,
+    external_data: bool | None = None,
     **unknown: object,
 ) -> ExportReport:
     """Write `prog`, which is left as it is, as an ONNX model. docs/targets.md describes the options.
@@ -68,6 +69,8 @@ def write_onnx(
     A composite stays whole if the target has an op that fits it. With `keep` and no target, only those named do.
     """
     check_options(unknown, shape, metadata, narrow=narrow, allow_approximate=allow_approximate)
+    if external_data is not None:
+        check_options((), None, None, external_data=external_data)
     foreign = [op.attributes for op in prog.walk() if op.name == "foreign"]
     to_keep = {} if keep is None else kept_op_types(keep)
     kept = None if keep is None else frozenset(itertools.chain(*to_keep.values()))
@@ -83,7 +86,8 @@ def write_onnx(
         if export.gaps:
             raise target_error(export.gaps, _enough(export, prog, goal, sizes, allow_approximate))
         writer = ModelWriter(export.nodes, export.names, goal.opset, export.source_names)
-        write_model(writer.model(export.graph, metadata or {}), writer.initializers(export.initializers), Path(path))
+        model = writer.model(export.graph, metadata or {})
+        write_model(model, writer.initializers(export.initializers), Path(path), external_data)
     counts = Counter(node.op_type for node in export.nodes)
     unkept = [_why_unkept(name, each, goal.opset) for name, each in to_keep.items() if counts.keys().isdisjoint(each)]
     return ExportReport(goal.opset, counts, export.approximations(), export.notes + unkept)

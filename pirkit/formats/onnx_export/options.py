@@ -11,7 +11,7 @@ from pir.errors import ArgumentError, did_you_mean
 from pirkit.formats.onnx_export.forms import FORMS
 from pirkit.formats.onnx_export.target import standard_op
 
-_OPTIONS = ("target", "opset", "keep", "shape", "narrow", "allow_approximate", "metadata")
+_OPTIONS = ("target", "opset", "keep", "shape", "narrow", "allow_approximate", "metadata", "external_data")
 
 
 def check_options(unknown: Iterable[str], shape: object, metadata: object, **switches: object) -> None:

@@ -6,7 +6,6 @@ import itertools
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto
@@ -27,6 +26,7 @@ from pirkit.formats.onnx_import.ordering import in_running_order, label, names_r
 from pirkit.formats.onnx_import.schemas import Schema, check_node, domain_of, find_schema
 from pirkit.formats.onnx_import.standard_bodies import standard_body
 from pirkit.formats.onnx_import.tensors import read_sparse_tensor, read_tensor
+from pirkit.formats.onnx_import.weight_files import WeightFiles
 from pirkit.formats.source_node import Item, importing
 from pirkit.formats.static_values import StaticValues
 
@@ -34,8 +34,8 @@ from pirkit.formats.static_values import StaticValues
 class Importer:
     """What all the graphs of one model share."""
 
-    def __init__(self, model: ModelProto, path: Path | None) -> None:
-        self.path = path
+    def __init__(self, model: ModelProto, files: WeightFiles | None) -> None:
+        self.files = files
         self.program = Program()
         self.static = StaticValues()
         self.meanings = Meanings(model)
@@ -47,8 +47,8 @@ class Importer:
         check_node_count(self._nodes_visited)
 
     def initializers(self, graph: GraphProto) -> Iterator[tuple[str, Array]]:
-        yield from ((tensor.name, read_tensor(tensor, self.path)) for tensor in graph.initializer)
-        yield from ((each.values.name, read_sparse_tensor(each, self.path)) for each in graph.sparse_initializer)
+        yield from ((tensor.name, read_tensor(tensor, self.files)) for tensor in graph.initializer)
+        yield from ((each.values.name, read_sparse_tensor(each, self.files)) for each in graph.sparse_initializer)
 
     def weight(self, name: str, array: Array, is_read: bool) -> Tensor:
         """Floats become a parameter, a few integers that the graph reads a constant, and others a buffer."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Set
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,8 @@ from pirkit.formats.onnx_import.graph import Frame, Importer
 from pirkit.formats.onnx_import.idioms import restore_log_softmax
 from pirkit.formats.onnx_import.inputs import Bindings, add_inputs
 from pirkit.formats.onnx_import.meanings import opsets_of
-from pirkit.formats.onnx_import.parsing import parse_model
 from pirkit.formats.onnx_import.tensors import element_type
+from pirkit.formats.onnx_import.weight_files import WeightFiles
 from pirkit.formats.source_node import Item
 
 
@@ -50,17 +51,17 @@ def import_onnx(
     if isinstance(source, ModelProto):
         return _import(source, None, bindings, keep_unknown)
     path = Path(source)
-    with naming(path):
-        return _import(parse_model(path), path, bindings, keep_unknown)
+    with naming(path), closing(WeightFiles(path)) as files:
+        return _import(files.open_model(), files, bindings, keep_unknown)
 
 
-def _import(model: ModelProto, path: Path | None, bindings: Bindings, keep_unknown: bool) -> ImportedModel:
+def _import(model: ModelProto, files: WeightFiles | None, bindings: Bindings, keep_unknown: bool) -> ImportedModel:
     graph = model.graph
     if not graph.output:
         raise FormatError("the model has no graph with outputs")
     if model.ir_version > onnx.IR_VERSION:
         raise UnsupportedError(f"the model has IR version {model.ir_version}; the newest known is {onnx.IR_VERSION}")
-    importer = Importer(model, path)
+    importer = Importer(model, files)
     frame = Frame(importer, opsets_of(model.opset_import))
     importer.meanings.check_all_known(model, frame.opsets, keep_unknown)
     program = importer.program

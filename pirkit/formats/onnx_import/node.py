@@ -65,18 +65,18 @@ class Node(SourceNode):
             attribute = self.schema.defaults.get(name)
         if attribute is None:
             return fallback
-        value, path = helper.get_attribute_value(attribute), self.frame.importer.path
+        value, files = helper.get_attribute_value(attribute), self.frame.importer.files
         match attribute.type:
             case AttributeProto.STRING:
                 return value.decode(errors="replace")
             case AttributeProto.STRINGS:
                 return [text.decode(errors="replace") for text in value]
             case AttributeProto.TENSOR:
-                return read_tensor(value, path)
+                return read_tensor(value, files)
             case AttributeProto.TENSORS:
-                return [read_tensor(tensor, path) for tensor in value]
+                return [read_tensor(tensor, files) for tensor in value]
             case AttributeProto.SPARSE_TENSOR:
-                return read_sparse_tensor(value, path)
+                return read_sparse_tensor(value, files)
         return value
 
     def choice(self, name: str, meanings: Mapping[Any, _Meaning], fallback: str | None = None) -> _Meaning:

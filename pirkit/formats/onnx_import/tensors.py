@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from pathlib import Path
+import os
 
 import numpy as np
 from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
@@ -12,6 +12,7 @@ from pir import dtypes
 from pir.dtypes import Array, DType
 from pir.errors import FormatError, UnsupportedError
 from pirkit.formats.limits import check_shape
+from pirkit.formats.onnx_import.weight_files import WeightFiles
 
 ELEMENT_TYPES: dict[int, DType] = {helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in dtypes.ALL}
 
@@ -26,14 +27,14 @@ def element_type(code: int, what: str) -> DType:
     raise FormatError(f"{what} has no valid element type (its code is {code})")
 
 
-def read_tensor(tensor: TensorProto, model_path: Path | None) -> Array:
+def read_tensor(tensor: TensorProto, files: WeightFiles | None) -> Array:
     """The tensor's data, read-only, and copied no more than protobuf demands."""
     what = f"the tensor {tensor.name!r}" if tensor.name else "a tensor"
     dtype, shape = element_type(tensor.data_type, what), _checked_shape(tuple(tensor.dims), what)
     size = math.prod(shape) * dtype.itemsize
     data: bytes | memoryview
     if tensor.data_location == TensorProto.EXTERNAL:
-        data = _external_bytes(tensor, size, model_path, what)
+        data = _external_bytes(tensor, size, files, what)
     elif tensor.HasField("raw_data"):
         data = tensor.raw_data
     else:
@@ -49,12 +50,12 @@ def read_tensor(tensor: TensorProto, model_path: Path | None) -> Array:
     return (array.view(np.uint8) != 0 if dtype == dtypes.BOOL else array).reshape(shape)
 
 
-def read_sparse_tensor(tensor: SparseTensorProto, model_path: Path | None) -> Array:
+def read_sparse_tensor(tensor: SparseTensorProto, files: WeightFiles | None) -> Array:
     what = f"the sparse tensor {tensor.values.name!r}"
     shape = _checked_shape(tuple(tensor.dims), what)
     if math.prod(shape) > _MAX_SPARSE_ELEMENTS:
         raise FormatError(f"{what} has the shape {list(shape)}, and the limit is {_MAX_SPARSE_ELEMENTS:,} elements")
-    values, indices = read_tensor(tensor.values, model_path), read_tensor(tensor.indices, model_path)
+    values, indices = read_tensor(tensor.values, files), read_tensor(tensor.indices, files)
     dense = np.zeros(shape, values.dtype)
     try:
         flat = indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), shape)
@@ -71,37 +72,24 @@ def _checked_shape(shape: tuple[int, ...], what: str) -> tuple[int, ...]:
     return shape
 
 
-def _external_bytes(tensor: TensorProto, size: int, model_path: Path | None, what: str) -> memoryview:
+def _external_bytes(tensor: TensorProto, size: int, files: WeightFiles | None, what: str) -> memoryview:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")
-    if model_path is None:
+    if files is None:
         raise FormatError(f"{what} is stored in the file {location!r}; load the model by its path, or with its data")
     try:
-        path = _path_beside(model_path, location, what)
+        file = files.opened(location, what)
         offset, length = int(entries.get("offset") or 0), int(entries.get("length") or size)
-        available = path.stat().st_size
+        available = os.fstat(file.fileno()).st_size
         if length != size or not 0 <= offset <= available - size:
             raise FormatError(
                 f"{what} takes {size} bytes, but is stored as {length} from offset {offset} "
                 f"of {location!r}, which has {available}"
             )
-        with path.open("rb") as file:
-            file.seek(offset)
-            data = np.empty(size, np.uint8).data  # NumPy asks for huge pages, which are quicker to fill
-            return data[: file.readinto(data)].toreadonly()
+        file.seek(offset)
+        data = np.empty(size, np.uint8).data  # NumPy asks for huge pages, which are quicker to fill
+        return data[: file.readinto(data)].toreadonly()
     except FormatError:
         raise
     except (OSError, ValueError, TypeError, RuntimeError) as error:
         raise FormatError(f"{what} cannot be read from {location!r}: {error}") from None
-
-
-def _path_beside(model_path: Path, location: str, what: str) -> Path:
-    relative = Path(location)
-    path = (model_path.parent / relative).resolve()
-    # In a download cache the model and its data are both links into one other folder.
-    inside = path.is_relative_to(model_path.parent.resolve()) or path.parent == model_path.resolve().parent
-    if relative.is_absolute() or ".." in relative.parts or not inside:
-        raise FormatError(f"{what} is stored in {location!r}, which is outside the model's folder")
-    if not path.is_file():
-        raise FormatError(f"{what} is stored in {location!r}, but the model's folder has no such file")
-    return path

@@ -1,4 +1,4 @@
-"""Parsing a model's file without its large weights.
+"""Parsing an ONNX model's file without its large weights.
 
 protobuf would copy each weight twice. Here the weights stay in the file, described as external data that lies
 in the model's own file, so each is read once, into its array.
@@ -7,9 +7,9 @@ in the model's own file, so each is read once, into its array.
 from __future__ import annotations
 
 import mmap
+import os
 from collections.abc import Iterator
-from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, TensorProto
@@ -29,19 +29,23 @@ class _Field(NamedTuple):
     end: int
 
 
-def parse_model(path: Path) -> ModelProto:
+def parse_model(file: BinaryIO, file_name: str) -> ModelProto:
+    size = os.fstat(file.fileno()).st_size
+    if size > _MAX_FILE_BYTES:
+        raise FormatError("the file is over 2 GB, which an ONNX model's own file cannot be")
     try:
-        size = path.stat().st_size
-        if size > _MAX_FILE_BYTES:
-            raise FormatError("the file is over 2 GB, which an ONNX model's own file cannot be")
-        if size < _LARGE_BYTES or not path.name.isprintable():
-            return ModelProto.FromString(path.read_bytes())
-        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            return _without_weights(data, path.name)
-    except OSError as error:
-        raise FormatError(f"the file cannot be read: {error.strerror}") from None
+        if size < _LARGE_BYTES or not file_name.isprintable():
+            return ModelProto.FromString(file.read())
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            return _without_weights(data, file_name)
     except (DecodeError, UnicodeDecodeError):
         raise FormatError("the file is no ONNX model, or is cut short, corrupt or nested too deeply") from None
+
+
+def data_locations(model: ModelProto) -> set[str]:
+    """The names of the files that hold the main graph's initializers."""
+    entries = (entry for tensor in model.graph.initializer for entry in tensor.external_data)
+    return {entry.value for entry in entries if entry.key == "location" and isinstance(entry.value, str)}
 
 
 def _without_weights(data: mmap.mmap, file_name: str) -> ModelProto:
