@@ -29,8 +29,6 @@ INTEGERS = SIGNED | UNSIGNED
 NUMBERS = INTEGERS | FLOATS
 BITS = INTEGERS | {BOOL}
 ALL = NUMBERS | {BOOL}
-HOLD_SIZES = frozenset({np.dtype("int32"), INT64})
-"""The integer dtypes that are taken to hold any symbolic size."""
 
 NAMES: dict[DType, str] = {dtype: dtype.name for dtype in ALL}  # `dtype.name` is slow
 BY_NAME: dict[str, DType] = {name: dtype for dtype, name in NAMES.items()}

@@ -12,6 +12,7 @@ from pir import Tensor, dims, dtypes
 from pir.dims import Dim, SymDim
 from pir.errors import ArgumentError, DTypeError, ShapeError
 from pir.ops import require
+from pir.tensor import emit
 
 
 def one_of(value: Any, choices: Collection[Any], what: str) -> None:
@@ -36,6 +37,11 @@ def share(value: Any, what: str) -> float:
     if not 0 <= number(value, what) <= 1:
         raise ArgumentError(f"{what} must be a number from 0 to 1, but is {value!r}")
     return float(value)
+
+
+def in_range(x: Tensor, low: Dim, high: Dim | None, what: str, *, allows_nan: bool = False) -> Tensor:
+    """`x`, whose elements must be from `low` to `high` in every run that uses the result."""
+    return emit("assert_range", x, low=low, high=high, allows_nan=allows_nan, what=what)
 
 
 def whole(value: Any, what: str, *, at_least: int | None = None) -> Dim:

@@ -7,7 +7,7 @@ from pir.errors import ShapeError
 from pir.ops import abs, exp, gather_axes, log, log1p, logistic, maximum, minimum, moveaxis, sum, where, with_shape
 from pir.ops.operands import broadcast
 from prim_rules.activations import log1p_exp
-from prim_rules.arguments import has_dtype, number, one_of, share, whole_or_tensor
+from prim_rules.arguments import has_dtype, in_range, number, one_of, share, whole_or_tensor
 from prim_rules.elementwise import clip
 from prim_rules.norms import cosine_similarity, pairwise_distance
 from prim_rules.precision import real_valued
@@ -80,6 +80,10 @@ def smooth_l1_loss(input: Tensor, label: Tensor, reduction: str = "mean", delta:
     return huber_loss(input, label, delta, reduction)
 
 
+def _probabilities(x: Tensor, what: str) -> Tensor:
+    return in_range(x, 0, 1, f"binary_cross_entropy: each {what}", allows_nan=True)
+
+
 def _bounded_logs(probability: Tensor) -> tuple[Tensor, Tensor]:
     return maximum(log(probability), -100), maximum(log1p(-probability), -100)
 
@@ -87,6 +91,7 @@ def _bounded_logs(probability: Tensor) -> tuple[Tensor, Tensor]:
 @real_valued
 def _bce_loss_vjp(cotangent: Tensor, output: Tensor, input: Tensor, label: Tensor) -> tuple[Tensor, Tensor]:
     """The bound on the logarithms would leave a certain, wrong prediction with no gradient to correct it."""
+    input = _probabilities(input, "input")  # a run may need the gradient alone
     log_yes, log_no = _bounded_logs(input)
     slope = (input - _like(input, label, "bce_loss")) / maximum(input * (1 - input), 1e-12)
     return cotangent * slope, cotangent * (log_no - log_yes)
@@ -95,16 +100,20 @@ def _bce_loss_vjp(cotangent: Tensor, output: Tensor, input: Tensor, label: Tenso
 @register_composite("bce_loss", vjp=_bce_loss_vjp)
 @real_valued
 def bce_loss(input: Tensor, label: Tensor) -> Tensor:
-    """The cross entropy of each probability against its label. A logarithm counts as at least -100."""
+    """The cross entropy of each probability against its label. A logarithm counts as at least -100.
+
+    An input outside [0, 1] is an error.
+    """
     label = _like(input, label, "bce_loss")
-    log_yes, log_no = _bounded_logs(input)
+    log_yes, log_no = _bounded_logs(_probabilities(input, "input"))
     return (label - 1) * log_no - label * log_yes
 
 
 @register_composite("binary_cross_entropy")
 @real_valued
 def binary_cross_entropy(input: Tensor, label: Tensor, weight: Tensor | None = None, reduction: str = "mean") -> Tensor:
-    """`bce_loss`, weighted and reduced."""
+    """`bce_loss`, weighted and reduced. An input or a label outside [0, 1] is an error."""
+    label = _probabilities(_like(input, label, "binary_cross_entropy"), "label")
     losses = _weighted(bce_loss(input, label), weight, "binary_cross_entropy: weight")
     return _reduced(losses, reduction, "binary_cross_entropy")
 

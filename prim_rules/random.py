@@ -37,7 +37,7 @@ from pir.ops import (
 from pir.ops.operands import Operand, promoted
 from pir.types import as_shape, reduction_axes
 from prim_rules.activations import hardmax, softmax
-from prim_rules.arguments import has_dtype, has_rank, number, one_of, share, whole
+from prim_rules.arguments import has_dtype, has_rank, in_range, number, one_of, share, whole
 from prim_rules.elementwise import isfinite
 from prim_rules.precision import computed_in, or_float32, real_valued
 from prim_rules.shapes import narrow
@@ -65,7 +65,7 @@ def dropout(
     "upscale_in_train" divides what is kept by 1 - p; "downscale_in_infer" multiplies by 1 - p when not training.
     With `axis`, the mask varies along those axes only. With `seed`, it is the same at every run.
     With `return_mask`, the result is (y, mask), where the bool mask marks what was kept.
-    A `p` that is a tensor has one element, is clipped to [0, 1] and gets no gradient.
+    A `p` that is a tensor has one element, and gets no gradient.
     """
     p = _probability(p)
     one_of(mode, ("upscale_in_train", "downscale_in_infer"), "dropout: mode")
@@ -89,7 +89,7 @@ def _probability(p: Any) -> Any:
         return share(p, "dropout: p")
     if p.size != 1:
         raise ArgumentError(f"dropout: p must have one element, but is {p.type}")
-    return stop_gradient(p.reshape(()).astype(dtypes.to_float(p.dtype))).clip(0, 1)
+    return in_range(stop_gradient(p.reshape(()).astype(dtypes.to_float(p.dtype))), 0, 1, "dropout: p")
 
 
 @register_composite("uniform")
@@ -122,6 +122,8 @@ def normal(mean: Operand = 0.0, std: Operand = 1.0, shape: Any = None, *, seed: 
     """Normal with `mean` and `std`, numbers or tensors, through which gradients flow. `shape` defaults to theirs."""
     if not isinstance(std, Tensor):
         number(std, "normal: std", at_least=0)
+    elif std.dtype != dtypes.BOOL:
+        std = in_range(std, 0, None, "normal: std", allows_nan=True)
     mean, std = broadcast_together(*promoted(mean, std, floating=True), name="normal")
     shape = mean.shape if shape is None else as_shape(shape)
     noise = randn(shape, computed_in(mean.dtype), seed=seed)
@@ -169,8 +171,8 @@ def randperm(n: Dim, dtype: DTypeLike = "int64", *, seed: int | None = None) -> 
 @register_composite("bernoulli")
 @real_valued
 def bernoulli(x: Tensor, *, seed: int | None = None) -> Tensor:
-    """1 with the probability x, else 0."""
-    return (random_uniform(x.shape, x.dtype, seed) < x).astype(x.dtype)
+    """1 with the probability x, else 0. An x outside [0, 1] is an error."""
+    return (random_uniform(x.shape, x.dtype, seed) < in_range(x, 0, 1, "bernoulli: each probability")).astype(x.dtype)
 
 
 def _gumbel_noise(like: Tensor, seed: int | None) -> Tensor:

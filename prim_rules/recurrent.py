@@ -16,7 +16,7 @@ from pir.errors import ArgumentError, ShapeError
 from pir.ops import concatenate, expand_dims, iota, logistic, scan, swapaxes, tanh, where, with_shape, zeros
 from prim_rules import elementwise
 from prim_rules.activations import elu, hardsigmoid, leaky_relu, log1p_exp, relu, softsign, stanh, thresholded_relu
-from prim_rules.arguments import divided, has_dtype, number, one_of, share
+from prim_rules.arguments import divided, has_dtype, in_range, number, one_of, share
 from prim_rules.precision import real_valued
 from prim_rules.random import dropout
 from prim_rules.shapes import narrow, stack
@@ -64,6 +64,7 @@ class _Cell(NamedTuple):
         if lengths is not None:
             has_dtype(lengths, dtypes.INTEGERS, f"{self.name}: sequence_length")
             lengths = with_shape(lengths, [x.shape[1]], f"{self.name}: sequence_length").astype(dtypes.INT64)
+            lengths = in_range(lengths, 0, None, f"{self.name}: each sequence_length")
             live = iota(x.shape, 0) < expand_dims(lengths, (0, 2))
             x = where(live, x, 0)  # or NaN in the padding would reach the gradients
 

@@ -35,7 +35,7 @@ from pir.ops import (
 from pir.ops.linear import conv_filters
 from pir.ops.movement import moveaxis, reshaped
 from pir.types import as_shape
-from prim_rules.arguments import divided, has_dtype, one_of, per_axis, static_int
+from prim_rules.arguments import divided, has_dtype, in_range, one_of, per_axis, static_int
 from prim_rules.convolution import checked_filters
 from prim_rules.elementwise import ceil
 from prim_rules.layouts import channels_first, with_bias
@@ -193,8 +193,8 @@ def _regions(
     if boxes_num is None or batch_indices is not None:
         raise ArgumentError(f"{name}: give either boxes_num or batch_indices")
     has_dtype(boxes_num, dtypes.INTEGERS, f"{name}: boxes_num")
-    ends = cumsum(with_shape(boxes_num, [x.shape[0]], f"{name}: boxes_num"), 0)
-    return boxes, (iota([count, 1], 0) >= ends).sum(1)
+    counts = in_range(with_shape(boxes_num, [x.shape[0]], f"{name}: boxes_num"), 0, count, f"{name}: each of boxes_num")
+    return boxes, (iota([count, 1], 0) >= cumsum(counts, 0)).sum(1)
 
 
 @register_composite("roi_align")

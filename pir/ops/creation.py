@@ -13,7 +13,7 @@ from pir.dtypes import DTypeLike
 from pir.errors import ArgumentError
 from pir.ir import Value
 from pir.ops.indexing import read_dim
-from pir.ops.operands import Operand, as_tensor, cast, constant, full, located
+from pir.ops.operands import Operand, as_tensor, cast, constant, full, located, require_fit
 from pir.tensor import Tensor, emit
 from pir.types import as_axis, as_shape
 
@@ -82,6 +82,10 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: DTypeLike | None 
         length = -((start - stop) // step)
         count = read_dim(length * (length > 0)) if isinstance(length, Tensor) else dims.dim_max(length, 0)
     dtype = dtypes.as_dtype((dtypes.FLOAT32 if real else dtypes.INT64) if dtype is None else dtype)
+    if not real and not isinstance(start, Tensor):
+        for end in (start, start + dims.dim_max(count - 1, 0) * step):
+            if isinstance(end, SymDim):
+                require_fit(end, dtype)
     values = cast(iota([count], 0), dtypes.FLOAT64 if real else dtypes.INT64)
     if step != 1:
         values = values * step

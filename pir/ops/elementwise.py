@@ -72,12 +72,14 @@ def _lack_a_common_integer(a: DType, b: DType) -> bool:
 
 
 def _comparable(x: Operand, other: Operand) -> Operand:
-    """Stands in for an int or a size that the dtype of `other`, an integer tensor, might not hold."""
+    """Stands in for an int or a size that the dtype of `other`, a tensor, might not hold."""
     if isinstance(other, Tensor) and other.dtype in dtypes.INTEGERS:
         if isinstance(x, int) and not dtypes.lowest(other.dtype) <= x <= dtypes.highest(other.dtype):
             return math.inf if x > 0 else -math.inf
-        if isinstance(x, SymDim) and other.dtype not in dtypes.HOLD_SIZES:
+        if isinstance(x, SymDim) and other.dtype != dtypes.INT64:
             return as_tensor(x)
+    if isinstance(other, Tensor) and other.dtype == dtypes.FLOAT16 and isinstance(x, SymDim):
+        return as_tensor(x, dtypes.FLOAT32)
     return x
 
 

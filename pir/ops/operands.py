@@ -23,6 +23,7 @@ Operand: TypeAlias = Any
 """A Tensor, a Value, an array, a nested list of numbers, a Python scalar or a dim."""
 
 _WEAK = (bool, int, float, SymDim, SizeFormula)
+_LARGEST_FLOAT16 = 65504
 
 
 def located(error: PirError) -> PirError:
@@ -89,7 +90,7 @@ def as_tensor(x: Operand, like: DType | None = None) -> Tensor:
         return constant(x, like if like is not None and like == dtypes.FLOAT64 and _is_data_list(x) else None)
     dtype = _weak_dtype(x, like)
     if isinstance(x, SymDim):
-        _require_fit(x, dtype)
+        require_fit(x, dtype)
         return cast(emit("dim_value", dim=x), dtype)
     if isinstance(x, SizeFormula):
         wide = dtypes.promote(dtype, dtypes.FLOAT32)
@@ -97,13 +98,18 @@ def as_tensor(x: Operand, like: DType | None = None) -> Tensor:
     return constant(x, dtype)
 
 
-def _require_fit(size: SymDim, dtype: DType) -> None:
-    """A size must fit an integer dtype, as a Python int must."""
-    if dtype in dtypes.INTEGERS and dtype not in dtypes.HOLD_SIZES:
-        message = f"the size {size} must fit in {dtype}"
-        require(size, ">=", dtypes.lowest(dtype), message)
-        if dtype.itemsize < 4:
-            require(dtypes.highest(dtype), ">=", size, message)
+def require_fit(size: SymDim, dtype: DType) -> None:
+    """Demand that `dtype` can hold `size`. For int64, in which sizes are computed, `dim_value` does."""
+    if dtype == dtypes.FLOAT16:
+        lowest, highest = -_LARGEST_FLOAT16, _LARGEST_FLOAT16
+    elif dtype in dtypes.INTEGERS and dtype != dtypes.INT64:
+        lowest, highest = dtypes.lowest(dtype), dtypes.highest(dtype)
+    else:
+        return
+    message = f"the size {size} must fit in {dtype}"
+    require(size, ">=", lowest, message)
+    if dtype != dtypes.UINT64:
+        require(highest, ">=", size, message)
 
 
 @backs_method

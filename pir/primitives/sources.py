@@ -5,10 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from pir import dtypes
-from pir.dims import Dim
+from pir.dims import Dim, SymDim
 from pir.dtypes import Array
 from pir.primitive import AxisMap, Sample, define, normal_samples
 from pir.primitives.checks import expect, expect_dims
+from pir.requirement import Requirement
 from pir.types import TensorType
 
 
@@ -25,6 +26,14 @@ def _iota_type(*, size: Dim) -> TensorType:
 def _dim_value_type(*, dim: Dim) -> TensorType:
     expect_dims("dim_value", 1, dim=(dim,))
     return TensorType(dtypes.INT64, ())
+
+
+def _fits_int64(*, dim: Dim) -> list[Requirement]:
+    """The size of an axis always fits, but a formula of such sizes need not."""
+    if isinstance(dim, SymDim) and dim.name is not None:
+        return []
+    message = f"the size {dim} must fit in int64"
+    return [Requirement(dim, ">=", -(2**63), message), Requirement(2**63 - 1, ">=", dim, message)]
 
 
 define(
@@ -46,5 +55,6 @@ define(
     _dim_value_type,
     lambda *, dim: np.array(dim, np.int64),
     axes=lambda *, dim: AxisMap((), ()),
+    requires=_fits_int64,
     samples=normal_samples(([], {"dim": 7})),
 )

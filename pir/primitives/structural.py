@@ -5,10 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, get_args
 
+import numpy as np
+
+from pir import dtypes
 from pir.dims import Dim
+from pir.dtypes import Array
+from pir.errors import ArgumentError
 from pir.ir import Block
 from pir.primitive import define, same_axes
-from pir.primitives.checks import expect, expect_dims, expect_flags
+from pir.primitives.checks import expect, expect_dims, expect_dtype, expect_flags
 from pir.requirement import Relation, Requirement
 from pir.types import TensorType
 
@@ -28,6 +33,25 @@ define("require", _require_type, lambda **_: [], requires=lambda **fields: [Requ
 
 # The identity, across which nothing is shared, fused or moved: what follows it is computed anew, where it stands.
 define("barrier", lambda x: x, lambda x: x, vjp=lambda g, y, x: g, axes=same_axes, structural=True)
+
+
+def _assert_range_type(x: TensorType, *, low: Dim, high: Dim | None, allows_nan: bool, what: str) -> TensorType:
+    """The identity, which fails unless each element is from `low` to `high`. An export leaves it out."""
+    expect_dtype("assert_range", dtypes.NUMBERS, x)
+    expect_dims("assert_range", None, bounds=(low,) if high is None else (low, high))
+    expect_flags("assert_range", allows_nan=allows_nan)
+    return x
+
+
+def _assert_range(x: Array, *, low: int, high: int | None, allows_nan: bool, what: str) -> Array:
+    outside = (x < low) | (x > (np.inf if high is None else high)) | ((x != x) & (not allows_nan))
+    if outside.any():
+        wanted = f"at least {low}" if high is None else f"from {low} to {high}"
+        raise ArgumentError(f"{what} must be {wanted}, but got {x[outside][0]!s}")
+    return x
+
+
+define("assert_range", _assert_range_type, _assert_range, vjp=lambda g, y, x, **_: g, axes=same_axes, structural=True)
 
 
 def _custom_vjp_type(*operands: TensorType, regions: Sequence[Block], recompute: bool = False) -> list[TensorType]:

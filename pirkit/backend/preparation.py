@@ -5,6 +5,7 @@ from __future__ import annotations
 from passes import simplify, to_prim
 from pir import Program
 from pir.program import copy_program
+from pirkit.backend.range_checks import reduce_range_checks
 
 
 def lowered_copy(prog: Program) -> Program:
@@ -15,4 +16,5 @@ def lowered_copy(prog: Program) -> Program:
         if op.name in ("custom_vjp", "stop_gradient", "shard"):
             op.replace_with(*op.operands[: len(op.results)])
     simplify(copy)
+    reduce_range_checks(copy.entry)
     return copy

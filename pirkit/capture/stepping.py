@@ -35,7 +35,7 @@ from pirkit.capture.runtime.values import (
 from pirkit.capture.segments import Segments
 from pirkit.capture.state import Parameter, Stateful
 
-_CHECKING_OPS = frozenset({"gather", "scatter", "require"})
+_CHECKING_OPS = frozenset({"gather", "scatter", "require", "assert_range"})
 
 
 @dataclass

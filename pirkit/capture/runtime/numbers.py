@@ -12,6 +12,7 @@ import numpy as np
 from pir import Tensor, dtypes, ops
 from pir.dims import SizeFormula, SymDim
 from pir.dtypes import DType
+from prim_rules.arguments import in_range
 
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 _BITWISE = frozenset({"and", "or", "xor"})
@@ -48,6 +49,9 @@ def as_number(value: Any) -> Number:
 
 def beside(number: Number, dtype: DType) -> Tensor:
     """The number in the dtype that a Python scalar takes next to a tensor of `dtype`."""
+    if number.dtype == dtypes.INT64 and dtype in dtypes.INTEGERS - {dtypes.INT64}:
+        highest = min(dtypes.highest(dtype), dtypes.highest(dtypes.INT64))
+        return in_range(number, dtypes.lowest(dtype), highest, f"a Python int beside {dtype}").astype(dtype)
     if kind_of(number.dtype) <= kind_of(dtype):
         return number.astype(dtype)
     return number.astype(dtypes.to_float(dtype) if number.dtype in dtypes.FLOATS else number.dtype)

@@ -30,7 +30,7 @@ Terms = dict[Value, Term]
 
 _SMALL_CONSTANT = 64
 
-TRANSPARENT = frozenset({"identity", "stop_gradient", "barrier", "custom_vjp", "require", "shard"})
+TRANSPARENT = frozenset({"identity", "stop_gradient", "barrier", "custom_vjp", "require", "assert_range", "shard"})
 """Primitives that leave nothing in the graph: their results are their first operands."""
 
 STEERED = {"cond": regions.branch, "while": regions.loop, "scan": regions.scan, "foreign": pass_through}

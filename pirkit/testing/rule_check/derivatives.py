@@ -14,7 +14,7 @@ import numpy as np
 import passes
 from pir import Program, Tensor, dtypes, interpret, ops
 from pir.dtypes import Array
-from pir.errors import UnsupportedError
+from pir.errors import ArgumentError, UnsupportedError
 from pirkit.testing.rule_check.call import Call, Mismatch, Shapes
 
 _ORDINALS = ("first", "second")
@@ -42,7 +42,10 @@ def check_derivatives(call: Call, shapes: Shapes | None, orders: int) -> list[st
     pending = varied
     for nudge in _NUDGES:  # a sample may sit on a kink, where finite differences say nothing
         point = {name: probe.nudged(x, nudge) if name in varied else x for name, x in call.feed.items()}
-        at_point = _run(prog, point)
+        if (at_point := _run(prog, point)) is None:
+            point = {name: probe.drawn_in(x, nudge) if name in varied else x for name, x in call.feed.items()}
+            if (at_point := _run(prog, point)) is None:
+                continue
         if not (pending := [name for name in pending if not probe.check(point, at_point, name)]):
             break
     return pending
@@ -81,9 +84,13 @@ def _weighted(x: Tensor, phase: int) -> Tensor:
     return ops.where(abs(x) < np.inf, x, 0) * weights
 
 
-def _run(prog: Program, feed: dict[str, Array]) -> dict[str, Array]:
+def _run(prog: Program, feed: dict[str, Array]) -> dict[str, Array] | None:
+    """None at a point that the op refuses, such as a probability above 1."""
     prog.seed = 0  # a random op draws the same at every point
-    return interpret(prog, feed)
+    try:
+        return interpret(prog, feed)
+    except ArgumentError:
+        return None
 
 
 @dataclass
@@ -102,6 +109,10 @@ class _Probe:
     def nudged(self, x: Array, amount: float) -> Array:
         return np.asarray(x + amount * self._direction(x))
 
+    def drawn_in(self, x: Array, amount: float) -> Array:
+        """Moved towards its mean, which keeps it within any range that it is in."""
+        return np.asarray(x + amount * self.rng.uniform(0.5, 1, x.shape) * (x.mean() - x))
+
     def check(self, point: dict[str, Array], at_point: dict[str, Array], name: str) -> bool:
         """Check the gradients with respect to one input. False if the op is not smooth enough here to tell."""
         direction = self._direction(point[name])
@@ -109,10 +120,13 @@ class _Probe:
         if not all(np.isfinite(array).all() for array in [*point.values(), *results]):
             for order in range(self.orders):  # beside inf or NaN, a gradient need not be finite
                 direction = np.where(np.isfinite(at_point[f"gradient {order} {name}"]), direction, 0)
-        moved = [
+        runs = [
             _run(self.totals, {**point, name: np.asarray(point[name] + steps * self.step * direction)})
             for steps in (-2, -1, 1, 2)
         ]
+        moved = [run for run in runs if run is not None]
+        if len(moved) < len(runs):
+            return False
         finite = [[np.isfinite(run[label]) for label in run if label.startswith("y")] for run in (at_point, *moved)]
         if not all(np.array_equal(a, b) for run in finite for a, b in zip(run, finite[0], strict=True)):
             return False  # the edge of the op's domain

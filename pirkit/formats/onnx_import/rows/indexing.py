@@ -23,6 +23,7 @@ from pir.ops import (
 from pir.tensor import emit
 from pir.types import as_axis
 from pirkit.formats.onnx_import.table import Node, row
+from prim_rules.arguments import in_range
 from prim_rules.detection import non_max_suppression
 from prim_rules.gathering import gather_elements, gather_nd, put_nd, scatter_elements
 from prim_rules.sorting import ranks, topk, unique
@@ -67,6 +68,7 @@ def _reverse_sequence(node: Node) -> Tensor:
     if {time_axis, batch_axis} != {0, 1}:
         raise node.invalid("the time axis and the batch axis must be the first two")
     lengths = with_shape(node.input(1), [x.shape[batch_axis]], "ReverseSequence: sequence_lens")
+    lengths = in_range(lengths, 0, x.shape[time_axis], "ReverseSequence: each of sequence_lens")
     lengths, time = expand_dims(lengths, [a for a in range(x.ndim) if a != batch_axis]), iota(x.shape, time_axis)
     return take_along_axis(x, where(time < lengths, lengths - 1 - time, time), time_axis)
 
