@@ -10,6 +10,7 @@ from passes.autodiff.replay import Replay, replay
 from passes.recomputation import is_recompute_marker
 from passes.rewrites import uniform_value
 from pir import Block, Operation, Tensor, Value, scope
+from pir.errors import UnsupportedError
 from pir.ops import with_shape, zeros_like
 from pir.primitive import PRIMITIVE_TABLE
 from pir.tensor import emit
@@ -105,6 +106,8 @@ class Sweep:
 
     def _through_custom_vjp(self, op: Operation, cotangents: Cotangents) -> None:
         (region,), inputs = op.regions, op.operands[len(op.results) :]
+        if reason := op.attributes.get("refusal"):
+            raise UnsupportedError(f"grad: {reason}")
         if is_recompute_marker(op):
             fenced = [x if uniform_value(x) is not None else emit("barrier", Tensor(x)).value for x in inputs]
             fences = [value.op for value, x in zip(fenced, inputs, strict=True) if value.op and value is not x]

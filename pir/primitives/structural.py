@@ -54,11 +54,14 @@ def _assert_range(x: Array, *, low: int, high: int | None, allows_nan: bool, wha
 define("assert_range", _assert_range_type, _assert_range, vjp=lambda g, y, x, **_: g, axes=same_axes, structural=True)
 
 
-def _custom_vjp_type(*operands: TensorType, regions: Sequence[Block], recompute: bool = False) -> list[TensorType]:
+def _custom_vjp_type(
+    *operands: TensorType, regions: Sequence[Block], recompute: bool = False, refusal: str = ""
+) -> list[TensorType]:
     """custom_vjp(*outputs, *inputs) gives the outputs back, and sends their gradient to the inputs instead.
 
     Its region, which uses no outer value, maps (*cotangents, *outputs, *inputs) to a gradient for each input.
     With `recompute` it maps the inputs to the outputs instead, and the gradient is that of running it again.
+    With `refusal` the gradient is not known, and asking for it is an error that gives this reason.
     """
     (backward,) = regions
     expect_flags("custom_vjp", recompute=recompute)
