@@ -41,6 +41,7 @@ class Program:
         self._state = State(seed)
         self._arguments: dict[ArgumentRole, dict[str, Value]] = {"input": {}, "parameter": {}, "buffer": {}}
         self._state_names: dict[Value, str] = {}
+        self._state_handles: dict[str, Tensor] = {}
         self._result_positions: dict[tuple[ResultRole, str], int] = {}
 
     def __enter__(self) -> Self:
@@ -163,14 +164,24 @@ class Program:
         if any(map(dims.is_fresh, value_type.symbols)):
             raise ShapeError(f"the shape of input {name!r} cannot depend on data, but it is {value_type}")
         value = self._arguments[role][name] = self.entry.add_argument(value_type)
-        handle = Tensor(value)
-        handle._serial = 0  # it lives outside every region, wherever it was declared
-        if role != "input":
-            self._state.declare(name, value_type, data)
-            self._state_names[value] = name
-            handle._on_write = _UpdateOnWrite(self, value)
         if not trainable:
             self.frozen.add(name)
+        if role == "input":
+            return _outside_regions(value)
+        self._state.declare(name, value_type, data)
+        self._state_names[value] = name
+        return self.state_handle(name)
+
+    def state_handle(self, name: str, renew: bool = False) -> Tensor:
+        """The one handle whose writes update this parameter or buffer. With `renew`, a new one takes that over."""
+        declared = self._arguments["parameter"].get(name) or self._arguments["buffer"][name]
+        old = self._state_handles.get(name)
+        if old is not None and not renew:
+            return old
+        handle = self._state_handles[name] = _outside_regions(declared if old is None else old.value)
+        handle._on_write = _UpdateOnWrite(self, declared)
+        if old is not None:
+            handle._earlier, old._on_write = list(old._earlier), None
         return handle
 
     def remove_arguments(self, names: Iterable[str]) -> None:
@@ -181,6 +192,7 @@ class Program:
             if self._state_names.pop(removed[-1], None):
                 self._state.remove(name)
             self.frozen.discard(name)
+            self._state_handles.pop(name, None)
         self.entry.remove_arguments(removed)
 
     def has_result(self, role: ResultRole, name: str) -> bool:
@@ -211,6 +223,13 @@ class Program:
         if current.block is not self.entry:
             raise TraceError(f"the {what} cannot be declared inside a branch or loop; return the value from it")
         return scope.entered(current)
+
+
+def _outside_regions(value: Value) -> Tensor:
+    """A handle that lives outside every region, wherever it is made."""
+    handle = Tensor(value)
+    handle._serial = 0
+    return handle
 
 
 class _UpdateOnWrite:

@@ -98,7 +98,7 @@ class View:
 class Tensor:
     """A mutable handle on an immutable Value. A write points the handle at a new Value."""
 
-    __slots__ = ("__weakref__", "_on_write", "_serial", "_value", "_version", "_view")
+    __slots__ = ("__weakref__", "_earlier", "_on_write", "_serial", "_value", "_version", "_view")
     __array_ufunc__ = None  # makes `array + tensor` reach __radd__
 
     def __init__(self, value: Value) -> None:
@@ -107,6 +107,7 @@ class Tensor:
         self._value = value
         self._serial = next(serial_numbers)
         self._version = 0
+        self._earlier: list[Value] = []
         self._view: View | None = None
         self._on_write: Callable[[Value], None] | None = None
         if host := current_host.get():
@@ -124,8 +125,15 @@ class Tensor:
                 return self.value
         value = view.read(Tensor(base)).value
         if current and self._serial >= current.first_serial:  # what a region computes must not outlive it
-            self._value, view.seen = value, base
+            self._move_to(value)
+            view.seen = base
+        else:
+            self._earlier.append(value)
         return value
+
+    def _move_to(self, value: Value) -> None:
+        self._earlier.append(self._value)
+        self._value = value
 
     @property
     def type(self) -> TensorType:
@@ -168,7 +176,7 @@ class Tensor:
             current.outer_writes.setdefault(self, (self._value, self._version))
         elif self._on_write:
             self._on_write(value)
-        self._value = value
+        self._move_to(value)
         self._version += 1
         if host := current_host.get():
             host.wrote(self)
@@ -181,7 +189,8 @@ class Tensor:
             ).at(scope.current_location())
         view.base._write(view.write(Tensor(view.base.value), Tensor(value)).value)
         if self._serial >= scope.current_scope().first_serial:
-            self._value, view.seen = value, view.base.value
+            self._move_to(value)
+            view.seen = view.base.value
         self._version += 1
 
     def copy(self) -> Tensor:
@@ -333,3 +342,14 @@ def root_of(handle: Tensor) -> Tensor:
     while handle._view:
         handle = handle._view.base
     return handle
+
+
+def history(handle: Tensor) -> list[Value]:
+    """The Values that `handle` has stood for, the present one included."""
+    present = handle.value
+    return list(dict.fromkeys([*handle._earlier, handle._value, present]))
+
+
+def is_state(handle: Tensor) -> bool:
+    """Whether a write to `handle` is meant to reach a parameter or buffer."""
+    return root_of(handle)._on_write is not None

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from passes.autodiff import gradients
-from passes.autodiff.flow import reached_before
-from passes.recomputation import as_seen_inside
+from passes.autodiff.versions import versions_read
 from pir import Program, Tensor, Value, dtypes, scope
 from pir.dtypes import DType
 from pir.errors import ArgumentError, DTypeError, ShapeError, TraceError, did_you_mean
 from pir.ops import as_tensor, constant, sqrt, stop_gradient
 from pir.ops.operands import located
+from pir.tensor import current_host, history
 
 __all__ = ["adamw", "sgd"]
 
@@ -60,20 +60,22 @@ def adamw(
     """Make each run a step of Adam with decoupled weight decay, as `torch.optim.AdamW` computes it.
 
     `lr` may be a 0-d tensor. Each parameter gets buffers named "<its name>.exp_avg" and "<its name>.exp_avg_sq",
-    and the first one's "<its name>.step" counts the steps. Parameters that are frozen, or that the loss does not
-    depend on, stay as they are.
+    and the first one's "<its name>.step" counts the steps; under `to_static` each has its own. Parameters that are
+    frozen, or that the loss does not depend on, stay as they are.
     """
     if not isinstance(betas, Sequence) or len(betas) != 2:
         raise located(ArgumentError(f"adamw: betas must be a pair of numbers, but is {betas!r}"))
     first, second = (_setting(beta, f"adamw: betas[{place}]", below=1) for place, beta in enumerate(betas))
     eps, weight_decay = _setting(eps, "adamw: eps"), _setting(weight_decay, "adamw: weight_decay")
     step = _Step("adamw", loss, params, lr, ["exp_avg", "exp_avg_sq", "step"])
-    count = step.program.buffer(f"{step.parameters[0].name}.step", np.zeros((), np.int64))
-    count += 1
-    # In float32, 1 - 0.999 would keep four digits.
-    time = count.astype(dtypes.FLOAT64)
-    factors = 1 - step.lr * weight_decay, step.lr / (1 - first**time), 1 / sqrt(1 - second**time)
+    factors: tuple[Tensor, ...] = ()
     for parameter in step.parameters:
+        # A captured function keeps its counts while parameters are frozen and thawed, so there they can differ.
+        if not factors or current_host.get():
+            count = step.program.buffer(f"{parameter.name}.step", np.zeros((), np.int64))
+            count += 1
+            time = count.astype(dtypes.FLOAT64)  # in float32, 1 - 0.999 would keep four digits
+            factors = 1 - step.lr * weight_decay, step.lr / (1 - first**time), 1 / sqrt(1 - second**time)
         gradient = parameter.gradient
         decay, rate, correction = (factor.astype(gradient.dtype) for factor in factors)
         mean = step.state(parameter, "exp_avg", lambda old, g: old + (g - old) * (1 - first), gradient)
@@ -116,8 +118,11 @@ class _Step:
         return updated
 
     def assign(self, parameter: _Parameter, new: Tensor) -> None:
-        declared = self.program.parameters[parameter.name]
-        self.program.update(declared, new.astype(declared.dtype))
+        """A write to the parameter, which no later gradient passes through, unless it starts from `updates`."""
+        handle = self.program.state_handle(parameter.name)
+        new = new.astype(handle.dtype)
+        handle._write(stop_gradient(new).value)
+        self.program.update(handle, new)
 
     def _learning_rate(self, lr: Any) -> Tensor:
         if not isinstance(lr, Tensor | Value):
@@ -148,34 +153,38 @@ class _Step:
                 continue
             if value.dtype not in dtypes.FLOATS:
                 raise located(DTypeError(f"{self._optimiser}: {name!r} is {value.type}, so cannot be trained"))
-            present[name] = as_seen_inside(value if isinstance(given, Tensor) else updates.get(name, value))
+            present[name] = value if isinstance(given, Tensor) else updates.get(name, value)
         return present
 
-    def _check_read_once(self, loss: Tensor | Value, present: Mapping[str, Value]) -> None:
-        """A gradient at the present value would leave out the uses before the write."""
-        declared = self.program.parameters
-        written = {name: value for name, value in present.items() if value is not declared[name]}
-        read = reached_before(as_tensor(loss).value, set(written.values())) if written else set()
-        for name, value in written.items():
-            if value in read and declared[name] in read:
+    def _values_read(self, loss: Tensor | Value, present: Mapping[str, Value]) -> dict[str, Value]:
+        """Where to take each gradient: at the present value, or where the run or the last step left the parameter.
+
+        Only if the loss depends on none of those, at what else was written to it.
+        """
+        declared, ys = self.program.parameters, [as_tensor(loss).value]
+        pasts = {name: history(self.program.state_handle(name)) for name in present}
+        steps = {name: [x for x in past if x.op and x.op.name == "stop_gradient"] for name, past in pasts.items()}
+        starts = [[value, declared[name], *steps[name]] for name, value in present.items()]
+        found = dict(zip(present, versions_read(ys, starts), strict=True))
+        unread = [name for name, read in found.items() if not read and len(pasts[name]) > 1]
+        found.update(zip(unread, versions_read(ys, [pasts[name] for name in unread]), strict=True))
+        for name, read in found.items():
+            if len(read) > 1:
                 raise located(
                     ArgumentError(
                         f"{self._optimiser}: the loss reads {name!r} both before and after a write to it, so it has "
                         "no one gradient; write to it before its first use, or after its last"
                     )
                 )
+        return {name: read[0] for name, read in found.items() if read}
 
     def _with_gradients(self, loss: Any, present: Mapping[str, Value]) -> list[_Parameter]:
-        """The gradient is at the present value if the loss read that, else at the declared one."""
         declared, updates = self.program.parameters, self.program.updates
-        self._check_read_once(loss, present)
-        candidates = list(dict.fromkeys([*present.values(), *(declared[name] for name in present)]))
-        found = dict(zip(candidates, gradients(loss, candidates), strict=True))
+        read = self._values_read(loss, present)
         parameters = []
-        for name, value in present.items():
-            gradient = found[declared[name]] if found[value] is None else found[value]
+        for name, gradient in zip(read, gradients(loss, list(read.values())), strict=True):
             if gradient is not None:
-                wide: DType = dtypes.promote(value.dtype, dtypes.FLOAT32)
+                wide: DType = dtypes.promote(gradient.dtype, dtypes.FLOAT32)
                 weight = Tensor(updates.get(name, declared[name]))
                 parameters.append(_Parameter(name, weight.astype(wide), gradient.astype(wide)))
         if not parameters:

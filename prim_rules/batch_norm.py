@@ -109,7 +109,7 @@ def _writable(statistic: Any) -> Tensor:
         ).at(scope.current_location())
     name = next((name for name, value in {**program.parameters, **program.buffers}.items() if value is statistic), "")
     handle = Tensor(program.updates.get(name, statistic))
-    handle._on_write = functools.partial(program.update, statistic)
+    handle._on_write = program.state_handle(name)._write if name else functools.partial(program.update, statistic)
     return handle
 
 

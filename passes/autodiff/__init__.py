@@ -11,6 +11,7 @@ import numpy as np
 from passes.autodiff.flow import GradientFlow
 from passes.autodiff.replay import replay
 from passes.autodiff.sweep import Sweep
+from passes.autodiff.versions import versions_read
 from passes.pruning import remove_dead_ops
 from passes.recomputation import as_seen_inside
 from pir import Block, Operation, Tensor, Value, dtypes, scope
@@ -18,16 +19,18 @@ from pir.collector import collector_paused
 from pir.errors import ArgumentError, DTypeError
 from pir.ops import constant, full, with_shape, zeros_like
 from pir.ops.control import Region
+from pir.tensor import history
 
 
 def grad(y: Any, xs: Iterable[Tensor | Value] | Tensor | Value, cotangent: Any = None) -> list[Tensor]:
     """The gradient of `sum(y * cotangent)` with respect to each of `xs`, as ops that can be differentiated again.
 
     `cotangent` has the shape of `y`, and is ones by default. Several `y` and cotangents may be given as sequences.
-    An x that `y` does not depend on gets zeros.
+    An x that `y` does not depend on gets zeros. Of an x that has been written since `y` read it, the value read counts.
     """
+    y = y if isinstance(y, Tensor | Value) else _listed(y)
     with scope.at_location(scope.current_location()):
-        sources = [as_seen_inside(x) for x in _real_values(xs, "each of xs")]
+        sources = _sources(_real_values(y, "y"), _listed(xs))
         found = gradients(y, sources, cotangent)
         return [zeros_like(x) if gradient is None else gradient for x, gradient in zip(sources, found, strict=True)]
 
@@ -54,11 +57,30 @@ def gradients(y: Any, xs: Sequence[Value], cotangent: Any = None) -> list[Tensor
     return [Tensor(found[x]) if x in found else None for x in xs]
 
 
-def _real_values(given: Any, what: str) -> list[Value]:
+def _sources(ys: Sequence[Value], xs: Sequence[Any]) -> list[Value]:
+    """The present value of each x if `ys` depend on that, and otherwise the earlier one that they read."""
+    sources = [as_seen_inside(x) for x in _real_values(xs, "each of xs")]
+    written = {place: past for place, x in enumerate(xs) if isinstance(x, Tensor) and len(past := history(x)) > 1}
+    for place, read in zip(written, versions_read(ys, list(written.values())), strict=True):
+        if read and sources[place] not in read:
+            if len(read) > 1:
+                raise ArgumentError(
+                    f"grad: y reads xs[{place}] both before and after a write to it, and it has been written again "
+                    "since; to say which value is meant, keep its .copy() and pass that"
+                )
+            sources[place] = read[0]
+    return sources
+
+
+def _listed(given: Any) -> list[Any]:
     if isinstance(given, Mapping):
-        given = given.values()
+        return list(given.values())
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, Tensor | str) else [given]
+
+
+def _real_values(given: Any, what: str) -> list[Value]:
     values = []
-    for item in given if isinstance(given, Iterable) and not isinstance(given, Tensor | str) else [given]:
+    for item in _listed(given):
         if not isinstance(item, Tensor | Value):
             raise ArgumentError(f"grad: {what} must be a Tensor or a Value, but got {type(item).__name__}")
         if item.dtype not in dtypes.FLOATS:

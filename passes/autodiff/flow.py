@@ -84,9 +84,9 @@ class GradientFlow:
         return [op.operands if PRIMITIVE_TABLE[op.name].vjp else ()] * count
 
 
-def reached_before(y: Value, stops: Container[Value]) -> set[Value]:
-    """The values that the gradient of `y` reaches if it goes no further than `stops`."""
-    flow, reached, pending = GradientFlow(), set[Value](), [y]
+def reached_before(ys: Iterable[Value], stops: Container[Value]) -> set[Value]:
+    """The values that the gradient of `ys` reaches if it goes no further than `stops`."""
+    flow, reached, pending = GradientFlow(), set[Value](), list(ys)
     while pending:
         if (value := pending.pop()) in reached:
             continue

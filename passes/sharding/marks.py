@@ -13,7 +13,7 @@ from pir.errors import ArgumentError, OutOfRangeError, UnsupportedError
 from pir.ops import as_tensor
 from pir.ops.operands import located
 from pir.primitives.collectives import PARTIAL, REPLICATE
-from pir.tensor import emit
+from pir.tensor import View, emit
 
 
 def shard_tensor(value: Tensor | Value, mesh: ProcessMesh, placements: Sequence[Placement]) -> Tensor:
@@ -23,7 +23,9 @@ def shard_tensor(value: Tensor | Value, mesh: ProcessMesh, placements: Sequence[
     in its stead. In one process a mark changes nothing.
     """
     marked = _marked("shard_tensor", value, mesh, placements, moves=False)
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor) and value._on_write:
+        # As a view it shares each write and each step of an optimiser. The mark on the state places those too.
+        marked._view = View(value, value.value, Tensor.copy, lambda _, content: content, value._strides)
         marked._on_write = value._on_write
     return marked
 

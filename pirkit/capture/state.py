@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import itertools
 import operator
+import weakref
 from collections.abc import Iterator
 from typing import Any
-
-import numpy as np
 
 from pir import Program, Tensor, Value, scope
 from pir.dims import Dim, Shape
@@ -47,7 +46,7 @@ class Parameter(Tensor):
     __slots__ = ("_source", "_trainable", "_type", "role")
 
     _value, _serial, _version = _of_handle("_value"), _of_handle("_serial"), _of_handle("_version")
-    _view, _on_write = _of_handle("_view"), _of_handle("_on_write")
+    _view, _on_write, _earlier = _of_handle("_view"), _of_handle("_on_write"), _of_handle("_earlier")
 
     def __init__(self, array: Any, role: ArgumentRole, trainable: bool = True) -> None:
         self.role, self._trainable = role, trainable
@@ -195,6 +194,19 @@ class Stateful:
 _HOLDERS = (Stateful, Parameter, Wrapper, list, tuple, dict)
 
 
+class OwnState:
+    """What the programs of one function declare for themselves. "w.momentum" goes with the parameter, not its name."""
+
+    def __init__(self) -> None:
+        self._tables: dict[int, tuple[object, dict[str, Parameter]]] = {id(None): (None, {})}
+
+    def of(self, owner: Parameter | None) -> dict[str, Parameter]:
+        tables, key = self._tables, id(owner)
+        if key not in tables:
+            tables[key] = weakref.ref(owner, lambda _: tables.pop(key)), {}
+        return tables[key][1]
+
+
 class Binding:
     """The parameters that one program has declared, by their names there."""
 
@@ -231,24 +243,30 @@ class Binding:
 
     def rebind(self, parameter: Parameter, value: Value) -> None:
         """`layer.name = tensor`: the parameter changes, but a handle that was read from it before does not."""
-        old, new = self.handle(parameter), Tensor(value)
-        new._serial, new._on_write, old._on_write = 0, old._on_write, None
-        self._handles[id(parameter)] = new
+        self.handle(parameter)
+        name = next(name for name, each in self.parameters.items() if each is parameter)
+        new = self._handles[id(parameter)] = self.program.state_handle(name, renew=True)
         new._write(value)
 
-    def include_own_state(self, kept: dict[str, Parameter]) -> None:
+    def include_own_state(self, kept: OwnState) -> None:
         """Tie what the program declared for itself, such as an optimiser's buffers, to parameters that last."""
-        for name in {**self.program.parameters, **self.program.buffers}.keys() - self.parameters.keys():
-            initial = self.program.state[name]
-            if name not in kept or kept[name].type != TensorType(initial.dtype, np.shape(initial)):
-                kept[name] = Parameter(initial, "buffer")
-            self.parameters[name] = kept[name]
+        for name, value, table, slot in self._own_state(kept):
+            if slot not in table or table[slot].type != value.type:
+                table[slot] = Parameter(self.program.state[name], "buffer")
+            self.parameters[name] = table[slot]
 
-    def start_from(self, kept: dict[str, Parameter]) -> None:
+    def start_from(self, kept: OwnState) -> None:
         """Give what the program declared for itself the data of `kept`, but leave the two apart."""
+        for name, value, table, slot in self._own_state(kept):
+            if slot in table and table[slot].type == value.type:
+                self.program.state[name] = table[slot].array
+
+    def _own_state(self, kept: OwnState) -> Iterator[tuple[str, Value, dict[str, Parameter], str]]:
         for name, value in {**self.program.parameters, **self.program.buffers}.items():
-            if name not in self.parameters and name in kept and kept[name].type == value.type:
-                self.program.state[name] = kept[name].array
+            if name not in self.parameters:
+                prefix, _, slot = name.rpartition(".")
+                owner = self.parameters.get(prefix)
+                yield name, value, kept.of(owner), name if owner is None else slot
 
     def unused_name(self, wish: str) -> str:
         names = itertools.chain([wish], (f"{wish}_{number}" for number in itertools.count(1)))

@@ -33,7 +33,7 @@ from pirkit.capture.runtime.values import (
     replace_leaves,
 )
 from pirkit.capture.segments import Segments
-from pirkit.capture.state import Parameter, Stateful
+from pirkit.capture.state import OwnState, Parameter, Stateful
 
 _CHECKING_OPS = frozenset({"gather", "scatter", "require", "assert_range"})
 
@@ -44,7 +44,7 @@ class History:
 
     full_graph: bool
     segments: Segments = field(default_factory=Segments)
-    own_state: dict[str, Parameter] = field(default_factory=dict)
+    own_state: OwnState = field(default_factory=OwnState)
     breaks: dict[Break, None] = field(default_factory=dict)
     effects: dict[Break, None] = field(default_factory=dict)
 
