@@ -1,6 +1,9 @@
 """A group: jobs that share their rows, and so make one kernel.
 
-A job may read what another in its group made, but only within its own row. That is the one condition for fusion.
+The one condition for fusion is that **a job reads only elements that are already written**. Its sources are fixed when
+it is placed (`Job.storage`), so they all come from jobs placed before it, and it never runs in an earlier kernel than
+they do. A source in its own kernel is written only within the job's own row: all of that row if an earlier phase made
+it, and otherwise just the element of this very iteration (`Group._read`).
 """
 
 from __future__ import annotations
@@ -13,7 +16,6 @@ from typing import NamedTuple
 from pir import Operation, Value, dims
 from pir.dims import Dim
 from pirkit.backend.fusion.jobs import Element, Frame, Job, Loops, PanelProduct, Pointwise, Reduction
-from pirkit.backend.fusion.storage import Storage
 from pirkit.backend.fusion.tracing import Guard, MustStore, Tracer
 from pirkit.backend.loops.index import ZERO, Axis, Index, NotAffine, Position, SplitNeeded, exact_quotient
 from pirkit.backend.loops.ir import Checked, Expression, Load, Product
@@ -52,27 +54,26 @@ class Traced:
 class Group:
     """Jobs in phases. A phase is one pass over the row, by the axes listed for it in `phases`."""
 
-    storage: Storage
     before: list[Axis]
     after: list[Axis]
     phases: list[list[Axis]] = field(default_factory=list)
     members: dict[Value, Traced] = field(default_factory=dict)
 
     @staticmethod
-    def of(storage: Storage, job: Job) -> Group:
+    def of(job: Job) -> Group:
         """A group of one job. Raises MustStore if that needs an operand stored."""
         if isinstance(job, PanelProduct):
-            group = Group(storage, _product_rows(job), [Axis(job.frame.after, rigid=True)])
+            group = Group(_product_rows(job), [Axis(job.frame.after, rigid=True)])
         else:
-            group = Group(storage, _axes(job.frame.before), _axes(job.frame.after))
+            group = Group(_axes(job.frame.before), _axes(job.frame.after))
         return group._with_job(job, job.frame.width, None)
 
     @staticmethod
-    def of_whole_rows(storage: Storage, jobs: Sequence[Job]) -> Group | None:
+    def of_whole_rows(jobs: Sequence[Job]) -> Group | None:
         """A group that starts with a product and holds whole rows of it, so that they can be reduced."""
         *matrices, rows = _product_rows(jobs[0])
         # The rows may be split, as when grouped heads are stacked in one matrix and each has the same mask.
-        group = Group(storage, [*matrices, Axis(rows.extent)], [])._with_jobs(jobs)
+        group = Group([*matrices, Axis(rows.extent)], [])._with_jobs(jobs)
         run = group.before[-1].extent if group else 0
         return group if run == rows.extent or not isinstance(run, int) or run >= _SHORTEST_RUN else None
 
@@ -108,7 +109,7 @@ class Group:
         if isinstance(job, Reduction) and all(isinstance(other, Pointwise) for other in jobs):
             if jobs[0].frame.rows != job.frame.rows * job.frame.width or job.frame.width == 0:
                 return None
-            return Group(self.storage, _axes(job.frame.before), _axes(job.frame.after))._with_jobs([*jobs, job])
+            return Group(_axes(job.frame.before), _axes(job.frame.after))._with_jobs([*jobs, job])
         widths = [1, *map(_extent, self.phases)]
         # A longer row would lose parallelism, and a product's rows are not whole.
         if self._width_of(job) not in widths:
@@ -165,12 +166,12 @@ class Group:
 
     def _trace(self, job: Job, phase: int) -> None:
         traced = Traced(job, phase)
-        tracer = Tracer(self.storage, functools.partial(self._read, traced))
+        tracer = Tracer(job.storage, functools.partial(self._read, traced))
         traced.result = job.trace(tracer, Loops(self.before, self.phases[phase], self.after))
         traced.checks, traced.ops = tracer.checks, list({**tracer.ops, job.op: None})
         if isinstance(job, PanelProduct):
             operands = job.op.operands if job.is_conv else job.op.operands[1:]
-            whole = [self.storage.home(operand) for operand in operands]
+            whole = [job.storage.home(operand) for operand in operands]
             if any(value in self.members for value in whole):
                 raise _DoesNotFit
             traced.outer_reads += whole

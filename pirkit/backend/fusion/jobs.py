@@ -6,13 +6,14 @@ independent; together these two are the job's *rows*.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 from pir import Operation, Value, dims
 from pir.dims import Dim, Shape
 from pir.primitives.reductions import REDUCTIONS
 from pirkit.backend.fusion.positions import run_sizes, unfolded_position, window_position
+from pirkit.backend.fusion.storage import Storage
 from pirkit.backend.fusion.tracing import MustStore, Tracer
 from pirkit.backend.loops.index import ZERO, Axis, Index, Position, exact_quotient
 from pirkit.backend.loops.ir import Expression, Literal, Load, Product
@@ -58,6 +59,8 @@ class Job:
     frame: Frame
     combine: str | None = None
     """The primitive that joins an element with what its place holds already."""
+    storage: Storage = field(init=False)
+    """What was stored when the job was placed. It computes the rest itself, however often it is traced again."""
 
     fuses: ClassVar[bool] = False
     sequential: ClassVar[bool] = False
@@ -66,6 +69,10 @@ class Job:
     @property
     def target(self) -> Value:
         return self.op.result
+
+    @property
+    def sources(self) -> list[Value]:
+        return self.storage.sources(self.op)
 
     def trace(self, tracer: Tracer, loops: Loops) -> Element | Product:
         raise NotImplementedError

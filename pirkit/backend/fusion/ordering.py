@@ -32,7 +32,7 @@ def fuse(block: Block, storage: Storage) -> list[Stretch]:
     for op in block.ops:
         orders[-1].add(op)
         if orders[-1].host_op:
-            orders.append(_Order(storage))
+            orders.append(_Order(orders[-1].storage))
     readers: Readers = defaultdict(set)
     for order in orders:
         order.close()
@@ -74,17 +74,18 @@ class _Order:
             return
         for job in jobs_for(op):
             while True:
+                job.storage = self.storage
                 try:
                     self._first_readable[job.target] = self._place(job)
                     break
                 except MustStore as failure:
                     needed = self.storage.home(failure.value)
                     assert needed.op and needed not in self.storage
-                    self.storage.store(needed)
+                    self.storage = self.storage.including(needed)
                     self._schedule(needed.op)
 
     def _place(self, job: Job) -> int:
-        sources = self.storage.sources(job.op) if job.fuses else []
+        sources = job.sources if job.fuses else []
         earliest = max((self._first_readable.get(value, -1) for value in sources), default=-1)
         last = len(self.groups) - 1
         candidates = [earliest] if 0 <= earliest <= last else []
@@ -94,7 +95,7 @@ class _Order:
             if joined := self.groups[number].joined_by([job]):
                 self.groups[number] = joined
                 return number
-        self.groups.append(Group.of(self.storage, job))
+        self.groups.append(Group.of(job))
         return last + 1
 
     def _shares_input(self, job: Job, sources: list[Value], group: Group) -> bool:
@@ -109,7 +110,7 @@ class _Order:
         """Merge each group into the last that it reads from: its first job may have had no reason to join that."""
         moved: dict[int, int] = {}
         for number, group in enumerate(self.groups):
-            sources = [v for job in group.jobs if job.fuses for v in self.storage.sources(job.op)]
+            sources = [value for job in group.jobs if job.fuses for value in job.sources]
             places = [self._first_readable.get(value, -1) for value in sources if value not in group.members]
             earliest = max((moved.get(place, place) for place in places), default=-1)
             is_fenced = any(value.op and value.op.name == "barrier" for value in sources)

@@ -19,7 +19,7 @@ def with_sandwiches_fused(groups: list[Group], readers: Readers) -> list[Group]:
         return group not in replacements and all(readers[value] <= {reader} for value in group.members)
 
     def layers_before(last: Group, closing: PanelProduct) -> list[Group]:
-        middle = makers.get(last.storage.home(closing.op.operands[0]))
+        middle = makers.get(closing.storage.home(closing.op.operands[0]))
         if middle and any(isinstance(job, Reduction) for job in middle.jobs) and feeds_only(middle, last):
             for first in (makers[value] for value in middle.reads if value in makers):
                 if isinstance(opening := first.jobs[0], PanelProduct) and feeds_only(first, middle):
@@ -29,7 +29,7 @@ def with_sandwiches_fused(groups: list[Group], readers: Readers) -> list[Group]:
     for last in groups:
         earlier = layers_before(last, closing) if isinstance(closing := last.jobs[0], PanelProduct) else []
         jobs = [job for group in (*earlier, last) for job in group.jobs]
-        if earlier and (fused := Group.of_whole_rows(last.storage, jobs)):
+        if earlier and (fused := Group.of_whole_rows(jobs)):
             replacements[last] = fused
             for group in earlier:
                 replacements[group] = None

@@ -43,8 +43,8 @@ def kernel_for(group: Group, readers: Mapping[Value, Collection[object]]) -> Ker
     stages += [stage for phase in range(len(group.phases)) for stage in staging.stages(phase)]
     ops = list(dict.fromkeys(op for member in group.members.values() for op in member.ops))
     job = group.jobs[0]
-    copied = group.storage.home(job.source) if isinstance(job, Fill) and job.source else None
-    copies = copied if copied and copied in group.storage else None
+    copied = job.storage.home(job.source) if isinstance(job, Fill) and job.source else None
+    copies = copied if copied and copied in job.storage else None
     return Kernel(staging.outer, staging.blocked, stages, group.reads, staging.writes, ops, copies)
 
 

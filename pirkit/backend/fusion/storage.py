@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import Counter
 
 from pir import Block, Operation, Value
@@ -34,14 +35,20 @@ def runs_on_host(op: Operation) -> bool:
 
 
 class Storage:
-    """The values that are *stored*: computed once and read by position, be it from memory or within one kernel."""
+    """The values that are *stored*: computed once and read by position, be it from memory or within one kernel.
+
+    It never changes once it is built. To store one more value gives a new Storage.
+    """
 
     def __init__(self, block: Block) -> None:
         self._block = block
         self._stored: set[Value] = set()
+        # Those that are added later, numbered. The copies share the table, and each sees only its first entries.
+        self._added: dict[Value, int] = {}
+        self._added_count = 0
         ops = block.ops
         for result in block.results:
-            self.store(result)
+            self._store(result)
         self._store_around_products(ops)
         self._store_what_needs_memory(ops)
         self._store_what_would_repeat_or_skip(ops)
@@ -54,11 +61,17 @@ class Storage:
             value = value.op.operands[0]
         return value
 
-    def store(self, value: Value) -> None:
-        self._stored.add(self.home(value))
+    def including(self, value: Value) -> Storage:
+        assert self._added_count == len(self._added), "only the latest Storage can be extended"
+        extended = copy.copy(self)
+        self._added[self.home(value)] = self._added_count
+        extended._added_count += 1
+        return extended
 
     def __contains__(self, value: Value) -> bool:
-        return value in self._stored or value.op is None or value.op.block is not self._block
+        if value in self._stored or value.op is None or value.op.block is not self._block:
+            return True
+        return self._added.get(value, self._added_count) < self._added_count
 
     def sources(self, op: Operation) -> list[Value]:
         """The stored values that `op` reads, directly or through those that are not."""
@@ -72,12 +85,15 @@ class Storage:
                     pending += value.op.operands
         return [value for value in seen if value in self]
 
+    def _store(self, value: Value) -> None:
+        self._stored.add(self.home(value))
+
     def _store_what_needs_memory(self, ops: list[Operation]) -> None:
         for op in ops:
             if runs_on_host(op) or op.name == "barrier":
                 self._stored.update(op.results)
                 for operand in (*op.operands, *op.captures()):
-                    self.store(operand)
+                    self._store(operand)
             elif op.name in _OWN_LOOP or (op.name == "constant" and op.result.type.size != 1):
                 self._stored.add(op.result)
 
@@ -115,23 +131,23 @@ class Storage:
                 while len(packed) == 1 and left.op and left.op.name in _STRIDED_VIEWS and left not in self:
                     left = left.op.operands[0]
                 for operand in (left, *packed):
-                    self.store(operand)
+                    self._store(operand)
             elif not follows_product.isdisjoint(op.operands):
                 if op.name == "reshape" or is_elementwise(op):
                     follows_product.add(op.result)
                 elif op.name in _VIEWS:
-                    self.store(op.operands[0])
+                    self._store(op.operands[0])
 
     def _store_long_expressions(self, ops: list[Operation]) -> None:
         lengths: Counter[Value] = Counter()
         for op in ops:
             if op.name == "transpose" and lengths[op.operands[0]] > _MOST_TURNED_OPS and _moves_last_axis(op):
-                self.store(op.operands[0])  # or each of its loads would be strided
+                self._store(op.operands[0])  # or each of its loads would be strided
                 del lengths[op.operands[0]]
             if len(op.results) == 1 and op.result not in self:
                 lengths[op.result] = 1 + sum(lengths[operand] for operand in dict.fromkeys(op.operands))
                 if lengths[op.result] > _MOST_INLINED_OPS:
-                    self.store(op.result)
+                    self._store(op.result)
                     del lengths[op.result]
 
     def _store_what_writes_read(self, ops: list[Operation]) -> None:
@@ -139,7 +155,7 @@ class Storage:
         for op in ops:
             if op.name in WRITES and self.home(op.operands[0]) in self:
                 for operand in op.operands[1:]:
-                    self.store(operand)
+                    self._store(operand)
 
 
 def _moves_last_axis(transpose: Operation) -> bool:
