@@ -16,7 +16,8 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
-    """Give the run a kernel cache of its own, which its workers and subprocesses inherit."""
+    """Verify every kernel, and give the run a kernel cache of its own. Its workers and subprocesses inherit both."""
+    os.environ["PIRKIT_VERIFY_KERNELS"] = "1"
     if not os.environ.get("PIRKIT_CACHE_DIR"):
         folder = os.environ["PIRKIT_CACHE_DIR"] = tempfile.mkdtemp(prefix="pirkit-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))

@@ -18,6 +18,7 @@ from pir.primitives.control import bind_defined
 from pirkit.backend.runtime.memory import Workspace
 from pirkit.backend.runtime.plan import Backup, Kernels, Plan
 from pirkit.backend.runtime.segment import Segment
+from pirkit.backend.verifier import is_verifying, verify_order
 
 Values = dict[Value, Array]
 
@@ -29,6 +30,8 @@ class Runner:
         self, block: Block, writable: Mapping[Value, int] = {}, backs_up: bool = False, unshared: Iterable[int] = ()
     ) -> None:
         plan = Plan(block, writable, backs_up)
+        if is_verifying():
+            verify_order(plan)
         self.arguments, self.overwritten = block.arguments, plan.overwritten
         results = [plan.buffer(result) for result in block.results]
         touched = [plan.buffers_of(step) for step in plan.steps]

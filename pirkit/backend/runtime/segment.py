@@ -20,6 +20,7 @@ from pirkit.backend.native import Fault, StepTable, host_cpu
 from pirkit.backend.runtime.launch import Launch
 from pirkit.backend.runtime.memory import RECYCLED_BYTES, Workspace, pack
 from pirkit.backend.runtime.plan import Kernels, Plan
+from pirkit.backend.verifier import is_verifying, verify_kernels
 
 _MOST_BINDINGS = 1024
 
@@ -48,6 +49,7 @@ class Segment:
         self.generated = [generate(kernel, host_cpu()) for kernel in step.kernels]
         buffers = plan.buffers_of(step)
         written = {plan.buffer(value) for kernel in step.kernels for value in kernel.writes}
+        self._in_place = [v for kernel in step.kernels for v in kernel.writes if plan.buffer(v) is not v]
         made = [buffer for buffer in buffers if buffer in written and buffer not in existing]
         self.created = [buffer for buffer in made if buffer in needed_later]
         self._transient = [buffer for buffer in made if buffer not in needed_later]
@@ -92,6 +94,8 @@ class Segment:
             if len(workspace.bindings) >= _MOST_BINDINGS:
                 workspace.bindings.clear()
             self._check(sizes)
+            if is_verifying():
+                verify_kernels(self.kernels, self._in_place, sizes, workspace.threads)
             binding = workspace.bindings[key] = self.bind(sizes, workspace.threads)
         if binding.arena_bytes > workspace.arena.size:
             workspace.grow(binding.arena_bytes)
