@@ -3,21 +3,24 @@
 import argparse
 import faulthandler
 import itertools
+import os
 import sys
 import traceback
 from collections import Counter
 from contextlib import suppress
 
-from tests.fuzz.checks import GROUPS, Case, NotApplicableError
-from tests.fuzz.moves import NAMES
-from tests.fuzz.recipes import random_recipe, shrunk
+import numpy as np
 
-_COUNTS = {"passes": 20_000, "onnx": 2_000, "compiled": 2_000}
+from tests.fuzz.checks import Case, NotApplicableError
+from tests.fuzz.groups import GROUPS
+from tests.fuzz.recipes import shrunk
+
+_COUNTS = {name: group.count for name, group in GROUPS.items()}
 
 
-def error_of(check, recipe):
+def error_of(check, recipe, build=Case):
     try:
-        check(Case(recipe))
+        check(build(recipe))
     except NotApplicableError:
         return None
     except Exception as error:
@@ -25,25 +28,26 @@ def error_of(check, recipe):
     return None
 
 
-def report(check, recipe):
-    kind = type(error_of(check, recipe))
-    recipe = shrunk(recipe, lambda simpler: isinstance(error_of(check, simpler), kind))
+def report(check, recipe, build):
+    kind = type(error_of(check, recipe, build))
+    recipe = shrunk(recipe, lambda simpler: isinstance(error_of(check, simpler, build), kind))
     print(recipe)
-    with suppress(Exception):  # the fault may be in building it
-        case = Case(recipe)
+    with suppress(Exception), np.printoptions(edgeitems=1):  # the fault may be in building it
+        case = build(recipe)
         print(case.program, *case.feeds, sep="\n")
-    traceback.print_exception(error_of(check, recipe), limit=-4, file=sys.stdout)
+    traceback.print_exception(error_of(check, recipe, build), limit=-4, file=sys.stdout)
 
 
 def fuzz(group, first, count, shrinks):
     """Go on until some check has applied to `count` programs. Returns the number of faults."""
     agreed, programs, faults = Counter(), 0, 0
+    checks, _, recipe_for, build = GROUPS[group]
     for seed in itertools.count(first):
         print(f"{group}: seed {seed}", end="\r", file=sys.stderr)  # also tells which one, if the process dies
-        recipe, case, applied = random_recipe(seed, NAMES), None, False
-        for check in GROUPS[group]:
+        recipe, case, applied = recipe_for(seed), None, False
+        for check in checks:
             try:
-                check(case := case or Case(recipe))
+                check(case := case or build(recipe))
                 agreed[check.__name__] += 1
             except NotApplicableError:
                 continue
@@ -52,7 +56,7 @@ def fuzz(group, first, count, shrinks):
                 summary = " ".join(str(error).split())[:200]
                 print(f"{group} --first {seed} --count 1: {check.__name__} raises {type(error).__name__}: {summary}")
                 if shrinks:
-                    report(check, recipe)
+                    report(check, recipe, build)
                 applied = True
                 break
             applied = True
@@ -69,6 +73,7 @@ def main():
     parser.add_argument("--count", type=int, help=f"how many programs; the default is {_COUNTS}")
     parser.add_argument("--no-shrink", action="store_true", help="only list the faults")
     arguments = parser.parse_args()
+    os.environ["PIRKIT_VERIFY_KERNELS"] = "1"
     faulthandler.enable()
     sys.stdout.reconfigure(line_buffering=True)
     groups = [arguments.group] if arguments.group else GROUPS

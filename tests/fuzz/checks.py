@@ -239,4 +239,3 @@ def _finite_run(prog, feed):
 
 PASSES = [types, to_prim, simplify, prune, pipeline, window_writes, text, pir_file, gradients, checkpoints]
 EXPORTS = [onnx, onnx_target]
-GROUPS = {"passes": PASSES, "onnx": EXPORTS, "compiled": [compiled]}

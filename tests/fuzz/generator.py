@@ -11,6 +11,7 @@ import pirkit as pk
 from pir import dims, dtypes
 from pir.ops import slice_axes
 from tests.fuzz.moves import MOVES, NAMES, small
+from tests.fuzz.recipes import Chooser
 
 SIZES = [2, 3, 1, 2, 3, 4, 4, 5, 6, 7, 8, 12, 16, 19, 33, 72]
 DTYPES = [dtypes.FLOAT32] * 8 + [dtypes.FLOAT64, dtypes.INT64] + sorted(dtypes.ALL, key=str)
@@ -20,7 +21,7 @@ _MOST_AXES = 5
 _DEEPEST_REGION = 2
 
 
-class Generator:
+class Generator(Chooser):
     """`program` and `feeds` are the result; the rest is for the moves. `recompute` stands for `pk.recompute`."""
 
     def __init__(self, recipe, recompute=pk.recompute):
@@ -30,28 +31,17 @@ class Generator:
         self.tensors, self.leaves, self.depth = [], [], 0
         self.rounded_outputs = set()
         self._bounds = {symbol: max(run[symbol] for run in self.runs) for symbol in _SYMBOLS}
-        self._choices, self._cursor, self._names = (), 0, 0
+        self._names = 0
         with pk.Program() as self.program:
             for symbol in _SYMBOLS:
                 self._input(symbol.name, [symbol], [np.zeros(run[symbol], "float32") for run in self.runs])
             for step in recipe.steps:
-                self._choices, self._cursor = step.choices, 0
+                self.choose_from(step.choices)
                 if self.chance(0.15) and self.tensors:
                     self.output(self.tensors[-1])
                 self._apply(step.move)
             if self.tensors:
                 self.output(self.tensors[-1])
-
-    def pick(self, options):
-        self._cursor += 1
-        return options[self._choices[self._cursor - 1] % len(options) if self._cursor <= len(self._choices) else 0]
-
-    def chance(self, probability):
-        return self.pick(range(20)) >= 20 * (1 - probability)
-
-    def shuffled(self, items):
-        left = list(items)
-        return [left.pop(self.pick(range(len(left)))) for _ in range(len(left))]
 
     def dtype(self):
         return self.pick(DTYPES)

@@ -24,11 +24,35 @@ class Recipe(NamedTuple):
     """Decides what a check has to choose, such as the target of an export."""
 
 
+class Chooser:
+    """Makes the decisions of one step after another."""
+
+    _choices, _cursor = (), 0
+
+    def choose_from(self, choices):
+        self._choices, self._cursor = choices, 0
+
+    def pick(self, options):
+        self._cursor += 1
+        return options[self._choices[self._cursor - 1] % len(options) if self._cursor <= len(self._choices) else 0]
+
+    def chance(self, probability):
+        return self.pick(range(20)) >= 20 * (1 - probability)
+
+    def shuffled(self, items):
+        left = list(items)
+        return [left.pop(self.pick(range(len(left)))) for _ in range(len(left))]
+
+
+def random_step(rng, move):
+    return Step(move, tuple(rng.getrandbits(16) for _ in range(_CHOICES_A_STEP)))
+
+
 def random_recipe(seed, moves):
     """`moves` lists names, each as often as it should be drawn."""
     rng = random.Random(seed)
     names = ["source", *rng.choices(moves, k=rng.choice([2, 3, 4, 6, 10]))]
-    steps = [Step(name, tuple(rng.getrandbits(16) for _ in range(_CHOICES_A_STEP))) for name in names]
+    steps = [random_step(rng, name) for name in names]
     sizes = [tuple(rng.choice([0, 1, 2, 3, 3, 4, 4, 5, 6, 7, 8, 17, 33]) for _ in "mn") for _ in range(2)]
     return Recipe(tuple(steps), tuple(sizes), extremes=rng.random() < 0.4, exact=rng.random() < 0.8, variant=seed)
 

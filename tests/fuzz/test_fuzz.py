@@ -1,5 +1,6 @@
 """A quick seeded run of the fuzzer, and proof that it can find and shrink a fault. `make fuzz` runs it at length."""
 
+import math
 from collections import Counter
 
 import pytest
@@ -7,11 +8,11 @@ import pytest
 import pirkit as pk
 from passes.rewrites import REWRITES
 from pir import dtypes
-from tests.fuzz import checks
+from tests.fuzz import checks, large, networks
 from tests.fuzz.__main__ import error_of, fuzz
 from tests.fuzz.generator import Generator
 from tests.fuzz.moves import NAMES
-from tests.fuzz.recipes import random_recipe, shrunk
+from tests.fuzz.recipes import Step, random_recipe, shrunk
 
 
 @pytest.mark.parametrize(("group", "count"), [("passes", 80), ("onnx", 25), ("compiled", 25)])
@@ -29,6 +30,35 @@ def test_the_programs_cover_what_they_should():
     assert {each.ndim for each in types} >= {0, 1, 2, 3, 4}
     assert {dim for each in types for dim in each.shape} >= {0, 1, 19, "m", "n"}
     assert ops.keys() >= {"cond", "while", "scan", "set_value", "scatter", "nonzero", "broadcast", "matmul"}
+
+
+def test_large_networks_agree_with_pytorch():
+    assert fuzz("large", first=0, count=20, shrinks=False) == 0
+
+
+def test_the_networks_cover_what_they_should():
+    built = [networks.Network(networks.random_recipe(seed)) for seed in range(57)]
+    convs = [op for each in built for op in each.program.walk() if op.name in ("conv2d", "conv2d_transpose")]
+    kinds = {(op.name, op.attributes["data_format"], op.attributes["groups"] > 1) for op in convs}
+    assert len(kinds) == 8
+    assert any(op.operands[1].shape[1] == 1 < op.attributes["groups"] for op in convs)
+    sizes = sorted(max(each.sizes_of(math.prod(each.tensors[0].shape))) for each in built)
+    assert sizes[0] > 10_000 and sizes[-1] > networks.STREAMED_ELEMENTS
+    assert sum(len({feed["x2"].shape for feed in each.feeds if "x2" in feed}) > 1 for each in built) > 10
+    assert sum("gradient2" in each.program.outputs for each in built) > 10
+
+
+def test_a_network_fails_if_one_element_is_slightly_off(monkeypatch):
+    conv2d = pk.conv2d
+
+    def faulty(*operands, **options):
+        y = conv2d(*operands, **options)
+        return pk.set_value(y, (-1,) * 4, y[-1, -1, -1, -1] + 1e-3)
+
+    recipe = networks.random_recipe(0)._replace(steps=(Step("source", ()), Step("conv", ())))
+    assert error_of(large.compiled_network, recipe, networks.Network) is None
+    monkeypatch.setattr(pk, "conv2d", faulty)
+    assert "is off by" in str(error_of(large.compiled_network, recipe, networks.Network))
 
 
 def test_a_planted_fault_is_found_and_shrunk(monkeypatch):
