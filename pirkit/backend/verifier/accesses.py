@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from pir import dims
@@ -81,7 +81,7 @@ class Accesses:
         panels = _whole_panels(stage, stage.columns.extent) * stage.depth * stage.tap_count
         yield Access(stage.right.buffer, self._footprint(stage.right.index + _run(panels)))
         rows, columns = self._in_unit(stage.rows), self._in_unit(stage.columns)
-        height, width = (self._footprint(index).count for index in (rows, columns))
+        height, width = (self._footprint(index).points for index in (rows, columns))
         room = _run(height + Product.SPARE_ROWS) * stage.row_stride + _run(_whole_panels(stage, width))
         yield Access(stage.result, self._footprint(room), is_write=True, is_spill=True)
         yield Access(stage.result, self._footprint(rows * stage.row_stride + columns), is_write=True)
@@ -96,7 +96,8 @@ class Accesses:
         return Index({axis: 1, Start(axis): -1}) if axis in self._kernel.blocked else Index.of(axis)
 
     def _footprint(self, index: Index) -> Footprint:
-        size_of, terms = self._size_of, {}
+        size_of = self._size_of
+        terms: dict[Hashable, Term] = {}
         for variable, stride in index.terms.items():
             if isinstance(variable, Start):
                 assert index.stride(variable.axis) == -stride, "a block's start is only ever subtracted from its axis"

@@ -32,8 +32,8 @@ class Footprint(NamedTuple):
         return self.offset + sum(term.span for term in self.terms.values() if term.stride > 0)
 
     @property
-    def count(self) -> int:
-        """Of its points, several of which may name one element."""
+    def points(self) -> int:
+        """How many values its variables take together. Several may name one element."""
         return math.prod(term.extent for term in self.terms.values())
 
     def stride(self, variable: Hashable) -> int:
@@ -57,7 +57,7 @@ class Footprint(NamedTuple):
     def includes(self, other: Footprint) -> bool:
         """Whether its elements are evenly spaced, and all of `other`'s are among them."""
         step = min((abs(term.stride) for term in self.terms.values()), default=1)
-        has_no_gaps = self.separated() == self.terms.keys() and self.high - self.low == step * (self.count - 1)
+        has_no_gaps = self.separated() == self.terms.keys() and self.high - self.low == step * (self.points - 1)
         strides = [term.stride for term in (*self.terms.values(), *other.terms.values())]
         in_step = math.gcd(other.low - self.low, *strides) % step == 0
         return has_no_gaps and in_step and self.low <= other.low and other.high <= self.high

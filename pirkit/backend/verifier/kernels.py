@@ -49,8 +49,8 @@ class _Coverage:
     def add(self, write: Access) -> None:
         value, places = write.buffer, write.footprint
         if isinstance(value, Value) and places.separated() == places.terms.keys():
-            self._counts[value] += places.count
-            self._doubled_sums[value] += places.count * (places.low + places.high)
+            self._counts[value] += places.points
+            self._doubled_sums[value] += places.points * (places.low + places.high)
             size = self._size_of(value.type.size)
             if (self._counts[value], self._doubled_sums[value]) == (size, size * (size - 1)):
                 self._whole.add(value)
