@@ -1,8 +1,8 @@
 """Symbolic sizes.
 
 A `Dim` is an int or a `SymDim`: an interned polynomial in canonical form, so `==` means "provably equal".
-Its variables are symbols (never negative), `a // b` and `max(a, 0)`. Remainders, minima and maxima are
-written with those, which gives different spellings of one size the same form.
+Its variables are symbols (never negative), `a // b`, `max(a, 0)` and `broadcast(a, b, ...)`. Remainders, minima and
+maxima are written with those, which gives different spellings of one size the same form.
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ class Atom:
     """A variable of a polynomial. `text` identifies it."""
 
     text: str
-    kind: Literal["symbol", "floordiv", "positive_part"]
+    kind: Literal["symbol", "floordiv", "positive_part", "broadcast"]
     operands: tuple[Any, ...]
 
     def __hash__(self) -> int:
@@ -375,6 +375,21 @@ def _excess(a: Dim, b: Dim) -> Dim:
     return _positive_part(as_dim(a - b))
 
 
+def broadcast_size(sizes: Iterable[Dim]) -> Dim:
+    """Of sizes that are each 1 or one and the same number, that number."""
+    members = {member for size in sizes for member in broadcast_members(size) or [size]} - {1}
+    ordered = sorted(members, key=lambda size: (isinstance(size, SymDim), str(size))) or [1]
+    if len(ordered) == 1 or isinstance(ordered[0], int):
+        return ordered[0]
+    return from_atom(Atom(f"broadcast({', '.join(map(str, ordered))})", "broadcast", tuple(ordered)))
+
+
+def broadcast_members(dim: Dim) -> tuple[SymDim, ...]:
+    """The sizes that `dim` is the `broadcast_size` of; none if it is no such size."""
+    atom = _lone_atom(dim)
+    return atom.operands if atom and atom.kind == "broadcast" else ()
+
+
 def ceil_divide(a: Dim, b: Dim) -> Dim:
     return (a + b - 1) // b
 
@@ -388,7 +403,7 @@ def is_nonnegative(dim: Dim) -> bool:
 def _prove_nonnegative(dim: Dim, depth: int) -> bool:
     if all(c > 0 and all(map(_is_nonnegative_atom, monomial)) for monomial, c in terms(dim).items()):
         return True
-    compound = [atom for monomial in terms(dim) for atom in monomial if atom.kind != "symbol"]
+    compound = [atom for monomial in terms(dim) for atom in monomial if atom.kind in ("floordiv", "positive_part")]
     if not depth or not compound:
         return False
     # Replace the outermost variable by the bounds that it has.
@@ -421,8 +436,8 @@ def _decide(difference: Dim) -> bool:
 
 
 def substitute(dim: Dim, values: Mapping[SymDim, Any]) -> Dim:
-    """`dim` with some symbols replaced by ints or by other dims."""
-    if isinstance(dim, int) or values.keys().isdisjoint(dim.symbols):
+    """`dim` with some symbols, or results of `broadcast_size`, replaced by ints or by other dims."""
+    if isinstance(dim, int) or (values.keys().isdisjoint(dim.symbols) and "broadcast(" not in dim.text):
         return dim
     if dim in values:
         replacement: Dim = values[dim]
@@ -437,6 +452,9 @@ def _substitute_atom(atom: Atom, values: Mapping[SymDim, Any]) -> Dim:
     if atom.kind == "symbol":
         return substitute(from_atom(atom), values)
     operands = [substitute(operand, values) for operand in atom.operands]
+    if atom.kind == "broadcast":
+        whole = from_atom(atom)
+        return cast(Dim, values[whole]) if whole in values else broadcast_size(operands)
     if atom.kind == "positive_part":
         return _positive_part(operands[0])
     return 0 if operands[1] == 0 else operands[0] // operands[1]  # only an empty tensor divides by zero
@@ -473,6 +491,8 @@ def _evaluate_atom(sizes: Mapping[SymDim, int], known: dict[str, int], atom: Ato
             raise ShapeError(f"the size {atom.text} is unknown: no input or earlier op gives it")
         return sizes[bound]
     operands = [_evaluate(sizes, known, operand) for operand in atom.operands]
+    if atom.kind == "broadcast":
+        return next((size for size in operands if size != 1), 1)
     if atom.kind == "positive_part":
         return max(operands[0], 0)
     return 0 if operands[1] == 0 else operands[0] // operands[1]

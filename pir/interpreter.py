@@ -17,7 +17,7 @@ from pir.feed import bind_sizes, input_arrays
 from pir.ir import Block, Operation, Value
 from pir.primitive import PRIMITIVE_TABLE, requirements
 from pir.primitives.control import bind_defined
-from pir.program import Program, check_program
+from pir.program import Program, check_program, with_weights_fed
 
 Observer = Callable[[Operation, Sequence[Array]], None]
 
@@ -25,7 +25,7 @@ Observer = Callable[[Operation, Sequence[Array]], None]
 def interpret(prog: Program, feed: Mapping[str, Any]) -> dict[str, Array]:
     """Run a program, lowered or not, on NumPy: a mapping of input arrays to a dict of output arrays."""
     check_program(prog, "interpret")
-    return run_observed(prog, feed, None)
+    return run_observed(with_weights_fed(prog, prog.weights_in(feed)), feed, None)
 
 
 def run_observed(prog: Program, feed: Mapping[str, Any], observe: Observer | None) -> dict[str, Array]:

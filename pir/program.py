@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from types import MappingProxyType
 from typing import Any, Literal, Self
@@ -38,6 +38,8 @@ class Program:
         """The parameters that are not trainable."""
         self.tensor_names: dict[str, Value | None] = {}
         """What the source model calls the results of its nodes. Read them with `pir.tensor_names.inner_names`."""
+        self.feedable: set[str] = set()
+        """The parameters and buffers that a feed may replace for one run, as ONNX's inputs with a default."""
         self._state = State(seed)
         self._arguments: dict[ArgumentRole, dict[str, Value]] = {"input": {}, "parameter": {}, "buffer": {}}
         self._state_names: dict[Value, str] = {}
@@ -193,7 +195,15 @@ class Program:
                 self._state.remove(name)
             self.frozen.discard(name)
             self._state_handles.pop(name, None)
+            self.feedable.discard(name)
         self.entry.remove_arguments(removed)
+
+    def may_be_fed(self, argument: Value) -> bool:
+        return argument not in self._state_names or self._state_names[argument] in self.feedable
+
+    def weights_in(self, feed: Any) -> frozenset[str]:
+        """The feedable parameters and buffers that `feed` has an array for."""
+        return frozenset(self.feedable.intersection(feed) if self.feedable and isinstance(feed, Mapping) else ())
 
     def has_result(self, role: ResultRole, name: str) -> bool:
         """In constant time, where `outputs` and `updates` each make a copy."""
@@ -261,11 +271,26 @@ def copy_program(program: Program, state: State, sizes: Mapping[SymDim, Dim] | N
     with collector_paused():
         copier.block(program.entry, twin.entry)
     values = copier.values
-    twin._state, twin.frozen = state, set(program.frozen)
+    twin._state, twin.frozen, twin.feedable = state, set(program.frozen), set(program.feedable)
     twin._arguments = {role: {n: values[v] for n, v in table.items()} for role, table in program._arguments.items()}
     twin._state_names = {values[value]: name for value, name in program._state_names.items()}
     twin._result_positions = dict(program._result_positions)
     twin.tensor_names = {n: x and (now := x.current()) and values.get(now) for n, x in program.tensor_names.items()}
     twin.random.sites = program.random.sites
     twin.random.argument = program.random.argument and values[program.random.argument]
+    return twin
+
+
+def with_weights_fed(program: Program, names: Collection[str]) -> Program:
+    """A program on the same state, in which these parameters and buffers are inputs."""
+    if not names:
+        return program
+    twin = copy_program(program, program.state)
+    for name in sorted(names):
+        if twin.has_result("update", name):
+            raise ArgumentError(f"{name!r} cannot be fed, since a run updates it; assign prog.state[{name!r}] instead")
+        value = twin._arguments["parameter" if name in twin.parameters else "buffer"].pop(name)
+        twin._arguments["input"][name] = value
+        del twin._state_names[value]
+    twin.feedable.difference_update(names)
     return twin

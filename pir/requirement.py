@@ -54,7 +54,11 @@ class Requirement(NamedTuple):
             raise self._error(sizes)
 
     def _error(self, sizes: Mapping[SymDim, int]) -> PirError:
-        left, right = dims.substitute(self.left, sizes), dims.substitute(self.right, sizes)
+        # Sizes that do not broadcast have no joint one, so only the number that the margins used makes sense.
+        left, right = (
+            dims.evaluate(side, sizes) if dims.symbols(side) <= sizes.keys() else side
+            for side in (self.left, self.right)
+        )
         bound = sorted(f"{s} = {sizes[s]}" for s in dims.symbols(self.left) | dims.symbols(self.right) if s in sizes)
         given = f" ({', '.join(bound)})" if bound else ""
         if self.relation == "indexes":

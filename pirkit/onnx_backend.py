@@ -71,7 +71,7 @@ class PreparedModel(BackendRep):
         except ShapeError:
             if version.shapes.keys() == feed.keys():
                 raise
-            # ONNX lets a dynamic size of 1 broadcast, and a program does only where it knows the size.
+            # A size of 1 may change a rank, which a program follows only where it knows the size.
             results = self._version(feed, given, exact_shapes=True).run(feed)
         return self._outputs(*(results[name] for name in self._output_names))
 

@@ -63,6 +63,11 @@ def _parse(equation: str, operands: Sequence[Tensor]) -> tuple[list[list[str]], 
     return inputs, output
 
 
+def operand_labels(equation: str, operands: Sequence[Tensor]) -> list[list[str]]:
+    """A label for each axis of each operand."""
+    return _parse(equation, operands)[0]
+
+
 def _diagonals(x: Tensor, labels: list[str]) -> _Factor:
     """One axis for each label."""
     for label in dict.fromkeys(labels):

@@ -31,7 +31,7 @@ _COORDINATES = (
     "asymmetric",
     "crop",
 )
-_ROUNDINGS = {
+ROUNDINGS = {
     "floor": floor,
     "ceil": ceil,
     "round_prefer_floor": lambda x: ceil(x - 0.5),
@@ -128,7 +128,7 @@ def resample(
     axes = as_axes(axes, x.ndim)
     one_of(mode, ("nearest", *RADIUS), "resample: mode")
     one_of(coordinates, _COORDINATES, "resample: coordinates")
-    one_of(rounding, list(_ROUNDINGS), "resample: rounding")
+    one_of(rounding, list(ROUNDINGS), "resample: rounding")
     if (sizes is None and scales is None) or any(e is not None and len(e) != len(axes) for e in (sizes, scales, crop)):
         raise ArgumentError(f"resample: give sizes or scales, with one entry for each of the axes {list(axes)}")
     if (crop is None) == (coordinates == "crop") or (antialias and mode == "nearest"):
@@ -147,7 +147,7 @@ def resample(
         if crop is not None:
             outside.append(reshaped((source < 0) | (source > size - 1), [count, *[1] * (x.ndim - 1 - axis)]))
         if mode == "nearest":
-            y = gather_axes(y, [clamped_index(_ROUNDINGS[rounding](source), size)], [axis], wrap=False)
+            y = gather_axes(y, [clamped_index(ROUNDINGS[rounding](source), size)], [axis], wrap=False)
         else:
             shrink = (dims.dim_min(*ratio), ratio[1]) if antialias else (1, 1)
             y = _filtered(y, axis, source, mode, cubic_coefficient, shrink, exclude_outside)

@@ -133,6 +133,7 @@ def _scatter(op: Operation, local: Local) -> Tensor:
 _ADAPTED: dict[str, Callable[[Operation, Local], Tensor]] = {
     "reshape": _shaped,
     "broadcast": _shaped,
+    "stretch": _shaped,
     "iota": _iota,
     "slice": _slice,
     "update_slice": _update_slice,

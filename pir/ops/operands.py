@@ -155,6 +155,11 @@ def require_position(position: Dim, size: Dim, what: str) -> None:
     _demand(Requirement(dims.as_dim(position), "indexes", size, what))
 
 
+def require_broadcast(size: Dim, to: Dim, message: str) -> None:
+    """Demand that `size` is 1 or `to`."""
+    _demand(Requirement(size, "broadcasts", to, message))
+
+
 def _demand(requirement: Requirement) -> None:
     try:
         if requirement.is_open():

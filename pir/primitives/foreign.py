@@ -22,8 +22,12 @@ def _foreign_type(
     outputs: tuple[bool, ...],
     types: Any,
     defines: tuple[SymDim, ...],
+    inner_ops: tuple[tuple[str, str, int], ...] = (),
 ) -> list[TensorType]:
-    """`inputs` and `outputs` say which slots are filled; `types` has a dtype and a shape for each result."""
+    """`inputs` and `outputs` say which slots are filled; `types` has a dtype and a shape for each result.
+
+    `inner_ops` has the domain, type and version of the ops in its attributes' subgraphs.
+    """
     expect(sum(inputs) == len(operands) and sum(outputs) == len(types), "foreign", "its slots must be filled", op_type)
     expect_fresh("foreign", defines)
     return [TensorType(dtypes.as_dtype(dtype), as_shape(shape)) for dtype, shape in types]

@@ -10,7 +10,7 @@ import numpy as np
 from pir import dims, dtypes
 from pir.dims import Dim, Shape
 from pir.dtypes import Array
-from pir.ops import ones, pad_constant, slice_axes, sum_to, where, zeros, zeros_like
+from pir.ops import as_tensor, ones, pad_constant, slice_axes, sum_to, where, zeros, zeros_like
 from pir.ops.movement import inverse_permutation, reshaped, transposed
 from pir.primitive import AxisMap, define, normal_samples
 from pir.primitives.checks import expect, expect_axes, expect_dims, expect_dtype, expect_steps
@@ -90,6 +90,42 @@ define(
     vjp=lambda g, y, x, *, shape: sum_to(g, x.shape),
     axes=_broadcast_axes,
     samples=normal_samples(([(3, 1)], {"shape": (2, 3, 4)}), ([()], {"shape": (5,)})),
+)
+
+
+def _stretch_type(x: TensorType, *, shape: Shape) -> TensorType:
+    """A broadcast for which only a run tells whether an axis has one element or already its size in `shape`."""
+    expect_dims("stretch", x.ndim, shape=shape)
+    return x.with_shape(shape)
+
+
+def _stretch_requires(x: TensorType, *, shape: Shape) -> Iterator[Requirement]:
+    for axis, (have, want) in enumerate(zip(x.shape, shape, strict=True)):
+        if have != want:
+            yield Requirement(have, "broadcasts", want, f"axis {axis} of {x} does not broadcast to its partner's size")
+
+
+def _stretch_vjp(g: Tensor, y: Tensor, x: Tensor, *, shape: Shape) -> Tensor:
+    for axis, (have, want) in enumerate(zip(x.shape, shape, strict=True)):
+        if have != want:
+            high = [have - want if each == axis else 0 for each in range(x.ndim)]
+            g = where(as_tensor(have) == 1, g.sum(axis, keepdim=True), pad_constant(g, [0] * x.ndim, high))
+    return g
+
+
+def _stretch_axes(x: TensorType, *, shape: Shape) -> AxisMap:
+    labels = _untouched([have == want for have, want in zip(x.shape, shape, strict=True)])
+    return AxisMap((labels,), labels)
+
+
+define(
+    "stretch",
+    _stretch_type,
+    lambda x, *, shape: np.broadcast_to(x, shape),
+    vjp=_stretch_vjp,
+    axes=_stretch_axes,
+    requires=_stretch_requires,
+    samples=normal_samples(([(3, 1)], {"shape": (3, 4)}), ([(1, 2)], {"shape": (0, 2)})),
 )
 
 

@@ -90,7 +90,10 @@ class LiteralReader:
         if tokens.next in ("max", "min"):
             function = dims.dim_max if tokens.take() == "max" else dims.dim_min
             return function(*self._exactly(2, self.enclosed("()", self.dim)))
-        return dims.as_dim(tokens.name())
+        name = tokens.name()
+        if name == "broadcast" and tokens.next == "(":
+            return dims.broadcast_size(self.enclosed("()", self.dim))
+        return dims.as_dim(name)
 
     def attributes(self) -> dict[str, Any]:
         def entry() -> tuple[str, Any]:

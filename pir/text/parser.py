@@ -83,6 +83,8 @@ class _Parser:
             role, name = _ARGUMENT_ROLES[tokens.take()], tokens.string()
             label, value_type = self._argument()
             self._define(label, program.declare(role, name, value_type, trainable=not tokens.accept("frozen")).value)
+            if role != "input" and tokens.accept("feedable"):
+                program.feedable.add(name)
         elif tokens.accept("key"):
             label, value_type = self._argument()
             if value_type != KEY_TYPE:

@@ -51,7 +51,7 @@ class _Printer:
         lines = [f"program seed={program.seed} sites={program.random.sites} {{"]
         for role, table in (("input", program.inputs), ("parameter", program.parameters), ("buffer", program.buffers)):
             for name, value in table.items():
-                suffix = " frozen" if name in program.frozen else ""
+                suffix = " frozen" * (name in program.frozen) + " feedable" * (name in program.feedable)
                 lines.append(f"  {role} {json.dumps(name)} {self._argument(value)}{suffix}")
         if program.random.argument:
             lines.append(f"  key {self._argument(program.random.argument)}")

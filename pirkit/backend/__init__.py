@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 from passes.sharding.marks import marks_of, mesh_of
@@ -11,9 +12,7 @@ from pir.errors import ArgumentError, UnsupportedError
 from pirkit.distributed.launch import announced_ranks, check_mesh, has_other_ranks
 
 if TYPE_CHECKING:
-    from pirkit.backend.budget import BudgetedExecutable
-    from pirkit.backend.executable import Executable
-    from pirkit.distributed.executable import ShardedExecutable
+    from pirkit.backend.specialising import Compiled
 
 __all__ = ["compile"]
 
@@ -25,7 +24,7 @@ def compile(
     memory_budget: float | None = None,
     mesh: ProcessMesh | None = None,
     local: bool = False,
-) -> Executable | BudgetedExecutable | ShardedExecutable:
+) -> Compiled:
     """Turn a private copy of any program into fused kernels. Call the result with a mapping of input arrays.
 
     It shares `prog.state`. `threads` defaults to the cores that the process may use, and changes no result.
@@ -49,6 +48,13 @@ def compile(
         from pirkit.distributed.executable import ShardedExecutable
 
         return ShardedExecutable(prog, threads, mesh, local)
+    from pirkit.backend.specialising import Cases, SpecialisingExecutable
+
+    build = partial(_on_one_process, threads=threads, memory_budget=memory_budget)
+    return SpecialisingExecutable(prog, build) if Cases(prog) else build(prog)
+
+
+def _on_one_process(prog: Program, threads: int | None, memory_budget: float | None) -> Compiled:
     if memory_budget is not None:
         from pirkit.backend.budget import compile_within_budget
 

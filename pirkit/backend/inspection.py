@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from pir import Operation, Program, Value
 from pir.program import copy_program
@@ -12,6 +13,7 @@ from pirkit.backend.loops.ir import Kernel
 from pirkit.backend.preparation import lowered_copy
 from pirkit.backend.runtime.runner import HostOp, Runner
 from pirkit.backend.runtime.segment import Segment
+from pirkit.backend.specialising import Case, Cases
 
 _LITERALS = ("constant", "dim_value", "iota")
 _VIEWS = ("broadcast", "reshape", "transpose")
@@ -44,8 +46,10 @@ class _Marked(str):
 class Lineage:
     """A program at each stage of compiling. Nothing is compiled to machine code until `executable` is called."""
 
-    def __init__(self, prog: Program, threads: int | None = None) -> None:
-        self.lowered = lowered_copy(_marked_copy(prog))
+    def __init__(self, prog: Program, threads: int | None = None, feed: Mapping[str, Any] | None = None) -> None:
+        """Without a `feed`, it is the usual case: no dynamic size broadcasts."""
+        cases = Cases(_marked_copy(prog))
+        self.lowered = lowered_copy(cases.program(Case() if feed is None else cases.of(feed)))
         self.source_of = {op: source for op in self.lowered.walk() if (source := _origin(op))}
         """For each op of `lowered`, the op of `prog` that it came from."""
         self.executable = Executable(_marked_copy(self.lowered), threads)

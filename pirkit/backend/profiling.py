@@ -28,7 +28,7 @@ class Profile(NamedTuple):
 def profile(prog: Program, feed: Mapping[str, Any], threads: int | None = None) -> Profile:
     """Time each step by itself. Every run starts from the program's state, which stays as it is."""
     copy = prog.clone()
-    lineage = Lineage(copy, threads)
+    lineage = Lineage(copy, threads, feed)
     executable = lineage.executable
 
     def restore_state() -> None:

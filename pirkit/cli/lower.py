@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import argparse
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -40,6 +40,7 @@ class _Source(NamedTuple):
     metadata: Mapping[str, str]
     sizes_to_fix: Mapping[str, int]
     """Those of --shape, unless the reader has fixed them."""
+    notes: Sequence[str] = ()
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -122,7 +123,11 @@ def _read(arguments: argparse.Namespace, sizes: Mapping[str, int], keep_unknown:
         from pirkit.formats.onnx_import import import_onnx
 
         imported = import_onnx(arguments.model, constants, keep_unknown=keep_unknown, sizes=sizes)
-        return _Source(imported.program, imported.metadata, {})
+        notes = [
+            f"the input {name} decides a shape, so its default is built in; give another with --constants"
+            for name in sorted(imported.built_in_defaults)
+        ]
+        return _Source(imported.program, imported.metadata, {}, notes)
 
 
 def _summary(output: Path, op_count: int, report: Mapping[str, Any]) -> str:
@@ -151,7 +156,7 @@ def _write_onnx(source: _Source, arguments: argparse.Namespace) -> tuple[dict[st
         "opset": written.opset,
         "op_counts": dict(written.op_counts),
         "approximations": list(map(asdict, written.approximations)),
-        "notes": written.notes,
+        "notes": [*source.notes, *written.notes],
     }
     return report, list(map(str, written.approximations))
 
@@ -168,7 +173,7 @@ def _write_pir(source: _Source, arguments: argparse.Namespace) -> dict[str, Any]
     counts = prog.op_counts()
     unkept = [name for name, names in kept.items() if names.isdisjoint(counts)]
     notes = [f"kept no {name}: the model has no such composite" for name in unkept]
-    return {"op_counts": dict(counts), "notes": notes}
+    return {"op_counts": dict(counts), "notes": [*source.notes, *notes]}
 
 
 def _composites_named(name: str, prog: Program) -> set[str]:

@@ -11,7 +11,7 @@ from pir.dims import Dim, Sizes, SymDim
 from pir.errors import ArgumentError, did_you_mean
 from pir.types import TensorType
 
-_ANONYMOUS = ("", "?", "*", "-1", "None")
+_ANONYMOUS = ("", "?", "*", "-1", "None", "unk")
 
 
 def declared_dim(size: int | str | None, input_name: str, axis: int) -> Dim:

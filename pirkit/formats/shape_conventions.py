@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from pir import Tensor, dims, dtypes
 from pir.dims import Dim, SymDim
 from pir.errors import FormatError
-from pir.ops import arange, as_tensor, cast, floor, gather_axes, iota, maximum, minimum, read_dim, require, where
+from pir.ops import arange, as_tensor, assume, cast, constant, floor, iota, maximum, read_dim, require, where
 from pirkit.formats.limits import check_shape
 from pirkit.formats.static_values import StaticValues
 from prim_rules.shapes import squeeze
 
 TO_THE_END = 2**31 - 1  # models write the largest int32 or int64 for a slice without an end
+
+# Up to these, the product with any size of an image fits the dtype's mantissa.
+_EXACT_NUMERATORS = {dtypes.FLOAT32: 2**8, dtypes.FLOAT64: 2**22}
 
 
 def reshape_to(x: Tensor, sizes: Sequence[Any], zero_copies: bool = True) -> Tensor:
@@ -44,15 +48,25 @@ def squeeze_all(x: Tensor) -> Tensor:
     """Drop every axis of size 1. The rank is fixed at import, so a dynamic size must not turn out to be 1."""
     for size in x.shape:
         if isinstance(size, SymDim):
-            require((size - 1) ** 2, ">=", 1, f"Squeeze names no axes, so the dynamic size {size} cannot be 1")
+            distance = dims.dim_max(size - 1, 1 - size)
+            assume(distance, ">=", 1, f"Squeeze names no axes, so the dynamic size {size} cannot be 1")
     return squeeze(x)
 
 
-def stretched(x: Tensor, axis: int, size: Dim) -> Tensor:
-    """Broadcast a dynamic axis to `size`. Only a run tells whether it has one element or that many."""
-    have = x.shape[axis]
-    require((have - 1) * (have - size), "==", 0, f"the size {have} of axis {axis} does not broadcast to {size}")
-    return gather_axes(x, [minimum(arange(size), have - 1)], [axis], wrap=False)
+def scaled_size(static: StaticValues, size: Dim, scale: float, dtype: dtypes.DType) -> Dim:
+    """The size of a resized axis: a product in `dtype`, truncated. So 1.3 of 90 is 116 in float32, and 117 in float64.
+
+    Where the product can round, only a run knows a dynamic size.
+    """
+    if not 0 < scale < math.inf:
+        raise FormatError(f"a scale must be finite and above 0, but is {scale}")
+    if isinstance(size, int):
+        return int(dtype.type(size) * dtype.type(scale))
+    numerator, denominator = float(scale).as_integer_ratio()
+    if numerator <= _EXACT_NUMERATORS[dtype]:
+        return size * numerator // denominator
+    (scaled,) = static.dims(cast(constant(size, dtype) * scale, dtypes.INT64))
+    return scaled
 
 
 def open_ended(start: Any, end: Any, step: int) -> slice:

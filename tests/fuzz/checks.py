@@ -18,7 +18,7 @@ from pir.interpreter import run_observed
 from pirkit.backend.preparation import lowered_copy
 from pirkit.formats.onnx_export.gaps import TargetError
 from tests.fuzz.generator import Generator
-from tests.onnx_out.exporting import exported
+from tests.onnx_out.exporting import exported, with_key
 
 _TOLERANCES = {dtypes.BFLOAT16: 3e-2, dtypes.FLOAT16: 4e-3, dtypes.FLOAT32: 2e-5, dtypes.FLOAT64: 1e-12}
 
@@ -226,7 +226,13 @@ def _export(case, **options):
     for feed in case.feeds:
         wanted = _finite_run(prog := case.program.clone(), feed)
         wanted |= {f"{name}.next": prog.state[name] for name in prog.updates}
-        actual = dict(zip((output.name for output in session.get_outputs()), session.run(None, feed), strict=True))
+        actual = dict(
+            zip(
+                (output.name for output in session.get_outputs()),
+                session.run(None, with_key(feed, model, case.program)),
+                strict=True,
+            )
+        )
         case.assert_agrees(actual, wanted)
 
 

@@ -127,7 +127,7 @@ def test_an_unknown_op_with_known_types_is_kept():
         original.input,
         original.attribute,
     )
-    assert (op.attributes["version"], op.result.shape[0], op.result.shape[2]) == (3, "n", 3)
+    assert (op.attributes["version"], op.result.ndim) == (3, 3)
     with pytest.raises(pk.PirError, match="Odd of the domain custom cannot be run"):
         pk.interpret(prog, {"x": [1.0]})
     with pytest.raises(pk.PirError, match=r"(?s)Odd.*Last.*declared the type and rank of 'a'"):

@@ -82,9 +82,15 @@ def assert_same(given, expected, tolerance=None):
             np.testing.assert_array_equal(got, wanted, err_msg=name)
 
 
+def with_key(feed, model, prog):
+    """The feed, with the key of the program's next run if the model draws from one."""
+    takes_key = any(each.name == "random_key" for each in model.graph.input)
+    return feed | {"random_key": prog.state.random_key()} if takes_key else feed
+
+
 def assert_exports(prog, *feeds, tolerance=None, **options):
     """The exported model gives what the interpreter gives. Returns the model."""
     model = exported(prog, **options)
     for feed in feeds:
-        assert_same(run(model, feed), pk.interpret(prog.clone(), feed), tolerance)
+        assert_same(run(model, with_key(feed, model, prog)), pk.interpret(prog.clone(), feed), tolerance)
     return model

@@ -138,7 +138,9 @@ def test_a_constant_replaces_a_default_in_both_models(pirkit):
     np.savez("k.npz", k=np.float32([3]))
     assert "the models agree" in pirkit("check default.onnx default.onnx --constants k.npz")
     pirkit("lower default.onnx -o out.onnx")
-    assert "the models differ" in pirkit("check default.onnx out.onnx --constants k.npz", 1)
+    assert "the models agree" in pirkit("check default.onnx out.onnx --constants k.npz")
+    write("fixed.onnx", header.replace(", float[1] k", "") + "{ y = Mul(x, k) }", k=np.float32([2]))
+    assert "the models differ" in pirkit("check default.onnx fixed.onnx --constants k.npz", 1)
 
 
 def test_outputs_that_are_not_compared_are_named(pirkit):

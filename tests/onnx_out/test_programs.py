@@ -131,7 +131,7 @@ def test_updated_state_goes_out_and_may_be_fed_back():
     assert_same(first, {"before": np.float32([1, 2]), "total.next": np.float32([11, 22])})
 
 
-def test_random_numbers_are_those_of_the_next_run():
+def test_the_key_of_the_next_run_gives_its_numbers():
     prog = dynamic(lambda x: (pk.dropout(x), pk.dropout(x), pk.randn([3])), ["n"])
     feed = {"x0": np.ones(64, np.float32)}
     pk.interpret(prog, feed)

@@ -14,6 +14,7 @@ from pir.attributes import attribute_key
 from pir.dims import Shape
 from pir.dtypes import Array, DType
 from pir.errors import Location
+from pir.ops.stretching import joint_size
 from pir.types import TensorType
 from pirkit.formats.onnx_export.graph import Graph, Node, Term, Wire, as_term
 from pirkit.formats.onnx_export.target import DTYPES_BY_SPELLING, Lacking, Target, first_opset, schema_of
@@ -68,8 +69,10 @@ def _signature(op_type: str, opset: int) -> Signature | None:
 
 def joint_shape(shapes: Sequence[Shape]) -> Shape:
     """What shapes that are known to fit broadcast to."""
+    if len(set(shapes)) == 1:
+        return shapes[0]
     return tuple(
-        next((shape[axis] for shape in shapes if len(shape) >= -axis and shape[axis] != 1), 1)
+        joint_size(shape[axis] for shape in shapes if len(shape) >= -axis)
         for axis in range(-max(map(len, shapes), default=0), 0)
     )
 

@@ -1,4 +1,4 @@
-"""Random draws as ONNX's own ops, which take the runtime's numbers. Only for a user who names such an op."""
+"""The runtime's random numbers: as the key of pirkit's generator, or as the draws if the user names such an op."""
 
 from __future__ import annotations
 
@@ -9,12 +9,23 @@ import numpy as np
 from pir import Operation, dtypes
 from pir.errors import Location
 from pirkit.formats.onnx_export.built_in import has_built_in_meaning
+from pirkit.formats.onnx_export.forms import FRESH_KEY
 from pirkit.formats.onnx_export.graph import Term, as_term
+from pirkit.formats.onnx_export.search import Call
 
 if TYPE_CHECKING:
     from pirkit.formats.onnx_export.translation import Translator
 
 DRAWS = {"rand": "RandomUniform", "uniform": "RandomUniform", "randn": "RandomNormal"}
+
+DRAW_A_KEY = np.array(0xD1B54A32D192ED03, np.uint64)
+"""The default of the key, which stands for "not fed". It is a number that nobody would choose for one."""
+
+
+def fed_or_fresh_key(translator: Translator, fed: Term) -> Term | None:
+    """None if the target cannot draw. The nodes are shared with no others, since a model has one key."""
+    key = translator.search.try_settling(Call(FRESH_KEY, {"unfed": int(DRAW_A_KEY)}, (fed.type,)), [fed])
+    return key[0] if key else None
 
 
 def runtime_draw(translator: Translator, op: Operation, location: Location) -> Term | None:

@@ -14,6 +14,12 @@ if TYPE_CHECKING:
     from pirkit.formats.onnx_export.translation import Translator
 
 
+def written_ops(op: Operation) -> list[tuple[str, str, int]]:
+    """The domain, type and opset of each node that a `foreign` op puts in the file, those of its subgraphs too."""
+    fields = op.attributes
+    return [(fields["domain"], fields["op_type"], fields["version"]), *fields.get("inner_ops", ())]
+
+
 def pass_through(translator: Translator, op: Operation, operands: Sequence[Term], _: Any) -> list[Term]:
     builder, op_type = translator.builder, op.attributes["op_type"]
     types = [translator.type_of(result) for result in op.results]
@@ -26,9 +32,12 @@ def pass_through(translator: Translator, op: Operation, operands: Sequence[Term]
     node.foreign, node.types = op, types
     if not builder.target.has(op_type):
         node.gap = Gap("an op that pirkit has no rule for", (op_type,), hint="or give it a rule with --rules")
-    elif not op.attributes["domain"]:
-        source = op.attributes["version"]
-        versions = {getattr(schema_of(op_type, each), "since_version", each) for each in (source, builder.target.opset)}
-        if len(versions) > 1:
+    for domain, inner_type, source in [] if node.gap else written_ops(op):
+        versions = {
+            getattr(schema_of(inner_type, each), "since_version", each) for each in (source, builder.target.opset)
+        }
+        if not domain and len(versions) > 1:
             node.gap = Gap(op_type, reason=f"pirkit has no rule for it, so it can pass through only in opset {source}")
+        elif not builder.target.has(inner_type) and inner_type != "Constant":
+            node.gap = Gap(f"the subgraph of {op_type}", (inner_type,))
     return list(map(as_term, node.outputs, types))

@@ -60,7 +60,19 @@ class Graph:
 
 
 class Node:
-    __slots__ = ("attributes", "foreign", "gap", "graph", "inputs", "location", "op_type", "outputs", "serial", "types")
+    __slots__ = (
+        "attributes",
+        "foreign",
+        "gap",
+        "graph",
+        "inputs",
+        "location",
+        "name",
+        "op_type",
+        "outputs",
+        "serial",
+        "types",
+    )
 
     def __init__(
         self,
@@ -75,6 +87,7 @@ class Node:
         self.graph, self.location = graph, location
         self.outputs = [Wire(dtype, self) for dtype in output_dtypes]
         self.serial = next(_serial_numbers)
+        self.name = ""
         self.foreign: Operation | None = None
         """The op of the source model that this node passes through."""
         self.gap: Gap | None = None

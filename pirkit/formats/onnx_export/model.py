@@ -17,7 +17,9 @@ from pir.dtypes import Array
 from pir.errors import ArgumentError, Location
 from pir.tensor_names import inner_names
 from pirkit.formats.dynamic_dims import sizes_by_symbol
+from pirkit.formats.onnx_export.draws import DRAW_A_KEY, fed_or_fresh_key
 from pirkit.formats.onnx_export.files import write_model
+from pirkit.formats.onnx_export.foreign import written_ops
 from pirkit.formats.onnx_export.gaps import target_error
 from pirkit.formats.onnx_export.graph import Node, Term, Wire, as_term, reached
 from pirkit.formats.onnx_export.options import check_options, kept_op_types
@@ -71,11 +73,11 @@ def write_onnx(
     check_options(unknown, shape, metadata, narrow=narrow, allow_approximate=allow_approximate)
     if external_data is not None:
         check_options((), None, None, external_data=external_data)
-    foreign = [op.attributes for op in prog.walk() if op.name == "foreign"]
+    foreign = [each for op in prog.walk() if op.name == "foreign" for each in written_ops(op)]
     to_keep = {} if keep is None else kept_op_types(keep)
     kept = None if keep is None else frozenset(itertools.chain(*to_keep.values()))
-    ops = None if target is None else op_types(target, [each["op_type"] for each in foreign]) | (kept or frozenset())
-    pinned = opset if opset is not None else next((each["version"] for each in foreign if not each["domain"]), None)
+    ops = None if target is None else op_types(target, [op_type for _, op_type, _ in foreign]) | (kept or frozenset())
+    pinned = opset if opset is not None else next((version for domain, _, version in foreign if not domain), None)
     goal = Target(ops, checked_opset(DEFAULT_OPSET if pinned is None else pinned), narrow, None if ops else kept)
     sizes = sizes_by_symbol(shape or {}, (value.type for value in prog.inputs.values()))
     with collector_paused():
@@ -137,20 +139,26 @@ class _Export:
         arguments = self._arguments(prog)
         self._argument_names = set(self.names.values())
         translator.bind(self.graph.inputs)
+        given = dict(arguments)
+        if key := prog.random.argument:
+            given[key] = fed_or_fresh_key(translator, arguments[key]) or arguments[key]
         terms: dict[Value, Term] = {}
-        translator.run(prog.entry, [arguments[argument] for argument in prog.entry.arguments], terms)
+        results = translator.run(prog.entry, [given[argument] for argument in prog.entry.arguments], terms)
+        returned = dict(zip(prog.entry.results, results, strict=True))
         for name, value in prog.outputs.items():
-            self._add_output(name, terms[value], value)
+            self._add_output(name, returned[value], value)
         for name, value in prog.updates.items():
-            self._add_output(self._free_name(name + NEXT), terms[value], value)
+            self._add_output(self._free_name(name + NEXT), returned[value], value)
         self.source_names = self._keep_names(inner_names(prog), terms)
+        if key and given[key] is arguments[key]:
+            arguments[key].wire.data = None  # with a default, every run would draw the same numbers
         self.nodes, used = reached(term.wire for term in self.graph.outputs)
         weights = [term.wire for term in arguments.values() if term.wire.data is not None]
         self.initializers = list(dict.fromkeys([*weights, *used]))
         if prog.updates:
             self.notes.append(f"each updated parameter or buffer is an optional input, and comes back as NAME{NEXT}")
-        if key := prog.random.argument:
-            self._keep_key_if_used(arguments[key], used)
+        if key:
+            self._keep_key_if_used(arguments[key])
         self.gaps = [(node.gap, node.location) for node in self.nodes if node.gap]
         gap_opsets = [max(gap.opset or 0, translator.builder.wanted_opset) for gap, _ in self.gaps]
         self.wanted_opset = max([translator.search.opset_for_whole, *gap_opsets])
@@ -170,9 +178,11 @@ class _Export:
         for name, value in {**prog.parameters, **prog.buffers}.items():
             # ONNX has one namespace, in which an output's name matters more than a weight's.
             stored_as = self._free_name(f"{name}.value") if outputs.get(name, value) is not value else name
-            arguments[value] = self._argument(stored_as, value, state[name], is_fed=name in updates)
+            arguments[value] = self._argument(
+                stored_as, value, state[name], is_fed=name in updates or name in prog.feedable
+            )
         if key := prog.random.argument:
-            arguments[key] = self._argument(self._free_name(_RANDOM_KEY), key, state.random_key(), is_fed=True)
+            arguments[key] = self._argument(self._free_name(_RANDOM_KEY), key, DRAW_A_KEY, is_fed=True)
         return arguments
 
     def _argument(self, name: str, value: Value, data: Array | None, is_fed: bool) -> Term:
@@ -183,12 +193,14 @@ class _Export:
             self.graph.inputs.append(term)
         return term
 
-    def _keep_key_if_used(self, key: Term, used: list[Wire]) -> None:
-        if key.wire in used:
-            self.notes.append(f"the model draws the same random numbers at each run, unless {key.wire.name} is fed")
-        else:
+    def _keep_key_if_used(self, key: Term) -> None:
+        if not any(key.wire in node.inputs for node in self.nodes):
             self.graph.inputs.remove(key)
-            self.initializers.remove(key.wire)
+            self.initializers = [wire for wire in self.initializers if wire is not key.wire]
+        elif key.wire.data is None:
+            self.notes.append(f"the target cannot draw random numbers, so each run must be fed a new {key.wire.name}")
+        else:
+            self.notes.append(f"each run draws new random numbers, unless {key.wire.name} is fed")
 
     def _add_output(self, name: str, term: Term, value: Value) -> None:
         if term.wire.name == name and term.stored == term.type.shape:

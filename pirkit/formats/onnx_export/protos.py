@@ -16,6 +16,7 @@ from pir.dims import Dim
 from pir.dtypes import Array, DType
 from pir.errors import DTypeError, Location
 from pir.types import TensorType
+from pirkit.formats.onnx_export.foreign import written_ops
 from pirkit.formats.onnx_export.graph import Graph, Node, Wire
 from pirkit.formats.onnx_export.target import schema_of
 
@@ -83,9 +84,10 @@ class ModelWriter:
 
             proto.CopyFrom(foreign_node(node.foreign, inputs, outputs))
             proto.name = node.location.source.removesuffix(f" ({node.op_type})")
-            self._domains.setdefault(proto.domain, node.foreign.attributes["version"])
+            for domain, _, version in written_ops(node.foreign):
+                self._domains.setdefault(domain, version)
         else:
-            proto.op_type = node.op_type
+            proto.op_type, proto.name = node.op_type, node.name
             proto.input.extend(inputs)
             proto.output.extend(outputs)
         if not proto.name or proto.name in self._node_names:

@@ -24,7 +24,7 @@ from pirkit.formats.onnx_export.target import Lacking, Target
 from pirkit.formats.user_rewrites import USER_REWRITES
 
 _MOST_REENTRIES = 2
-_GIVE_REAL_TENSORS = frozenset({"broadcast", COPY, NARROWING})
+_GIVE_REAL_TENSORS = frozenset({"broadcast", "stretch", COPY, NARROWING})
 """Their result must have the whole shape, not be an implicit broadcast."""
 _RANKS = {"row": 0, "user": 1, "rewrite": 2}
 
@@ -85,19 +85,24 @@ class Search:
 
     def settle(self, call: Call, terms: Sequence[Term]) -> list[Term]:
         """The call's results. Inside a form a failure raises; outside, a placeholder notes it, to report them all."""
-        forms = self._forms(call)
         if self.depth:
-            return self._first_fitting(call, terms, forms)
-        for approximate in (False, True) if self.allow_approximate else (False,):
-            for portable in (True, False):
-                with suppress(Lacking), self._in_mode(_Mode(self.builder.target, portable, approximate)):
-                    return self._first_fitting(call, terms, forms)
+            return self._first_fitting(call, terms, self._forms(call))
+        if results := self.try_settling(call, terms):
+            return results
+        forms = self._forms(call)
         if not self.diagnoses:
             return self.placeholder(Gap(call.name), terms, call.results)
         key = call.name, tuple((term.type.dtype, bool(term.type.symbols)) for term in terms)
         if key not in self._gaps or not self._closes(call, terms, forms, self._gaps[key].add):
             self._gaps[key] = self._diagnosed(call, terms, forms)
         return self.placeholder(self._gaps[key], terms, call.results)
+
+    def try_settling(self, call: Call, terms: Sequence[Term]) -> list[Term] | None:
+        for approximate in (False, True) if self.allow_approximate else (False,):
+            for portable in (True, False):
+                with suppress(Lacking), self._in_mode(_Mode(self.builder.target, portable, approximate)):
+                    return self._first_fitting(call, terms, self._forms(call))
+        return None
 
     def composite(
         self, call: Call, terms: Sequence[Term], built_in: bool, body: Callable[[], list[Term]]

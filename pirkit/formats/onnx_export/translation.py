@@ -15,6 +15,7 @@ from pir.errors import Location, PirError, UnsupportedError
 from pir.primitive import PRIMITIVE_TABLE, requirements
 from pir.types import TensorType
 from pirkit.formats.onnx_export import regions
+from pirkit.formats.onnx_export.assumptions import guarded
 from pirkit.formats.onnx_export.builder import Builder
 from pirkit.formats.onnx_export.built_in import has_built_in_meaning
 from pirkit.formats.onnx_export.draws import DRAWS, runtime_draw
@@ -52,7 +53,7 @@ class Translator:
         """The block's results. `terms` holds the outer values; `at` is the rule whose body the block is part of."""
         builder = self.builder
         terms.update(zip(block.arguments, arguments, strict=True))
-        outer = builder.location
+        outer, assumptions = builder.location, []
         try:
             for op in block.ops:
                 if not self.search.depth:
@@ -61,12 +62,15 @@ class Translator:
                 operands = [terms[operand] for operand in op.operands]
                 results = self._results(op, operands, terms, at)
                 terms.update(zip(op.results, results, strict=True))
+                if op.name == "require" and op.attributes.get("assumed"):
+                    assumptions.append(op)
+            results = [terms[result] for result in block.results]
+            return guarded(self, results, assumptions) if assumptions else results
         except PirError as error:
             error.at(builder.location)
             raise
         finally:
             builder.location = outer
-        return [terms[result] for result in block.results]
 
     def apply(self, name: str, operands: Sequence[Term], result: TensorType, **attributes: Any) -> Term:
         return self._primitive(Call(name, attributes, (result,)), operands)
@@ -107,6 +111,11 @@ class Translator:
         if term.stored == term.type.shape:
             return term
         source = as_term(term.wire, term.type.with_shape(term.stored))
+        aligned = term.type.shape[term.type.ndim - len(term.stored) :]
+        stretched = tuple(1 if have == 1 else want for have, want in zip(term.stored, aligned, strict=True))
+        if stretched != term.stored:
+            stretch = Call("stretch", {"shape": stretched}, (term.type.with_shape(stretched),))
+            return self.spelt_out(self.search.settle(stretch, [source])[0]._replace(type=term.type))
         call = Call("broadcast", {"shape": term.type.shape}, (term.type,))
         is_small = not term.type.symbols and term.type.size <= _SMALL_CONSTANT
         if is_small and (constant := folded(self.builder, call.name, call.attributes, [source], term.type)):
@@ -157,7 +166,16 @@ class Translator:
             call = Call(name, self._attributes(op.attributes), tuple(map(self.type_of, op.results)))
             results = [self._primitive(call, operands)]
         self._learn_sizes(op, results)
+        if name != "stretch" and not self.search.depth:
+            self._learn_broadcast_sizes(results)
         return results
+
+    def _learn_broadcast_sizes(self, results: Sequence[Term]) -> None:
+        """Reading such a size off a tensor takes fewer ops than working it out."""
+        for term in results:
+            for axis, size in enumerate(term.stored):
+                if isinstance(size, SymDim) and size not in self._holders and dims.broadcast_members(size):
+                    self._holders[size] = term, axis
 
     def _attributes(self, attributes: Mapping[str, Any]) -> Any:
         return map_dims(self.dim, attributes) if self._known else attributes
@@ -183,7 +201,7 @@ class Translator:
 
     def _primitive(self, call: Call, operands: Sequence[Term]) -> Term:
         name, (result,) = call.name, call.results
-        if name == "broadcast":
+        if name in ("broadcast", "stretch"):
             return operands[0]._replace(type=result)
         if name in PRIMITIVE_TABLE and (constant := folded(self.builder, name, call.attributes, operands, result)):
             return constant
@@ -252,7 +270,7 @@ class Translator:
         return self._sizes[key]
 
     def _computed_size(self, dim: SymDim) -> Term:
-        if dim.name is None:
+        if dim.name is None and dim not in self._holders:
             return self.apply(SIZE_FORMULA, [], SIZE_TYPE, dim=dim)
         if dim in self._known:
             return self.builder.constant(np.array([self._known[dim]], dtypes.INT64))

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from onnx import AttributeProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from pir import Operation, Tensor, dims, scope
-from pir.dims import Dim, SymDim
+from pir.dims import SymDim
+from pir.dtypes import DType
 from pirkit.formats.onnx_import.meanings import unknown_ops_error
 from pirkit.formats.onnx_import.node import Node
-from pirkit.formats.onnx_import.ordering import names_read
+from pirkit.formats.onnx_import.ordering import names_read, subgraphs
 from pirkit.formats.onnx_import.schemas import domain_of
 from pirkit.formats.onnx_import.tensors import element_type
 
@@ -26,9 +27,7 @@ def keep_foreign(node: Node) -> list[Tensor | None]:
             raise unknown_ops_error(unknown, remark)
     if names_read(proto) - set(proto.input):
         raise unknown_ops_error(unknown, f"{proto.op_type} cannot pass through: its subgraph reads outer values. ")
-    given = {size.name: size for x in node.frame.importer.program.inputs.values() for size in x.type.symbols}
-    defines: list[SymDim] = []
-    types = tuple(_result_type(declared[name], given, defines) for name in outputs)
+    types = tuple(_result_type(declared[name]) for name in outputs)
     attributes = {
         "domain": domain_of(proto.domain),
         "op_type": proto.op_type,
@@ -37,7 +36,8 @@ def keep_foreign(node: Node) -> list[Tensor | None]:
         "inputs": tuple(x is not None for x in inputs),
         "outputs": tuple(map(bool, proto.output)),
         "types": types,
-        "defines": tuple(defines),
+        "defines": tuple(size for _, shape in types for size in shape),
+        "inner_ops": _inner_ops(node),
     }
     results = iter(scope.append_primitive("foreign", [x.value for x in inputs if x is not None], attributes).results)
     return [Tensor(next(results)) if name else None for name in proto.output]
@@ -57,17 +57,24 @@ def foreign_node(op: Operation, input_names: Sequence[str], output_names: Sequen
     return node
 
 
-def _result_type(value: ValueInfoProto, given: dict[str | None, SymDim], defines: list[SymDim]) -> tuple[object, ...]:
-    shape: list[Dim] = []
-    for size in value.type.tensor_type.shape.dim:
-        if size.HasField("dim_value") and size.dim_value >= 0:
-            shape.append(size.dim_value)
-        elif size.dim_param in given:
-            shape.append(given[size.dim_param])
-        else:
-            defines.append(dims.fresh_symbol())
-            shape.append(defines[-1])
-    return element_type(value.type.tensor_type.elem_type, repr(value.name)), tuple(shape)
+def _result_type(value: ValueInfoProto) -> tuple[DType, tuple[SymDim, ...]]:
+    """Only the dtype and the rank count. Declared sizes are often stale, and runtimes do not hold a model to them."""
+    tensor = value.type.tensor_type
+    return element_type(tensor.elem_type, repr(value.name)), tuple(dims.fresh_symbol() for _ in tensor.shape.dim)
+
+
+def _inner_ops(node: Node) -> tuple[tuple[str, str, int], ...]:
+    """The domain, type and opset of the nodes in its subgraphs, which keep their meaning only under those."""
+    meanings, found = node.frame.importer.meanings, set()
+    pending = [graph for each in node.attributes.values() for graph in (each.g, *each.graphs)]
+    while pending:
+        for inner in pending.pop().node:
+            if meanings.is_function(inner) or any(each.ref_attr_name for each in inner.attribute):
+                remark = f"{node.op_type} cannot pass through: its subgraph depends on a function of the model. "
+                raise unknown_ops_error(meanings.unknown, remark)
+            found.add((domain_of(inner.domain), inner.op_type, node.frame.opsets.get(domain_of(inner.domain), 1)))
+            pending += subgraphs(inner)
+    return tuple(sorted(found))
 
 
 def _encoded(node: Node, name: str) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,6 +19,7 @@ from pir.tensor import emit
 from pir.types import TensorType
 from pirkit.formats.dim_arithmetic import MAX_DIMS
 from pirkit.formats.limits import check_shape
+from pirkit.formats.onnx_import.broadcasting import stretched_operands
 from pirkit.formats.onnx_import.foreign import keep_foreign
 from pirkit.formats.onnx_import.meanings import Meanings, check_depth, check_node_count, opsets_of
 from pirkit.formats.onnx_import.node import Node
@@ -50,9 +51,9 @@ class Importer:
         yield from ((tensor.name, read_tensor(tensor, self.files)) for tensor in graph.initializer)
         yield from ((each.values.name, read_sparse_tensor(each, self.files)) for each in graph.sparse_initializer)
 
-    def weight(self, name: str, array: Array, is_read: bool) -> Tensor:
-        """Floats become a parameter, a few integers that the graph reads a constant, and others a buffer."""
-        if array.dtype not in dtypes.FLOATS and array.size <= MAX_DIMS and is_read:
+    def weight(self, name: str, array: Array, may_be_constant: bool) -> Tensor:
+        """Floats become a parameter, a few integers a constant if they may, and others a buffer."""
+        if array.dtype not in dtypes.FLOATS and array.size <= MAX_DIMS and may_be_constant:
             return emit("constant", value=array)
         # Subgraphs may reuse a name, and a loop's body is walked more than once.
         candidates = itertools.chain([name], (f"{name}.{number}" for number in itertools.count(1)))
@@ -87,21 +88,27 @@ class Frame:
     location: Location | None = None
     """Replaces the location of each node."""
     depth: int = 0
+    iterations: tuple[Tensor, ...] = ()
+    """The counter of each loop around it."""
 
-    def run_subgraph(self, graph: GraphProto, inputs: Sequence[Item]) -> list[Item]:
+    def run_subgraph(self, graph: GraphProto, inputs: Sequence[Item], *iteration: Tensor) -> list[Item]:
         """Emit a graph that sees this one's names."""
         if len(inputs) != len(graph.input):
             raise FormatError(f"the subgraph {graph.name!r} must take {len(inputs)} inputs, not {len(graph.input)}")
-        inner = replace(self, names=self.names.new_child(), depth=self.depth + 1)
+        inner = replace(
+            self, names=self.names.new_child(), depth=self.depth + 1, iterations=self.iterations + iteration
+        )
         inner.add_initializers(graph, {})
         inner.names.update(zip((value.name for value in graph.input), inputs, strict=True))
         return inner.run_graph(graph)
 
-    def add_initializers(self, graph: GraphProto, replaced: Mapping[str, Any]) -> None:
+    def add_initializers(self, graph: GraphProto, replaced: Mapping[str, Any], feedable: Container[str] = ()) -> None:
         read = {value.name for value in graph.output}.union(*map(names_read, graph.node))
         for name, array in self.importer.initializers(graph):
             if name not in replaced:
-                self._define(name, self.importer.weight(name, array, name in read))
+                self._define(name, self.importer.weight(name, array, name in read and name not in feedable))
+                if name in feedable:
+                    self.importer.program.feedable.add(name)
 
     def run_graph(self, graph: GraphProto) -> list[Item]:
         self.declared = {value.name: value for value in (*graph.output, *graph.value_info)}
@@ -122,7 +129,8 @@ class Frame:
         attributes = self._attributes(proto)
         if schema:
             check_node(proto, attributes, schema)
-        node = Node(proto, attributes, schema, [self._look_up(name) if name else None for name in proto.input], self)
+        items = [self._look_up(name) if name else None for name in proto.input]
+        node = Node(proto, attributes, schema, stretched_operands(proto.op_type, items) if schema else items, self)
         if meaning is None:
             return keep_foreign(node)
         if isinstance(meaning, Composite):
@@ -154,6 +162,7 @@ class Frame:
             f"{self.caller}{label(node.proto)} > ",
             location,
             self.depth + 1,
+            self.iterations,
         )
         inner._run_nodes(function.node)
         return [inner._look_up(name) if node.wants(i) else None for i, name in enumerate(function.output)]

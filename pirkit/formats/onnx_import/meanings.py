@@ -39,6 +39,11 @@ class Meanings:
         self._functions = {(domain_of(f.domain), f.name, f.overload): f for f in model.functions}
         self.unknown: list[tuple[NodeProto, int]] = []
         """The nodes without a meaning, each with its opset."""
+        self.has_seeds = False
+        """Whether any node draws from a seed of its own."""
+
+    def is_function(self, node: NodeProto) -> bool:
+        return (domain_of(node.domain), node.op_type, node.overload) in self._functions
 
     def find(self, node: NodeProto, opsets: Mapping[str, int]) -> Meaning:
         domain, op_type = domain_of(node.domain), node.op_type
@@ -55,7 +60,7 @@ class Meanings:
         """Refuse a model that has ops without a meaning, or that would expand without end, before any work."""
         survey = _Survey(self)
         survey.count(model.graph.node, opsets, 0)
-        self.unknown = survey.unknown
+        self.unknown, self.has_seeds = survey.unknown, survey.has_seeds
         if survey.unknown and not keep_unknown:
             raise unknown_ops_error(survey.unknown)
 
@@ -65,6 +70,7 @@ class _Survey:
         self._meanings = meanings
         self._sizes: dict[_FunctionKey, int | None] = {}
         self.unknown: list[tuple[NodeProto, int]] = []
+        self.has_seeds = False
 
     def count(self, nodes: Iterable[NodeProto], opsets: Mapping[str, int], depth: int) -> int:
         """How many nodes these are once functions are inlined."""
@@ -78,6 +84,7 @@ class _Survey:
             meaning = self._meanings.find(node, opsets)
             if meaning is None:
                 self.unknown.append((node, opsets.get("", 0)))
+            self.has_seeds |= any(attribute.name == "seed" for attribute in node.attribute)
             walks = _WALKS_OF_A_LOOP if node.op_type == "Loop" else 1
             total += 1 + walks * sum(self.count(graph.node, opsets, depth + 1) for graph in subgraphs(node))
             if isinstance(meaning, FunctionProto):

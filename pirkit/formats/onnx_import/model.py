@@ -31,6 +31,8 @@ class ImportedModel:
     specialised_on: frozenset[str]
     """The inputs that the program is right for only as they were in the example."""
     metadata: Mapping[str, str]
+    built_in_defaults: frozenset[str]
+    """The inputs whose default decides a shape, and which therefore cannot be fed."""
 
 
 def import_onnx(
@@ -67,7 +69,9 @@ def _import(model: ModelProto, files: WeightFiles | None, bindings: Bindings, ke
     program = importer.program
     with program, scope.at_location(Location()):
         add_inputs(frame, model, bindings)
-        frame.add_initializers(graph, bindings.constants)
+        # Before IR version 4 every initializer had to be listed among the inputs, and none could be fed.
+        feedable = {value.name for value in graph.input} if model.ir_version >= 4 else set()
+        frame.add_initializers(graph, bindings.constants, feedable)
         for declared, item in zip(graph.output, frame.run_graph(graph), strict=True):
             result = _checked_output(declared, item)
             if not program.has_result("output", declared.name):
@@ -77,9 +81,11 @@ def _import(model: ModelProto, files: WeightFiles | None, bindings: Bindings, ke
     importer.static.fold(program.entry)
     restore_log_softmax(program)
     relied_on = importer.static.relied_on
+    built_in = frozenset(program.feedable)
     _make_constant(program, relied_on)
     specialised_on = frozenset(name for name, x in program.inputs.items() if x in relied_on)
-    return ImportedModel(program, specialised_on, {each.key: each.value for each in model.metadata_props})
+    metadata = {each.key: each.value for each in model.metadata_props}
+    return ImportedModel(program, specialised_on, metadata, built_in - program.feedable)
 
 
 def _make_constant(program: Program, relied_on: Set[Value]) -> None:

@@ -101,8 +101,8 @@ class Node(SourceNode):
         tensor = self.optional(position)
         if tensor is None:
             return False
-        content = self.static.peek(tensor.value)
-        return content.is_numeric and content.assumptions.isdisjoint(self.frame.importer.program.inputs.values())
+        content, program = self.static.peek(tensor.value), self.frame.importer.program
+        return content.is_numeric and not any(map(program.may_be_fed, content.assumptions))
 
     def is_among(self, position: int, numbers: Container[float]) -> bool:
         """Whether an input is known to be one of these. A weight that is none of them stays a parameter."""

@@ -110,7 +110,7 @@ def _transpose_by_gather(x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
 
 
 # A broadcast reaches its forms only when an op cannot take it implicitly, so they must give a node of the whole shape.
-@row("broadcast")
+@row("broadcast", "stretch")
 def _expand(x: Tensor, *, shape: Shape) -> Tensor:
     given = (1,) * (len(shape) - x.ndim) + x.shape
     return node("Expand", x, sizes(1 if have == want else want for have, want in zip(given, shape, strict=True)))
@@ -126,7 +126,7 @@ def _neutral_line(extent: Dim, trailing: int, value: Any, dtype: dtypes.DType) -
 
 
 def _spread_by(op_type: str, neutral: Any) -> None:
-    @rewrite("broadcast")
+    @rewrite("broadcast", "stretch")
     def spread(x: Tensor, *, shape: Shape) -> Tensor | None:
         if (x.dtype == dtypes.BOOL) != (op_type in ("And", "Or")):
             return None
@@ -164,13 +164,13 @@ def _repeat_by_concat(x: Tensor, *, shape: Shape) -> Tensor | None:
     return x
 
 
-@rewrite("broadcast")
+@rewrite("broadcast", "stretch")
 def _repeat_by_gather(x: Tensor, *, shape: Shape) -> Tensor:
     x = _with_rank(x, len(shape))
     for axis, extent in enumerate(shape):
         if x.shape[axis] != extent:
-            first = iota([extent], 0) * 0
-            x = node("Gather", x, first, axis=axis, gives=x.type.with_shape(replaced(x.shape, axis, extent)))
+            positions = iota([extent], 0) * dims.dim_min(x.shape[axis] - 1, 1)
+            x = node("Gather", x, positions, axis=axis, gives=x.type.with_shape(replaced(x.shape, axis, extent)))
     return x
 
 

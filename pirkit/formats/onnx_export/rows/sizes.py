@@ -37,6 +37,8 @@ def _polynomial(*, dim: SymDim) -> Tensor:
 def _variable(atom: Atom) -> Tensor:
     if atom.kind == "positive_part":
         return maximum(size(atom.operands[0]), 0)
+    if atom.kind == "broadcast":  # the largest, unless one is 0
+        return size(functools.reduce(dims.dim_max, atom.operands) * dims.dim_min(dims.product(atom.operands), 1))
     top, bottom = atom.operands
     if dims.is_nonnegative(top) and dims.is_nonnegative(bottom - 1):
         return node("Div", size(top), size(bottom))  # truncation is the floor here

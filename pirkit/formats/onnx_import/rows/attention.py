@@ -6,13 +6,14 @@ import math
 from typing import Any
 
 from pir import Tensor, dtypes
-from pir.dims import Dim
-from pir.ops import expand_dims, gather_axes, iota, pad_constant, require, swapaxes, where, with_shape
+from pir.dims import Dim, Shape, SymDim
+from pir.ops import as_tensor, expand_dims, gather_axes, iota, pad_constant, require, swapaxes, where, with_shape
 from pir.ops.movement import reshaped
+from pir.ops.stretching import joint_size, stretched_to
 from pirkit.formats.onnx_import.table import Node, row
 from prim_rules.arguments import divided
 from prim_rules.attention import attention, cached_attention, rotary_embedding
-from prim_rules.einsum import einsum
+from prim_rules.einsum import einsum, operand_labels
 from prim_rules.linear_attention import linear_attention
 
 _SCORES = {0: "scaled", 1: "capped", 2: "masked", 3: "normalized"}
@@ -30,18 +31,26 @@ def _packed(x: Tensor) -> Tensor:
     return reshaped(x, [*x.shape[:2], x.shape[2] * x.shape[3]])
 
 
-def _mask(node: Node, keys: Dim, dtype: dtypes.DType) -> Tensor | None:
+def _mask(node: Node, queries: Shape, keys: Dim, dtype: dtypes.DType) -> Tensor | None:
     """The node's mask, filled up to the number of keys, with the padding of an external cache hidden too."""
     mask, lengths = node.optional(3), node.optional(6)
     if mask is not None:
         mask = mask.astype(dtype) if mask.dtype in dtypes.INTEGERS else mask
+        mask = stretched_to(mask, [*queries, None])
         hidden = False if mask.dtype == dtypes.BOOL else -math.inf
         if mask.ndim and (node.opset >= 24 or mask.shape[-1] != 1):
             none = [0] * (mask.ndim - 1)
             if mask.shape[-1] != keys:
                 missing = keys - mask.shape[-1]
                 require(missing, ">=", 0, "Attention: the mask must not be longer than the keys")
-                mask = pad_constant(mask, [*none, 0], [*none, missing], hidden)
+                padded = pad_constant(mask, [*none, 0], [*none, missing], hidden)
+                if node.opset < 24 and isinstance(mask.shape[-1], SymDim):  # a size of 1 broadcasts
+                    padded = where(
+                        as_tensor(mask.shape[-1]) == 1,
+                        pad_constant(mask, [*none, 0], [*none, 1 - mask.shape[-1]], hidden),
+                        padded,
+                    )
+                mask = padded
     if lengths is None:
         return mask
     filled = iota([1, 1, 1, keys], 3) < expand_dims(lengths, (1, 2, 3))
@@ -64,7 +73,7 @@ def _attention(node: Node) -> Any:
     query = node.in_precision(query, "softmax_precision")
     reach = (node.get(side, -1) for side in ("left_window_size", "right_window_size"))
     options = {
-        "attn_mask": _mask(node, key.shape[2] + (0 if past[0] is None else past[0].shape[-2]), dtype),
+        "attn_mask": _mask(node, query.shape[:3], key.shape[2] + (0 if past[0] is None else past[0].shape[-2]), dtype),
         "is_causal": bool(node["is_causal"]),
         "scale": node["scale"],
         "window": tuple(None if side == -1 else side for side in reach),
@@ -110,4 +119,9 @@ def _rotary_embedding(node: Node) -> Tensor:
     return y if original.ndim == 4 else _packed(y)
 
 
-row("Einsum")(lambda node: einsum(node["equation"], *node.inputs))
+@row("Einsum")
+def _einsum(node: Node) -> Tensor:
+    terms = list(zip(node.inputs, operand_labels(node["equation"], node.inputs), strict=True))
+    axes = [axis for x, labels in terms for axis in zip(labels, x.shape, strict=True)]
+    sizes = {label: joint_size(size for other, size in axes if other == label) for label, _ in axes}
+    return einsum(node["equation"], *(stretched_to(x, [sizes[label] for label in labels]) for x, labels in terms))

@@ -13,12 +13,12 @@ from pir.errors import ArgumentError, OutOfRangeError, ShapeError, UnsupportedEr
 from pir.ops import (
     arange,
     as_tensor,
+    assume,
     concatenate,
     cond,
     maximum,
     moveaxis,
     read_dim,
-    require,
     scan,
     while_loop,
     with_shape,
@@ -70,7 +70,7 @@ def _assumed_condition(node: Node) -> bool | None:
         f"If: only the {'then' if typical else 'else'} branch was loaded, since the two do not fit one type; "
         f"fix {', '.join(map(str, names))} when loading to get the other"
     )
-    require(truth, "==", typical, message)
+    assume(truth, "==", typical, message)
     return bool(typical)
 
 
@@ -95,7 +95,7 @@ class _Loop:
             x.reshape([1] * len(declared.type.tensor_type.shape.dim))
             for x, declared in zip((iteration, as_tensor(True)), self.body.input, strict=False)
         ]
-        goes_on, *results = self.node.frame.run_subgraph(self.body, [*counters, *carried])
+        goes_on, *results = self.node.frame.run_subgraph(self.body, [*counters, *carried], iteration)
         if not isinstance(goes_on, Tensor):
             raise self.node.invalid("the body's first output must be a condition")
         count = len(carried)
@@ -181,6 +181,8 @@ def _as_declared(x: Any, declared: Any) -> Any:
         stated.dim_value if stated.dim_value > 0 and any(map(dims.is_fresh, dims.symbols(size))) else size
         for size, stated in zip(x.shape, sizes, strict=True)
     ]
+    for found, stated in zip(x.shape, shape, strict=True):
+        assume(found, "==", stated, f"{declared.name!r} must have the sizes that the model declares for it")
     return with_shape(x, shape, f"as declared, {declared.name!r}")
 
 
@@ -204,11 +206,14 @@ def _scanned(node: Node, operands: Sequence[Tensor], backwards: Sequence[int]) -
     if not 0 <= count < len(operands):
         raise node.invalid(f"num_scan_inputs must be from 1 to {len(operands)}")
 
+    sequences = _flipped(operands[count:], backwards)
+    counters = [arange(sequences[0].shape[0])] if node.frame.importer.meanings.has_seeds else []
+
     def step(states: list[Tensor], slices: list[Tensor]) -> tuple[list[Any], list[Any]]:
-        results = node.frame.run_subgraph(body, [*states, *slices])
+        results = node.frame.run_subgraph(body, [*states, *slices[: len(sequences)]], *slices[len(sequences) :])
         return results[:count], [_as_declared(y, v) for y, v in zip(results[count:], body.output[count:], strict=True)]
 
-    return scan(step, list(operands[:count]), _flipped(operands[count:], backwards))
+    return scan(step, list(operands[:count]), sequences + counters)
 
 
 def _flipped(sequences: Sequence[Tensor], backwards: Sequence[int] | None) -> list[Tensor]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pir import Tensor, dtypes
 from pir.ops import gather_axes, matmul, swapaxes, with_shape, zeros
 from pir.ops.operands import broadcast
+from pir.ops.stretching import stretched_to
 from pirkit.formats.onnx_import.table import Node, row
 from prim_rules.linear_algebra import addmm, det
 from prim_rules.shapes import flatten
@@ -24,6 +25,7 @@ def _gemm(node: Node) -> Tensor:
         return a @ b
     c, beta = (zeros((), a.dtype), 0) if c is None else (c, node["beta"])
     shape = (*a.shape[:-1], b.shape[1])
+    c = stretched_to(c, shape)
     if a.ndim != 2:
         a, c = _as_rows(a), c if c.ndim < 2 else _as_rows(broadcast(c, shape, "Gemm: C"))
     return addmm(c, a, b, beta, node["alpha"]).astype(a.dtype).reshape(shape)

@@ -2,21 +2,56 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
-from pir import Tensor
+from pir import Tensor, dtypes
+from pir.dims import Dim
+from pir.ops import arange, as_tensor, gather_axes, where
 from pir.types import as_axes
 from pirkit.formats.onnx_import.table import Node, row
-from prim_rules.resampling import resample
+from pirkit.formats.shape_conventions import scaled_size
+from prim_rules.resampling import ROUNDINGS, clamped_index, resample
 from prim_rules.sampling import affine_grid, grid_sample, roi_align, roi_pool
 from prim_rules.shuffles import depth_to_space, pixel_shuffle, pixel_unshuffle, space_to_depth
+
+_OFFSETS = {
+    "asymmetric": (0, 0),
+    "half_pixel": (0.5, 0.5),
+    "pytorch_half_pixel": (0.5, 0.5),
+    "tf_half_pixel_for_nn": (0.5, 0),
+}
+"""What is added to an output's index before it is divided by the scale, and what is subtracted afterwards."""
 
 
 def _is_given(node: Node, position: int) -> bool:
     """Older opsets have an empty tensor in place of an omitted one."""
     tensor = node.optional(position)
     return tensor is not None and tensor.size != 0
+
+
+def _scaled_sizes(node: Node, x: Tensor, axes: Sequence[int], scales: Sequence[float]) -> list[Dim]:
+    return [
+        scaled_size(node.static, x.shape[axis], scale, dtypes.FLOAT32) for axis, scale in zip(axes, scales, strict=True)
+    ]
+
+
+def _is_exact(scale: float) -> bool:
+    return (scale * 256).is_integer()
+
+
+def _nearest_in_float32(
+    x: Tensor, axes: Sequence[int], sizes: Sequence[Dim], scales: Sequence[float], coordinates: str, rounding: str
+) -> Tensor:
+    """With a scale such as 1.3, it is float32's rounding that decides a tie between two pixels."""
+    before, after = _OFFSETS[coordinates]
+    for axis, size, scale in zip(axes, sizes, scales, strict=True):
+        if scale != 1:
+            source = (arange(size, dtype=dtypes.FLOAT32) + before) / scale - after
+            source = where(as_tensor(size) == 1, 0, source) if coordinates == "pytorch_half_pixel" else source
+            x = gather_axes(x, [clamped_index(ROUNDINGS[rounding](source), x.shape[axis])], [axis], wrap=False)
+    return x
 
 
 @row("Upsample", "Resize")
@@ -28,7 +63,12 @@ def _upsample(node: Node) -> Tensor:
     # The standard does not say how to round here. onnxruntime rounds down when it enlarges, and else up.
     for rounding in ("floor", "ceil"):
         if axes := [axis for axis, scale in enumerate(scales) if scale != 1 and (scale > 1) == (rounding == "floor")]:
-            y = resample(y, axes, None, [scales[axis] for axis in axes], mode, "asymmetric", rounding=rounding)
+            factors = [scales[axis] for axis in axes]
+            sizes = _scaled_sizes(node, y, axes, factors)
+            if mode == "nearest" and not all(map(_is_exact, factors)):
+                y = _nearest_in_float32(y, axes, sizes, factors, "asymmetric", rounding)
+            else:
+                y = resample(y, axes, sizes, factors, mode, "asymmetric", rounding=rounding)
     return y
 
 
@@ -51,8 +91,14 @@ def _resize(node: Node) -> Tensor:
     given = node.array(2).tolist() if _is_given(node, 2) else node.dims(3)
     if len(given) != len(axes):
         raise node.invalid(f"scales or sizes must have {len(axes)} entries, but has {len(given)}")
-    sizes, scales = (None, given) if _is_given(node, 2) else _with_aspect_ratio(node, [x.shape[a] for a in axes], given)
+    scales: list[float] | None
+    if _is_given(node, 2):
+        sizes, scales = _scaled_sizes(node, x, axes, given), given
+    else:
+        sizes, scales = _with_aspect_ratio(node, [x.shape[axis] for axis in axes], given)
     coordinates, crop = node["coordinate_transformation_mode"], None
+    if node["mode"] == "nearest" and _is_given(node, 2) and coordinates in _OFFSETS and not all(map(_is_exact, given)):
+        return _nearest_in_float32(x, axes, sizes, given, coordinates, node["nearest_mode"])
     if coordinates == "tf_crop_and_resize":
         if node.input(1).shape != (2 * len(axes),):
             raise node.invalid(f"roi must have a start and an end for each axis, but is {node.input(1).type}")

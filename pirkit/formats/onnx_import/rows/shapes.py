@@ -14,13 +14,14 @@ from pir.ops import (
     maximum,
     pad_constant,
     read_dim,
-    require,
     transpose,
     where,
 )
+from pir.ops.operands import require_broadcast
+from pir.ops.stretching import joint_size, stretched_to
 from pir.types import as_axes, as_axis, shape_text
 from pirkit.formats.onnx_import.table import Node, row
-from pirkit.formats.shape_conventions import TO_THE_END, open_ended, reshape_to, squeeze_all, stretched
+from pirkit.formats.shape_conventions import TO_THE_END, open_ended, reshape_to, squeeze_all
 from prim_rules.diagonals import tril, triu
 from prim_rules.padding import pad
 from prim_rules.shapes import split, squeeze, tile, unsqueeze
@@ -65,19 +66,12 @@ def _expand(node: Node) -> Tensor:
     x, wanted = node.input(0), node.entries(1)
     x = expand_dims(x, range(max(len(wanted) - x.ndim, 0)))
     wanted = [1] * (x.ndim - len(wanted)) + wanted
-    shape = list(x.shape)
+    shape = []
     for axis, (have, want) in enumerate(zip(x.shape, wanted, strict=True)):
         size = read_dim(where(want == 1, have, want)) if isinstance(want, Tensor) else want
-        if size in (1, have):
-            continue
-        if isinstance(have, SymDim):
-            x, shape[axis] = stretched(x, axis, size), size
-        elif have == 1:
-            shape[axis] = size
-        else:
-            message = f"Expand: the size {have} of axis {axis} does not broadcast to {size}"
-            require((size - 1) * (size - have), "==", 0, message)
-    return broadcast_to(x, shape)
+        shape.append(size if isinstance(want, Tensor) and isinstance(have, SymDim) else joint_size([have, size]))
+        require_broadcast(size, shape[-1], f"Expand: axis {axis} of {x.type} does not broadcast to the shape")
+    return broadcast_to(stretched_to(x, shape), shape)
 
 
 @row("Tile")

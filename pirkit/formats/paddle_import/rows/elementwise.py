@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from pir import Tensor, dims, dtypes, ops
-from pir.dims import Dim
 from pir.ops.operands import may_equal
+from pir.ops.stretching import stretched_together
 from pirkit import ops as rules
 from pirkit.formats.paddle_import.table import Node, row
 
@@ -26,7 +26,7 @@ _RENAMED = {
     "share_data": "stop_gradient",
 }
 
-row("broadcast_tensors")(lambda node: ops.broadcast_together(*_aligned(node.sequence(0))))
+row("broadcast_tensors")(lambda node: ops.broadcast_together(*stretched_together(node.sequence(0))))
 row("add_n")(lambda node: rules.add_n(node.sequence(0)))
 row("cast")(lambda node: ops.cast(node.input(0), node.dtype()))
 row("logit")(lambda node: rules.logit(node.input(0), node["eps"] or None))
@@ -36,7 +36,7 @@ row("increment")(lambda node: node.input(0) + _like(node.input(0), node["value"]
 
 @row(*_SAME_NAME, *_RENAMED)
 def _elementwise(node: Node) -> Any:
-    return getattr(rules, _RENAMED.get(node.op_type, node.op_type))(*_aligned(node.inputs))
+    return getattr(rules, _RENAMED.get(node.op_type, node.op_type))(*stretched_together(node.inputs))
 
 
 @row("exp", "expm1", "log", "log1p", "log2", "log10")
@@ -48,21 +48,8 @@ def _exponential(node: Node) -> Any:
 
 @row("copysign")
 def _copysign(node: Node) -> Tensor:
-    x, y = _aligned(node.inputs)
+    x, y = stretched_together(node.inputs)
     return rules.copysign(x, y) if x.dtype in dtypes.FLOATS else ops.where(y < 0, -abs(x), abs(x))
-
-
-def _aligned(operands: list[Tensor]) -> list[Tensor]:
-    """A slice such as x[:, -1:] of a dynamic axis has the size min(n, 1), which must count as 1 to broadcast."""
-
-    def size_beside_others(size: Dim, axis: int) -> Dim:
-        others = {x.shape[axis] for x in operands if x.ndim >= -axis} - {size, 1}
-        return 1 if others and size != 0 and dims.is_nonnegative(1 - size) else size
-
-    return [
-        ops.with_shape(x, list(map(size_beside_others, x.shape, range(-x.ndim, 0))), "to broadcast, an operand")
-        for x in operands
-    ]
 
 
 def _like(x: Tensor, scalar: Any) -> Any:
@@ -76,7 +63,7 @@ def _like(x: Tensor, scalar: Any) -> Any:
 
 @row("divide")
 def _divide(node: Node) -> Tensor:
-    x, y = _aligned(node.inputs)
+    x, y = stretched_together(node.inputs)
     return rules.trunc_divide(x, y) if {x.dtype, y.dtype} <= dtypes.INTEGERS else x / y
 
 
@@ -106,7 +93,7 @@ def _round(node: Node) -> Tensor:
 
 @row("bitwise_right_shift")
 def _right_shift(node: Node) -> Tensor:
-    x, y = node.inputs
+    x, y = stretched_together(node.inputs)
     if node["is_arithmetic"]:
         return ops.right_shift(x, y)
     unsigned = f"uint{8 * x.dtype.itemsize}"
@@ -124,4 +111,9 @@ def _equal_all(node: Node) -> Tensor:
     x, y = node.inputs
     if x.ndim != y.ndim or not all(map(may_equal, x.shape, y.shape)):
         return ops.constant(False)
-    return rules.all(x == ops.with_shape(y, x.shape, "equal_all: like x, y"))
+    if x.shape == y.shape:
+        return rules.all(x == y)
+    shared = list(map(dims.dim_min, x.shape, y.shape))
+    alike = [ops.as_tensor(a) == b for a, b in zip(x.shape, y.shape, strict=True)]
+    left, right = (ops.slice_axes(each, [0] * x.ndim, shared) for each in (x, y))
+    return rules.all(rules.stack([*alike, rules.all(left == right)]))

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pir import Tensor, dtypes, ops
+from pir.ops.stretching import stretched_to, stretched_together
 from pir.types import as_axes
 from pirkit import ops as rules
 from pirkit.formats.paddle_import.rows.creation import stored_values
@@ -57,8 +58,9 @@ def _index_put(node: Node) -> Tensor:
         value = value.reshape(()) if value.size == 1 else value
         return rules.set_value(x, indices[0] if len(indices) == 1 else tuple(indices), value)
     positions = [each for index in indices for each in (ops.nonzero(index) if index.dtype == dtypes.BOOL else [index])]
-    positions = ops.broadcast_together(*positions)
-    updates = ops.broadcast_to(value, (*positions[0].shape, *x.shape[len(positions) :]))
+    positions = ops.broadcast_together(*stretched_together(positions))
+    shape = (*positions[0].shape, *x.shape[len(positions) :])
+    updates = ops.broadcast_to(stretched_to(value, shape), shape)
     return put_nd(x, rules.stack(positions, -1), updates, "add")
 
 

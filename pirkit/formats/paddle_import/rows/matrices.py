@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pir import Tensor, ops
+from pir.ops.stretching import stretched_together
 from pirkit import ops as rules
 from pirkit.formats.paddle_import.table import Node, direct, row
 
@@ -44,4 +45,4 @@ def _matmul(node: Node) -> Tensor:
         x = node.input(position)
         return ops.swapaxes(x, -1, -2) if node[flag] and x.ndim > 1 else x
 
-    return operand(0, "transpose_x") @ operand(1, "transpose_y")
+    return ops.matmul(*stretched_together([operand(0, "transpose_x"), operand(1, "transpose_y")], core=2))

@@ -10,10 +10,9 @@ from pirkit import ops as rules
 from pirkit.formats.nearest_pixels import resize_nearest
 from pirkit.formats.paddle_import.rows.windows import layout
 from pirkit.formats.paddle_import.table import Node, direct, row
+from pirkit.formats.shape_conventions import scaled_size
 from prim_rules.arguments import per_axis
 from prim_rules.layouts import channels_first, in_format
-
-_EXACT_NUMERATORS = 2**22  # below this, the product with any size of an image fits float64's 53 bits
 
 direct("channel_shuffle", rules.channel_shuffle, "groups", "data_format")
 direct("pixel_shuffle", rules.pixel_shuffle, "upscale_factor", "data_format")
@@ -29,7 +28,7 @@ def _interpolate(node: Node) -> Tensor:
     if tuple(sizes) == x.shape[2:]:  # Paddle copies, whatever the scale
         return node.input(0)
     if scales and not node["align_corners"] and min(scales) >= 1 and max(scales) < 2:
-        ops.require(sum(sizes), ">=", sum(x.shape[2:]) + 1, f"{node.op_type}: the scale must change the size")
+        ops.assume(sum(sizes), ">=", sum(x.shape[2:]) + 1, f"{node.op_type}: the scale must change the size")
     if node.op_type != "nearest_interp":
         return in_format(_blended(node, x, sizes, scales), layout(node))
     if node["align_corners"]:
@@ -44,21 +43,12 @@ def _sizes_and_scales(node: Node, space: Sequence[Dim]) -> tuple[list[Dim], list
         sizes = node.dims(1 if node.items[2] is None else 2)
     elif (given := node["scale"] if node.items[3] is None else node.floats(3)) and min(given) > 0:
         scales = given * len(space) if len(given) == 1 else given
-        sizes = [_scaled(node, size, scale) for size, scale in zip(space, scales, strict=True)]
+        sizes = [
+            scaled_size(node.static, size, scale, dtypes.FLOAT64) for size, scale in zip(space, scales, strict=True)
+        ]
     else:
         sizes = [node[name] for name in ("out_d", "out_h", "out_w")][-len(space) :]
     return list(per_axis(sizes, len(space), f"{node.op_type}: the output's size", symbolic=True)), scales
-
-
-def _scaled(node: Node, size: Dim, scale: float) -> Dim:
-    """Paddle truncates a float64 product, so 0.7 of 90 is 62. Where that can round, only a run knows a dynamic size."""
-    if isinstance(size, int):
-        return int(size * scale)
-    numerator, denominator = float(scale).as_integer_ratio()
-    if numerator < _EXACT_NUMERATORS:
-        return size * numerator // denominator
-    (scaled,) = node.static.dims((ops.constant(size, dtypes.FLOAT64) * scale).astype(dtypes.INT64))
-    return scaled
 
 
 def _blended(node: Node, x: Tensor, sizes: list[Dim], scales: list[float] | None) -> Tensor:
@@ -70,7 +60,7 @@ def _blended(node: Node, x: Tensor, sizes: list[Dim], scales: list[float] | None
     if coordinates == "half_pixel" and x.ndim == 4:
         for before, after in zip(x.shape[2:], sizes, strict=True):
             if before != after:  # Paddle's kernel then reads the axis's edge in place of its centre
-                ops.require(
+                ops.assume(
                     after, ">=", dims.dim_min(before, 2), f"{node.op_type}: an axis must not shrink to one pixel"
                 )
     return rules.resample(x, tuple(range(2, x.ndim)), sizes, scales, mode, coordinates)

@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from pir import Tensor, dims, ops
+from pir.ops.stretching import stretched_to
 from pir.types import as_axis
 from pirkit import ops as rules
 from pirkit.formats.paddle_import.table import Node, direct, row
-from pirkit.formats.shape_conventions import reshape_to, squeeze_all, stretched
+from pirkit.formats.shape_conventions import reshape_to, squeeze_all
 
 row("builtin.combine")(lambda node: [node.input(position) for position in range(len(node.items))])
 row("builtin.split")(lambda node: tuple(node.sequence(0)))
@@ -31,8 +32,11 @@ row("expand")(lambda node: _expanded(node.input(0), node.dims(1)))
 
 @row("squeeze")
 def _squeeze(node: Node) -> Tensor:
-    axes = node.ints(1)
-    return rules.squeeze(node.input(0), axes) if axes else squeeze_all(node.input(0))
+    x, axes = node.input(0), node.ints(1)
+    for size in (x.shape[as_axis(axis, x.ndim)] for axis in axes if x.ndim):
+        if isinstance(size, dims.SymDim):  # Paddle keeps an axis of another size
+            ops.assume(size, "==", 1, f"squeeze: the dynamic size {size} is taken to be 1")
+    return rules.squeeze(x, axes) if axes else squeeze_all(x)
 
 
 @row("split_with_num")
@@ -57,10 +61,7 @@ def _expand_as(node: Node) -> Tensor:
 
 
 def _expanded(x: Tensor, shape: Any) -> Tensor:
-    for axis, have, want in zip(range(-1, -x.ndim - 1, -1), reversed(x.shape), reversed(shape), strict=False):
-        if isinstance(have, dims.SymDim) and want not in (-1, have):
-            x = stretched(x, axis % x.ndim, want)
-    return rules.expand(x, shape)
+    return rules.expand(stretched_to(x, [None if size == -1 else size for size in shape]), shape)
 
 
 @row("pad")

@@ -25,7 +25,7 @@ def _write(node: Node) -> Tensor:
     length = array.shape[0]
     if length != 0:
         for have, new in zip(array.shape[1:], x.shape, strict=True):
-            ops.require(length * (have - new), "==", 0, "the elements of a tensor array must have one shape")
+            ops.assume(length * (have - new), "==", 0, "the elements of a tensor array must have one shape")
     array = array.astype(x.dtype).reshape([length, *x.shape])  # while it is empty, it does not know that shape
     if place == length:
         return ops.concatenate([array, x[None]])

@@ -99,7 +99,7 @@ def _refuse_empty_windows(node: Node, size: Any, dilation: Any) -> None:
     for have, span, stride, (low, high) in zip(space, window.spans, window.strides, window.padding, strict=True):
         if not dims.is_nonnegative(span - high - stride):
             start = dims.ceil_divide(low + have + high - span, stride) * stride
-            ops.require(
+            ops.assume(
                 low + have - 1, ">=", start, f"{node.op_type}: with ceil_mode, the last window must not be empty"
             )
 

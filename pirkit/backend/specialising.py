@@ -1,0 +1,134 @@
+"""Programs whose fastest form depends on the feed: on which dynamic sizes broadcast, and which weights are fed.
+
+Each case that a call meets is compiled by itself, so the usual one pays nothing for the others.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
+
+from pir import Operation, Program, Tensor, dims, insert_before, scope
+from pir.dims import Dim, SymDim
+from pir.dtypes import Array
+from pir.errors import ShapeError
+from pir.forks import ForkSafe
+from pir.ops import broadcast_to, with_shape
+from pir.ops.operands import may_equal, simplest
+from pir.primitive import requirements
+from pir.program import copy_program, with_weights_fed
+from pirkit.backend.runtime.inputs import Inputs
+
+_Pair = tuple[Dim, Dim]
+"""A size, and the one that it broadcasts to."""
+
+
+class Compiled(Protocol):
+    threads: int
+
+    def __call__(self, feed: Mapping[str, Any]) -> dict[str, Array]: ...
+
+    def peak_bytes(self, feed: Mapping[str, Any]) -> int: ...
+
+    def source(self) -> str: ...
+
+
+class Case(NamedTuple):
+    fed: frozenset[str] = frozenset()
+    grown: frozenset[_Pair] = frozenset()
+    """The sizes that are 1 and grow. Every other equals its partner."""
+
+
+class Cases:
+    """The cases of one program."""
+
+    def __init__(self, prog: Program) -> None:
+        self._prog = prog
+        self._inputs = Inputs(prog.inputs)
+        pairs = [pair for op in prog.walk() if op.name == "stretch" for pair in _pairs(op)]
+        pairs += [(member, want) for _, want in pairs for member in dims.broadcast_members(want)]
+        self._pairs = {pair for pair in pairs if _follows_from_inputs(pair)}
+
+    def __bool__(self) -> bool:
+        return bool(self._pairs or self._prog.feedable)
+
+    def of(self, feed: Mapping[str, Any]) -> Case:
+        fed = self._prog.weights_in(feed)
+        if not self._pairs:
+            return Case(fed)
+        _, sizes = self._inputs.bind({name: feed[name] for name in feed if name not in fed} if fed else feed)
+        size = dims.evaluator(sizes)
+        return Case(fed, frozenset(pair for pair in self._pairs if size(pair[0]) == 1 != size(pair[1])))
+
+    def program(self, case: Case) -> Program:
+        """A copy that holds for this case alone. Only a stretch that depends on data is left in it."""
+        general = with_weights_fed(self._prog, case.fed)
+        copy = copy_program(general, general.state, self._settled_sizes(case))
+        stretches = ([op for op in each.walk() if op.name == "stretch"] for each in (general, copy))
+        try:
+            for original, op in zip(*stretches, strict=True):
+                if self._pairs.issuperset(_pairs(original)):
+                    axes = zip(original.operands[0].shape, original.result.shape, strict=True)
+                    _settle(op, [pair in case.grown for pair in axes])
+        except ShapeError:  # the case is impossible, or fails; a run will say where
+            return general
+        return copy
+
+    def _settled_sizes(self, case: Case) -> dict[SymDim, Dim]:
+        sizes: dict[SymDim, Dim] = {}
+        for size in sorted({want for _, want in self._pairs}, key=lambda want: len(str(want))):
+            if full := [member for member in dims.broadcast_members(size) if (member, size) not in case.grown]:
+                assert isinstance(size, SymDim)
+                sizes[size] = simplest([dims.substitute(member, sizes) for member in full])
+        return sizes
+
+
+class SpecialisingExecutable:
+    """An executable that runs, for each feed, the variant of the program for its case."""
+
+    def __init__(self, prog: Program, build: Callable[[Program], Compiled]) -> None:
+        self._cases, self._build = Cases(copy_program(prog, prog.state)), build
+        self._latest = build(self._cases.program(Case()))
+        self._variants = {Case(): self._latest}
+        self.threads = self._latest.threads
+        self._turns = ForkSafe()
+
+    def __call__(self, feed: Mapping[str, Any]) -> dict[str, Array]:
+        return self._variant_for(feed)(feed)
+
+    def peak_bytes(self, feed: Mapping[str, Any]) -> int:
+        """The planned peak of a run on `feed`."""
+        return self._variant_for(feed).peak_bytes(feed)
+
+    def source(self) -> str:
+        """The kernels of the variant that was chosen last."""
+        return self._latest.source()
+
+    def _variant_for(self, feed: Mapping[str, Any]) -> Compiled:
+        case = self._cases.of(feed)
+        with self._turns.lock:
+            if case not in self._variants:
+                self._variants[case] = self._build(self._cases.program(case))
+            self._latest = self._variants[case]
+            return self._latest
+
+
+def _pairs(stretch: Operation) -> list[_Pair]:
+    return [
+        (have, want) for have, want in zip(stretch.operands[0].shape, stretch.result.shape, strict=True) if have != want
+    ]
+
+
+def _follows_from_inputs(pair: _Pair) -> bool:
+    return may_equal(*pair) and not any(dims.is_fresh(symbol) for size in pair for symbol in dims.symbols(size))
+
+
+def _settle(stretch: Operation, grows: list[bool]) -> None:
+    shape = stretch.result.shape
+    with insert_before(stretch):
+        for requirement in requirements(stretch):
+            scope.append_primitive("require", [], requirement.attributes)
+        given = [1 if is_one else size for is_one, size in zip(grows, shape, strict=True)]
+        stretch.replace_with(
+            broadcast_to(with_shape(Tensor(stretch.operands[0]), given, "to broadcast, an operand"), shape)
+        )
