@@ -20,6 +20,9 @@ from pir.primitives.control import bind_defined
 from pir.program import Program, check_program, with_weights_fed
 
 Observer = Callable[[Operation, Sequence[Array]], None]
+Evaluate = Callable[[Sequence[Array]], Sequence[Array]]
+Interceptor = Callable[[Operation, Sequence[Array], Evaluate], Sequence[Array]]
+"""Runs a primitive, given its operands and the function that would compute its results from them."""
 
 
 def interpret(prog: Program, feed: Mapping[str, Any]) -> dict[str, Array]:
@@ -28,8 +31,10 @@ def interpret(prog: Program, feed: Mapping[str, Any]) -> dict[str, Array]:
     return run_observed(with_weights_fed(prog, prog.weights_in(feed)), feed, None)
 
 
-def run_observed(prog: Program, feed: Mapping[str, Any], observe: Observer | None) -> dict[str, Array]:
-    """`interpret`, showing `observe` the results of each op of the entry block."""
+def run_observed(
+    prog: Program, feed: Mapping[str, Any], observe: Observer | None, intercept: Interceptor | None = None
+) -> dict[str, Array]:
+    """`interpret`, showing `observe` the results of each op of the entry block. `intercept` runs every primitive."""
     types = {name: value.type for name, value in prog.inputs.items()}
     arrays = input_arrays(types, feed)
     sizes = bind_sizes(types, [array.shape for array in arrays])
@@ -39,7 +44,7 @@ def run_observed(prog: Program, feed: Mapping[str, Any], observe: Observer | Non
         values |= {value: state[name] for name, value in {**prog.parameters, **prog.buffers}.items() if value.users}
         if key:
             values[key] = state.random_key()
-        _run_ops(prog.entry, values, sizes, observe)
+        _run_ops(prog.entry, values, sizes, intercept, observe)
         outputs, updates = (
             {name: np.array(values[value], order="C") for name, value in named.items()}
             for named in (prog.outputs, prog.updates)
@@ -60,13 +65,19 @@ def evaluate_primitive(op: Operation, arrays: Sequence[Array], sizes: Sizes) -> 
     return results if isinstance(results, list) else [np.asarray(results)]
 
 
-def _run_ops(block: Block, values: dict[Value, Array], sizes: Sizes, observe: Observer | None = None) -> None:
+def _run_ops(
+    block: Block,
+    values: dict[Value, Array],
+    sizes: Sizes,
+    intercept: Interceptor | None,
+    observe: Observer | None = None,
+) -> None:
     """Run the ops, dropping each array of this block after its last use."""
     ops = block.ops
     last_use = {value: op for op in (*ops, block.terminator) for value in (*op.results, *op.operands, *op.captures())}
     for op in ops:
         try:
-            results = _run_op(op, values, sizes)
+            results = _run_op(op, values, sizes, intercept)
         except PirError as error:
             error.at(op.location)
             raise
@@ -78,25 +89,31 @@ def _run_ops(block: Block, values: dict[Value, Array], sizes: Sizes, observe: Ob
                 values.pop(value, None)
 
 
-def _run_block(block: Block, outer: dict[Value, Array], sizes: Sizes, arguments: Sequence[Array]) -> list[Array]:
+def _run_block(
+    block: Block, outer: dict[Value, Array], sizes: Sizes, intercept: Interceptor | None, arguments: Sequence[Array]
+) -> list[Array]:
     outer.update(zip(block.arguments, arguments, strict=True))
-    _run_ops(block, outer, sizes)
+    _run_ops(block, outer, sizes, intercept)
     return [outer[result] for result in block.results]
 
 
-def _run_op(op: Operation, values: dict[Value, Array], sizes: Sizes) -> Sequence[Array]:
+def _run_op(op: Operation, values: dict[Value, Array], sizes: Sizes, intercept: Interceptor | None) -> Sequence[Array]:
     arrays = [values[operand] for operand in op.operands]
     if op.body:
         try:
-            return _run_block(op.body.block, {}, sizes, arrays)
+            return _run_block(op.body.block, {}, sizes, intercept, arrays)
         except PirError as error:
             error.location = error.location.within(op.location, op.name)
             raise
     for requirement in requirements(op):
         requirement.check(sizes)
-    if execute := PRIMITIVE_TABLE[op.name].execute:
-        results = execute(op, arrays, [functools.partial(_run_block, r, values, sizes) for r in op.regions], sizes)
-    else:
-        results = evaluate_primitive(op, arrays, sizes)
+
+    def evaluate(operands: Sequence[Array]) -> Sequence[Array]:
+        if execute := PRIMITIVE_TABLE[op.name].execute:
+            regions = [functools.partial(_run_block, region, values, sizes, intercept) for region in op.regions]
+            return execute(op, operands, regions, sizes)
+        return evaluate_primitive(op, operands, sizes)
+
+    results = intercept(op, arrays, evaluate) if intercept else evaluate(arrays)
     bind_defined(op, results, sizes)
     return results

@@ -10,17 +10,18 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from passes import prune, simplify, to_prim
 from passes.lowering import composite_names
 from pir import PirError, Program, composites
 from pir.collector import collector_paused
-from pir.dtypes import Array
 from pir.errors import ArgumentError
 from pir.program import copy_program
-from pirkit.cli._checking import add_tolerance_argument, compared
-from pirkit.cli._inputs import add_input_argument, add_shape_argument, given_feed, given_sizes
+from pirkit.check.report import Comparison
+from pirkit.check.request import Request
+from pirkit.cli._checking import add_inputs_argument, add_judging_arguments, compared, given_request
+from pirkit.cli._inputs import add_shape_argument, given_sizes
 from pirkit.cli._json import add_json_argument, errors_as_json, print_json
 from pirkit.cli._models import add_model_arguments, given_constants, is_the_model, load_rules
 from pirkit.cli._progress import working
@@ -28,11 +29,8 @@ from pirkit.formats import read_model, save
 from pirkit.formats.detection import detect_format
 from pirkit.formats.dynamic_dims import sizes_by_symbol
 
-if TYPE_CHECKING:
-    from pirkit.testing.comparison import Comparison
-
 _ONLY_FOR_ONNX = ("target", "opset", "narrow", "allow_approximate", "external_data")
-_ONLY_FOR_CHECKING = ("input", "tolerance")
+_ONLY_FOR_CHECKING = ("input", "range", "tolerance")
 
 
 class _Source(NamedTuple):
@@ -58,15 +56,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--check", action="store_true", help="run both models, and fail if they differ")
     add_shape_argument(parser, "fix a dynamic dim, and fold what follows from it")
-    add_input_argument(parser, "check on these inputs, not generated ones")
-    add_tolerance_argument(parser)
+    add_inputs_argument(parser)
+    add_judging_arguments(parser)
     add_json_argument(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     with errors_as_json(arguments, "missing", "add"), collector_paused():
         _check_flags(arguments)
-        feed = given_feed(arguments)
+        request = given_request(arguments)
         load_rules(arguments.rules)
         sizes, to_onnx = given_sizes(arguments), arguments.output.suffix.lower() == ".onnx"
         source = _read(arguments, sizes, keep_unknown=to_onnx)
@@ -74,23 +72,25 @@ def run(arguments: argparse.Namespace) -> int:
         with working("lowering"):
             report, approximations = _write_onnx(source, arguments) if to_onnx else (_write_pir(source, arguments), [])
         is_as_in_the_file = to_onnx and source.sizes_to_fix == sizes  # else the check reads it again
-        comparison = _checked(arguments, feed, source.prog if is_as_in_the_file else None) if arguments.check else None
+        comparison = (
+            _checked(arguments, request, source.prog if is_as_in_the_file else None) if arguments.check else None
+        )
     is_ok = comparison is None or comparison.ok
     if arguments.json:
-        checked = comparison.as_data() if comparison else {}
+        checked = comparison.as_data() if comparison is not None else {}
         notes = report["notes"] + checked.get("notes", [])
         print_json({"ok": is_ok, "output": str(arguments.output), **report, **checked, "notes": notes})
     else:
         notes = [f"note: {note}" for note in report["notes"]]
         print(_summary(arguments.output, op_count, report), *approximations, *notes, sep="\n")
-        if comparison:
+        if comparison is not None:
             print(comparison)
-    return 0 if is_ok else 1
+    return 0 if comparison is None else comparison.status
 
 
-def _checked(arguments: argparse.Namespace, feed: Mapping[str, Array] | None, prog: Program | None) -> Comparison:
+def _checked(arguments: argparse.Namespace, request: Request, prog: Program | None) -> Comparison:
     try:
-        return compared(arguments, arguments.model, arguments.output, feed, prog)
+        return compared(arguments, arguments.model, arguments.output, request, prog)
     except PirError as error:
         error.args = (f"wrote {arguments.output}, but cannot check it: {error.args[0]}", *error.args[1:])
         raise

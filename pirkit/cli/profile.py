@@ -13,6 +13,7 @@ from pir.errors import ArgumentError, OutOfRangeError, ShapeError
 from pir.text.listing import readable
 from pir.types import TensorType
 from pirkit.backend.progress import reporting
+from pirkit.check.feeds import candidate_feeds
 from pirkit.cli._inputs import add_input_or_shape_arguments, given_feed, given_sizes
 from pirkit.cli._json import add_json_argument, errors_as_json, print_json
 from pirkit.cli._models import add_model_arguments, load_model
@@ -57,17 +58,13 @@ def _profile_on_generated(
 ) -> tuple[dict[str, Array], Profile]:
     """The first generated inputs on which the model runs, and its profile on them."""
     from pirkit.backend.profiling import profile
-    from pirkit.testing.comparison.inputs import candidate_feeds
-    from pirkit.testing.comparison.sizes import sizes_to_try
 
-    types = {name: value.type for name, value in prog.inputs.items()}
     failures = []
-    for chosen in sizes_to_try(prog, types, sizes_by_symbol(sizes, types.values())):
-        for feed in candidate_feeds(prog, types, chosen):
-            try:
-                return feed, profile(prog, feed, threads)
-            except (OutOfRangeError, ShapeError) as error:
-                failures.append(error)
+    for feed in candidate_feeds(prog, sizes_by_symbol(sizes, (value.type for value in prog.inputs.values()))):
+        try:
+            return feed, profile(prog, feed, threads)
+        except (OutOfRangeError, ShapeError) as error:
+            failures.append(error)
     raise ArgumentError(f"found no inputs on which the model runs; give some with --input. {failures[0]}")
 
 

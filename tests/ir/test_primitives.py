@@ -8,8 +8,8 @@ from pir import dtypes
 from pir.primitive import PRIMITIVE_TABLE, axis_map
 from pir.primitives.reductions import UFUNCS
 from pir.tensor import emit
-from pirkit.testing.rule_check import Call
-from pirkit.testing.rule_check.derivatives import check_derivatives
+from pirkit.check.rule_check import Call
+from pirkit.check.rule_check.derivatives import check_derivatives
 from tests.ir.programs import computed, program_of
 
 COMPUTING = sorted(name for name, primitive in PRIMITIVE_TABLE.items() if not primitive.structural)

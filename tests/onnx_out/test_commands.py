@@ -11,9 +11,9 @@ import pytest
 from onnx import numpy_helper
 
 import pirkit as pk
+from pirkit.check import model as compared
 from pirkit.cli import main
 from pirkit.formats import user_rewrites
-from pirkit.testing.comparison import model as compared
 from tests.onnx_out.exporting import op_types
 
 SOURCE = """
@@ -143,16 +143,11 @@ def test_a_constant_replaces_a_default_in_both_models(pirkit):
     assert "the models differ" in pirkit("check default.onnx fixed.onnx --constants k.npz", 1)
 
 
-def test_outputs_that_are_not_compared_are_named(pirkit):
-    header = '<ir_version: 9, opset_import: ["": 18]> m (float[n] x) => (float[n] y, '
-    write("a.onnx", header + "seq(float[n]) all) { y = Abs(x) all = SequenceConstruct(x) }")
-    write("b.onnx", header + 'string text, float[n] z) { y = Abs(x) z = Neg(x) text = Constant<value_string = "a">() }')
-    assert pirkit("check a.onnx b.onnx --json")["notes"] == [
-        "all was not compared, since pirkit lacks its type",
-        "text was not compared, since pirkit lacks its type",
-        "only b.onnx has the output z",
-    ]
-    assert "the models agree" in pirkit("check b.onnx b.onnx")
+def test_an_output_that_only_the_other_model_has_is_named(pirkit):
+    header = '<ir_version: 9, opset_import: ["": 18]> m (float[n] x) => (float[n] y'
+    write("a.onnx", header + ") { y = Abs(x) }")
+    write("b.onnx", header + ", float[n] z) { y = Abs(x) z = Neg(x) }")
+    assert pirkit("check a.onnx b.onnx --json")["notes"] == ["only b.onnx has the output z"]
 
 
 def test_dims_without_a_real_name_may_differ(pirkit):
@@ -188,10 +183,8 @@ def test_an_input_that_decides_a_shape_is_bound(pirkit):
 
 def test_a_check_that_cannot_succeed_says_why(pirkit):
     header = '<ir_version: 9, opset_import: ["": 18, "my": 1]> m (float[n] x) => (float[n] y)'
-    write("noise.onnx", header + "{ y = RandomNormalLike(x) }")
-    assert "draws random numbers" in pirkit("lower noise.onnx -o out.onnx --check", 1)
     write("own.onnx", header + "{ y = my.Op(x) }")
-    assert "wrote out.onnx, but cannot check it" in pirkit("lower own.onnx -o out.onnx --check", 1)
+    assert "the check is inconclusive" in pirkit("lower own.onnx -o out.onnx --check", 3)
     pirkit("lower in.onnx -o out.onnx --shape batch=2")
     assert "fixed it at 2" in pirkit("check in.onnx out.onnx --shape batch=3", 1)
     (note,) = pirkit("lower in.onnx -o out.onnx --opset 29 --check --json")["notes"]

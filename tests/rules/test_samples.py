@@ -10,7 +10,7 @@ import pirkit as pk
 import prim_rules
 from passes.lowering import composite_names
 from pir.composite import COMPOSITE_TABLE
-from pirkit.testing.rule_check import Call, check_call
+from pirkit.check.rule_check import Call, check_call
 from tests.rules.sample_table import samples_by_family
 
 

@@ -11,6 +11,7 @@ from passes.sharding.plan import Collective, ShardingPlan
 from pir.state import State
 from pirkit.backend.executable import Executable
 from pirkit.capture.function import StaticFunction
+from pirkit.check.report import Comparison
 from pirkit.cli import _parser
 from pirkit.formats.onnx_export import write_onnx
 
@@ -33,6 +34,7 @@ MEMBERS = {
     State: "update local",
     Executable: "__call__ source peak_bytes",
     StaticFunction: "__call__ program explain",
+    Comparison: "verdict ok reasons feed as_data",
     LoweringReport: "lowered left",
     ShardingPlan: "placements state_bytes collectives replications",
     Collective: "kind dim_names nbytes sent description",
@@ -42,6 +44,7 @@ MEMBERS = {
 RETURNED = {
     "Program": [State],
     "compile": [Executable],
+    "compare": [Comparison],
     "to_static": [StaticFunction],
     "to_prim": [LoweringReport],
     "sharding_plan": [ShardingPlan, Collective],

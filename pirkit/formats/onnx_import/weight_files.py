@@ -45,7 +45,7 @@ class WeightFiles:
         if location == self._path.name and self._own:
             return self._own
         if self._latest is None or self._latest[0] != location:
-            previous, self._latest = self._latest, (location, self._find(location, what).open("rb"))
+            previous, self._latest = self._latest, (location, self.find(location, what).open("rb"))
             if previous:
                 previous[1].close()
         return self._latest[1]
@@ -56,7 +56,7 @@ class WeightFiles:
                 file.close()
         self._own = self._latest = None
 
-    def _find(self, location: str, what: str) -> Path:
+    def find(self, location: str, what: str) -> Path:
         """Beside the model's name; or, if that is a link, beside the file that it leads to."""
         relative, real_model = Path(location), self._path.resolve()
         cache = _hub_cache_of(real_model)

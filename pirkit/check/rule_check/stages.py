@@ -17,10 +17,10 @@ from pir.dtypes import Array
 from pir.errors import ArgumentError, did_you_mean
 from pir.feed import bind_sizes
 from pirkit import backend
-from pirkit.testing.rule_check.call import Call, Mismatch, Shapes
-from pirkit.testing.rule_check.derivatives import check_derivatives, narrowest_rounding
-from pirkit.testing.rule_check.draws import check_draws
-from pirkit.testing.rule_check.values import Tolerance
+from pirkit.check.rule_check.call import Call, Mismatch, Shapes
+from pirkit.check.rule_check.derivatives import check_derivatives, narrowest_rounding
+from pirkit.check.rule_check.draws import check_draws
+from pirkit.check.rule_check.values import Tolerance
 
 Reference = Callable[..., Any]
 

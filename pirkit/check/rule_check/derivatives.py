@@ -15,7 +15,7 @@ import passes
 from pir import Program, Tensor, dtypes, interpret, ops
 from pir.dtypes import Array
 from pir.errors import ArgumentError, UnsupportedError
-from pirkit.testing.rule_check.call import Call, Mismatch, Shapes
+from pirkit.check.rule_check.call import Call, Mismatch, Shapes
 
 _ORDINALS = ("first", "second")
 # The step and the tolerance, by the narrowest dtype to which the op itself rounds.

@@ -9,7 +9,7 @@ import numpy as np
 
 from pir import dtypes
 from pir.dtypes import Array, DType
-from pirkit.testing.rule_check.call import Mismatch
+from pirkit.check.rule_check.call import Mismatch
 
 _RELATIVE = {dtypes.FLOAT64: 1e-8, dtypes.FLOAT32: 2e-5, dtypes.FLOAT16: 2e-3, dtypes.BFLOAT16: 1.6e-2}
 _FLOAT64_NOISE = 1e-11

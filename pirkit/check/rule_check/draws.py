@@ -11,8 +11,8 @@ import numpy as np
 
 from pir import dtypes
 from pir.dtypes import Array, DType
-from pirkit.testing.rule_check.call import Mismatch
-from pirkit.testing.rule_check.values import Tolerance
+from pirkit.check.rule_check.call import Mismatch
+from pirkit.check.rule_check.values import Tolerance
 
 _MOST_STANDARD_ERRORS = 6  # chance alone exceeds it about once in 10^8
 

@@ -1,0 +1,232 @@
+"""Comparing two models as wholes: trial after trial, until one shows a difference."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from pir import Program
+from pir.dtypes import Array
+from pir.errors import ArgumentError, UnsupportedError
+from pirkit.check.arbitration import in_reference_evaluator, is_off_note
+from pirkit.check.divergence import first_divergence
+from pirkit.check.draws import RUNS, draw_alike, judge_distribution
+from pirkit.check.judge import judge
+from pirkit.check.model import INTERPRETER, Model
+from pirkit.check.report import Comparison, Doubt, Finding
+from pirkit.check.request import Request
+from pirkit.check.session import RunError, as_tensors
+from pirkit.check.trials import Run, Trials
+from pirkit.formats import save
+from pirkit.formats.file_errors import PathLike, as_path
+
+Runner = Callable[[Path, dict[str, Array]], Mapping[str, Any]]
+
+_MANY_WEIGHTS = 1 << 25
+_DRAWING_BUDGET = 1_500_000_000
+_DRAWING_OVERHEAD = 200_000  # so that a tiny model, too, runs only some of its trials many times
+
+
+class FunctionBackend:
+    """The user's `runner(path, feed)`."""
+
+    def __init__(self, runner: Runner, path: Path) -> None:
+        self.name = getattr(runner, "__name__", "the runner").replace("<lambda>", "the runner")
+        self._runner, self._path = runner, path
+
+    def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
+        try:
+            outputs = self._runner(self._path, {name: array.copy() for name, array in feed.items()})
+        except Exception as error:
+            raise RunError(f"{self.name} fails: {type(error).__name__}: {error}") from error
+        if not isinstance(outputs, Mapping):
+            raise RunError(
+                f"{self.name} must return a mapping from output names to arrays, not {type(outputs).__name__}"
+            )
+        return as_tensors(outputs)
+
+
+def compare_sources(
+    a: Program | PathLike, b: Program | PathLike, request: Request, runner: Runner | None
+) -> Comparison:
+    first, second = (each if isinstance(each, Program) else as_path(each) for each in (a, b))
+    if runner is not None and not callable(runner):
+        raise ArgumentError(f"runner must be a function of a path and a feed, but is a {type(runner).__name__}")
+    with ExitStack() as stack:
+        if runner and isinstance(second, Program):
+            path = Path(stack.enter_context(TemporaryDirectory())) / "model.onnx"
+            save(second, path)
+            second = path
+        backend = FunctionBackend(runner, second) if runner and isinstance(second, Path) else None
+        return compare_files(first, second, request, backend=backend)
+
+
+def compare_files(
+    a: Program | Path,
+    b: Program | Path,
+    request: Request,
+    constants: Mapping[str, Array] | None = None,
+    program: Program | None = None,
+    backend: Any = None,
+) -> Comparison:
+    """`constants` binds inputs of `a`, and `program` is that of `a`, if it has been read already."""
+    try:
+        source = Model(a, program=program, constants=constants, name="the first program")
+        source.close()
+        other = Model(b, backend=backend, name="the second program")
+        other.constants = {
+            name: x for name, x in source.constants.items() if other.file and name in other.optional_inputs
+        }
+    except UnsupportedError as error:
+        return Comparison("nothing", "nothing", doubts=[_unrunnable(error)])
+    return compare_models(source, other, request)
+
+
+def compare_models(source: Model, other: Model, request: Request, locates: bool = True) -> Comparison:
+    """With `locates`, a difference is traced to the first node that shows it."""
+    report = Comparison(source.runner, other.runner, notes=source.notes + other.notes)
+    try:
+        if missing := [name for name in other.inputs if name not in source.inputs and name not in source.constants]:
+            raise ArgumentError(f"{other.name} has the input {missing[0]!r}, which {source.name} lacks")
+        _Search(source, other, request, report).run(locates)
+    except UnsupportedError as error:
+        report.doubts.append(_unrunnable(error))
+    except RunError as error:
+        if request.inputs:
+            raise
+        report.doubts.append(_unrunnable(error))
+    finally:
+        source.close()
+        other.close()
+    report.notes = list(dict.fromkeys(report.notes))
+    return report
+
+
+def _unrunnable(error: Exception) -> Doubt:
+    return Doubt("unrunnable", " ".join(str(error).split()))
+
+
+class _Search:
+    def __init__(self, source: Model, other: Model, request: Request, report: Comparison) -> None:
+        self._source, self._other, self._request, self._report = source, other, request, report
+        self._keyed = source
+        """The source, such that a key decides its random numbers."""
+        if source.draws_freely and not other.draws_freely and (prog := source.readable_program()):
+            self._keyed = Model(prog, name=source.name)
+            self._keyed.constants, report.oracle = source.constants, INTERPRETER
+        self._by_distribution = source.is_random and (self._keyed.draws_freely or other.draws_freely)
+        self._drawn = 0
+        self._shown: Counter[str] = Counter()
+        self._drowned: Counter[str] = Counter()
+
+    def run(self, locates: bool) -> None:
+        report = self._report
+        trials = Trials(self._source, self._other, self._request, report.coverage)
+        runs: Iterable[Run] = trials
+        if self._source.weight_count + self._other.weight_count > _MANY_WEIGHTS:  # hold one session at a time
+            self._other.close()
+            runs = list(trials)
+            self._source.close()
+        for run in runs:
+            finding = self._judged(run)
+            if finding is None:
+                report.coverage.skip(run.trial.label, "many runs of each would cost too much")
+            elif finding.has_failed and self._is_declined(run, trials):
+                report.coverage.skip(run.trial.label, f"{self._other.name} refuses sizes that pirkit assumed away")
+            elif not self._take(run, finding):
+                if locates and not finding.has_failed:
+                    self._locate(run)
+                return
+        report.doubts += trials.doubts()
+        report.doubts += filter(None, (self._doubt_about(output.name) for output in report.outputs))
+
+    def _judged(self, run: Run) -> Finding | None:
+        source, other, request = self._source, self._other, self._request
+        if not self._by_distribution:
+            expected = run.expected if self._keyed is source else None
+            finding = judge(
+                self._keyed, other, run.trial, expected, tolerance=request.tolerance, narrowed=request.narrowed
+            )
+            if finding.ok and self._keyed is not source:
+                return self._confirmed(run, finding)
+            if finding.ok or finding.has_failed or not source.is_random or draw_alike(self._keyed, other, run.trial):
+                return finding
+            self._by_distribution = True
+        self._report.oracle, is_affordable = source.runner, self._can_draw(run)
+        if not is_affordable and self._report.trials:
+            return None
+        return judge_distribution(source, other, run.trial, request.tolerance, is_affordable)
+
+    def _confirmed(self, run: Run, finding: Finding) -> Finding:
+        """pirkit has run both sides, so the source's own runtime is asked about the distribution, once."""
+        finding.notes.append(f"the source draws random numbers, so {INTERPRETER} ran it, and both models got the same")
+        assert self._source.file
+        has_seeds = any(each.name == "seed" for node in self._source.file.nodes() for each in node.attribute)
+        if self._report.trials or has_seeds or not self._can_draw(run):
+            return finding
+        drawn = judge_distribution(self._source, self._other, run.trial, self._request.tolerance)
+        if drawn.ok:
+            return finding
+        with suppress(RunError):  # onnxruntime's Bernoulli gives 1 with a chance of 1 - p
+            if judge_distribution(in_reference_evaluator(self._source), self._other, run.trial).ok:
+                finding.notes.append(is_off_note(self._source))
+                return finding
+        self._by_distribution, self._report.oracle = True, self._source.runner
+        return drawn
+
+    def _can_draw(self, run: Run) -> bool:
+        cost = 2 * RUNS * (run.work + _DRAWING_OVERHEAD)
+        if self._drawn + cost > _DRAWING_BUDGET:
+            return False
+        self._drawn += cost
+        return True
+
+    def _is_declined(self, run: Run, trials: Trials) -> bool:
+        """Whether the other model fails on purpose, at generated sizes for which pirkit's reading does not hold."""
+        is_chosen = bool(self._report.trials) and not self._request.inputs
+        return is_chosen and self._other.is_written_by_pirkit and trials.chooser.breaks_an_assumption(run.sizes)
+
+    def _take(self, run: Run, finding: Finding) -> bool:
+        """Add a trial to the report, and say whether to go on."""
+        report = self._report
+        report.trials.append(run.trial)
+        report.notes += finding.notes
+        report.doubts += finding.doubts
+        self._shown.update(each.name for each in finding.outputs if each.compared > each.drowned)
+        self._drowned.update(each.name for each in finding.outputs if 0 < each.drowned >= each.compared)
+        if not finding.ok or report.trial is None:
+            report.trial, report.outputs = run.trial, finding.outputs
+        elif not run.trial.is_hard:
+            latest = {each.name: each for each in finding.outputs}
+            pairs = ((each, latest.get(each.name, each)) for each in report.outputs)
+            report.outputs = [max(pair, key=lambda each: each.error or 0) for pair in pairs]
+        # An output that is empty by its type, or on the user's inputs, has been compared in full.
+        is_fixed = self._request.inputs or not run.trial.feed
+        self._shown.update(name for name, x in run.expected.items() if not x.size and (is_fixed or self._is_void(name)))
+        return finding.ok
+
+    def _is_void(self, name: str) -> bool:
+        prog = self._source.readable_program()
+        return bool(prog and name in prog.outputs and prog.outputs[name].type.size == 0)
+
+    def _doubt_about(self, name: str) -> Doubt | None:
+        shown, drowned = self._shown[name], self._drowned[name]
+        if drowned > shown:
+            reason = (
+                f"in {drowned} of {shown + drowned} trials, one rounding in the source moves {name} by its own size"
+            )
+            return Doubt("noise", f"{reason}, so that a fault could hide")
+        if shown or any(doubt.kind == "random" for doubt in self._report.doubts):
+            return None
+        return Doubt("blank", f"{name} was empty or NaN in every trial; give telling inputs with --input or --range")
+
+    def _locate(self, run: Run) -> None:
+        if self._by_distribution or self._other.backend:
+            return
+        request, report = self._request, self._report
+        report.divergence = first_divergence(self._keyed, self._other, run.trial, request.tolerance, request.narrowed)
+        report.notes += [] if report.divergence else ["no inner value that the models are known to share differs"]

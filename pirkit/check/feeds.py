@@ -1,0 +1,135 @@
+"""Generating inputs that a model accepts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from pir import Program, dims, dtypes
+from pir.dims import Sizes
+from pir.dtypes import Array, DType
+from pir.errors import ArgumentError, did_you_mean
+from pir.types import TensorType
+from pirkit.check.coverage import Rows
+from pirkit.check.hints import Hints
+from pirkit.check.sizes import SizeChooser
+from pirkit.check.values import HARD_STYLES, padding_mask, real_values, whole_values, within
+
+TAME_STYLES = ("ordinary", "unit", "positive")
+TAMENESS = range(5)
+"""For a model that fails: its integers as they come, then small, then zeros and ones, then ones, then zeros."""
+
+_TAME_INTEGERS = {1: (1, 5), 2: (0, 2), 3: (1, 2), 4: (0, 1)}
+_MOST_ELEMENTS = 1 << 31
+
+
+def candidate_feeds(prog: Program, fixed: Sizes) -> Iterator[dict[str, Array]]:
+    """An ordinary feed, then ever tamer and larger ones, for a model that fails on it."""
+    hints, types = Hints(prog), {name: value.type for name, value in prog.inputs.items()}
+    feeder = Feeder(types, hints, {})
+    for sizes in SizeChooser(hints, types, fixed).starts():
+        for tameness in TAMENESS:
+            yield feeder.feed(sizes, TAME_STYLES[tameness % 3], tameness)
+
+
+class Feeder:
+    def __init__(
+        self, types: Mapping[str, TensorType], hints: Hints, ranges: Mapping[str, tuple[float, float]]
+    ) -> None:
+        self._types, self._hints = types, hints
+        self._ranges = {name: _range_of(name, pair, types) for name, pair in ranges.items()}
+        self.rng = np.random.default_rng(0)
+        self.thresholds: Sequence[float] = list(hints.thresholds)
+        self.tables: Mapping[str, Rows] = {}
+        self.is_blind = False
+        """Whether nothing is known of the model, so that any integer may be an index or a size."""
+
+    def varied(self) -> list[str]:
+        """The inputs whose values follow the style."""
+        tame = {*self._hints.indexed, *self._hints.steering}
+        return [x for x, each in self._types.items() if x in self._ranges or not (x in tame or _is_mask(x, each))]
+
+    def feed(self, sizes: Sizes, style: str, tameness: int = 0) -> dict[str, Array]:
+        """The style "assorted" gives each input one of its own. One such as "large unsigned" leaves out the signs."""
+        feed, (style, _, unsigned) = {}, style.partition(" ")
+        for name, each in self._types.items():
+            shape = [max(dims.evaluate(dim, sizes), 0) for dim in each.shape]
+            if math.prod(shape) > _MOST_ELEMENTS:
+                raise ArgumentError(f"the input {name!r}, {each}, is too large to generate at these sizes")
+            own = str(self.rng.choice([*HARD_STYLES, *TAME_STYLES])) if style == "assorted" else style
+            feed[name] = np.asarray(self._array(name, shape, each.dtype, sizes, own, tameness))
+            if unsigned and each.dtype in dtypes.FLOATS and name not in self._ranges:
+                feed[name] = np.asarray(np.abs(feed[name]))
+        return feed
+
+    def _array(self, name: str, shape: list[int], dtype: DType, sizes: Sizes, style: str, tameness: int) -> Array:
+        rng, is_real = self.rng, dtype in dtypes.FLOATS
+        styled = real_values if is_real else whole_values
+        if name in self._ranges and name not in self.tables:
+            x = styled(rng, style, shape, dtype, self.thresholds)
+            return within(rng, x, *self._ranges[name], is_ordinary=style in TAME_STYLES)
+        if _is_mask(name, self._types[name]) and name not in self._ranges:
+            if not shape or self._types[name].shape[-1] == 1:
+                return whole_values(rng, style, shape, dtypes.BOOL).astype(dtype)
+            return padding_mask(rng, shape, has_holes=style in HARD_STYLES and not tameness).astype(dtype)
+        if dtype == dtypes.BOOL:
+            return whole_values(rng, style, shape, dtype)
+        if is_real:
+            if name in self._hints.steering:
+                return np.asarray(rng.uniform(0.4, 1.5, shape)).astype(dtype)
+            return real_values(rng, style, shape, dtype, self.thresholds)
+        return self._integers(name, shape, dtype, sizes, style, tameness)
+
+    def _integers(self, name: str, shape: list[int], dtype: DType, sizes: Sizes, style: str, tameness: int) -> Array:
+        extents = (dims.substitute(extent, sizes) for extent in self._hints.indexed.get(name, ()))
+        limit = min((extent for extent in extents if isinstance(extent, int)), default=None)
+        if name in self.tables and (not tameness or name in self._ranges):
+            return self._rows(name, shape, style).astype(dtype)
+        if limit is not None and tameness < 2:
+            count = min(limit, dtypes.highest(dtype) + 1) // (1 + 3 * tameness)
+            return np.asarray(self.rng.integers(0, max(count, 1), shape)).astype(dtype)
+        if tameness:
+            return np.asarray(self.rng.integers(*_TAME_INTEGERS[tameness], shape)).astype(dtype)
+        if name in self._hints.steering or name in self._hints.indexed or (self.is_blind and dtype.itemsize > 1):
+            return np.asarray(self.rng.integers(style in TAME_STYLES, 5 if style in TAME_STYLES else 8, shape), dtype)
+        x = whole_values(self.rng, style, shape, dtype, self.thresholds)
+        return np.where(x == 0, dtype.type(1), x) if name in self._hints.divisors else x
+
+    def row_range(self, name: str, count: int) -> tuple[int, int]:
+        """The first and the last row that the input may select."""
+        low, high = self._ranges.get(name, (0, count - 1))
+        return int(max(low, 0)), int(min(high, count - 1, dtypes.highest(self._types[name].dtype)))
+
+    def _rows(self, name: str, shape: list[int], style: str) -> Array:
+        """Those that nothing vouches for yet come first, then the ends and the ones that the model singles out."""
+        rows, count = self.tables[name], math.prod(shape)
+        low, high = self.row_range(name, rows.tried.size)
+        marks = [low, high, *(int(x) for x in self.thresholds)]
+        special = [x for x in dict.fromkeys(marks) if low <= x <= high and (style in HARD_STYLES or not rows.tried[x])]
+        wanted = self.rng.permutation(low + np.flatnonzero(rows.open[low : high + 1]))
+        order = [special[: count // 2], wanted] if len(wanted) > count else [wanted, special[: count // 2]]
+        chosen = np.concatenate([*order, self.rng.integers(low, high + 1, count)])[:count]
+        return self.rng.permutation(chosen.astype(np.int64)).reshape(shape)
+
+
+def _is_mask(name: str, input_type: TensorType) -> bool:
+    """Its name is all that tells a padding mask from other numbers. A bool needs no such care."""
+    is_flags = input_type.dtype in dtypes.INTEGERS or (input_type.dtype in dtypes.FLOATS and input_type.ndim <= 2)
+    return "mask" in name.lower() and is_flags
+
+
+def _range_of(name: str, pair: tuple[float, float], types: Mapping[str, TensorType]) -> tuple[float, float]:
+    if name not in types:
+        hint = did_you_mean(name, types) or f"; it has {', '.join(map(repr, types)) or 'none'}"
+        raise ArgumentError(f"a range is given for {name!r}, but the model has no such input{hint}")
+    (low, high), dtype = pair, types[name].dtype
+    if dtype in dtypes.FLOATS:
+        return pair
+    is_open = dtype.itemsize > 2  # as in 0:inf, where small values should stay the usual ones
+    low = low if low == -math.inf and is_open else math.ceil(max(low, dtypes.lowest(dtype)))
+    high = high if high == math.inf and is_open else math.floor(min(high, dtypes.highest(dtype)))
+    if low > high:
+        raise ArgumentError(f"the input {name!r} is {dtype}, which has no value from {pair[0]} to {pair[1]}")
+    return low, high

@@ -1,0 +1,176 @@
+"""Right models that differ by what precision, chance or the oracle explains."""
+
+import numpy as np
+import pytest
+
+import pirkit as pk
+from pirkit.check import arbitration, session
+from tests.check.models import lowered, normal, pair, write
+
+VECTOR = "(float[n] x) => (float[n] y)"
+MATRIX = "(float[n, 32] x) => (float[n, 32] y)"
+WEIGHTS = {
+    **{"one": 1.0, "two": 2.0, "step": 0.0123, "per_step": 1 / 0.0123, "i1": [1], "zero8": np.uint8(128)},
+    **{"w": normal(32, 32) / 6, "v": normal(32, 32, seed=1) / 6, "ones": np.ones(32, np.float32)},
+    **{"w16": normal(32, 32).astype(np.float16) / 6, "ones16": np.ones(32, np.float16)},
+    "w8": (normal(32, 32) * 40).clip(-127, 127).astype(np.int8),
+}
+QUANTISED = "q{0}, s{0}, z{0} = DynamicQuantizeLinear({0}) i{0} = MatMulInteger(q{0}, w8, z{0}) "
+QUANTISED += "f{0} = Cast<to = 1>(i{0}) c{0} = Mul(s{0}, step) {1} = Mul(f{0}, c{0}) "
+
+SOURCES = {
+    "float16 inside": "h = Cast<to = 10>(x) m = MatMul(h, w16) l = LayerNormalization(m, ones16) g = Gelu(l) "
+    "s = Softmax(g) y = Cast<to = 1>(s)",
+    "dynamic int8": "a = LayerNormalization(x, ones) " + QUANTISED.format("a", "b") + "g = Gelu(b) "
+    f"{QUANTISED.format('g', 'y')}",
+    "QDQ": "g = Gelu(x) q = QuantizeLinear(g, step, zero8) d = DequantizeLinear(q, step, zero8) y = MatMul(d, w)",
+    "activations": "a = Sigmoid(x) b = Softplus(x) c = Mish(x) d = Elu(x) e = HardSwish(x) y = Sum(a, b, c, d, e)",
+    "the tail of gelu": "y = Gelu(x)",
+    "log softmax": "m = MatMul(x, w) y = LogSoftmax(m)",
+    "outside the domain": "a = Log(x) b = Sqrt(x) y = Add(a, b)",
+}
+TWINS = {
+    "another order of products": ("m = MatMul(x, w) y = MatMul(m, v)", "m = MatMul(w, v) y = MatMul(x, m)"),
+    "a product for a quotient": ("q = Div(x, step) y = Floor(q)", "q = Mul(x, per_step) y = Floor(q)"),
+    "tanh by sigmoid": ("y = Tanh(x)", "d = Mul(x, two) s = Sigmoid(d) t = Mul(s, two) y = Sub(t, one)"),
+    "a source that cancels": ("a = Add(x, one) y = Sub(a, one)", "y = Identity(x)"),
+    "a source that overflows": ("e = Exp(x) a = Add(e, one) y = Div(e, a)", "y = Sigmoid(x)"),
+}
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_a_lowering_agrees(name, tmp_path):
+    source = write(tmp_path / "a.onnx", f"{MATRIX} {{ {SOURCES[name]} }}", 20, **WEIGHTS)
+    report = pk.compare(source, lowered(source))
+    assert report.verdict == "agree", report
+
+
+@pytest.mark.parametrize("name", ["float16 inside", "dynamic int8", "QDQ"])
+def test_a_fault_shows_through_coarse_noise(name, tmp_path):
+    body = SOURCES[name]
+    assert pk.compare(*pair(tmp_path, MATRIX, body, body.replace("Gelu", "Relu"), 20, **WEIGHTS)).verdict == "differ"
+
+
+@pytest.mark.parametrize("name", TWINS)
+def test_another_formula_agrees(name, tmp_path):
+    report = pk.compare(*pair(tmp_path, MATRIX, *TWINS[name], **WEIGHTS))
+    assert report.verdict == "agree", report
+
+
+def test_float64_is_held_to_its_own_precision_unless_it_was_narrowed(tmp_path):
+    header, body = "(double[n] x) => (double[n] y)", "s = Mul(x, x) y = Sqrt(s)"
+    source, rounded = pair(tmp_path, header, body, "f = Cast<to = 1>(x) d = Cast<to = 11>(f) y = Abs(d)")
+    assert pk.compare(source, rounded).verdict == "differ"
+    assert pk.compare(source, lowered(source, narrow=True)).verdict == "agree"
+
+
+def test_a_chaotic_model_is_inconclusive(tmp_path):
+    steps = " ".join(f"m{i} = Mul(x{i}, two) n{i} = Mul(m{i}, two) x{i + 1} = Sin(n{i})" for i in range(40))
+    start = "x0 = {} " + steps + " y = Identity(x40)"
+    report = pk.compare(
+        *pair(tmp_path, MATRIX, start.format("Div(x, step)"), start.format("Mul(x, per_step)"), **WEIGHTS)
+    )
+    assert report.verdict == "inconclusive" and "one rounding" in report.reasons[0]
+
+
+def test_a_tolerance_is_a_share_of_the_largest_output(tmp_path):
+    models = pair(tmp_path, VECTOR, "y = Identity(x)", "y = Add(x, shift)", shift=0.5)
+    feed = {"x": np.float32([0, 100])}
+    assert pk.compare(*models, inputs=feed, tolerance=0.0051).ok
+    report = pk.compare(*models, inputs=feed, tolerance=0.0049)
+    assert report.verdict == "differ" and report.outputs[0].error == 0.005
+
+
+def test_the_oracle_drops_a_nan(tmp_path):
+    source = write(tmp_path / "a.onnx", "(float[2] x) => (float[1] y) { y = ReduceMax(x) }")
+    report = pk.compare(source, pk.load(source), inputs={"x": np.float32([1, np.nan])})
+    assert report.verdict != "differ" and "onnxruntime is the side that is off, on a.onnx" in report.notes[0]
+
+
+@pytest.fixture
+def quantised_conv(tmp_path):
+    text = """(uint8[1, 8, 5, 5] x) => (uint8[1, 4, 3, 3] y) { y = QLinearConv(x, s, z, w, s, wz, out, z) }"""
+    weights = {"s": 0.02, "out": 0.4, "z": np.uint8(128), "wz": np.int8(0)}
+    source = write(tmp_path / "a.onnx", text, w=(normal(4, 8, 3, 3) * 70).clip(-127, 127).astype(np.int8), **weights)
+    return source, lowered(source)
+
+
+@pytest.fixture
+def saturating_kernel(monkeypatch):
+    """What onnxruntime does on AVX2, whatever this machine's CPU is: it errs on the model that has the op."""
+    run = session.Session.run
+
+    def saturating(self, feed):
+        outputs = run(self, feed)
+        return {"y": outputs["y"].clip(100, 156)} if self._model_name == "a.onnx" else outputs
+
+    monkeypatch.setattr(session.Session, "run", saturating)
+
+
+def test_a_quantised_conv_agrees_on_this_cpu(quantised_conv):
+    assert pk.compare(*quantised_conv).ok
+
+
+def test_the_oracle_saturates(quantised_conv, saturating_kernel):
+    for models in (quantised_conv, quantised_conv[::-1]):
+        report = pk.compare(*models)
+        assert report.ok and "onnxruntime is the side that is off, on a.onnx" in report.notes[0], report
+
+
+def test_pirkits_word_alone_does_not_overrule_the_oracle(quantised_conv, saturating_kernel, monkeypatch):
+    monkeypatch.setattr(arbitration, "ReferenceEvaluator", None)
+    assert pk.compare(*quantised_conv).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("body", ["y = Softplus(x)", "y = LeakyRelu(x)"])
+def test_a_fault_of_the_importer_is_not_taken_for_noise(body, tmp_path, monkeypatch):
+    source = write(tmp_path / "a.onnx", f"{VECTOR} {{ {body} }}")
+    with pk.Program() as misread:
+        x = misread.input("x", ["n"], "float32")
+        misread.output("y", pk.log(1 + pk.exp(x)) if "Softplus" in body else pk.relu(x))
+    monkeypatch.setattr("pirkit.check.model.read_model", lambda *args, **options: misread)
+    assert pk.compare(source, misread).verdict == "differ"
+
+
+def test_a_source_that_only_onnxruntime_reads(tmp_path):
+    fused = "y = com.microsoft.QuickGelu<alpha = 2.0>(x)"
+    right, wrong = (f"d = Mul(x, {factor}) s = Sigmoid(d) y = Mul(x, s)" for factor in ("two", "one"))
+    assert pk.compare(*pair(tmp_path, MATRIX, fused, right, **WEIGHTS)).verdict == "agree"
+    assert pk.compare(*pair(tmp_path, MATRIX, fused, wrong, **WEIGHTS)).verdict == "differ"
+
+
+NOISY = "r = RandomNormalLike(x) y = Add(x, r)"
+RANDOM = {
+    "normal": NOISY,
+    "seeded": "r = RandomUniformLike<seed = 3.0>(x) y = Add(x, r)",
+    "dropout": "t = Cast<to = 9>(one) m = MatMul(x, w) y = Dropout(m, step, t)",
+    "bernoulli": "p = Sigmoid(x) y = Bernoulli(p)",
+}
+
+
+@pytest.mark.parametrize("name", RANDOM)
+def test_a_random_model_agrees_with_its_lowering(name, tmp_path):
+    source = write(tmp_path / "a.onnx", f"{MATRIX} {{ {RANDOM[name]} }}", **WEIGHTS)
+    report = pk.compare(source, lowered(source))
+    assert report.verdict == "agree", report
+
+
+def test_a_small_fault_shows_under_the_same_draws(tmp_path):
+    source, wrong = pair(tmp_path, MATRIX, NOISY, "r = RandomNormalLike(x) a = Add(x, r) y = Add(a, tiny)", tiny=1e-3)
+    assert pk.compare(source, lowered(wrong)).verdict == "differ"
+
+
+@pytest.mark.parametrize(
+    ("other", "verdict"),
+    [
+        ("r = RandomNormalLike(x) y = Sub(x, r)", "agree"),
+        ("r = RandomNormalLike<scale = 1.2>(x) y = Add(x, r)", "differ"),
+        ("r = RandomNormalLike<mean = 0.2>(x) y = Add(x, r)", "differ"),
+        ("r = RandomUniformLike<low = -1.732, high = 1.732>(x) y = Add(x, r)", "differ"),
+        ("r = RandomNormal<shape = [1]>() y = Add(x, r)", "differ"),
+        ("y = Identity(x)", "differ"),
+    ],
+)
+def test_models_that_draw_freely_are_judged_by_their_distributions(other, verdict, tmp_path):
+    report = pk.compare(*pair(tmp_path, MATRIX, NOISY, other))
+    assert report.verdict == verdict and "distribution" in str(report), report
