@@ -12,7 +12,7 @@ from typing import Protocol
 import numpy as np
 from onnx import ModelProto, ValueInfoProto
 
-from pir import Program, dtypes
+from pir import Program, dims, dtypes
 from pir.dtypes import Array
 from pir.errors import FormatError, UnsupportedError
 from pir.feed import as_array
@@ -138,7 +138,7 @@ class Model:
     def weight_count(self) -> int:
         if self.file:
             return sum(math.prod(tensor.dims) for tensor in self.file.model.graph.initializer)
-        return sum(math.prod(each.shape) for each in self.optional_inputs.values())  # type: ignore[arg-type]
+        return sum(dims.evaluate(each.size, {}) for each in self.optional_inputs.values())
 
     def weights_like(self, array: Array) -> Iterator[Array]:
         """The weights of this shape and dtype."""

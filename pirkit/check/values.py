@@ -56,7 +56,7 @@ def whole_values(
         signs = rng.choice([-1, 1] if low else [1], shape)
         x = signs * (2 ** rng.uniform(bits / 2 if style == "mixed" else bits - 3, bits, shape)).astype(np.int64)
     else:
-        x = rng.integers(*_INTERVALS[style], shape) if style in ("offset", "negative") else rng.integers(1, 5, shape)
+        x = rng.integers(*{"offset": (99, 102), "negative": (-120, -90)}.get(style, (1, 5)), shape)
     return np.asarray(np.clip(x if low else np.abs(x), low, min(high, 2**62))).astype(dtype)
 
 
@@ -72,7 +72,7 @@ def within(rng: np.random.Generator, x: Array, low: float, high: float, is_ordin
         share = rng.random(x.shape)
         spread = np.clip(low * (1 - share) + high * share, low, high)
     else:
-        spread = rng.integers(low, high, x.shape, np.uint64 if low >= 0 else np.int64, endpoint=True)
+        spread = rng.integers(int(low), int(high), x.shape, np.uint64 if low >= 0 else np.int64, endpoint=True)
     spread = np.asarray(spread).astype(x.dtype)
     if is_ordinary:
         return spread

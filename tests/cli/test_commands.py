@@ -127,7 +127,7 @@ def test_a_bad_file_is_named(capsys, command, cause):
 
 @pytest.mark.parametrize(
     "command",
-    ["lower model.pir -o out.onnx --target Add --target Mul", "check a b --input c --input d", "show a --dot --dot b"],
+    ["lower model.pir -o out.onnx --target Add --target Mul", "run a --input c --input d", "show a --dot --dot b"],
 )
 def test_a_repeated_flag_is_not_dropped(capsys, command):
     with pytest.raises(SystemExit, match="2"):
