@@ -98,7 +98,7 @@ def test_a_fault_is_found(name, tmp_path):
     assert report.verdict == "differ", report
 
 
-@pytest.mark.parametrize("name", [name for name in FAULTS if name != "a size that broadcasts"])
+@pytest.mark.parametrize("name", FAULTS)
 def test_the_lowered_source_agrees(name, tmp_path):
     source, _ = pair(tmp_path, *FAULTS[name], **WEIGHTS)
     report = pk.compare(source, lowered(source))
