@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import MappingProxyType
@@ -21,9 +22,10 @@ from pir.ir import Block, Operation, RuleBody, Value
 from pir.ops.operands import as_tensor, constant, holds_tensors
 from pir.ops.random import BlockRandom, next_key
 from pir.primitive import PRIMITIVE_TABLE
-from pir.rule_arguments import fill_slots, has_slot, rebound, tensor_parameters, without_annotations
+from pir.rule_arguments import fill_slots, has_slot, rebound, refuse_writes, tensor_parameters, without_annotations
+from pir.sameness import same_body
 from pir.strides import is_dense
-from pir.tensor import FUNCTIONS, Tensor, View, as_view, emit, root_of
+from pir.tensor import FUNCTIONS, Tensor, View, as_view, current_host, emit, is_state, root_of
 from pir.types import TensorType
 
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])
@@ -32,6 +34,7 @@ MAX_NESTING = 128
 _MAX_TRACES = 4096
 
 _depth: ContextVar[int] = ContextVar("pir_rule_depth", default=0)
+_user_calls: ContextVar[int] = ContextVar("pir_calls_of_user_rules", default=0)
 
 
 Views = tuple[tuple[int, Shape] | None, ...]
@@ -44,6 +47,69 @@ class Trace(NamedTuple):
     result_tree: Any
     views: Views
 
+    def is_like(self, other: Trace) -> bool:
+        same_results = (repr(self.result_tree), self.views) == (repr(other.result_tree), other.views)
+        return same_results and same_body(self.body, other.body)
+
+
+class RuleCall(NamedTuple):
+    """A rule and its arguments, in which a `Slot` stands for each operand."""
+
+    composite: Composite
+    arguments: Mapping[str, Any]
+    types: Sequence[TensorType]
+    strides: tuple[Shape, ...]
+    state: Collection[int]
+    """The operands that are parameters or buffers, or views of them."""
+
+    def trace(self) -> Trace:
+        """Run the rule now."""
+        composite, arguments, types, strides, state = self
+        name = composite.name
+        block = Block(types)
+        random = BlockRandom(block)
+        handles = [Tensor(argument) for argument in block.arguments]
+        refuse_writes(f"rule {name!r}", arguments, handles, state)
+        with _nested(name), scope.entered(scope.Scope(block, frozenset({block}), random, location=Location())):
+            given = list(map(_strided, handles, strides)) or handles
+            returned = composite.apply(composite.rule, fill_slots(arguments, given))
+            results = trees.leaves(returned)
+            if not results or not all(isinstance(result, Tensor) for result in results):
+                raise RuleError(f"rule {name!r} must return a Tensor or a tuple of them, but gave {returned!r}")
+            values = [result.value for result in results]
+            for value in values:
+                scope.check_visible(value, f"rule {name!r}")
+            # A VJP that calls its own op gets the rule's gradient there, or it would be traced forever.
+            if composite.vjp and name not in vjps_being_traced.get():
+                inputs = block.arguments[: len(types)]
+                backward = backward_region(name, composite.vjp, composite.signature, arguments, returned, types, state)
+                values = list(scope.append_primitive("custom_vjp", values + inputs, {}, [backward]).results)
+            block.results = _separate_results(values)
+        stored = {name: frozen(value) for name, value in arguments.items()}
+        tensor_arguments = {name: value for name, value in stored.items() if has_slot(value)}
+        attributes = {name: value for name, value in stored.items() if name not in tensor_arguments}
+        body = RuleBody(block, tensor_arguments, random.argument is not None)
+        views = tuple(_viewed_operand(result, handles) for result in results)
+        return Trace(body, MappingProxyType(attributes), trees.map_leaves(lambda _: 0, returned), views)
+
+
+@contextmanager
+def _nested(name: str) -> Iterator[None]:
+    """Inside the rule `name`. Whatever it raises becomes a PirError."""
+    if _depth.get() >= MAX_NESTING:
+        raise RuleError(f"rule {name!r} recurses forever: rules are nested more than {MAX_NESTING} deep")
+    token = _depth.set(_depth.get() + 1)
+    try:
+        yield
+    except PirError:
+        raise
+    except RecursionError:
+        raise RuleError(f"rule {name!r} recurses forever, or deeper than Python allows") from None
+    except Exception as error:
+        raise RuleError(f"rule {name!r} raised {type(error).__name__}: {error}") from error
+    finally:
+        _depth.reset(token)
+
 
 @dataclass
 class Composite:
@@ -51,7 +117,12 @@ class Composite:
     rule: Callable[..., Any]
     reference: Callable[..., Any] | None = None
     vjp: Callable[..., Any] | None = None
-    traces: dict[Hashable, Trace] = field(default_factory=dict)
+    traces: dict[Hashable, tuple[Trace, bool]] = field(default_factory=dict)
+    """The last trace for each set of types and attributes, and whether no code of the user's had a part in it."""
+
+    @functools.cached_property
+    def is_built_in(self) -> bool:
+        return _is_built_in(self.rule) and (self.vjp is None or _is_built_in(self.vjp))
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
@@ -83,8 +154,9 @@ class Composite:
             handles: list[Tensor] = []
             arguments = map_nested(lambda item: _slot_for_tensor(item, handles), bound.arguments)
             operands = [handle.value for handle in handles]
+            state = () if self.is_built_in else _state_operands(bound.arguments)
             try:
-                trace = self.trace(arguments, [operand.type for operand in operands])
+                trace = self.trace(arguments, [operand.type for operand in operands], state=state)
             except PirError as error:
                 error.location = error.location.within(scope.current_location(), self.name)
                 error.operands = error.operands or _described(arguments, operands)
@@ -142,33 +214,33 @@ class Composite:
         return function(*bound.args, **bound.kwargs)
 
     def trace(
-        self, arguments: Mapping[str, Any], types: Sequence[TensorType], strides: tuple[Shape, ...] = ()
+        self,
+        arguments: Mapping[str, Any],
+        types: Sequence[TensorType],
+        strides: tuple[Shape, ...] = (),
+        state: Collection[int] = (),
     ) -> Trace:
         """The rule's body for these arguments, in which a `Slot` stands for each operand.
 
-        The operands are dense unless their `strides` are given, which decide only what is a view.
+        The operands are dense unless their `strides` are given, which decide only what is a view. A user's rule may
+        read anything, so it runs at every call, and so does a built-in one that calls it.
         """
         key = attribute_key(arguments), tuple(types), strides, vjps_being_traced.get()
-        if (trace := self.traces.get(key)) is not None:
-            return trace
-        if _depth.get() >= MAX_NESTING:
-            raise RuleError(f"rule {self.name!r} recurses forever: rules are nested more than {MAX_NESTING} deep")
-        token = _depth.set(_depth.get() + 1)
-        try:
-            trace = self._trace(arguments, types, strides)
-        except PirError:
-            raise
-        except RecursionError:
-            raise RuleError(f"rule {self.name!r} recurses forever, or deeper than Python allows") from None
-        except Exception as error:
-            raise RuleError(f"rule {self.name!r} raised {type(error).__name__}: {error}") from error
-        finally:
-            _depth.reset(token)
+        last, is_lasting = self.traces.get(key, (None, False))
+        if last and is_lasting:
+            return last
+        calls_before, call = _user_calls.get(), RuleCall(self, arguments, types, strides, state)
+        if not self.is_built_in:
+            _user_calls.set(calls_before + 1)
+        host = None if self.is_built_in else current_host.get()
+        trace: Trace = host.run_rule(call) if host else call.trace()
+        if last and last.is_like(trace):
+            return last  # equal calls share one body
         # A size that depends on data needs a new symbol at each call; an arbitrary object may have changed.
         if all(map(is_plain, nested_items(arguments))) and not any(op.defines for op in trace.body.block.walk()):
             if len(self.traces) >= _MAX_TRACES:
                 self.traces.clear()
-            self.traces[key] = trace
+            self.traces[key] = trace, _user_calls.get() == calls_before
         return trace
 
     def retrace(self, arguments: Mapping[str, Any], types: Sequence[TensorType]) -> RuleBody:
@@ -181,31 +253,21 @@ class Composite:
         bound.apply_defaults()
         return self.trace(bound.arguments, types).body
 
-    def _trace(self, arguments: Mapping[str, Any], types: Sequence[TensorType], strides: tuple[Shape, ...]) -> Trace:
-        block = Block(types)
-        random = BlockRandom(block)
-        handles = [Tensor(argument) for argument in block.arguments]
-        with scope.entered(scope.Scope(block, frozenset({block}), random, location=Location())):
-            given = list(map(_strided, handles, strides)) or handles
-            returned = self.apply(self.rule, fill_slots(arguments, given))
-            results = trees.leaves(returned)
-            if not results or not all(isinstance(result, Tensor) for result in results):
-                raise RuleError(f"rule {self.name!r} must return a Tensor or a tuple of them, but gave {returned!r}")
-            values = [result.value for result in results]
-            for value in values:
-                scope.check_visible(value, f"rule {self.name!r}")
-            # A VJP that calls its own op gets the rule's gradient there, or it would be traced forever.
-            if self.vjp and self.name not in vjps_being_traced.get():
-                inputs = block.arguments[: len(types)]
-                backward = backward_region(self.name, self.vjp, self.signature, arguments, returned, types)
-                values = list(scope.append_primitive("custom_vjp", values + inputs, {}, [backward]).results)
-            block.results = _separate_results(values)
-        stored = {name: frozen(value) for name, value in arguments.items()}
-        tensor_arguments = {name: value for name, value in stored.items() if has_slot(value)}
-        attributes = {name: value for name, value in stored.items() if name not in tensor_arguments}
-        body = RuleBody(block, tensor_arguments, random.argument is not None)
-        views = tuple(_viewed_operand(result, handles) for result in results)
-        return Trace(body, MappingProxyType(attributes), trees.map_leaves(lambda _: 0, returned), views)
+
+def _is_built_in(function: Any) -> bool:
+    """Judged by its globals, since `functools.wraps` copies `__module__`."""
+    is_own = getattr(function, "__globals__", {}).get("__name__", "").startswith("prim_rules.")
+    return is_own and (not hasattr(function, "__wrapped__") or _is_built_in(function.__wrapped__))
+
+
+def _state_operands(arguments: Mapping[str, Any]) -> list[int]:
+    def holds_state(item: Any) -> bool:
+        if isinstance(item, Value) and item.op is None and (program := item.block and item.block.program):
+            return item in program.parameters.values() or item in program.buffers.values()
+        return isinstance(item, Tensor) and is_state(item)
+
+    operands = [item for item in nested_items(arguments) if isinstance(item, Tensor | Value | np.ndarray)]
+    return [position for position, item in enumerate(operands) if holds_state(item)]
 
 
 def _strided(handle: Tensor, strides: Shape) -> Tensor:
@@ -264,7 +326,7 @@ def register_composite(
 def register_composite(name: Any = None, *, reference: Any = None, vjp: Any = None, override: bool = False) -> Any:
     """Register a rule, and return the function that emits it as one op.
 
-    A rule must be a pure function of its arguments: it is traced once for each set of types and attributes.
+    The rule runs at each call, and the op keeps the body that it gave then. It cannot write to a parameter or buffer.
     `reference` computes the op from arrays, for `op_check`. `vjp(cotangent, output, *args, **attributes)`
     replaces the gradient that would follow from the rule. `override` replaces a rule, for ops built from now on.
     """

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -12,7 +12,7 @@ from pir.attributes import Slot, nested_items
 from pir.errors import Location, RuleError
 from pir.ir import Block, Value
 from pir.ops.operands import as_tensor, full, with_shape
-from pir.rule_arguments import fill_slots, rebound
+from pir.rule_arguments import fill_slots, rebound, refuse_writes
 from pir.tensor import Tensor
 from pir.types import TensorType
 
@@ -26,6 +26,7 @@ def backward_region(
     arguments: Mapping[str, Any],
     returned: Any,
     operands: Sequence[TensorType],
+    state: Collection[int],
 ) -> Block:
     """(cotangents, results, operands) to a gradient for each operand, for a call of a rule that gave `returned`."""
     results = [result.type for result in trees.leaves(returned)]
@@ -35,6 +36,7 @@ def backward_region(
     cotangent, output = trees.rebuild(returned, handles), trees.rebuild(returned, handles[count:])
     inputs = handles[2 * count :]
     what = f"the vjp of {name!r}"
+    refuse_writes(what, arguments, inputs, state)
     try:
         call = rebound(arguments, signature, inspect.signature(vjp), cotangent, output)
     except TypeError as error:

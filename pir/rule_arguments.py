@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from inspect import BoundArguments, Parameter, Signature
-from typing import Any
+from typing import Any, NoReturn
 
 from pir.attributes import Slot, attribute_key, frozen, map_nested, nested_items
-from pir.ir import Operation
+from pir.errors import RuleError
+from pir.ir import Operation, Value
+from pir.tensor import Tensor
 
 _TENSOR_ANNOTATION = re.compile(r"(\w+\.)*Tensor( \| None)?")
 
@@ -25,6 +28,20 @@ def call_arguments(op: Operation, operands: Sequence[Any]) -> dict[str, Any]:
     """The arguments, by name, of the call that made a composite op, with `operands` for its tensors."""
     assert op.body is not None
     return {**fill_slots(op.body.tensor_arguments, operands), **op.attributes}
+
+
+def refuse_writes(who: str, arguments: Mapping[str, Any], handles: Sequence[Tensor], state: Collection[int]) -> None:
+    """Make it an error to write to the handles at the positions `state`, since the update would not leave the rule."""
+    for position in state:
+        handles[position]._on_write = functools.partial(_refuse_write, who, arguments, Slot(position))
+
+
+def _refuse_write(who: str, arguments: Mapping[str, Any], slot: Slot, _: Value) -> NoReturn:
+    name = next(name for name, value in arguments.items() if slot in nested_items(value))
+    raise RuleError(
+        f"{who} writes to its argument {name!r}, which is a parameter or buffer, and a rule cannot update state; "
+        "return the new value and assign it outside the rule, or write to a .copy()"
+    )
 
 
 def tensor_parameters(signature: Signature) -> list[str]:

@@ -36,6 +36,8 @@ class Host(Protocol):
 
     def data(self, tensor: Tensor, wanted_by: str) -> Array: ...
 
+    def run_rule(self, call: Any) -> Any: ...
+
 
 current_host: ContextVar[Host | None] = ContextVar("pir_host", default=None)
 

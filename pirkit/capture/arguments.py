@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pir import Tensor, dims, dtypes
+from pir.attributes import nested_items
 from pir.dims import Dim
 from pir.dtypes import DType, DTypeLike
 from pir.errors import ArgumentError, ShapeError
@@ -49,6 +51,18 @@ def is_array(value: Any) -> bool:
     return (type(value) in _ARRAY_TYPES or isinstance(value, np.generic)) and value.dtype in dtypes.ALL
 
 
+def refuse_gradient(value: Any) -> None:
+    """Raise for a PyTorch tensor whose gradient would be lost on its way to an array."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled():
+        raise ArgumentError(
+            "a to_static function was given a PyTorch tensor that requires a gradient, which its NumPy results cannot "
+            "carry. Pass tensor.detach() if no gradient is wanted. For one, use pk.grad inside the function, or write "
+            'it in PyTorch under torch.compile(backend="pirkit"); pk.torch_op, which will make a rule a '
+            "differentiable PyTorch op, is not in this version"
+        )
+
+
 def describe(value: Any, arrays: list[Any]) -> Any:
     """All that a trace may rely on in an argument, but for sizes and the insides of objects. Collects the arrays."""
     kind = type(value)
@@ -72,6 +86,7 @@ def describe(value: Any, arrays: list[Any]) -> Any:
         return kind
     if isinstance(value, Tensor) and not isinstance(value, Parameter):
         raise GivenTensorError
+    refuse_gradient(value)
     return id(value)  # the guards keep it alive
 
 
@@ -174,6 +189,8 @@ def aligned_specs(spec: Sequence[Any] | None, args: Sequence[Any]) -> list[Any]:
 def conformed(value: Any, spec: Any) -> Any:
     """An argument in which what a spec describes is an array, though a list or a number was passed."""
     if isinstance(spec, InputSpec):
+        for leaf in nested_items(value) if isinstance(value, list | tuple) else [value]:
+            refuse_gradient(leaf)
         return value if is_array(value) or isinstance(value, Tensor) else as_array(value, spec.dtype, "an argument")
     specs, items = parts(spec), parts(value)
     if specs is None:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Hashable, Iterator
-from types import BuiltinMethodType, MethodType
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,8 @@ from pir import Block
 from pir.composite import COMPOSITE_TABLE
 from pir.dtypes import Array
 from pir.ir import RuleBody
-from pirkit.capture.runtime.values import ATOMS, children, is_container, parts, same_value
-from pirkit.capture.state import ATTRIBUTE_CLOCK, Binding, Stateful
+from pirkit.capture.runtime.values import ATOMS, Wrapper, children, holds, is_container, is_opaque, parts, same_value
+from pirkit.capture.state import ATTRIBUTE_CLOCK, Binding, Parameter, Stateful
 
 _Check = tuple[Callable[[], Any], Any]
 
@@ -29,9 +30,13 @@ class Guards:
         self._keys: set[Hashable] = set()
         self._checks: list[_Check] = []
         self._tables: dict[int, _Entries] = {}
-        # A model has hundreds of attributes, so these are skipped while no layer has had one set.
+        self._objects: list[Any] = []
+        self._classes: list[type] = []
+        # A model has hundreds of attributes, so these are skipped while no layer has changed.
         self._layer_checks: list[_Check] = []
         self._layers_checked_at = ATTRIBUTE_CLOCK.now
+        self._layers: list[Stateful] = []
+        self._contents = _Contents([])
 
     def add(self, key: Hashable, read: Callable[[], Any], owner: Any = None, name: str = "") -> None:
         """Check that `read()` stays what it is, insides included."""
@@ -40,7 +45,12 @@ class Guards:
         self._keys.add(key)
         value = read()
         (self._layer_checks if isinstance(owner, Stateful) else self._checks).append((read, value))
+        if isinstance(owner, Stateful):
+            self._layers.append(owner)
         self.watch(value, name)
+
+    def add_test(self, test: Callable[[], bool]) -> None:
+        self._checks.append((test, True))
 
     def add_entry(self, table: dict[str, Any], name: str) -> None:
         if id(table) not in self._tables:
@@ -56,6 +66,9 @@ class Guards:
             if type(value) in ATOMS or id(value) in self.watched:
                 continue
             self.watched[id(value)] = value
+            if is_opaque(value) and hasattr(value, "__dict__") and not isinstance(value, FunctionType | ModuleType):
+                self._objects.append(value)
+                self._classes.append(type(value))
             if isinstance(value, np.ndarray):
                 self.arrays.append(value)
                 self._checks.append((_array_check(value), True))
@@ -76,11 +89,13 @@ class Guards:
         if not self._binding.has_adopted(layer):
             self._binding.adopt(layer, "" if name == "self" else name)
             self._add_layer_check(lambda: tuple(layer.walk()))
+            self._layers += [each for _, each in layer.walk() if isinstance(each, Stateful)]
 
     def watch_program(self) -> None:
         """Once it is traced: check which of its parameters are frozen, and that none of its rules is overridden."""
         parameters = list(self._binding.parameters.values())
         self._add_layer_check(lambda: tuple(each.trainable for each in parameters))
+        self._contents = _Contents(self._layers)
         for name in _rule_names(self._binding.program.entry, set()):
             self.add_entry(COMPOSITE_TABLE, name)
 
@@ -89,11 +104,35 @@ class Guards:
 
     def hold(self) -> bool:
         now = ATTRIBUTE_CLOCK.now
-        if now != self._layers_checked_at:
+        if now != self._layers_checked_at or (self._layers and not self._contents.hold()):
+            contents = _Contents(self._layers)
             if not _pass(self._layer_checks):
                 return False
-            self._layers_checked_at = now
+            self._layers_checked_at, self._contents = now, contents
+        if self._objects and list(map(type, self._objects)) != self._classes:
+            return False
         return _pass(self._checks)
+
+
+class _Contents:
+    """What layers hold, which can change with no assignment: through `__dict__`, or in a list or dict of sublayers."""
+
+    def __init__(self, layers: list[Stateful]) -> None:
+        tables = [vars(layer) for layer in {id(layer): layer for layer in layers}.values()]
+        found: dict[int, Any] = {id(table): table for table in tables}
+        pending = [item for table in tables for item in table.values()]
+        while pending:
+            item = pending.pop()
+            is_new = isinstance(item, list | tuple | dict) and id(item) not in found
+            if is_new and (not item or holds(item, lambda leaf: isinstance(leaf, Stateful | Parameter | Wrapper))):
+                found[id(item)] = item
+                pending += children(item)
+        self._holders = [item.values() if isinstance(item, dict) else item for item in found.values()]
+        self._lengths, self._items = list(map(len, self._holders)), list(itertools.chain(*self._holders))
+
+    def hold(self) -> bool:
+        same_lengths = list(map(len, self._holders)) == self._lengths
+        return same_lengths and all(map(operator.is_, itertools.chain(*self._holders), self._items))
 
 
 class _Entries:

@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 
 from pir import Block, Operation, Program, Tensor, Value, dims, ops, scope
+from pir.attributes import nested_items
 from pir.dims import SymDim
 from pir.dtypes import Array
 from pir.errors import PirError, TraceError
 from pir.feed import as_array
 from pir.tensor import current_host, root_of
-from pirkit.capture.arguments import Arguments
+from pirkit.capture.arguments import Arguments, refuse_gradient
 from pirkit.capture.breaks import Break, GraphBreakError, here
 from pirkit.capture.graph import new_seed, write_back
 from pirkit.capture.loans import Loans
@@ -165,6 +166,11 @@ class Stepper(Capture):
         super().changing(value, how, stored)
         if not self.in_region and holds_traced(stored):
             self._holders[id(value)] = value
+
+    def converting(self, operands: Any) -> None:
+        super().converting(operands)
+        for leaf in nested_items(operands):
+            refuse_gradient(leaf)
 
     def without_source(self, name: str, reachable: list[Any]) -> None:
         self._note(f"{name} has no source")

@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from passes.pruning import remove_dead_ops
-from pir import Program, Tensor
+from pir import Program, Tensor, composite
 from pir.dims import Dim, SizeFormula, SymDim
+from pir.ir import RuleBody
 from pirkit.capture.arguments import Arguments
 from pirkit.capture.breaks import UnsetVariableError
 from pirkit.capture.guards import Guards
+from pirkit.capture.rules import rule_guards
 from pirkit.capture.runtime import faults, hooks, numbers
 from pirkit.capture.runtime.session import Abandon, Capture, Signal, symbols_of
 from pirkit.capture.runtime.values import TRACED, assembled, is_container, is_data, parts
@@ -64,6 +66,8 @@ class Tracer(Capture):
         self.fault_output: str | None = None
         self._sizes, self._is_kept = sizes, is_kept
         self._inputs: list[Tensor] = []
+        self._in_rule = False
+        self._guarded_bodies: set[RuleBody] = set()
 
     def trace(self, function: Callable[..., Any], arguments: Arguments) -> None:
         for name, value in [("self", function), *arguments.others]:
@@ -113,6 +117,21 @@ class Tracer(Capture):
 
     def relies_on_entry(self, table: dict[str, Any], name: str) -> None:
         self.guards.add_entry(table, name)
+
+    def run_rule(self, call: composite.RuleCall) -> composite.Trace:
+        if self._in_rule:  # the guards of the outermost rule cover those that it calls
+            return call.trace()
+        self._in_rule = True
+        try:
+            trace = call.trace()
+        finally:
+            self._in_rule = False
+        if trace.body not in self._guarded_bodies:
+            self._guarded_bodies.add(trace.body)
+            found = rule_guards(self, self.guards, call, trace)
+            for add_guard in found if self._is_kept else ():
+                add_guard()
+        return trace
 
     def is_same_argument(self, left: Any, right: Any) -> bool:
         pair = left, right

@@ -25,18 +25,13 @@ def test_a_call_emits_one_op_with_the_rules_types():
     assert "halves" in pk.composites()
 
 
-def test_a_rule_is_traced_once_for_each_meaning_of_its_attributes():
-    traced = []
-
-    @pk.register_composite
-    def times(x, factor):
-        traced.append(factor)
-        return x * factor
-
-    x, factors = np.array([True]), [1, 1.0, True, 0.0, -0.0]
-    for got, factor in zip(computed(lambda x: [times(x, f) for f in factors * 2], x), factors * 2, strict=True):
+def test_calls_share_a_body_for_each_meaning_of_their_attributes():
+    times = pk.register_composite("times")(lambda x, factor: x * factor)
+    factors = [1, 1.0, True, 0.0, -0.0]
+    prog, feed = program_of(lambda x: [times(x, f) for f in factors * 2], np.array([True]))
+    for got, factor in zip(pk.interpret(prog, feed).values(), factors * 2, strict=True):
         assert_same(got, np.array([factor], np.float32 if isinstance(factor, float) else None))
-    assert len(traced) == len(factors)
+    assert len({op.body for op in prog.walk()}) == len(factors)
 
 
 def test_an_attribute_that_is_no_plain_data_is_read_at_each_call():

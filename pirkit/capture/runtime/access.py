@@ -21,11 +21,11 @@ from pirkit.capture.runtime.invocation import call_foreign, call_op, call_python
 from pirkit.capture.runtime.merging import Unusable
 from pirkit.capture.runtime.numbers import Number
 from pirkit.capture.runtime.session import Capture, active
-from pirkit.capture.runtime.values import ATOMS, MISSING, SIZES, a_kind, holds, is_opaque
+from pirkit.capture.runtime.values import ATOMS, MISSING, SIZES, a_kind, holds, is_opaque, may_run_code
 from pirkit.capture.state import Parameter, Stateful
 
 STABLE_PACKAGES = OWN_PACKAGES | {"numpy", "math", "operator", "functools", "itertools"}
-"""Packages whose attributes nobody changes, so that no cached graph checks them."""
+"""Packages whose attributes may be replaced, but have no insides that a cached graph need check."""
 
 
 def load(value: Any) -> Any:
@@ -68,8 +68,13 @@ def _is_stable(value: Any) -> bool:
 
 def attribute(owner: Any, name: str) -> Any:
     capture = active()
-    if capture is None or type(owner) in ATOMS or isinstance(owner, Value) or _is_stable(owner):
+    if capture is None or type(owner) in ATOMS or isinstance(owner, Value):
         return getattr(owner, name)
+    if _is_stable(owner):
+        try:
+            return getattr(owner, name)
+        finally:  # by now a lazy module has stored it
+            capture.relies_on_entry(vars(owner), name)
     if isinstance(owner, Tensor):
         return _tensor_attribute(capture, owner, name)
     if isinstance(owner, enum.Enum) and name in ("name", "value"):
@@ -221,7 +226,7 @@ class Items:
             return container[index]
         if isinstance(container, Tensor):
             return call_op(capture, operator.getitem, (container, index), {})
-        if is_opaque(container) and hasattr(type(container), "__getitem__"):
+        if may_run_code(container, "__getitem__") and hasattr(type(container), "__getitem__"):
             return capture.seen(special_method(capture, container, "__getitem__", index))
         if isinstance(container, np.ndarray) and holds(index, lambda leaf: isinstance(leaf, Tensor)):
             return _look_up(capture, container, index)
@@ -288,7 +293,7 @@ def iterate(iterable: Any) -> Any:
         return iterable
     if isinstance(iterable, Tensor) and iterable.ndim:
         return map(iterable.__getitem__, range(capture.real(iterable.shape[0], "iteration")))
-    if not is_opaque(iterable):
+    if not may_run_code(iterable, "__iter__"):
         return iterable
     if not isinstance(iterable, Iterator):
         found = special_method(capture, iterable, "__iter__")

@@ -43,6 +43,7 @@ from pirkit.capture.runtime.values import (
     holds,
     holds_traced,
     is_opaque,
+    may_run_code,
 )
 
 _ARRAY_MAKERS = frozenset({"zeros", "ones", "full", "constant", "zeros_like", "ones_like", "full_like", "where"})
@@ -261,7 +262,7 @@ def _init_calls_user_code(dataclass: Any) -> bool:
 def _length(capture: Capture, value: Any) -> Any:
     if isinstance(value, Tensor) and value.ndim:
         return value.shape[0]
-    length = special_method(capture, value, "__len__") if is_opaque(value) else NotImplemented
+    length = special_method(capture, value, "__len__") if may_run_code(value, "__len__") else NotImplemented
     return len(value) if length is NotImplemented else length
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import sys
 import traceback
 from builtins import slice
@@ -70,9 +71,13 @@ def unfollowed(what: str, value: Any = None) -> Any:
     return value
 
 
-def importing(module: str) -> None:
+def importing(module: str, *names: str) -> None:
     if module.partition(".")[0] not in STABLE_PACKAGES:
         unfollowed(f"importing from {module}")
+        return
+    for name in names:
+        with contextlib.suppress(AttributeError):  # the import will tell whether it is a submodule or missing
+            attribute(importlib.import_module(module), name)
 
 
 def matching(read: Callable[[], Any]) -> None:

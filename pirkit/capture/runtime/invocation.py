@@ -34,7 +34,6 @@ _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("purelib", "plat
 _BUILDING_MODULES = ("pir.", "prim_rules.", "passes.", "pirkit.training", "pirkit.capture.")
 _RUNNING_MODULES = ("pir.interpreter", "pir.program", "pir.state", "pir.text")
 _CONVERTED_MODULES = ("pirkit.capture.layers",)
-_CONVERTING_METHODS = ("__array__", "__index__", "__float__", "__iter__")
 
 Keywords = Mapping[str, Any]
 
@@ -130,7 +129,7 @@ def call_foreign(
 
 def call_op(capture: Capture, function: Callable[..., Any], args: Sequence[Any], kwargs: Keywords) -> Any:
     """Call one of pirkit's ops. If it cannot take a number or a size that is symbolic, hand it the real one."""
-    capture.looking_at((args, kwargs), _CONVERTING_METHODS, "an op")
+    capture.converting((args, kwargs))
     result = _call_with_retry(capture, function, args, kwargs)
     capture.built_op()
     return result

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -28,6 +29,7 @@ from pirkit.capture.runtime.values import (
     holds,
     is_container,
     is_opaque,
+    may_run_code,
 )
 
 _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
@@ -44,7 +46,7 @@ def operate(name: str, *operands: Any) -> Any:
     capture, function = active(), _function(name)
     if capture is None or all(type(operand) in ATOMS for operand in operands):
         return function(*operands)
-    if any(map(is_opaque, operands)):
+    if any(isinstance(operand, enum.Enum | tuple) or is_opaque(operand) for operand in operands):
         for owner, method, others in _candidates(name, operands):
             result = special_method(capture, owner, method, *others)
             if result is not NotImplemented:
@@ -63,13 +65,13 @@ def operate(name: str, *operands: Any) -> Any:
 
 
 def _candidates(name: str, operands: Sequence[Any]) -> list[tuple[Any, str, Sequence[Any]]]:
-    """The special methods of opaque operands, in the order in which Python tries them."""
+    """The operands' special methods that must be followed, in the order in which Python tries them."""
     found = [(operands[0], f"__{name}__", operands[1:])]
     if len(operands) == 2:
         left, right = operands
         overrides = type(right) is not type(left) and isinstance(right, type(left))
         found.insert(0 if overrides else 1, (right, f"__{_MIRRORED.get(name, 'r' + name)}__", [left]))
-    return [candidate for candidate in found if is_opaque(candidate[0])]
+    return [candidate for candidate in found if may_run_code(*candidate[:2])]
 
 
 def _on_numbers(capture: Capture, name: str, operands: Sequence[Any]) -> Any:
@@ -133,7 +135,8 @@ def update(name: str, target: Any, value: Any) -> Any:
         result = function(target, value)
         capture.ran_python()
         return result
-    result = special_method(capture, target, f"__i{name}__", value) if is_opaque(target) else NotImplemented
+    method = f"__i{name}__"
+    result = special_method(capture, target, method, value) if may_run_code(target, method) else NotImplemented
     return operate(name, target, value) if result is NotImplemented else result
 
 
@@ -185,7 +188,7 @@ def _contains(container: Any, item: Any) -> Any:
         return Number(operate("eq", container, item).any().value)
     if isinstance(container, Iterator):
         capture.changing(container, "taking an item from an iterator")
-    elif is_opaque(container):
+    elif may_run_code(container, "__contains__"):
         found = special_method(capture, container, "__contains__", item)
         if found is not NotImplemented:
             return predicate(found)
@@ -211,8 +214,8 @@ def predicate(value: Any) -> Any:
         if capture.real(value.size, "a truth test") != 1:
             raise located(ShapeError(f"the truth of a {value.type} tensor is ambiguous; use .any() or .all()"))
         return Number(ops.cast(value.reshape(()), dtypes.BOOL).value)
-    for method in ("__bool__", "__len__") if is_opaque(value) else ():
-        result = special_method(capture, value, method)
+    for method in ("__bool__", "__len__"):
+        result = special_method(capture, value, method) if may_run_code(value, method) else NotImplemented
         if result is not NotImplemented:
             return predicate(result)
     return bool(value)

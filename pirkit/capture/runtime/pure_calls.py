@@ -13,9 +13,10 @@ from pir import Tensor
 from pirkit.capture.runtime.access import iterate
 from pirkit.capture.runtime.invocation import Keywords, call_foreign, name_of
 from pirkit.capture.runtime.session import Capture
-from pirkit.capture.runtime.values import COMPARING_METHODS, holds, is_opaque, replace_leaves
+from pirkit.capture.runtime.values import COMPARING_METHODS, holds, is_opaque, overrides, replace_leaves
 
 _ALL = slice(None)
+_TO_NUMBERS = ("__int__", "__float__", "__index__", "__array__")
 
 ITERATED_ARGUMENTS: dict[Any, slice] = {
     **dict.fromkeys([list, tuple, set, frozenset, sorted, enumerate, iter, next, any, all, min, max], slice(1)),
@@ -58,7 +59,7 @@ def call_on_values(capture: Capture, function: Callable[..., Any], args: Sequenc
     def is_unknown(leaf: Any) -> bool:
         if isinstance(leaf, Iterator) and type(leaf).__module__ == "builtins":
             return not capture.may_change(leaf)
-        return isinstance(leaf, Tensor) or is_opaque(leaf)
+        return isinstance(leaf, Tensor) or is_opaque(leaf) or overrides(leaf, _TO_NUMBERS)
 
     if holds((args, kwargs), is_unknown):
         return call_foreign(capture, function, args, kwargs)

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from pir import Program, Tensor, dims
+from pir.composite import RuleCall, Trace
 from pir.dims import Dim, SizeFormula, SymDim
 from pir.dtypes import Array
 from pir.errors import TraceError
@@ -117,6 +118,10 @@ class Capture:
         if self.speculating and holds(value, lambda leaf: overrides(leaf, methods)):
             self.effect(f"{how} with an object")
 
+    def converting(self, operands: Any) -> None:
+        """To be called before an op makes numbers and arrays of these."""
+        self.looking_at(operands, ("__array__", "__index__", "__float__", "__iter__"), "an op")
+
     def without_source(self, name: str, reachable: list[Any]) -> None:
         """To be called before a function runs that cannot be converted, with the objects that it names."""
 
@@ -132,6 +137,10 @@ class Capture:
 
     def relies_on_entry(self, table: dict[str, Any], name: str) -> None:
         """`table[name]` must stay absent, or stay the object that it is, whose insides do not matter."""
+
+    def run_rule(self, call: RuleCall) -> Trace:
+        """Trace a rule of the user's, which may read more than its arguments."""
+        return call.trace()
 
     def is_same_argument(self, left: Any, right: Any) -> bool:
         """Whether two arrays or containers, of which one may stand for an argument, are one object of the caller's."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from types import BuiltinMethodType, CellType, MethodType, MethodWrapperType, NoneType
+from types import BuiltinMethodType, CellType, FunctionType, MethodType, MethodWrapperType, NoneType
 from typing import Any
 
 import numpy as np
@@ -51,8 +51,17 @@ def is_opaque(value: Any) -> bool:
     return not (is_data(value) or is_container(value) or isinstance(value, TRACED))
 
 
+def may_run_code(value: Any, method: str) -> bool:
+    """Whether this special method must be followed: that of an opaque value, or the user's own on an enum or tuple."""
+    if isinstance(value, enum.Enum | tuple) and isinstance(own := getattr(type(value), method, None), FunctionType):
+        return own.__module__ != "enum"
+    return is_opaque(value)
+
+
 def overrides(value: Any, methods: Iterable[str]) -> bool:
-    """Whether the value is opaque and has its own of one of these special methods, whose answer may change."""
+    """Whether an enum or an opaque value has its own of one of these special methods, whose answer may change."""
+    if isinstance(value, enum.Enum):
+        return any(may_run_code(value, name) for name in methods)
     if not is_opaque(value) or isinstance(value, _BOUND_METHODS):
         return False
     return any(getattr(type(value), name, None) is not getattr(object, name, None) for name in methods)

@@ -156,7 +156,8 @@ class _PlainRewriter(ExpressionRewriter):
     visit_Global = visit_Nonlocal = _hoisted
 
     def visit_ImportFrom(self, node: ast.ImportFrom) -> list[ast.stmt]:
-        return [ast.Expr(hook(node, "importing", "." * node.level + (node.module or ""))), node]
+        module = "." * node.level + (node.module or "")
+        return [ast.Expr(hook(node, "importing", module, *(alias.name for alias in node.names))), node]
 
     def _assignment(self, origin: ast.stmt, target: ast.expr, rewritten: ast.expr) -> ast.stmt:
         value = hook(origin, "unpacked", rewritten, targets) if (targets := targets_in(target)) else rewritten
