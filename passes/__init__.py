@@ -5,6 +5,7 @@ from passes.lowering import to_prim
 from passes.manager import PassManager
 from passes.pruning import prune
 from passes.recomputation import recompute
+from passes.rewriting import apply_rewrites, rewrite
 from passes.sharding import Partial, ProcessMesh, Replicate, Shard, reshard, shard_tensor, sharding_plan
 from passes.simplification import simplify
 
@@ -14,10 +15,12 @@ __all__ = [
     "ProcessMesh",
     "Replicate",
     "Shard",
+    "apply_rewrites",
     "grad",
     "prune",
     "recompute",
     "reshard",
+    "rewrite",
     "shard_tensor",
     "sharding_plan",
     "simplify",

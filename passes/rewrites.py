@@ -1,4 +1,4 @@
-"""Rewrites that change no bit of any result, and no gradient.
+"""The rewrites of `simplify`, which change no bit of any result, and no gradient.
 
 Each takes the op, its operands and its attributes, and gives a replacement or None. So x * 0, x + 0.0 (for
 x = -0.0), x - x and sqrt(x * x) are left alone.
@@ -10,30 +10,20 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pir import Operation, Tensor, Value, dims, dtypes
+from pir import Operation, Tensor, dims, dtypes
 from pir.dims import Dim, Shape
-from pir.dtypes import Array, DType
+from pir.dtypes import DType
 from pir.ops import constant, full
 from pir.ops.movement import reshaped, transposed
 from pir.ops.operands import broadcast
+from pir.rewrite import Rewrite, peephole, uniform_value
 from pir.tensor import emit
 
-REWRITES: dict[str, Callable[..., Tensor | None]] = {}
+REWRITES: dict[str, Rewrite] = {}
 
 
 def _rewrites(*names: str) -> Callable[[Callable[..., Tensor | None]], None]:
-    return lambda rewrite: REWRITES.update(dict.fromkeys(names, rewrite))
-
-
-def uniform_value(value: Value) -> Array | None:
-    """The 0-d array that every element of `value` is, if it is one constant element or a broadcast of that."""
-    op = value.op
-    while op and op.name in ("broadcast", "reshape"):
-        op = op.operands[0].op
-    if op and op.name == "constant" and op.attributes["value"].size == 1:
-        scalar: Array = op.attributes["value"].reshape(())
-        return scalar
-    return None
+    return lambda function: REWRITES.update({name: peephole(name, bitwise=True)(function) for name in names})
 
 
 def _is(x: Tensor, number: float) -> bool:

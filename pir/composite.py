@@ -158,6 +158,8 @@ class Composite:
             try:
                 trace = self.trace(arguments, [operand.type for operand in operands], state=state)
             except PirError as error:
+                if scope.current_scope().is_sketch and operands and self._may_give_one_tensor():
+                    return _without_body(self.name, operands)
                 error.location = error.location.within(scope.current_location(), self.name)
                 error.operands = error.operands or _described(arguments, operands)
                 raise
@@ -174,6 +176,9 @@ class Composite:
             if viewed is not None:
                 results[position]._view = self._view(arguments, handles, position, *viewed)
         return trees.rebuild(trace.result_tree, results)
+
+    def _may_give_one_tensor(self) -> bool:
+        return not str(self.signature.return_annotation).startswith(("tuple", "list"))
 
     def _convert_lists(self, arguments: dict[str, Any]) -> None:
         """Make tensors of the lists of numbers that are given for parameters annotated as Tensor."""
@@ -268,6 +273,10 @@ def _state_operands(arguments: Mapping[str, Any]) -> list[int]:
 
     operands = [item for item in nested_items(arguments) if isinstance(item, Tensor | Value | np.ndarray)]
     return [position for position, item in enumerate(operands) if holds_state(item)]
+
+
+def _without_body(name: str, operands: Sequence[Value]) -> Tensor:
+    return Tensor(scope.append(name, operands, lambda _: Operation(name, operands, [operands[0].type])).result)
 
 
 def _strided(handle: Tensor, strides: Shape) -> Tensor:

@@ -63,6 +63,11 @@ class Value:
         return list(self._users)
 
     @property
+    def user_count(self) -> int:
+        """In constant time, where `users` makes a copy."""
+        return len(self._users)
+
+    @property
     def uses(self) -> list[Use]:
         return [Use(op, position) for op, positions in self._users.items() for position in sorted(positions)]
 
@@ -169,6 +174,15 @@ class Operation:
         if len(self.results) != 1:
             raise InvalidProgramError(f"{self.name} has {len(self.results)} results; use .results")
         return self.results[0]
+
+    @property
+    def previous(self) -> Operation:
+        """The ops of a block form a ring with its terminator."""
+        return self._previous
+
+    @property
+    def next(self) -> Operation:
+        return self._next
 
     @property
     def defines(self) -> tuple[SymDim, ...]:

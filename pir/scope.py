@@ -39,6 +39,8 @@ class Scope:
     """In a region: Tensors with a lower serial number live outside it."""
     outer_writes: dict[Any, Any] = field(default_factory=dict)
     """In a region: the outer Tensors written in it, and what they held before."""
+    is_sketch: bool = False
+    """The types are made up, so a composite that refuses them is added all the same, without a body."""
 
 
 _scopes: ContextVar[tuple[Scope, ...]] = ContextVar("pir_scopes", default=())

@@ -8,9 +8,9 @@ from typing import TypeAlias
 
 from passes.pruning import carried_count
 from passes.recomputation import is_recompute_marker
-from passes.rewrites import uniform_value
 from pir import Block, Operation, Value, dtypes
 from pir.primitive import PRIMITIVE_TABLE
+from pir.rewrite import uniform_value
 
 Sources: TypeAlias = frozenset[Value]
 

@@ -8,11 +8,11 @@ from passes.autodiff.control import CONTROL_GRADIENTS, Contributions, Cotangents
 from passes.autodiff.flow import GradientFlow
 from passes.autodiff.replay import Replay, replay
 from passes.recomputation import is_recompute_marker
-from passes.rewrites import uniform_value
 from pir import Block, Operation, Tensor, Value, scope
 from pir.errors import UnsupportedError
 from pir.ops import with_shape, zeros_like
 from pir.primitive import PRIMITIVE_TABLE
+from pir.rewrite import uniform_value
 from pir.tensor import emit
 
 

@@ -11,13 +11,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from passes.rewrites import uniform_value
 from passes.sharding.layout import SUM, Part, Span, Split, Terms, additive, even_split
 from passes.sharding.mesh import Over, ProcessMesh
 from pir import Operation, dims
 from pir.dims import Dim, Shape
 from pir.primitive import axis_map
 from pir.primitives.indexing import gathered
+from pir.rewrite import uniform_value
 
 RESULT = -1
 

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from passes.rewrites import uniform_value
 from passes.sharding.cuts import may_keep_terms
 from passes.sharding.layout import (
     Layout,
@@ -31,6 +30,7 @@ from pir.collector import collector_paused
 from pir.ops import constant, full, pad_constant
 from pir.primitive import requirements
 from pir.primitives.collectives import TOKEN
+from pir.rewrite import uniform_value
 from pir.tensor import emit
 from pir.types import TensorType
 

@@ -8,6 +8,7 @@ import pytest
 import pirkit as pk
 from passes.rewrites import REWRITES
 from pir import dtypes
+from pir.rewrite import peephole
 from tests.fuzz import checks, large, networks
 from tests.fuzz.__main__ import error_of, fuzz
 from tests.fuzz.generator import Generator
@@ -63,7 +64,7 @@ def test_a_network_fails_if_one_element_is_slightly_off(monkeypatch):
 
 def test_a_planted_fault_is_found_and_shrunk(monkeypatch):
     """The rewrite is right except where y is NaN or a zero."""
-    monkeypatch.setitem(REWRITES, "maximum", lambda op, x, y: pk.where(x < y, y, x))
+    monkeypatch.setitem(REWRITES, "maximum", peephole("maximum")(lambda op, x, y: pk.where(x < y, y, x)))
 
     def fails(recipe):
         return isinstance(error_of(checks.simplify, recipe), AssertionError)

@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pirkit as pk
 from passes.lowering import LoweringReport
+from passes.rewriting import RewriteReport
 from passes.sharding.plan import Collective, ShardingPlan
+from pir.rewrite import Rewrite
 from pir.state import State
 from pirkit.backend.executable import Executable
 from pirkit.capture.function import StaticFunction
@@ -36,6 +38,8 @@ MEMBERS = {
     StaticFunction: "__call__ program explain",
     Comparison: "verdict ok reasons feed as_data",
     LoweringReport: "lowered left",
+    Rewrite: "name exactness error_bound",
+    RewriteReport: "applied approximations",
     ShardingPlan: "placements state_bytes collectives replications",
     Collective: "kind dim_names nbytes sent description",
 }
@@ -47,6 +51,8 @@ RETURNED = {
     "compare": [Comparison],
     "to_static": [StaticFunction],
     "to_prim": [LoweringReport],
+    "rewrite": [Rewrite],
+    "apply_rewrites": [RewriteReport],
     "sharding_plan": [ShardingPlan, Collective],
 }
 """Classes that users get from a function or a class, and never name."""

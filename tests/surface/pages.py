@@ -13,6 +13,7 @@ _TOPICS = {
     "Programs": ("programs.md", "Program Tensor compile interpret parse PirError"),
     "Rules": ("rules.md", "register_composite op_check composites PRIMITIVES"),
     "Passes": ("passes.md", "to_prim prune simplify verify PassManager insert_before Value Operation Block"),
+    "Rewrites": ("rewrites.md", "rewrite apply_rewrites"),
     "Training": ("training.md", "grad sgd adamw recompute"),
     "Capture": (
         "capture.md",
