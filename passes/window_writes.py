@@ -6,15 +6,16 @@ twice, where a single write can be done in place and costs only what it writes.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from passes.pruning import remove_dead_ops
-from pir import Block, Operation, Tensor, Value, dims, insert_before
-from pir.copying import Copier
+from pir import Block, Operation, Tensor, Value, dims
 from pir.dims import Dim, Shape
 from pir.ops import arange, gather_axes, iota
 from pir.ops.indexing import scatter_axes
 from pir.ops.movement import reshaped, transposed
+from pir.rewrite import Custom, Driver, Match, Rewrite
 from pir.tensor import emit
 
 _SCATTER_SLOWDOWN = 8
@@ -48,22 +49,25 @@ class _Write(NamedTuple):
 
 def merge_window_writes(block: Block) -> None:
     """Rewrite the lowered `block` and its regions."""
-    for op in list(block.walk()):
-        outer = _as_write(op)
-        inner_op = before_reshapes(outer.content).op if outer and not outer.index_shape else None
-        inner = _as_write(inner_op) if inner_op and inner_op.block is op.block else None
-        if not (outer and inner_op and inner):
-            continue
+    Driver([Rewrite(_one_write, [Custom(("update_slice", "scatter"), _find)], bitwise=True)], once=True).run(block.ops)
+    remove_dead_ops(block)
+
+
+def _find(op: Operation) -> Iterator[Match]:
+    outer = _as_write(op)
+    inner_op = before_reshapes(outer.content).op if outer and not outer.index_shape else None
+    inner = _as_write(inner_op) if inner_op and inner_op.block is op.block else None
+    if outer and inner_op and inner:
         read = before_reshapes(inner.target).op
         if read and _reads_window(read, outer) and (axes := _window_axes(outer, inner)) and _pays(outer, inner, axes):
-            with insert_before(inner_op):
-                merged = _merged(outer, inner, axes)
-                # Whatever used the written window now reads it from the whole.
-                again = Copier({outer.target: merged.value}).op(read, inner_op.block or block, inner_op)
-                window = reshaped(Tensor(again.result), inner.target.shape)
-            op.replace_with(merged)
-            inner_op.replace_with(window)
-    remove_dead_ops(block)
+            yield Match((op.result, inner_op.result), inner_op, (read, outer, inner, axes))
+
+
+def _one_write(read: Operation, outer: _Write, inner: _Write, axes: dict[int, int]) -> tuple[Tensor, Tensor]:
+    """The whole, and the written window, whose other users now read it from the whole."""
+    merged = _merged(outer, inner, axes)
+    again = emit(read.name, merged, *map(Tensor, read.operands[1:]), **read.attributes)
+    return merged, reshaped(again, inner.target.shape)
 
 
 def _as_write(op: Operation) -> _Write | None:

@@ -70,7 +70,7 @@ class RewriteSet:
             if match.given is not None:
                 _check_order(new, added.ops(), match)
             if match.covered:
-                _keep_requirements(match.covered, added.ops())
+                _keep_requirements(match.covered, () if match.given is None else needed_ops(added.ops(), new))
             return Replacement(rewrite, match.values, new, added.ops())
         except BaseException as error:
             _erase(added.ops())
@@ -87,6 +87,16 @@ class _NoDraws:
 
 
 _NO_DRAWS = _NoDraws()
+
+
+def needed_ops(ops: Sequence[Operation], results: Iterable[Value]) -> list[Operation]:
+    """Those of `ops`, in their order, that the results are computed by."""
+    values, needed = set(results), []
+    for op in reversed(ops):
+        if not values.isdisjoint(op.results):
+            values.update(op.operands)
+            needed.append(op)
+    return needed[::-1]
 
 
 def _erase(ops: Sequence[Operation]) -> None:

@@ -17,7 +17,8 @@ from typing import NamedTuple
 from pir import dims, dtypes
 from pir.dims import Dim, Shape
 from pir.errors import RuleError
-from pir.ir import Block, Operation, Value
+from pir.ir import Block, Value
+from pir.rewrite.replacement import needed_ops
 from pir.types import TensorType
 
 COMMUTATIVE = frozenset({"add", "mul", "maximum", "minimum", "and", "or", "xor", "eq", "ne"})
@@ -124,7 +125,7 @@ def _spelt_out(block: Block) -> Counter[str]:
     """Less what the calling layer adds for matrices of one type: a cast to a condition, a reshape to equal sizes."""
     return Counter(
         op.name
-        for op in _needed_ops(block)
+        for op in needed_ops(block.ops, block.results)
         if op.name == "transpose"
         or (op.name == "reshape" and op.result.ndim != op.operands[0].ndim)
         or (op.name == "cast" and op.result.dtype != dtypes.BOOL)
@@ -134,7 +135,7 @@ def _spelt_out(block: Block) -> Counter[str]:
 def _check_can_match(block: Block, parameters: Sequence[str]) -> None:
     if len(block.arguments) > len(parameters):
         raise RuleError("it cannot draw random numbers, since no two draws are the same")
-    for op in _needed_ops(block):
+    for op in needed_ops(block.ops, block.results):
         if op.regions or op.defines:
             raise RuleError(f"it cannot hold {op.name}: control flow and sizes that depend on data never match")
 
@@ -150,7 +151,7 @@ def _mixed_types(count: int, sizes: Sequence[Dim]) -> Iterator[list[TensorType]]
 def _outline(block: Block, parameters: Sequence[str]) -> Sketch:
     nodes = [_Node(_PARAMETER)] * len(parameters)
     places = {argument: index for index, argument in enumerate(block.arguments)}
-    needed = _needed_ops(block)
+    needed = needed_ops(block.ops, block.results)
     for op in needed:
         if places.keys().isdisjoint(op.operands):
             continue
@@ -169,12 +170,3 @@ def _outline(block: Block, parameters: Sequence[str]) -> Sketch:
     if unused := [name for name, argument in zip(parameters, block.arguments, strict=True) if argument not in used]:
         raise RuleError(f"its result must depend on every parameter, but it does not on {', '.join(unused)}")
     return Sketch(tuple(nodes), places[block.results[0]])
-
-
-def _needed_ops(block: Block) -> list[Operation]:
-    values, ops = set(block.results), []
-    for op in reversed(block):
-        if not values.isdisjoint(op.results):
-            values.update(op.operands)
-            ops.append(op)
-    return ops[::-1]

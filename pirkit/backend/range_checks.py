@@ -5,26 +5,25 @@ from __future__ import annotations
 import functools
 import operator
 
-from passes.rewrites import uniform_value
-from pir import Block, Operation, Tensor, dtypes, insert_before
+from pir import Block, Operation, Tensor, dtypes
+from pir.dims import Dim
 from pir.ops import max, where
+from pir.rewrite import Driver, peephole, uniform_value
 from pir.tensor import emit
 
 
 def reduce_range_checks(block: Block) -> None:
     """`assert_range` runs in Python, so it is given one number, and the tensor's users wait for its verdict."""
-    for op in [op for op in block.walk() if op.name == "assert_range"]:
-        with insert_before(op):
-            op.replace_with(_checked(op))
+    Driver([_checked], once=True).run(block.ops)
 
 
-def _checked(op: Operation) -> Tensor:
-    x, low, high = Tensor(op.operands[0]), op.attributes["low"], op.attributes["high"]
+@peephole("assert_range")
+def _checked(op: Operation, x: Tensor, *, low: Dim, high: Dim | None, allows_nan: bool, what: str) -> Tensor:
     scalar = uniform_value(x.value)
     if scalar is not None and isinstance(low, int) and isinstance(high, int) and low <= scalar <= high:
         return x
     faults = [x < low] if high is None else [x < low, x > high]
-    if x.dtype in dtypes.FLOATS and not op.attributes["allows_nan"]:
+    if x.dtype in dtypes.FLOATS and not allows_nan:
         faults.append(x != x)
     outside = functools.reduce(operator.or_, faults)
     offender = where(max(outside), max(where(outside, x, dtypes.lowest(x.dtype))), low)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
+from typing import Any
 
 from passes.pruning import remove_dead_ops
 from passes.window_writes import merge_window_writes
-from pir import Block, Operation, Tensor, Value, insert_before, scope
+from pir import Block, Operation, Tensor, Value
 from pir.ops.movement import transposed
-from pir.primitive import requirements
+from pir.rewrite import Driver, peephole
 from pir.tensor import emit
 from pirkit.backend.codegen.product import panel_width
 from pirkit.backend.native import Cpu
@@ -23,45 +24,40 @@ from pirkit.backend.rewriting.reductions import in_two_steps
 def rewrite_for_speed(entry: Block, fixed_arguments: Iterable[Value], cpu: Cpu) -> None:
     """Afterwards the block holds ops of the backend's own, and only the backend can read it."""
     merge_window_writes(entry)
-    _swap_transposed_products(entry)
-    fixed = FixedValues(entry, fixed_arguments)
-    ops = list(entry.walk())
-    for op in ops:
-        fixed.note(op)
-    weights = {op.operands[1] for op in ops if op.name == "matmul" and op.operands[1] in fixed}
-    products = Products(functools.partial(panel_width, cpu=cpu), weights.__contains__)
-    layouts = Layouts()
-    for op in ops:
-        with insert_before(op):
-            faster = _faster_form(op, products, layouts)
-            for requirement in requirements(op) if faster is not None else ():
-                scope.append_primitive("require", [], requirement.attributes)
-        if faster is not None:
-            if op.result in fixed:
-                weights.add(faster.value)
-            op.replace_with(faster)
+    Driver([_swap_transposed_product], once=True).run(entry.ops)
+    by_weights = _products_by_weights(entry, fixed_arguments)
+    products, layouts = Products(functools.partial(panel_width, cpu=cpu)), Layouts()
+
+    @peephole("matmul", keeps_requirements=True)
+    def in_panels(op: Operation, x: Tensor, y: Tensor) -> Tensor:
+        return products.matmul(x, y, is_packed_once=op in by_weights)
+
+    @peephole("conv", keeps_requirements=True)
+    def channels_last(op: Operation, x: Tensor, w: Tensor, **geometry: Any) -> Tensor:
+        order = (0, *range(2, x.ndim), 1)
+        result = products.conv(layouts.in_order(x.value, order), w, op.result.shape[2:], **geometry)
+        return layouts.restored(Permuted(result, order))
+
+    Driver([in_panels, channels_last, layouts.propagation(), in_two_steps], once=True).run(entry.ops)
     pack_before_loops(entry)
     remove_dead_ops(entry)
 
 
-def _swap_transposed_products(entry: Block) -> None:
+@peephole("transpose")
+def _swap_transposed_product(op: Operation, x: Tensor, *, axes: tuple[int, ...]) -> Tensor | None:
     """(aᵀb)ᵀ, the gradient of a weight that is stored transposed, is bᵀa, which needs one transpose less."""
-    for op in entry.walk():
-        product = op.operands[0].op if op.name == "transpose" and op.result.ndim == 2 else None
-        if product and product.name == "matmul" and len(product.result.users) == 1:
-            left, right = product.operands
-            if left.op and left.op.name == "transpose":
-                with insert_before(op):
-                    op.replace_with(emit("matmul", transposed(Tensor(right), (1, 0)), Tensor(left.op.operands[0])))
+    product = x.value.op
+    if x.ndim != 2 or product is None or product.name != "matmul" or x.value.user_count != 1:
+        return None
+    left, right = product.operands
+    if left.op is None or left.op.name != "transpose":
+        return None
+    return emit("matmul", transposed(Tensor(right), (1, 0)), Tensor(left.op.operands[0]))
 
 
-def _faster_form(op: Operation, products: Products, layouts: Layouts) -> Tensor | None:
-    if op.name == "matmul":
-        return products.matmul(*map(Tensor, op.operands))
-    if op.name == "conv":
-        x, w = op.operands
-        order = (0, *range(2, x.ndim), 1)
-        result = products.conv(layouts.in_order(x, order), Tensor(w), op.result.shape[2:], **op.attributes)
-        return layouts.restored(Permuted(result, order))
-    permuted = layouts.following_operands(op)
-    return in_two_steps(op) if permuted is None and op.name.startswith("reduce_") else permuted
+def _products_by_weights(entry: Block, fixed_arguments: Iterable[Value]) -> set[Operation]:
+    """The matmuls whose right operand is the same at every run."""
+    fixed, ops = FixedValues(entry, fixed_arguments), list(entry.walk())
+    for op in ops:
+        fixed.note(op)
+    return {op for op in ops if op.name == "matmul" and op.operands[1] in fixed}

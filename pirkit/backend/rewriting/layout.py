@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from pir import Operation, Tensor, Value
 from pir.ops.movement import inverse_permutation, reshaped, transposed
 from pir.primitive import PRIMITIVE_TABLE
+from pir.rewrite import Custom, Match, Rewrite
 from pir.tensor import emit
 from pirkit.backend.rewriting.built import Built
 
@@ -48,13 +49,21 @@ class Layouts:
             self._permuted[plain.value] = permuted
         return plain
 
-    def following_operands(self, op: Operation) -> Tensor | None:
-        """The op's result, computed in the order of a permuted operand, if it has one and can be."""
-        order = next((self._permuted[value].order for value in op.operands if value in self._permuted), None)
-        if order is None or (change := _permuted_form(op, order)) is None:
-            return None
+    def propagation(self) -> Rewrite:
+        """Computes an op in the order of a permuted operand, if it has one and can be."""
+        return Rewrite(self._in_operands_order, [Custom(None, self._with_permuted_operand)])
+
+    def _with_permuted_operand(self, op: Operation) -> Sequence[Match]:
+        if self._permuted.keys().isdisjoint(op.operands):
+            return ()
+        order = next(self._permuted[value].order for value in op.operands if value in self._permuted)
+        change = _permuted_form(op, order)
+        return () if change is None else (Match(op.results, op, (op, order, *change), covered=(op,)),)
+
+    def _in_operands_order(
+        self, op: Operation, order: tuple[int, ...], attributes: dict[str, Any], result_order: tuple[int, ...]
+    ) -> Tensor:
         operands = [self.in_order(value, order) if value.ndim else Tensor(value) for value in op.operands]
-        attributes, result_order = change
         return self.restored(Permuted(emit(op.name, *operands, **{**op.attributes, **attributes}), result_order))
 
 

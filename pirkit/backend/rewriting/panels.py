@@ -11,7 +11,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pir import Operation, Tensor, Value, dims, dtypes, scope
+from pir import Operation, Tensor, dims, dtypes, scope
 from pir.dims import Dim
 from pir.dtypes import DType
 from pir.ops.movement import pad_constant, reshaped, transposed
@@ -28,17 +28,17 @@ _MOST_FILTERS_A_CHANNEL = 4  # more fill enough of a panel
 class Products:
     """Builds products. Each matrix is packed once, however many use it."""
 
-    def __init__(self, panel_width: Callable[[DType, Dim], int], is_fixed: Callable[[Value], bool]) -> None:
-        self._panel_width, self._is_fixed = panel_width, is_fixed
+    def __init__(self, panel_width: Callable[[DType, Dim], int]) -> None:
+        self._panel_width = panel_width
         self._built = Built()
 
-    def matmul(self, x: Tensor, y: Tensor) -> Tensor:
+    def matmul(self, x: Tensor, y: Tensor, is_packed_once: bool) -> Tensor:
         shape = (*x.shape[:-1], y.shape[-1])
         if 0 in x.shape or 0 in y.shape:
             return _zeros(shape, x.dtype)
         rows = dims.product(x.shape[y.ndim - 2 : -1])
         # Packing a matrix costs more than one pass over it.
-        if shape[-1] == 1 or (rows == 1 and not self._is_fixed(y.value)):
+        if shape[-1] == 1 or (rows == 1 and not is_packed_once):
             return cast(_sum_of_products(_widened(x), _widened(y)), x.dtype)
         panels = self._built.once(y.value, lambda: self._pack(y))
         return cast(_panel_product([_widened(x), panels], shape), x.dtype)

@@ -8,6 +8,7 @@ from pir import Operation, Tensor, dims
 from pir.ops.movement import reshaped
 from pir.ops.operands import cast
 from pir.primitives.reductions import REDUCTIONS, accumulator_dtype
+from pir.rewrite import peephole
 from pir.tensor import emit
 
 _LARGE = 1 << 16
@@ -15,8 +16,9 @@ _FEW = 8
 _SHORTEST_ROW, _LONGEST_ROW = 256, 4096
 
 
-def in_two_steps(op: Operation) -> Tensor | None:
-    x, axes, results = Tensor(op.operands[0]), op.attributes["axes"], op.result.type.size
+@peephole(*REDUCTIONS, keeps_requirements=True)
+def in_two_steps(op: Operation, x: Tensor, *, axes: tuple[int, ...]) -> Tensor | None:
+    results = op.result.type.size
     if not isinstance(results, int) or not 0 < results < _FEW or (isinstance(x.size, int) and x.size < _LARGE):
         return None
     if axes != tuple(range(axes[0], x.ndim)):
