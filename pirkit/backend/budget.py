@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections import defaultdict
 from collections.abc import Mapping
 from numbers import Real
@@ -20,6 +21,7 @@ from pir.primitive import PRIMITIVE_TABLE
 from pirkit.backend.executable import Executable
 from pirkit.backend.preparation import lowered_copy
 from pirkit.backend.runtime.inputs import Inputs
+from pirkit.backend.runtime.peak import OverBudget, Peak
 
 _VIEWS = frozenset({"reshape", "transpose", "broadcast", "identity", "barrier", "constant", "iota", "dim_value"})
 _MOST_CHOICES = 1024
@@ -36,7 +38,7 @@ def compile_within_budget(prog: Program, threads: int | None, memory_budget: Any
     lowered = lowered_copy(prog)
     executable = BudgetedExecutable(lowered, threads, float(memory_budget))
     inputs = lowered.inputs
-    if not any(value.type.symbols for value in inputs.values()) and not any(op.defines for op in lowered.walk()):
+    if not any(value.type.symbols for value in inputs.values()) and not executable.depends_on_data:
         executable.peak_bytes({name: np.zeros(x.shape, x.dtype) for name, x in inputs.items()})
     return executable
 
@@ -46,53 +48,73 @@ class BudgetedExecutable:
 
     def __init__(self, lowered: Program, threads: int | None, budget: float) -> None:
         self._lowered, self._budget = lowered, budget
-        self._plain = self._latest = Executable(lowered, threads)
+        self._plain = self._latest = Executable(lowered, threads, budget)
         self.threads = self._plain.threads
         self._inputs = Inputs(lowered.inputs)
-        self._by_sizes: dict[tuple[int, ...], Executable] = {}
+        self._by_sizes: dict[tuple[int, ...], tuple[Executable, Peak]] = {}
+        self._held = Peak()
+        """The most that the latest variant's runs have planned since it last let go of its memory."""
         self._turns = ForkSafe()
+        self.depends_on_data = any(op.defines for op in lowered.walk())
 
     def __call__(self, feed: Mapping[str, Any]) -> dict[str, Array]:
-        return self._variant_for(feed)(feed)
+        anew = False
+        while True:
+            try:
+                return self._choice_for(feed, anew)[0](feed)
+            except OverBudget:  # the run has been undone
+                anew = True
 
     def peak_bytes(self, feed: Mapping[str, Any]) -> int:
         """The planned peak of a run on `feed`."""
-        return self._variant_for(feed).peak_bytes(feed)
+        return sum(self._choice_for(feed, anew=self.depends_on_data)[1])
 
     def source(self) -> str:
         """The kernels of the variant that was chosen last."""
         return self._latest.source()
 
-    def _variant_for(self, feed: Mapping[str, Any]) -> Executable:
+    def _choice_for(self, feed: Mapping[str, Any], anew: bool) -> tuple[Executable, Peak]:
         _, sizes = self._inputs.bind(feed)
         key = tuple(sizes.values())
         with self._turns.lock:
-            if key not in self._by_sizes:
+            if anew or key not in self._by_sizes:
+                if self.depends_on_data:  # choosing takes runs of its own
+                    self._latest.release_memory()
                 if len(self._by_sizes) >= _MOST_CHOICES:
                     self._by_sizes.clear()
                 self._by_sizes[key] = self._choose(feed, sizes)
-            self._latest = self._by_sizes[key]
-            return self._latest
+            self._switch_to(*self._by_sizes[key])
+            return self._by_sizes[key]
 
-    def _choose(self, feed: Mapping[str, Any], sizes: Sizes) -> Executable:
-        plain_peak = least = self._plain.peak_bytes(feed)
+    def _switch_to(self, variant: Executable, peak: Peak) -> None:
+        """Memory stays with a variant from run to run, so what other sizes left counts against the budget too."""
+        held = self._held.joined(peak)
+        if variant is not self._latest or sum(held) > self._budget:
+            self._latest.release_memory()
+            held = peak
+        variant.spare_bytes = 0 if self.depends_on_data else int(min(self._budget - sum(held), sys.maxsize))
+        self._latest, self._held = variant, held
+
+    def _choose(self, feed: Mapping[str, Any], sizes: Sizes) -> tuple[Executable, Peak]:
+        plain_peak = least = sum(peak := self._plain.planned(feed))
         if plain_peak <= self._budget:
-            return self._plain
+            return self._plain, peak
         # The search is slow, and a variant that suited other sizes mostly suits these.
-        for earlier in dict.fromkeys(self._by_sizes.values()):
-            if earlier.peak_bytes(feed) <= self._budget:
-                return earlier
+        for earlier in dict.fromkeys(variant for variant, _ in self._by_sizes.values()):
+            if sum(peak := earlier.planned(feed)) <= self._budget:
+                return earlier, peak
         known: Sizes = defaultdict(lambda: 1, sizes)  # a size that depends on data is not known yet
         costs = Costs(functools.partial(_memory, sizes=known), functools.partial(_work, sizes=known))
         for variant in recomputing_variants(self._lowered, costs):
-            executable = Executable(variant, self.threads)
-            least = min(least, executable.peak_bytes(feed))
+            executable = Executable(variant, self.threads, self._budget)
+            least = min(least, sum(peak := executable.planned(feed)))
             if least <= self._budget:
-                return executable
+                return executable, peak
         given = f" at {', '.join(f'{symbol} = {size}' for symbol, size in sizes.items())}" if sizes else ""
+        more = " or more" if self.depends_on_data else ""
         raise MemoryBudgetError(
             f"the memory_budget of {int(self._budget):,} bytes cannot be met{given}: the planned peak is "
-            f"{plain_peak:,} bytes, and the least that recomputing reaches is {least:,}; "
+            f"{plain_peak:,} bytes{more}, and the least that recomputing reaches is {least:,}{more}; "
             "raise the budget, or use a smaller batch"
         )
 

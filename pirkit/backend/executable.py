@@ -22,8 +22,8 @@ from pirkit.backend.rewriting.fixed import Prelude, hoist_fixed
 from pirkit.backend.rewriting.rearranged import with_rearrangements_apart
 from pirkit.backend.rewriting.results import separate_results
 from pirkit.backend.runtime.inputs import Inputs
-from pirkit.backend.runtime.memory import RECYCLED_BYTES, Workspace
-from pirkit.backend.runtime.peak import LargestSizes, planned_peak
+from pirkit.backend.runtime.memory import RECYCLED_BYTES, ArrayPool, Workspace
+from pirkit.backend.runtime.peak import LargestSizes, OverBudget, Peak, planned_peak
 from pirkit.backend.runtime.runner import Runner, Values
 from pirkit.backend.runtime.weights import Weights
 from pirkit.distributed.launch import share_of_cores
@@ -37,10 +37,11 @@ def _default_threads() -> int:
 class Executable:
     """Call it with a mapping of input arrays; it returns a dict of output arrays. Threads may call it at once.
 
-    `lowered` is a result of `lowered_copy`. Kernels are compiled at the first call.
+    `lowered` is a result of `lowered_copy`. Kernels are compiled at the first call. With a `budget`, a run raises
+    OverBudget as soon as the sizes that it finds in its data would exceed it.
     """
 
-    def __init__(self, lowered: Program, threads: int | None = None) -> None:
+    def __init__(self, lowered: Program, threads: int | None = None, budget: float | None = None) -> None:
         self.threads = _checked_threads(threads)
         lowered = copy_program(lowered, lowered.state)
         self._state, self._key = lowered.state, lowered.random.argument
@@ -51,24 +52,32 @@ class Executable:
             preludes, self._runner = _planned(lowered)
             self._weights = Weights(self._state, state, set(self._updates), preludes)
         self._changing = [(state[name], name, state[name] in self._runner.overwritten) for name in self._updates]
-        self._defined_symbols = [symbol for op in lowered.walk() for symbol in op.defines]
+        self._unknown_sizes = {symbol: 0 for op in lowered.walk() for symbol in op.defines}
+        self._budget = budget if self._unknown_sizes else None
+        self._fitting_sizes = self._unknown_sizes
         self._takes_turns = bool(self._updates or self._key)
         self._idle: list[Workspace] = []
+        self.spare_bytes: int | None = None
+        """If set, a run holds at most this much more than it plans to."""
         self._is_linked = False
 
     def __call__(self, feed: Mapping[str, Any]) -> dict[str, Array]:
         values, sizes = self._inputs.bind(feed)
+        if self._budget is not None:
+            sizes = LargestSizes(sizes, self._fitting_sizes, self._admit)
+        idle = self._idle
         try:
-            workspace = self._idle.pop()
+            workspace = idle.pop()
         except IndexError:
-            workspace = Workspace(self.threads)
+            workspace = Workspace(self.threads, ArrayPool())
         try:
+            workspace.pool.begin_run(self.spare_bytes)
             if self._takes_turns:
                 results = self._run_and_update(values, sizes, workspace)
             else:
                 results = self._run(values, sizes, workspace)
         finally:
-            self._idle.append(workspace)
+            idle.append(workspace)
         return dict(zip(self._outputs, results, strict=False))
 
     def source(self) -> str:
@@ -85,15 +94,37 @@ class Executable:
 
         If some sizes depend on data, it finds them by a run that leaves the state as it is.
         """
+        return sum(self.planned(feed))
+
+    def release_memory(self) -> None:
+        """Let go of what earlier runs worked in."""
+        self._idle, self._fitting_sizes = [], self._unknown_sizes
+
+    def planned(self, feed: Mapping[str, Any]) -> Peak:
+        """If it is over the budget, it may be only the part that was known by then."""
         values, sizes = self._inputs.bind(feed)
-        if self._defined_symbols:
-            largest = LargestSizes(sizes)
+        if self._unknown_sizes:
             with self._state.lock:
                 values |= {value: self._state.peek(name).copy() for value, name, _ in self._changing if value.users}
                 values |= {self._key: self._state.random_key()} if self._key else {}
-            self._run(values, largest, Workspace(self.threads))
-            sizes = dict.fromkeys(self._defined_symbols, 0) | largest.seen
+            workspace = Workspace(self.threads, ArrayPool())
+            workspace.pool.begin_run(spare_bytes=0)
+            try:
+                largest = LargestSizes(sizes, self._unknown_sizes, self._check_budget)
+                self._run(values, largest, workspace)
+            except OverBudget as error:
+                return error.peak
+            sizes = largest.seen
         return planned_peak(self._runner, sizes, self.threads)
+
+    def _check_budget(self, sizes: Sizes) -> None:
+        if self._budget is not None and sum(peak := planned_peak(self._runner, sizes, self.threads)) > self._budget:
+            raise OverBudget(peak)
+
+    def _admit(self, sizes: Sizes) -> None:
+        """The sizes are the largest of all runs so far, since their memory is still held."""
+        self._check_budget(sizes)
+        self._fitting_sizes = sizes
 
     def _run(self, values: Values, sizes: Sizes, workspace: Workspace) -> list[Array]:
         version, weights = self._weights.current

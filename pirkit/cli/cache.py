@@ -24,4 +24,6 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"folder:  {usage.directory}")
     print(f"kernels: {usage.kernels}")
     print(f"size:    {usage.size / 2**20:.1f} MiB of at most {usage.limit / 2**20:.0f} MiB")
+    if usage.distrust:
+        print(f"not used, since {usage.distrust}")
     return 0

@@ -14,7 +14,7 @@ import numpy as np
 from pir import dtypes
 from pir.dtypes import Array, DType
 from pir.primitives.reductions import UFUNCS
-from pirkit.backend.runtime.memory import RECYCLED_BYTES, Workspace, aligned
+from pirkit.backend.runtime.memory import ArrayPool, aligned
 
 Spans = Sequence[tuple[int, int]]
 
@@ -44,10 +44,9 @@ def wait(requests: Sequence[Any], patience: float, limit: float = math.inf) -> b
 class Group:
     """Some ranks, in the order of their positions. `spans` has a start and a size for each."""
 
-    def __init__(self, comm: Any, patience: float) -> None:
-        self._comm, self._patience = comm, patience
+    def __init__(self, comm: Any, patience: float, pool: ArrayPool) -> None:
+        self._comm, self._patience, self._pool = comm, patience, pool
         self._position, self._size = comm.rank, comm.size
-        self._memory = Workspace(1)
 
     def all_reduce(self, *terms: Array, combine: str) -> list[Array]:
         """The terms have one dtype."""
@@ -124,10 +123,7 @@ class Group:
         return packed
 
     def _new(self, shape: tuple[int, ...], dtype: DType) -> Array:
-        size = math.prod(shape) * dtype.itemsize
-        if size < RECYCLED_BYTES:
-            return np.empty(shape, dtype)
-        return self._memory.new_array(size.bit_length(), shape, dtype, size)
+        return self._pool.new(shape, dtype, kind=(math.prod(shape) * dtype.itemsize).bit_length())
 
     def _wait(self, *requests: Any) -> None:
         wait(requests, self._patience)

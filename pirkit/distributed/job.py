@@ -23,6 +23,7 @@ import numpy as np
 from passes.sharding.mesh import Over, ProcessMesh, Seat
 from pir.errors import PirError, UnsupportedError
 from pirkit.backend.native import default_threads
+from pirkit.backend.runtime.memory import ArrayPool
 from pirkit.distributed import launch
 from pirkit.distributed.groups import Group, wait
 from pirkit.distributed.watchman import watching
@@ -53,6 +54,7 @@ class Job:
         self.lock = threading.RLock()
         """Held from a meeting to the end of what follows it."""
         self._groups: dict[tuple[ProcessMesh, Over], Group] = {}
+        self._pool = ArrayPool()
         self._ending: str | None = None
         self._pid = os.getpid()
         self._is_crowded = launch.ranks_on_host() > max(default_threads(), os.cpu_count() or 1)
@@ -69,12 +71,13 @@ class Job:
         if (seat.mesh, over) not in self._groups:
             wait([self._world.Ibarrier()], self._patience(_MEETING_PATIENCE))  # Split would spin until all are here
             comm = self._world.Split(seat.group_number(over), seat.position(over))
-            self._groups[seat.mesh, over] = Group(comm, self._patience(_COLLECTIVE_PATIENCE))
+            self._groups[seat.mesh, over] = Group(comm, self._patience(_COLLECTIVE_PATIENCE), self._pool)
         return self._groups[seat.mesh, over]
 
     def meet(self, activity: str, content: Any = None) -> list[Any]:
         """Each rank's `content`, once all are known to be at the same `activity`, such as "saving the program"."""
         notes = self._exchange(_Note(activity, content))
+        self._pool.begin_run()
         for rank, note in enumerate(notes):
             if note.failure is not None:
                 raise RankError(f"rank {rank} failed while {note.activity}: {note.failure}")

@@ -33,7 +33,7 @@ def packed(monkeypatch):
     arrays, run = [], Runner.run
 
     def watched(runner, values, sizes, workspace):
-        if isinstance(workspace, Slab):
+        if isinstance(workspace.pool, Slab):
             arrays.extend(array.copy() for array in values.values())
         return run(runner, values, sizes, workspace)
 

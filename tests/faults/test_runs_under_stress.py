@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 
 import pirkit as pk
+from pirkit.backend.runtime import launch, sorting
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
@@ -203,3 +205,77 @@ def test_ctrl_c_ends_a_kernel_that_would_take_an_hour(threads):
     with ctrl_c(after=0.05):
         run(large)
     assert run(small)["z"].tolist() == [0, 0, 0]
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: pk.tanh(x[:, None] - x).sum(),
+        lambda x, y: pk.tanh(y[:, None, None] + x[:, None] - x).max((1, 2)),
+        lambda x, y: (pk.arange(x.shape[0] * x.shape[0]) % 7).sum(),
+    ],
+    ids=["one sum", "a few rows", "one loop"],
+)
+def test_ctrl_c_ends_one_unit_that_would_take_an_hour(function, threads):
+    with pk.Program() as prog:
+        prog.output("z", function(prog.input("x", ["n"], "float32"), prog.input("y", ["m"], "float32")))
+    run, small = pk.compile(prog, threads=threads), {"x": np.float32([0, 1, 3]), "y": np.float32([1, 2])}
+    run(small)
+    for _ in range(2):  # the first may be interrupted as it compiles
+        with ctrl_c(after=0.3):
+            run(small | {"x": np.zeros(10_000_000, "float32")})
+    np.testing.assert_allclose(run(small)["z"], pk.interpret(prog, small)["z"], atol=1e-6)
+
+
+def test_kernels_that_poll_give_the_same_bits(monkeypatch):
+    rng = np.random.default_rng(0)
+    feed = {"x": rng.standard_normal((70, 300), "float32"), "w": rng.standard_normal((300, 900), "float32")}
+    with pk.Program() as prog:
+        y = prog.input("x", ["n", 300], "float32") @ prog.input("w", [300, 900], "float32")
+        prog.output("y", pk.softmax(y)), prog.output("total", pk.tanh(y[:, :, None] - y[0]).sum())
+    plain = pk.compile(prog, threads=2)(feed)
+    monkeypatch.setattr(launch, "_LONG_WORK", 0)
+    monkeypatch.setattr(launch, "_LONG_PRODUCT_WORK", 0)
+    np.testing.assert_equal(pk.compile(prog, threads=2)(feed), plain)
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((50, 3000), 1), ((3, 700, 90), 1), ((40_000, 2), 0)])
+def test_sorts_in_blocks_and_in_the_background(shape, axis, monkeypatch):
+    monkeypatch.setattr(sorting, "_LONG_ROW", 10_000)
+    x = np.random.default_rng(0).integers(0, 99, shape).astype("float32")
+    with pk.Program() as prog:
+        prog.output("order", pk.argsort(prog.input("x", shape, "float32"), axis, descending=True))
+    np.testing.assert_array_equal(pk.compile(prog)({"x": x})["order"], np.argsort(-x, axis, kind="stable"))
+
+
+INTERRUPTED_IMPORTS = """
+import os, signal, sys, time
+import numpy as np
+import pirkit as pk
+
+def interrupt(event, arguments):
+    if event == "import" and arguments[0] == sys.argv[1] and not interrupts:
+        os.kill(os.getpid(), signal.SIGINT)
+        while not interrupts:
+            time.sleep(0.01)
+
+with pk.Program() as prog:
+    prog.output("y", prog.input("x", [], "float32") + 1)
+interrupts, y = [], None
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.addaudithook(interrupt)
+while y is None:
+    try:
+        y = pk.compile(prog)({"x": np.float32(1)})["y"]
+    except KeyboardInterrupt:
+        interrupts.append(1)
+print(y, len(interrupts))
+"""
+
+
+@pytest.mark.parametrize("module", ["llvmlite.binding.targets", "numba.core.types.containers", "numba.np.ufunc"])
+def test_ctrl_c_while_the_first_run_imports_the_compiler(module, tmp_path):
+    command, environment = [sys.executable, "-c", INTERRUPTED_IMPORTS, module], {"PIRKIT_CACHE_DIR": str(tmp_path)}
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=300)
+    assert done.stdout == "2.0 1\n", done.stderr

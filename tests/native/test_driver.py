@@ -1,5 +1,6 @@
 """Every task runs exactly once, in step order, whoever else is using the pool."""
 
+import ctypes
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -121,6 +122,46 @@ def test_an_interrupt_ends_a_long_run_and_frees_the_pool():
         signal.signal(signal.SIGVTALRM, previous)
     assert count[0] < 2 * 100_000 * 50_000
     meet(2)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_an_interrupt_skips_the_rest_of_a_steps_tasks(threads):
+    """The fifth task raises the signal, and each takes 10 ms."""
+    source = """
+def kernel(args, begin, end, scratch):
+    clock = stack_words(2)
+    atomic_add(word(args, 0), 0, 1)
+    if begin == 4:
+        call_kernel(word(args, 1), word(args, 2), 0, 0, 0)
+    start = clock_gettime(1, clock) + word(clock, 0) * 1000000000 + word(clock, 1)
+    while clock_gettime(1, clock) + word(clock, 0) * 1000000000 + word(clock, 1) < start + 10000000:
+        pause()
+"""
+    table, count = StepTable([(*load_kernels([source]), 1, 2, [0, 3, 4])], [0]), np.zeros(1, np.int64)
+    raise_signal = ctypes.cast(ctypes.CDLL(None)["raise"], ctypes.c_void_p).value
+    previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            table.run(np.array([0, 1000, 1, raise_signal, signal.SIGUSR1]), [count], threads, 0, 0)
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert 5 <= count[0] < 500
+
+
+@pytest.mark.parametrize("is_flushing", [True, False])
+def test_workers_compute_in_the_callers_float_mode(is_flushing):
+    torch = pytest.importorskip("torch")
+    square = "store(word(args, 3), begin, load(float32, 1, word(args, 2), 0) * load(float32, 1, word(args, 2), 0))"
+    source = MEET.replace("    atomic_add", f"    {square}\n    atomic_add")
+    table = StepTable([(*load_kernels([source]), 1, 2, [0, 1, 3, 4])], [0, 3, 4])
+    try:
+        for flushes in (not is_flushing, is_flushing):
+            tiny, squares = np.float32([1e-20]), np.ones(3, np.float32)
+            torch.set_flush_denormal(flushes)
+            table.run(np.array([0, 3, 1, 0, 0]), [np.zeros(4, np.int64), tiny, squares], 3, 0, 0)
+            assert squares.tobytes() == np.repeat(tiny * tiny, 3).tobytes()
+    finally:
+        torch.set_flush_denormal(False)
 
 
 def test_unfit_arguments_are_refused():

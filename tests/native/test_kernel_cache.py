@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from pirkit.backend.native import cache, cache_usage, clear_cache, compiled_count, load_kernels, loader
+from pirkit.cli import main
 
 
 @pytest.fixture(autouse=True)
@@ -73,6 +74,46 @@ def test_an_unusable_directory_costs_a_recompile(directory):
     assert [compiles(source), compiles(source)] == [1, 1]
     clear_cache()
     assert cache_usage().kernels == 0
+
+
+@pytest.mark.parametrize(
+    ("place", "mode", "is_used"),
+    [
+        ("..", 0o777, False),
+        ("..", 0o1777, True),
+        (".", 0o770, False),
+        (".", 0o1777, False),
+        (".", 0o755, True),
+        ("*", 0o620, False),
+        ("*", 0o602, False),
+        ("*", 0o644, True),
+    ],
+)
+def test_code_that_others_may_have_written_is_not_run(directory, place, mode, is_used):
+    source = new_source()
+    compiles(source)
+    (next(directory.iterdir()) if place == "*" else directory / place).chmod(mode)
+    assert compiles(source) == (0 if is_used else 1)
+
+
+def test_nothing_is_stored_in_such_a_folder_and_the_command_says_why(directory, capsys):
+    directory.mkdir()
+    directory.chmod(0o777)
+    compiles(new_source())
+    assert main(["cache"]) == 0 and not list(directory.iterdir())
+    assert f"not used, since other users may write to {directory}" in capsys.readouterr().out
+
+
+def test_of_other_users_caches_only_roots_is_used(directory, monkeypatch):
+    source = new_source()
+    compiles(source)
+    is_root = os.geteuid() == 0
+    monkeypatch.setattr(os, "geteuid", lambda: 54321)
+    assert compiles(source) == (0 if is_root else 1)
+    for path in (*directory.iterdir(), directory) if is_root else ():
+        os.chown(path, 12345, -1)
+        assert compiles(source) == 1
+        os.chown(path, 0, -1)
 
 
 def test_a_full_disk_leaves_no_draft(directory, monkeypatch):

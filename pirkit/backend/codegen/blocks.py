@@ -34,6 +34,7 @@ class Blocking(NamedTuple):
     sizes: tuple[int, ...]
     units: int
     units_per_task: int
+    work_per_unit: int
 
 
 class Space(NamedTuple):
@@ -74,13 +75,13 @@ class Workload(NamedTuple):
         outer, extents = size_of(self.outer), [size_of(extent) for extent in self.blocked]
         work = outer * math.prod(extents) * size_of(self.work_per_row)
         if outer <= 0 or min(extents, default=1) <= 0:
-            return Blocking((1,) * len(extents), 0, 1)
+            return Blocking((1,) * len(extents), 0, 1, 0)
         is_small = work < _THREADED_WORK
         threads = 1 if is_small else threads
         sizes = self.choose(Space(extents, max(1, *map(size_of, self.widths)), outer, threads)) if extents else ()
         units = outer * math.prod(map(_ceil_divide, extents, sizes))
         task_work = min(max(work // (_ENOUGH_TASKS * threads), _TASK_WORK), _MOST_TASK_WORK)
-        return Blocking(sizes, units, units if is_small else max(1, task_work * units // work))
+        return Blocking(sizes, units, units if is_small else max(1, task_work * units // work), work // units)
 
 
 def _policy(kernel: Kernel) -> Policy:

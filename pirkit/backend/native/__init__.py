@@ -7,6 +7,7 @@ from .cache import CacheUsage, cache_usage, clear_cache
 from .cpu import Cpu, default_threads, host_cpu
 from .driver import MAX_THREADS
 from .loader import compiled_count, load_kernels
+from .polling import with_polls
 from .steps import Fault, Step, StepTable
 
 __all__ = [
@@ -22,4 +23,5 @@ __all__ = [
     "default_threads",
     "host_cpu",
     "load_kernels",
+    "with_polls",
 ]

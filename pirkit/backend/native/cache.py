@@ -1,8 +1,12 @@
-"""Object code on disk, by content hash. Whatever goes wrong here costs a recompile and nothing more."""
+"""Object code on disk, by content hash. Whatever goes wrong here costs a recompile and nothing more.
+
+What is read here is run, so it is used only if nobody but this user and root can have written it.
+"""
 
 import hashlib
 import importlib.util
 import os
+import stat
 import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
@@ -24,18 +28,19 @@ _bytes_until_eviction = 0
 
 @dataclass(frozen=True)
 class CacheUsage:
-    """What the kernel cache holds; `size` and `limit` are in bytes."""
+    """What the kernel cache holds; `size` and `limit` are in bytes. `distrust` says why it is not used, if so."""
 
     directory: Path
     kernels: int
     size: int
     limit: int
+    distrust: str | None
 
 
 def cache_usage() -> CacheUsage:
     """Where the kernel cache is and how full."""
     entries = _entries()
-    return CacheUsage(_directory(), len(entries), sum(size for _, size, _ in entries), SIZE_LIMIT)
+    return CacheUsage(_directory(), len(entries), sum(size for _, size, _ in entries), SIZE_LIMIT, _distrust())
 
 
 def clear_cache() -> None:
@@ -53,8 +58,13 @@ def key_of(source: str) -> str:
 def read(key: str) -> bytes | None:
     """The object code stored under `key`, if it is there and intact."""
     path = _directory() / (key + _SUFFIX)
+    if _distrust():
+        return None
     try:
-        content = path.read_bytes()
+        with path.open("rb") as file:
+            if _other_writers(os.fstat(file.fileno())):  # asked of the open file, which nobody can swap
+                return None
+            content = file.read()
     except OSError:
         return None
     checksum, code = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
@@ -71,6 +81,8 @@ def write(key: str, code: bytes) -> None:
     directory = _directory()
     with suppress(OSError):
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if _distrust():
+            return
         # The draft has the suffix too, so that one left by a killed process is evicted in its turn.
         descriptor, draft = tempfile.mkstemp(_SUFFIX, "draft-", directory)
         try:
@@ -83,6 +95,23 @@ def write(key: str, code: bytes) -> None:
     if _bytes_until_eviction < 0:
         _bytes_until_eviction = SIZE_LIMIT // 16
         _evict(down_to=SIZE_LIMIT - _bytes_until_eviction)
+
+
+def _distrust() -> str | None:
+    directory = _directory()
+    with suppress(OSError):
+        # In a sticky folder, such as /tmp, others can add entries but not replace them.
+        if directory.parent.stat().st_mode & (stat.S_IWOTH | stat.S_ISVTX) == stat.S_IWOTH:
+            return f"every user may write to {directory.parent}"
+        if writers := _other_writers(directory.stat()):
+            return f"{writers} may write to {directory}"
+    return None
+
+
+def _other_writers(status: os.stat_result) -> str | None:
+    if status.st_uid not in (0, os.geteuid()):
+        return f"its owner, user {status.st_uid},"
+    return "other users" if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH) else None
 
 
 def _evict(down_to: int) -> None:

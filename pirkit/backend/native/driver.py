@@ -1,25 +1,27 @@
-"""The three kernels that run all others, and the layout of the memory that they share.
+"""The four kernels that run all others, and the layout of the memory that they share.
 
 A step's tasks are dealt out as one contiguous *share* for each thread. A thread claims from the front of its own and
 then steals from the back of the others'. So successive steps keep their rows in one core's cache, and the caller
 never waits for a worker that has not woken: it takes that worker's share itself.
 """
 
+import sys
 import time
 
 MAX_THREADS = 1024
 _LINE = 16  # words that the prefetcher moves together; what different threads write lies this far apart
 
-# The words before a kernel's arguments.
+# A run's words, which lie before its kernels' arguments. CALLER is the thread that started it, and PYTHON its state.
+POLL_KERNEL, INTERRUPTED, CALLER, PYTHON, DEADLINE = range(-9, -4)
 FAULT_STEP, FAULT_INDEX, FAULT_SIZE, FAULT_RAISED = range(-4, 0)
 
 # A step table is this header, the cells of the arrays, and then each step: its header and its arguments' cells.
-POOL, ARRAY_TYPE, STEP_COUNT, ARRAY_COUNT, CELL_COUNT, MOST_ARGUMENTS, TABLE_HEADER = range(7)
+POOL, TABLE_POLL, ARRAY_TYPE, STEP_COUNT, ARRAY_COUNT, CELL_COUNT, MOST_ARGUMENTS, TABLE_HEADER = range(8)
 STEP_KERNEL, STEP_UNITS, STEP_GRAIN, STEP_ARGUMENTS, STEP_HEADER = range(5)
 
 # The pool. HELD is the thread count of the run that holds it, or 0; EPOCH counts the steps dealt out.
 HELD, WORK_KERNEL = range(2)
-EPOCH, THREADS, KERNEL, ARGS, START, STOP, GRAIN, SCRATCH, STRIDE = range(_LINE, _LINE + 9)
+EPOCH, THREADS, KERNEL, ARGS, START, STOP, GRAIN, SCRATCH, STRIDE, FLOAT_MODE = range(_LINE, _LINE + 10)
 PENDING = 2 * _LINE
 # Thread t's words are these plus t * SLOT.
 SHARE, ASLEEP, LOCK = range(3 * _LINE, 3 * _LINE + 3)
@@ -31,7 +33,7 @@ POOL_WORDS = SHARE + MAX_THREADS * SLOT
 _BITS = 24
 _MOST_CLAIMS = (1 << _BITS) - 1
 
-_WAVE = 2048  # tasks for each thread; a step with more runs in waves, and signals are handled between them
+_WAVE = 2048  # tasks for each thread; a step with more runs in waves
 _SPINS = 64  # between looks at the clock
 _YIELD_AFTER_NS = 20_000
 _SLEEP_AFTER_NS = 200_000
@@ -41,13 +43,34 @@ _SIGNALS_EVERY_NS = 50_000_000
 _DATA = object.__basicsize__ // 8
 _TYPE, _NDIM, _SHAPE, _STRIDES = _DATA - 1, _DATA + 1, _DATA + 2, _DATA + 3
 
-_NOW = f"clock_gettime({time.CLOCK_MONOTONIC}, clock) + word(clock, 0) * 1000000000 + word(clock, 1)"
+_NANOSECONDS = "clock_gettime({}, clock) + word(clock, 0) * 1000000000 + word(clock, 1)"
+_NOW = _NANOSECONDS.format(time.CLOCK_MONOTONIC)
+_ROUGHLY_NOW = _NANOSECONDS.format(6) if sys.platform == "linux" else _NOW  # CLOCK_MONOTONIC_COARSE: a few ns to read
+
+# Let Python handle signals, if it is time to. Only the main thread does. Any other might be ended when it asks for the
+# GIL at exit, while workers still read its stack.
+POLL = f"""
+def kernel(run, unused, unused_too, unused_also):
+    clock = stack_words(2)
+    if PyThread_get_thread_ident() != word(run, {CALLER}) or atomic_word(run, {INTERRUPTED}):
+        return
+    now = {_ROUGHLY_NOW}
+    deadline = word(run, {DEADLINE})
+    if now > deadline:
+        set_word(run, {DEADLINE}, now + {_SIGNALS_EVERY_NS})
+        if deadline and PyThread_get_thread_native_id() == getpid():
+            PyEval_RestoreThread(word(run, {PYTHON}))
+            if PyErr_CheckSignals():
+                publish_word(run, {INTERRUPTED}, 1)
+            set_word(run, {PYTHON}, PyEval_SaveThread())
+"""
 
 # Run tasks of the current step until none is left to claim. The step's description is read only after a claim,
-# since it cannot change while a claim is pending.
+# since it cannot change while a claim is pending. An interrupted run's tasks are still claimed, but skipped.
 WORK = f"""
 def kernel(pool, me, unused, unused_too):
     threads = atomic_word(pool, {THREADS})
+    spare = stack_words(1)
     done = 0
     for turn in range(threads):
         slot = {SHARE} + (me + turn) % threads * {SLOT}
@@ -61,7 +84,13 @@ def kernel(pool, me, unused, unused_too):
                 begin = word(pool, {START}) + (front if turn == 0 else back - 1) * word(pool, {GRAIN})
                 end = min(begin + word(pool, {GRAIN}), word(pool, {STOP}))
                 scratch = word(pool, {SCRATCH}) + me * word(pool, {STRIDE})
-                call_kernel(word(pool, {KERNEL}), word(pool, {ARGS}), begin, end, scratch)
+                args = word(pool, {ARGS})
+                if me == 0:
+                    call_kernel(word(args, {POLL_KERNEL}), args, 0, 0, 0)
+                elif done == 0 and float_mode(spare) != word(pool, {FLOAT_MODE}):
+                    set_float_mode(spare, word(pool, {FLOAT_MODE}))
+                if not atomic_word(args, {INTERRUPTED}):
+                    call_kernel(word(pool, {KERNEL}), args, begin, end, scratch, args)
                 done += 1
     if done:
         atomic_add(pool, {PENDING}, -done)
@@ -123,14 +152,17 @@ def kernel(owner, argv, argc, unused):
         set_word(cells, word(table, {TABLE_HEADER} + i), word(word(argv, 4 + i), {_DATA}))
 
     pool = word(table, {POOL})
-    clock = stack_words(2)
-    args = stack_words(8 + word(table, {MOST_ARGUMENTS})) + 64
+    poll = word(table, {TABLE_POLL})
+    spare = stack_words(1)
+    args = stack_words({_LINE} + word(table, {MOST_ARGUMENTS})) + {8 * _LINE}
+    set_word(args, {POLL_KERNEL}, poll)
+    set_word(args, {INTERRUPTED}, 0)
+    set_word(args, {CALLER}, PyThread_get_thread_ident())
+    set_word(args, {DEADLINE}, 0)
     set_word(args, {FAULT_RAISED}, 0)
     step = table + 8 * ({TABLE_HEADER} + arrays)
     holding = False
-    interrupted = False
-    deadline = 0
-    python = PyEval_SaveThread()
+    set_word(args, {PYTHON}, PyEval_SaveThread())
     for number in range(word(table, {STEP_COUNT})):
         code = word(step, {STEP_KERNEL})
         units = word(cells, word(step, {STEP_UNITS}))
@@ -149,17 +181,6 @@ def kernel(owner, argv, argc, unused):
         wave = grain * max(1, threads) * {_WAVE}
         for start in range(0, units, wave):
             stop = min(start + wave, units)
-            if number + start > 0:
-                now = {_NOW}
-                if deadline == 0:
-                    deadline = now + {_SIGNALS_EVERY_NS}
-                elif now > deadline:
-                    deadline = now + {_SIGNALS_EVERY_NS}
-                    PyEval_RestoreThread(python)
-                    interrupted = PyErr_CheckSignals() != 0
-                    python = PyEval_SaveThread()
-                    if interrupted:
-                        break
             if (stop - start > grain) & holding:
                 claims = (stop - start - 1) // grain + 1
                 sharers = min(threads, claims)
@@ -170,6 +191,7 @@ def kernel(owner, argv, argc, unused):
                 set_word(pool, {START}, start)
                 set_word(pool, {SCRATCH}, scratch)
                 set_word(pool, {STRIDE}, stride)
+                set_word(pool, {FLOAT_MODE}, float_mode(spare))
                 publish_word(pool, {PENDING}, claims)
                 publish_word(pool, {THREADS}, sharers)
                 for t in range(sharers):
@@ -182,19 +204,25 @@ def kernel(owner, argv, argc, unused):
                     spins += 1
                     pause()
                     if (spins > {4 * _SPINS}) & (spins % {_SPINS} == 0):
+                        call_kernel(poll, args, 0, 0, 0)
                         sched_yield()
             else:
                 for begin in range(start, stop, grain):
-                    call_kernel(code, args, begin, min(begin + grain, stop), scratch)
-        if interrupted:
+                    call_kernel(poll, args, 0, 0, 0)
+                    if word(args, {INTERRUPTED}):
+                        break
+                    call_kernel(code, args, begin, min(begin + grain, stop), scratch, args)
+            if word(args, {INTERRUPTED}):
+                break
+        if word(args, {INTERRUPTED}):
             break
         if word(args, {FAULT_RAISED}):
             set_word(args, {FAULT_STEP}, number)
             break
     if holding:
         publish_word(pool, {HELD}, 0)
-    PyEval_RestoreThread(python)
-    if interrupted:
+    PyEval_RestoreThread(word(args, {PYTHON}))
+    if word(args, {INTERRUPTED}):
         return 0
     if word(args, {FAULT_RAISED}):
         return PyBytes_FromStringAndSize(args + {8 * FAULT_STEP}, 24)

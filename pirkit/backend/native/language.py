@@ -157,6 +157,9 @@ _FUNCTIONS = [
     Builtin("reduce_min", arithmetic.reduction(arithmetic.minimum)),
     # For the driver.
     Builtin("call_kernel", system.call_kernel),
+    Builtin("this_run", system.this_run, plain_result=True),
+    Builtin("float_mode", system.float_mode, plain_result=True),
+    Builtin("set_float_mode", system.set_float_mode),
     Builtin("stack_words", system.stack_words, plain_result=True),
     Builtin("atomic_word", system.atomic_word, plain_result=True),
     Builtin("publish_word", system.publish_word),

@@ -1,20 +1,17 @@
 """From kernel source to the address of its machine code, through the disk cache."""
 
-import os
-import threading
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 
 import llvmlite.binding as llvm
+
+from pirkit.interrupts import shielded
 
 from . import cache as disk
 from .cpu import host_cpu, target_machine
 
 _addresses: dict[str, int] = {}
 _compiled = 0
-_lock = threading.RLock()
-# A child forked in the middle of another thread's compile would inherit LLVM in pieces.
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def load_kernels(sources: Sequence[str], progress: Callable[[int, int], None] | None = None) -> list[int]:
@@ -22,11 +19,12 @@ def load_kernels(sources: Sequence[str], progress: Callable[[int, int], None] | 
 
     `progress(done, total)` counts the kernels that have to be compiled, from 0; with none it is not called.
     """
-    missing = [source for source in dict.fromkeys(sources) if not _load_cached(source)]
+    if missing := [source for source in dict.fromkeys(sources) if source not in _addresses]:
+        missing = shielded(partial(_not_cached, missing))
     if progress and missing:
         progress(0, len(missing))
     for done, source in enumerate(missing, 1):
-        _compile(source)
+        shielded(partial(_compile, source))
         if progress:
             progress(done, len(missing))
     return [_addresses[source] for source in sources]
@@ -37,29 +35,25 @@ def compiled_count() -> int:
     return _compiled
 
 
-def _load_cached(source: str) -> bool:
-    if source in _addresses:
-        return True
-    with _lock:
-        if source not in _addresses:
-            key = disk.key_of(source)
-            if code := disk.read(key):
-                _addresses[source] = _link(code, key)
-        return source in _addresses
+def _not_cached(sources: Sequence[str]) -> list[str]:
+    """Load those that the disk has, and give the others."""
+    for source in sources:
+        if source not in _addresses and (code := disk.read(key := disk.key_of(source))):
+            _addresses[source] = _link(code, key)
+    return [source for source in sources if source not in _addresses]
 
 
 def _compile(source: str) -> None:
     global _compiled
-    with _lock:
-        if _load_cached(source):  # another thread or process got there first
-            return
-        from .compiler import compile_kernel  # importing numba takes longer than loading a whole model's kernels
+    if not _not_cached([source]):  # another thread or process got there first
+        return
+    from .compiler import compile_kernel  # importing numba takes longer than loading a whole model's kernels
 
-        key = disk.key_of(source)
-        code = compile_kernel(source, _symbol(key))
-        _compiled += 1
-        disk.write(key, code)
-        _addresses[source] = _link(code, key)
+    key = disk.key_of(source)
+    code = compile_kernel(source, _symbol(key))
+    _compiled += 1
+    disk.write(key, code)
+    _addresses[source] = _link(code, key)
 
 
 def _symbol(key: str) -> str:

@@ -11,6 +11,7 @@ from numba.core.types.misc import unliteral
 
 from .inference import PLAIN_DTYPES, RANGE, TypingContext, VecType, expand
 from .language import PYTHON_CALLABLES, Builtin
+from .system import RUN_PARAMETER
 from .vectors import DType, bool_
 
 _WORD, _BIT = llvm.IntType(64), llvm.IntType(1)
@@ -100,13 +101,14 @@ class _KernelLowering(lowering.Lower):
 
     def setup_function(self, descriptor: funcdesc.FunctionDescriptor) -> None:
         # Only the driver's entry point has a result; any other kernel returns 0.
-        self.function = llvm.Function(self.module, llvm.FunctionType(_WORD, [_WORD] * 4), descriptor.mangled_name)
+        self.function = llvm.Function(self.module, llvm.FunctionType(_WORD, [_WORD] * 5), descriptor.mangled_name)
+        self.function.args[-1].name = RUN_PARAMETER
         self.function.attributes.add("nounwind")
         self.entry_block = self.function.append_basic_block("entry")
         self.builder = llvm.IRBuilder(self.entry_block)
 
     def extract_function_arguments(self) -> None:
-        self.fnargs = self.function.args
+        self.fnargs = self.function.args[:-1]
 
     def pre_block(self, block: ir.Block) -> None:
         """numba looks for `try` blocks here."""

@@ -54,7 +54,7 @@ class Pool:
 
     def bind(self, table: np.ndarray) -> Callable[..., Any]:
         """The driver as a built-in method of `table`."""
-        (self._method.code,) = load_kernels([driver.RUN])
+        self._method.code, table[driver.TABLE_POLL] = load_kernels([driver.RUN, driver.POLL])
         return _new_method(ctypes.addressof(self._method), table, None)
 
     def grow(self, threads: int) -> None:

@@ -59,7 +59,7 @@ class StepTable:
 
         A kernel is called once for each task, on at most its units per task. Thread t's scratch is at
         `scratch_address + t * scratch_stride`. Concurrent runs need cells and scratch of their own. Signal handlers
-        run between steps and within long ones, and what they raise ends the run.
+        run between tasks, and within those of a kernel `with_polls`. What they raise ends the run.
         """
         if threads > POOL.threads:
             POOL.grow(threads)

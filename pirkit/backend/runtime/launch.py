@@ -9,8 +9,11 @@ from pir import Value, dims
 from pir.dims import Dim, SymDim
 from pirkit.backend.codegen.blocks import Workload
 from pirkit.backend.codegen.kernels import KernelSource, Routine
-from pirkit.backend.loops.ir import BLOCK_SIZES, Kernel, Temporary
+from pirkit.backend.loops.ir import BLOCK_SIZES, Kernel, Product, Temporary
 from pirkit.backend.runtime.memory import aligned
+
+# The work of a unit that may take a tenth of a second. That of a product is the more densely packed.
+_LONG_WORK, _LONG_PRODUCT_WORK = 200_000_000, 2_000_000_000
 
 
 class Scratch(NamedTuple):
@@ -19,11 +22,23 @@ class Scratch(NamedTuple):
     size: Dim
 
 
+class Words(NamedTuple):
+    """A launch at one set of sizes."""
+
+    cells: list[int]
+    """The units, the units per task and the numbers."""
+    scratch_bytes: int
+    """For each thread."""
+    is_long: bool
+    """Whether Ctrl-C should not have to wait for the end of a unit."""
+
+
 class Launch(NamedTuple):
     """A kernel's call, but for its addresses. Equal layers of a model have equal launches."""
 
     workload: Workload
     numbers: tuple[Dim | Scratch, ...]
+    long_work: int
 
     @staticmethod
     def of(kernel: Kernel, source: KernelSource) -> Launch:
@@ -32,7 +47,8 @@ class Launch(NamedTuple):
             for argument in source.arguments
             if not isinstance(argument, Value | Routine)
         ]
-        return Launch(Workload.of(kernel), tuple(numbers))
+        has_product = any(isinstance(stage, Product) for stage in kernel.stages)
+        return Launch(Workload.of(kernel), tuple(numbers), _LONG_PRODUCT_WORK if has_product else _LONG_WORK)
 
     @property
     def dims(self) -> list[Dim]:
@@ -40,8 +56,7 @@ class Launch(NamedTuple):
         numbers = (number.size if isinstance(number, Scratch) else number for number in self.numbers)
         return [workload.outer, *workload.blocked, *workload.widths, workload.work_per_row, *numbers]
 
-    def words(self, sizes: Mapping[SymDim, int], threads: int) -> tuple[list[int], int]:
-        """The units, the units per task and the numbers; and the bytes of scratch that each thread needs."""
+    def words(self, sizes: Mapping[SymDim, int], threads: int) -> Words:
         blocking = self.workload.blocking(dims.evaluator(sizes), threads)
         size_of = dims.evaluator({**sizes, **dict(zip(BLOCK_SIZES, blocking.sizes, strict=False))})
         words, scratch = [blocking.units, blocking.units_per_task], 0
@@ -51,4 +66,4 @@ class Launch(NamedTuple):
                 scratch += aligned(size_of(number.size))
             else:
                 words.append(size_of(number))
-        return words, scratch if blocking.units else 0
+        return Words(words, scratch if blocking.units else 0, blocking.work_per_unit > self.long_work)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import bisect
+import math
 import sys
-from collections import deque
-from collections.abc import Hashable, Iterable, Sequence
+from collections import defaultdict, deque
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from pir import Value
+from pir.dims import Dim
 from pir.dtypes import Array, DType
 
 ALIGNMENT = 64
@@ -17,7 +20,10 @@ RECYCLED_BYTES = 1 << 14
 """From here on, fresh pages and unaligned vectors cost more than keeping memory for the next run."""
 
 _BYTE = np.dtype(np.uint8)
-_SPARES = 2
+_SPARE_SHARE, _LEAST_SPARE_BYTES = 4, 4 << 20
+
+Request = tuple[Hashable, tuple[int, ...], DType, int]
+"""An array's kind, shape, dtype and size in bytes. Arrays of one kind have one size within a run."""
 
 
 def aligned(size: int) -> int:
@@ -57,13 +63,13 @@ def _release(gaps: list[tuple[int, int]], start: int, end: int) -> None:
 
 
 class _Allocation:
-    __slots__ = ("address", "memory", "size", "skipped")
+    __slots__ = ("address", "last_run", "memory", "size", "skipped")
 
     def __init__(self, size: int) -> None:
         self.size, self.memory = size, np.empty(size + ALIGNMENT, _BYTE)
         start = self.memory.ctypes.data
         self.address = aligned(start)
-        self.skipped = self.address - start
+        self.skipped, self.last_run = self.address - start, 0
 
     def references(self) -> int:
         return sys.getrefcount(self.memory)
@@ -72,46 +78,133 @@ class _Allocation:
 _UNREFERENCED = _Allocation(0).references()
 
 
+class ArrayPool:
+    """Memory for arrays. It serves another array of its kind, in this run or a later one, once nothing refers to it.
+
+    It holds what its arrays have needed at one time, and a little to spare so that unlike arrays need not evict each
+    other in every run.
+    """
+
+    def __init__(self) -> None:
+        self._spare_bytes: int | None = None
+        self._kinds: defaultdict[Hashable, deque[_Allocation]] = defaultdict(deque)
+        self._run = self._held = self._most_needed = self._limit = 0
+
+    def begin_run(self, spare_bytes: int | None = None) -> None:
+        """With `spare_bytes`, no more than that is spare, and no array gets more memory than it needs."""
+        self._run += 1
+        if self._held > self._limit or spare_bytes != self._spare_bytes:  # earlier results may have come back
+            self._spare_bytes = spare_bytes
+            self._make_room(0)
+
+    def new(self, shape: tuple[int, ...], dtype: DType, kind: Hashable) -> Array:
+        size = math.prod(shape) * dtype.itemsize
+        return np.empty(shape, dtype) if size < RECYCLED_BYTES else self.take([(kind, shape, dtype, size)])[0]
+
+    def copy(self, array: Array, kind: Hashable) -> Array:
+        if array.nbytes < RECYCLED_BYTES:
+            return array.copy()
+        copy = self.new(array.shape, array.dtype, kind)
+        np.copyto(copy, array)
+        return copy
+
+    def take(self, requests: Collection[Request]) -> list[Array]:
+        arrays: list[Any] = []
+        lacking: dict[Hashable, int] = {}
+        missed = []
+        for kind, shape, dtype, size in requests:
+            if kind not in lacking and (allocation := self._unused(kind, size)):
+                allocation.last_run = self._run
+                arrays.append(np.ndarray(shape, dtype, allocation.memory, allocation.skipped))
+            else:
+                lacking[kind] = self._size_to_allocate(kind, size)
+                missed.append((len(arrays), kind, shape, dtype, lacking[kind]))
+                arrays.append(None)
+        if missed:
+            self._make_room(sum(size for *_, size in missed))
+        for place, kind, shape, dtype, size in missed:
+            allocation = _Allocation(size)
+            allocation.last_run = self._run
+            self._held += size
+            self._kinds[kind].append(allocation)
+            arrays[place] = np.ndarray(shape, dtype, allocation.memory, allocation.skipped)
+        return arrays
+
+    def _unused(self, kind: Hashable, size: int) -> _Allocation | None:
+        """The search goes on from where the last one ended, so it mostly takes one step."""
+        allocations, largest = self._kinds[kind], 2 * size if self._spare_bytes is None else size
+        for _ in range(len(allocations)):
+            allocation = allocations[0]
+            allocations.rotate(-1)
+            if size <= allocation.size <= largest and allocation.references() == _UNREFERENCED:
+                return allocation
+        return None
+
+    def _size_to_allocate(self, kind: Hashable, size: int) -> int:
+        """An array that grows from run to run, as a cache of keys does, finds room for a while."""
+        allocations = self._kinds[kind]
+        return size + size // 4 if self._spare_bytes is None and allocations and allocations[-1].size < size else size
+
+    def _make_room(self, size: int) -> None:
+        """What the caller keeps of earlier runs' results is the caller's, and is soon forgotten."""
+        unused, needed, dropped = [], size, set()
+        for allocations in self._kinds.values():
+            for allocation in allocations:
+                if allocation.references() == _UNREFERENCED:
+                    unused.append(allocation)
+                elif allocation.last_run == self._run:
+                    needed += allocation.size
+                elif allocation.last_run < self._run - 1:
+                    dropped.add(allocation)
+        self._most_needed = max(self._most_needed, needed)
+        spare = max(self._most_needed // _SPARE_SHARE, _LEAST_SPARE_BYTES)
+        self._limit = self._most_needed + (spare if self._spare_bytes is None else min(spare, self._spare_bytes))
+        excess = needed + sum(allocation.size for allocation in unused) - self._limit
+        for allocation in sorted(unused, key=lambda each: each.last_run) if excess > 0 else ():
+            if excess > 0:
+                dropped.add(allocation)
+                excess -= allocation.size
+        if dropped:
+            kept = {kind: deque(a for a in each if a not in dropped) for kind, each in self._kinds.items()}
+            self._kinds = defaultdict(deque, {kind: each for kind, each in kept.items() if each})
+            self._held = sum(allocation.size for each in kept.values() for allocation in each)
+
+
+class Slab(ArrayPool):
+    """For one run whose results live and die together. In one allocation, they are large enough for huge pages."""
+
+    def __init__(self, sizes: Iterable[int]) -> None:
+        super().__init__()
+        self._slab, self._used = _Allocation(sum(map(aligned, sizes))), 0
+
+    def take(self, requests: Collection[Request]) -> list[Array]:
+        arrays = []
+        for kind, shape, dtype, size in requests:
+            if self._used + size > self._slab.size:
+                arrays += super().take([(kind, shape, dtype, size)])
+            else:
+                arrays.append(np.ndarray(shape, dtype, self._slab.memory, self._slab.skipped + self._used))
+                self._used += aligned(size)
+        return arrays
+
+
 class Workspace:
     """The memory that one run works in, kept for the next. Runs at the same time each have their own."""
 
-    def __init__(self, threads: int) -> None:
-        self.threads = threads
+    def __init__(self, threads: int, pool: ArrayPool) -> None:
+        self.threads, self.pool = threads, pool
         self.arena = _Allocation(0)
         self.bindings: dict[Hashable, Any] = {}
         self.undo: list[Any] = []
         """Functions that restore what this run overwrote in the program's state."""
         self.timings: dict[Any, list[float]] | None = None
         """If set, each kernel and host op runs by itself, and adds its seconds to its list here."""
-        self._handed_out: dict[Hashable, deque[_Allocation]] = {}
 
     def grow(self, size: int) -> None:
         self.arena = _Allocation(0)  # so that the two never exist together
         self.arena = _Allocation(size)
 
-    def new_array(self, purpose: Hashable, shape: tuple[int, ...], dtype: DType, size: int) -> Array:
-        """Memory that an earlier run used for this purpose serves again, once no array refers to it any more."""
-        spares = self._handed_out.get(purpose) or self._handed_out.setdefault(purpose, deque(maxlen=_SPARES))
-        for allocation in spares:
-            if size <= allocation.size <= 2 * size and allocation.references() == _UNREFERENCED:
-                break
-        else:
-            # An array that grows from run to run, as a cache of keys does, finds room for a while.
-            allocation = _Allocation(size + size // 4 if spares and spares[-1].size < size else size)
-            spares.append(allocation)
-        return np.ndarray(shape, dtype, allocation.memory, allocation.skipped)
 
-
-class Slab(Workspace):
-    """For one run whose results live and die together. In one allocation, they are large enough for huge pages."""
-
-    def __init__(self, threads: int, sizes: Iterable[int]) -> None:
-        super().__init__(threads)
-        self._slab, self._used = _Allocation(sum(map(aligned, sizes))), 0
-
-    def new_array(self, purpose: Hashable, shape: tuple[int, ...], dtype: DType, size: int) -> Array:
-        start = self._used
-        if start + size > self._slab.size:
-            return super().new_array(purpose, shape, dtype, size)
-        self._used += aligned(size)
-        return np.ndarray(shape, dtype, self._slab.memory, self._slab.skipped + start)
+def bytes_of(value: Value) -> Dim:
+    """It is the kind of the value's array too."""
+    return value.type.size * value.dtype.itemsize

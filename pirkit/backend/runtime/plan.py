@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -57,11 +57,13 @@ class Plan:
         self.overwritten = [argument for argument in writable if argument in self._taken_over.values()]
         buffers = [self.buffer(result) for result in block.results]
         counts = Counter([*buffers, *map(self.buffer, self._lent)])
-        self.is_unshared = [
-            counts[buffer] == 1 and (buffer in self._made or writable.get(buffer) == place)
-            for place, buffer in enumerate(buffers)
-        ]
-        """For each result: whether nothing else refers to its memory."""
+        self._sole_results = {buffer for buffer in buffers if counts[buffer] == 1}
+
+    def is_unshared(self, place: int, made_on_host: Container[Value]) -> bool:
+        """Whether nothing else refers to the memory of the block's result at `place`."""
+        buffer = self.buffer(self.block.results[place])
+        is_own = buffer in self._made or buffer in made_on_host or self._writable.get(buffer) == place
+        return is_own and buffer in self._sole_results
 
     def buffer(self, value: Value) -> Value:
         """The value in whose memory `value` lies."""

@@ -15,9 +15,10 @@ from pir.dtypes import Array
 from pir.interpreter import evaluate_primitive
 from pir.primitive import PRIMITIVE_TABLE
 from pir.primitives.control import bind_defined
-from pirkit.backend.runtime.memory import Workspace
+from pirkit.backend.runtime.memory import Workspace, bytes_of
 from pirkit.backend.runtime.plan import Backup, Kernels, Plan
 from pirkit.backend.runtime.segment import Segment
+from pirkit.backend.runtime.sorting import argsort_into
 from pirkit.backend.verifier import is_verifying, verify_order
 
 Values = dict[Value, Array]
@@ -39,22 +40,24 @@ class Runner:
         last_step |= dict.fromkeys(results, len(touched))
         self.constants = {buffer: array for buffer in last_step if (array := _known_array(buffer, block)) is not None}
         existing = {*block.arguments, *writable}
-        self.steps: list[tuple[Segment | HostOp | _BackupStep, list[Value]]] = []
+        self.steps: list[tuple[Segment | HostOp | BackupStep, list[Value]]] = []
         for number, (step, buffers) in enumerate(zip(plan.steps, touched, strict=True)):
-            runnable: Segment | HostOp | _BackupStep
+            runnable: Segment | HostOp | BackupStep
             if isinstance(step, Kernels):
                 runnable = Segment(step, plan, existing, {buffer for buffer in buffers if last_step[buffer] > number})
                 existing.update(runnable.created)
             else:
-                runnable = _BackupStep(step.write, plan) if isinstance(step, Backup) else HostOp(step, plan)
+                runnable = BackupStep(step.write, plan) if isinstance(step, Backup) else HostOp(step, plan)
                 existing.update(buffers)
             dead = [b for b in buffers if last_step[b] == number and b.op and b.block is block and b in existing]
             self.steps.append((runnable, dead))
         handed_on = {*unshared, *(writable[argument] for argument in plan.overwritten)}
+        made_on_host = {value for step, _ in self.steps if isinstance(step, HostOp) for value in step.unshared()}
         self._results = [
-            (_Reader(result, plan), place in handed_on and not plan.is_unshared[place])
+            (_Reader(result, plan), place in handed_on and not plan.is_unshared(place, made_on_host))
             for place, result in enumerate(block.results)
         ]
+        self.copied = [result for result, (_, must_copy) in zip(block.results, self._results, strict=True) if must_copy]
 
     def run(self, values: Values, sizes: Sizes, workspace: Workspace) -> list[Array]:
         """`values` has the arrays of the arguments and of what the block uses from outside; it is used up."""
@@ -64,7 +67,7 @@ class Runner:
             for buffer in dead:
                 del values[buffer]
         return [
-            reader.read(values, sizes).copy() if must_copy else reader.read(values, sizes)
+            reader.copy(values, sizes, workspace) if must_copy else reader.read(values, sizes)
             for reader, must_copy in self._results
         ]
 
@@ -88,12 +91,15 @@ class _Reader:
     """Gives a value's array, in its own shape rather than that of its buffer."""
 
     def __init__(self, value: Value, plan: Plan) -> None:
-        self._buffer = plan.buffer(value)
+        self._buffer, self._kind = plan.buffer(value), bytes_of(value)
         self._shape = None if value.shape == self._buffer.shape and 0 not in value.shape else value.shape
 
     def read(self, values: Values, sizes: Sizes) -> Array:
         array = values[self._buffer]
         return array if self._shape is None else array.reshape([dims.evaluate(dim, sizes) for dim in self._shape])
+
+    def copy(self, values: Values, sizes: Sizes, workspace: Workspace) -> Array:
+        return workspace.pool.copy(self.read(values, sizes), self._kind)
 
 
 class HostOp:
@@ -117,10 +123,18 @@ class HostOp:
             backs_up = any(map(plan.needs_backup, handed))
             self.regions = [Runner(region, handed, backs_up, handed.values()) for region in op.regions]
 
+    def unshared(self) -> Sequence[Value]:
+        """The results that never lie in the memory of another value."""
+        op = self.op
+        if op.name in ("argsort", "nonzero"):
+            return op.results
+        stacks = op.results[op.attributes["carried"] :] if op.name == "scan" else ()
+        return [*(op.results[place] for place in self._overwritten), *stacks]
+
     def run(self, values: Values, sizes: Sizes, workspace: Workspace) -> None:
         op, arrays = self.op, [reader.read(values, sizes) for reader in self._operands]
         for place in self._overwritten:
-            arrays[place] = arrays[place].copy()
+            arrays[place] = self._operands[place].copy(values, sizes, workspace)
         outer = {value: reader.read(values, sizes) for value, reader in self._captures.items()}
         try:
             if execute := PRIMITIVE_TABLE[op.name].execute:
@@ -128,7 +142,11 @@ class HostOp:
                 results = execute(op, arrays, regions, sizes)
             else:
                 start = time.perf_counter()
-                results = evaluate_primitive(op, arrays, sizes)
+                if op.name == "argsort":
+                    results = [workspace.pool.new(arrays[0].shape, op.result.dtype, bytes_of(op.result))]
+                    argsort_into(results[0], arrays[0], **op.attributes)
+                else:
+                    results = evaluate_primitive(op, arrays, sizes)
                 if workspace.timings is not None:
                     workspace.timings.setdefault(op, []).append(time.perf_counter() - start)
         except PirError as error:
@@ -146,9 +164,10 @@ def _run_region(
     return region.run(outer | dict(zip(region.arguments, arguments, strict=True)), sizes, workspace)
 
 
-class _BackupStep:
+class BackupStep:
     def __init__(self, write: Operation, plan: Plan) -> None:
         self._write = write
+        self.saved_bytes = bytes_of(write.operands[1])
         self._operands = [_Reader(operand, plan) for operand in write.operands]
 
     def run(self, values: Values, sizes: Sizes, workspace: Workspace) -> None:

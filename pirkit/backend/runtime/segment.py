@@ -12,13 +12,13 @@ import numpy as np
 
 from pir import Operation, PirError, Value, dims
 from pir.dims import Dim, Sizes, SymDim
-from pir.dtypes import Array, DType
+from pir.dtypes import Array
 from pir.primitives.indexing import index_error
 from pirkit.backend.codegen.kernels import Routine, generate
 from pirkit.backend.loops.ir import BLOCK_SIZES, Kernel
-from pirkit.backend.native import Fault, StepTable, host_cpu
-from pirkit.backend.runtime.launch import Launch
-from pirkit.backend.runtime.memory import RECYCLED_BYTES, Workspace, pack
+from pirkit.backend.native import Fault, StepTable, host_cpu, load_kernels, with_polls
+from pirkit.backend.runtime.launch import Launch, Words
+from pirkit.backend.runtime.memory import RECYCLED_BYTES, Request, Workspace, bytes_of, pack
 from pirkit.backend.runtime.plan import Kernels, Plan
 from pirkit.backend.verifier import is_verifying, verify_kernels
 
@@ -33,7 +33,11 @@ class Binding:
     offsets: Array
     arena_bytes: int
     scratch_bytes: int
-    new_arrays: list[tuple[Value, tuple[int, ...], DType, int]]
+    small_arrays: dict[Value, Request]
+    large_arrays: dict[Value, Request]
+    long_launches: set[int]
+    """The first cell of each launch that needs its kernel `with_polls`."""
+    table: StepTable | None = None
     arena_address: int = 0
 
 
@@ -53,13 +57,14 @@ class Segment:
         made = [buffer for buffer in buffers if buffer in written and buffer not in existing]
         self.created = [buffer for buffer in made if buffer in needed_later]
         self._transient = [buffer for buffer in made if buffer not in needed_later]
-        self._transient_bytes = [buffer.type.size * buffer.dtype.itemsize for buffer in self._transient]
+        self._transient_bytes = list(map(bytes_of, self._transient))
         own = set(made)
-        self._given = [buffer for buffer in buffers if buffer not in own]
+        self._arrays = [*(buffer for buffer in buffers if buffer not in own), *self.created]
+        self._created_bytes = list(map(bytes_of, self.created))
         self._routines = list(
             {a: None for source in self.generated for a in source.arguments if isinstance(a, Routine)}
         )
-        addressed = [*self._transient, *self._given, *self.created, *self._routines]
+        addressed = [*self._transient, *self._arrays, *self._routines]
         self._address_cells = {thing: cell for cell, thing in enumerate(addressed)}
         self._events = self._lifetimes(plan)
         self._launches: dict[Launch, int] = {}
@@ -70,7 +75,7 @@ class Segment:
         self._symbols = _symbols_in(sizes)
         # A decoder meets a new length at every token, and most of its launches do not depend on that.
         self._static_launches = {cell for launch, cell in self._launches.items() if not _symbols_in(launch.dims)}
-        self._static_words: dict[tuple[int, int], tuple[list[int], int]] = {}
+        self._static_words: dict[tuple[int, int], Words] = {}
         self._addresses: Mapping[str, int] = {}
         self._table: StepTable
 
@@ -80,12 +85,23 @@ class Segment:
 
     def link(self, addresses: Mapping[str, int]) -> None:
         self._addresses = addresses
-        self._table = self._table_for(range(len(self.kernels)))
+        self._table = self._table_for(range(len(self.kernels)), ())
 
-    def _table_for(self, numbers: Iterable[int]) -> StepTable:
-        steps = [(self._addresses[self.generated[number].text], *self._calls[number]) for number in numbers]
+    def _table_for(self, numbers: Iterable[int], long_launches: Container[int]) -> StepTable:
+        steps = []
+        for number in numbers:
+            source, call = self.generated[number].text, self._calls[number]
+            (address,) = load_kernels([with_polls(source)]) if call[0] in long_launches else [self._addresses[source]]
+            steps.append((address, *call))
         first = len(self._transient)
-        return StepTable(steps, range(first, first + len(self._given) + len(self.created)))
+        return StepTable(steps, range(first, first + len(self._arrays)))
+
+    def _linked(self, binding: Binding) -> Binding:
+        if binding.long_launches:
+            binding.table = self._table_for(range(len(self.kernels)), binding.long_launches)
+            for routine in self._routines:
+                (binding.cells[self._address_cells[routine]],) = load_kernels([with_polls(routine.source)])
+        return binding
 
     def run(self, values: dict[Value, Array], sizes: Sizes, workspace: Workspace) -> None:
         key = (self, *map(sizes.get, self._symbols)) if self._symbols else self
@@ -96,28 +112,29 @@ class Segment:
             self._check(sizes)
             if is_verifying():
                 verify_kernels(self.kernels, self._in_place, sizes, workspace.threads)
-            binding = workspace.bindings[key] = self.bind(sizes, workspace.threads)
+            binding = workspace.bindings[key] = self._linked(self.bind(sizes, workspace.threads))
         if binding.arena_bytes > workspace.arena.size:
             workspace.grow(binding.arena_bytes)
         address = workspace.arena.address
         if binding.arena_address != address:
             binding.cells[: len(binding.offsets)] = binding.offsets + address
             binding.arena_address = address
-        arrays = [values[buffer] for buffer in self._given]
-        for buffer, shape, dtype, size in binding.new_arrays:
-            array = np.empty(shape, dtype) if size < RECYCLED_BYTES else workspace.new_array(buffer, shape, dtype, size)
-            values[buffer] = array
-            arrays.append(array)
+        for buffer, (_, shape, dtype, _) in binding.small_arrays.items():
+            values[buffer] = np.empty(shape, dtype)
+        if large := binding.large_arrays:
+            values.update(zip(large, workspace.pool.take(large.values()), strict=True))
+        arrays = [values[buffer] for buffer in self._arrays]
         if workspace.timings is None:
-            fault = self._table.run(binding.cells, arrays, workspace.threads, address, binding.scratch_bytes)
+            table = binding.table or self._table
+            fault = table.run(binding.cells, arrays, workspace.threads, address, binding.scratch_bytes)
         else:
             arguments = binding.cells, arrays, workspace.threads, address, binding.scratch_bytes
-            fault = self._run_timed(workspace.timings, *arguments)
+            fault = self._run_timed(workspace.timings, binding, *arguments)
         if fault:
             raise _index_error(self.kernels[fault.step], fault, sizes)
 
-    def _run_timed(self, timings: dict[Any, list[float]], *arguments: Any) -> Fault | None:
-        tables = [self._table_for([number]) for number in range(len(self.kernels))]
+    def _run_timed(self, timings: dict[Any, list[float]], binding: Binding, *arguments: Any) -> Fault | None:
+        tables = [self._table_for([number], binding.long_launches) for number in range(len(self.kernels))]
         for number, (kernel, table) in enumerate(zip(self.kernels, tables, strict=True)):
             start = time.perf_counter()
             if fault := table.run(*arguments):
@@ -138,20 +155,24 @@ class Segment:
         size_of = dims.evaluator(sizes)
         cells = [0] * (len(self._address_cells) - len(self._routines))
         cells += [self._addresses.get(routine.source, 0) for routine in self._routines]
-        scratch = 0
+        scratch, long_launches = 0, set()
         for launch, first_cell in self._launches.items():
-            words, needed = self._static_words.get((first_cell, threads)) or launch.words(sizes, threads)
+            words = self._static_words.get((first_cell, threads)) or launch.words(sizes, threads)
             if first_cell in self._static_launches:
-                self._static_words[first_cell, threads] = words, needed
-            cells += words
-            scratch = max(scratch, needed)
+                self._static_words[first_cell, threads] = words
+            cells += words.cells
+            scratch = max(scratch, words.scratch_bytes)
+            if words.is_long:
+                long_launches.add(first_cell)
         offsets, top = pack([size_of(size) for size in self._transient_bytes], self._events)
-        new_arrays = []
-        for buffer in self.created:
+        small: dict[Value, Request] = {}
+        large: dict[Value, Request] = {}
+        for buffer, kind in zip(self.created, self._created_bytes, strict=True):
             shape = tuple(map(size_of, buffer.shape))
-            new_arrays.append((buffer, shape, buffer.dtype, math.prod(shape) * buffer.dtype.itemsize))
+            size = math.prod(shape) * buffer.dtype.itemsize
+            (small if size < RECYCLED_BYTES else large)[buffer] = kind, shape, buffer.dtype, size
         placed = np.array(offsets, np.int64) + scratch * threads
-        return Binding(np.array(cells, np.int64), placed, scratch * threads + top, scratch, new_arrays)
+        return Binding(np.array(cells, np.int64), placed, scratch * threads + top, scratch, small, large, long_launches)
 
     def _lifetimes(self, plan: Plan) -> list[tuple[bool, int]]:
         """The births and deaths of the arena's buffers, in order."""

@@ -10,7 +10,7 @@ from pir.dtypes import Array
 from pir.errors import ShapeError
 from pir.state import State
 from pirkit.backend.rewriting.fixed import Prelude
-from pirkit.backend.runtime.memory import Slab
+from pirkit.backend.runtime.memory import Slab, Workspace
 from pirkit.backend.runtime.runner import Runner, Values
 
 
@@ -57,7 +57,7 @@ class Weights:
 
     def _products(self, preludes: Sequence[Prelude], threads: int) -> Values:
         """Each weight is let go of as soon as it is packed, so the two forms of a model never exist together."""
-        slab = Slab(threads, [size for prelude in preludes for size in prelude.product_bytes])
+        slab = Workspace(threads, Slab(size for prelude in preludes for size in prelude.product_bytes))
         products: Values = {}
         for prelude in preludes:
             names = [self._names[source] for source in prelude.sources]
