@@ -13,7 +13,7 @@ from passes.sharding.layout import as_placements
 from passes.sharding.mesh import ProcessMesh
 from passes.sharding.partition import RankProgram
 from passes.sharding.propagation import Propagation
-from pir import Program, Value
+from pir import Operation, Program, Value
 from pir.dims import Sizes, SymDim, is_fresh
 from pir.dtypes import Array
 from pir.primitives.collectives import current_groups
@@ -157,12 +157,16 @@ def _fingerprint(rank: RankProgram, local: bool) -> int:
     blocks = [
         (
             [*map(facts, block.arguments)],
-            [(op.name, _sizes(op.attributes.values()), *map(facts, (*op.operands, *op.results))) for op in block],
+            [(op.name, _settings(op), *map(facts, (*op.operands, *op.results))) for op in block],
             [*map(facts, block.results)],
         )
         for block in whole.entry.nested_blocks()
     ]
     return zlib.crc32(repr((mesh, local, list(whole.inputs), list(whole.outputs), blocks)).encode())
+
+
+def _settings(op: Operation) -> list[Any]:
+    return [op.attributes.get("combine"), *_sizes(op.attributes.values())]
 
 
 def _sizes(items: Iterable[Any]) -> list[Any]:

@@ -19,7 +19,6 @@ from pir.feed import bind_sizes, input_arrays
 from pirkit.distributed.job import RankError
 from pirkit.distributed.shards import as_term, window
 
-_SAMPLED_ELEMENTS = 251
 _MOST_SIGNATURES = 1024
 
 Shapes = tuple[tuple[int, ...], ...]
@@ -29,8 +28,8 @@ class Summary(NamedTuple):
     """What a rank tells the others of its inputs."""
 
     shapes: Shapes
-    samples: tuple[int, ...]
-    """A checksum of some elements of each input of which several ranks take the same part."""
+    checksums: tuple[int, ...]
+    """Of each input that several ranks must pass alike."""
 
 
 class Inputs:
@@ -46,14 +45,14 @@ class Inputs:
             for name, value in values.items()
         }
         self._seats = [Seat(seat.mesh, rank) for rank in sorted(seat.mesh.process_ids)]
-        twins = {name: _twins(self._seats, layout) for name, layout in self._layouts.items()}
+        twins = {name: _twins(self._seats, layout) for name, layout in self._arriving.items()}
         self._twins = {name: pairs for name, pairs in twins.items() if pairs}
         self._signatures: dict[tuple[Shapes, ...], tuple[Sizes, dict[str, tuple[slice, ...]]]] = {}
 
     def read(self, feed: Mapping[str, Any]) -> tuple[dict[str, Array], Summary]:
         arrays = dict(zip(self._types, input_arrays(self._types, feed), strict=True))
         shapes = tuple(array.shape for array in arrays.values())
-        return arrays, Summary(shapes, tuple(_sample(arrays[name]) for name in self._twins))
+        return arrays, Summary(shapes, tuple(_checksum(arrays[name]) for name in self._twins))
 
     def own_parts(self, arrays: dict[str, Array], summaries: Sequence[Summary]) -> tuple[dict[str, Array], Sizes]:
         """Also the whole sizes. An error depends only on the summaries, so every rank raises it."""
@@ -62,23 +61,29 @@ class Inputs:
             if len(self._signatures) >= _MOST_SIGNATURES:
                 self._signatures.clear()
             self._signatures[signature] = self._bind(signature)
-        self._compare_samples(summaries)
+        self._compare_checksums(summaries)
         sizes, windows = self._signatures[signature]
         parts = {
             name: as_term(np.asarray(arrays[name][at]), self._seat, self._layouts[name]) for name, at in windows.items()
         }
         return arrays | parts, sizes
 
-    def _compare_samples(self, summaries: Sequence[Summary]) -> None:
+    def _compare_checksums(self, summaries: Sequence[Summary]) -> None:
         for place, (name, pairs) in enumerate(self._twins.items()):
             for first, other in pairs:
-                if summaries[first].samples[place] != summaries[other].samples[place]:
-                    rule = "is not sharded, so every rank"
-                    if layout := self._layouts[name]:
-                        rule = f"lies as {as_placements(self._seat.mesh, layout)}, so ranks that take the same part"
-                    raise RankError(
-                        f"input {name!r} {rule} must pass the same array, but those of ranks {first} and {other} differ"
-                    )
+                if summaries[first].checksums[place] != summaries[other].checksums[place]:
+                    raise self._differing(name, f"the same array, but those of ranks {first} and {other} differ")
+
+    def _differing(self, name: str, fault: str) -> RankError:
+        if not (layout := self._layouts[name]):
+            return RankError(f"input {name!r} is not sharded, so every rank must pass {fault}")
+        if self._arriving[name]:
+            placements = as_placements(self._seat.mesh, layout)
+            return RankError(f"input {name!r} lies as {placements}, so ranks that take the same part must pass {fault}")
+        return RankError(
+            f"input {name!r} is passed whole, so every rank must pass {fault}; if each rank loads its own part, "
+            "mark the input with shard_tensor and compile with local=True"
+        )
 
     def _bind(self, signature: Sequence[Shapes]) -> tuple[Sizes, dict[str, tuple[slice, ...]]]:
         given = dict(zip(self._types, zip(*signature, strict=True), strict=True))
@@ -114,11 +119,11 @@ class Inputs:
 
 
 def _twins(seats: Sequence[Seat], layout: Layout) -> list[tuple[int, int]]:
-    """Each rank that takes the same part as an earlier one, after the first that does."""
+    """Each rank that passes the same part as an earlier one, after the first that does."""
     over, firsts = tuple(sorted(mesh_axes(layout))), dict[int, int]()
     pairs = [(firsts.setdefault(seat.position(over), seat.rank), seat.rank) for seat in seats]
     return [(first, rank) for first, rank in pairs if first != rank]
 
 
-def _sample(array: Array) -> int:
-    return zlib.crc32(array.flat[:: array.size // _SAMPLED_ELEMENTS | 1].tobytes())
+def _checksum(array: Array) -> int:
+    return zlib.crc32(np.ravel(array).view(np.uint8).data)

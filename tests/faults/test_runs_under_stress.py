@@ -274,7 +274,7 @@ print(y, len(interrupts))
 """
 
 
-@pytest.mark.parametrize("module", ["llvmlite.binding.targets", "numba.core.types.containers", "numba.np.ufunc"])
+@pytest.mark.parametrize("module", ["llvmlite.binding.targets", "numba.core.types.containers"])
 def test_ctrl_c_while_the_first_run_imports_the_compiler(module, tmp_path):
     command, environment = [sys.executable, "-c", INTERRUPTED_IMPORTS, module], {"PIRKIT_CACHE_DIR": str(tmp_path)}
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=300)

@@ -22,7 +22,8 @@ from train_transformer import batch, training_step
 
 import pirkit as pk
 from pirkit.backend.native import default_threads, loader
-from pirkit.distributed import executable
+from pirkit.backend.runtime.memory import ArrayPool
+from pirkit.distributed import executable, groups
 from pirkit.distributed.groups import Group
 from tests.sharding.random_marks import random_case
 
@@ -130,9 +131,93 @@ def reductions_keep_nan_and_large_sums_are_right():
     assert_same(pk.compile(prog)(feed), pk.interpret(prog, feed))
 
 
+class LikeOpenMpi:
+    """A communicator that refuses what Open MPI 5 gets wrong, with 24 bytes in the place of 2 GiB."""
+
+    LONGEST, rank, size = 24, RANK, SIZE
+
+    def __getattr__(self, name):
+        def call(*arguments, **options):
+            for buffer in (each[0] if isinstance(each, list) else each for each in arguments[:2]):
+                if isinstance(buffer, np.ndarray):
+                    assert buffer.nbytes <= self.LONGEST and ("reduce" not in name or buffer.itemsize >= 4), name
+            return getattr(MPI.COMM_WORLD, name)(*arguments, **options)
+
+        return call
+
+
+@without_kernels
+def narrow_sums_wrap_around():
+    for dtype in ("int8", "uint8", "int16", "uint16"):
+        with pk.Program() as prog:
+            x = pk.shard_tensor(prog.input("x", [SIZE, 301], dtype), LINE, [S0])
+            prog.output("whole", pk.reshard(x.sum(0).astype(dtype), LINE, [R]))
+            terms = pk.shard_tensor(prog.input("terms", [301], dtype), LINE, [pk.Partial()])
+            prog.output("reduced", pk.reshard(terms, LINE, [R]))
+            prog.output("scattered", pk.reshard(terms, LINE, [S0]))
+        x = np.full((SIZE, 301), np.iinfo(dtype).max - 27, dtype)
+        total = x.sum(0, dtype)
+        found = pk.compile(prog, local=True)({"x": own(x, 0), "terms": x[0]})
+        np.testing.assert_equal(found, {"whole": total, "reduced": total, "scattered": own(total, 0)})
+
+
+@mock.patch.object(groups, "_LONGEST_MESSAGE", LikeOpenMpi.LONGEST)
+def long_messages_go_in_pieces():
+    def spans(size):
+        lengths = [len(part) for part in np.array_split(range(size), SIZE)]
+        return list(zip(itertools.accumulate([0, *lengths]), lengths, strict=False))
+
+    group = Group(LikeOpenMpi(), 1, ArrayPool())
+    for dtype, shape in itertools.product(("int8", "float64"), ((9, 11), (1, 27), (5, 1), (2, 2))):
+        x = np.arange(np.prod(shape)).reshape(shape).astype(dtype)
+        total = np.sum([x] * SIZE, 0, dtype)
+        assert_array_equal(group.all_reduce(x, combine="add")[0], total, strict=True)
+        assert_array_equal(group.all_reduce(x + RANK, combine="maximum")[0], x + (SIZE - 1), strict=True)
+        for axis, size in enumerate(shape):
+            lies = {"axis": axis, "spans": spans(size)}
+            assert_array_equal(group.all_gather(own(x, axis), size=size, **lies), x)
+            assert_array_equal(group.reduce_scatter(x, **lies), own(total, axis), strict=True)
+            moved = group.all_to_all(
+                own(x, axis), size=size, **lies, new_axis=1 - axis, new_spans=spans(shape[1 - axis])
+            )
+            assert_array_equal(moved, own(x, 1 - axis))
+
+
+def a_gather_of_over_two_gibibytes():
+    half = 2**30 + 2**20
+    part = np.zeros(half, np.uint8)  # pages that are never written take no memory
+    part[[0, 2**30, -1]] = RANK + 1
+    group = Group(MPI.COMM_WORLD, 1, ArrayPool())
+    whole = group.all_gather(part, axis=0, spans=[(0, half), (half, half)], size=2 * half)
+    assert whole[[0, 2**30, half - 1, half, half + 2**30, -1]].tolist() == [1, 1, 1, 2, 2, 2]
+    assert np.count_nonzero(whole) == 6
+
+
+@without_kernels
+def whole_inputs_must_be_the_same_in_every_element():
+    with pk.Program() as prog:
+        x = pk.shard_tensor(prog.input("x", ["n", 64], "float32"), LINE, [S0])
+        prog.output(
+            "loss", (x * prog.input("weights", ["n", 1], "float32") * prog.input("scale", [4096, 1, 1], "int8")).sum()
+        )
+    whole = {"x": normal(12, 64), "weights": normal(12, 1), "scale": np.ones((4096, 1, 1), "int8")}
+    for local in (False, True):
+        run = pk.compile(prog, local=local)
+        feed = whole | {"x": own(whole["x"], 0)} if local else whole
+        for name in ("weights", "scale") if local else feed:
+            for place in (1, -2):
+                changed = feed[name].copy()
+                changed.flat[place] += RANK == 1
+                with pytest.raises(pk.PirError, match=f"'{name}'.*every rank must pass the same array"):
+                    run(feed | {name: changed})
+        assert_allclose(run(feed)["loss"], 4096 * (whole["x"] * whole["weights"]).sum(dtype=float), rtol=1e-3)
+    with pytest.raises(pk.PirError, match="if each rank loads its own part.*local=True"):
+        pk.compile(prog)(whole | {"x": normal(12, 64, seed=RANK)})
+
+
 def no_rank_is_left_behind_in_a_large_batch_of_sums():
     """A late rank finds MPI's queues full. The ranks then wait outside MPI, where nothing that is queued moves."""
-    group, terms = Group(MPI.COMM_WORLD, patience=1), [np.ones(1 << 14, "float32")] * 400
+    group, terms = Group(MPI.COMM_WORLD, 1, ArrayPool()), [np.ones(1 << 14, "float32")] * 400
     for attempt in range(3):
         time.sleep(0.03 * RANK)
         assert all(total[-1] == SIZE for total in group.all_reduce(*terms, combine="add"))
@@ -203,11 +288,10 @@ def ranks_that_share_a_shard_must_pass_the_same():
     with pk.Program() as prog:
         prog.output("total", pk.shard_tensor(prog.input("x", ["n"], "float32"), MESH, [S0, R]).sum())
     row = MESH.process_ids.index(RANK) // 2
-    for local, total in ((True, 4 * 1 + 4 * 2), (False, 2 * 1 + 2 * 2)):
-        run = pk.compile(prog, local=local)
-        with pytest.raises(pk.PirError, match="same part must pass the same array, but those of ranks 0 and 2 differ"):
-            run({"x": np.full(4, RANK, "float32")})
-        assert run({"x": np.full(4, row + 1, "float32")})["total"] == total
+    run = pk.compile(prog, local=True)
+    with pytest.raises(pk.PirError, match="same part must pass the same array, but those of ranks 0 and 2 differ"):
+        run({"x": np.full(4, RANK, "float32")})
+    assert run({"x": np.full(4, row + 1, "float32")})["total"] == 4 * 1 + 4 * 2
 
 
 def small_step(mesh, placement):

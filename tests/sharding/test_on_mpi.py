@@ -8,13 +8,20 @@ import pytest
 import pirkit as pk
 from tests.sharding.launching import mpiexec
 
-ON_ANY_MESH = ["tensor_parallel_training", "random_programs", "every_move_keeps_every_bit"]
+ON_ANY_MESH = [
+    "tensor_parallel_training",
+    "random_programs",
+    "every_move_keeps_every_bit",
+    "long_messages_go_in_pieces",
+]
 ON_TWO_RANKS = [
     "training_is_saved",
     "data_parallel_training",
     *ON_ANY_MESH,
     "compiled_random_programs",
     "reductions_keep_nan_and_large_sums_are_right",
+    "narrow_sums_wrap_around",
+    "whole_inputs_must_be_the_same_in_every_element",
     "no_rank_is_left_behind_in_a_large_batch_of_sums",
     "dropout_gives_the_mask_of_one_process",
     "each_rank_writes_its_own_part",
@@ -46,6 +53,11 @@ def test_two_ranks_then_a_square_mesh_then_one_process(tmp_path):
     feed = {"x": np.ones((3, 6), "float32")}
     expected = pk.interpret(prog.clone(), feed)["loss"]
     np.testing.assert_allclose(pk.compile(prog)(feed)["loss"], expected, rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_gather_of_over_two_gibibytes(tmp_path):
+    run_checks(2, tmp_path, ["a_gather_of_over_two_gibibytes"])
 
 
 JOB = """
