@@ -6,7 +6,7 @@ import bisect
 import math
 import sys
 from collections import defaultdict, deque
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,8 +22,8 @@ RECYCLED_BYTES = 1 << 14
 _BYTE = np.dtype(np.uint8)
 _SPARE_SHARE, _LEAST_SPARE_BYTES = 4, 4 << 20
 
-Request = tuple[Hashable, tuple[int, ...], DType, int]
-"""An array's kind, shape, dtype and size in bytes. Arrays of one kind have one size within a run."""
+Request = tuple[Any, Hashable, tuple[int, ...], DType, int]
+"""An array's key, kind, shape, dtype and size in bytes. Arrays of one kind have one size within a run."""
 
 
 def aligned(size: int) -> int:
@@ -99,7 +99,11 @@ class ArrayPool:
 
     def new(self, shape: tuple[int, ...], dtype: DType, kind: Hashable) -> Array:
         size = math.prod(shape) * dtype.itemsize
-        return np.empty(shape, dtype) if size < RECYCLED_BYTES else self.take([(kind, shape, dtype, size)])[0]
+        if size < RECYCLED_BYTES:
+            return np.empty(shape, dtype)
+        arrays: dict[None, Array] = {}
+        self.fill(arrays, [(None, kind, shape, dtype, size)])
+        return arrays[None]
 
     def copy(self, array: Array, kind: Hashable) -> Array:
         if array.nbytes < RECYCLED_BYTES:
@@ -108,42 +112,39 @@ class ArrayPool:
         np.copyto(copy, array)
         return copy
 
-    def take(self, requests: Collection[Request]) -> list[Array]:
-        arrays: list[Any] = []
-        lacking: dict[Hashable, int] = {}
-        missed = []
-        for kind, shape, dtype, size in requests:
-            if kind not in lacking and (allocation := self._unused(kind, size)):
-                allocation.last_run = self._run
-                arrays.append(np.ndarray(shape, dtype, allocation.memory, allocation.skipped))
+    def fill(self, arrays: dict[Any, Array], requests: Iterable[Request]) -> None:
+        """Put a new array under each request's key."""
+        missed: dict[Hashable, list[Request]] = {}
+        for request in requests:
+            key, kind, shape, dtype, size = request
+            allocations, largest = self._kinds[kind], 2 * size if self._spare_bytes is None else size
+            # The search goes on from where the last one ended, so it mostly takes one step.
+            for _ in () if missed and kind in missed else range(len(allocations)):
+                allocation = allocations[0]
+                allocations.rotate(-1)
+                if size <= allocation.size <= largest and allocation.references() == _UNREFERENCED:
+                    allocation.last_run = self._run
+                    arrays[key] = np.ndarray(shape, dtype, allocation.memory, allocation.skipped)
+                    break
             else:
-                lacking[kind] = self._size_to_allocate(kind, size)
-                missed.append((len(arrays), kind, shape, dtype, lacking[kind]))
-                arrays.append(None)
+                missed.setdefault(kind, []).append(request)
         if missed:
-            self._make_room(sum(size for *_, size in missed))
-        for place, kind, shape, dtype, size in missed:
+            self._allocate(arrays, [request for of_kind in missed.values() for request in of_kind])
+
+    def _allocate(self, arrays: dict[Any, Array], requests: Sequence[Request]) -> None:
+        sizes = [self._size_to_allocate(kind, size) for _, kind, _, _, size in requests]
+        self._make_room(sum(sizes))
+        for (key, kind, shape, dtype, _), size in zip(requests, sizes, strict=True):
             allocation = _Allocation(size)
             allocation.last_run = self._run
             self._held += size
             self._kinds[kind].append(allocation)
-            arrays[place] = np.ndarray(shape, dtype, allocation.memory, allocation.skipped)
-        return arrays
-
-    def _unused(self, kind: Hashable, size: int) -> _Allocation | None:
-        """The search goes on from where the last one ended, so it mostly takes one step."""
-        allocations, largest = self._kinds[kind], 2 * size if self._spare_bytes is None else size
-        for _ in range(len(allocations)):
-            allocation = allocations[0]
-            allocations.rotate(-1)
-            if size <= allocation.size <= largest and allocation.references() == _UNREFERENCED:
-                return allocation
-        return None
+            arrays[key] = np.ndarray(shape, dtype, allocation.memory, allocation.skipped)
 
     def _size_to_allocate(self, kind: Hashable, size: int) -> int:
         """An array that grows from run to run, as a cache of keys does, finds room for a while."""
-        allocations = self._kinds[kind]
-        return size + size // 4 if self._spare_bytes is None and allocations and allocations[-1].size < size else size
+        is_growing = self._spare_bytes is None and any(each.size < size for each in self._kinds[kind])
+        return size + size // 4 if is_growing else size
 
     def _make_room(self, size: int) -> None:
         """What the caller keeps of earlier runs' results is the caller's, and is soon forgotten."""
@@ -177,15 +178,14 @@ class Slab(ArrayPool):
         super().__init__()
         self._slab, self._used = _Allocation(sum(map(aligned, sizes))), 0
 
-    def take(self, requests: Collection[Request]) -> list[Array]:
-        arrays = []
-        for kind, shape, dtype, size in requests:
+    def fill(self, arrays: dict[Any, Array], requests: Iterable[Request]) -> None:
+        for request in requests:
+            key, _, shape, dtype, size = request
             if self._used + size > self._slab.size:
-                arrays += super().take([(kind, shape, dtype, size)])
+                super().fill(arrays, [request])
             else:
-                arrays.append(np.ndarray(shape, dtype, self._slab.memory, self._slab.skipped + self._used))
+                arrays[key] = np.ndarray(shape, dtype, self._slab.memory, self._slab.skipped + self._used)
                 self._used += aligned(size)
-        return arrays
 
 
 class Workspace:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import operator
 import time
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,8 +34,8 @@ class Binding:
     offsets: Array
     arena_bytes: int
     scratch_bytes: int
-    small_arrays: dict[Value, Request]
-    large_arrays: dict[Value, Request]
+    small_arrays: list[Request]
+    large_arrays: list[Request]
     long_launches: set[int]
     """The first cell of each launch that needs its kernel `with_polls`."""
     table: StepTable | None = None
@@ -43,6 +44,11 @@ class Binding:
 
 def _symbols_in(sizes: Iterable[Dim]) -> list[SymDim]:
     return list(frozenset().union(*map(dims.symbols, sizes)).difference(BLOCK_SIZES))
+
+
+def _getter(buffers: Sequence[Value]) -> Callable[[Mapping[Value, Array]], Sequence[Array]]:
+    """itemgetter is the quickest, but gives a tuple only for several."""
+    return operator.itemgetter(*buffers) if len(buffers) > 1 else lambda values: [values[each] for each in buffers]
 
 
 class Segment:
@@ -60,6 +66,7 @@ class Segment:
         self._transient_bytes = list(map(bytes_of, self._transient))
         own = set(made)
         self._arrays = [*(buffer for buffer in buffers if buffer not in own), *self.created]
+        self._arrays_in = _getter(self._arrays)
         self._created_bytes = list(map(bytes_of, self.created))
         self._routines = list(
             {a: None for source in self.generated for a in source.arguments if isinstance(a, Routine)}
@@ -119,11 +126,11 @@ class Segment:
         if binding.arena_address != address:
             binding.cells[: len(binding.offsets)] = binding.offsets + address
             binding.arena_address = address
-        for buffer, (_, shape, dtype, _) in binding.small_arrays.items():
+        for buffer, _, shape, dtype, _ in binding.small_arrays:
             values[buffer] = np.empty(shape, dtype)
-        if large := binding.large_arrays:
-            values.update(zip(large, workspace.pool.take(large.values()), strict=True))
-        arrays = [values[buffer] for buffer in self._arrays]
+        if binding.large_arrays:
+            workspace.pool.fill(values, binding.large_arrays)
+        arrays = self._arrays_in(values)
         if workspace.timings is None:
             table = binding.table or self._table
             fault = table.run(binding.cells, arrays, workspace.threads, address, binding.scratch_bytes)
@@ -165,12 +172,12 @@ class Segment:
             if words.is_long:
                 long_launches.add(first_cell)
         offsets, top = pack([size_of(size) for size in self._transient_bytes], self._events)
-        small: dict[Value, Request] = {}
-        large: dict[Value, Request] = {}
+        small: list[Request] = []
+        large: list[Request] = []
         for buffer, kind in zip(self.created, self._created_bytes, strict=True):
             shape = tuple(map(size_of, buffer.shape))
             size = math.prod(shape) * buffer.dtype.itemsize
-            (small if size < RECYCLED_BYTES else large)[buffer] = kind, shape, buffer.dtype, size
+            (small if size < RECYCLED_BYTES else large).append((buffer, kind, shape, buffer.dtype, size))
         placed = np.array(offsets, np.int64) + scratch * threads
         return Binding(np.array(cells, np.int64), placed, scratch * threads + top, scratch, small, large, long_launches)
 
