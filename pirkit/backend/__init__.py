@@ -9,7 +9,7 @@ from passes.sharding.marks import marks_of, mesh_of
 from passes.sharding.mesh import ProcessMesh
 from pir import Program
 from pir.errors import ArgumentError, UnsupportedError
-from pirkit.distributed.launch import announced_ranks, check_mesh, has_other_ranks
+from pirkit.distributed.launch import announced_ranks, check_alone, check_mesh, has_other_ranks
 
 if TYPE_CHECKING:
     from pirkit.backend.specialising import Compiled
@@ -48,6 +48,8 @@ def compile(
         from pirkit.distributed.executable import ShardedExecutable
 
         return ShardedExecutable(prog, threads, mesh, local)
+    if local and marks_of(prog):
+        check_alone()
     from pirkit.backend.specialising import Cases, SpecialisingExecutable
 
     build = partial(_on_one_process, threads=threads, memory_budget=memory_budget)

@@ -17,6 +17,8 @@ EXIT_NOTICE = "pirkit-rank-exited"
 """The name under which a rank that exits tells MPI's name service its number."""
 
 _RANK_COUNTS = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
+_OTHER_PROCESS_COUNTS = ("SLURM_STEP_NUM_TASKS", "MV2_COMM_WORLD_SIZE", "WORLD_SIZE")  # srun, mpirun_rsh, torchrun
+_OTHER_RANKS = ("PMIX_RANK", "PMI_RANK", "PALS_RANKID")
 _HOST_RANK_COUNTS = ("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE")
 
 
@@ -34,6 +36,22 @@ def has_other_ranks() -> bool:
         return count > 1
     # A launcher that is not known here may have started them; a user who imports mpi4py lets MPI say so.
     return (mpi := _running_mpi()) is not None and mpi.COMM_WORLD.size > 1
+
+
+def check_alone() -> None:
+    """For a process that is about to take its shard for the whole: the others would never hear of it."""
+    if announced_ranks() is not None:
+        return
+    if (count := _count(_OTHER_PROCESS_COUNTS)) is not None:
+        is_one_of_several = count > 1
+    else:
+        is_one_of_several = _running_mpi() is None and _count(_OTHER_RANKS) is not None
+    if is_one_of_several:
+        raise ArgumentError(
+            "compile: local=True, and a launcher has started this process, but MPI knows of no other rank; start it "
+            "with mpiexec, or under an MPI launcher such as srun import mpi4py.MPI first. To run the whole program "
+            "in each process, leave local out"
+        )
 
 
 def _running_mpi() -> Any:

@@ -125,6 +125,21 @@ def test_one_process_needs_no_mpi(monkeypatch):
     np.testing.assert_allclose(pk.compile(mlp())({"x": X})["y"], mlp_result(mlp()), atol=1e-4)
 
 
+@pytest.mark.parametrize("variable", ["SLURM_STEP_NUM_TASKS", "WORLD_SIZE", "PMIX_RANK"])
+def test_under_an_unknown_launcher_a_shard_is_not_taken_for_the_whole(monkeypatch, variable):
+    with pk.Program() as prog:
+        prog.output(
+            "y", pk.shard_tensor(prog.input("x", ["n"], "float32"), pk.ProcessMesh([0, 1]), [pk.Shard(0)]).sum()
+        )
+    monkeypatch.delitem(sys.modules, "mpi4py.MPI", raising=False)
+    monkeypatch.setenv(variable, "2")
+    with pytest.raises(pk.PirError, match="MPI knows of no other rank"):
+        pk.compile(prog, local=True)
+    assert pk.compile(prog)({"x": [1, 2]})["y"] == 3
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "1")
+    assert pk.compile(prog, local=True)({"x": [1, 2]})["y"] == 3
+
+
 def test_a_job_of_one_rank_runs_a_mesh_of_one(monkeypatch):
     monkeypatch.setenv("PMI_SIZE", "1")
     run = pk.compile(mlp(), mesh=pk.ProcessMesh([0], ["x"]))

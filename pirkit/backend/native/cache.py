@@ -80,7 +80,8 @@ def write(key: str, code: bytes) -> None:
     global _bytes_until_eviction
     directory = _directory()
     with suppress(OSError):
-        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        directory.parent.mkdir(mode=0o755, parents=True, exist_ok=True)  # whatever the umask would allow
+        directory.mkdir(mode=0o700, exist_ok=True)
         if _distrust():
             return
         # The draft has the suffix too, so that one left by a killed process is evicted in its turn.

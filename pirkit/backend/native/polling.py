@@ -38,7 +38,8 @@ class _Polls(ast.NodeTransformer):
         loop.body[:0] = [count, poll]
         return loop
 
-    visit_While = visit_For
+    def visit_While(self, node: ast.While) -> ast.AST:
+        return self.visit_For(node)
 
     def visit_Expr(self, statement: ast.Expr) -> list[ast.stmt]:
         """A routine counts from zero at each call, and may have ended early."""

@@ -73,7 +73,7 @@ def _array_peak(runner: Runner, size_of: Callable[[Dim], int]) -> Peak:
         if isinstance(step, BackupStep):
             backups += size_of(step.saved_bytes)
         for value in step.created if isinstance(step, Segment | HostOp) else ():
-            if isinstance(step, Segment) or _is_pooled(step.op, value):
+            if not isinstance(step, HostOp) or _is_pooled(step.op, value):
                 pooled += in_pool.setdefault(value, size_of(bytes_of(value)))
             else:
                 fresh += outside.setdefault(value, size_of(bytes_of(value)))

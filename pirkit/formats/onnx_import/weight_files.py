@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import re
 from contextlib import suppress
+from io import BufferedReader
 from pathlib import Path
-from typing import BinaryIO
 
 from onnx import ModelProto
 
@@ -21,8 +21,8 @@ class WeightFiles:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._own: BinaryIO | None = None
-        self._latest: tuple[str, BinaryIO] | None = None  # some models have more files than a process may open
+        self._own: BufferedReader | None = None
+        self._latest: tuple[str, BufferedReader] | None = None  # some models have more files than a process may open
 
     def open_model(self) -> ModelProto:
         while True:
@@ -40,7 +40,7 @@ class WeightFiles:
             except OSError as error:
                 raise FormatError(f"the file cannot be read: {error.strerror}") from None
 
-    def opened(self, location: str, what: str) -> BinaryIO:
+    def opened(self, location: str, what: str) -> BufferedReader:
         """The file that the model calls `location`, valid until the next call."""
         if location == self._path.name and self._own:
             return self._own
