@@ -7,9 +7,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from pir.attributes import attribute_key
-from pir.ir import Block, Operation, RuleBody, Value
+from pir.ir import Operation, RuleBody, Value
 from pir.rewrite.folding import constant_value
 from pir.rewrite.sketch import COMMUTATIVE
+from pir.sameness import same_body
 
 _DEEPEST_CONSTANT = 6
 
@@ -71,24 +72,11 @@ class Comparison:
 
 def _same_op(a: Operation, b: Operation, bodies: SameBodies) -> bool:
     """Composites are compared by their bodies: axis -1 is the last axis, and a file may bring another rule."""
-    if a.name != b.name or len(a.operands) != len(b.operands) or len(a.regions) != len(b.regions):
+    if a.name != b.name or len(a.operands) != len(b.operands):
         return False
     if a.body is None or b.body is None:
-        keys = (attribute_key(sorted(op.attributes.items())) for op in (a, b))
-        return a.body is b.body and next(keys) == next(keys)
+        keys = [attribute_key(sorted(op.attributes.items())) for op in (a, b)]
+        return a.body is b.body and keys[0] == keys[1]
     if (a.body, b.body) not in bodies:
-        bodies[a.body, b.body] = a.body is b.body or _same_block(a.body.block, b.body.block, {}, bodies)
+        bodies[a.body, b.body] = same_body(a.body, b.body)
     return bodies[a.body, b.body]
-
-
-def _same_block(a: Block, b: Block, twins: dict[Value, Value], bodies: SameBodies) -> bool:
-    if [value.type for value in a.arguments] != [value.type for value in b.arguments] or len(a.ops) != len(b.ops):
-        return False
-    twins.update(zip(a.arguments, b.arguments, strict=True))
-    for x, y in zip((*a.ops, a.terminator), (*b.ops, b.terminator), strict=True):
-        if not _same_op(x, y, bodies) or tuple(map(twins.get, x.operands)) != y.operands:
-            return False
-        if not all(_same_block(*regions, twins, bodies) for regions in zip(x.regions, y.regions, strict=True)):
-            return False
-        twins.update(zip(x.results, y.results, strict=True))
-    return True

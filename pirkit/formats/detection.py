@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import zipfile
+from json import detect_encoding as text_encoding
 from pathlib import Path
 from typing import Literal
 
@@ -75,8 +76,3 @@ def _old_paddle_format(path: Path) -> FormatError:
         "    new = paddle.pir.translate_to_pir(old.desc)\n"
         f"    paddle.base.core.serialize_pir_program(new, {str(path.with_suffix('.json'))!r})"
     )
-
-
-def text_encoding(content: bytes) -> str:
-    """UTF-8, unless a byte order mark says UTF-16, as Windows PowerShell's redirection writes."""
-    return "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"

@@ -21,6 +21,7 @@ from pir.dims import Dim, SymDim, dim_max, dim_min
 from pir.dtypes import Array
 from pir.interpreter import evaluate_primitive
 from pir.primitive import requirements
+from pir.rewrite import evaluated
 
 MAX_NUMBERS = 4096
 MAX_DIMS = 64
@@ -105,9 +106,11 @@ def evaluate(op: Operation, arrays: Sequence[Array | None]) -> list[Array | None
             return list(arrays[: len(op.results)])
         if op.regions or _mentions_sizes(op) or not all(map(is_small, op.results)) or requirements(op):
             return nothing
+        numbers = [array for array in arrays if array is not None and array.dtype != object]
+        if len(numbers) == len(arrays):
+            folded = evaluated(op, numbers, MAX_NUMBERS)
+            return nothing if folded is None else [np.broadcast_to(folded, [int(size) for size in op.result.shape])]
         with np.errstate(all="ignore"):
-            if all(array is not None and array.dtype != object for array in arrays):
-                return list(evaluate_primitive(op, arrays, {}))  # type: ignore[arg-type]
             if len(op.results) != 1 or not all(is_small(value, MAX_DIMS) for value in (*op.operands, *op.results)):
                 return nothing
             return [_settled(_evaluate_on_dims(op, arrays), op.result)]

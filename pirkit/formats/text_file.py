@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 
 from pir import Program, parse
 from pir.errors import FormatError, PirError
-from pirkit.formats.detection import text_encoding
 from pirkit.formats.file_errors import accessing
 
 
@@ -14,7 +14,7 @@ def read_text(path: Path) -> Program:
     with accessing(path, "read"):
         content = path.read_bytes()
     try:
-        return parse(content.decode(text_encoding(content)))
+        return parse(content.decode(json.detect_encoding(content)))  # UTF-8, or what a BOM says
     except UnicodeDecodeError as error:
         raise FormatError(f"{path}: byte {error.start} is not {error.encoding} text") from None
     except PirError as error:

@@ -41,6 +41,24 @@ def test_what_is_left(function, left):
     assert op_names(simplified(function).entry) == left
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x + -0.0,
+        lambda x: x - 0.0,
+        lambda x: 1 * x / 1,
+        lambda x: x**1,
+        lambda x: x**2,
+        lambda x: pk.negative(-x),
+        lambda x: pk.where(x < 0, x, x),
+        lambda x: x.astype("float32").astype("float16"),
+    ],
+)
+def test_each_elementwise_rewrite_on_every_float16(function):
+    every = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    assert op_names(simplified(function, every).entry) in ([], ["mul"])
+
+
 _STEPS = [
     pk.add, pk.subtract, pk.multiply, pk.divide, pk.maximum,
     lambda x, y: -x,

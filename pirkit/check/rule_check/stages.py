@@ -16,10 +16,12 @@ from pir.composite import COMPOSITE_TABLE
 from pir.dtypes import Array
 from pir.errors import ArgumentError, did_you_mean
 from pir.feed import bind_sizes
+from pir.rewrite import Rewrite
 from pirkit import backend
 from pirkit.check.rule_check.call import Call, Mismatch, Shapes
 from pirkit.check.rule_check.derivatives import check_derivatives, narrowest_rounding
 from pirkit.check.rule_check.draws import check_draws
+from pirkit.check.rule_check.rewrites import check_rewrite
 from pirkit.check.rule_check.values import Tolerance
 
 Reference = Callable[..., Any]
@@ -41,10 +43,15 @@ def op_check(
     The op must lower to primitives, and give the reference's shapes, dtypes and values on the interpreter and
     compiled, with static and with symbolic sizes. Its first and second derivatives must match finite differences.
     `reference` defaults to the rule's own. That of a random op draws too, or gives the expected value.
+    A Rewrite is applied to its own pattern on `arrays`, and must keep what its class promises.
     """
     _check_options(attributes, reference, rtol=rtol, atol=atol)
     if arrays and any(type(item) is float for item in nested_items(arrays[0])):  # data, written as a list
         arrays = (np.asarray(arrays[0]), *arrays[1:])
+    if isinstance(op, Rewrite):
+        if reference is not None:
+            raise ArgumentError("op_check: a rewrite takes no reference, since it is compared with what it replaces")
+        return check_rewrite(op, arrays, attributes or {}, rtol, atol)
     call = Call(_emitter(op), arrays, attributes or {})
     composite = COMPOSITE_TABLE.get(getattr(call.op, "op_name", ""))
     module = getattr(composite.rule if composite else op, "__module__", None) or ""  # None for code from exec

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 from pir import dtypes
 from pir.dtypes import DType
 from pir.errors import FormatError, UnsupportedError
-from pirkit.formats.detection import text_encoding
 from pirkit.formats.file_errors import accessing
 from pirkit.formats.limits import MAX_NESTING, MAX_NODES, check_shape
 
@@ -205,7 +204,7 @@ def parse_model(path: Path) -> Model:
             raise FormatError(f"the file is larger than {MAX_FILE_BYTES:,} bytes, the limit for a model's ops")
         content = path.read_bytes()
     try:
-        document = json.loads(content.decode(text_encoding(content)))
+        document = json.loads(content)
     except RecursionError:
         raise FormatError("its JSON is nested too deeply") from None
     except ValueError as error:
