@@ -73,6 +73,12 @@ class BudgetedExecutable:
         """The kernels of the variant that was chosen last."""
         return self._latest.source()
 
+    def release_memory(self) -> None:
+        """Let go of what earlier runs worked in."""
+        with self._turns.lock:
+            self._latest.release_memory()
+            self._held = Peak()
+
     def _choice_for(self, feed: Mapping[str, Any], anew: bool) -> tuple[Executable, Peak]:
         _, sizes = self._inputs.bind(feed)
         key = tuple(sizes.values())

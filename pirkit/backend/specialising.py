@@ -17,6 +17,7 @@ from pir.ops import broadcast_to, with_shape
 from pir.ops.operands import may_equal, simplest
 from pir.primitive import requirements
 from pir.program import copy_program, with_weights_fed
+from pirkit.backend.budget import BudgetedExecutable
 from pirkit.backend.runtime.inputs import Inputs
 
 _Pair = tuple[Dim, Dim]
@@ -109,6 +110,8 @@ class SpecialisingExecutable:
         with self._turns.lock:
             if case not in self._variants:
                 self._variants[case] = self._build(self._cases.program(case))
+            if isinstance(self._latest, BudgetedExecutable) and self._latest is not self._variants[case]:
+                self._latest.release_memory()  # the variants share the budget
             self._latest = self._variants[case]
             return self._latest
 

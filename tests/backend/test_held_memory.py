@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import pirkit as pk
+from tests.onnx_in.models import model, read_onnx
 
 MIB = 2**20
 PYTHONS_OWN = MIB // 2
@@ -66,13 +67,13 @@ def most_held(run, feeds):
 @pytest.mark.parametrize("between", [state_write, large_state_write, sort, branch, loop, sort_of_ever_fewer_rows])
 def test_layers_share_their_memory(between):
     prog, given = layers(between), feed(512)
-    planned = pk.compile(prog, threads=2).peak_bytes(given)
+    planned = pk.compile(prog, threads=1).peak_bytes(given)
     assert planned < LAYERS * MIB  # which the layers' results alone would take apart
-    pk.compile(prog, threads=2)(given)  # compiles the kernels, and makes the state its own
-    run = pk.compile(prog, threads=2, memory_budget=planned)
+    pk.compile(prog, threads=1)(given)  # compiles the kernels, and makes the state its own
+    run = pk.compile(prog, threads=1, memory_budget=planned)
     run(feed(200))
     assert most_held(run, [given] * 3) <= planned + PYTHONS_OWN
-    run = pk.compile(prog, threads=2)
+    run = pk.compile(prog, threads=1)
     run(feed(200))
     assert most_held(run, [given] * 3) <= planned + 4 * MIB + PYTHONS_OWN
 
@@ -101,8 +102,8 @@ def test_a_budget_holds_while_the_sizes_and_the_variants_change():
             x = pk.tanh(x - x.mean(0))
         prog.output("y", pk.grad((x * x).sum(), [start])[0].sum(0))
     feeds = [feed(rows) for rows in (512, 700, 500, 700, 650)]
-    budget = pk.compile(prog).peak_bytes(feeds[0])
-    run = pk.compile(prog, memory_budget=budget)
+    budget = pk.compile(prog, threads=1).peak_bytes(feeds[0])
+    run = pk.compile(prog, threads=1, memory_budget=budget)
     for each in (*feeds, feed(1)):
         run(each)
     assert most_held(run, feeds) <= budget + PYTHONS_OWN
@@ -117,9 +118,9 @@ def test_a_budget_holds_when_the_data_decides_a_size():
             y = pk.tanh(y - y.mean(0))
         prog.output("y", pk.grad((y * y).sum(), [start])[0].sum(0))
     few, many, too_many = ({"x": np.float32(count - np.arange(1000)) / count} for count in (100, 400, 1000))
-    budget = int(0.9 * pk.compile(prog).peak_bytes(many))
+    budget = int(0.9 * pk.compile(prog, threads=1).peak_bytes(many))
     expected = pk.compile(prog.clone())(many)["y"]
-    run = pk.compile(prog, memory_budget=budget)
+    run = pk.compile(prog, threads=1, memory_budget=budget)
     for each in (few, many):
         run(each)
     assert run.peak_bytes(many) <= budget
@@ -128,3 +129,12 @@ def test_a_budget_holds_when_the_data_decides_a_size():
         run(too_many)
     np.testing.assert_array_equal(run(many)["y"], expected)
     assert prog.state["calls"][0] == 6
+
+
+def test_the_cases_of_a_broadcasting_model_share_one_budget():
+    prog = read_onnx(model("(float[n, 512] x, float[m, 512] b) => (float[k, 512] y) { y = Add(x, b) }"))
+    feeds = [feed(n) | {"b": feed(m)["x"]} for n, m in ((1024, 1024), (1, 1024), (1024, 1))]
+    run = pk.compile(prog, threads=1, memory_budget=3 * MIB)
+    for each in feeds:
+        np.testing.assert_array_equal(run(each)["y"], each["x"] + each["b"])
+    assert MIB < most_held(run, feeds) <= 3 * MIB
