@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from pir import Program
+from pirkit.check.extraction import extract
 from pirkit.check.report import Comparison
 from pirkit.check.request import checked_request
 from pirkit.check.rule_check import op_check
 from pirkit.formats.file_errors import PathLike
 
-__all__ = ["compare", "op_check"]
+__all__ = ["compare", "extract", "op_check"]
 
 
 def compare(

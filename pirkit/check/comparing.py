@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -17,6 +18,7 @@ from pirkit.check.divergence import first_divergence
 from pirkit.check.draws import RUNS, draw_alike, judge_distribution
 from pirkit.check.judge import judge
 from pirkit.check.model import INTERPRETER, Model
+from pirkit.check.parts import BackendFor, Lowering, check_backend, check_nodes, shares_inner_names
 from pirkit.check.report import Comparison, Doubt, Finding
 from pirkit.check.request import Request
 from pirkit.check.session import RunError, as_tensors
@@ -61,8 +63,7 @@ def compare_sources(
             path = Path(stack.enter_context(TemporaryDirectory())) / "model.onnx"
             save(second, path)
             second = path
-        backend = FunctionBackend(runner, second) if runner and isinstance(second, Path) else None
-        return compare_files(first, second, request, backend=backend)
+        return compare_files(first, second, request, backend_for=runner and partial(FunctionBackend, runner))
 
 
 def compare_files(
@@ -71,19 +72,37 @@ def compare_files(
     request: Request,
     constants: Mapping[str, Array] | None = None,
     program: Program | None = None,
-    backend: Any = None,
+    backend_for: BackendFor | None = None,
+    lowering: Lowering | None = None,
+    reduces: bool = False,
 ) -> Comparison:
-    """`constants` binds inputs of `a`, and `program` is that of `a`, if it has been read already."""
+    """Compare the wholes, and then the parts.
+
+    `constants` binds inputs of `a`, and `program` is that of `a`, if it has been read already. With `reduces`, a report
+    of a difference has a failing part even if the models share no inner name.
+    """
     try:
         source = Model(a, program=program, constants=constants, name="the first program")
         source.close()
+        backend = backend_for(b) if backend_for and isinstance(b, Path) else None
         other = Model(b, backend=backend, name="the second program")
         other.constants = {
             name: x for name, x in source.constants.items() if other.file and name in other.optional_inputs
         }
+        if lowering:
+            lowering.restore_names(other)
+        has_names = shares_inner_names(source, other)
     except UnsupportedError as error:
         return Comparison("nothing", "nothing", doubts=[_unrunnable(error)])
-    return compare_models(source, other, request)
+    report = compare_models(source, other, request, locates=not has_names)
+    has_differed = report.verdict == "differ"
+    if backend_for and (not has_differed or check_backend(source, other, backend_for, request, report)):
+        return report
+    if (has_names or reduces) if has_differed else (lowering or (has_names and report.doubts)):
+        located = report.divergence
+        check_nodes(source, other, request, report, lowering)
+        report.divergence = located or report.divergence
+    return report
 
 
 def compare_models(source: Model, other: Model, request: Request, locates: bool = True) -> Comparison:

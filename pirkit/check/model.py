@@ -34,7 +34,7 @@ from pirkit.formats.onnx_import.tensors import ELEMENT_TYPES
 INTERPRETER = "pirkit's interpreter"
 RANDOM_KEY = "random_key"
 
-_RANDOM_OPS = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
+RANDOM_OPS = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
 
 
 class Backend(Protocol):
@@ -123,7 +123,7 @@ class Model:
         """Whether its runtime draws random numbers that no key decides."""
         if self.file is None or self._has_key_input or self.runner == INTERPRETER:
             return False
-        if any(node.op_type in _RANDOM_OPS for node in self.file.nodes()):
+        if any(node.op_type in RANDOM_OPS for node in self.file.nodes()):
             return True
         may_train = any(node.op_type == "Dropout" and len(node.input) > 2 for node in self.file.nodes())
         return may_train and _has_draws(self.readable_program())

@@ -5,13 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from pir.dtypes import Array
 from pir.text.listing import readable
 from pir.types import TensorType
 from pirkit.check.coverage import Coverage
 from pirkit.check.differences import Difference
+
+if TYPE_CHECKING:
+    from pirkit.check.parts.failing_part import FailingPart
 
 Verdict = Literal["agree", "differ", "inconclusive"]
 
@@ -55,10 +58,31 @@ class Divergence:
     rules: list[str]
     """Each chain of rules that made the other model's nodes for it."""
     difference: Difference
+    hard_values: str | None = None
+    """What was fed to the node, if not the values that it gets in the source."""
+    in_backend: bool = False
+    """Whether `source` is a node of the other model, which the user's backend runs wrongly."""
 
     def __str__(self) -> str:
+        if self.in_backend:
+            return f"the backend first goes wrong at {readable(self.source)}\n  {self.difference}"
         rules = f"in rule {'; '.join(self.rules)}" if self.rules else "which no rule rewrote"
-        return f"values first diverge at {readable(self.source)}, {rules}\n  {self.difference}"
+        on = f"\n  on {self.hard_values}" if self.hard_values else ""
+        return f"values first diverge at {readable(self.source)}, {rules}{on}\n  {self.difference}"
+
+
+@dataclass(frozen=True)
+class NodeCoverage:
+    """What was checked node by node."""
+
+    count: int
+    trials: int
+    kinds_on_hard_values: int
+
+    def __str__(self) -> str:
+        nodes = "the one node" if self.count == 1 else f"each of {self.count} nodes"
+        hard = f"; {self.kinds_on_hard_values} distinct on hard values too" if self.kinds_on_hard_values else ""
+        return f"  {nodes} by itself, in {self.trials} of these trials{hard}"
 
 
 @dataclass(repr=False)
@@ -78,6 +102,8 @@ class Comparison:
     """Those that were judged, in order."""
     trial: Trial | None = None
     """The one on which the models differ, or else the first."""
+    nodes: NodeCoverage | None = None
+    failing_part: FailingPart | None = None
 
     @property
     def verdict(self) -> Verdict:
@@ -122,6 +148,7 @@ class Comparison:
             "outputs": list(map(asdict, self.outputs)),
             "divergence": self.divergence and asdict(self.divergence),
             "coverage": self.coverage.as_data(),
+            "nodes": self.nodes and asdict(self.nodes),
             "notes": self.notes,
         }
         return dict(_finite(data))
@@ -131,6 +158,7 @@ class Comparison:
 
     def __str__(self) -> str:
         lines = [f"oracle: {self.oracle} ran the source; {self.runner} ran the other model", *self.coverage.lines()]
+        lines += [str(self.nodes)] if self.nodes else []
         if self.verdict == "differ" and self.trial:
             inputs = ", ".join(readable(f"{name} {text}") for name, text in self.inputs.items())
             lines.append(f"on {readable(self.trial.label)}: {inputs or 'no inputs'}")

@@ -6,15 +6,19 @@ import argparse
 import math
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pir import Program
 from pir.errors import ArgumentError
 from pirkit.check.report import Comparison
 from pirkit.check.request import Request, checked_request
-from pirkit.cli._arrays import read_arrays
 from pirkit.cli._inputs import given_sizes
 from pirkit.cli._models import given_constants
 from pirkit.cli._progress import working
+from pirkit.formats.npz_file import read_arrays
+
+if TYPE_CHECKING:
+    from pirkit.check.parts import Lowering
 
 
 def add_inputs_argument(parser: argparse._ActionsContainer) -> None:
@@ -31,6 +35,10 @@ def add_judging_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="T",
         help="the largest error, as a share of the output's scale (default: what the source's precision explains)",
     )
+    meaning = "run the second model by this command, which has {model}, {inputs} and {outputs} (.npz files) in it"
+    parser.add_argument("--runner", metavar="COMMAND", help=meaning)
+    meaning = "on a difference, write the smallest failing part here, and its inputs beside it"
+    parser.add_argument("--reduce", type=Path, metavar="FILE", help=meaning)
 
 
 def given_request(arguments: argparse.Namespace) -> Request:
@@ -41,14 +49,48 @@ def given_request(arguments: argparse.Namespace) -> Request:
     return replace(request, shape=given_sizes(arguments), narrowed=getattr(arguments, "narrow", False))
 
 
+def check_reduce_and_runner(arguments: argparse.Namespace, source: Path, other: Path, suffix: str) -> None:
+    """Refuse bad ones before any work is done. `suffix` is that of a part of the second model."""
+    if arguments.runner is not None:
+        from pirkit.check.command_backend import Command
+
+        Command(arguments.runner)
+    if (path := arguments.reduce) is None:
+        return
+    if path.suffix.lower() != suffix:
+        raise ArgumentError(f"--reduce writes a part of {other}, so its file must end in {suffix}, but is {path}")
+    if not path.parent.is_dir():
+        raise ArgumentError(f"--reduce cannot write {path}: there is no folder {path.parent}")
+    from pirkit.check.parts.failing_part import files_beside
+
+    kept = {each.resolve() for each in (source, other, arguments.constants, *(arguments.input or ())) if each}
+    if taken := [each for each in files_beside(path) if each.resolve() in kept]:
+        raise ArgumentError(f"--reduce {path} would overwrite {taken[0]}; give it another name")
+
+
 def compared(
-    arguments: argparse.Namespace, source: Path, other: Path, request: Request, prog: Program | None = None
+    arguments: argparse.Namespace,
+    source: Path,
+    other: Path,
+    request: Request,
+    prog: Program | None = None,
+    lowering: Lowering | None = None,
 ) -> Comparison:
     """`prog` is the source's program, if it has been read already."""
+    from pirkit.check.command_backend import Command
     from pirkit.check.comparing import compare_files
 
+    backend_for = None if arguments.runner is None else Command(arguments.runner)
+    constants, path = given_constants(arguments), arguments.reduce
     with working("checking"):
-        return compare_files(source, other, request, given_constants(arguments), prog)
+        report = compare_files(source, other, request, constants, prog, backend_for, lowering, path is not None)
+    if path and report.failing_part:
+        part, inputs, *replaced = report.failing_part.save(path)
+        report.notes.append(f"wrote the failing part to {part}, and its inputs to {inputs}")
+        report.notes += [f"wrote the source's part to {each}" for each in replaced]
+    elif path:
+        report.notes.append(f"found no failing part, so {path} was not written")
+    return report
 
 
 def _given_ranges(arguments: argparse.Namespace) -> dict[str, tuple[float, float]]:

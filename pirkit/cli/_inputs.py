@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pir.dtypes import Array
 from pir.errors import ArgumentError
-from pirkit.cli._arrays import read_arrays
+from pirkit.formats.npz_file import read_arrays
 
 
 def add_input_argument(parser: argparse._ActionsContainer, meaning: str) -> None:

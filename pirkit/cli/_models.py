@@ -15,10 +15,10 @@ from typing import Any
 from pir import PirError, Program
 from pir.dtypes import Array
 from pir.errors import RuleError
-from pirkit.cli._arrays import read_arrays
 from pirkit.cli._progress import working
 from pirkit.formats import read_model
 from pirkit.formats.file_errors import accessing
+from pirkit.formats.npz_file import read_arrays
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:

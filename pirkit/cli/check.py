@@ -8,10 +8,17 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from pirkit.cli._checking import add_inputs_argument, add_judging_arguments, compared, given_request
+from pirkit.cli._checking import (
+    add_inputs_argument,
+    add_judging_arguments,
+    check_reduce_and_runner,
+    compared,
+    given_request,
+)
 from pirkit.cli._inputs import add_shape_argument
 from pirkit.cli._json import add_json_argument, errors_as_json, print_json
 from pirkit.cli._models import add_reading_arguments, load_rules
+from pirkit.formats.detection import detect_format
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,6 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     with errors_as_json(arguments):
+        suffix = ".onnx" if arguments.reduce and detect_format(arguments.other) == "onnx" else ".pir"
+        check_reduce_and_runner(arguments, arguments.source, arguments.other, suffix)
         load_rules(arguments.rules)
         comparison = compared(arguments, arguments.source, arguments.other, given_request(arguments))
     if arguments.json:

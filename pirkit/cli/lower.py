@@ -18,9 +18,16 @@ from pir import PirError, Program, composites
 from pir.collector import collector_paused
 from pir.errors import ArgumentError
 from pir.program import copy_program
+from pir.tensor_names import inner_names, numbered_values
 from pirkit.check.report import Comparison
 from pirkit.check.request import Request
-from pirkit.cli._checking import add_inputs_argument, add_judging_arguments, compared, given_request
+from pirkit.cli._checking import (
+    add_inputs_argument,
+    add_judging_arguments,
+    check_reduce_and_runner,
+    compared,
+    given_request,
+)
 from pirkit.cli._inputs import add_shape_argument, given_sizes
 from pirkit.cli._json import add_json_argument, errors_as_json, print_json
 from pirkit.cli._models import add_model_arguments, given_constants, is_the_model, load_rules
@@ -30,7 +37,7 @@ from pirkit.formats.detection import detect_format
 from pirkit.formats.dynamic_dims import sizes_by_symbol
 
 _ONLY_FOR_ONNX = ("target", "opset", "narrow", "allow_approximate", "external_data")
-_ONLY_FOR_CHECKING = ("input", "range", "tolerance")
+_ONLY_FOR_CHECKING = ("input", "range", "tolerance", "runner", "reduce")
 
 
 class _Source(NamedTuple):
@@ -39,6 +46,14 @@ class _Source(NamedTuple):
     sizes_to_fix: Mapping[str, int]
     """Those of --shape, unless the reader has fixed them."""
     notes: Sequence[str] = ()
+
+
+class _Written(NamedTuple):
+    report: dict[str, Any]
+    approximations: list[str]
+    """A line for each."""
+    numbers: Mapping[str, int] | None = None
+    """Of the source's tensors, in the text of a .pir file."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -70,11 +85,11 @@ def run(arguments: argparse.Namespace) -> int:
         source = _read(arguments, sizes, keep_unknown=to_onnx)
         op_count = source.prog.op_counts().total()
         with working("lowering"):
-            report, approximations = _write_onnx(source, arguments) if to_onnx else (_write_pir(source, arguments), [])
-        is_as_in_the_file = to_onnx and source.sizes_to_fix == sizes  # else the check reads it again
-        comparison = (
-            _checked(arguments, request, source.prog if is_as_in_the_file else None) if arguments.check else None
-        )
+            written = (_write_onnx if to_onnx else _write_pir)(source, arguments)
+        prog = source.prog if to_onnx and source.sizes_to_fix == sizes else None  # else the check reads it again
+        del source  # or a large model would be held twice
+        comparison = _checked(arguments, request, prog, written) if arguments.check else None
+    report, approximations = written.report, written.approximations
     is_ok = comparison is None or comparison.ok
     if arguments.json:
         checked = comparison.as_data() if comparison is not None else {}
@@ -88,9 +103,13 @@ def run(arguments: argparse.Namespace) -> int:
     return 0 if comparison is None else comparison.status
 
 
-def _checked(arguments: argparse.Namespace, request: Request, prog: Program | None) -> Comparison:
+def _checked(arguments: argparse.Namespace, request: Request, prog: Program | None, written: _Written) -> Comparison:
+    from pirkit.check.parts import Lowering
+
+    approximated = {source for each in written.report.get("approximations", ()) for source in each["sources"]}
+    lowering = Lowering(approximated, written.numbers)
     try:
-        return compared(arguments, arguments.model, arguments.output, request, prog)
+        return compared(arguments, arguments.model, arguments.output, request, prog, lowering)
     except PirError as error:
         error.args = (f"wrote {arguments.output}, but cannot check it: {error.args[0]}", *error.args[1:])
         raise
@@ -113,6 +132,7 @@ def _check_flags(arguments: argparse.Namespace) -> None:
         raise ArgumentError("--keep takes the name of an op, but got none")
     if arguments.check and is_the_model(arguments.output, arguments):
         raise ArgumentError("--check needs the source, so the output must be another file")
+    check_reduce_and_runner(arguments, arguments.model, arguments.output, suffix)
 
 
 def _read(arguments: argparse.Namespace, sizes: Mapping[str, int], keep_unknown: bool) -> _Source:
@@ -145,8 +165,7 @@ def _kept_names(arguments: argparse.Namespace) -> list[str]:
     return [name for text in arguments.keep for name in text.replace(",", " ").split()]
 
 
-def _write_onnx(source: _Source, arguments: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
-    """Gives the report, and a line for each approximation."""
+def _write_onnx(source: _Source, arguments: argparse.Namespace) -> _Written:
     from pirkit.formats.onnx_export import write_onnx
 
     options = {name: getattr(arguments, name) for name in _ONLY_FOR_ONNX}
@@ -158,11 +177,12 @@ def _write_onnx(source: _Source, arguments: argparse.Namespace) -> tuple[dict[st
         "approximations": list(map(asdict, written.approximations)),
         "notes": [*source.notes, *written.notes],
     }
-    return report, list(map(str, written.approximations))
+    return _Written(report, list(map(str, written.approximations)))
 
 
-def _write_pir(source: _Source, arguments: argparse.Namespace) -> dict[str, Any]:
+def _write_pir(source: _Source, arguments: argparse.Namespace) -> _Written:
     prog, sizes = source.prog, source.sizes_to_fix
+    prog.tensor_names = inner_names(prog)
     kept = {name: _composites_named(name, prog) for name in _kept_names(arguments)}
     if sizes:
         prog = copy_program(prog, prog.state, sizes_by_symbol(sizes, (value.type for value in prog.inputs.values())))
@@ -173,7 +193,9 @@ def _write_pir(source: _Source, arguments: argparse.Namespace) -> dict[str, Any]
     counts = prog.op_counts()
     unkept = [name for name, names in kept.items() if names.isdisjoint(counts)]
     notes = [f"kept no {name}: the model has no such composite" for name in unkept]
-    return {"op_counts": dict(counts), "notes": [*source.notes, *notes]}
+    numbers = {value: number for number, value in numbered_values(prog).items()}
+    named = {name: numbers[value] for name, value in inner_names(prog).items() if value in numbers}
+    return _Written({"op_counts": dict(counts), "notes": [*source.notes, *notes]}, [], named)
 
 
 def _composites_named(name: str, prog: Program) -> set[str]:

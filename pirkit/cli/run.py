@@ -8,16 +8,19 @@ from pathlib import Path
 from pir.errors import ArgumentError
 from pir.text.listing import readable
 from pir.types import TensorType
-from pirkit.cli._arrays import write_arrays
+from pirkit.check.extraction import named_values
 from pirkit.cli._inputs import add_input_argument, given_feed
 from pirkit.cli._models import add_model_arguments, is_the_model, load_model
+from pirkit.cli._names import add_names_argument, given_names
 from pirkit.cli._running import add_threads_argument, compile_and_run
+from pirkit.formats.npz_file import write_arrays
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     add_input_argument(parser, "an array for each input")
     parser.add_argument("-o", "--output", type=Path, metavar="FILE.npz", help="write the outputs here")
+    add_names_argument(parser, "--dump", "inner tensors to give as outputs too, by name")
     add_threads_argument(parser)
 
 
@@ -25,7 +28,11 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.output and is_the_model(arguments.output, arguments):
         raise ArgumentError(f"the outputs would overwrite the model, {arguments.model}; give -o another file")
     feed = given_feed(arguments) or {}
-    outputs = compile_and_run(load_model(arguments, only_feed=feed), feed, arguments.threads)
+    dumped = given_names(arguments, "dump") or []
+    prog = load_model(arguments, only_feed=feed, also_return=dumped)
+    for name, value in named_values(prog, dumped).items():
+        prog.set_result("output", name, value)
+    outputs = compile_and_run(prog, feed, arguments.threads)
     if arguments.output:
         write_arrays(outputs, arguments.output)
     for name, array in outputs.items():

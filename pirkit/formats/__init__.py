@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,26 +32,32 @@ def read_model(
     constants: Mapping[str, Any] | None = None,
     keep_unknown: bool = False,
     only_feed: Mapping[str, Any] | None = None,
+    also_return: Collection[str] = (),
 ) -> Program:
     """`load`. With `keep_unknown`, an ONNX op that pirkit lacks stays in the program, for export alone.
 
     `only_feed` is all that the program will be run on, so an input that decides a shape takes its value from there.
+    `also_return` makes outputs of an ONNX model's inner tensors.
     """
     file = as_path(path)
     if constants is not None and not isinstance(constants, Mapping):
         raise ArgumentError(f"constants must map input names to arrays, but is a {type(constants).__name__}")
     with loading(file):
-        return _read(file, constants, keep_unknown, only_feed)
+        return _read(file, constants, keep_unknown, only_feed, also_return)
 
 
 def _read(
-    file: Path, constants: Mapping[str, Any] | None, keep_unknown: bool, only_feed: Mapping[str, Any] | None
+    file: Path,
+    constants: Mapping[str, Any] | None,
+    keep_unknown: bool,
+    only_feed: Mapping[str, Any] | None,
+    also_return: Collection[str],
 ) -> Program:
     match detect_format(file):
         case "onnx":
             from pirkit.formats.onnx_import import import_onnx
 
-            return import_onnx(file, constants, keep_unknown, example=only_feed).program
+            return import_onnx(file, constants, keep_unknown, example=only_feed, also_return=also_return).program
         case "paddle":
             from pirkit.formats.paddle_import import read_paddle
 

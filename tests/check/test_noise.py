@@ -1,5 +1,7 @@
 """Right models that differ by what precision, chance or the oracle explains."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -67,9 +69,8 @@ def test_float64_is_held_to_its_own_precision_unless_it_was_narrowed(tmp_path):
 def test_a_chaotic_model_is_inconclusive(tmp_path):
     steps = " ".join(f"m{i} = Mul(x{i}, two) n{i} = Mul(m{i}, two) x{i + 1} = Sin(n{i})" for i in range(40))
     start = "x0 = {} " + steps + " y = Identity(x40)"
-    report = pk.compare(
-        *pair(tmp_path, MATRIX, start.format("Div(x, step)"), start.format("Mul(x, per_step)"), **WEIGHTS)
-    )
+    source, other = start.format("Div(x, step)"), start.format("Mul(x, per_step)")
+    report = pk.compare(*pair(tmp_path, MATRIX, source, re.sub(r"([mnx]\d+)", r"own_\1", other), **WEIGHTS))
     assert report.verdict == "inconclusive" and "one rounding" in report.reasons[0]
 
 

@@ -20,7 +20,7 @@ _TOPICS = {
         "to_static InputSpec Layer Linear Embedding Conv2D LayerNorm BatchNorm Dropout Sequential",
     ),
     "Files": ("file-format.md", "load save from_torch register_rewrite"),
-    "Checking": ("checking.md", "compare"),
+    "Checking": ("checking.md", "compare extract"),
     "Sharding": ("sharding.md", "ProcessMesh Shard Replicate Partial shard_tensor reshard sharding_plan"),
 }
 

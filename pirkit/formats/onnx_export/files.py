@@ -85,6 +85,7 @@ def _size(chunks: _Chunks) -> int:
 def _model_chunks(model: ModelProto, tensors: list[_Chunks]) -> _Chunks:
     rest = ModelProto(ir_version=model.ir_version, producer_name=model.producer_name, opset_import=model.opset_import)
     rest.metadata_props.extend(model.metadata_props)
+    rest.functions.extend(model.functions)
     graph: _Chunks = [model.graph.SerializeToString()]
     for tensor in tensors:
         graph += _field(GraphProto.INITIALIZER_FIELD_NUMBER, tensor)

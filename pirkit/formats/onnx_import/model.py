@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Set
+from collections.abc import Collection, Mapping, Set
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,19 +42,24 @@ def import_onnx(
     sizes: Mapping[str, int] | None = None,
     example: Mapping[str, Array] | None = None,
     exact_shapes: bool = False,
+    also_return: Collection[str] = (),
 ) -> ImportedModel:
     """Read an ONNX file or ModelProto.
 
     `constants` binds inputs to arrays, and `sizes` dynamic dims to numbers. With `keep_unknown`, an op that has
     no meaning but has declared types is kept, so that it can be written to ONNX again. A short input that decides a
     shape takes its value from the feed `example`; with `exact_shapes` every input takes its shape from there.
+    The inner tensors of a file that `also_return` names become outputs, even those that only compute a size.
     """
     bindings = Bindings(constants or {}, sizes or {}, example or {}, exact_shapes)
     if isinstance(source, ModelProto):
         return _import(source, None, bindings, keep_unknown)
     path = Path(source)
     with naming(path), closing(WeightFiles(path)) as files:
-        return _import(files.open_model(), files, bindings, keep_unknown)
+        model = files.open_model()
+        inner = (name for node in model.graph.node for name in node.output if name in also_return)
+        model.graph.output.extend(ValueInfoProto(name=name) for name in inner)
+        return _import(model, files, bindings, keep_unknown)
 
 
 def _import(model: ModelProto, files: WeightFiles | None, bindings: Bindings, keep_unknown: bool) -> ImportedModel:

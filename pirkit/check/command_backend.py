@@ -1,0 +1,69 @@
+"""The user's backend as a command, which reads its inputs from an .npz file and writes its outputs to another."""
+
+from __future__ import annotations
+
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from pir.dtypes import Array
+from pir.errors import ArgumentError, FormatError
+from pirkit.check.session import RunError
+from pirkit.formats.npz_file import read_arrays, write_arrays
+
+_PLACEHOLDER = re.compile(r"\{(model|inputs|outputs)\}")
+_LAST_LINES, _LAST_CHARACTERS = 3, 400
+
+
+class Command:
+    """It is split into words as a shell would split it, but no shell runs it, so a path cannot be taken for code."""
+
+    def __init__(self, text: str) -> None:
+        try:
+            self.words = shlex.split(text)
+        except ValueError as error:
+            raise ArgumentError(f"--runner is not a whole command: {str(error).lower()}") from None
+        if missing := [each for each in ("{model}", "{inputs}", "{outputs}") if each not in text]:
+            raise ArgumentError(
+                f"--runner must have {' and '.join(missing)}, as in 'my_backend {{model}} {{inputs}} {{outputs}}'"
+            )
+        if shutil.which(self.words[0]) is None:
+            raise ArgumentError(f"--runner starts with {self.words[0]!r}, which is no program that can be run")
+
+    def __call__(self, model: Path) -> CommandBackend:
+        return CommandBackend(self, model)
+
+
+class CommandBackend:
+    def __init__(self, command: Command, model: Path) -> None:
+        self.name = "the runner"
+        self._words, self._model = command.words, model
+
+    def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
+        with TemporaryDirectory(prefix="pirkit-") as folder:
+            inputs, outputs = Path(folder, "inputs.npz"), Path(folder, "outputs.npz")
+            write_arrays(feed, inputs)
+            paths = {"model": self._model.absolute(), "inputs": inputs, "outputs": outputs}
+            words = [_PLACEHOLDER.sub(lambda found: str(paths[found[1]]), word) for word in self._words]
+            done = subprocess.run(words, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+            said = " | ".join(done.stdout.decode(errors="replace").strip().splitlines()[-_LAST_LINES:])
+            said = f": {said[-_LAST_CHARACTERS:]}" if said else ""
+            if done.returncode:
+                raise RunError(f"{self.name} {_ending(done.returncode)}{said}")
+            if not outputs.exists():
+                raise RunError(f"{self.name} wrote no file at {{outputs}}{said}")
+            try:
+                return read_arrays(outputs)
+            except FormatError as error:
+                raise RunError(f"what {self.name} wrote is{str(error).removeprefix(f'{outputs}:')}") from None
+
+
+def _ending(status: int) -> str:
+    if status > 0:
+        return f"exited with status {status}"
+    return f"was ended by a signal ({signal.strsignal(-status)})"
