@@ -28,7 +28,7 @@ from pirkit.formats.file_errors import PathLike, as_path
 
 Runner = Callable[[Path, dict[str, Array]], Mapping[str, Any]]
 
-_MANY_WEIGHTS = 1 << 25
+_MANY_WEIGHTS = 1 << 26
 _DRAWING_BUDGET = 1_500_000_000
 _DRAWING_OVERHEAD = 200_000  # so that a tiny model, too, runs only some of its trials many times
 

@@ -150,6 +150,13 @@ class Trials:
         if len(free) > 1:
             yield "equal sizes", [base | dict.fromkeys(free, size) for size in (4, 8, 32)], "ordinary"
             yield "other sizes", [base | dict(zip(free, [base[x] for x in free][::-1], strict=True))], "ordinary"
+        if len(free) > 1:
+            middling = (chooser.distinct(least) for least in (29, 11))
+            yield (
+                "middling sizes",
+                [x for x in middling if self._work(x) < max(_LONG_WORK, 8 * self._work(base))],
+                "ordinary",
+            )
         yield "even sizes", self._each_at(base, free, *range(6, 6 + 2 * len(free), 2)), "ordinary"
         for symbol in free[:_MOST_DIMS]:
             if len(free) > 1:
