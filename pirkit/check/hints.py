@@ -98,7 +98,7 @@ class Hints:
                 body = op.body.block
                 results = self._follow(body, dict(zip(body.arguments, operands, strict=True)), context)
             else:
-                self._note_sizes(op, context)
+                self._note_sizes(op, context, is_varying=any(each.origins for each in operands))
                 results = self._regions(op, operands, flows, context) if op.regions else self._primitive(op, operands)
             flows.update(zip(op.results, results, strict=True))
         return [flows.get(value, _Flow()) for value in block.results]
@@ -179,7 +179,7 @@ class Hints:
                         factors = {abs(factor) for each, factor in terms.items() if each}
                         self.size_thresholds |= dict.fromkeys(constant // factor for factor in sorted(factors))
 
-    def _note_sizes(self, op: Operation, context: _Context) -> None:
+    def _note_sizes(self, op: Operation, context: _Context, is_varying: bool) -> None:
         if context.is_certain:
             self.requirements |= dict.fromkeys(requirements(op))
         for result in op.results:
@@ -193,7 +193,9 @@ class Hints:
                 if isinstance(size, SymDim) and size not in self.extents:
                     self.extents.add(size)
                     self._note_kinks(size)
-            if context.is_counted:
+            if not is_varying and isinstance(result.type.size, int):  # such as decoding a weight
+                self._fixed_work += _OP_OVERHEAD + result.type.size // 16
+            elif context.is_counted:
                 self._shapes[shape, depth] += op.name not in ("broadcast", "reshape", "transpose", "slice")
                 self._shapes[context.repeats, ()] += _OP_OVERHEAD
 

@@ -38,7 +38,7 @@ _LEAST_TRIALS = 6
 _LONG_SIZES = (4099, 1031, 263, 131, 67, 37, 19)
 _ENOUGH_ELEMENTS = 24
 _MOST_DIMS, _MOST_SIZE_THRESHOLDS, _MOST_BRANCH_TRIES, _MOST_TABLE_TRIALS = 6, 4, 200, 8
-_FEW_WEIGHTS = 1 << 22
+_FEW_WEIGHTS = 1 << 25
 _TOO_COSTLY, _REFUSED = "they would cost too much", "the source fails on them"
 
 
@@ -142,11 +142,11 @@ class Trials:
         # The source's runtime, not pirkit, is the judge of whether it takes these.
         yield "sizes of 1", [base | dict.fromkeys(free, 1), *self._each_at(base, free, 1)], "ordinary"
         for symbol in free[:_MOST_DIMS]:
-            if long := self._long(base, symbol):
-                yield f"a long {symbol}", long, "ordinary"
-        for symbol in free[:_MOST_DIMS]:
             if edge := self._at_bound(base, symbol):
                 yield f"the largest {symbol}", edge, "ordinary"
+        for symbol in free[:_MOST_DIMS]:
+            if long := self._long(base, symbol):
+                yield f"a long {symbol}", long, "ordinary"
         if len(free) > 1:
             yield "equal sizes", [base | dict.fromkeys(free, size) for size in (4, 8, 32)], "ordinary"
             yield "other sizes", [base | dict(zip(free, [base[x] for x in free][::-1], strict=True))], "ordinary"
@@ -154,7 +154,7 @@ class Trials:
             middling = (chooser.distinct(least) for least in (29, 11))
             yield (
                 "middling sizes",
-                [x for x in middling if self._work(x) < max(_LONG_WORK, 8 * self._work(base))],
+                [x for x in middling if self._work(x) < self._long_work(base)],
                 "ordinary",
             )
         yield "even sizes", self._each_at(base, free, *range(6, 6 + 2 * len(free), 2)), "ordinary"
@@ -166,7 +166,9 @@ class Trials:
                 yield f"{symbol} = 0", [empty], "ordinary"
             for threshold in self._size_thresholds[:_MOST_SIZE_THRESHOLDS]:
                 for size in (threshold, threshold + 1) if threshold < _LARGEST_VALUE else ():
-                    if (sizes := chooser.with_size(base, symbol, size)) and self._work(sizes) < 4 * _LONG_WORK:
+                    if (sizes := chooser.with_size(base, symbol, size)) and self._work(sizes) < 4 * self._long_work(
+                        base
+                    ):
                         yield f"{symbol} = {size}", [sizes], "ordinary"
 
     def _of_branches(self, base: Sizes) -> Iterator[Run]:
@@ -233,9 +235,14 @@ class Trials:
             sizes = self.chooser.near(sizes, symbol, wanted[position % len(wanted)]) or sizes
         return [sizes]
 
+    def _long_work(self, base: Sizes) -> int:
+        """Models are given more the more that they need, so that their long axes are long too."""
+        work = self._work(base)
+        return max(_LONG_WORK, min(32 * work, _EDGE_WORK // 4), 4 * work)
+
     def _long(self, base: Sizes, symbol: SymDim, work: int = _LONG_WORK) -> list[Sizes]:
         """The longest first. The shortest is tried even if it costs more."""
-        work = max(work, 8 * self._work(base))
+        work = max(work, self._long_work(base))
         ladder = (self.chooser.near(base, symbol, base[symbol] - 2 + size) for size in _LONG_SIZES)
         candidates = [sizes for sizes in ladder if sizes]
         return [sizes for sizes in candidates if self._is_affordable(sizes, work)] or candidates[-1:]
