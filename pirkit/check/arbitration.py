@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 from onnx.reference import ReferenceEvaluator
 
 from pir import PirError, dtypes
 from pir.dtypes import Array
-from pirkit.check.differences import Difference
+from pirkit.check.bounds import Bounds
 from pirkit.check.model import Model
 from pirkit.check.onnx_file import OnnxFile
 from pirkit.check.report import Doubt, Finding, Trial
@@ -27,47 +28,93 @@ _BYTE_PRODUCTS = {"QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger"
 _FEW_WEIGHTS = 1 << 22
 
 
-def arbitrated(
-    finding: Finding,
-    trial: Trial,
-    models: tuple[Model, Model],
-    feeds: tuple[_Arrays, _Arrays],
-    results: tuple[_Arrays, _Arrays, _Arrays],
-    difference: Callable[[str, Array, Array], Difference],
-) -> Finding:
-    """`results` are the source's, the other model's, and the source's in float64 on the interpreter."""
-    (source, other), (expected, given, precise) = models, results
-    wrong = [each.name for each in finding.outputs if not each.ok]
+class Arbitration:
+    def __init__(
+        self,
+        finding: Finding,
+        trial: Trial,
+        models: tuple[Model, Model],
+        feeds: tuple[_Arrays, _Arrays],
+        results: tuple[_Arrays, _Arrays],
+        bounds: Bounds,
+    ) -> None:
+        """Each pair has the source's first. The bounds have measured the source's noise."""
+        self._finding, self._trial, self._bounds = finding, trial, bounds
+        self._models, self._feeds, self._results = models, feeds, results
+        self._wrong = [each.name for each in finding.outputs if not each.ok]
 
-    def alike(a: _Arrays | None, b: _Arrays | None) -> bool:
-        return bool(
-            a and b and all(name in a and name in b and difference(name, a[name], b[name]).ok for name in wrong)
-        )
+    def settled(self) -> Finding:
+        (source, other), (expected, given) = self._models, self._results
+        readings = [own for own in self._own_results() if own and not self._alike(expected, own)]
+        for own in readings:
+            if self._alike(own, given):
+                return self._against_the_source(own)
+        if not _is_worth_doubting(other, self._trial, self._finding):
+            return self._finding
+        interpreted = _interpreted(other, self._feeds[1])
+        if self._alike(expected, interpreted) and self._alike(expected, self._reference(1)):
+            return self._excused(expected, interpreted, is_off_note(other))
+        for own in readings:
+            if self._alike(own, interpreted) and all(self._alike(own, self._reference(side)) for side in (0, 1)):
+                return self._excused(own, interpreted, is_off_note(source), is_off_note(other))
+        return self._finding
 
-    def excused(a: _Arrays, b: _Arrays, notes: list[str], doubts: list[Doubt]) -> Finding:
-        outputs = [each if each.ok else difference(each.name, a[each.name], b[each.name]) for each in finding.outputs]
-        return Finding(outputs, finding.notes + notes, doubts)
+    def _own_results(self) -> Iterator[_Arrays]:
+        """pirkit's for the source, if another runtime ran it: in float64, and as written."""
+        source, expected = self._models[0], self._results[0]
+        if source.in_onnxruntime and self._bounds.noise:
+            precise = self._bounds.noise.precise()
+            yield {name: dtypes.convert(precise[name], expected[name].dtype) for name in self._wrong if name in precise}
+            if any(each.problem for each in self._finding.outputs):  # onnxruntime may not overflow where float16 does
+                yield _interpreted(source, self._feeds[0])
 
-    own = {name: dtypes.convert(x, expected[name].dtype) for name, x in precise.items() if name in wrong}
-    is_doubted = source.in_onnxruntime and bool(own) and not alike(own, expected)
-    if is_doubted and alike(own, given):
-        reference = _reference(source, feeds[0])
-        if alike(reference, given):
-            return excused(own, given, [is_off_note(source)], [])
-        if alike(expected, reference):
-            return finding
-        reason = f"onnxruntime and pirkit disagree on what {source.name} gives for {trial.label}, and no third decides"
-        return excused(own, given, [], [Doubt("oracle", reason)])
-    if not _is_worth_doubting(other, trial, finding):
+    def _against_the_source(self, own: _Arrays) -> Finding:
+        """pirkit's reading of the source gives what the other model gives."""
+        source, (expected, given) = self._models[0], self._results
+        if self._trial.is_hard and self._alike(
+            finite := {x: _finite_or(expected[x], own[x]) for x in self._wrong}, given
+        ):
+            return self._excused(finite, given)  # the runtime has overflowed, which binds the other model to nothing
+        reference = self._reference(0)
+        if self._alike(reference, given):
+            return self._excused(own, given, is_off_note(source))
+        is_confirmed = self._alike(expected, reference)
+        self._bounds.measure_runtime(source, self._feeds[0])
+        if self._alike(expected, given):
+            return self._excused(expected, given)
+        if is_confirmed:
+            return self._finding
+        finding = self._excused(own, given)
+        what = f"what {source.name} gives for {self._trial.label}"
+        if reference is None or not self._trial.is_hard:
+            finding.doubts.append(Doubt("oracle", f"onnxruntime and pirkit disagree on {what}, and no third decides"))
+        else:
+            finding.notes.append(f"onnxruntime, onnx's reference evaluator and pirkit all disagree on {what}")
+            finding.outputs = [
+                replace(x, compared=0, drowned=1) if x.name in self._wrong else x for x in finding.outputs
+            ]
         return finding
-    interpreted = _interpreted(other, feeds[1])
-    if interpreted and alike(expected, interpreted) and alike(expected, _reference(other, feeds[1])):
-        return excused(expected, interpreted, [is_off_note(other)], [])
-    if is_doubted and interpreted and alike(own, interpreted):
-        references = (_reference(model, feed) for model, feed in zip(models, feeds, strict=True))
-        if all(alike(own, reference) for reference in references):
-            return excused(own, interpreted, [is_off_note(source), is_off_note(other)], [])
-    return finding
+
+    def _alike(self, a: _Arrays | None, b: _Arrays | None) -> bool:
+        if not a or not b:
+            return False
+        return all(x in a and x in b and self._bounds.difference(x, a[x], b[x]).ok for x in self._wrong)
+
+    def _excused(self, a: _Arrays, b: _Arrays, *notes: str) -> Finding:
+        outputs = [x if x.ok else self._bounds.difference(x.name, a[x.name], b[x.name]) for x in self._finding.outputs]
+        return Finding(outputs, [*self._finding.notes, *notes])
+
+    def _reference(self, side: int) -> _Arrays | None:
+        """None if it lacks an op, and nothing if it fails on these inputs."""
+        self._models[side].close()
+        try:
+            return in_reference_evaluator(self._models[side]).run(self._feeds[side])
+        except PirError as error:
+            return None if isinstance(error.__cause__, NotImplementedError) else {}
+
+
+def _finite_or(x: Array, other: Array) -> Array:
+    return np.where(np.isfinite(x), x, other) if x.dtype in dtypes.FLOATS and x.shape == other.shape else x
 
 
 def is_off_note(model: Model) -> str:
@@ -87,19 +134,11 @@ def _is_worth_doubting(model: Model, trial: Trial, finding: Finding) -> bool:
     )
 
 
-def _interpreted(model: Model, feed: _Arrays) -> _Arrays | None:
+def _interpreted(model: Model, feed: _Arrays) -> _Arrays:
     try:
         return model.interpret(feed)
     except PirError:
-        return None
-
-
-def _reference(model: Model, feed: _Arrays) -> _Arrays | None:
-    model.close()
-    try:
-        return in_reference_evaluator(model).run(feed)
-    except PirError:
-        return None
+        return {}
 
 
 def in_reference_evaluator(model: Model) -> Model:
@@ -123,5 +162,5 @@ class _Reference:
                 self._evaluator = self._evaluator or ReferenceEvaluator(self._file.whole())
                 outputs = self._evaluator.run(None, dict(feed))
         except Exception as error:  # it lacks many ops, and says so in many ways
-            raise RunError(f"{self.name} fails: {error}") from None
+            raise RunError(f"{self.name} fails: {error}") from error
         return as_tensors(dict(zip(self._evaluator.output_names, outputs, strict=True)))

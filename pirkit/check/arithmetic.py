@@ -53,7 +53,7 @@ def in_float64(op: Operation, arrays: Sequence[Array], evaluate: Evaluate) -> Se
 class Shaken:
     """Moves each operand of each op that rounds, by what a few roundings might: another order, or another formula.
 
-    A number with few significant bits, such as 0, 6 or 0.5, is taken to be exact, so sizes and thresholds stay sharp.
+    An array of numbers with few significant bits, such as 6 or 0.5, is taken to be exact, so sizes stay sharp.
     Two runs with one seed and opposite signs move all the opposite way, so one crosses any threshold that is near.
     """
 
@@ -83,10 +83,19 @@ class Shaken:
         if op.name in _BOUNDED:
             result = result + self._noise(result.shape, _amplitude(dtype, 1), result.dtype)
             result = np.abs(result) if op.name == "logistic" else result
+        elif op.name == "exp":
+            result = self._moved(result, _amplitude(dtype, 1), even_if_exact=True)
         elif op.name in _SUMS or op.name == "pow":
             result = self._moved(result, _amplitude(dtype, 8 if op.name == "pow" else growth))
         result = np.asarray(result).astype(dtype, copy=False)
         return [self._in_range(result, operands).astype(arrays[0].dtype, copy=False)]
+
+    def input(self, x: Array) -> Array:
+        """For a runtime whose ops are out of reach."""
+        if x.dtype not in dtypes.FLOATS:
+            return x
+        precision = self._precision(x.dtype)
+        return np.array(self._moved(_cast(x, precision), _amplitude(precision, 1)), x.dtype)
 
     def _precision(self, dtype: DType) -> DType:
         return dtypes.FLOAT32 if self._narrowed and dtype == dtypes.FLOAT64 else dtype
@@ -136,10 +145,9 @@ class Shaken:
         """In float32 at least."""
         shape, x = x.shape, _compact(x)
         wide = x.astype(dtypes.promote(x.dtype, dtypes.FLOAT32), copy=False)
-        noise = self._noise(x.shape, amplitude, wide.dtype)
-        if not even_if_exact:
-            last_bits = {2: 0x1F if x.dtype == dtypes.FLOAT16 else 0x7, 4: 0xFF, 8: 0xFF}[x.itemsize]
-            noise *= (x.view(f"u{x.itemsize}") & last_bits) != 0
+        noise = self._noise(x.shape, amplitude, wide.dtype)  # drawn in any case, so that a pair stays in step
+        if not even_if_exact and _is_exact(x):
+            return np.broadcast_to(wide, shape)
         if x.dtype == dtypes.FLOAT16:  # its subnormal numbers are common, and are spaced evenly
             wide = wide + np.where(np.abs(wide) < 2**-14, noise * (wide != 0) * 2**-14, 0)
         noise += 1
@@ -188,6 +196,13 @@ def _terms(op: Operation, arrays: Sequence[Array]) -> int:
         case "fold":
             return 1
     return math.prod(x.shape[axis] for axis in op.attributes["axes"])
+
+
+def _is_exact(x: Array) -> bool:
+    """Whether the last bits of every element are 0."""
+    bits = x.view(f"u{x.itemsize}")
+    last = {dtypes.FLOAT16: 0x1F, dtypes.BFLOAT16: 0x7}.get(x.dtype, 0xFF)
+    return not (bits.flat[:8] & last).any() and not (bits & last).any()
 
 
 def _compact(x: Array) -> Array:

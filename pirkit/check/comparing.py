@@ -107,7 +107,7 @@ def compare_files(
 
 def compare_models(source: Model, other: Model, request: Request, locates: bool = True) -> Comparison:
     """With `locates`, a difference is traced to the first node that shows it."""
-    report = Comparison(source.runner, other.runner, notes=source.notes + other.notes)
+    report = Comparison(source.runner, other.runner)
     try:
         if missing := [name for name in other.inputs if name not in source.inputs and name not in source.constants]:
             raise ArgumentError(f"{other.name} has the input {missing[0]!r}, which {source.name} lacks")
@@ -121,7 +121,8 @@ def compare_models(source: Model, other: Model, request: Request, locates: bool 
     finally:
         source.close()
         other.close()
-    report.notes = list(dict.fromkeys(report.notes))
+    report.notes = list(dict.fromkeys(source.notes + other.notes + report.notes))
+    report.oracle = INTERPRETER if source.runner == INTERPRETER else report.oracle
     return report
 
 
@@ -138,7 +139,8 @@ class _Search:
             self._keyed = Model(prog, name=source.name)
             self._keyed.constants, report.oracle = source.constants, INTERPRETER
         self._by_distribution = source.is_random and (self._keyed.draws_freely or other.draws_freely)
-        self._drawn = 0
+        self._drawn = self._tame = 0
+        self._hidden: list[str] = []
         self._shown: Counter[str] = Counter()
         self._drowned: Counter[str] = Counter()
 
@@ -160,6 +162,10 @@ class _Search:
                 if locates and not finding.has_failed:
                     self._locate(run)
                 return
+        if self._hidden:
+            report.notes.append(
+                f"the source's noise hid most of an output on: {'; '.join(dict.fromkeys(self._hidden))}"
+            )
         report.doubts += trials.doubts()
         report.doubts += filter(None, (self._doubt_about(output.name) for output in report.outputs))
 
@@ -216,7 +222,10 @@ class _Search:
         report.notes += finding.notes
         report.doubts += finding.doubts
         self._shown.update(each.name for each in finding.outputs if each.compared > each.drowned)
-        self._drowned.update(each.name for each in finding.outputs if 0 < each.drowned >= each.compared)
+        if drowned := [each.name for each in finding.outputs if 0 < each.drowned >= each.compared]:
+            self._drowned.update(() if run.trial.is_hard else drowned)
+            self._hidden.append(run.trial.label)
+        self._tame += not run.trial.is_hard
         if not finding.ok or report.trial is None:
             report.trial, report.outputs = run.trial, finding.outputs
         elif not run.trial.is_hard:
@@ -224,7 +233,7 @@ class _Search:
             pairs = ((each, latest.get(each.name, each)) for each in report.outputs)
             report.outputs = [max(pair, key=lambda each: each.error or 0) for pair in pairs]
         # An output that is empty by its type, or on the user's inputs, has been compared in full.
-        is_fixed = self._request.inputs or not run.trial.feed
+        is_fixed = self._request.inputs or not all(x.size for x in report.trials[0].feed.values()) or not run.trial.feed
         self._shown.update(name for name, x in run.expected.items() if not x.size and (is_fixed or self._is_void(name)))
         return finding.ok
 
@@ -234,9 +243,9 @@ class _Search:
 
     def _doubt_about(self, name: str) -> Doubt | None:
         shown, drowned = self._shown[name], self._drowned[name]
-        if drowned > shown:
+        if 2 * drowned > self._tame:
             reason = (
-                f"in {drowned} of {shown + drowned} trials, one rounding in the source moves {name} by its own size"
+                f"in {drowned} of {self._tame} ordinary trials, one rounding in the source moves {name} by its size"
             )
             return Doubt("noise", f"{reason}, so that a fault could hide")
         if shown or any(doubt.kind == "random" for doubt in self._report.doubts):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -46,14 +45,6 @@ class Difference:
     """The elements that are numbers, and were held to a bound that means something."""
     drowned: int = 0
     """The elements that differ, but within noise that is as large as they are."""
-
-    @property
-    def excess(self) -> float:
-        """The worst element's error over what is allowed there."""
-        if self.ok or not self.worst or not self.worst.allowed:
-            return 0.0 if self.ok else math.inf
-        ratio = abs(self.worst.given - self.worst.expected) / self.worst.allowed
-        return math.inf if math.isnan(ratio) else ratio
 
     def __str__(self) -> str:
         findings = [self.problem]

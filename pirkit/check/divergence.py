@@ -9,8 +9,9 @@ import numpy as np
 
 from pir import PirError
 from pir.interpreter import Interceptor
+from pirkit.check.bounds import Bounds
 from pirkit.check.differences import comparable
-from pirkit.check.judge import Bounds, feed_for
+from pirkit.check.judge import feed_for
 from pirkit.check.model import Model
 from pirkit.check.noise import Arrays
 from pirkit.check.probes import Probe, probe_model, probe_program
@@ -46,7 +47,7 @@ def first_divergence(
         for probe in expected.probes:
             twins = [twin for key in probe.keys for twin in by_key[key] if comparable(probe.array, twin.array)]
             own = bounds if _name(probe) in measured else estimated
-            differences = [own.settled(_name(probe), probe.array, twin.array, is_quick=True) for twin in twins]
+            differences = [own.settled(_name(probe), probe.array, twin.array) for twin in twins]
             if differences and not any(each.ok for each in differences):
                 chains = given.rules.get(twins[-1].keys[0], [])
                 chains = chains if any(chains) else expected.rules.get(probe.keys[0], [])

@@ -93,7 +93,8 @@ class Feeder:
         if tameness:
             return np.asarray(self.rng.integers(*_TAME_INTEGERS[tameness], shape)).astype(dtype)
         if name in self._hints.steering or name in self._hints.indexed or (self.is_blind and dtype.itemsize > 1):
-            return np.asarray(self.rng.integers(style in TAME_STYLES, 5 if style in TAME_STYLES else 8, shape), dtype)
+            low = -3 if style == "whole" and dtype in dtypes.SIGNED and name not in self._hints.indexed else 0
+            return np.asarray(self.rng.integers(*((2, 6) if style in TAME_STYLES else (low, 8)), shape), dtype)
         x = whole_values(self.rng, style, shape, dtype, self.thresholds)
         return np.where(x == 0, dtype.type(1), x) if name in self._hints.divisors else x
 

@@ -12,7 +12,7 @@ from typing import Protocol
 import numpy as np
 from onnx import ModelProto, ValueInfoProto
 
-from pir import Program, dims, dtypes
+from pir import PirError, Program, dims, dtypes
 from pir.dtypes import Array
 from pir.errors import FormatError, UnsupportedError
 from pir.feed import as_array
@@ -197,6 +197,16 @@ class Model:
             x: as_array(self.constants[x], types[x].dtype, f"constant {x!r}") for x in self.constants if x in types
         }
         return {**self._key(seed), **bound, **feed}
+
+    def leave_onnxruntime(self, failure: PirError) -> bool:
+        """Run on the interpreter from now on, if pirkit can: some kernels lack a feature, and say so only when run."""
+        prog = self.readable_program() if self.in_onnxruntime else None
+        if prog is None or "foreign" in prog.op_counts():
+            return False
+        self.notes.append(str(failure))
+        self.in_onnxruntime, self.runner, self._session = False, INTERPRETER, None
+        self.__dict__.pop("draws_freely", None)
+        return True
 
     def close(self) -> None:
         """Give back onnxruntime's memory until the next run."""

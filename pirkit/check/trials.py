@@ -107,16 +107,27 @@ class Trials:
         _with_fixed_sizes(sizes, types, self._other.inputs)  # or a wrong input would look like a wrong model
         label = "the given inputs" if len(self._request.inputs) == 1 else f"the given inputs #{number}"
         feed = dict(zip(types, arrays, strict=True))
-        return self._record(Trial(label, feed), self._source.run(feed), sizes)
+        try:
+            expected = self._source.run(feed)
+        except RunError as error:
+            if self._tried or not self._source.leave_onnxruntime(error):
+                raise
+            expected = self._source.run(feed)
+        return self._record(Trial(label, feed), expected, sizes)
 
     def _first(self) -> Run:
         """Find sizes and integers that the source accepts."""
         for sizes in self.chooser.starts():
             for self._tameness in TAMENESS:
-                for style in TAME_STYLES:
+                for style in TAME_STYLES * (8 if self._is_steered() and self._tameness < 3 else 1):
                     if run := self._run("ordinary values", sizes, style, self._tameness):
                         return run
+        if self._failure and self._source.leave_onnxruntime(self._failure):
+            return self._first()
         raise RunError(f"found no inputs on which {self._source.name} runs; give some with --input. {self._failure}")
+
+    def _is_steered(self) -> bool:
+        return any(name in self._hints.steering and name not in self._hints.tables for name in self._types)
 
     def _tamer(self, first: Run) -> Iterator[Run]:
         """If the source makes NaN of negative numbers, hard ones would show nothing else."""
@@ -133,6 +144,7 @@ class Trials:
         styles = [*HARD_STYLES, "ordinary"] * (rounds if is_cheap else 1) if counts else ["thresholds"]
         styles += [f"{style} unsigned" for style in HARD_STYLES[:6] if self._minds_signs]
         styles += ["assorted"] * (4 if len(counts) > 1 else 0)
+        styles += ["ordinary", "whole"] * (4 if self._is_steered() and is_cheap else 0)
         return ((f"{style} values" if counts else "scattered values", [sizes], style) for style in styles)
 
     def _of_sizes(self, base: Sizes) -> Iterator[tuple[str, Sequence[Sizes], str]]:

@@ -1,6 +1,7 @@
 """Right models that differ by what precision, chance or the oracle explains."""
 
 import re
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -119,7 +120,7 @@ def test_the_oracle_saturates(quantised_conv, saturating_kernel):
 
 
 def test_pirkits_word_alone_does_not_overrule_the_oracle(quantised_conv, saturating_kernel, monkeypatch):
-    monkeypatch.setattr(arbitration, "ReferenceEvaluator", None)
+    monkeypatch.setattr(arbitration, "ReferenceEvaluator", Mock(side_effect=NotImplementedError))
     assert pk.compare(*quantised_conv).verdict == "inconclusive"
 
 
