@@ -69,6 +69,7 @@ def judge_outputs(
     narrowed: bool = False,
 ) -> Finding:
     narrowed |= any(x.dtype == dtypes.FLOAT64 != given.get(name, x).dtype for name, x in expected.items())
+    narrowed |= bool(source.file and not source.file.has_float64())  # pirkit's rules may use it all the same
     bounds = Bounds(tolerance, trial.is_hard, narrowed)
     absent = f"{other.name} has no such output"
     finding = Finding([], [f"only {other.name} has the output {name}" for name in given if name not in expected])

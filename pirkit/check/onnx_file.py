@@ -43,6 +43,12 @@ class OnnxFile:
         """All of them, with those of subgraphs and functions."""
         return _nodes_of(self.model)
 
+    def has_float64(self) -> bool:
+        graph, attributes = self.model.graph, [each for node in self.nodes() for each in node.attribute]
+        codes = [x.type.tensor_type.elem_type for x in (*graph.input, *graph.output)]
+        codes += [x.data_type for x in (*graph.initializer, *(each.t for each in attributes))]
+        return TensorProto.DOUBLE in codes + [each.i for each in attributes if each.name in ("to", "dtype")]
+
     def array(self, tensor: TensorProto) -> Array:
         """A tensor of one of pirkit's dtypes, mapped from its file if it is in one."""
         if tensor.data_location != TensorProto.EXTERNAL:
