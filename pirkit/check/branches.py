@@ -12,7 +12,7 @@ from pirkit.check.arithmetic import as_written
 from pirkit.check.hints import Hints, Origin
 from pirkit.check.model import Model
 
-_Branch = tuple[Operation, bool]
+Branch = tuple[Operation, bool]
 
 
 class Branches:
@@ -28,14 +28,14 @@ class Branches:
             place = op.location.source or "a cond"
             seen[place] += 1
             self._names[op] = f"{place}{f' #{seen[place]}' * (seen[place] > 1)}{owner}"
-        self.reached: set[_Branch] = set()
+        self.reached: set[Branch] = set()
 
     @property
     def is_complete(self) -> bool:
         return len(self.reached) == 2 * len(self._origins)
 
-    def newly_taken(self, feed: Mapping[str, Array]) -> set[_Branch]:
-        taken: set[_Branch] = set()
+    def newly_taken(self, feed: Mapping[str, Array]) -> set[Branch]:
+        taken: set[Branch] = set()
 
         def watch(op: Operation, arrays: Sequence[Array], evaluate: Evaluate) -> Sequence[Array]:
             if op in self._origins:

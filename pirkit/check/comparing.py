@@ -154,9 +154,7 @@ class _Search:
             self._source.close()
         for run in runs:
             finding = self._judged(run)
-            if finding is None:
-                report.coverage.skip(run.trial.label, "many runs of each would cost too much")
-            elif finding.has_failed and self._is_declined(run, trials):
+            if finding.has_failed and self._is_declined(run, trials):
                 report.coverage.skip(run.trial.label, f"{self._other.name} refuses sizes that pirkit assumed away")
             elif not self._take(run, finding):
                 if locates and not finding.has_failed:
@@ -166,10 +164,13 @@ class _Search:
             report.notes.append(
                 f"the source's noise hid most of an output on: {'; '.join(dict.fromkeys(self._hidden))}"
             )
+        for name, rows in report.coverage.tables.items():
+            if (unchecked := int(rows.open.sum())) and name not in self._request.ranges:
+                report.notes.append(f"{unchecked} rows that {name} may select were too many to try")
         report.doubts += trials.doubts()
         report.doubts += filter(None, (self._doubt_about(output.name) for output in report.outputs))
 
-    def _judged(self, run: Run) -> Finding | None:
+    def _judged(self, run: Run) -> Finding:
         source, other, request = self._source, self._other, self._request
         if not self._by_distribution:
             expected = run.expected if self._keyed is source else None
@@ -182,9 +183,11 @@ class _Search:
                 return finding
             self._by_distribution = True
         self._report.oracle, is_affordable = source.runner, self._can_draw(run)
-        if not is_affordable and self._report.trials:
-            return None
-        return judge_distribution(source, other, run.trial, request.tolerance, is_affordable)
+        finding = judge_distribution(source, other, run.trial, request.tolerance, is_affordable)
+        if self._drawn and not is_affordable and not run.takes_a_new_branch:  # other trials have judged the same nodes
+            finding.doubts = [doubt for doubt in finding.doubts if doubt.kind != "random"]
+            finding.notes.append("only the first trials compared the outputs that are random")
+        return finding
 
     def _confirmed(self, run: Run, finding: Finding) -> Finding:
         """pirkit has run both sides, so the source's own runtime is asked about the distribution, once."""
@@ -205,7 +208,7 @@ class _Search:
 
     def _can_draw(self, run: Run) -> bool:
         cost = 2 * RUNS * (run.work + _DRAWING_OVERHEAD)
-        if self._drawn + cost > _DRAWING_BUDGET:
+        if cost + self._drawn * (not run.takes_a_new_branch) > _DRAWING_BUDGET:
             return False
         self._drawn += cost
         return True

@@ -12,7 +12,7 @@ from pir.dtypes import Array
 from pir.text.listing import readable
 from pirkit.check.noise import as_real
 
-_MOST_LINES = 12
+_MOST_LINES, _MOST_LABELS = 12, 5
 
 
 @dataclass
@@ -20,12 +20,12 @@ class Rows:
     """The rows of the table that an input indexes."""
 
     tried: Array
-    stored_alike: Array
-    """Those that the other model holds bit for bit."""
+    distances: Array
+    """From each to the row that the other model holds."""
 
     @property
     def open(self) -> Array:
-        return np.asarray(~(self.tried | self.stored_alike))
+        return np.asarray(~self.tried & (self.distances > 0))
 
     def as_data(self) -> dict[str, int]:
         return {"rows": self.tried.size, "tried": int(self.tried.sum()), "unchecked": int(self.open.sum())}
@@ -86,6 +86,8 @@ class Coverage:
             details.append(f"branches: {sum(self.branches.values())} of {len(self.branches)}")
         details += [f"not reached: {name}" for name, is_reached in self.branches.items() if not is_reached]
         for reason in dict.fromkeys(self.skipped.values()):
-            details.append(f"skipped, as {reason}: {'; '.join(x for x, why in self.skipped.items() if why == reason)}")
+            labels = [label for label, why in self.skipped.items() if why == reason]
+            more = f"; and {len(labels) - _MOST_LABELS} more" * (len(labels) > _MOST_LABELS)
+            details.append(f"skipped, as {reason}: {'; '.join(labels[:_MOST_LABELS])}{more}")
         count = len(self.trials)
         return [f"covered: {count} trial{'' if count == 1 else 's'}", *(f"  {readable(line)}" for line in details)]

@@ -8,6 +8,7 @@ from pir import PirError, dtypes
 from pir.dtypes import Array
 from pir.errors import UnsupportedError
 from pirkit.check.differences import Difference, comparable
+from pirkit.check.hints import Hints
 from pirkit.check.judge import failure, feed_for, judge_outputs
 from pirkit.check.model import Model
 from pirkit.check.noise import Arrays
@@ -15,7 +16,7 @@ from pirkit.check.report import Doubt, Finding, Trial
 
 RUNS = 200
 
-_FEW_RUNS = 4
+_FEW_RUNS = 2
 _STANDARD_ERRORS = 6.5  # chance alone exceeds it about once in 10^9
 _SLACK = 0.01
 """In standard deviations, for what roundings do to a distribution."""
@@ -35,6 +36,10 @@ def judge_distribution(
     except PirError as error:
         return failure(wanted.first, error)
     varying = [name for name in wanted.first if name in had.first and (wanted.varies(name) or had.varies(name))]
+    if not is_affordable:  # a few runs may be alike by chance
+        prog = source.readable_program()
+        suspects = Hints(prog).random_outputs if prog else wanted.first
+        varying += [name for name in suspects if name in had.first and name not in varying]
     steady = {name: array for name, array in wanted.first.items() if name not in varying}
     given = {name: array for name, array in had.first.items() if name not in varying}
     finding = judge_outputs(source, other, trial, steady, given, tolerance)

@@ -104,14 +104,16 @@ class Feeder:
         return int(max(low, 0)), int(min(high, count - 1, dtypes.highest(self._types[name].dtype)))
 
     def _rows(self, name: str, shape: list[int], style: str) -> Array:
-        """Those that nothing vouches for yet come first, then the ends and the ones that the model singles out."""
+        """Those that differ most in the other model come first, then the ends and those that the model singles out."""
         rows, count = self.tables[name], math.prod(shape)
         low, high = self.row_range(name, rows.tried.size)
         marks = [low, high, *(int(x) for x in self.thresholds)]
         special = [x for x in dict.fromkeys(marks) if low <= x <= high and (style in HARD_STYLES or not rows.tried[x])]
-        wanted = self.rng.permutation(low + np.flatnonzero(rows.open[low : high + 1]))
-        order = [special[: count // 2], wanted] if len(wanted) > count else [wanted, special[: count // 2]]
-        chosen = np.concatenate([*order, self.rng.integers(low, high + 1, count)])[:count]
+        untried = self.rng.permutation(low + np.flatnonzero(~rows.tried[low : high + 1]))
+        untried = untried[np.argsort(-rows.distances[untried], kind="stable")]
+        first = min(int(rows.open[low : high + 1].sum()), count - count // 4)
+        order = untried[:first], special[: count // 2], untried[first:], self.rng.integers(low, high + 1, count)
+        chosen = np.concatenate(order)[:count]
         return self.rng.permutation(chosen.astype(np.int64)).reshape(shape)
 
 

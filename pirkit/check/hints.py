@@ -16,6 +16,7 @@ from pir.requirement import Requirement
 Origin = str | SymDim
 """An input, or a dynamic dim."""
 
+_CHANCE = "\0chance"  # the origin of a random number, named as no input is
 _VIEWS = {"broadcast", "reshape", "cast", "identity", "stop_gradient", "transpose"}
 _COMPARISONS = {"lt", "le", "eq", "ne", "maximum", "minimum"}
 _FEW_NUMBERS = 4
@@ -60,6 +61,7 @@ class Hints:
         self.extents: set[SymDim] = set()
         self.only_joined: set[str] = set()
         """The inputs that are only concatenated to something, as a cache is, and so may be empty."""
+        self.random_outputs: set[str] = set()
         self._shapes: Counter[tuple[Shape, Shape]] = Counter()
         self._fixed_work = 0
         if prog:
@@ -89,6 +91,9 @@ class Hints:
             flows[value] = _Flow(view_of=name, numbers=_numbers(prog.state[name]) if is_small else ())
         self._inputs, self._own_ops = prog.inputs, set(prog.walk())
         self._follow(prog.entry, flows, _Context())
+        self.random_outputs = {name for name, x in prog.outputs.items() if _CHANCE in flows.get(x, _Flow()).origins}
+        if _CHANCE in self.steering:
+            self.random_outputs = set(prog.outputs)
 
     def _follow(self, block: Block, flows: dict[Value, _Flow], context: _Context) -> list[_Flow]:
         """Extend `flows` to the block's values, and give those of its results."""
@@ -139,6 +144,8 @@ class Hints:
                 count = len(op.attributes["axes"])
                 self._note_indices(op, operands[0], operands[-count:])
                 flow = flow._replace(integers=_joined(operands[:-count]).integers)
+            case "random_bits":
+                flow = flow._replace(origins=flow.origins | {_CHANCE}, magnitudes=frozenset({_CHANCE}))
             case "read_dim":
                 self.steering |= flow.magnitudes
             case "shift_left" | "shift_right" | "pow" if op.result.dtype in dtypes.INTEGERS:

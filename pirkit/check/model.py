@@ -115,6 +115,21 @@ class Model:
         return {x.name: _declared_type(x) for x in declared if x.type.tensor_type.elem_type in ELEMENT_TYPES}
 
     @property
+    def unranked_inputs(self) -> list[str]:
+        declared = self.file.model.graph.input if self.file else ()
+        return [x.name for x in declared if x.name in self.inputs and not x.type.tensor_type.HasField("shape")]
+
+    def may_be_fed(self, name: str) -> bool:
+        """Whether users may replace this one of the optional inputs, and have not."""
+        is_open = name not in self.constants and name != RANDOM_KEY
+        return is_open and (self.file is not None or name in self.program().feedable)
+
+    def default(self, name: str) -> Array:
+        if self.file is None:
+            return self.program().state[name]
+        return self.file.array(next(tensor for tensor in self.file.model.graph.initializer if tensor.name == name))
+
+    @property
     def is_written_by_pirkit(self) -> bool:
         return self.file is None or self.file.model.producer_name == PRODUCER
 

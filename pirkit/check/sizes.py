@@ -27,7 +27,6 @@ class SizeChooser:
         # An empty tensor proves nothing, and an image that has shrunk to one pixel proves little.
         extents = [size for size in sorted(hints.extents, key=str) if size.symbols <= known]
         self._wishes = [Requirement(size, ">=", least, "") for least in (1, 2) for size in extents]
-        self._extents = extents
 
     def starts(self) -> Iterator[Sizes]:
         """Small sizes first, then larger ones if any is free."""
@@ -49,10 +48,6 @@ class SizeChooser:
 
     def breaks_an_assumption(self, sizes: Sizes) -> bool:
         return any(each.assumed and not _holds(each.margins, sizes) for each in self._needed)
-
-    def empties(self, sizes: Sizes) -> bool:
-        """Whether a value that has elements at other sizes has none."""
-        return any(dims.evaluate(extent, sizes) <= 0 for extent in self._extents)
 
     def with_size(self, sizes: Sizes, symbol: SymDim, size: int) -> Sizes | None:
         """`sizes` with this one changed, and with it those that must follow it."""

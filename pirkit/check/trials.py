@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pir import PirError, dims, dtypes
+from pir import PirError, dims
 from pir.dims import Sizes, SymDim
-from pir.dtypes import Array
-from pir.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
+from pir.dtypes import BOOL, FLOATS, Array
+from pir.errors import ArgumentError, DTypeError, UnsupportedError
 from pir.feed import bind_sizes, input_arrays
 from pir.types import TensorType
-from pirkit.check.branches import Branches
-from pirkit.check.coverage import Coverage, Rows
+from pirkit.check.branches import Branch, Branches
+from pirkit.check.coverage import Coverage
 from pirkit.check.feeds import TAME_STYLES, TAMENESS, Feeder
 from pirkit.check.hints import Hints, Origin
 from pirkit.check.judge import feed_for
@@ -24,22 +24,21 @@ from pirkit.check.noise import Arrays
 from pirkit.check.report import Doubt, Trial
 from pirkit.check.request import Request
 from pirkit.check.session import RunError
-from pirkit.check.sizes import SizeChooser
+from pirkit.check.size_plan import CHEAP_WORK, ENOUGH_ELEMENTS, MOST_WORK, SizePlan
+from pirkit.check.tables import tables_of
 from pirkit.check.values import HARD_STYLES
 from pirkit.formats.dynamic_dims import sizes_by_symbol
+from pirkit.formats.onnx_export.model import NEXT
 
-# Work is counted in elements computed, not in seconds, so that every machine runs the same trials.
-_BUDGET = 500_000_000
-_EDGE_WORK = 250_000_000
-"""For a trial at one of the model's own bounds."""
-_LONG_WORK = 3_000_000
-_LARGEST_VALUE = 1 << 23
+_BUDGET = 2 * MOST_WORK
 _LEAST_TRIALS = 6
-_LONG_SIZES = (4099, 1031, 263, 131, 67, 37, 19)
-_ENOUGH_ELEMENTS = 24
-_MOST_DIMS, _MOST_SIZE_THRESHOLDS, _MOST_BRANCH_TRIES, _MOST_TABLE_TRIALS = 6, 4, 200, 8
-_FEW_WEIGHTS = 1 << 25
+_MOST_BRANCH_TRIES, _MOST_MODES, _STEPS = 200, 4, 3
+_FEW_WEIGHTS, _FEW_DEFAULTS, _FEW_ROWS = 1 << 25, 8, 256
 _TOO_COSTLY, _REFUSED = "they would cost too much", "the source fails on them"
+
+
+_Plan = tuple[str, Sequence[Sizes], str]
+"""A trial's name, the sizes to try for it, and its style of values."""
 
 
 class Run(NamedTuple):
@@ -47,6 +46,7 @@ class Run(NamedTuple):
     expected: Arrays
     sizes: Sizes
     work: int
+    takes_a_new_branch: bool
 
 
 class Trials:
@@ -62,13 +62,16 @@ class Trials:
         if not (other.file and other.is_written_by_pirkit):  # whose conditionals are the source's, or guards
             self._branches.append(Branches(other, self._other_hints, f" in {other.name}"))
         self._fixed = _with_fixed_sizes(sizes_by_symbol(request.shape, self._types.values()), self._types, other.inputs)
-        self.chooser = SizeChooser(self._hints, self._types, self._fixed)
+        thresholds = list(self._other_hints.size_thresholds | self._hints.size_thresholds)
+        self._plan = SizePlan(self._types, self._hints, self._fixed, thresholds, 0 if prog else source.weight_count + 1)
+        self.chooser = self._plan.chooser
         self._feeder = Feeder(self._types, self._hints, request.ranges)
         self._feeder.is_blind = prog is None
         self._feeder.thresholds = list(self._hints.thresholds | self._other_hints.thresholds)
-        self._size_thresholds = list(self._other_hints.size_thresholds | self._hints.size_thresholds)
         self._tameness = self._spent = 0
         self._minds_signs = False
+        self._modes: list[Arrays] = []
+        """Values of the switches, such as `use_cache`, each of which leads along another path."""
         self._tried: list[Sizes] = []
         self._failure: PirError | None = None
 
@@ -76,18 +79,24 @@ class Trials:
         if self._request.inputs:
             yield from [self._given(number, feed) for number, feed in enumerate(self._request.inputs, 1)]
             return
-        self._feeder.tables = self._coverage.tables = dict(self._tables())
+        if unranked := self._source.unranked_inputs:
+            raise UnsupportedError(f"the input {unranked[0]!r} has no declared rank, so give inputs with --input")
+        for name, rows in tables_of(self._source, self._other, self._hints):
+            low, high = self._feeder.row_range(name, rows.tried.size)
+            self._coverage.tables |= {name: rows} if low <= high else {}
+        self._feeder.tables = self._coverage.tables
         first = self._first()
+        self._plan.base = first.sizes
         yield first
-        base = first.sizes
+        yield from self._of_defaults(first)
         if not self._types:
             return
-        roomy = self._roomy(base)
         yield from self._tamer(first)
-        for label, candidates, style in _interleaved(list(self._of_sizes(base)), list(self._of_values(roomy))):
+        yield from self._of_branches()
+        of_sizes = [(label, candidates, "") for label, candidates in self._plan.variations()]
+        for label, candidates, style in _interleaved(of_sizes, list(self._of_values(self._plan.roomy()))):
             yield from self._attempt(label, candidates, style)
-        yield from self._of_branches(base)
-        yield from self._of_tables(base)
+        yield from self._of_tables()
 
     def doubts(self) -> list[Doubt]:
         if self._request.inputs:
@@ -102,6 +111,8 @@ class Trials:
         if twice := [name for name in given if name in self._source.constants]:
             raise ArgumentError(f"{twice[0]!r} is given by both --input and --constants; leave it out of one")
         types = self._source.inputs | {name: x for name, x in self._source.optional_inputs.items() if name in given}
+        for name in self._source.unranked_inputs:
+            types[name] = types[name].with_shape(np.shape(given.get(name, ())))
         arrays = input_arrays(types, given)
         sizes = bind_sizes(types, [array.shape for array in arrays])
         _with_fixed_sizes(sizes, types, self._other.inputs)  # or a wrong input would look like a wrong model
@@ -137,156 +148,101 @@ class Trials:
                     self._minds_signs |= _nans(run.expected) < _nans(first.expected)
                     yield run
 
-    def _of_values(self, sizes: Sizes) -> Iterator[tuple[str, Sequence[Sizes], str]]:
+    def _of_values(self, sizes: Sizes) -> Iterator[_Plan]:
         counts = [dims.evaluate(self._types[name].size, sizes) for name in self._feeder.varied()]
-        rounds = min(math.ceil(_ENOUGH_ELEMENTS / max(max(counts, default=_ENOUGH_ELEMENTS), 1)), 4)
-        is_cheap = self._work(sizes) < _LONG_WORK
+        rounds = min(math.ceil(ENOUGH_ELEMENTS / max(max(counts, default=ENOUGH_ELEMENTS), 1)), 4)
+        is_cheap = self._plan.work(sizes) < CHEAP_WORK
         styles = [*HARD_STYLES, "ordinary"] * (rounds if is_cheap else 1) if counts else ["thresholds"]
         styles += [f"{style} unsigned" for style in HARD_STYLES[:6] if self._minds_signs]
         styles += ["assorted"] * (4 if len(counts) > 1 else 0)
         styles += ["ordinary", "whole"] * (4 if self._is_steered() and is_cheap else 0)
         return ((f"{style} values" if counts else "scattered values", [sizes], style) for style in styles)
 
-    def _of_sizes(self, base: Sizes) -> Iterator[tuple[str, Sequence[Sizes], str]]:
-        chooser, free = self.chooser, self.chooser.free
-        if not free:
-            return
-        # The source's runtime, not pirkit, is the judge of whether it takes these.
-        yield "sizes of 1", [base | dict.fromkeys(free, 1), *self._each_at(base, free, 1)], "ordinary"
-        for symbol in free[:_MOST_DIMS]:
-            if edge := self._at_bound(base, symbol):
-                yield f"the largest {symbol}", edge, "ordinary"
-        for symbol in free[:_MOST_DIMS]:
-            if long := self._long(base, symbol):
-                yield f"a long {symbol}", long, "ordinary"
-        if len(free) > 1:
-            yield "equal sizes", [base | dict.fromkeys(free, size) for size in (4, 8, 32)], "ordinary"
-            yield "other sizes", [base | dict(zip(free, [base[x] for x in free][::-1], strict=True))], "ordinary"
-        if len(free) > 1:
-            middling = (chooser.distinct(least) for least in (29, 11))
-            yield (
-                "middling sizes",
-                [x for x in middling if self._work(x) < self._long_work(base)],
-                "ordinary",
-            )
-        yield "even sizes", self._each_at(base, free, *range(6, 6 + 2 * len(free), 2)), "ordinary"
-        for symbol in free[:_MOST_DIMS]:
-            if len(free) > 1:
-                yield f"{symbol} = 1", [base | {symbol: 1}, *self._each_at(base, [symbol], 1)], "ordinary"
-            holders = [name for name, each in self._types.items() if symbol in each.symbols]
-            if self._hints.only_joined.issuperset(holders) and (empty := chooser.with_size(base, symbol, 0)):
-                yield f"{symbol} = 0", [empty], "ordinary"
-            for threshold in self._size_thresholds[:_MOST_SIZE_THRESHOLDS]:
-                for size in (threshold, threshold + 1) if threshold < _LARGEST_VALUE else ():
-                    if (sizes := chooser.with_size(base, symbol, size)) and self._work(sizes) < 4 * self._long_work(
-                        base
-                    ):
-                        yield f"{symbol} = {size}", [sizes], "ordinary"
+    def _of_defaults(self, first: Run) -> Iterator[Run]:
+        """Later steps of a model that updates its state, and other values for inputs that have a default."""
+        shared = [name for name in self._source.optional_inputs if name in self._other.optional_inputs]
+        run: Run | None = first
+        for step in range(2, 2 + _STEPS):
+            assert run
+            state = {name: run.expected[name + NEXT] for name in shared if name + NEXT in run.expected}
+            feed = self._feeder.feed(first.sizes, "ordinary", self._tameness) | state if state else {}
+            if not feed or not (run := self._run_on(Trial(f"step {step}", feed), first.sizes)):
+                break
+            yield run
+        feedable = [name for name in shared if self._source.may_be_fed(name) and self._other.may_be_fed(name)]
+        defaults = {name: self._source.default(name) for name in feedable if len(feedable) <= _FEW_DEFAULTS}
+        changed = {name: np.asarray(x * 0.75 + 0.125, x.dtype) for name, x in defaults.items() if x.dtype in FLOATS}
+        if changed and (run := self._run_on(Trial("other defaults", {**first.trial.feed, **changed}), first.sizes)):
+            yield run
 
-    def _of_branches(self, base: Sizes) -> Iterator[Run]:
+    def _of_branches(self) -> Iterator[Run]:
         rng, free = self._feeder.rng, self.chooser.free
-        marks = [1, 2, 3, 4, 5, 7, 8, 16, 33, *(x + step for x in self._size_thresholds for step in (-1, 0, 1))]
+        marks = [1, 2, 3, 4, 5, 7, 8, 16, 33, *(x + step for x in self._plan.thresholds for step in (-1, 0, 1))]
         for _ in range(_MOST_BRANCH_TRIES):
-            if all(branches.is_complete for branches in self._branches) or self._spent > _BUDGET:
+            if all(branches.is_complete for branches in self._branches) or self._spent > _BUDGET // 3:
                 return
-            sizes = base
+            sizes = self._plan.base
             for symbol in free:
                 sizes = (rng.random() < 0.5 and self.chooser.with_size(sizes, symbol, int(rng.choice(marks)))) or sizes
-            if not self._is_affordable(sizes, _EDGE_WORK):
+            if not self._plan.is_affordable(sizes, MOST_WORK):
                 continue
-            self._spent += self._work(sizes)
+            self._spent += self._plan.work(sizes)
             feed = self._feeder.feed(sizes, "assorted", self._tameness)
             if rng.random() < 0.5:  # what decides a branch is often a sum or an extreme of a whole input
                 feed = {name: np.full_like(x, x.flat[0]) if x.size else x for name, x in feed.items()}
             if any(self._newly_taken(feed)) and (run := self._run_on(Trial("another branch", feed, True), sizes)):
                 yield run
 
-    def _of_tables(self, base: Sizes) -> Iterator[Run]:
+    def _of_tables(self) -> Iterator[Run]:
+        plan = self._plan
         for name, rows in self._coverage.tables.items():
             low, high = self._feeder.row_range(name, rows.tried.size)
             symbols = [symbol for symbol in self.chooser.free if symbol in self._types[name].symbols]
-            candidates = [base, *(sizes for symbol in symbols for sizes in self._long(base, symbol, 20 * _LONG_WORK))]
+            candidates = [plan.base, *(sizes for symbol in symbols for sizes in plan.long(symbol, 20 * CHEAP_WORK))]
             sizes = max(candidates, key=lambda sizes: dims.evaluate(self._types[name].size, sizes))
-            for _ in range(max(_MOST_TABLE_TRIALS, min(16 * _LONG_WORK // self._work(sizes), 256))):
-                left = int(rows.open[low : high + 1].sum())
-                if not left or self._spent + self._work(sizes) > _BUDGET:
+            is_thorough, left = high - low < _FEW_ROWS and plan.work(plan.base) < CHEAP_WORK, -1
+            for _ in range(max(8, min(16 * CHEAP_WORK // plan.work(sizes), _FEW_ROWS))):
+                before, left = left, int((~rows.tried if is_thorough else rows.open)[low : high + 1].sum())
+                if left in (0, before) or self._spent + plan.work(sizes) > _BUDGET:
                     break
-                yield from self._attempt(f"more rows for {name}", [sizes, base], "ordinary")
-                if rows.open[low : high + 1].sum() == left:
-                    break
-
-    def _tables(self) -> Iterator[tuple[str, Rows]]:
-        """A large table is compared with its twin directly, and the trials go to the rows that differ."""
-        for name, weights in self._hints.tables.items():
-            extents = self._hints.indexed.get(name, set())
-            if name not in self._types or not extents or not all(isinstance(extent, int) for extent in extents):
-                continue
-            count = min(map(int, extents))
-            alike = np.ones(count, bool)
-            for weight in dict.fromkeys(weights):
-                table = self._source.program().state[weight]
-                twins = [_rows_alike(table, twin) for twin in self._other.weights_like(table)]
-                best = max(twins, key=np.sum, default=np.zeros(0, bool))
-                alike &= best[:count] if len(best) >= count else False
-            low, high = self._feeder.row_range(name, count)
-            if low <= high:
-                yield name, Rows(np.zeros(count, bool), alike & (count > _LONG_SIZES[2]))
-
-    def _roomy(self, base: Sizes) -> Sizes:
-        """Sizes at which the inputs hold enough values of a style."""
-        for sizes in (base, *map(self.chooser.distinct, (5, 11, 29) if self.chooser.free else ())):
-            if self._work(sizes) > max(_LONG_WORK, 2 * self._work(base)) or not self.chooser.fits(sizes):
-                break
-            base = sizes
-            if any(dims.evaluate(each.size, sizes) >= _ENOUGH_ELEMENTS for each in self._types.values()):
-                break
-        return base
-
-    def _each_at(self, sizes: Sizes, symbols: Sequence[SymDim], *wanted: int) -> list[Sizes]:
-        for position, symbol in enumerate(symbols):
-            sizes = self.chooser.near(sizes, symbol, wanted[position % len(wanted)]) or sizes
-        return [sizes]
-
-    def _long_work(self, base: Sizes) -> int:
-        """Models are given more the more that they need, so that their long axes are long too."""
-        work = self._work(base)
-        return max(_LONG_WORK, min(32 * work, _EDGE_WORK // 4), 4 * work)
-
-    def _long(self, base: Sizes, symbol: SymDim, work: int = _LONG_WORK) -> list[Sizes]:
-        """The longest first. The shortest is tried even if it costs more."""
-        work = max(work, self._long_work(base))
-        ladder = (self.chooser.near(base, symbol, base[symbol] - 2 + size) for size in _LONG_SIZES)
-        candidates = [sizes for sizes in ladder if sizes]
-        return [sizes for sizes in candidates if self._is_affordable(sizes, work)] or candidates[-1:]
-
-    def _at_bound(self, base: Sizes, symbol: SymDim) -> list[Sizes]:
-        """Where a requirement ends, or a table of positions."""
-        tables = [extent for extent in self._hints.indexed.get(symbol, ()) if isinstance(extent, int)]
-        least = base
-        for each in self.chooser.free:
-            is_apart = each is not symbol and base[each] != base[symbol]
-            least = (is_apart and self.chooser.with_size(least, each, 1)) or least
-        ends = [bound] if (bound := self.chooser.bound(least, symbol)) else []
-        if tables and min(tables) <= min(ends, default=min(tables)):
-            ends = [size for size in range(min(tables), min(tables) - 4, -1) if size > base[symbol]]
-        return [sizes for end in ends if (sizes := self.chooser.with_size(least, symbol, end))]
+                yield from self._attempt(f"more rows for {name}", [sizes, plan.base], "ordinary")
 
     def _attempt(self, label: str, candidates: Sequence[Sizes], style: str) -> Iterator[Run]:
-        """The first of these sizes that the source takes."""
+        """The first of these sizes that the source takes. With no style, only new sizes are worth a trial."""
         for sizes in candidates:
-            if style == "ordinary" and sizes in self._tried and not label.endswith("values") and "rows" not in label:
+            if not style and sizes in self._tried:
                 return
-            is_needed = len(self._coverage.trials) < _LEAST_TRIALS
-            most = max(min(_EDGE_WORK, _BUDGET - self._spent), 2 * self._work(self._tried[0]) * is_needed)
-            if not self._is_affordable(sizes, most):
+            is_needed = len(self._tried) < _LEAST_TRIALS
+            most = max(min(MOST_WORK, _BUDGET - self._spent), 2 * self._plan.work(self._plan.base) * is_needed)
+            if not self._plan.is_affordable(sizes, most):
                 self._coverage.skipped[label] = _TOO_COSTLY
                 return
             for tameness in dict.fromkeys(max(self._tameness, least) for least in (0, 1, 3)):
-                if run := self._run(label, sizes, style, tameness):
+                if run := self._run(label, sizes, style or "ordinary", tameness):
                     yield run
+                    yield from self._in_other_modes(run)
                     return
-        if label.endswith("values"):  # a size that the source refuses is no gap
+        if style:  # a size that the source refuses is no gap
             self._coverage.skipped[label] = _REFUSED
+
+    def _in_other_modes(self, run: Run) -> Iterator[Run]:
+        """A fault may need both a branch and a long axis, or a large value."""
+        for mode in self._modes[:_MOST_MODES]:
+            is_new = any((run.trial.feed[name] != x).any() for name, x in mode.items())
+            trial = run.trial._replace(feed={**run.trial.feed, **mode})
+            if is_new and self._spent + run.work <= _BUDGET and (again := self._run_on(trial, run.sizes)):
+                yield again
+
+    def _note_mode(self, feed: Mapping[str, Array]) -> None:
+        deciding = {
+            x for hints in (self._hints, self._other_hints) for each in hints.branchings.values() for x in each.origins
+        }
+        switches = [name for name, each in self._types.items() if each.size == 1 and each.dtype not in FLOATS]
+        flags = [name for name in switches if feed[name].dtype == BOOL and name not in self._request.ranges]
+        mode = {name: feed[name] for name in switches if name in deciding or name in flags}
+        for each in (mode, mode | {name: np.asarray(~feed[name]) for name in flags}):
+            if not any(all((known[name] == x).all() for name, x in each.items()) for known in self._modes):
+                self._modes.append(each)
 
     def _run(self, label: str, sizes: Sizes, style: str, tameness: int) -> Run | None:
         feed = self._feeder.feed(sizes, style, tameness)
@@ -306,32 +262,22 @@ class Trials:
 
     def _record(self, trial: Trial, expected: Arrays, sizes: Sizes) -> Run:
         self._tried.append(sizes)
-        self._spent += (work := self._work(sizes))
+        self._spent += (work := self._plan.work(sizes))
         self._coverage.add(trial.label, trial.feed, {str(symbol): size for symbol, size in sizes.items()})
-        for branches, taken in zip(self._branches, self._newly_taken(trial.feed), strict=True):
+        newly_taken = self._newly_taken(trial.feed)
+        for branches, taken in zip(self._branches, newly_taken, strict=True):
             branches.reached |= taken
             self._coverage.branches |= branches.as_data()
-        return Run(trial, expected, sizes, work)
+        if any(newly_taken) or not self._modes:
+            self._note_mode(trial.feed)
+        return Run(trial, expected, sizes, work, any(newly_taken))
 
-    def _newly_taken(self, feed: Mapping[str, Array]) -> list[set]:
+    def _newly_taken(self, feed: Mapping[str, Array]) -> list[set[Branch]]:
         try:
             feeds = feed, feed_for(self._other, self._source, feed)
         except DTypeError:
             return [set() for _ in self._branches]
         return [branches.newly_taken(each) for branches, each in zip(self._branches, feeds, strict=False)]
-
-    def _work(self, sizes: Sizes) -> int:
-        try:
-            elements = sum(dims.evaluate(each.size, sizes) for each in self._types.values())
-        except ShapeError:  # given inputs bind the file's names for its dims, not pirkit's
-            elements = 0
-        if self._feeder.is_blind:
-            return 100 * elements + self._source.weight_count * (1 + max(sizes.values(), default=0)) // 16 + 1
-        return self._hints.work(sizes)[0] + elements + 1
-
-    def _is_affordable(self, sizes: Sizes, work: int) -> bool:
-        largest = max(_LARGEST_VALUE, 2 * self._hints.work(self._tried[0])[1])
-        return self._work(sizes) <= work and self._hints.work(sizes)[1] <= largest
 
 
 def _hints_of(other: Model, request: Request) -> Hints:
@@ -341,19 +287,13 @@ def _hints_of(other: Model, request: Request) -> Hints:
     return Hints(other.readable_program() if is_light or (has_branches and not other.is_written_by_pirkit) else None)
 
 
-def _interleaved(a: list, b: list) -> list:
+def _interleaved(a: list[_Plan], b: list[_Plan]) -> list[_Plan]:
     """So that a budget which runs out has seen some of each."""
     return [item for pair in zip(a, b, strict=False) for item in pair] + a[len(b) :] + b[len(a) :]
 
 
 def _nans(outputs: Arrays) -> int:
-    return sum(int(np.count_nonzero(x != x)) for x in outputs.values() if x.dtype in dtypes.FLOATS)
-
-
-def _rows_alike(a: Array, b: Array) -> Array:
-    step = max(1, (1 << 20) * len(a) // max(a.size, 1))
-    blocks = (a[start : start + step] == b[start : start + step] for start in range(0, len(a), step))
-    return np.concatenate([np.zeros(0, bool), *(block.reshape(len(block), -1).all(1) for block in blocks)])
+    return sum(int(np.count_nonzero(x != x)) for x in outputs.values() if x.dtype in FLOATS)
 
 
 def _with_fixed_sizes(given: Sizes, inputs: Mapping[str, TensorType], others: Mapping[str, TensorType]) -> Sizes:

@@ -149,3 +149,31 @@ def test_narrowing_that_overflows_is_traced_to_its_node(tmp_path):
     worst = report.outputs[0].worst
     assert worst.expected == int(report.feed["x"][worst.index[0]]) * 1000003 % 97 != worst.given
     assert pk.compare(source, narrow, ranges={"x": (-2000, 2000)}).ok
+
+
+def test_the_row_that_differs_most_is_tried_first(tmp_path):
+    text, table = "(int64[2] ids) => (float[2, 4] y) { y = Gather(table, ids) }", normal(50_000, 4)
+    source = write(tmp_path / "a.onnx", text, table=table)
+    table = np.nextafter(table, np.float32(9))
+    assert "too many to try" in pk.compare(source, write(tmp_path / "b.onnx", text, table=table)).notes[0]
+    table[31_415] = 0
+    assert pk.compare(source, write(tmp_path / "b.onnx", text, table=table)).verdict == "differ"
+
+
+def test_a_fault_that_shows_only_at_a_later_step(tmp_path):
+    def average(decay):
+        with pk.Program() as prog:
+            mean, x = prog.buffer("mean", np.zeros(4, np.float32)), prog.input("x", [4], "float32")
+            prog.output("y", x - mean * decay)
+            prog.update(mean, mean + x)
+        return prog
+
+    pk.save(average(0.9), tmp_path / "right.onnx")
+    assert pk.compare(average(0.9), tmp_path / "right.onnx").ok
+    assert pk.compare(average(0.99), tmp_path / "right.onnx").verdict == "differ"
+
+
+def test_a_default_that_was_built_in(tmp_path):
+    source, frozen = pair(tmp_path, "(float[n] x, float k) => (float[n] y)", "y = Mul(x, k)", "y = Add(x, x)", k=2.0)
+    assert pk.compare(source, frozen).verdict == "differ"
+    assert pk.compare(source, lowered(source)).ok

@@ -8,6 +8,9 @@ import pytest
 
 import pirkit as pk
 from pirkit.check import arbitration, session
+from pirkit.check.comparing import compare_models
+from pirkit.check.model import Model
+from pirkit.check.request import Request
 from tests.check.models import lowered, normal, pair, write
 
 VECTOR = "(float[n] x) => (float[n] y)"
@@ -176,3 +179,30 @@ def test_a_small_fault_shows_under_the_same_draws(tmp_path):
 def test_models_that_draw_freely_are_judged_by_their_distributions(other, verdict, tmp_path):
     report = pk.compare(*pair(tmp_path, MATRIX, NOISY, other))
     assert report.verdict == verdict and "distribution" in str(report), report
+
+
+def test_random_outputs_that_cost_too_much_are_inconclusive(tmp_path, monkeypatch):
+    monkeypatch.setattr("pirkit.check.comparing._DRAWING_BUDGET", 0)
+    header, start = "(float[1] x) => (float[1] y, float[1] z)", "p = Sigmoid(x) y = Bernoulli(p) "
+    report = compare_models(
+        *map(Model, pair(tmp_path, header, start + "z = Relu(x)", start + "z = Relu(x)")), Request()
+    )
+    assert report.verdict == "inconclusive" and "y is random" in report.reasons[0]
+    assert pk.compare(*pair(tmp_path, header, start + "z = Relu(x)", start + "z = Abs(x)")).verdict == "differ"
+
+
+def test_a_kernel_that_fails_only_when_it_is_run(tmp_path):
+    text = "(uint8[1, 1, 3, 3] x) => (int32[1, 2, 2, 2] y) { y = ConvInteger(x, w, zx, zw) }"
+    weights = {"w": np.arange(8, dtype=np.uint8).reshape(2, 1, 2, 2), "zx": np.uint8(1), "zw": np.uint8([0, 1])}
+    source = write(tmp_path / "a.onnx", text, **weights)
+    report = pk.compare(source, lowered(source))
+    assert report.ok and "fails in onnxruntime" in report.notes[0] and "interpreter" in report.oracle
+
+
+def test_pooling_that_sizes_of_1_leave_nothing_for(tmp_path):
+    body = "a = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(x) b = AveragePool<kernel_shape = [3, 3]>(a)"
+    source = write(
+        tmp_path / "a.onnx", f"(float[n, 2, h, w] x) => (float[n, 2, 1, 1] y) {{ {body} y = GlobalAveragePool(b) }}"
+    )
+    report = pk.compare(source, lowered(source))
+    assert report.ok, report

@@ -178,3 +178,9 @@ def test_bad_arguments(options, message):
 def test_bad_ranges(flags, tmp_path, check):
     pair(tmp_path, VECTOR, "y = Abs(x)", "y = Abs(x)")
     assert "--range" in check(flags, 1)
+
+
+def test_an_input_of_unknown_rank_must_be_given(tmp_path):
+    models = pair(tmp_path, "(float[] x) => (float[] y)", "y = Abs(x)", "m = Neg(x) y = Max(x, m)")
+    assert "no declared rank" in pk.compare(*models).reasons[0]
+    assert pk.compare(*models, inputs={"x": normal(2, 3)}).ok
