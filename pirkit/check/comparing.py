@@ -16,9 +16,10 @@ from pir.errors import ArgumentError, UnsupportedError
 from pirkit.check.arbitration import in_reference_evaluator, is_off_note
 from pirkit.check.divergence import first_divergence
 from pirkit.check.draws import RUNS, draw_alike, judge_distribution
-from pirkit.check.judge import judge
+from pirkit.check.judge import Excuse, judge
 from pirkit.check.model import INTERPRETER, Model
-from pirkit.check.parts import BackendFor, Lowering, check_backend, check_nodes, shares_inner_names
+from pirkit.check.noise import COSTLY_ELEMENTS
+from pirkit.check.parts import BackendFor, Lowering, NodeCheck, check_backend, shares_inner_names
 from pirkit.check.report import Comparison, Doubt, Finding
 from pirkit.check.request import Request
 from pirkit.check.session import RunError, as_tensors
@@ -94,24 +95,30 @@ def compare_files(
         has_names = shares_inner_names(source, other)
     except UnsupportedError as error:
         return Comparison("nothing", "nothing", doubts=[_unrunnable(error)])
-    report = compare_models(source, other, request, locates=not has_names)
+    nodes = NodeCheck(source, other, request, lowering)
+    nodes_agree = nodes.all_agree if has_names and not backend and request.tolerance is None else None
+    report = compare_models(source, other, request, not has_names, nodes_agree)
     has_differed = report.verdict == "differ"
     if backend_for and (not has_differed or check_backend(source, other, backend_for, request, report)):
         return report
-    if (has_names or reduces) if has_differed else (lowering or (has_names and report.doubts)):
-        located = report.divergence
-        check_nodes(source, other, request, report, lowering)
-        report.divergence = located or report.divergence
+    is_open = bool(lowering or nodes.has_run or (has_names and report.doubts))
+    if (has_names or reduces) if has_differed else is_open:
+        nodes.add_to(report)
     return report
 
 
-def compare_models(source: Model, other: Model, request: Request, locates: bool = True) -> Comparison:
-    """With `locates`, a difference is traced to the first node that shows it."""
+def compare_models(
+    source: Model, other: Model, request: Request, locates: bool = True, nodes_agree: Excuse | None = None
+) -> Comparison:
+    """With `locates`, a difference is traced to the first node that shows it.
+
+    `nodes_agree` is asked about a large model's trial whose outputs differ, since few runs measure its noise.
+    """
     report = Comparison(source.runner, other.runner)
     try:
         if missing := [name for name in other.inputs if name not in source.inputs and name not in source.constants]:
             raise ArgumentError(f"{other.name} has the input {missing[0]!r}, which {source.name} lacks")
-        _Search(source, other, request, report).run(locates)
+        _Search(source, other, request, report, nodes_agree).run(locates)
     except UnsupportedError as error:
         report.doubts.append(_unrunnable(error))
     except RunError as error:
@@ -131,8 +138,11 @@ def _unrunnable(error: Exception) -> Doubt:
 
 
 class _Search:
-    def __init__(self, source: Model, other: Model, request: Request, report: Comparison) -> None:
+    def __init__(
+        self, source: Model, other: Model, request: Request, report: Comparison, nodes_agree: Excuse | None
+    ) -> None:
         self._source, self._other, self._request, self._report = source, other, request, report
+        self._nodes_agree = nodes_agree
         self._keyed = source
         """The source, such that a key decides its random numbers."""
         if source.draws_freely and not other.draws_freely and (prog := source.readable_program()):
@@ -174,8 +184,15 @@ class _Search:
         source, other, request = self._source, self._other, self._request
         if not self._by_distribution:
             expected = run.expected if self._keyed is source else None
+            excuse = self._nodes_agree if run.work > COSTLY_ELEMENTS else None
             finding = judge(
-                self._keyed, other, run.trial, expected, tolerance=request.tolerance, narrowed=request.narrowed
+                self._keyed,
+                other,
+                run.trial,
+                expected,
+                tolerance=request.tolerance,
+                narrowed=request.narrowed,
+                excuse=excuse,
             )
             if finding.ok and self._keyed is not source:
                 return self._confirmed(run, finding)

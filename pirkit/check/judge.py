@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,10 +13,16 @@ from pir.dtypes import Array
 from pir.errors import DTypeError, UnsupportedError
 from pirkit.check.arbitration import Arbitration
 from pirkit.check.bounds import Bounds
-from pirkit.check.differences import Difference, comparable
+from pirkit.check.differences import Difference, comparable, difference
 from pirkit.check.model import Model
 from pirkit.check.noise import Arrays
 from pirkit.check.report import Finding, Trial
+
+_FAR = 0.01
+"""Of an output's scale."""
+
+Excuse = Callable[[Trial], bool]
+"""Says whether a trial's outputs differ only because roundings have grown."""
 
 
 def judge(
@@ -26,6 +33,7 @@ def judge(
     *,
     tolerance: float | None = None,
     narrowed: bool = False,
+    excuse: Excuse | None = None,
 ) -> Finding:
     """Run both models on the trial, or only the other one if the source's outputs are given."""
     expected = source.run(trial.feed) if expected is None else expected
@@ -37,7 +45,24 @@ def judge(
     except PirError as error:
         return failure(expected, error)
     narrowed |= any(trial.feed[name].dtype == dtypes.FLOAT64 != feed[name].dtype for name in feed.keys() & trial.feed)
-    return judge_outputs(source, other, trial, expected, given, tolerance, narrowed)
+    grown = _as_grown_roundings(expected, given) if excuse else None
+    is_far = grown and any(output.error is None or output.error > _FAR for output in grown.outputs)
+    if grown and excuse and is_far and excuse(trial):  # measuring so much noise would cost more, and tell less
+        return grown
+    finding = judge_outputs(source, other, trial, expected, given, tolerance, narrowed)
+    return grown if grown and excuse and not finding.ok and excuse(trial) else finding
+
+
+def _as_grown_roundings(expected: Arrays, given: Arrays) -> Finding | None:
+    """The finding if the trial is excused. None if an output is missing, or no rounding could change its type so."""
+    outputs = []
+    for name, x in expected.items():
+        if name not in given or x.ndim != given[name].ndim or not comparable(x.ravel()[:0], given[name].ravel()[:0]):
+            return None
+        found = difference(name, x, given[name], np.array(np.inf))
+        outputs.append(replace(found, ok=True, compared=x.size, drowned=0))
+    note = "the outputs differ, but each node agrees by itself: the model magnifies differences in rounding"
+    return Finding(outputs, [note])
 
 
 def failure(names: Iterable[str], error: PirError) -> Finding:

@@ -16,7 +16,7 @@ Arrays = dict[str, Array]
 
 _SPREADS = 3
 """The error that is allowed, over the distance between the highest and the lowest value seen."""
-_COSTLY_ELEMENTS = 2_000_000
+COSTLY_ELEMENTS = 2_000_000
 _LEAST_LINE = 8
 
 
@@ -88,7 +88,7 @@ class Noise:
             shaken = Shaken(self.pairs, sign, self._narrowed)
             self._add(shaken, is_shaken=True)
             self.has_jumps |= shaken.has_jumps
-            self.is_costly |= shaken.elements > _COSTLY_ELEMENTS
+            self.is_costly |= shaken.elements > COSTLY_ELEMENTS
             if shaken.left_range and not self._left_range:
                 self._left_range = True
                 self._add(Shaken(self.pairs, sign, self._narrowed, saturates=True), is_shaken=False)

@@ -52,7 +52,7 @@ def test_hard_values_show_a_formula_that_the_model_keeps_in_range(pirkit):
 def test_hard_values_yield_to_what_the_user_says(pirkit, flags):
     write("m.onnx", BOUNDED), rules("tanh", UNSTABLE_TANH), np.savez("in.npz", x=normal(3, 8))
     text = pirkit(f"lower m.onnx -o out.onnx --rules rules.py {NO_TANH} --check {flags}")
-    assert ("at squash (Tanh): it differs on hard values" in text) == ("tolerance" not in flags)
+    assert ("squash (Tanh) differs on hard values" in text) == ("tolerance" not in flags)
 
 
 def test_an_approximation_is_judged_by_the_outputs(pirkit):

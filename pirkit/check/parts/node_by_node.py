@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
@@ -41,9 +41,10 @@ class Fault(NamedTuple):
 class NodeByNode:
     """Every part is fed the source's values, so an error in one never reaches the next."""
 
-    def __init__(self, source: Model, other: Model, request: Request, fed: Mapping[str, object]) -> None:
+    def __init__(self, source: Model, other: Model, request: Request, fed: Collection[str]) -> None:
         self._source, self._other, self._request = source, other, request
         graphs = graph_of(source, "the source"), graph_of(other, "the other model")
+        self.fed = set(fed)
         self.pairing = Pairing(*graphs, fed, source.constants if source.file else ())
         self._maker = PairModelMaker(self.pairing, (source.name, other.name))
         self._maker.other_dtypes = {name: each.dtype for name, each in other.inputs.items()}
