@@ -26,6 +26,8 @@ _Arrays = Mapping[str, Array]
 
 _BYTE_PRODUCTS = {"QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger", "QGemm"}
 _FEW_WEIGHTS = 1 << 22
+_SLIGHT = 2e-5
+"""Of an output's scale. onnxruntime's STFT loses some digits, which is no dispute about what the op means."""
 
 
 class Arbitration:
@@ -84,6 +86,10 @@ class Arbitration:
             return self._excused(expected, given)
         if is_confirmed:
             return self._finding
+        errors = [each.error for each in self._finding.outputs if not each.ok and not each.problem]
+        if len(errors) == len(self._wrong) and all(error is not None and error < _SLIGHT for error in errors):
+            note = f"onnxruntime rounds {source.name} coarsely, so pirkit's result in float64 was compared instead"
+            return self._excused(own, given, note)
         finding = self._excused(own, given)
         what = f"what {source.name} gives for {self._trial.label}"
         if reference is None or not self._trial.is_hard:

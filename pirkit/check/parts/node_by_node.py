@@ -72,7 +72,7 @@ class NodeByNode:
             models = self._maker.make(pair, values)
             expected = models.source.model.run(models.feed)
             self.work += _PAIR_WORK + sum(array.size for array in expected.values())
-            own = Trial(trial.label, models.feed, is_hard=True)
+            own = Trial(trial.label, models.feed, trial.is_hard or self._request.tolerance is not None)
             finding = self._judged(pair, models, own, expected, is_reached=True)
             if not finding.ok:
                 yield self._fault(pair, models, own, values, expected, finding, is_reached=True)
@@ -121,7 +121,7 @@ class NodeByNode:
         else:
             finding = judge_outputs(source, other, trial, expected, given, request.tolerance, request.narrowed)
         for note in finding.notes:
-            self.notes[note][pair.label] = None
+            self.notes[note.replace(trial.label, "some values")][pair.label] = None
         if is_reached:
             self.doubts += [Doubt(kind, f"at {pair.label}, {reason}") for kind, reason in finding.doubts]
         return finding
