@@ -207,3 +207,38 @@ def test_a_write_to_an_input_is_an_output():
 def test_what_cannot_be_taken_is_named(module, cause):
     with pytest.raises(pk.PirError, match=cause):
         pk.from_torch(module, (torch.ones(2),))
+
+
+def test_inputs_have_the_names_in_forward(tmp_path):
+    class Cased(nn.Module):
+        def forward(self, X, x, pairs, *more, Scale, pairs_A):
+            return X.sub_(x) * Scale + pairs["A"] * 10 + pairs["a"][0] * 100 + more[0] * 1000 + pairs_A
+
+    values = torch.arange(1.0, 8).view(7, 1).repeat(1, 2)
+    args, kwargs = (
+        (*values[:2], {"A": values[2], "a": [values[3]]}, values[4]),
+        {"pairs_A": values[5], "Scale": values[6]},
+    )
+    names = ["X", "x", "pairs_A_", "pairs_a_0", "more_0", "pairs_A", "Scale"]
+    args, kwargs = torch.utils._pytree.tree_map(torch.clone, (args, kwargs))
+    torch.export.save(torch.export.export(Cased(), args, kwargs), tmp_path / "m.pt2")
+    found = pk.interpret(pk.load(tmp_path / "m.pt2"), dict(zip(names, values.numpy(), strict=True)))
+    assert found["output"].tolist() == Cased()(*args, **kwargs).tolist()
+    assert found["X.updated"].tolist() == [-1, -1]
+
+
+def test_sizes_are_named_after_such_inputs():
+    class Cased(nn.Module):
+        def forward(self, X, x):
+            return X.sum() - x.sum()
+
+    prog = pk.from_torch(Cased(), (torch.ones(2), torch.ones(3)), [{0: Dim.AUTO}] * 2)
+    assert {name: x.shape for name, x in prog.inputs.items()} == {"X": ("X_0",), "x": ("x_0",)}
+
+
+def test_dynamic_shapes_may_be_a_collection():
+    x, shapes = torch.ones(2, 3), torch.export.ShapesCollection()
+    shapes[x] = {0: Dim("batch")}
+    assert pk.from_torch(Function(torch.sin), x, shapes).inputs["x"].shape == ("batch", 3)
+    with pytest.raises(pk.PirError, match="does not fit"):
+        pk.from_torch(Function(torch.sin), x.clone(), shapes)

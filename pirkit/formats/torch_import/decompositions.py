@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch._decomp import core_aten_decompositions, get_decompositions
 
 from pirkit.formats.torch_import.foreach import foreach_decompositions
 from pirkit.formats.torch_import.table import ROWS
+from pirkit.formats.torch_import.value_checks import VALUE_CHECKS, checking_first
 
 _BEYOND_PYTORCHS_DEFAULTS = (
     "_batch_norm_no_update", "_batch_norm_with_update_functional", "_euclidean_dist", "_log_softmax_backward_data",
@@ -20,7 +22,9 @@ _BEYOND_PYTORCHS_DEFAULTS = (
 
 def _without_rows(table: dict[Any, Any]) -> dict[Any, Any]:
     further = get_decompositions([getattr(torch.ops.aten, name) for name in _BEYOND_PYTORCHS_DEFAULTS])
-    return {op: function for op, function in (foreach_decompositions() | further | table).items() if op not in ROWS}
+    table = foreach_decompositions() | further | table
+    table |= {op: functools.partial(checking_first, op, table[op]) for op in VALUE_CHECKS if op in table}
+    return {op: function for op, function in table.items() if op not in ROWS}
 
 
 def for_compile() -> dict[Any, Any]:

@@ -4,24 +4,30 @@ from __future__ import annotations
 
 import logging
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch._higher_order_ops.wrap import wrap_with_set_grad_enabled
 from torch.export.dynamic_shapes import _combine_args, _tree_map_with_path
-from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from pir import PirError, Program
 from pir.errors import ArgumentError, FormatError, TraceError, UnsupportedError
 from pirkit.formats.torch_import import decompositions
-from pirkit.formats.torch_import.graph import attribute
+from pirkit.formats.torch_import.autograd_functions import keeping_function_calls, marking_function_calls
+from pirkit.formats.torch_import.graph import location
+from pirkit.formats.torch_import.rows.strided import addressed_memory
 from pirkit.formats.torch_import.signature import program_of
+from pirkit.formats.torch_import.small_sizes import export_with_departures
 from pirkit.formats.torch_import.stand_ins import keeping_lengths_dynamic
+from pirkit.formats.torch_import.tensors import is_dense
+from pirkit.formats.torch_import.unknown_gradients import mark_hooked_parameters, marking_hooks
+from pirkit.formats.torch_import.untracked import marking_untracked_ops, spell_out_gradients
+
+_SETTING_DATA = torch.ops.aten._has_compatible_shallow_copy_type.default  # all that the graph shows of `x.data = y`
 
 
 def import_module(module: Any, example_args: Any, dynamic_shapes: Any) -> Program:
@@ -34,15 +40,35 @@ def import_module(module: Any, example_args: Any, dynamic_shapes: Any) -> Progra
         raise ArgumentError(f"example_args must be a tuple of arguments or a dict of keywords, not {example_args!r}")
     by_name = isinstance(example_args, Mapping)
     given = ((), dict(example_args)) if by_name else (tuple(example_args), {})
-    # Export takes two arguments that are one tensor for one input.
-    args, kwargs = pytree.tree_map_only(
-        (torch.Tensor, np.ndarray), lambda x: torch.as_tensor(x).detach().clone(), given
-    )
-    failure = f"torch.export cannot capture {type(module).__name__}"
-    # With gradients on, the graph shows where the module itself turns them off.
-    with _as_error(TraceError, failure), torch.enable_grad(), keeping_lengths_dynamic():
-        exported = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
-    return _program(exported, _size_names(module, args, kwargs, dynamic_shapes))
+    if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it knows the caller's tensors, not their copies
+        with _as_error(ArgumentError, "dynamic_shapes does not fit the arguments"):
+            dynamic_shapes = dynamic_shapes.dynamic_shapes(module, *given)
+    args, kwargs = pytree.tree_map_only((torch.Tensor, np.ndarray), _own_copy, given)
+
+    def export() -> Any:
+        # With gradients on, the graph shows where the module itself turns them off.
+        with (
+            _as_error(TraceError, f"torch.export cannot capture {type(module).__name__}"),
+            torch.enable_grad(),
+            keeping_lengths_dynamic(),
+            marking_function_calls(),
+            marking_hooks(module),
+            marking_untracked_ops(),
+        ):
+            return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+
+    with keeping_function_calls():
+        exported, departures = export_with_departures(export)
+        mark_hooked_parameters(exported, module)
+        functional, guards = _functional(exported, has_function_marks=True)
+        _refuse_addressing_views(functional, pytree.tree_leaves(given))
+        return program_of(functional, _size_names(module, args, kwargs, dynamic_shapes), guards, departures)
+
+
+def _own_copy(example: Any) -> Any:
+    """Export takes two arguments that are one tensor for one input."""
+    x = torch.as_tensor(example)
+    return x.detach().clone().requires_grad_(x.requires_grad and x.is_leaf)
 
 
 def read_pt2(path: Path) -> Program:
@@ -53,7 +79,8 @@ def read_pt2(path: Path) -> Program:
             exported = torch.export.load(file)
     finally:
         log.disabled = was_disabled
-    return _program(exported, [])
+    functional, guards = _functional(exported, has_function_marks=False)
+    return program_of(functional, [], guards, [])
 
 
 @contextmanager
@@ -90,8 +117,12 @@ def _size_names(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> lis
     return [names.get(id(leaf), {}) for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
 
 
-def _program(exported: Any, size_names: list[dict[int, str]]) -> Program:
-    _stop_gradients_in_no_grad(exported.graph_module)
+def _functional(exported: Any, has_function_marks: bool) -> tuple[Any, list[str]]:
+    """The program in functional ATen ops, and the guards under which it holds."""
+    for module in exported.graph_module.modules():
+        for node in module.graph.find_nodes(op="call_function", target=_SETTING_DATA):
+            raise UnsupportedError("torch.export drops an assignment to `.data`; use `copy_`").at(location(node))
+    spell_out_gradients(exported, has_function_marks)
     # Decomposing would trace the guards too, and so narrow `a or b` to the side that holds for the example.
     guards, exported._guards_code = exported._guards_code, []
     with (
@@ -99,23 +130,14 @@ def _program(exported: Any, size_names: list[dict[int, str]]) -> Program:
         keeping_lengths_dynamic(),
     ):
         functional = exported.run_decompositions(decompositions.for_export())
-    return program_of(functional, size_names, dict.fromkeys([*guards, *functional._guards_code]))
+    return functional, list(dict.fromkeys([*guards, *functional._guards_code]))
 
 
-def _stop_gradients_in_no_grad(root: Any) -> None:
-    """Detach what a `torch.no_grad` region reads, since PyTorch forgets the region when it decomposes the graph."""
-    for module in root.modules():
-        for call in module.graph.find_nodes(op="call_function", target=wrap_with_set_grad_enabled):
-            is_enabled, region = call.args[0], attribute(call.args[1])
-            for given in [] if is_enabled else region.graph.find_nodes(op="placeholder"):
-                if isinstance(given.meta.get("val"), torch.Tensor):
-                    with region.graph.inserting_before(next(n for n in region.graph.nodes if n.op != "placeholder")):
-                        detached = region.graph.call_function(torch.ops.aten.detach.default, (given,))
-                    readers = [user for user in given.users if user is not detached and not _writes_to(user, given)]
-                    for reader in readers:
-                        reader.replace_input_with(given, detached)
-            region.recompile()
-
-
-def _writes_to(node: Node, operand: Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable and node.args[0] is operand
+def _refuse_addressing_views(exported: Any, examples: Sequence[Any]) -> None:
+    """A program's input is all of its memory, so `as_strided` would find other elements in it than in a slice."""
+    inputs = exported.graph.find_nodes(op="placeholder")[len(exported.graph_signature.input_specs) - len(examples) :]
+    given = {node: x for node, x in zip(inputs, examples, strict=True) if isinstance(x, torch.Tensor)}
+    for node, owner, has_offset in addressed_memory(exported.graph):
+        if owner in given and (not is_dense(given[owner]) or (has_offset and given[owner].storage_offset())):
+            reason = "as_strided addresses the memory around an argument that is a view; pass a clone of it"
+            raise UnsupportedError(reason).at(location(node))

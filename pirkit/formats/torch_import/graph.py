@@ -17,6 +17,7 @@ from pir import PirError, Tensor, dtypes, scope
 from pir.dims import SymDim
 from pir.errors import Location, UnsupportedError
 from pir.ops import read_dim, with_shape
+from pirkit.formats.torch_import.gradient_marks import UNKNOWN_GRADIENT, without_gradient
 from pirkit.formats.torch_import.sizes import SizeTable
 from pirkit.formats.torch_import.table import ROWS, Call
 from pirkit.formats.torch_import.tensors import copied, dtype_of, is_known
@@ -26,6 +27,7 @@ NUMBER_DTYPES |= {int: dtypes.INT64, float: dtypes.FLOAT64, bool: dtypes.BOOL}
 
 # The result's example already says all that these keywords do.
 _SEEN_IN_RESULT = frozenset({"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"})
+_IN_PYTORCH = re.compile(rf"-packages[/\\]torch[/\\]|^{re.escape(os.path.dirname(torch.__file__) + os.sep)}")
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 
 
@@ -75,11 +77,15 @@ class GraphImporter:
     def add_all(self, graph: Any) -> Any:
         """Import a graph whose placeholders have values, and give those of its results."""
         for node in graph.nodes:
-            if node.op == "call_function":
+            if node.op == "call_function" and node.target is not UNKNOWN_GRADIENT:
                 try:
                     self.add(node)
                 except PirError as error:
                     raise refusal(node, error) from error
+            for mark in [user for user in node.users if user.target is UNKNOWN_GRADIENT and user.args[0] is node]:
+                inputs = [self.values[x] for x in mark.args[1] if x in self.values]
+                with scope.at_location(location(node)):
+                    self.values[node] = without_gradient(self.value(node), inputs, mark.args[2])
         return torch.fx.node.map_arg(graph.output_node().args[0], self.value)
 
     def inline(self, module: Any, operands: Sequence[Any]) -> list[Any]:
@@ -138,7 +144,7 @@ def op_name(node: Node) -> str:
 def location(node: Node) -> Location:
     """The node, and the innermost line of the model that is not PyTorch's own."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    lines = [f"{os.path.basename(file)}:{line}" for file, line in frames if f"{os.sep}torch{os.sep}" not in file]
+    lines = [f"{os.path.basename(file)}:{line}" for file, line in frames if not _IN_PYTORCH.search(file)]
     return Location(f"{lines[-1] if lines else node.name} ({op_name(node)})")
 
 

@@ -1,4 +1,4 @@
-"""The sizes for which an exported graph holds, as requirements of the open program.
+"""The sizes for which an exported graph holds, as assumptions of the open program.
 
 Export follows one side of a branch on a size, such as `if len(x) % 2`. It notes the condition as a guard beside the
 graph, in Python's syntax, and a .pt2 file keeps only that text.
@@ -16,11 +16,12 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_unflatten
 
-import pirkit as pk
 from pir import dims
 from pir.dims import Dim
 from pir.errors import UnsupportedError
+from pir.ops import assume
 from pirkit.formats.torch_import.sizes import SizeTable
+from pirkit.formats.torch_import.small_sizes import Comparison
 
 # Only what leaves a size symbolic: `math.sin` or Python's `max` would take the example's value.
 _FUNCTIONS = {
@@ -33,17 +34,17 @@ _FUNCTIONS = {
 _ON_LAYOUT = (".stride()", ".storage_offset()")
 
 
-def require_ranges(ranges: Mapping[Any, Any], sizes: SizeTable) -> None:
-    """As in PyTorch, a least size of 2 also lets 0 and 1 pass."""
+def assume_ranges(ranges: Mapping[Any, Any], sizes: SizeTable) -> None:
+    """As in PyTorch, a least size of 2 also lets 0 and 1 pass. What relies on more has an assumption of its own."""
     for expression, bounds in ranges.items():
         if (dim := sizes.of_expression(expression)) is not None:
             if bounds.lower.is_Integer and bounds.lower > 2:
-                pk.require(dim, ">=", int(bounds.lower), f"the model was exported for {dim} from {bounds.lower}")
+                assume(dim, ">=", int(bounds.lower), f"the model was exported for {dim} from {bounds.lower}")
             if bounds.upper.is_Integer:
-                pk.require(int(bounds.upper), ">=", dim, f"the model was exported for {dim} up to {bounds.upper}")
+                assume(int(bounds.upper), ">=", dim, f"the model was exported for {dim} up to {bounds.upper}")
 
 
-def require_guards(guards: Iterable[str], exported: Any, examples: Sequence[Any], sizes: SizeTable) -> None:
+def assume_guards(guards: Iterable[str], exported: Any, examples: Sequence[Any], sizes: SizeTable) -> None:
     """`examples` are the traced values of the user's inputs. A program's inputs have no layout to guard."""
     for guard in guards:
         if any(word in guard for word in _ON_LAYOUT):
@@ -53,7 +54,22 @@ def require_guards(guards: Iterable[str], exported: Any, examples: Sequence[Any]
             margin = _margin(ast.parse(guard, mode="eval").body, functools.partial(_gap, names, sizes))
         except (LookupError, NameError, AttributeError, SyntaxError, TypeError) as error:
             raise UnsupportedError(f"the graph holds only if {guard}, which pirkit cannot check") from error
-        pk.require(margin, ">=", 0, f"the model was exported for inputs L with {guard}")
+        assume(margin, ">=", 0, f"the model was exported for inputs L with {guard}")
+
+
+def assume_no_departure(departure: Sequence[Comparison], sizes: SizeTable) -> None:
+    """At least one of the comparisons comes out as it did for the example."""
+    margins = []
+    for comparison in departure:
+        if (gap := sizes.of_expression(comparison.gap)) is None:  # it is computed in floats
+            found = [sizes.of_expression(symbol) for symbol in comparison.gap.free_symbols]
+            margins.append(functools.reduce(dims.dim_min, [dim for dim in found if dim is not None]) - 2)
+        else:
+            margin = dims.dim_min(gap, -gap) if comparison.relation == "==" else gap
+            margins.append(margin if comparison.holds else -1 - margin)
+    lines = ", ".join(dict.fromkeys(comparison.where for comparison in departure))
+    message = f"the model was exported for larger sizes, and treats a size of 0 or 1 apart at {lines}"
+    assume(functools.reduce(dims.dim_max, margins), ">=", 0, message)
 
 
 class _Arguments(dict[str, Any]):

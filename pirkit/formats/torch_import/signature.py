@@ -2,28 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
+from torch.utils._pytree import tree_flatten_with_path, tree_unflatten
 
 import pirkit as pk
 from pir import Program, Tensor, dims
 from pir.dims import Dim
 from pir.errors import UnsupportedError
+from pir.ops import assume
 from pir.types import TensorType
 from pirkit.formats.torch_import.graph import NUMBER_DTYPES, GraphImporter
-from pirkit.formats.torch_import.guards import require_guards, require_ranges
+from pirkit.formats.torch_import.guards import assume_guards, assume_no_departure, assume_ranges
 from pirkit.formats.torch_import.sizes import SizeTable
+from pirkit.formats.torch_import.small_sizes import Comparison
 from pirkit.formats.torch_import.tensors import copied, dtype_of
 
 _STATE_KINDS = (InputKind.PARAMETER, InputKind.BUFFER)
 _UPDATE_KINDS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 
 
-def program_of(exported: Any, size_names: list[dict[int, str]], guards: Iterable[str]) -> Program:
+def program_of(
+    exported: Any, size_names: list[dict[int, str]], guards: Iterable[str], departures: Iterable[Sequence[Comparison]]
+) -> Program:
     """`size_names` is empty, or has the names of some axes of each tensor among the inputs."""
     placeholders = exported.graph.find_nodes(op="placeholder")
     specs = dict(zip(placeholders, exported.graph_signature.input_specs, strict=True))
@@ -31,10 +37,14 @@ def program_of(exported: Any, size_names: list[dict[int, str]], guards: Iterable
     importer = GraphImporter(SizeTable())
     with Program() as prog:
         state = _declare_state(prog, exported, specs, importer)
-        _declare_inputs(prog, inputs, size_names, importer)
-        require_ranges(exported.range_constraints, importer.sizes)
-        require_guards(guards, exported, [node.meta.get("val") for node in inputs], importer.sizes)
-        _declare_results(prog, exported, importer.add_all(exported.graph), state)
+        names = dict(zip(inputs, _input_names(exported, prog.state), strict=True))
+        _declare_inputs(prog, names, size_names, importer)
+        assume_ranges(exported.range_constraints, importer.sizes)
+        assume_guards(guards, exported, [node.meta.get("val") for node in inputs], importer.sizes)
+        for departure in departures:
+            assume_no_departure(departure, importer.sizes)
+        values = importer.add_all(exported.graph)
+        _declare_results(prog, exported, values, state, {node.name: name for node, name in names.items()})
     pk.prune(prog)
     return prog
 
@@ -70,10 +80,37 @@ def _data(name: str, held: Mapping[str, Any]) -> Any:
         raise UnsupportedError(f"cannot take {name!r}: {error}") from None
 
 
-def _declare_inputs(prog: Program, nodes: list[Node], names: list[dict[int, str]], importer: GraphImporter) -> None:
+def _input_names(exported: Any, taken: Container[str]) -> list[str]:
+    """The graph's own names are in lower case. A tensor inside an argument adds its keys to that argument's name."""
+    structure = exported.call_spec.in_spec
+    args, kwargs = tree_unflatten(range(structure.num_leaves), structure)
+    given = exported.module_call_graph[0].signature.forward_arg_names or []
+    given = [*given, *(f"args_{place}" for place in range(len(given), len(args)))]
+    paths = {
+        place: [name, *map(_key_text, path)]
+        for name, argument in (*zip(given, args, strict=False), *kwargs.items())
+        for path, place in tree_flatten_with_path(argument)[0]
+    }
+    names: dict[int, str] = {}
+    for place in sorted(paths, key=lambda place: (len(paths[place]), paths[place][0] in taken)):
+        name = "_".join(paths[place])
+        while name in taken or name in names.values():
+            name += "_"
+        names[place] = name
+    return [names[place] for place in sorted(names)]
+
+
+def _key_text(key: Any) -> str:
+    field = next((getattr(key, name) for name in ("idx", "key", "name") if hasattr(key, name)), key)
+    return re.sub(r"\W", "_", str(field))
+
+
+def _declare_inputs(
+    prog: Program, nodes: dict[Node, str], names: list[dict[int, str]], importer: GraphImporter
+) -> None:
     tensors = [node for node in nodes if isinstance(node.meta.get("val"), torch.Tensor)]
     axes = [
-        (size.node.expr, (names[place] if names else {}).get(axis), f"{node.name}_{axis}")
+        (size.node.expr, (names[place] if names else {}).get(axis), f"{nodes[node]}_{axis}")
         for place, node in enumerate(tensors)
         for axis, size in enumerate(node.meta["val"].shape)
         if isinstance(size, torch.SymInt)
@@ -82,11 +119,8 @@ def _declare_inputs(prog: Program, nodes: list[Node], names: list[dict[int, str]
     for expression, name, default in sorted(axes, key=lambda axis: (not axis[0].is_Symbol, axis[1] is None)):
         if sizes.of_expression(expression) is None:
             _declare_size(expression, name if name and expression.is_Symbol else default, sizes)
-    for node in nodes:
+    for node, name in nodes.items():
         example = node.meta.get("val")
-        name = node.name
-        while name in prog.state:
-            name += "_"
         if node in tensors:
             importer.values[node] = prog.input(name, [_found(size, sizes) for size in example.shape], dtype_of(example))
         elif isinstance(example, torch.SymInt | torch.SymFloat | torch.SymBool):
@@ -102,7 +136,7 @@ def _declare_size(expression: Any, name: str, sizes: SizeTable) -> None:
     factor, root = term.as_coeff_Mul()
     if root.is_Symbol and root != expression:
         sizes.known[root] = (dim - int(offset)) // int(factor)
-        pk.require((dim - int(offset)) % int(factor), "==", 0, f"{name} must have the form {expression}")
+        assume((dim - int(offset)) % int(factor), "==", 0, f"{name} must have the form {expression}")
 
 
 def _found(size: Any, sizes: SizeTable) -> Dim:
@@ -111,13 +145,15 @@ def _found(size: Any, sizes: SizeTable) -> Dim:
     return dim
 
 
-def _declare_results(prog: Program, exported: Any, values: Sequence[Any], state: Mapping[str, Tensor]) -> None:
+def _declare_results(
+    prog: Program, exported: Any, values: Sequence[Any], state: Mapping[str, Tensor], inputs: Mapping[str, str]
+) -> None:
     names = iter(_output_names(exported.call_spec.out_spec))
     for spec, value in zip(exported.graph_signature.output_specs, values, strict=True):
         if spec.kind in _UPDATE_KINDS:
             prog.update(state[spec.target], pk.cast(value, state[spec.target].dtype))
         elif spec.kind == OutputKind.USER_INPUT_MUTATION:
-            prog.output(f"{spec.target}.updated", value)
+            prog.output(f"{inputs[spec.target]}.updated", value)
         elif spec.kind != OutputKind.USER_OUTPUT:
             raise UnsupportedError(f"pirkit cannot take a graph with an output of the kind {spec.kind.name}")
         elif (name := next(names)) and value is not None and not isinstance(value, str):

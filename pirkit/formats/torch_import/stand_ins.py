@@ -1,4 +1,4 @@
-"""Replacing, while PyTorch traces, the kernels with which it composes an op of others."""
+"""Replacing, while PyTorch traces, the kernels with which it composes an op of others or differentiates it."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch._C import DispatchKey
 from torch._decomp import decomposition_table
 from torch._subclasses.fake_tensor import is_fake
@@ -24,10 +25,16 @@ def standing_in(stand_ins: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
         for op, stand_in in stand_ins.items():
             kernels = dict(op.py_kernels)
             undo.callback(_set_kernels, op, kernels)
-            native = functools.partial(op._op_dk, DispatchKey.CompositeImplicitAutograd)
-            keys = [key for key in _COMPOSING_KEYS if key in kernels or key == DispatchKey.CompositeImplicitAutograd]
+            own_key = DispatchKey.CompositeImplicitAutograd if is_composed(op) else DispatchKey.Autograd
+            native = functools.partial(op._op_dk, own_key)
+            keys = {own_key, *(key for key in _COMPOSING_KEYS if key in kernels)}
             _set_kernels(op, kernels | {key: functools.partial(stand_in, kernels.get(key, native)) for key in keys})
         yield
+
+
+def is_composed(op: Any) -> bool:
+    """Whether PyTorch defines an op by others. Any other op has a gradient formula of its own."""
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), DispatchKey.CompositeImplicitAutograd))
 
 
 def _set_kernels(op: Any, kernels: dict[Any, Any]) -> None:

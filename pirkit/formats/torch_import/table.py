@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 
 import pirkit as pk
-from pir import Tensor, dtypes
-from pir.dims import Dim, Shape
+from pir import Tensor, dims, dtypes
+from pir.dims import Dim, Shape, SymDim
 from pir.dtypes import DType
-from pir.errors import UnsupportedError
+from pir.errors import ArgumentError, UnsupportedError
 from pir.ops import read_dim
 from pir.ops.movement import reshaped
 from pirkit.formats.torch_import.tensors import dtype_of
@@ -106,6 +106,18 @@ def converted(operand: Any, dtype: DType) -> Tensor:
         span = 1 << 8 * dtype.itemsize
         operand = (operand - dtypes.lowest(dtype)) % span + dtypes.lowest(dtype)
     return pk.constant(operand, dtype)
+
+
+def fitting(number: Any, dtype: DType, shape: Shape = (2,)) -> Any:
+    """A number that PyTorch refuses where it overflows `dtype`. Its check depends on `shape`, so it is asked."""
+    if type(number) in (int, float) and not 0 <= number <= 1:
+        try:
+            torch.full([1 if dims.product(shape) == 1 else 2], number, dtype=getattr(torch, dtype.name), device="cpu")
+        except RuntimeError:
+            raise ArgumentError(f"{number} cannot be converted to {dtype} without overflow") from None
+    elif isinstance(number, SymDim) and dtype in dtypes.INTEGERS and dtype.itemsize < 8:
+        pk.require(dtypes.highest(dtype), ">=", number, f"a number must fit in {dtype}")
+    return number
 
 
 def signed_dim(number: Dim | Tensor) -> Dim:

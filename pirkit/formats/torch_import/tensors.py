@@ -34,7 +34,7 @@ def dtype_of(tensor: Any) -> DType:
 
 def borrowed(tensor: Any, dtype: DType) -> Array:
     """The memory of a contiguous tensor of `dtype`, read-only. It is valid only while the tensor keeps that memory."""
-    if address := tensor.data_ptr():
+    if address := tensor.const_data_ptr():
         return np.ndarray(tensor.shape, dtype, _MEMORY, address - _FIRST_ADDRESS)
     if tensor.numel() and not tensor._is_zerotensor():
         raise UnsupportedError(f"a tensor of shape {list(tensor.shape)} has no data")

@@ -7,7 +7,8 @@ from typing import Any
 
 import pirkit as pk
 from pir import Tensor
-from pirkit.formats.torch_import.table import Call, backward_of, converted, is_one, plain, row
+from pirkit.formats.torch_import.table import Call, backward_of, converted, fitting, is_one, plain, row
+from prim_rules.precision import computed_in
 
 for _name in ("relu", "relu6", "hardshrink", "hardsigmoid", "hardswish", "leaky_relu", "log_sigmoid", "mish", "silu",
               "selu", "celu", "softplus", "softshrink", "glu", "hardtanh"):  # fmt: skip
@@ -31,7 +32,8 @@ def elu(call: Call, x: Tensor, alpha: float, scale: float, input_scale: float) -
 
 @row("threshold")
 def threshold(call: Call, x: Tensor, limit: Any, value: Any) -> Tensor:
-    return pk.where(pk.less_equal(*call.operands(x, limit)), converted(value, x.dtype), x)
+    value = converted(fitting(value, computed_in(x.dtype)), x.dtype)
+    return pk.where(pk.less_equal(*call.operands(x, limit)), value, x)
 
 
 @row("softmax.int", "_softmax")

@@ -11,7 +11,8 @@ from torch._inductor import inductor_prims
 
 import pirkit as pk
 from pir import Tensor, dims, dtypes
-from pirkit.formats.torch_import.table import Call, Row, converted, demand, is_one, plain, row
+from pir.errors import ArgumentError
+from pirkit.formats.torch_import.table import Call, Row, converted, demand, fitting, is_one, plain, row
 from pirkit.formats.torch_import.tensors import DTYPES
 
 _SAME_NAME = (
@@ -99,7 +100,7 @@ row("bitwise_right_shift.Tensor", "bitwise_right_shift.Tensor_Scalar")(_in_resul
 
 
 def _scaled(call: Call, y: Any, alpha: Any) -> Tensor:
-    return call.operands(y)[0] if is_one(alpha) else pk.multiply(*call.operands(y, alpha))
+    return call.operands(y)[0] if is_one(alpha) else pk.multiply(*call.operands(y, fitting(alpha, call.dtype)))
 
 
 @row("add.Tensor", "add.Scalar")
@@ -123,6 +124,8 @@ def rounded_div(call: Call, x: Any, y: Any, rounding_mode: str | None = "floor")
 
 @row("pow.Tensor_Scalar")
 def power(call: Call, x: Tensor, exponent: Any) -> Tensor:
+    if call.dtype in dtypes.INTEGERS and type(fitting(exponent, call.dtype)) is int and exponent < 0:
+        raise ArgumentError("an integer must not be raised to a negative power")
     base, general = call.operands(x, exponent)
     if base.dtype == dtypes.BOOL:
         return base | ~general
@@ -149,7 +152,9 @@ def round_to_decimals(call: Call, x: Tensor, decimals: int) -> Tensor:
 
 @row("clamp", "clamp.Tensor", "clamp_min", "clamp_min.Tensor")
 def clamp(call: Call, x: Tensor, low: Any, high: Any = None) -> Tensor:
-    bounds = (pk.cast(bound, call.dtype) if isinstance(bound, Tensor) else bound for bound in (low, high))
+    bounds = (
+        pk.cast(bound, call.dtype) if isinstance(bound, Tensor) else fitting(bound, call.dtype) for bound in (low, high)
+    )
     return pk.clip(pk.cast(x, call.dtype), *bounds)
 
 
@@ -165,7 +170,7 @@ def where(call: Call, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
 
 @row("masked_fill.Scalar", "masked_fill.Tensor")
 def masked_fill(call: Call, x: Tensor, mask: Tensor, value: Any) -> Tensor:
-    return pk.where(mask, converted(value, x.dtype), x)
+    return pk.where(mask, converted(fitting(value, x.dtype), x.dtype), x)
 
 
 @row("nan_to_num")

@@ -10,11 +10,12 @@ import pirkit as pk
 from pir import Tensor, dtypes
 from pir.errors import UnsupportedError
 from pir.ops import bitcast
-from pirkit.formats.torch_import.table import Call, converted, row
+from pirkit.formats.torch_import.gradient_marks import STRAIGHT_THROUGH, with_gradient
+from pirkit.formats.torch_import.table import Call, converted, fitting, row
 
 
 def _filled(call: Call, value: Any) -> Tensor:
-    return pk.full(call.shape, converted(value, call.dtype))
+    return pk.full(call.shape, converted(fitting(value, call.dtype, call.shape), call.dtype))
 
 
 @row(
@@ -63,6 +64,11 @@ def same(call: Call, x: Tensor, *_: Any) -> Tensor:
 @row("detach")
 def detach(call: Call, x: Tensor) -> Tensor:
     return pk.stop_gradient(x)
+
+
+@row(STRAIGHT_THROUGH)
+def straight_through(call: Call, y: Tensor, x: Tensor) -> Any:
+    return with_gradient([y], [x], lambda cotangents, outputs, inputs: cotangents)[0]
 
 
 @row("copy")

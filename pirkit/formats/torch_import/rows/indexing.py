@@ -11,13 +11,16 @@ from pir.errors import UnsupportedError
 from pir.ops import scatter_axes, slice_axes
 from pir.ops.movement import inverse_permutation, reshaped, transposed
 from pir.ops.operands import broadcast_shapes
-from pirkit.formats.torch_import.table import Call, converted, pull_back, row, with_an_axis
+from pirkit.formats.torch_import.gradient_marks import with_gradient, without_gradient
+from pirkit.formats.torch_import.table import Call, converted, fitting, pull_back, row, with_an_axis
 from prim_rules.bags import bag_numbers, bag_winners, embedding_bag
 from prim_rules.gathering import gather_elements, scatter_elements
 from prim_rules.indexing import set_value
 
 _REDUCTIONS = {"sum": "add", "prod": "mul"}
 _BAG_MODES = ("sum", "mean", "max")
+# PyTorch's kernel divides by the counts of other ids than it documents, so there is no one right gradient.
+_BAGS_BY_FREQUENCY = "scale_grad_by_freq has no counterpart for bags"
 
 
 def _from_front(index: Tensor, x: Tensor, axis: int) -> Tensor:
@@ -44,7 +47,7 @@ def scatter(
 ) -> Tensor:
     if index.size == 0:
         return x
-    index, source = _from_front(index, x, axis), converted(source, x.dtype)
+    index, source = _from_front(index, x, axis), converted(fitting(source, x.dtype), x.dtype)
     if source.ndim:
         source = slice_axes(source, [0] * source.ndim, index.shape)
     reduce = _REDUCTIONS.get(reduce, reduce)
@@ -114,6 +117,9 @@ def repeated_positions(call: Call, counts: Tensor, output_size: Dim | None) -> T
 @row("embedding")
 def embedding(call: Call, weight: Tensor, ids: Tensor, padding_idx: Dim, scale_grad_by_freq: bool, _: bool) -> Tensor:
     """PyTorch reads the padding row like any other, and only gives it no gradient."""
+    if scale_grad_by_freq:
+        uses = _uses(ids, weight.shape[0])
+        (weight,) = with_gradient([weight], [weight, uses], lambda gs, _, given: [gs[0] / given[1], None])
     y = pk.embedding(ids, weight)
     return y if padding_idx == -1 else pk.where((ids == padding_idx)[..., None], pk.stop_gradient(y), y)
 
@@ -126,10 +132,13 @@ def embedding_backward(
     blank = pk.zeros(call.shape, cotangent.dtype)
     (total,) = pull_back(lambda weight: embedding(call, weight, ids, padding_idx, False, False), cotangent, blank)
     assert total is not None
-    if not scale_grad_by_freq:
-        return total
-    uses = scatter_axes(pk.zeros([count], total.dtype), pk.ones(ids.shape, total.dtype), [ids], [0], combine="add")
-    return total / pk.maximum(uses, 1)[:, None]
+    return total / _uses(ids, count) if scale_grad_by_freq else total
+
+
+def _uses(ids: Tensor, count: Dim) -> Tensor:
+    """A column: how often each row is read, and 1 for a row that is not."""
+    ones = pk.ones(ids.shape, dtypes.FLOAT32)
+    return pk.maximum(scatter_axes(pk.zeros([count], ones.dtype), ones, [ids], [0], combine="add"), 1)[:, None]
 
 
 @row("_embedding_bag", "_embedding_bag_forward_only")
@@ -148,7 +157,8 @@ def bags(
     """The results after the first are for the backward ops: each id's bag, each bag's size, and its largest's id."""
     starts = slice_axes(offsets, [0], call.shape[:1])
     padding = None if padding_idx < 0 else padding_idx
-    y = embedding_bag(ids, weight, starts, _BAG_MODES[mode], shares, padding)
+    table = without_gradient(weight, [], _BAGS_BY_FREQUENCY) if scale_grad_by_freq else weight
+    y = embedding_bag(ids, table, starts, _BAG_MODES[mode], shares, padding)
     numbers = bag_numbers(starts, ids.shape[0])
     blank = pk.zeros(starts.shape, dtypes.INT64)
     sizes = pk.index_add(blank, numbers, 0, pk.cast(ids != padding_idx, dtypes.INT64))
@@ -166,6 +176,6 @@ def bags_backward(call: Call, cotangent: Tensor, ids: Tensor, offsets: Tensor, *
         is_filled = slice_axes(sizes, [0], cotangent.shape[:1])[:, None] > 0
         return scatter_elements(blank, winners, pk.where(is_filled, cotangent, 0), 0, "add")
     if by_frequency:
-        raise UnsupportedError("scale_grad_by_freq has no counterpart for bags")
+        raise UnsupportedError(_BAGS_BY_FREQUENCY)
     starts, padding = slice_axes(offsets, [0], cotangent.shape[:1]), None if padding_idx < 0 else padding_idx
     return pull_back(lambda w: embedding_bag(ids, w, starts, _BAG_MODES[mode], shares, padding), cotangent, blank)[0]

@@ -16,6 +16,7 @@ import pirkit as pk
 from pir import Tensor, dtypes
 from pir.dims import Dim, SymDim
 from pir.errors import UnsupportedError
+from pir.ops import assume
 from pirkit.formats.torch_import.table import Call, Row, demand, row
 from pirkit.formats.torch_import.tensors import is_known
 
@@ -58,7 +59,7 @@ def rounded(call: Call, number: Any, digits: int | None = None) -> Tensor:
 
 
 row(torch.sym_sum)(lambda call, terms: pk.add_n([pk.constant(term, dtypes.INT64) for term in terms]))
-row("_local_scalar_dense")(lambda call, x: x.reshape([]))
+row("_local_scalar_dense")(lambda call, x: pk.stop_gradient(x.reshape([])))
 row("sym_size.int")(lambda call, x, axis: x.shape[axis])
 row("sym_numel")(lambda call, x: x.size)
 
@@ -101,7 +102,7 @@ def assert_number(call: Call, condition: Any, message: str) -> None:
         left, right = map(call.importer.sizes.of_expression, relation.args)
         if isinstance(left, int | SymDim) and isinstance(right, int | SymDim):
             left, right = (right, left) if relation.rel_op == "<=" else (left, right)
-            pk.require(left, "==" if relation.rel_op == "==" else ">=", right, message)
+            assume(left, "==" if relation.rel_op == "==" else ">=", right, message)
             return
     if condition is not True:
         demand(pk.constant(condition), message)

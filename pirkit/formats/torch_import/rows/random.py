@@ -12,7 +12,7 @@ from pir import Tensor, dtypes
 from pir.errors import UnsupportedError
 from pir.ops.random import next_key
 from pirkit.formats.torch_import.keys import KeyedRandom, drawing_from
-from pirkit.formats.torch_import.table import Call, Row, row, signed_dim
+from pirkit.formats.torch_import.table import Call, Row, fitting, row, signed_dim
 from prim_rules.precision import computed_in
 
 _KEY_BYTES = 8
@@ -90,6 +90,8 @@ def bernoulli(call: Call, x: Tensor, p: Any = None) -> Tensor:
 @_draws("randint.low")
 def randint(call: Call, low: Any, high: Any, _: Any = None) -> Tensor:
     low, high = signed_dim(low), signed_dim(high)
+    if call.dtype in dtypes.INTEGERS:
+        low, high = fitting(low, call.dtype), fitting(high - 1, call.dtype) + 1
     return pk.randint(low, high, call.shape)
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import pirkit as pk
 from pir import Tensor
-from pir.errors import UnsupportedError
 from pir.ops.movement import reshaped
 from pirkit.formats.torch_import.table import Call, row
 
@@ -40,16 +39,32 @@ def _layers(call: Call, x: Tensor, states: Any, weights: list[Tensor], *settings
     return [x, *(pk.stack(kind) for kind in zip(*finals, strict=True))]
 
 
-@row("mkldnn_rnn_layer")
-def lstm_layer(call: Call, x: Tensor, *rest: Any) -> list[Tensor]:
-    """One direction of one layer, as torch.compile sees an LSTM in inference. The last result is oneDNN's scratch."""
-    weight_ih, weight_hh, bias_ih, bias_hh, h, c, is_reverse, _, _, _, _, has_biases, _, _, training = rest
-    if training:
-        raise UnsupportedError("its backward op needs the scratch memory of PyTorch's own kernel")
+def _one_layer(x: Tensor, *operands: Tensor, is_reverse: bool, has_biases: bool) -> list[Tensor]:
+    weight_ih, weight_hh, bias_ih, bias_hh, h, c = operands
     states = [reshaped(state, state.shape[-2:]) for state in (h, c)]
-    bias_ih, bias_hh = (bias_ih, bias_hh) if has_biases else (None, None)
-    y, last = pk.lstm(x, states, weight_ih, weight_hh, bias_ih, bias_hh, time_major=True, is_reverse=is_reverse)
-    return [y, *(reshaped(state, h.shape) for state in last), pk.zeros([0], "uint8")]
+    first, second = (bias_ih, bias_hh) if has_biases else (None, None)
+    y, last = pk.lstm(x, states, weight_ih, weight_hh, first, second, time_major=True, is_reverse=is_reverse)
+    return [y, *(reshaped(state, h.shape) for state in last)]
+
+
+@row("mkldnn_rnn_layer")
+def lstm_layer(call: Call, *arguments: Any) -> list[Tensor]:
+    """One direction of one layer, as torch.compile may see an LSTM. The last result stands for oneDNN's workspace."""
+    is_reverse, _, _, _, _, has_biases, *_ = arguments[7:]
+    return [*_one_layer(*arguments[:7], is_reverse=is_reverse, has_biases=has_biases), pk.zeros([0], "uint8")]
+
+
+@row("mkldnn_rnn_layer_backward")
+def lstm_layer_backward(call: Call, *arguments: Any) -> list[Tensor]:
+    """It computes the layer again, and so needs no workspace."""
+    is_reverse, _, _, _, has_biases, *_ = arguments[13:]
+    primals = [pk.stop_gradient(primal) for primal in arguments[:7]]
+    results = _one_layer(*primals, is_reverse=is_reverse, has_biases=has_biases)
+    pairs = [(y, reshaped(g, y.shape)) for y, g in zip(results, arguments[10:13], strict=True) if g is not None]
+    found = pk.grad([y for y, _ in pairs], primals, [cotangent for _, cotangent in pairs])
+    # Without biases, PyTorch passes tensors of other shapes in their places.
+    shapes = map(call.shape_of, call.example)
+    return [g if g.shape == shape else pk.zeros(shape, g.dtype) for g, shape in zip(found, shapes, strict=True)]
 
 
 for _mode in ("LSTM", "GRU", "RNN_TANH", "RNN_RELU"):

@@ -8,7 +8,7 @@ from typing import Any
 import pirkit as pk
 from pir import Tensor, dims, dtypes
 from pir.dims import Dim
-from pirkit.formats.torch_import.table import Call, Row, row, with_an_axis
+from pirkit.formats.torch_import.table import Call, Row, demand, row, with_an_axis
 from prim_rules.precision import computed_in
 
 
@@ -20,6 +20,15 @@ def _axes(axes: Any) -> Any:
 def _reduction(rule: Callable[..., Tensor]) -> Row:
     def reduce(call: Call, x: Tensor, axes: Any = None, keepdim: bool = False) -> Tensor:
         x = pk.cast(x, call.dtype)
+        return rule(x, axis=_axes(axes), keepdim=keepdim)
+
+    return reduce
+
+
+def _extreme(rule: Callable[..., Tensor]) -> Row:
+    def reduce(call: Call, x: Tensor, axes: Any = None, keepdim: bool = False) -> Tensor:
+        for size in [x.shape[axis] for axis in axes] if axes and x.ndim else x.shape:
+            pk.require(size, ">=", 1, "there is no largest or smallest of no elements")
         return rule(x, axis=_axes(axes), keepdim=keepdim)
 
     return reduce
@@ -52,8 +61,8 @@ def _running(rule: Callable[..., Any]) -> Row:
 row("sum", "sum.dim_IntList")(_reduction(pk.sum))
 row("mean", "mean.dim")(_reduction(pk.mean))
 row("prod", "prod.dim_int")(_reduction(pk.prod))
-row("amax", "max")(_reduction(pk.max))
-row("amin", "min")(_reduction(pk.min))
+row("amax", "max")(_extreme(pk.max))
+row("amin", "min")(_extreme(pk.min))
 row("logsumexp")(_reduction(pk.logsumexp))
 row("any", "any.dim", "any.dims")(_truth(pk.any))
 row("all", "all.dim", "all.dims")(_truth(pk.all))
@@ -126,5 +135,7 @@ def searchsorted(
     call: Call, steps: Tensor, x: Tensor, out_int32: bool, right: bool, side: str | None, sorter: Tensor | None
 ) -> Tensor:
     """By counting, so the order of the steps does not matter. NaN lies after all."""
+    if sorter is not None:
+        demand(pk.all((sorter >= 0) & (sorter < steps.shape[-1])), "searchsorted: the sorter must index the sequence")
     steps, x = steps[..., None, :] if steps.ndim > 1 else steps, x[..., None]
     return pk.sum((steps <= x if right or side == "right" else steps < x) | (x != x), -1)

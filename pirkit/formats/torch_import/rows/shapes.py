@@ -8,19 +8,48 @@ from typing import Any
 import pirkit as pk
 from pir import Tensor, dims
 from pir.dims import Dim
-from pir.ops import slice_axes, windows
+from pir.ops import assume, slice_axes, windows
 from pir.ops.movement import reshaped
 from pir.types import as_axis
-from pirkit.formats.torch_import.table import Call, backward_of, converted, pull_back, row, signed_dim, with_an_axis
+from pirkit.formats.torch_import.table import (
+    Call,
+    aten_op,
+    backward_of,
+    converted,
+    fitting,
+    pull_back,
+    row,
+    signed_dim,
+    with_an_axis,
+)
 from prim_rules.indexing import set_value
 from prim_rules.shapes import narrow
 
 _NO_END = 2**62
+_SLICE_FITS = "the model was traced for sizes at which this slice is not cut short"
 
 
-@row("view", "_unsafe_view", "_reshape_alias", "squeeze", "squeeze.dim", "squeeze.dims", "unsqueeze")
+@row("view", "_unsafe_view", "_reshape_alias", "unsqueeze")
 def view(call: Call, x: Tensor, *_: Any) -> Tensor:
     return call.shaped(x)
+
+
+@row("squeeze", "squeeze.dim", "squeeze.dims")
+def squeeze(call: Call, x: Tensor, axes: int | list[int] | None = None) -> Tensor:
+    """PyTorch keeps an axis of a dynamic size, and leaves no guard."""
+    named = range(x.ndim) if axes is None or not x.ndim else [axes] if isinstance(axes, int) else axes
+    if not _is_only_reshaped(call):
+        for size in call.dims([call.argument_example(0).shape[axis] for axis in named]):
+            if size != 1:
+                message = f"the model was traced for {size} other than 1, at which squeeze would drop that axis"
+                assume(dims.dim_max(size - 1, 1 - size), ">=", 1, message)
+    return call.shaped(x)
+
+
+def _is_only_reshaped(call: Call) -> bool:
+    """Then the rank of the result does not matter."""
+    own = [user for user in call.arguments[0].users if user.meta.get("val") is call.example]
+    return all(user.target is aten_op("view") for node in own for user in node.users)
 
 
 @row("permute")
@@ -86,10 +115,15 @@ def slice_(call: Call, x: Tensor, axis: int, start: Any, end: Any, step: int) ->
     axis = as_axis(axis, x.ndim)
     length = call.importer.sizes.find(call.example.shape[axis])
     if length is None or not isinstance(start, int | None):
-        return x[_along(x, axis, _span(start, end, step))]
+        y = x[_along(x, axis, _span(start, end, step))]
+        if length is not None:
+            assume(y.shape[axis], "==", length, _SLICE_FITS)
+        return y
     # PyTorch knows the ranges of the sizes, so its length is simpler than a clamped one.
     size, start = x.shape[axis], start or 0
     first = dims.dim_max(size + start, 0) if start < 0 else dims.dim_min(start, size)
+    assume(length, ">=", 0, _SLICE_FITS)
+    assume(size, ">=", first + (length - 1) * step + 1, _SLICE_FITS)
 
     def on_axis(value: Any, others: Sequence[Any]) -> list[Any]:
         return [*others[:axis], value, *others[axis + 1 :]]
@@ -162,7 +196,8 @@ def _padded(x: Tensor, amounts: list[Dim], mode: str, value: Any = 0) -> Tensor:
 
 @row("constant_pad_nd")
 def constant_pad(call: Call, x: Tensor, amounts: list[Dim], value: Any) -> Tensor:
-    return _padded(x, [signed_dim(amount) for amount in amounts], "constant", converted(value, x.dtype))
+    value = converted(fitting(value, x.dtype), x.dtype)
+    return _padded(x, [signed_dim(amount) for amount in amounts], "constant", value)
 
 
 def _edge_pad(call: Call, x: Tensor, amounts: list[Dim], *, mode: str) -> Tensor:
