@@ -17,6 +17,8 @@ from torch._guards import TracingContext
 from pir.errors import ArgumentError, did_you_mean
 from pirkit.formats.torch_import import decompositions
 from pirkit.torch_backend.compiled_graph import CompiledGraph
+from pirkit.torch_backend.offset_guards import guard_offsets
+from pirkit.torch_backend.overrides import overridden_rules
 from pirkit.torch_backend.whole_ops import keeping_ops_whole
 
 __all__ = ["compile_graph"]
@@ -29,21 +31,28 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """Compile a graph that TorchDynamo has captured. The options are "strict" and "frozen"."""
     strict, frozen = _checked(options or {}, mode)
+    overridden = overridden_rules()
 
     def for_inference(graph: Any, _: Any) -> CompiledGraph:
+        guard_offsets(module, graph.graph)
         written = TracingContext.get().fw_metadata.mutated_inp_runtime_indices
         return CompiledGraph(graph, strict, frozen, frozenset(written))
 
-    def for_training(graph: Any, _: Any) -> CompiledGraph:
-        return CompiledGraph(graph, strict)
+    def for_forward(graph: Any, _: Any) -> CompiledGraph:
+        guard_offsets(module, graph.graph)
+        return CompiledGraph(graph, strict, overridden=overridden)
+
+    def for_backward(graph: Any, _: Any) -> CompiledGraph:
+        return CompiledGraph(graph, strict, overridden=overridden)
 
     compiler = aot_autograd(
-        fw_compiler=for_training,
+        fw_compiler=for_forward,
+        bw_compiler=for_backward,
         inference_compiler=for_inference,
         decompositions=_decompositions(),
         partition_fn=min_cut_rematerialization_partition,
     )
-    with keeping_ops_whole():
+    with keeping_ops_whole(overridden):
         compiled: Callable[..., Any] = compiler(module, example_inputs)
     return compiled
 

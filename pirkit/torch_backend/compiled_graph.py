@@ -17,10 +17,14 @@ from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 from torch.fx import Graph, GraphModule, Node
 
 from pir import PirError
+from pir.errors import UnsupportedError
 from pir.forks import ForkSafe
 from pirkit.formats.torch_import.graph import attribute, op_name, refusal, viewed_node
 from pirkit.formats.torch_import.tensors import is_known
+from pirkit.torch_backend.overrides import rule_used
 from pirkit.torch_backend.stretch import Source, Stretch
+from pirkit.torch_backend.weight_stamps import can_be_frozen
+from pirkit.torch_backend.whole_ops import is_whole
 
 _Step: TypeAlias = Node | Stretch
 
@@ -32,7 +36,16 @@ class FallbackWarning(UserWarning):
 class CompiledGraph:
     """Called with a list of arguments. It is built at the first call, where an error reaches the caller unwrapped."""
 
-    def __init__(self, module: Any, strict: bool, frozen: bool = False, written: Collection[int] = ()) -> None:
+    def __init__(
+        self,
+        module: Any,
+        strict: bool,
+        frozen: bool = False,
+        written: Collection[int] = (),
+        overridden: Collection[str] = (),
+    ) -> None:
+        """Only whole ops may use the rules in `overridden`, since the others have PyTorch's gradient formulas."""
+        self._overridden = overridden
         self._module, self._strict, self._frozen, self._written = module, strict, frozen, written
         self._run: Callable[..., Any] | None = None
         self._turns = ForkSafe()
@@ -49,9 +62,9 @@ class CompiledGraph:
                 weights = {
                     node
                     for place, node in enumerate(graph.find_nodes(op="placeholder"))
-                    if self._frozen and isinstance(arguments[place], torch.nn.Parameter) and place not in self._written
+                    if self._frozen and place not in self._written and can_be_frozen(arguments[place])
                 }
-                self._run = _host_function(graph, _cut(graph, weights, self._strict))
+                self._run = _host_function(graph, _cut(graph, weights, self._strict, self._overridden))
         return self._run
 
 
@@ -78,7 +91,7 @@ def _given_sizes(graph: Any) -> dict[Any, Source]:
     return sources
 
 
-def _cut(graph: Any, frozen: Collection[Node], strict: bool) -> list[_Step]:
+def _cut(graph: Any, frozen: Collection[Node], strict: bool, overridden: Collection[str]) -> list[_Step]:
     sizes = _given_sizes(graph)
     stretch = Stretch(sizes, frozen)
     steps: list[_Step] = [stretch]
@@ -86,9 +99,11 @@ def _cut(graph: Any, frozen: Collection[Node], strict: bool) -> list[_Step]:
         if node.op != "call_function" or _is_part(node):
             continue
         try:
+            if not is_whole(node) and (name := rule_used(node, overridden)):
+                raise UnsupportedError(f"the rule {name!r} is overridden, and PyTorch's gradient is the original's")
             stretch.add(node)
         except PirError as error:
-            if strict:
+            if strict or _needs_pytorchs_forward(node):
                 raise refusal(node, error) from error
             _warn_once(node, error)
             stretch = Stretch(sizes, frozen)
@@ -97,6 +112,12 @@ def _cut(graph: Any, frozen: Collection[Node], strict: bool) -> list[_Step]:
             for part in _parts(node):
                 stretch.add(part)
     return steps
+
+
+def _needs_pytorchs_forward(node: Node) -> bool:
+    """Whether PyTorch would read scratch memory that its own forward kernel has not filled."""
+    target = node.target
+    return isinstance(target, torch._ops.OpOverload) and any(p.name == "workspace" for p in target._schema.arguments)
 
 
 def _is_part(node: Node) -> bool:

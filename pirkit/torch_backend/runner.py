@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from pirkit.backend.executable import Executable
 from pirkit.backend.preparation import lowered_copy
 from pirkit.formats.torch_import.tensors import borrowed
 from pirkit.torch_backend import ports
+from pirkit.torch_backend.weight_stamps import stamp
 
 
 class ProgramRunner:
@@ -65,8 +66,8 @@ class ProgramRunner:
     def _instance_for(self, arguments: Sequence[Any]) -> _Instance:
         """Weights are read again when PyTorch shows that they have been replaced or written to."""
         weights = [arguments[place] for place, _, _ in self._weights]
-        stamps = [(id(w), w.data_ptr(), 0 if w.is_inference() else w._version) for w in weights]
         with self._turns.lock:
+            stamps = list(map(stamp, weights))
             instance: _Instance | None = self._instances.get(weights[0])
             if instance is None:
                 instance = _Instance(copy_program(self._lowered, self._lowered.state.copy()))
@@ -83,7 +84,7 @@ class _Instance:
     def __init__(self, lowered: Program) -> None:
         self._lowered = lowered
         self._executables: dict[int, Executable] = {}
-        self.stamps: list[tuple[int, int, int]] = []
+        self.stamps: list[Hashable] = []
         self.storages: list[Any] = []
         """Held so that no new weight can get an address that is in the stamps."""
 

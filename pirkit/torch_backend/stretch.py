@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 import pirkit as pk
-from pir import Program, Tensor, Value, dims, dtypes
+from pir import Operation, Program, Tensor, Value, dims, dtypes
 from pir.dims import Dim, SymDim
 from pir.errors import UnsupportedError
 from pir.ops.movement import inverse_permutation, transposed
@@ -48,6 +48,9 @@ class Stretch:
             self._importer.add(node)
         self.nodes.append(node)
         self.has_checks |= self._importer.values[node] is None
+
+    def ops(self) -> list[Operation]:
+        return list(self._program.entry.ops)
 
     def finish(self, results: Sequence[Node]) -> tuple[ProgramRunner, list[Source]]:
         """What computes `results`, and what it has to be called with."""

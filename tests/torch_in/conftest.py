@@ -2,6 +2,8 @@ import logging
 
 import pytest
 
+import pirkit as pk
+
 
 @pytest.fixture(autouse=True)
 def fresh_torch(monkeypatch):
@@ -15,3 +17,11 @@ def fresh_torch(monkeypatch):
     # pytest gives this log a handler, which makes PyTorch print every graph that it traces.
     monkeypatch.setattr(logging.getLogger("torch.__trace"), "disabled", True)
     monkeypatch.setattr(logging.getLogger("torch.__trace"), "handlers", [])
+
+
+@pytest.fixture
+def interpreted(monkeypatch):
+    """For the tests that are about the graph and not about kernels."""
+    from pirkit.torch_backend import runner
+
+    monkeypatch.setattr(runner, "Executable", lambda prog, threads: lambda feed: pk.interpret(prog, feed))

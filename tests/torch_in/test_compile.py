@@ -12,11 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import pirkit as pk
 from pirkit.torch_backend import runner
-
-
-def compiled(function, dynamic=None, **options):
-    options = {"strict": True, **options}
-    return torch.compile(function, backend="pirkit", options=options, dynamic=dynamic, fullgraph=True)
+from tests.torch_in.compiling import assert_same_step, compiled
 
 
 @pytest.fixture
@@ -25,25 +21,6 @@ def programs(monkeypatch):
     built, lower = [], runner.lowered_copy
     monkeypatch.setattr(runner, "lowered_copy", lambda prog: built.append(prog) or lower(prog))
     return built
-
-
-@pytest.fixture
-def interpreted(monkeypatch):
-    """For the tests that are about the graph and not about kernels."""
-    monkeypatch.setattr(runner, "Executable", lambda prog, threads: lambda feed: pk.interpret(prog, feed))
-
-
-def assert_same_step(model, *inputs, twin=None, ours=None):
-    twin = copy.deepcopy(model) if twin is None else twin
-    ours = compiled(twin) if ours is None else ours
-    found = []
-    for function, module in ((model, model), (ours, twin)):
-        leaves = [x.clone().requires_grad_(x.is_floating_point()) for x in inputs]
-        module.zero_grad()
-        y = function(*leaves)
-        (y * torch.linspace(-1, 2, y.numel()).view(y.shape)).sum().backward()
-        found.append((y, [x.grad for x in (*leaves, *module.parameters())], list(module.buffers())))
-    assert_close(found[1], found[0], rtol=1e-4, atol=1e-4)
 
 
 def test_a_training_step_has_eagers_gradients_and_running_statistics():

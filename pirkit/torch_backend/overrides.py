@@ -1,0 +1,69 @@
+"""Built-in rules that the user has replaced. PyTorch's gradient formulas know only the originals."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate
+
+from pir import Operation, PirError
+from pir.composite import COMPOSITE_TABLE
+from pir.tensor import FUNCTIONS
+from pirkit.formats.torch_import.table import ROWS
+from pirkit.torch_backend.stretch import Stretch
+
+
+def overridden_rules() -> frozenset[str]:
+    """`FUNCTIONS` keeps what was first registered under each name."""
+    originals = {name: getattr(FUNCTIONS.get(name), "__wrapped__", None) for name in COMPOSITE_TABLE}
+    return frozenset(
+        name
+        for name, now in COMPOSITE_TABLE.items()
+        if _is_built_in(originals[name]) and (now.rule is not originals[name] or not _is_built_in(now.vjp or now.rule))
+    )
+
+
+def _is_built_in(function: Any) -> bool:
+    return str(getattr(function, "__module__", "")).partition(".")[0] in ("pir", "prim_rules")
+
+
+def rule_used(node: Node, names: Collection[str]) -> str | None:
+    """One of the rules `names` that the node's converter uses, at any depth."""
+    if not names or node.target not in ROWS:
+        return None
+    trial = Stretch({}, ())
+    try:
+        trial.add(node)
+    except PirError:
+        return None
+    return _rule_among(trial.ops(), names)
+
+
+def _rule_among(ops: Iterable[Operation], names: Collection[str]) -> str | None:
+    for op in ops:
+        if op.name in names:
+            return op.name
+        for block in [*op.regions, *([op.body.block] if op.body else [])]:
+            if found := _rule_among(block.ops, names):
+                return found
+    return None
+
+
+def lone_node(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Node:
+    """A call that is being traced, as the node of a graph of its own."""
+    graph = Graph()
+
+    def placeholder(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool):
+            return value
+        node = graph.placeholder(f"x{len(graph.nodes)}")
+        node.meta["val"] = value
+        return node
+
+    node = graph.call_function(op, map_aggregate(tuple(args), placeholder), map_aggregate(dict(kwargs), placeholder))
+    with torch._C._AutoDispatchBelowAutograd():
+        node.meta["val"] = op(*args, **kwargs)
+    return node
