@@ -1,11 +1,12 @@
 """Passes: functions that edit a Program in place."""
 
 from passes.autodiff import grad
+from passes.legalize import Target, legalize
 from passes.lowering import to_prim
 from passes.manager import PassManager
 from passes.pruning import prune
 from passes.recomputation import recompute
-from passes.rewriting import apply_rewrites, rewrite
+from passes.rewriting import apply_rewrites, register_rewrite, rewrite
 from passes.sharding import Partial, ProcessMesh, Replicate, Shard, reshard, shard_tensor, sharding_plan
 from passes.simplification import simplify
 
@@ -16,9 +17,12 @@ __all__ = [
     "Replicate",
     "Shard",
     "apply_rewrites",
+    "Target",
     "grad",
+    "legalize",
     "prune",
     "recompute",
+    "register_rewrite",
     "reshard",
     "rewrite",
     "shard_tensor",

@@ -7,6 +7,7 @@ x = -0.0), x - x and sqrt(x * x) are left alone.
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -49,8 +50,8 @@ def _identity(op: Operation, x: Tensor) -> Tensor | None:
 
 
 @_rewrites("dim_value")
-def _dim_value(op: Operation, *, dim: Dim) -> Tensor | None:
-    return constant(dim) if isinstance(dim, int) else None
+def _dim_value(op: Operation, *, dim: Dim, **_: DType) -> Tensor | None:
+    return constant(dim, op.result.dtype) if isinstance(dim, int) else None
 
 
 @_rewrites("add")
@@ -138,3 +139,15 @@ def _pad(op: Operation, x: Tensor, value: Tensor, *, low: Shape, high: Shape) ->
 def _concat(op: Operation, *parts: Tensor, axis: int) -> Tensor | None:
     kept = [part for part in parts if part.shape[axis] != 0] or parts[:1]
     return kept[0] if len(kept) == 1 else emit("concat", *kept, axis=axis) if len(kept) < len(parts) else None
+
+
+def _widen_positions(op: Operation, *operands: Tensor, **attributes: Any) -> Tensor | None:
+    """An op on 32-bit positions, as `legalize` makes for a target without int64, as the usual one between casts."""
+    first = {"gather": 1, "scatter": 2, "read_dim": 0}.get(op.name, len(operands))
+    if attributes.pop("dtype", None) is None and all(x.dtype == dtypes.INT64 for x in operands[first:]):
+        return None
+    wide = emit(op.name, *operands[:first], *(x.astype(dtypes.INT64) for x in operands[first:]), **attributes)
+    return wide.astype(op.result.dtype)
+
+
+WIDEN_POSITIONS = peephole("iota", "dim_value", "argsort", "nonzero", "gather", "scatter", "read_dim")(_widen_positions)

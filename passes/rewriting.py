@@ -70,6 +70,44 @@ def rewrite(
     return make
 
 
+REGISTERED: list[Rewrite] = []
+"""The rewrites that users have offered to every target, the latest first."""
+
+
+def register_rewrite(
+    op: str, *, error_bound: float | None = None, bitwise: bool = False
+) -> Callable[[Callable[..., Any]], Rewrite]:
+    """Offer another way to compute the primitive or composite `op`, for a target that lacks it.
+
+    The function takes the op's operands and attributes, and returns its result, or None where it does not apply.
+    With `error_bound`, its largest absolute error, it is an approximation: used only when allowed, and reported.
+    The decorator returns a Rewrite, which `apply_rewrites` and `op_check` take too.
+    """
+    if not isinstance(op, str):
+        raise RuleError(f"register_rewrite needs the name of an op, but got {op!r}")
+    make = rewrite(op, bitwise=bitwise, error_bound=error_bound)
+
+    def register(function: Callable[..., Any]) -> Rewrite:
+        made = make(function)
+        REGISTERED.insert(0, made)
+        return made
+
+    return register
+
+
+def own_rewrites(given: Iterable[Rewrite] | Rewrite) -> list[Rewrite]:
+    """A user's rewrites for one legalisation: these, and then the registered ones."""
+    return list(dict.fromkeys([*_listed(given, "legalize"), *REGISTERED]))
+
+
+def _listed(rewrites: Any, function: str) -> list[Rewrite]:
+    listed = list(rewrites) if isinstance(rewrites, Iterable) and not isinstance(rewrites, str) else [rewrites]
+    for each in listed:
+        if not isinstance(each, Rewrite):
+            raise ArgumentError(f"{function} takes what pk.rewrite or pk.register_rewrite has made, not {each!r}")
+    return listed
+
+
 def _matcher(pattern: Any) -> Matcher:
     if callable(pattern):
         return Pattern(pattern)
@@ -93,11 +131,7 @@ def apply_rewrites(prog: Program, rewrites: Iterable[Rewrite] | Rewrite) -> Rewr
     What they leave unused is removed. A failure leaves the program as it was.
     """
     check_program(prog, "apply_rewrites")
-    listed = list(rewrites) if isinstance(rewrites, Iterable) and not isinstance(rewrites, str) else [rewrites]
-    checked = [each for each in listed if isinstance(each, Rewrite)]
-    if len(checked) < len(listed):
-        other = next(each for each in listed if not isinstance(each, Rewrite))
-        raise ArgumentError(f"apply_rewrites takes what pk.rewrite or pk.register_rewrite has made, not {other!r}")
+    checked = _listed(rewrites, "apply_rewrites")
     with collector_paused(), Transaction() as transaction:
         driver = Driver(checked, transaction, erase_dead=True)
         driver.run(prog.entry.ops)

@@ -249,6 +249,13 @@ class Operation:
             old.replace_uses(new)
         self.erase()
 
+    def move_before(self, other: Operation) -> None:
+        """Take this op out of its place, with its uses, and put it before an op of any block."""
+        assert other.block is not None
+        if other is not self:
+            self._previous._next, self._next._previous = self._next, self._previous
+            other.block.insert(self, other)
+
     def erase(self) -> None:
         """Remove this op, whose results must be unused."""
         if self.block is None or self is self.block.terminator:

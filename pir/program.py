@@ -198,12 +198,20 @@ class Program:
             self.feedable.discard(name)
         self.entry.remove_arguments(removed)
 
+    def detach_state(self) -> None:
+        """Go on with a copy of the state, before an edit that whatever else runs on it must not see."""
+        self._state = self._state.copy()
+
     def may_be_fed(self, argument: Value) -> bool:
         return argument not in self._state_names or self._state_names[argument] in self.feedable
 
     def weights_in(self, feed: Any) -> frozenset[str]:
         """The feedable parameters and buffers that `feed` has an array for."""
         return frozenset(self.feedable.intersection(feed) if self.feedable and isinstance(feed, Mapping) else ())
+
+    def result_names(self) -> list[tuple[ResultRole, str]]:
+        """The role and name of each result of the entry block."""
+        return sorted(self._result_positions, key=self._result_positions.__getitem__)
 
     def has_result(self, role: ResultRole, name: str) -> bool:
         """In constant time, where `outputs` and `updates` each make a copy."""

@@ -13,6 +13,9 @@ from pir.dtypes import DType
 from pir.errors import DTypeError, ShapeError
 from pir.types import TensorType
 
+POSITIONS = frozenset({dtypes.INT64, np.dtype("int32")})
+"""Of indices and sizes. They are int64, but for what `legalize` makes for a target without it."""
+
 
 def expect(condition: object, name: str, requirement: str, *actual: Any) -> None:
     if not condition:
@@ -55,3 +58,8 @@ def expect_axes(name: str, axes: Sequence[int], ndim: int) -> None:
 
 def expect_fresh(name: str, defines: tuple[SymDim, ...]) -> None:
     expect(all(map(dims.is_fresh, defines)), name, "it can define only new symbols", defines)
+
+
+def position_dtype(name: str, dtype: DType) -> DType:
+    expect(isinstance(dtype, np.dtype) and dtype in POSITIONS, name, "dtype must be int64 or int32", dtype)
+    return dtype

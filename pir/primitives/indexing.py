@@ -14,12 +14,12 @@ import numpy as np
 
 from pir import dims, dtypes
 from pir.dims import SymDim
-from pir.dtypes import Array
+from pir.dtypes import Array, DType
 from pir.errors import OutOfRangeError, ShapeError
 from pir.ops import arange, full, gather_axes, ones_like, scatter_axes, where, zeros_like
 from pir.ops.movement import reshaped
 from pir.primitive import AxisMap, Sample, define
-from pir.primitives.checks import expect, expect_axes, expect_dtype, expect_flags
+from pir.primitives.checks import POSITIONS, expect, expect_axes, expect_dtype, expect_flags, position_dtype
 from pir.primitives.reductions import UFUNCS
 from pir.tensor import Tensor
 from pir.types import TensorType
@@ -41,7 +41,7 @@ def _gather_type(x: TensorType, *indices: TensorType, axes: Any, batch: int, wra
     expect(
         len(indices) == len(axes) and len(set(indices)) == 1, "gather", "each axis needs an index of one type", *indices
     )
-    expect_dtype("gather", frozenset({dtypes.INT64}), *indices)
+    expect_dtype("gather", POSITIONS, *indices)
     shared = type(batch) is int and 0 <= batch <= axes[0] and indices[0].shape[:batch] == x.shape[:batch]
     expect(shared, "gather", f"x and the indices must share {batch} leading axes", x, indices[0])
     return x.with_shape(gathered(x.shape, indices[0].shape, axes, batch))
@@ -182,24 +182,24 @@ def _defined_symbol(name: str, defines: tuple[SymDim, ...]) -> SymDim:
     return defines[0]
 
 
-def _nonzero_type(x: TensorType, *, defines: tuple[SymDim, ...]) -> TensorType:
+def _nonzero_type(x: TensorType, *, defines: tuple[SymDim, ...], dtype: DType = dtypes.INT64) -> TensorType:
     expect_dtype("nonzero", frozenset({dtypes.BOOL}), x)
     expect(x.ndim, "nonzero", "the mask must have an axis", x)
-    return TensorType(dtypes.INT64, (x.ndim, _defined_symbol("nonzero", defines)))
+    return TensorType(position_dtype("nonzero", dtype), (x.ndim, _defined_symbol("nonzero", defines)))
 
 
 define(
     "nonzero",
     _nonzero_type,
-    lambda x, *, defines: np.array(np.nonzero(x), np.int64),
-    axes=lambda x, *, defines: AxisMap(((None,) * x.ndim,), (None, None)),
+    lambda x, *, defines, dtype=dtypes.INT64: np.array(np.nonzero(x), dtype),
+    axes=lambda x, **_: AxisMap(((None,) * x.ndim,), (None, None)),
     samples=lambda rng: [Sample([rng.random((3, 4)) < 0.5], {"defines": (dims.fresh_symbol(),)})],
 )
 
 
 def _read_dim_type(size: TensorType, *, defines: tuple[SymDim, ...]) -> TensorType:
     """The result is empty: it only carries the new size in its shape."""
-    expect(size == TensorType(dtypes.INT64, ()), "read_dim", "a size must be int64[]", size)
+    expect(size.dtype in POSITIONS and not size.ndim, "read_dim", "a size must be int64[] or int32[]", size)
     return TensorType(dtypes.BOOL, (0, _defined_symbol("read_dim", defines)))
 
 

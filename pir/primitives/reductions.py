@@ -11,7 +11,7 @@ from pir import dtypes
 from pir.dtypes import Array, DType
 from pir.ops import broadcast_to, expand_dims, where
 from pir.primitive import AxisMap, define, normal_samples
-from pir.primitives.checks import expect_axes, expect_dtype, expect_flags
+from pir.primitives.checks import expect_axes, expect_dtype, expect_flags, position_dtype
 from pir.tensor import Tensor, emit
 from pir.types import TensorType
 
@@ -112,10 +112,10 @@ _LONG_SORT = 64
 _LEAST_NAN = 0x7F800001
 
 
-def _argsort_type(x: TensorType, *, axis: int, descending: bool) -> TensorType:
+def _argsort_type(x: TensorType, *, axis: int, descending: bool, dtype: DType = dtypes.INT64) -> TensorType:
     expect_axes("argsort", (axis,), x.ndim)
     expect_flags("argsort", descending=descending)
-    return TensorType(dtypes.INT64, x.shape)
+    return TensorType(position_dtype("argsort", dtype), x.shape)
 
 
 def _argsort(x: Array, *, axis: int, descending: bool) -> Array:
@@ -134,7 +134,7 @@ def _argsort(x: Array, *, axis: int, descending: bool) -> Array:
 define(
     "argsort",
     _argsort_type,
-    _argsort,
+    lambda x, dtype=dtypes.INT64, **order: _argsort(x, **order).astype(dtype, copy=False),
     axes=_all_but_one_axis,
     samples=normal_samples(([(3, 5)], {"axis": 1, "descending": False}), ([(3, 5)], {"axis": 0, "descending": True})),
 )

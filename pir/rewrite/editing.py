@@ -42,6 +42,10 @@ class Transaction(Editor):
     def savepoint(self) -> int:
         return len(self._undo)
 
+    def on_roll_back(self, undo: Callable[[], object]) -> None:
+        """Make a change of the caller's own a part of the transaction."""
+        self._undo.append(undo)
+
     def roll_back(self, savepoint: int = 0) -> None:
         """The same Operations and Values are then where they were."""
         while len(self._undo) > savepoint:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from passes import simplify, to_prim
-from pir import Operation, Program, Tensor, insert_before, scope
+from passes.rewrites import WIDEN_POSITIONS
+from pir import Operation, Program, Tensor
+from pir.dims import Shape
 from pir.ops import arange, gather_axes, minimum
-from pir.primitive import requirements
 from pir.program import copy_program
+from pir.rewrite import Driver, peephole
 from pirkit.backend.range_checks import reduce_range_checks
 
 
@@ -17,19 +19,14 @@ def lowered_copy(prog: Program) -> Program:
     for op in copy.walk():
         if op.name in ("custom_vjp", "stop_gradient", "shard"):
             op.replace_with(*op.operands[: len(op.results)])
-        elif op.name == "stretch":
-            _stretch_by_gather(op)
+    Driver([WIDEN_POSITIONS, peephole("stretch", keeps_requirements=True)(_stretch_by_gather)]).run(copy.entry.ops)
     simplify(copy)
     reduce_range_checks(copy.entry)
     return copy
 
 
-def _stretch_by_gather(op: Operation) -> None:
-    with insert_before(op):
-        for requirement in requirements(op):
-            scope.append_primitive("require", [], requirement.attributes)
-        x = Tensor(op.operands[0])
-        for axis, (have, want) in enumerate(zip(x.shape, op.result.shape, strict=True)):
-            if have != want:
-                x = gather_axes(x, [minimum(arange(want), have - 1)], [axis], wrap=False)
-        op.replace_with(x)
+def _stretch_by_gather(op: Operation, x: Tensor, *, shape: Shape) -> Tensor:
+    for axis, (have, want) in enumerate(zip(x.shape, shape, strict=True)):
+        if have != want:
+            x = gather_axes(x, [minimum(arange(want), have - 1)], [axis], wrap=False)
+    return x

@@ -15,9 +15,9 @@ from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 from pir.dtypes import Array
 from pir.errors import FormatError
 from pirkit.formats.file_errors import loading, naming
-from pirkit.formats.onnx_import.ordering import subgraphs
 from pirkit.formats.onnx_import.tensors import ELEMENT_TYPES
 from pirkit.formats.onnx_import.weight_files import WeightFiles
+from pirkit.formats.onnx_nodes import subgraphs
 
 _FEW_ELEMENTS = 1024  # onnxruntime must see such a tensor itself, which may be a shape
 

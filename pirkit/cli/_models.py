@@ -53,6 +53,14 @@ def given_constants(arguments: argparse.Namespace) -> dict[str, Array]:
     return {} if arguments.constants is None else read_arrays(arguments.constants)
 
 
+def given_limits(rules_files: Iterable[ModuleType]) -> dict[str, Any]:
+    """The predicates, by ONNX op type, that these files have under the name LIMITS."""
+    tables = [vars(module).get("LIMITS", {}) for module in rules_files]
+    if not all(isinstance(table, dict) for table in tables):
+        raise RuleError("LIMITS in a --rules file must be a dict from op types to predicates")
+    return {op_type: predicate for table in tables for op_type, predicate in table.items()}
+
+
 def load_rules(paths: Iterable[Path]) -> list[ModuleType]:
     """Run each file once, as a module that can import the files beside it."""
     return [_run_rules_file(path) for path in dict.fromkeys(paths)]

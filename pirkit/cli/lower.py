@@ -30,13 +30,13 @@ from pirkit.cli._checking import (
 )
 from pirkit.cli._inputs import add_shape_argument, given_sizes
 from pirkit.cli._json import add_json_argument, errors_as_json, print_json
-from pirkit.cli._models import add_model_arguments, given_constants, is_the_model, load_rules
+from pirkit.cli._models import add_model_arguments, given_constants, given_limits, is_the_model, load_rules
 from pirkit.cli._progress import working
 from pirkit.formats import read_model, save
 from pirkit.formats.detection import detect_format
 from pirkit.formats.dynamic_dims import sizes_by_symbol
 
-_ONLY_FOR_ONNX = ("target", "opset", "narrow", "allow_approximate", "external_data")
+_ONLY_FOR_ONNX = ("target", "opset", "narrow", "allow_approximate", "freeze", "fallback", "external_data")
 _ONLY_FOR_CHECKING = ("input", "range", "tolerance", "runner", "reduce")
 
 
@@ -45,6 +45,8 @@ class _Source(NamedTuple):
     metadata: Mapping[str, str]
     sizes_to_fix: Mapping[str, int]
     """Those of --shape, unless the reader has fixed them."""
+    op_counts: Counter[str]
+    opset: int | None = None
     notes: Sequence[str] = ()
 
 
@@ -59,11 +61,21 @@ class _Written(NamedTuple):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="OUT", help="a .pir or an .onnx file")
-    parser.add_argument("--target", metavar="OPS", help="a file that lists the ONNX ops to use, or such a list itself")
+    parser.add_argument("--target", metavar="OPS", help="a .toml file, a file of ONNX ops, or such a list itself")
     parser.add_argument("--keep", action="append", default=[], metavar="OP", help="keep this op whole; may be repeated")
     parser.add_argument("--opset", type=int, metavar="N", help="the ONNX version to write (default: 18, or as needed)")
     parser.add_argument("--narrow", action="store_true", help="turn int64 and float64 into 32 bits")
     parser.add_argument("--allow-approximate", action="store_true", help="approximate ops that have no exact form")
+    parser.add_argument(
+        "--freeze", action="store_true", help="treat weights as constants: fold them, and drop unused ones"
+    )
+    parser.add_argument("--fallback", action="store_true", help="leave what the target cannot have to the host")
+    add_shared_arguments(parser)
+    parser.set_defaults(simplifies=False)
+
+
+def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
+    """Those that `simplify` has too."""
     parser.add_argument(
         "--external-data",
         action=argparse.BooleanOptionalAction,
@@ -80,13 +92,13 @@ def run(arguments: argparse.Namespace) -> int:
     with errors_as_json(arguments, "missing", "add"), collector_paused():
         _check_flags(arguments)
         request = given_request(arguments)
-        load_rules(arguments.rules)
+        limits = given_limits(load_rules(arguments.rules))
         sizes, to_onnx = given_sizes(arguments), arguments.output.suffix.lower() == ".onnx"
         source = _read(arguments, sizes, keep_unknown=to_onnx)
-        op_count = source.prog.op_counts().total()
         with working("lowering"):
-            written = (_write_onnx if to_onnx else _write_pir)(source, arguments)
-        prog = source.prog if to_onnx and source.sizes_to_fix == sizes else None  # else the check reads it again
+            written = _write_onnx(source, arguments, limits) if to_onnx else _write_pir(source, arguments)
+        is_plain = to_onnx and source.sizes_to_fix == sizes and not _keeps_nodes(arguments)
+        prog, op_count = source.prog if is_plain else None, source.op_counts.total()  # else the check reads it again
         del source  # or a large model would be held twice
         comparison = _checked(arguments, request, prog, written) if arguments.check else None
     report, approximations = written.report, written.approximations
@@ -124,6 +136,8 @@ def _check_flags(arguments: argparse.Namespace) -> None:
     suffix = arguments.output.suffix.lower()
     if suffix not in (".onnx", ".pir"):
         raise ArgumentError(f"cannot tell which format to write {arguments.output} in: it must end in .pir or .onnx")
+    if suffix == ".pir" and arguments.simplifies:
+        raise ArgumentError("simplify writes an .onnx file")
     if suffix == ".pir" and given(_ONLY_FOR_ONNX):
         raise ArgumentError(f"{given(_ONLY_FOR_ONNX)} can only be used when the output is an .onnx file")
     if not arguments.check and given(_ONLY_FOR_CHECKING):
@@ -135,19 +149,27 @@ def _check_flags(arguments: argparse.Namespace) -> None:
     check_reduce_and_runner(arguments, arguments.model, arguments.output, suffix)
 
 
+def _keeps_nodes(arguments: argparse.Namespace) -> bool:
+    return bool(arguments.target or arguments.keep or arguments.simplifies)
+
+
 def _read(arguments: argparse.Namespace, sizes: Mapping[str, int], keep_unknown: bool) -> _Source:
     constants = given_constants(arguments)
     with working(f"reading {arguments.model}"):
         if detect_format(arguments.model) != "onnx":
-            return _Source(read_model(arguments.model, constants), {}, sizes)
+            if arguments.simplifies:
+                raise ArgumentError(f"simplify takes an ONNX model, and {arguments.model} is none; use `pirkit lower`")
+            prog = read_model(arguments.model, constants)
+            return _Source(prog, {}, sizes, prog.op_counts())
         from pirkit.formats.onnx_import import import_onnx
 
-        imported = import_onnx(arguments.model, constants, keep_unknown=keep_unknown, sizes=sizes)
+        keep_nodes = keep_unknown and _keeps_nodes(arguments)
+        imported = import_onnx(arguments.model, constants, keep_unknown, sizes, keep_nodes=keep_nodes)
         notes = [
             f"the input {name} decides a shape, so its default is built in; give another with --constants"
             for name in sorted(imported.built_in_defaults)
         ]
-        return _Source(imported.program, imported.metadata, {}, notes)
+        return _Source(imported.program, imported.metadata, {}, imported.op_counts, imported.opset, notes)
 
 
 def _summary(output: Path, op_count: int, report: Mapping[str, Any]) -> str:
@@ -165,19 +187,20 @@ def _kept_names(arguments: argparse.Namespace) -> list[str]:
     return [name for text in arguments.keep for name in text.replace(",", " ").split()]
 
 
-def _write_onnx(source: _Source, arguments: argparse.Namespace) -> _Written:
-    from pirkit.formats.onnx_export import write_onnx
+def _write_onnx(source: _Source, arguments: argparse.Namespace, limits: Any) -> _Written:
+    from pirkit.formats.onnx_export import write_onnx, write_simplified
 
-    options = {name: getattr(arguments, name) for name in _ONLY_FOR_ONNX}
-    options |= {"keep": _kept_names(arguments), "shape": source.sizes_to_fix, "metadata": source.metadata}
-    written = write_onnx(source.prog, arguments.output, **options)
-    report = {
-        "opset": written.opset,
-        "op_counts": dict(written.op_counts),
-        "approximations": list(map(asdict, written.approximations)),
-        "notes": [*source.notes, *written.notes],
-    }
-    return _Written(report, list(map(str, written.approximations)))
+    if arguments.simplifies:
+        written = write_simplified(
+            source.prog, arguments.output, source.op_counts, source.opset, source.metadata, arguments.external_data
+        )
+    else:
+        options = {name: getattr(arguments, name) for name in _ONLY_FOR_ONNX}
+        options |= {"keep": _kept_names(arguments), "shape": source.sizes_to_fix, "metadata": source.metadata}
+        written = write_onnx(source.prog, arguments.output, limits=limits, **options)
+    listed = {name: list(map(asdict, getattr(written, name))) for name in ("approximations", "partitions", "left_out")}
+    report = {"opset": written.opset, "op_counts": dict(written.op_counts), **listed, "overflows": written.overflows}
+    return _Written(report | {"notes": [*source.notes, *written.notes]}, written.details())
 
 
 def _write_pir(source: _Source, arguments: argparse.Namespace) -> _Written:
@@ -202,7 +225,8 @@ def _composites_named(name: str, prog: Program) -> set[str]:
     """The composite of this name, or else those that ONNX calls so."""
     if name in composites() or name in composite_names([prog.entry]):
         return {name}
-    from pirkit.formats.onnx_export.options import kept_op_types, whole_forms
+    from pirkit.formats.onnx_export.nodes import WHOLE_AS
+    from pirkit.formats.onnx_export.options import kept_op_types
 
     op_types = set(kept_op_types([name])[name])
-    return {composite for composite, whole_as in whole_forms().items() if op_types.intersection(whole_as)}
+    return {composite for composite, whole_as in WHOLE_AS.items() if op_types.intersection(whole_as)}

@@ -13,9 +13,8 @@ from pirkit.formats.detection import detect_format
 from pirkit.formats.file_errors import PathLike, as_path, loading
 from pirkit.formats.limits import check_tensors
 from pirkit.formats.text_file import read_text
-from pirkit.formats.user_rewrites import register_rewrite
 
-__all__ = ["from_torch", "load", "register_rewrite", "save"]
+__all__ = ["from_torch", "load", "save"]
 
 
 def load(path: PathLike, constants: Mapping[str, Any] | None = None) -> Program:

@@ -6,9 +6,13 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from pir import dims
+from passes.rewrites import REWRITES
+from pir import Block, Program, dims
 from pir.dims import Dim, Sizes, SymDim
-from pir.errors import ArgumentError, did_you_mean
+from pir.errors import ArgumentError, PirError, did_you_mean
+from pir.primitive import PRIMITIVE_TABLE, requirements
+from pir.program import copy_program
+from pir.rewrite import FOLD_CONSTANTS, Driver, uniform_value
 from pir.types import TensorType
 
 _ANONYMOUS = ("", "?", "*", "-1", "None", "unk")
@@ -38,3 +42,31 @@ def sizes_by_symbol(sizes: Mapping[str, int], inputs: Iterable[TensorType]) -> S
         if isinstance(size, bool) or not isinstance(size, int | np.integer) or size < 0:
             raise ArgumentError(f"the size of {name} must be a whole number from 0 up, but is {size!r}")
     return {symbols[name]: int(size) for name, size in sizes.items()}
+
+
+def with_fixed_sizes(prog: Program, given: Mapping[str, int]) -> Program:
+    """A copy with these dynamic dims fixed, and the sizes that it read from them. Raises if they do not fit it."""
+    sizes: dict[SymDim, Dim] = dict(sizes_by_symbol(given, (value.type for value in prog.inputs.values())))
+    prog = copy_program(prog, prog.state.copy(), sizes)
+    while sizes:
+        Driver([REWRITES["dim_value"], FOLD_CONSTANTS]).run(prog.entry.ops)
+        _check_sizes(prog.entry)
+        readers = [(op, uniform_value(op.operands[0])) for op in prog.entry if op.name == "read_dim"]
+        sizes = {op.defines[0]: int(size) for op, size in readers if size is not None and size >= 0}
+        for op, _ in readers:
+            if op.defines[0] in sizes:
+                op.erase()
+        prog = copy_program(prog, prog.state, sizes) if sizes else prog
+    return prog
+
+
+def _check_sizes(block: Block) -> None:
+    """Not in regions, which may never run."""
+    for op in block:
+        try:
+            if op.body:
+                _check_sizes(op.body.block)
+            elif op.name in PRIMITIVE_TABLE:
+                requirements(op)
+        except PirError as error:
+            raise error.at(op.location) from None

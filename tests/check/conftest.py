@@ -3,8 +3,8 @@ import shlex
 
 import pytest
 
+from passes import rewriting
 from pirkit.cli import main
-from pirkit.formats import user_rewrites
 
 
 @pytest.fixture
@@ -19,4 +19,4 @@ def pirkit(tmp_path, monkeypatch, capsys):
 
     monkeypatch.chdir(tmp_path)
     yield command
-    user_rewrites.USER_REWRITES.clear()
+    rewriting.REGISTERED.clear()

@@ -11,12 +11,12 @@ import onnxruntime
 
 import pirkit as pk
 from passes.checkpoints import Costs, recomputing_variants
+from passes.legalize.diagnostics import TargetError
 from passes.window_writes import merge_window_writes
 from pir import dims, dtypes
 from pir.errors import UnsupportedError
 from pir.interpreter import run_observed
 from pirkit.backend.preparation import lowered_copy
-from pirkit.formats.onnx_export.gaps import TargetError
 from tests.fuzz.generator import Generator
 from tests.onnx_out.exporting import exported, with_key
 

@@ -7,8 +7,8 @@ from onnx import helper
 
 import pirkit as pk
 from pir.composite import COMPOSITE_TABLE
-from pirkit.formats.onnx_import.foreign import foreign_node
 from tests.onnx_in.models import floats, model, read_onnx
+from tests.onnx_out.exporting import exported
 
 SCALE = "(float[n, 4] x) => (float[n, 4] y) { y = Mul(x, w) }"
 
@@ -120,7 +120,7 @@ def test_an_unknown_op_with_known_types_is_kept():
     pk.to_prim(prog)
     pk.simplify(prog)
     (op,) = (op for op in pk.parse(str(prog)).walk() if op.name == "foreign")
-    node, original = foreign_node(op, ["x", "x"], ["a"]), source.graph.node[0]
+    node, original = exported(prog).graph.node[0], source.graph.node[0]
     assert (node.domain, node.op_type, node.input, node.attribute) == (
         "custom",
         "Odd",

@@ -11,9 +11,9 @@ import pytest
 from onnx import numpy_helper
 
 import pirkit as pk
+from passes import rewriting
 from pirkit.check import model as compared
 from pirkit.cli import main
-from pirkit.formats import user_rewrites
 from tests.onnx_out.exporting import op_types
 
 SOURCE = """
@@ -42,7 +42,7 @@ def folder(tmp_path, monkeypatch):
     write("bent.onnx", SOURCE, **weights | {"weight": weights["weight"] * 1.01})
     (tmp_path / "ops.txt").write_text(TARGET)
     yield tmp_path
-    user_rewrites.USER_REWRITES.clear()
+    rewriting.REGISTERED.clear()
 
 
 @pytest.fixture
@@ -82,7 +82,7 @@ def test_keep_shape_and_narrow(pirkit):
 def test_what_was_not_kept_is_noted_with_the_reason(pirkit):
     assert pirkit("lower in.onnx -o out.onnx --keep gelu,softmax --keep p_norm --opset 18 --json")["notes"] == [
         "kept no gelu: it needs opset 20",
-        "kept no p_norm: the model has no op that fits it",
+        "kept no p_norm: the model has none",
     ]
 
 

@@ -8,7 +8,7 @@ import pytest
 import pirkit as pk
 from pir.attributes import map_nested
 from pir.composite import COMPOSITE_TABLE
-from pirkit.formats.onnx_export.options import whole_forms
+from pirkit.formats.onnx_export.nodes import WHOLE_AS as WHOLE
 from tests.onnx_out.exporting import EVERY_OP, assert_exports, exported, op_types, program
 from tests.rules.sample_table import Case, samples_by_family
 
@@ -44,8 +44,6 @@ fitting(pk.linear, (2, 3), (3, 4), (4,))
 fitting(pk.local_response_norm, (2, 5, 3, 3), 3, 0.5)
 fitting(pk.tile, (2, 3), [2, 3])
 fitting(pk.attention, (2, 4, 3, 8), (2, 2, 5, 8), (2, 2, 5, 6), (3, 5), is_causal=True)
-
-WHOLE = whole_forms()
 
 
 def case_program(case):

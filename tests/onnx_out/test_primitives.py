@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 
 import pirkit as pk
+from passes.legalize.diagnostics import TargetError
+from passes.legalize.ways import ANNOTATIONS
 from pir import dtypes
 from pir.primitive import PRIMITIVE_TABLE
 from pir.tensor import emit
-from pirkit.formats.onnx_export import forms
-from pirkit.formats.onnx_export.gaps import TargetError
-from pirkit.formats.onnx_export.translation import STEERED, TRANSPARENT
+from pirkit.formats.onnx_export.nodes import CONVERTERS
+from prim_rules.rewrites.catalogue import BUILT_IN
 from tests.onnx_out.exporting import EVERY_OP, assert_exports, assert_same, exported, op_types, program, run
 
 SAMPLED = sorted(name for name, primitive in PRIMITIVE_TABLE.items() if primitive.samples)
@@ -30,9 +31,9 @@ def sample_program(name, sample, dtype=None, dynamic=False):
 
 
 def test_every_primitive_has_a_way_out():
-    written_directly = {"constant", "read_dim", *TRANSPARENT, *STEERED}
+    written_directly = {"constant", "read_dim", "require", *ANNOTATIONS}
     collectives = {name for name in PRIMITIVE_TABLE if name.startswith("mesh_")}  # only in a rank's private program
-    assert PRIMITIVE_TABLE.keys() - forms.FORMS.keys() - written_directly - collectives == set()
+    assert PRIMITIVE_TABLE.keys() - CONVERTERS.keys() - BUILT_IN.keys() - written_directly - collectives == set()
 
 
 @pytest.mark.parametrize("name", SAMPLED)

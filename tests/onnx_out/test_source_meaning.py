@@ -8,8 +8,8 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import pirkit as pk
+from passes.legalize.diagnostics import TargetError
 from pirkit.cli import main
-from pirkit.formats.onnx_export.gaps import TargetError
 from tests.onnx_in.models import floats, model, read_onnx, session_of
 from tests.onnx_out.exporting import EVERY_OP, assert_same, exported, op_types, run_onnxruntime
 

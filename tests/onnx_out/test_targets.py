@@ -6,9 +6,9 @@ import pytest
 import scipy.special
 
 import pirkit as pk
-from pirkit.formats import user_rewrites
+from passes import rewriting
 from pirkit.formats.onnx_export import write_onnx
-from pirkit.formats.onnx_export.target import op_types as listed
+from pirkit.formats.onnx_export.target_file import op_types as listed
 from tests.onnx_out.exporting import assert_exports, exported, op_types, program, run
 
 X = np.random.default_rng(0).standard_normal((2, 5)).astype(np.float32)
@@ -18,7 +18,7 @@ ARITHMETIC = ["Add", "Sub", "Mul", "Div"]
 @pytest.fixture(autouse=True)
 def no_rewrite_outlives_its_test():
     yield
-    user_rewrites.USER_REWRITES.clear()
+    rewriting.REGISTERED.clear()
 
 
 @pytest.mark.parametrize(

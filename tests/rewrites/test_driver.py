@@ -8,9 +8,9 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import pirkit as pk
+from passes.rewriting import REGISTERED
 from pir.ops import assume
 from pir.rewrite import RewriteSet, Transaction
-from pirkit.formats.user_rewrites import USER_REWRITES
 from tests.ir.programs import assert_same, floats, op_names, program_of
 from tests.rewrites.running import assert_becomes, normal, rewritten
 
@@ -92,7 +92,7 @@ def test_a_registered_rewrite_is_a_rewrite_and_still_a_function():
             return pk.exp(pk.log_softmax(x, axis)) if axis == 0 else None
 
     finally:
-        USER_REWRITES.clear()
+        REGISTERED.clear()
     prog, feed = program_of(lambda x: (pk.softmax(x, 0), pk.softmax(x), by_exp(x, 0)), X)
     report = rewritten(prog, feed, by_exp)
     assert prog.op_counts() == {"log_softmax": 2, "exp": 2, "softmax": 1}

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import pirkit as pk
+from passes.legalize.report import LegalizeReport
 from passes.lowering import LoweringReport
 from passes.rewriting import RewriteReport
 from passes.sharding.plan import Collective, ShardingPlan
@@ -40,6 +41,8 @@ MEMBERS = {
     LoweringReport: "lowered left",
     Rewrite: "name exactness error_bound",
     RewriteReport: "applied approximations",
+    LegalizeReport: "op_counts approximations overflows partitions left_out",
+    pk.Target: "ops dtypes max_rank static_shapes",
     ShardingPlan: "placements state_bytes collectives replications",
     Collective: "kind dim_names nbytes sent description",
 }
@@ -53,6 +56,7 @@ RETURNED = {
     "to_prim": [LoweringReport],
     "rewrite": [Rewrite],
     "apply_rewrites": [RewriteReport],
+    "legalize": [LegalizeReport],
     "sharding_plan": [ShardingPlan, Collective],
 }
 """Classes that users get from a function or a class, and never name."""

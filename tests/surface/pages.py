@@ -13,13 +13,14 @@ _TOPICS = {
     "Programs": ("programs.md", "Program Tensor compile interpret parse PirError"),
     "Rules": ("rules.md", "register_composite op_check composites PRIMITIVES"),
     "Passes": ("passes.md", "to_prim prune simplify verify PassManager insert_before Value Operation Block"),
-    "Rewrites": ("rewrites.md", "rewrite apply_rewrites"),
+    "Rewrites": ("rewrites.md", "rewrite apply_rewrites register_rewrite"),
+    "Legalising": ("legalize.md", "Target legalize"),
     "Training": ("training.md", "grad sgd adamw recompute"),
     "Capture": (
         "capture.md",
         "to_static InputSpec Layer Linear Embedding Conv2D LayerNorm BatchNorm Dropout Sequential",
     ),
-    "Files": ("file-format.md", "load save from_torch register_rewrite"),
+    "Files": ("file-format.md", "load save from_torch"),
     "Checking": ("checking.md", "compare extract"),
     "Sharding": ("sharding.md", "ProcessMesh Shard Replicate Partial shard_tensor reshard sharding_plan"),
 }

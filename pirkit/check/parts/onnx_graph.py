@@ -15,7 +15,7 @@ from pirkit.check.model import RANDOM_KEY, RANDOM_OPS, Model
 from pirkit.check.onnx_file import OnnxFile
 from pirkit.check.parts.graph import Cut, Graph, Node
 from pirkit.formats.onnx_export.files import write_model
-from pirkit.formats.onnx_export.protos import PRODUCER, origin_of
+from pirkit.formats.onnx_export.writer import PRODUCER, origin_of
 from pirkit.formats.onnx_import.ordering import in_running_order, label, names_read, subgraphs
 from pirkit.formats.onnx_import.tensors import ELEMENT_TYPES
 

@@ -1,9 +1,5 @@
-"""Writing ONNX models in the ops that a target has.
+"""Writing ONNX models: a Target whose legal ops are ONNX's nodes, the converters to those in `ops/`, and a writer."""
 
-`rows/` holds the forms in which each op can be written, `search` picks among them, and `translation` walks the program.
-"""
+from pirkit.formats.onnx_export.model import ExportReport, write_onnx, write_simplified
 
-from pirkit.formats.onnx_export import rows  # noqa: F401  (registers the forms)
-from pirkit.formats.onnx_export.model import ExportReport, write_onnx
-
-__all__ = ["ExportReport", "write_onnx"]
+__all__ = ["ExportReport", "write_onnx", "write_simplified"]

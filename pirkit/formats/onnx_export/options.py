@@ -1,17 +1,26 @@
-"""Checking the options of an export against the program."""
+"""Checking the options of an export against the program, and making its target of them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
+from onnx import defs
 
+from pir import Operation, Program
 from pir.composite import COMPOSITE_TABLE
 from pir.errors import ArgumentError, did_you_mean
-from pirkit.formats.onnx_export.forms import FORMS
-from pirkit.formats.onnx_export.target import standard_op
+from pirkit.formats.onnx_export.limits import Limits
+from pirkit.formats.onnx_export.nodes import WHOLE_AS
+from pirkit.formats.onnx_export.ops.source import written_ops
+from pirkit.formats.onnx_export.schemas import DEFAULT_OPSET, OLDEST_OPSET, first_opset, standard_op
+from pirkit.formats.onnx_export.target import OnnxTarget
+from pirkit.formats.onnx_export.target_file import Description, OpList, described, op_types
+from pirkit.formats.onnx_nodes import SOURCE
 
-_OPTIONS = ("target", "opset", "keep", "shape", "narrow", "allow_approximate", "metadata", "external_data")
+_OPTIONS = "target opset keep shape narrow allow_approximate freeze fallback limits metadata external_data".split()  # noqa: SIM905
 
 
 def check_options(unknown: Iterable[str], shape: object, metadata: object, **switches: object) -> None:
@@ -28,26 +37,92 @@ def check_options(unknown: Iterable[str], shape: object, metadata: object, **swi
         raise ArgumentError(f"metadata must map strings to strings, but is {metadata!r}")
 
 
-def whole_forms() -> dict[str, list[str]]:
-    """For each composite that has any, the ONNX op types that it can stay whole as."""
-    table = {name: [form.whole_as for form in forms if form.whole_as] for name, forms in FORMS.items()}
-    return {name: list(dict.fromkeys(op_types)) for name, op_types in table.items() if op_types}
+@dataclass(frozen=True)
+class Goal:
+    """All of a target but its final opset."""
+
+    description: Description
+    opset: int
+    is_pinned: bool
+    narrow: bool = False
+    keep: Mapping[str, list[str]] | None = None
+    present: Collection[str] = ()
+    """The op types that the model's nodes and composites could stay as."""
+
+    def target(self, opset: int) -> OnnxTarget:
+        ops, limits, on_every_tensor = self.description
+        kept = None if self.keep is None else frozenset(itertools.chain(*self.keep.values()))
+        ops = None if ops is None else ops | (kept or frozenset())
+        return OnnxTarget(ops, opset, self.narrow, None if ops else kept, limits, **on_every_tensor)
+
+    def unkept(self, written: Collection[str], opset: int) -> list[str]:
+        notes = []
+        for name, kinds in (self.keep or {}).items():
+            first = min((later for each in kinds if (later := first_opset(each, opset))), default=opset)
+            if not any(each in written for each in kinds):
+                why = f"it needs opset {first}" if first > opset else "the model has no op that fits it"
+                notes.append(
+                    f"kept no {name}: {why if any(each in self.present for each in kinds) else 'the model has none'}"
+                )
+        return notes
 
 
-def kept_op_types(keep: Iterable[str]) -> dict[str, list[str]]:
-    """For each name in `keep`, which is ONNX's or a composite's, the ONNX op types that it stands for."""
-    table, found = whole_forms(), {}
+def goal_of(
+    prog: Program,
+    target: OpList | None,
+    opset: int | None,
+    keep: Iterable[str] | None,
+    narrow: bool,
+    predicates: Mapping[str, Callable[[Operation], object]] | None,
+    fallback: bool,
+) -> Goal:
+    ops = list(prog.walk())
+    foreign = [each for op in ops if op.name == "foreign" for each in written_ops(op.attributes)]
+    own_types = [op_type for _, op_type, _ in foreign]
+    if target is None and fallback:
+        raise ArgumentError("a fallback needs a target")
+    description = Description(None, {}, {}) if target is None else described(target, own_types)
+    if predicates is not None and not (isinstance(predicates, Mapping) and all(map(callable, predicates.values()))):
+        raise ArgumentError(f"limits must map op types to predicates, but is {predicates!r}")
+    for name, predicate in (predicates or {}).items():
+        (op_type,) = op_types([name], own_types)
+        description.limits[op_type] = replace(description.limits.get(op_type, Limits()), predicate=predicate)
+    pinned = opset if opset is not None else next((version for domain, _, version in foreign if not domain), None)
+    newest = defs.onnx_opset_version()
+    if pinned is not None and (type(pinned) not in (int, np.int64) or not OLDEST_OPSET <= pinned <= newest):
+        raise ArgumentError(f"the opset must be from {OLDEST_OPSET} to {newest}, but is {pinned!r}")
+    sources = [op.attributes["source"] for op in ops if op.name == SOURCE]
+    inside = [inner for op in ops if op.name == SOURCE and op.body for inner in op.body.block]
+    present = {each.op_type for each in sources}.union(*(WHOLE_AS.get(op.name, ()) for op in ops + inside))
+    goal = Goal(
+        description,
+        DEFAULT_OPSET,
+        pinned is not None,
+        narrow,
+        None if keep is None else kept_op_types(keep, own_types),
+        present,
+    )
+    named = goal.target(DEFAULT_OPSET)
+    needed = max((each.version for each in sources if fallback or named.names(each.op_type)), default=0)
+    return replace(goal, opset=max(DEFAULT_OPSET, needed) if pinned is None else int(pinned))
+
+
+def kept_op_types(keep: Iterable[str], own_types: Collection[str] = ()) -> dict[str, list[str]]:
+    """For each name in `keep`, which is ONNX's, a composite's or among `own_types`, the op types that it stands for."""
+    found = {}
     keep = keep.replace(",", " ").split() if isinstance(keep, str) else keep
     for name in keep if isinstance(keep, Iterable) else [keep]:
         if not isinstance(name, str):
             raise ArgumentError(f"keep must hold the names of ops, but holds {name!r}")
-        if name in table or (not standard_op(name) and name.lower() in table):
-            found[name] = table[name.lower()]
+        if (own := name.replace("::", ".").rpartition(".")[2]) in own_types:
+            found[name] = [own]
+        elif name in WHOLE_AS or (not standard_op(name) and name.lower() in WHOLE_AS):
+            found[name] = WHOLE_AS[name.lower()]
         elif op_type := standard_op(name):
             found[name] = [op_type]
         elif name in COMPOSITE_TABLE:
             raise ArgumentError(f"cannot keep {name}: ONNX has no op for it")
         else:
-            known = [*table, *(op_type for op_types in table.values() for op_type in op_types)]
+            known = [*WHOLE_AS, *itertools.chain(*WHOLE_AS.values()), *own_types]
             raise ArgumentError(f"cannot keep {name!r}: no op has that name{did_you_mean(name, known)}")
     return found

@@ -1,143 +1,239 @@
-"""What an exported model may use: op types, an opset, and perhaps only 32-bit types."""
+"""ONNX as a Target: op types, an opset and limits. Only ONNX's own nodes are legal."""
 
 from __future__ import annotations
 
-import functools
-import os
-import re
-from collections.abc import Iterable
-from dataclasses import dataclass
-from pathlib import Path
-from typing import TypeAlias
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import defs
 
-from pir import dtypes
-from pir.dtypes import DType
-from pir.errors import ArgumentError, FormatError, did_you_mean
-from pirkit.formats.detection import text_encoding
+import pirkit.formats.onnx_export.ops  # noqa: F401  (fills the table)
+from passes.legalize.constants import Constants
+from passes.legalize.target import RELUCTANT, Refusal, Target
+from passes.legalize.walk import Walk
+from pir import Operation, Value, dims, dtypes
+from pir.dtypes import BOOL, DType
+from pir.rewrite import Rewrite
+from pir.types import TensorType
+from pirkit.formats.onnx_export import edges
+from pirkit.formats.onnx_export.limits import Limits
+from pirkit.formats.onnx_export.nodes import CONVERTERS, NODE, Node, node_of
+from pirkit.formats.onnx_export.ops.source import foreign_refusal, loosen
+from pirkit.formats.onnx_export.schemas import Signature, first_opset, formal_at, signature_of
+from pirkit.formats.onnx_export.sizes import Prelude
 
-OpList: TypeAlias = "Iterable[str] | str | os.PathLike[str]"
+_FIX_SIZES = "or fix the model's dynamic sizes with --shape DIM=SIZE"
+_NARROWED = {dtypes.INT64: np.dtype("int32"), dtypes.FLOAT64: dtypes.FLOAT32}
 
-OLDEST_OPSET = 7
-DEFAULT_OPSET = 18
+# The standard allows these, but onnxruntime has no kernel for them. They are used only where nothing else fits.
+_SELDOM_IMPLEMENTED = {
+    op_type: frozenset(map(dtypes.as_dtype, names.split()))
+    for op_types, names in {
+        "Where": "bool int16 uint16 uint64",
+        "Max Min Pad Clip": "int16 uint16",
+        "ReduceSum ReduceProd ReduceMean CumSum": "uint32 uint64",
+        "ReduceMax ReduceMin": "bool uint32 uint64",
+        "ArgMax ArgMin": "int16 uint16 uint32 uint64",
+        "TopK": "uint16 uint32 uint64",
+        "Conv": "float64",
+        "Relu": "int16 int64",
+        "Gemm Einsum": "int8 int16 int32 int64 uint8 uint16 uint32 uint64",
+    }.items()
+    for op_type in op_types.split()
+}
 
-DTYPES_BY_SPELLING = {f"tensor({name})": dtype for name, dtype in dtypes.BY_NAME.items()}
-DTYPES_BY_SPELLING |= {"tensor(float)": dtypes.FLOAT32, "tensor(double)": dtypes.FLOAT64}
 
-_NARROWED: dict[DType, DType] = {dtypes.INT64: np.dtype("int32"), dtypes.FLOAT64: dtypes.FLOAT32}
-_SEPARATORS = re.compile(r"""[\s,;"'\[\]\ufeff\u200b]+""")
-_LARGEST_FILE = 1 << 20
+class Written(NamedTuple):
+    """The dtypes in which a node takes its inputs and gives its outputs."""
+
+    inputs: list[DType]
+    outputs: list[DType]
 
 
-@dataclass(frozen=True)
-class Target:
-    ops: frozenset[str] | None = None
-    """None allows every op of the opset."""
-    opset: int = DEFAULT_OPSET
-    narrow: bool = False
-    kept: frozenset[str] | None = None
-    """The op types that composites may stay whole as. None allows all that the target has."""
+class OnnxTarget(Target):
+    keeps_requirements = False  # ONNX has no assertion; an assumption gets a check of its own
+    folds_weights = True
 
-    def has(self, op_type: str) -> bool:
-        return self.ops is None or op_type in self.ops
+    prelude: Prelude
+    constants: Constants
+
+    def __init__(
+        self,
+        ops: Iterable[str] | None,
+        opset: int,
+        narrow: bool = False,
+        kept: frozenset[str] | None = None,
+        limits: Mapping[str, Limits] | None = None,
+        **on_every_tensor: Any,
+    ) -> None:
+        """`kept` are the op types that may stay whole; None allows all that the target has."""
+        super().__init__(ops, **on_every_tensor)
+        self.opset, self.narrow, self.kept, self.limits = opset, narrow, kept, limits or {}
+        self.conversions = {wide: self.stored(dtype) for wide, dtype in _NARROWED.items() if narrow} | self.conversions
+        self.wished: set[int] = set()
+        """The later opsets in which an op that the user named could stay whole."""
+        self.missed: set[int] = set()
+        """The later opsets that have a named op which a converter asked for."""
+        self._host: OnnxTarget | None = None
 
     def names(self, op_type: str) -> bool:
         """Whether the user asked for this op by name."""
         return op_type in (self.ops or ()) or op_type in (self.kept or ())
 
-    def stored(self, dtype: DType) -> DType:
-        """The dtype in which the model holds a value of `dtype`."""
-        return _NARROWED.get(dtype, dtype) if self.narrow else dtype
+    def keeps(self, op_type: str) -> bool:
+        return self.kept is None or op_type in self.kept
 
+    def wish_for(self, op_type: str) -> None:
+        self.wished.add(first_opset(op_type, self.opset) or self.opset)
 
-class Lacking(Exception):
-    """A form needs an ONNX op that cannot be used. The search catches it, and tries the next form."""
+    def host(self) -> OnnxTarget:
+        self._host = OnnxTarget(None, self.opset, self.narrow)
+        return self._host
 
-    def __init__(self, op_type: str, reason: str = "", *, about_dtype: bool = False, opset: int | None = None) -> None:
-        self.op_type, self.about_dtype = op_type, about_dtype
-        self.opset = opset
-        """A later opset that has the op."""
-        self.reason = reason
-        """Empty if the op only has to be added to the target."""
+    def prepare(self, walk: Walk, freeze: bool) -> None:
+        edges.guard_assumptions(walk.progress.prog)
+        prelude = Prelude(walk.progress.prog.entry)
+        for each in filter(None, (self, self._host)):
+            each.prelude, each.constants = prelude, walk.progress.constants
+        if freeze:
+            loosen(walk.legalizer)
+        edges.draw_key(walk)
 
-    @property
-    def is_addable(self) -> bool:
-        return not self.reason
+    def finish(self, walk: Walk) -> None:
+        edges.give_results_nodes(walk)
 
+    def conversions_of(self, op: Operation) -> Sequence[Rewrite]:
+        return CONVERTERS.get(op.name, ())
 
-@functools.cache
-def schema_of(op_type: str, opset: int) -> defs.OpSchema | None:
-    schema = defs.get_schema(op_type, opset) if defs.has(op_type, opset) else None
-    return None if schema is None or schema.deprecated else schema
+    def is_final(self, op: Operation) -> bool:
+        return NODE in op.attributes
 
+    def is_lazy(self, op: Operation) -> bool:
+        return op.name == "read_dim"
 
-def first_opset(op_type: str, oldest: int = OLDEST_OPSET) -> int | None:
-    """The first opset from `oldest` on that has the op."""
-    return next((opset for opset in range(oldest, defs.onnx_opset_version() + 1) if schema_of(op_type, opset)), None)
+    def constant_operands(self, op: Operation) -> Sequence[Value]:
+        node: Node = op.attributes[NODE]
+        limits = self.limits.get(node.op_type)
+        return [x for i, x in zip(node.inputs, op.operands, strict=True) if i in limits.constant] if limits else ()
 
+    def hint(self, op: Operation, lacking: Sequence[str]) -> str:
+        if op.name == "scan" and (symbols := dims.symbols(op.attributes["length"])):
+            return "" if any(map(dims.is_fresh, symbols)) else f"{_FIX_SIZES}, which unrolls the loop"
+        return op.attributes.get("hint", _FIX_SIZES if "Shape" in lacking else "")
 
-def checked_opset(opset: object) -> int:
-    newest = defs.onnx_opset_version()
-    if isinstance(opset, bool) or not isinstance(opset, int | np.integer) or not OLDEST_OPSET <= opset <= newest:
-        raise ArgumentError(f"the opset must be from {OLDEST_OPSET} to {newest}, but is {opset!r}")
-    return int(opset)
+    def cost(self, op: Operation) -> int:
+        node: Node = op.attributes[NODE]
+        data = op.operands[1:2] if node.op_type == "Where" else op.operands[:1]
+        is_seldom = (
+            not node.is_source and data and self.stored(data[0].dtype) in _SELDOM_IMPLEMENTED.get(node.op_type, ())
+        )
+        allowed = limits.dtypes if (limits := self.limits.get(node.op_type)) else None
+        # Whether indices count among an op's dtypes is not said, so they had better.
+        indices = op.operands[1:2] if allowed and node.op_type.startswith(("Gather", "Scatter")) else ()
+        is_doubtful = any(self.stored(x.dtype) not in (allowed or ()) and "int32" in (allowed or ()) for x in indices)
+        return super().cost(op) + RELUCTANT * bool(is_seldom or is_doubtful)
 
+    def refusal(self, op: Operation) -> Refusal | None:
+        if (node := node_of(op)) is None:
+            return Refusal("")
+        op_type = node.op_type
+        if node.foreign:
+            return foreign_refusal(node.foreign, self) or self._tensor_refusal(op, node, self.written(op))
+        if (signature := signature_of(op_type, self.opset)) is None:
+            later = first_opset(op_type, self.opset)
+            self.missed.update([later] if later and self.names(op_type) else ())
+            remedy = f"; pass --opset {later} or later" if later else ""
+            return Refusal(op_type, f"{op_type} is not in opset {self.opset}{remedy}", later or self.opset)
+        if not self.has(op_type) or (node.only_if_named and not self.names(op_type)):
+            return Refusal(op_type)
+        written = self.written(op)
+        if problem := self._signature_problem(op, node, signature, written):
+            return Refusal(
+                op_type,
+                f"{op_type} {problem} in opset {self.opset}",
+                self._opset_for_bfloat16(op),
+                is_about_dtype=problem.split()[-1] in dtypes.BY_NAME,
+            )
+        return self._tensor_refusal(op, node, written) or self._limit_refusal(op, node, signature, written)
 
-@functools.cache
-def _standard_ops() -> dict[str, str]:
-    return {schema.name.lower(): schema.name for schema in defs.get_all_schemas() if not schema.domain}
+    def written(self, op: Operation) -> Written:
+        """A tensor that the standard wants in its own dtype, as it does a shape, is cast to that and back."""
+        node: Node = op.attributes[NODE]
+        signature = None if node.foreign else signature_of(node.op_type, self.opset)
+        if signature is None or not self.conversions:
+            return Written([x.dtype for x in op.operands], [x.dtype for x in op.results])
+        inputs, outputs = (
+            [
+                self.stored(x.dtype) if self.stored(x.dtype) in formal_at(formals, position).dtypes else x.dtype
+                for position, x in zip(positions, values, strict=True)
+            ]
+            for formals, positions, values in (
+                (signature.inputs, node.inputs, op.operands),
+                (signature.outputs, node.outputs, op.results),
+            )
+        )
+        return Written(inputs, outputs)
 
+    def _signature_problem(self, op: Operation, node: Node, signature: Signature, written: Written) -> str:
+        for name, value in op.attributes.items():
+            if name not in signature.attributes and name not in (NODE, "defines"):
+                return f"has no {name}"
+            if isinstance(value, TensorType):
+                return f"takes only a constant {name}"
+        bound: dict[str | None, DType] = {}
+        for formals, positions, types in (
+            (signature.inputs, node.inputs, written.inputs),
+            (signature.outputs, node.outputs, written.outputs),
+        ):
+            for position, dtype in zip(positions, types, strict=True):
+                formal = formal_at(formals, position)
+                if dtype not in formal.dtypes:
+                    return f"has no {dtype}"
+                if formal.variable and (other := bound.setdefault(formal.variable, dtype)) != dtype:
+                    return f"cannot mix {other} and {dtype}"
+        return ""
 
-def standard_op(name: str) -> str | None:
-    """ONNX's own spelling of an op type that is given in any letter case."""
-    return name if name.isascii() and defs.has(name) else _standard_ops().get(name.lower())
+    def _opset_for_bfloat16(self, op: Operation) -> int | None:
+        return 16 if op.regions and self.opset < 16 else None
 
+    def _tensor_refusal(self, op: Operation, node: Node, written: Written) -> Refusal | None:
+        if BOOL in self.conversions and node.op_type == "Cast" and op.result.dtype == BOOL:
+            return Refusal(node.op_type, "the target has no bool")
+        for value, dtype in zip((*op.operands, *op.results), (*written.inputs, *written.outputs), strict=True):
+            if self._is_shape(value, dtype):
+                continue
+            if limit := self.broken_limit(value.type):
+                return Refusal(node.op_type, limit)
+            if dtype != self.stored(value.dtype) and self.dtypes is not None:
+                return Refusal(
+                    node.op_type, f"the target's dtypes lack {dtype}, in which {node.op_type} has {value.type}"
+                )
+            if dtype != self.stored(value.dtype) and not self.has("Cast"):
+                return Refusal("Cast")
+        return None
 
-def op_types(listed: OpList, also: Iterable[str] = ()) -> frozenset[str]:
-    """The op types in a list, in a file, or in a text such as "Add, Mul". `also` holds the model's own op types."""
-    lines, described = _lines_of(listed)
-    custom = {name.lower(): name for name in also}
-    found, unknown = set(), []
-    for place, line in lines:
-        for word in filter(None, _SEPARATORS.split(line.partition("#")[0])):
-            name = re.sub(r"^(ai\.onnx(\.|::)|onnx::)", "", word)
-            if op_type := standard_op(name) or custom.get(re.split(r"\.|::", name.lower())[-1]):
-                found.add(op_type)
-            elif not re.fullmatch(r"\w+(\.\w+)*(\.|::)[A-Za-z]\w*", name):  # an op of a domain that the model lacks
-                unknown.append(f"{place}{word[:60]!r} is no ONNX op{did_you_mean(name, _standard_ops().values())}")
-    if unknown:
-        raise ArgumentError("\n".join(unknown[:10]))
-    if not found:
-        raise ArgumentError(f"{described} names no op")
-    return frozenset(found)
+    def _is_shape(self, value: Value, dtype: DType) -> bool:
+        """Constant shapes and axes are exempt from the limits on dtypes."""
+        return dtype == dtypes.INT64 and value.ndim <= 1 and value.op is not None and value.op.name == "constant"
 
-
-def _lines_of(listed: OpList) -> tuple[list[tuple[str, str]], str]:
-    """Each line with its place, for an error to begin with, and what to call the whole."""
-    if isinstance(listed, os.PathLike) or (isinstance(listed, str) and _names_a_file(listed)):
-        numbered = enumerate(_file_lines(Path(listed)), 1)
-        return [(f"{listed}, line {number}: ", line) for number, line in numbered], f"the target {listed}"
-    if isinstance(listed, str):
-        listed = listed.splitlines()
-    items = list(listed) if isinstance(listed, Iterable) else [listed]
-    if not all(isinstance(item, str) for item in items):
-        raise ArgumentError(f"a target must be a list of ONNX op types or a file of them, but is {listed!r}")
-    return [("", item) for item in items], "the target"
-
-
-def _names_a_file(text: str) -> bool:
-    return os.path.isfile(text) or bool(re.fullmatch(r"[^\n#]*([/\\][^\n#]*|\.[a-z]{1,5})", text))
-
-
-def _file_lines(path: Path) -> list[str]:
-    try:
-        with path.open("rb") as file:
-            data = file.read(_LARGEST_FILE + 1)
-    except OSError as error:
-        raise FormatError(f"cannot read the target {path}: {error.strerror}") from None
-    text = data.decode(text_encoding(data), errors="replace")  # a comment may be in any encoding
-    if len(data) > _LARGEST_FILE or "\0" in text:
-        raise FormatError(f"the target {path} must be a short text that lists ONNX op types")
-    return text.replace("\x1a", "").splitlines()
+    def _limit_refusal(self, op: Operation, node: Node, signature: Signature, written: Written) -> Refusal | None:
+        if (limits := self.limits.get(op_type := node.op_type)) is None:
+            return None
+        if limit := limits.broken_by(op, node, signature):
+            return Refusal(op_type, limit)
+        data = written.inputs[1:2] if op_type == "Where" else (written.inputs or written.outputs)[:1]
+        if limits.dtypes is not None and (
+            (op_type == "Cast" and written.outputs[0] not in limits.dtypes) or data[0] not in limits.dtypes
+        ):
+            return Refusal(
+                op_type, f"limits.{op_type}.dtypes is {sorted(map(str, limits.dtypes))}, but the node has {data[0]}"
+            )
+        for position, x in zip(node.inputs, op.operands, strict=True):
+            is_stored = x.op is None and x.block is self.prelude.entry and x not in self.constants.inputs
+            if position in limits.constant and not is_stored and not self.constants.is_fixed(x):
+                return Refusal(
+                    op_type, f"limits.{op_type}.constant has {position}, but that input depends on the model's inputs"
+                )
+        if limits.predicate and not self.asked(limits.predicate, op):
+            return Refusal(op_type, f"the predicate for {op_type} refuses it")
+        return None

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Sequence
 
-from onnx import AttributeProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import AttributeProto, TensorProto, ValueInfoProto, numpy_helper
 
-from pir import Operation, Tensor, dims, scope
+from pir import Tensor, dims, scope
 from pir.dims import SymDim
 from pir.dtypes import DType
 from pirkit.formats.onnx_import.meanings import unknown_ops_error
 from pirkit.formats.onnx_import.node import Node
-from pirkit.formats.onnx_import.ordering import names_read, subgraphs
 from pirkit.formats.onnx_import.schemas import domain_of
 from pirkit.formats.onnx_import.tensors import element_type
+from pirkit.formats.onnx_nodes import names_read, subgraphs
 
 
 def keep_foreign(node: Node) -> list[Tensor | None]:
@@ -41,20 +40,6 @@ def keep_foreign(node: Node) -> list[Tensor | None]:
     }
     results = iter(scope.append_primitive("foreign", [x.value for x in inputs if x is not None], attributes).results)
     return [Tensor(next(results)) if name else None for name in proto.output]
-
-
-def foreign_node(op: Operation, input_names: Sequence[str], output_names: Sequence[str]) -> NodeProto:
-    """The node that a `foreign` op stands for, given a name for each operand and result."""
-
-    def in_slots(names: Sequence[str], present: Sequence[bool]) -> list[str]:
-        remaining = iter(names)
-        return [next(remaining) if is_present else "" for is_present in present]
-
-    fields = op.attributes
-    inputs, outputs = in_slots(input_names, fields["inputs"]), in_slots(output_names, fields["outputs"])
-    node = helper.make_node(fields["op_type"], inputs, outputs, domain=fields["domain"])
-    node.attribute.extend(AttributeProto.FromString(base64.b64decode(text)) for text in fields["attributes"])
-    return node
 
 
 def _result_type(value: ValueInfoProto) -> tuple[DType, tuple[SymDim, ...]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import ChainMap
 from collections.abc import Container, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -21,13 +22,15 @@ from pirkit.formats.dim_arithmetic import MAX_DIMS
 from pirkit.formats.limits import check_shape
 from pirkit.formats.onnx_import.broadcasting import stretched_operands
 from pirkit.formats.onnx_import.foreign import keep_foreign
-from pirkit.formats.onnx_import.meanings import Meanings, check_depth, check_node_count, opsets_of
+from pirkit.formats.onnx_import.meanings import Meaning, Meanings, check_depth, check_node_count, opsets_of
 from pirkit.formats.onnx_import.node import Node
-from pirkit.formats.onnx_import.ordering import in_running_order, label, names_read
+from pirkit.formats.onnx_import.ordering import in_running_order, label
 from pirkit.formats.onnx_import.schemas import Schema, check_node, domain_of, find_schema
+from pirkit.formats.onnx_import.source_nodes import marked, may_keep
 from pirkit.formats.onnx_import.standard_bodies import standard_body
 from pirkit.formats.onnx_import.tensors import read_sparse_tensor, read_tensor
 from pirkit.formats.onnx_import.weight_files import WeightFiles
+from pirkit.formats.onnx_nodes import names_read
 from pirkit.formats.source_node import Item, importing
 from pirkit.formats.static_values import StaticValues
 
@@ -37,6 +40,7 @@ class Importer:
 
     def __init__(self, model: ModelProto, files: WeightFiles | None) -> None:
         self.files = files
+        self.keeps_nodes = False
         self.program = Program()
         self.static = StaticValues()
         self.meanings = Meanings(model)
@@ -120,21 +124,29 @@ class Frame:
         self.importer.count_nodes(len(nodes))
         for proto in in_running_order(nodes):
             with importing(proto.op_type, self.location or Location(self.caller + label(proto))):
-                results = self._emit(proto)
-                self._define_outputs(proto, results if isinstance(results, tuple | list) else [results])
+                self._define_outputs(proto, self._emit(proto))
 
-    def _emit(self, proto: NodeProto) -> Any:
+    def _emit(self, proto: NodeProto) -> list[Item]:
         meaning = self.importer.meanings.find(proto, self.opsets)
         schema = None if domain_of(proto.domain) else find_schema(proto.op_type, self.opsets[""])
         attributes = self._attributes(proto)
         if schema:
             check_node(proto, attributes, schema)
         items = [self._look_up(name) if name else None for name in proto.input]
-        node = Node(proto, attributes, schema, stretched_operands(proto.op_type, items) if schema else items, self)
+        node, results = Node(proto, attributes, schema, items, self), list[Item]()
+        is_standard = schema and meaning and not isinstance(meaning, Composite | FunctionProto)
+        is_kept = self.importer.keeps_nodes and is_standard and not self.location and may_keep(node, items)
+        with marked(node, items, results) if is_kept else nullcontext():
+            node.items = stretched_operands(proto.op_type, items) if schema else items
+            given = self._meant(node, meaning)
+            results += given if isinstance(given, tuple | list) else [given]
+        return results
+
+    def _meant(self, node: Node, meaning: Meaning) -> Any:
         if meaning is None:
             return keep_foreign(node)
         if isinstance(meaning, Composite):
-            return meaning(*node.inputs, **{name: node[name] for name in attributes})
+            return meaning(*node.inputs, **{name: node[name] for name in node.attributes})
         if isinstance(meaning, Schema):
             return self._call(standard_body(node, meaning), node, meaning.defaults, scope.current_location())
         if isinstance(meaning, FunctionProto):

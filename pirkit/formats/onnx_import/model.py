@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Set
 from contextlib import closing
 from dataclasses import dataclass
@@ -20,8 +21,10 @@ from pirkit.formats.onnx_import.graph import Frame, Importer
 from pirkit.formats.onnx_import.idioms import restore_log_softmax
 from pirkit.formats.onnx_import.inputs import Bindings, add_inputs
 from pirkit.formats.onnx_import.meanings import opsets_of
+from pirkit.formats.onnx_import.source_nodes import gather_nodes
 from pirkit.formats.onnx_import.tensors import element_type
 from pirkit.formats.onnx_import.weight_files import WeightFiles
+from pirkit.formats.onnx_nodes import all_nodes
 from pirkit.formats.source_node import Item
 
 
@@ -33,6 +36,9 @@ class ImportedModel:
     metadata: Mapping[str, str]
     built_in_defaults: frozenset[str]
     """The inputs whose default decides a shape, and which therefore cannot be fed."""
+    op_counts: Counter[str]
+    """Of the model's nodes."""
+    opset: int | None
 
 
 def import_onnx(
@@ -43,6 +49,7 @@ def import_onnx(
     example: Mapping[str, Array] | None = None,
     exact_shapes: bool = False,
     also_return: Collection[str] = (),
+    keep_nodes: bool = False,
 ) -> ImportedModel:
     """Read an ONNX file or ModelProto.
 
@@ -50,25 +57,29 @@ def import_onnx(
     no meaning but has declared types is kept, so that it can be written to ONNX again. A short input that decides a
     shape takes its value from the feed `example`; with `exact_shapes` every input takes its shape from there.
     The inner tensors of a file that `also_return` names become outputs, even those that only compute a size.
+    With `keep_nodes`, each node is one op, which an export can write as it was.
     """
     bindings = Bindings(constants or {}, sizes or {}, example or {}, exact_shapes)
     if isinstance(source, ModelProto):
-        return _import(source, None, bindings, keep_unknown)
+        return _import(source, None, bindings, keep_unknown, keep_nodes)
     path = Path(source)
     with naming(path), closing(WeightFiles(path)) as files:
         model = files.open_model()
         inner = (name for node in model.graph.node for name in node.output if name in also_return)
         model.graph.output.extend(ValueInfoProto(name=name) for name in inner)
-        return _import(model, files, bindings, keep_unknown)
+        return _import(model, files, bindings, keep_unknown, keep_nodes)
 
 
-def _import(model: ModelProto, files: WeightFiles | None, bindings: Bindings, keep_unknown: bool) -> ImportedModel:
+def _import(
+    model: ModelProto, files: WeightFiles | None, bindings: Bindings, keep_unknown: bool, keep_nodes: bool
+) -> ImportedModel:
     graph = model.graph
     if not graph.output:
         raise FormatError("the model has no graph with outputs")
     if model.ir_version > onnx.IR_VERSION:
         raise UnsupportedError(f"the model has IR version {model.ir_version}; the newest known is {onnx.IR_VERSION}")
     importer = Importer(model, files)
+    importer.keeps_nodes = keep_nodes
     frame = Frame(importer, opsets_of(model.opset_import))
     importer.meanings.check_all_known(model, frame.opsets, keep_unknown)
     program = importer.program
@@ -88,9 +99,14 @@ def _import(model: ModelProto, files: WeightFiles | None, bindings: Bindings, ke
     relied_on = importer.static.relied_on
     built_in = frozenset(program.feedable)
     _make_constant(program, relied_on)
+    if keep_nodes:
+        gather_nodes(program.entry, importer.static)
     specialised_on = frozenset(name for name, x in program.inputs.items() if x in relied_on)
+    nodes = Counter(node.op_type for node in all_nodes(model))
     metadata = {each.key: each.value for each in model.metadata_props}
-    return ImportedModel(program, specialised_on, metadata, built_in - program.feedable)
+    return ImportedModel(
+        program, specialised_on, metadata, built_in - program.feedable, nodes, opsets_of(model.opset_import).get("")
+    )
 
 
 def _make_constant(program: Program, relied_on: Set[Value]) -> None:

@@ -3,34 +3,17 @@
 from __future__ import annotations
 
 import graphlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from onnx import AttributeProto, GraphProto, NodeProto
+from onnx import NodeProto
 
 from pir.errors import FormatError
+from pirkit.formats.onnx_nodes import names_read
 
 
 def label(node: NodeProto) -> str:
     """How messages and locations name a node."""
     return f"{node.name or next(filter(None, node.output), 'a node')} ({node.op_type})"
-
-
-def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
-    for attribute in node.attribute:
-        if attribute.type == AttributeProto.GRAPH:
-            yield attribute.g
-        elif attribute.type == AttributeProto.GRAPHS:
-            yield from attribute.graphs
-
-
-def names_read(node: NodeProto) -> set[str]:
-    """The names that a node takes from its graph, for its subgraphs too."""
-    names = set(node.input)
-    for graph in subgraphs(node):
-        own = {value.name for value in (*graph.input, *graph.initializer)}
-        own.update(name for inner in graph.node for name in inner.output)
-        names |= {value.name for value in graph.output}.union(*map(names_read, graph.node)) - own
-    return names - {""}
 
 
 def in_running_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:

@@ -1,0 +1,130 @@
+"""What frozen weights allow: a scale or a shift for each channel goes into the weights of the product before it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from passes.legalize.built_in import has_built_in_meaning
+from passes.legalize.constants import Constants
+from pir import Operation, Tensor, Value, dims, dtypes
+from pir.composite import COMPOSITE_TABLE
+from pir.ops import rsqrt, zeros
+from pir.ops.movement import reshaped
+from pir.rewrite import Rewrite, peephole
+from pir.rule_arguments import call_arguments
+from prim_rules.rewrites.axes import with_rank
+from prim_rules.rewrites.registry import before_broadcast
+from prim_rules.sliding import Window
+
+CONVS = frozenset(f"conv{rank}d" for rank in (1, 2, 3))
+PRODUCTS = CONVS | {f"{name}_transpose" for name in CONVS} | {"addmm", "linear"}
+
+
+def _arguments(op: Operation) -> dict[str, Any]:
+    return call_arguments(op, [Tensor(x) for x in op.operands])
+
+
+def _called(op: Operation, arguments: dict[str, Any]) -> Tensor:
+    composite = COMPOSITE_TABLE[op.name]
+    result: Tensor = composite.apply(composite, {name: arguments[name] for name in composite.signature.parameters})
+    return result
+
+
+def _producer(value: Value, names: frozenset[str]) -> Operation | None:
+    op = value.op
+    return op if op and op.name in names and value.user_count == 1 and has_built_in_meaning(op) else None
+
+
+def weight_folds(constants: Constants) -> list[Rewrite]:
+    def are_fixed(*tensors: Any) -> bool:
+        """And not dequantised, which scaling would undo."""
+        return all(x is None or (isinstance(x, Tensor) and constants.is_plain(x.value)) for x in tensors)
+
+    def folded(y: Tensor, affine: Callable[[int], tuple[Tensor | None, Tensor | None] | None]) -> Tensor | None:
+        """`affine` gives, for the channel axis of y, a factor and a term for each channel, in float64."""
+        if (op := _producer(y.value, PRODUCTS)) is None or y.dtype not in dtypes.FLOATS:
+            return None
+        given = _arguments(op)
+        weight_name, bias_name = ("y", "input") if op.name == "addmm" else ("weight", "bias")
+        weight, bias = given[weight_name], given[bias_name]
+        is_dense = op.name in ("addmm", "linear")
+        axis = y.ndim - 1 if is_dense or not given["data_format"].startswith("NC") else 1
+        is_plain = given.get("alpha", 1) == given.get("beta", 1) == 1 and (bias is None or bias.ndim == 1)
+        if not is_plain or not are_fixed(weight, bias) or weight.dtype != y.dtype or (found := affine(axis)) is None:
+            return None
+        (factor, term), channels = found, y.shape[axis]
+        bias = zeros([channels], dtypes.FLOAT64) + (0 if bias is None else bias.astype(dtypes.FLOAT64))
+        if factor is not None:
+            factor = zeros([channels], dtypes.FLOAT64) + factor
+            if op.name.endswith("_transpose"):  # [inputs, outputs / groups, *kernel]
+                groups = given["groups"]
+                grouped = reshaped(
+                    weight, [groups, weight.shape[0] // groups, weight.shape[1], dims.product(weight.shape[2:])]
+                )
+                scaled = grouped * reshaped(factor, [groups, 1, weight.shape[1], 1])
+            else:
+                scaled = weight * (factor if is_dense else reshaped(factor, [channels, *[1] * (weight.ndim - 1)]))
+            weight, bias = reshaped(scaled, weight.shape).astype(y.dtype), bias * factor
+            if not constants.is_finite(weight.value):
+                return None
+        bias = bias if term is None else bias + term
+        result = _called(op, given | {weight_name: weight, bias_name: bias.astype(y.dtype)})
+        assert result.value.op is not None
+        result.value.op.location = op.location
+        return result
+
+    @peephole("batch_norm")
+    def fold_batch_norm(op: Operation, x: Tensor, *_: Tensor, **__: Any) -> Tensor | None:
+        if not has_built_in_meaning(op):
+            return None
+        given = _arguments(op)
+        names = "running_mean", "running_var", "weight", "bias"
+        uses_batch = given["training"] if given["use_global_stats"] is None else not given["use_global_stats"]
+
+        def affine(axis: int) -> tuple[Tensor, Tensor] | None:
+            if axis != (1 if given["data_format"].startswith("NC") else x.ndim - 1):
+                return None
+            mean, variance, scale, shift = (
+                None if given[n] is None else given[n].astype(dtypes.FLOAT64) for n in names
+            )
+            factor = rsqrt(variance + given["epsilon"]) * (1 if scale is None else scale)
+            return factor, (0 if shift is None else shift) - mean * factor
+
+        is_fixed = are_fixed(*map(given.get, names)) and not isinstance(given["epsilon"], Tensor)
+        return None if uses_batch or not is_fixed else folded(x, affine)
+
+    @peephole("add", "mul")
+    def fold_per_channel(op: Operation, a: Tensor, b: Tensor) -> Tensor | None:
+        y, other = (b, before_broadcast(a)) if are_fixed(before_broadcast(a)) else (a, before_broadcast(b))
+
+        def affine(axis: int) -> tuple[Tensor | None, Tensor | None] | None:
+            if any(size != 1 for place, size in enumerate(with_rank(other, y.ndim).shape) if place != axis):
+                return None
+            vector = reshaped(other, [other.size]).astype(dtypes.FLOAT64)
+            return (None, vector) if op.name == "add" else (vector, None)
+
+        return folded(y, affine) if are_fixed(other) else None
+
+    @peephole(*CONVS)
+    def fold_padding(op: Operation, x: Tensor, *_: Tensor, **__: Any) -> Tensor | None:
+        pad = x.value.op
+        if pad is None or pad.name != "pad" or x.value.user_count != 1 or not has_built_in_meaning(op):
+            return None
+        given, amounts = _arguments(op), list(zip(pad.attributes["low"], pad.attributes["high"], strict=True))
+        are_numbers = all(type(amount) is int and amount >= 0 for pair in amounts for amount in pair)
+        value = constants.arrays(pad.operands[1:]) if are_fixed(Tensor(pad.operands[1])) else None
+        if (
+            not are_numbers
+            or amounts[:2] != [(0, 0)] * 2
+            or not value
+            or value[0] != 0
+            or given["data_format"][1] != "C"
+        ):
+            return None
+        stride, padding, dilation, layout = (given[name] for name in ("stride", "padding", "dilation", "data_format"))
+        window = Window.over(x.shape[2:], given["weight"].shape[2:], stride, padding, dilation, op.name, layout)
+        padding = [(a + low, b + high) for (a, b), (low, high) in zip(window.padding, amounts[2:], strict=True)]
+        return _called(op, given | {"x": Tensor(pad.operands[0]), "padding": padding})
+
+    return [fold_batch_norm, fold_per_channel, fold_padding]

@@ -1,0 +1,101 @@
+"""Going through a program: each op is legalised, falls back on the host, or is noted as a gap."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from passes.legalize.diagnostics import Unsupported, reason_of
+from passes.legalize.search import IllegalOp, Legalizer
+from passes.legalize.target import Refusal
+from passes.legalize.ways import INLINE
+from pir import Block, Operation
+from pir.dims import SymDim
+from pir.rewrite import Transaction
+
+
+class Walk:
+    def __init__(self, legalizer: Legalizer, host: Legalizer | None) -> None:
+        self.legalizer, self.progress, self.host = legalizer, legalizer.progress, host
+        self.gaps: list[Unsupported] = []
+        self.left_out: list[tuple[Operation, str, Sequence[Operation]]] = []
+        """What fell back, why, and what it became on the host."""
+        self._regions_done = 0
+
+    def block(self, block: Block) -> None:
+        for op in block:
+            self._visit(op, ())
+        self._producers_of(block.terminator, ())
+
+    def settle(self, op: Operation, is_used: bool = True, around: Sequence[Refusal] = ()) -> None:
+        """Deal with one op for good."""
+        illegal = self.legalizer.attempt(op, is_used)
+        if illegal and self._producers_of(op, around):  # it may have failed for one of them
+            illegal = self.legalizer.attempt(op, is_used)
+        if illegal and not self._falls_back(op, illegal, is_used):
+            self._give_up(op, illegal, is_used, around)
+        with_regions = self.progress.with_regions
+        while self._regions_done < len(with_regions):
+            self._regions_done += 1
+            for region in with_regions[self._regions_done - 1].regions:
+                self.block(region)
+
+    def _visit(self, op: Operation, around: Sequence[Refusal]) -> None:
+        if op.block is None or op.name == "constant":
+            return
+        if self.legalizer.is_lazy(op):
+            self.legalizer.tidy(op)
+        else:
+            self.settle(op, False, around)
+
+    def _producers_of(self, op: Operation, around: Sequence[Refusal]) -> bool:
+        """Settle the lazy ops that make the op's operands, each by itself. Says whether there were any.
+
+        Not a broadcast, which the op may absorb, nor a tensor past a limit, which it may do without; but a block's
+        results have to be made.
+        """
+        is_needed, found = op.name == "yield", False
+        for position in range(len(op.operands)):
+            value = op.operands[position]
+            while not is_needed and value.op and self.legalizer.is_pending(value) and self._may_vanish(value.op):
+                value = value.op.operands[0]
+            while value.op and self.legalizer.is_pending(value):
+                self.settle(self.legalizer.own_producer(op, position) if is_needed else value.op, True, around)
+                value, found = op.operands[position] if is_needed else value.current() or value, True
+        return found
+
+    def _may_vanish(self, op: Operation) -> bool:
+        is_past_a_limit = op.name in ("reshape", "transpose") and self.legalizer.target.broken_limit(op.result.type)
+        return op.name in ("broadcast", "stretch") or bool(is_past_a_limit)
+
+    def _falls_back(self, op: Operation, illegal: IllegalOp, is_used: bool) -> bool:
+        settled, before = self.progress.settled, len(self.progress.settled)
+        if self.host is None or self.host.attempt(op, is_used):
+            return False
+        made = [each for each, _ in zip(reversed(settled), range(len(settled) - before), strict=False)]
+        self.left_out.append((op, reason_of(illegal), made))
+        return True
+
+    def _give_up(self, op: Operation, illegal: IllegalOp, is_used: bool, around: Sequence[Refusal]) -> None:
+        """A composite is taken apart, so that the error names each thing that it lacks."""
+        if op.body and (replacement := self.legalizer.built(INLINE, op)):
+            self.progress.edits.apply(replacement)
+            for inner in replacement.ops:
+                self._visit(inner, [*around, *filter(None, [illegal.own])])
+        else:
+            self.progress.settle(op, None)
+            self.gaps.append(Unsupported(op, illegal, around))
+
+
+def erase_dead(block: Block, edits: Transaction, keeps_requirements: bool) -> set[SymDim]:
+    """Erase the ops that nothing uses. Gives the sizes that the others mention."""
+    sizes: set[SymDim] = set()
+    for op in reversed(block.ops):
+        is_declaration = keeps_requirements and (op.name == "require" or not sizes.isdisjoint(op.defines))
+        if not is_declaration and not any(result.user_count for result in op.results):
+            edits.erase(op)
+            continue
+        for region in op.regions:
+            sizes |= erase_dead(region, edits, keeps_requirements)
+        if keeps_requirements:
+            sizes |= op.mentioned_symbols()
+    return sizes

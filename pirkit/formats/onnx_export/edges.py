@@ -1,0 +1,146 @@
+"""What ONNX needs at the edges of its graphs: checks of assumptions, a new random key, and a node for each output."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from passes.legalize.walk import Walk
+from pir import Block, Program, Tensor, Value, dims, dtypes, insert_before, scope
+from pir.dims import Dim
+from pir.errors import Location
+from pir.ops import constant, where
+from pir.requirement import Requirement
+from pir.types import TensorType
+from pirkit.formats.onnx_export.nodes import NODE, Node, converts, emitted, node, target
+from pirkit.formats.onnx_export.sizes import SIZE_TYPE, size, sizes
+from prim_rules.rewrites.logic import AS_FLAG
+
+DRAW_A_KEY = np.array(0xD1B54A32D192ED03, np.uint64)
+"""The default of the key, which stands for "not fed". It is a number that nobody would choose for one."""
+
+# Ops that only an export has. Errors show these names.
+_ASSERTION = "the check of an assumption"
+_GATE = "an output that waits for a check"
+_FRESH_KEY = "a new random key"
+_COPY = "an output that repeats another value"
+
+
+def guard_assumptions(prog: Program) -> None:
+    """Make each block's results depend on the checks of its assumptions, so that no runtime skips those."""
+    for block in prog.blocks:
+        _guard(block)
+
+
+def _guard(block: Block) -> None:
+    violations = {}
+    for op in block:
+        if op.name == "require" and op.attributes.get("assumed"):
+            assumption = Requirement(**op.attributes)
+            violation = dims.total(dims.dim_max(-margin, 0) for margin in assumption.margins)
+            violations.update({violation: (op, assumption)} if violation != 0 and violation not in violations else {})
+    passed: Tensor | None = None
+    with insert_before(block.terminator):
+        for violation, (op, assumption) in violations.items():
+            symbols = sorted(dims.symbols(violation), key=str)
+            flags = ",".join(f"{symbol.name}=SIZE" for symbol in symbols if not dims.is_fresh(symbol))
+            hint = f"the file must fail where this does not hold: {assumption.message}"
+            hint += f"; or settle that with --shape {flags}" if flags else ""
+            with scope.at_location(Location(op.location.source or assumption.message, op.location.rules)):
+                (one,) = emitted(
+                    _ASSERTION, [], [SIZE_TYPE], violation=violation, message=assumption.message, hint=hint
+                )
+                passed = one if passed is None else emitted(_GATE, [passed, one], [SIZE_TYPE], hint=hint)[0]
+        if passed is not None:
+            with scope.at_location(Location("the outputs")):
+                block.results = [
+                    emitted(_GATE, [Tensor(x), passed], [x.type], hint=hint)[0].value for x in block.results
+                ]
+
+
+def _failing(op_type: str, operand: Dim, message: str) -> Tensor:
+    """ONNX has no assertion. This gives [1] or, by the standard, an error, in which a runtime names the node."""
+    return node(op_type, constant([1]), size(operand), like=Node(op_type, (), (0,), f"assumption: {message}"))
+
+
+converts(_ASSERTION)(lambda *, violation, message, hint: _failing("Gather", violation, message))
+converts(_ASSERTION)(lambda *, violation, message, hint: _failing("Reshape", violation + 1, message))
+
+
+@converts(_GATE)
+def _times_one(x: Tensor, one: Tensor, hint: str) -> Tensor:
+    factor = (one if x.ndim else one.reshape(())).astype(x.dtype)
+    return x & factor if x.dtype == dtypes.BOOL else x * factor
+
+
+converts(_GATE)(lambda x, one, hint: node("Expand", x, one) if x.ndim else None)
+converts(_GATE)(lambda x, one, hint: node("Reshape", x, (one - 1) * constant([1] * x.ndim)) if x.ndim else None)
+converts(_GATE)(lambda x, one, hint: node("Tile", x, one * constant([1] * x.ndim)) if x.ndim else None)
+
+
+def draw_key(walk: Walk) -> None:
+    """Let a run that is not fed a key draw one, if the target or its host can."""
+    prog = walk.progress.prog
+    if (key := prog.random.argument) is None or not key.users:
+        return
+    with insert_before(target().prelude.end()), scope.at_location(Location("the random key")):
+        (fresh,) = emitted(_FRESH_KEY, [Tensor(key)], [key.type])
+    key.replace_uses(fresh)
+    assert fresh.value.op is not None
+    if all(each.attempt(fresh.value.op, True) for each in filter(None, (walk.legalizer, walk.host))):
+        fresh.value.op.replace_with(key)
+
+
+@converts(_FRESH_KEY)
+def _fed_or_drawn(fed: Tensor) -> Tensor:
+    def drawn(bits: int) -> Tensor:
+        number, bound = TensorType(dtypes.FLOAT32, (1,)), 2.0**bits
+        if target().has("RandomUniform"):
+            return node("RandomUniform", shape=(1,), high=bound, gives=number).astype(fed.dtype)
+        return node("RandomUniformLike", constant([0.0]), high=bound, gives=number).astype(fed.dtype)
+
+    # A float32 has 24 random bits.
+    return where(fed == constant(DRAW_A_KEY), (drawn(24) + drawn(48)).reshape(()), fed)
+
+
+def before_no_ops(value: Value) -> Value:
+    """The casts that remain in a legal program do nothing in the target's dtypes, and are not written."""
+    while value.op and value.op.name in ("cast", AS_FLAG):
+        value = value.op.operands[0]
+    return value
+
+
+def give_results_nodes(walk: Walk) -> None:
+    """Each output of a graph must come from a node of its own in it, unless it is an input under its own name."""
+    prog = walk.progress.prog
+    arguments = {**prog.inputs, **prog.parameters, **prog.buffers}
+    names = prog.result_names()
+    for block in prog.blocks:
+        returned: set[Value] = set()
+        for position, value in enumerate(block.results):
+            source = before_no_ops(value)
+            is_own = source.op and NODE in source.op.attributes and source.block is block and source not in returned
+            if not is_own and not (
+                block is prog.entry and names[position][0] == "output" and arguments.get(names[position][1]) is value
+            ):
+                where_from = (
+                    source.op.location
+                    if source.op
+                    else Location(f"the output {names[position][1]}" * (block is prog.entry))
+                )
+                with insert_before(block.terminator), scope.at_location(where_from):
+                    (copy,) = emitted(_COPY, [Tensor(value)], [value.type])
+                block.terminator.splice_operand(position, copy.value)
+                assert copy.value.op is not None
+                walk.settle(copy.value.op)
+            returned.add(before_no_ops(block.results[position]))
+
+
+converts(_COPY)(lambda x: node("Identity", x))
+converts(_COPY)(lambda x: node("Concat", x, axis=0) if x.ndim else None)
+converts(_COPY)(lambda x: node("Transpose", x, perm=tuple(range(x.ndim)) or None))
+converts(_COPY)(lambda x: node("Reshape", x, sizes([0] * x.ndim)))
+converts(_COPY)(lambda x: node("Mul", x, constant(1, x.dtype)))
+converts(_COPY)(lambda x: node("Add", x, constant(-0.0, x.dtype)))
+converts(_COPY)(lambda x: node("Sub", x, constant(0, x.dtype)))
+converts(_COPY)(lambda x: node("Max", x, x))
+converts(_COPY)(lambda x: node("And", x, x))

@@ -1,0 +1,71 @@
+"""The limits that a target puts on one op type."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from pir import Operation
+from pir.dtypes import DType
+from pirkit.formats.onnx_export.nodes import ELEMENTWISE, Node
+from pirkit.formats.onnx_export.schemas import Signature
+
+_AXES = ("axis", "axes")
+_FOR_EACH_SPATIAL_AXIS = {"strides": 1, "dilations": 1, "pads": 0, "output_padding": 0}
+
+
+@dataclass(frozen=True)
+class Limits:
+    ranks: frozenset[int] | None = None
+    """Of the first input; for an elementwise op, of the result too."""
+    dtypes: frozenset[DType] | None = None
+    constant: frozenset[int] = frozenset()
+    attributes: Mapping[str, list[Any]] = field(default_factory=dict)
+    predicate: Callable[[Operation], object] | None = None
+
+    def broken_by(self, op: Operation, node: Node, signature: Signature) -> str:
+        """Which of the limits on ranks and attributes the op breaks, if any."""
+        ranked = [*op.operands[:1], *(op.results if node.op_type in ELEMENTWISE or not op.operands else ())]
+        for value in ranked if self.ranks is not None else ():
+            if value.ndim not in (self.ranks or ()):
+                return (
+                    f"limits.{node.op_type}.ranks is {sorted(self.ranks or ())}, but {value.type} has rank {value.ndim}"
+                )
+        for name, allowed in self.attributes.items():
+            given = _attribute(op, node, signature, name)
+            rank = (op.results if node.op_type == "Unsqueeze" else (*op.operands, *op.results))[0].ndim or 1
+            same = functools.partial(_from_front, rank) if name in _AXES else _plain
+            if any(same(item) not in map(same, allowed) for item in given):
+                shown = given[0] if len(given) == 1 else given
+                return f"limits.{node.op_type}.attributes.{name} is {allowed}, but the node has {_plain(shown)}"
+        return ""
+
+
+def _from_front(rank: int, axis: Any) -> Any:
+    return axis + rank if isinstance(axis, int) and -rank <= axis < 0 else axis
+
+
+def _plain(value: Any) -> Any:
+    return (
+        value.decode() if isinstance(value, bytes) else float(np.float32(value)) if isinstance(value, float) else value
+    )
+
+
+def _attribute(op: Operation, node: Node, signature: Signature, name: str) -> list[Any]:
+    """Its elements, whether the node spells it out, leaves it at its default or has it as a constant input."""
+    value = op.attributes.get(name, signature.attributes.get(name))
+    inputs = {
+        signature.inputs[i].name: x for i, x in zip(node.inputs, op.operands, strict=True) if i < len(signature.inputs)
+    }
+    if name in inputs:
+        maker = inputs[name].op
+        value = maker.attributes["value"].ravel().tolist() if maker and maker.name == "constant" else float("nan")
+    elif value is None and name == "kernel_shape":
+        value = op.operands[1].shape[2:]
+    elif value is None:
+        value = _FOR_EACH_SPATIAL_AXIS.get(name, ())
+    return list(value) if isinstance(value, list | tuple) else [value]

@@ -1,0 +1,184 @@
+"""Elementwise primitives, reductions and random draws."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from pir import Tensor, dtypes
+from pir.dtypes import BOOL, FLOATS, INTEGERS, SIGNED, UNSIGNED, DType
+from pir.errors import UnsupportedError
+from pir.ops import broadcast_together, constant, full, round, where, zeros
+from pir.ops.movement import reshaped
+from pir.primitives.reductions import REDUCTIONS, identity_of
+from pir.tensor import emit
+from pirkit.formats.onnx_export.nodes import Node, converts, node, nodes, same_op, target
+from pirkit.formats.onnx_export.sizes import size
+from prim_rules.rewrites.arithmetic import safe_divisor, signs_differ
+from prim_rules.rewrites.axes import is_static
+from prim_rules.rewrites.reductions import count_along, filled_rows, may_be_empty
+from prim_rules.rewrites.registry import replaced_op, result_type, splat_value, stored
+
+_SAME = {
+    "add": "Add", "sub": "Sub", "mul": "Mul", "div": "Div", "neg": "Neg", "abs": "Abs", "maximum": "Max",
+    "minimum": "Min", "floor": "Floor", "round": "Round", "sqrt": "Sqrt", "exp": "Exp", "log": "Log", "tanh": "Tanh",
+    "logistic": "Sigmoid", "expm1": "Expm1", "log1p": "Log1p", "sin": "Sin", "cos": "Cos", "erf": "Erf", "eq": "Equal",
+    "lt": "Less", "le": "LessOrEqual", "select": "Where", "atan": "Atan",
+}  # fmt: skip
+
+for _name, _op_type in _SAME.items():
+    same_op(_name, _op_type)
+converts("lt")(lambda x, y: node("Greater", y, x))
+converts("le")(lambda x, y: node("GreaterOrEqual", y, x))
+
+
+def _logic(name: str) -> None:
+    converts(name)(lambda *xs: node(("" if xs[0].dtype == BOOL else "Bitwise") + name.title(), *xs))
+
+
+for _name in ("not", "and", "or", "xor"):
+    _logic(_name)
+
+
+def _like_the_result(*operands: Any) -> bool:
+    return all(isinstance(x, Tensor) and x.dtype == result_type().dtype for x in operands)
+
+
+def _integer_division(x: Any, y: Any, is_guarded: bool) -> Tensor | None:
+    if not _like_the_result(x, y) or x.dtype not in INTEGERS:
+        return None
+    x, y = broadcast_together(x, y)
+    if not is_guarded or splat_value(y) not in (None, 0, -1):
+        return node("Div", x, y)
+    return where(safe_divisor(y) == y, node("Div", x, safe_divisor(y)), x * y)
+
+
+converts("trunc_divide")(lambda x, y: _integer_division(x, y, target().has("Where")))
+converts("trunc_divide")(lambda x, y: _integer_division(x, y, False))
+
+
+@converts("fmod")
+def _fmod(x: Any, y: Any) -> Tensor | None:
+    return node("Mod", *broadcast_together(x, y), fmod=1) if _like_the_result(x, y) and x.dtype in FLOATS else None
+
+
+@converts("floordiv")
+def _floor_divide(x: Tensor, y: Tensor) -> Tensor | None:
+    if x.dtype not in FLOATS - dtypes.HALVES:
+        return None
+    rest = node("Mod", x, y, fmod=1)
+    quotient = round((x - rest) / y)
+    return where(y == 0, x / y, where(signs_differ(rest, y), quotient - 1, quotient))
+
+
+@converts("mod")
+def _remainder(x: Tensor, y: Tensor) -> Tensor:
+    if x.dtype not in FLOATS:
+        return node("Mod", x, safe_divisor(y))
+    rest = node("Mod", x, y, fmod=1)
+    return where(signs_differ(rest, y), rest + y, rest)
+
+
+def _power(x: Tensor, y: Tensor, is_guarded: bool) -> Tensor | None:
+    """Runtimes compute an integer Pow in floating point, so it is used only where the target names it."""
+    if x.dtype not in FLOATS and not (target().names("Pow") and splat_value(y) is None):
+        return None
+    # 0 to a negative power is an integer division by 0.
+    return node("Pow", x, where((x == 0) & (y < 0), 1, y) if is_guarded and x.dtype in SIGNED else y)
+
+
+converts("pow")(lambda x, y: _power(x, y, True))
+converts("pow")(lambda x, y: _power(x, y, False) if x.dtype in SIGNED else None)
+
+
+@converts("cast")
+def _saturating_cast(x: Tensor, *, dtype: DType) -> Tensor | None:
+    """ONNX leaves a float outside the integer's range to the runtime."""
+    if x.dtype not in FLOATS or dtype not in INTEGERS:
+        return None
+    x = x.astype(dtypes.FLOAT32) if x.dtype in dtypes.HALVES else x
+    low, high = dtypes.lowest(stored(dtype)), dtypes.highest(stored(dtype))
+    inside = where(x > float(low), where(x < float(high), x, 0), 0)
+    return where(x >= float(high), high, where(x <= float(low), low, node("Cast", inside, to=dtype)))
+
+
+converts("cast")(lambda x, *, dtype: node("Cast", x, to=dtype))
+
+
+@converts("bitcast")
+def _bitcast(x: Tensor, *, dtype: DType) -> Tensor | None:
+    if stored(dtype) != dtype or stored(x.dtype) != x.dtype:
+        raise UnsupportedError(f"the model reads the bits of a {x.dtype} as {dtype}, so it cannot be narrowed")
+    return None if x.dtype == dtype or {x.dtype, dtype} <= INTEGERS else node("BitCast", x, to=dtype)
+
+
+def _shifted(x: Tensor, amount: Tensor, direction: str) -> Tensor:
+    """BitShift takes only unsigned integers, and amounts below their width."""
+    width = 8 * stored(x.dtype).itemsize
+    in_range = (amount < width) if x.dtype in UNSIGNED else (amount < width) & (amount >= 0)
+    bits, by = (each.astype(np.dtype(f"uint{width}")) for each in (x, where(in_range, amount, 0)))
+    return where(in_range, node("BitShift", bits, by, direction=direction, gives=bits.type).astype(x.dtype), 0)
+
+
+converts("shift_left")(lambda x, amount: _shifted(x, amount, "LEFT"))
+
+
+@converts("shift_right")
+def _shift_right(x: Tensor, amount: Tensor) -> Tensor:
+    if x.dtype not in SIGNED:
+        return _shifted(x, amount, "RIGHT")
+    moved = _shifted(where(x < 0, ~x, x), amount, "RIGHT")
+    return where(x < 0, ~moved, moved)
+
+
+def _reduction(primitive: str) -> None:
+    combine, op_type = REDUCTIONS[primitive], primitive.title().replace("_", "")
+
+    @converts(primitive)
+    def direct(x: Tensor, *, axes: tuple[int, ...]) -> Tensor | None:
+        count, shape = count_along(x, axes), result_type().shape
+        if count in (0, 1):
+            return reshaped(x, shape) if count else full(shape, identity_of(combine, stored(x.dtype)), x.dtype)
+        # Narrow integers and bools are reduced in a wider dtype, whose extreme is not theirs.
+        if combine not in ("add", "mul") and x.dtype not in FLOATS and x.dtype.itemsize < 4 and may_be_empty(x, axes):
+            return emit(primitive, filled_rows(x, axes, combine), axes=(len(shape),))
+        if (
+            (combine == "add" or (combine == "mul" and is_static([count])))
+            and x.dtype not in FLOATS
+            and not target().names(op_type)
+        ):
+            return None  # onnxruntime accumulates integers in floating point, which neither wraps nor is exact
+        return node(op_type, x, axes=axes, keepdims=0)
+
+
+for _name in REDUCTIONS:
+    _reduction(_name)
+
+converts("cumsum")(lambda x, *, axis, reverse: node("CumSum", x, constant(axis), reverse=1 if reverse else None))
+
+
+@converts("argsort")
+def _top_all(x: Tensor, *, axis: int, descending: bool) -> Tensor:
+    largest = None if descending else 0
+    return nodes("TopK", x, size(x.shape[axis]), axis=axis, largest=largest, gives=[x.type, result_type()])[1]
+
+
+def _draws(name: str, op_type: str) -> None:
+    """As the runtime's own numbers, for a target that names the op."""
+
+    def drawn(op_type: str, *like: Tensor, **attributes: Any) -> Tensor | None:
+        op = replaced_op()
+        if not (op.body and op.body.takes_key) or op.result.dtype not in FLOATS - {dtypes.BFLOAT16}:
+            return None
+        bounds = {"low": op.attributes["min"], "high": op.attributes["max"]} if name == "uniform" else {}
+        return node(op_type, *like, like=Node(op_type, (), (0,), id(op), only_if_named=True), **attributes, **bounds)
+
+    converts(name)(
+        lambda *_, **__: None if (t := result_type()).symbols else drawn(op_type, shape=t.shape, dtype=t.dtype)
+    )
+    converts(name)(lambda *_, **__: drawn(f"{op_type}Like", zeros(result_type().shape, result_type().dtype)))
+
+
+for _name, _op_type in {"rand": "RandomUniform", "uniform": "RandomUniform", "randn": "RandomNormal"}.items():
+    _draws(_name, _op_type)

@@ -1,0 +1,164 @@
+"""Reductions, indexing, shape ops and quantisation that stay whole."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from pir import Tensor, dims, dtypes
+from pir.dtypes import FLOATS, INT64
+from pir.ops import broadcast_to, constant
+from pir.ops.movement import reshaped
+from pir.types import TensorType, as_axis, reduction_axes
+from pirkit.formats.onnx_export.nodes import node, nodes, result_types, target, whole
+from pirkit.formats.onnx_export.sizes import size, sizes
+from prim_rules.padding import pad_amounts
+from prim_rules.rewrites.axes import is_static
+from prim_rules.rewrites.registry import result_type
+
+_SCATTER_REDUCTIONS = {"assign": None, "add": "add", "mul": "mul", "amax": "max", "amin": "min"}
+_PAD_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+_BYTES = frozenset(map(dtypes.as_dtype, ("int8", "uint8")))
+
+
+def _reduced(op_type: str, x: Tensor, axis: Any, keepdim: bool) -> Tensor | None:
+    axes = reduction_axes(None if axis == () else axis, x.ndim)
+    return node(op_type, x, axes=axes, keepdims=int(keepdim)) if axes and x.dtype in FLOATS else None
+
+
+@whole("ReduceMean", "mean")
+def _mean(x: Tensor, axis: Any, keepdim: bool) -> Tensor | None:
+    return _reduced("ReduceMean", x, axis, keepdim)
+
+
+@whole("ReduceLogSumExp", "logsumexp")
+def _logsumexp(x: Tensor, axis: Any, keepdim: bool) -> Tensor | None:
+    return _reduced("ReduceLogSumExp", x, axis, keepdim)
+
+
+def _norm(order: int) -> None:
+    @whole(f"ReduceL{order}", "p_norm")
+    def form(x: Tensor, porder: float, axis: Any, epsilon: float, keepdim: bool, asvector: bool) -> Tensor | None:
+        if porder != order or (order == 2 and not target().names("ReduceL2")):  # it overflows where the rule does not
+            return None
+        return _reduced(f"ReduceL{order}", x, None if asvector else axis, keepdim)
+
+
+_norm(1)
+_norm(2)
+
+
+def _position_of_extreme(name: str, op_type: str) -> None:
+    @whole(op_type, name)
+    def form(x: Tensor, axis: int | None, keepdim: bool, dtype: Any) -> Tensor | None:
+        if axis is None or not x.ndim:
+            return None
+        gives = TensorType(INT64, result_type().shape)
+        return node(op_type, x, axis=as_axis(axis, x.ndim), keepdims=int(keepdim), gives=gives).astype(dtype)
+
+
+_position_of_extreme("argmax", "ArgMax")
+_position_of_extreme("argmin", "ArgMin")
+
+
+@whole("TopK", "topk")
+def _topk(x: Tensor, k: Any, axis: int | None, largest: bool, _: bool) -> list[Tensor]:
+    axis = as_axis(-1 if axis is None else axis, x.ndim)
+    return nodes("TopK", x, size(k), axis=axis, largest=None if largest else 0, gives=result_types())
+
+
+@whole("CumProd", "cumprod")
+def _cumprod(x: Tensor, dim: int | None, dtype: Any) -> Tensor | None:
+    return node("CumProd", x, constant(dim)) if dim is not None and x.ndim and x.type == result_type() else None
+
+
+whole("Det", "det")(lambda x: node("Det", x) if x.dtype in FLOATS else None)
+
+
+@whole("Einsum", "einsum")
+def _einsum(equation: str, *operands: Tensor) -> Tensor | None:
+    """Only with explicit, lower-case labels that do not broadcast; runtimes differ on the rest."""
+    equation = equation.replace(" ", "")
+    if not re.fullmatch(r"[a-z]+(,[a-z]+)*->[a-z]*", equation) or any(x.dtype != result_type().dtype for x in operands):
+        return None
+    terms = zip(equation.partition("->")[0].split(","), operands, strict=True)
+    extents = {pair for labels, x in terms for pair in zip(labels, x.shape, strict=True)}
+    return node("Einsum", *operands, equation=equation) if len(extents) == len(dict(extents)) else None
+
+
+def _triangle(name: str) -> None:
+    @whole("Trilu", name)
+    def form(x: Tensor, diagonal: Any) -> Tensor | None:
+        if x.dtype not in FLOATS | {INT64, dtypes.BOOL}:
+            return None
+        return node("Trilu", x, reshaped(constant(diagonal, INT64), ()), upper=int(name == "triu"))
+
+
+_triangle("tril")
+_triangle("triu")
+
+
+@whole("Split", "split", "chunk")
+def _split(x: Tensor, _: Any, axis: int) -> list[Tensor]:
+    axis = as_axis(axis, x.ndim)
+    return nodes("Split", x, split=sizes(part.shape[axis] for part in result_types()), axis=axis, gives=result_types())
+
+
+@whole("Tile", "tile")
+def _tile(x: Tensor, times: Any) -> Tensor | None:
+    is_plain = isinstance(times, tuple) and len(times) == x.ndim > 0 and not any(isinstance(n, Tensor) for n in times)
+    return node("Tile", x, sizes(times)) if is_plain and x.dtype not in dtypes.HALVES else None
+
+
+@whole("Pad", "pad_nd")
+def _pad(x: Tensor, amounts: Any, mode: str, value: Any, data_format: Any) -> Tensor | None:
+    """The constant mode is the primitive's own row."""
+    if mode == "constant" or len(amounts) > 2 * x.ndim or (mode == "circular" and target().opset < 19):
+        return None
+    low, high = pad_amounts(amounts, x.ndim, channels_last=data_format is not None and data_format.endswith("C"))
+    if not is_static([*low, *high]) or min(*low, *high) < 0:
+        return None
+    too_far = (
+        dims.is_nonnegative(amount - extent) for pad in (low, high) for amount, extent in zip(pad, x.shape, strict=True)
+    )
+    if mode != "replicate" and any(too_far):
+        return None
+    return node("Pad", x, pads=sizes([*low, *high]), mode=_PAD_MODES[mode])
+
+
+@whole("GatherElements", "gather_elements")
+def _gather_elements(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    return node("GatherElements", x, indices.astype(INT64), axis=as_axis(axis, x.ndim))
+
+
+@whole("GatherND", "gather_nd")
+def _gather_nd(x: Tensor, index: Tensor, batch_dims: int) -> Tensor:
+    return node("GatherND", x, index.astype(INT64), batch_dims=batch_dims or None)
+
+
+@whole("ScatterElements", "scatter_elements")
+def _scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, axis: int, reduce: str) -> Tensor | None:
+    has_it = reduce == "assign" or (x.dtype.itemsize >= 4 and (reduce in ("add", "mul") or target().opset >= 18))
+    if reduce not in _SCATTER_REDUCTIONS or not has_it or not isinstance(updates, Tensor):
+        return None
+    operands = x, indices.astype(INT64), updates.astype(x.dtype)
+    return node("ScatterElements", *operands, axis=as_axis(axis, x.ndim), reduction=_SCATTER_REDUCTIONS[reduce])
+
+
+def _quantisation(name: str, op_type: str) -> None:
+    @whole(op_type, name)
+    def form(x: Tensor, scale: Any, zero_point: Any, axis: int, block_size: int, dtype: Any) -> Tensor | None:
+        real, integer = (x.dtype, result_type().dtype) if name == "quantize_linear" else (result_type().dtype, x.dtype)
+        zero_point = constant(0, integer) if zero_point is None else zero_point
+        if not all(isinstance(each, Tensor) for each in (scale, zero_point)) or block_size or scale.ndim > 1:
+            return None
+        takes_it = integer in _BYTES or (integer == "int32" and name == "dequantize_linear")
+        if not takes_it or (scale.dtype, real, zero_point.dtype) != (dtypes.FLOAT32, dtypes.FLOAT32, integer):
+            return None
+        if scale.size == zero_point.size == 1:
+            return node(op_type, x, reshaped(scale, ()), reshaped(zero_point, ()))
+        return node(op_type, x, scale, broadcast_to(zero_point, scale.shape), axis=axis) if scale.size != 1 else None
+
+
+_quantisation("quantize_linear", "QuantizeLinear")
+_quantisation("dequantize_linear", "DequantizeLinear")

@@ -1,0 +1,113 @@
+"""Dynamic sizes, read off shapes and computed as int64[1], the shape in which ONNX's ops take them."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from pir import Block, Operation, Tensor, Value, dims, insert_before, scope
+from pir.dims import Dim, SymDim
+from pir.dtypes import INT64
+from pir.errors import UnsupportedError
+from pir.ops import concatenate, constant, maximum, slice_axes
+from pir.ops.movement import reshaped
+from pir.types import TensorType
+from pirkit.formats.onnx_export.nodes import node, target
+from prim_rules.rewrites.axes import is_static
+from prim_rules.rewrites.registry import replaced_op
+
+SIZE_TYPE = TensorType(INT64, (1,))
+
+
+class Prelude:
+    """The start of a program, where its sizes are computed."""
+
+    def __init__(self, entry: Block) -> None:
+        self.entry = entry
+        self._end: Operation | None = None
+        self.sizes: dict[SymDim, Value] = {}
+
+    def end(self) -> Operation:
+        """An unused constant marks it. If that has been erased as dead, the prelude begins anew."""
+        if self._end is None or self._end.block is None:
+            with insert_before(self.entry.terminator.next):
+                self._end, self.sizes = constant(False).value.op, {}
+        assert self._end is not None
+        return self._end
+
+
+def sizes(shape: Iterable[Dim]) -> Tensor:
+    shape = list(shape)
+    return constant(np.array(shape, INT64)) if is_static(shape) else concatenate([size(dim) for dim in shape])
+
+
+def size(dim: Dim) -> Tensor:
+    """What follows from the inputs' shapes is computed once, at the start of the program."""
+    if not isinstance(dim, SymDim):
+        return constant([dim], INT64)
+    if (
+        dims.broadcast_members(dim)
+        and (held := _read_off(dim, filter(_is_computed, replaced_op().operands))) is not None
+    ):
+        return held
+    if any(map(dims.is_fresh, dim.symbols)) or "broadcast(" in dim.text:
+        return _computed(dim)
+    prelude, here = target().prelude, scope.current_scope()
+    start = prelude.end()
+    if dim not in prelude.sizes or prelude.sizes[dim].current() is None:
+        with scope.entered(replace(here, block=prelude.entry, before=start)):
+            prelude.sizes[dim] = _computed(dim).value
+    return Tensor(prelude.sizes[dim].current() or prelude.sizes[dim])
+
+
+def _computed(dim: SymDim) -> Tensor:
+    if dim.name is not None:
+        return _symbol(dim)
+    if (atom := dim.atom) is None:
+        factors = ([size(dims.from_atom(each)) for each in monomial] for monomial in dim.terms)
+        terms = [
+            functools.reduce(operator.mul, each, size(n)) for each, n in zip(factors, dim.terms.values(), strict=True)
+        ]
+        return functools.reduce(operator.add, terms)
+    if atom.kind == "positive_part":
+        return maximum(size(atom.operands[0]), 0)
+    if atom.kind == "broadcast":  # the largest, unless one is 0
+        return size(functools.reduce(dims.dim_max, atom.operands) * dims.dim_min(dims.product(atom.operands), 1))
+    top, bottom = atom.operands
+    if dims.is_nonnegative(top) and dims.is_nonnegative(bottom - 1):
+        return node("Div", size(top), size(bottom), gives=SIZE_TYPE)  # truncation is the floor here
+    return size(top) // size(bottom)
+
+
+def _symbol(symbol: SymDim) -> Tensor:
+    """From the nearest op above that defines it, or from the arguments of a loop or of the program."""
+    op: Operation | None = replaced_op()
+    while op and (block := op.block):
+        while dims.is_fresh(symbol) and (op := op.previous) is not block.terminator:
+            if op.name == "read_dim" and symbol in op.defines:
+                return reshaped(Tensor(op.operands[0]).astype(INT64), [1])
+            if symbol in op.defines and (held := _read_off(symbol, op.results)) is not None:
+                return held
+        is_given = block.parent is None or symbol in block.parent.defines
+        if is_given and (held := _read_off(symbol, block.arguments)) is not None:
+            return held
+        op = block.parent
+    raise UnsupportedError(f"the size {symbol} is not that of any tensor's axis, so ONNX cannot find it")
+
+
+def _is_computed(value: Value) -> bool:
+    return value.op is not None and value.op.name.startswith("onnx.")
+
+
+def _read_off(dim: SymDim, values: Iterable[Value]) -> Tensor | None:
+    x = next((Tensor(value) for value in values if dim in value.shape), None)
+    if x is None:
+        return None
+    axis = x.shape.index(dim)
+    if target().opset >= 15:
+        return node("Shape", x, start=axis, end=axis + 1, gives=SIZE_TYPE)
+    return slice_axes(node("Shape", x, gives=TensorType(INT64, (x.ndim,))), [axis], [1])

@@ -1,0 +1,283 @@
+"""Arithmetic and casts."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+
+import numpy as np
+
+from pir import Operation, Tensor, Value, dtypes
+from pir.dtypes import BOOL, FLOATS, SIGNED, UNSIGNED, DType
+from pir.ops import abs, concatenate, constant, exp, expand_dims, floor, full, log, maximum, minimum, round, sqrt, where
+from pir.tensor import emit
+from prim_rules.activations import relu
+from prim_rules.elementwise import add_n, ceil, clip, reciprocal, sign, trunc_divide
+from prim_rules.rewrites.registry import approximation, constant_last, replaced_op, rewrite, splat_value, stored
+
+_LONGEST_PRODUCT = 64
+_ROUNDING = frozenset({"floor", "round", "ceil", "trunc"})
+
+
+def _is_float(x: Tensor) -> bool:
+    return x.dtype in FLOATS
+
+
+@rewrite("add", needs=["add_n"])
+def _add_by_sum(x: Tensor, y: Tensor) -> Tensor:
+    return add_n([x, y])
+
+
+@rewrite("add")
+def _subtract_negated(x: Tensor, y: Tensor) -> Tensor:
+    return x - -y
+
+
+@rewrite("sub")
+def _add_negated(x: Tensor, y: Tensor) -> Tensor:
+    return x + -y
+
+
+@rewrite("mul")
+def _negated_or_doubled(x: Tensor, y: Tensor) -> Tensor | None:
+    x, y = constant_last(x, y)
+    if splat_value(y) == -1:
+        return -x
+    return x + x if splat_value(y) == 2 else None
+
+
+def _has_reciprocal(x: Tensor) -> bool:
+    """Whether x is a constant whose reciprocal is a normal number of its dtype, and as good as x for what follows."""
+    limit = 2.0**14 if x.dtype == dtypes.FLOAT16 else 2.0**126
+    if not _is_float(x) or (number := splat_value(x)) is None or not 1 / limit <= math.fabs(number) <= limit:
+        return False
+    return math.fabs(math.frexp(number)[0]) == 0.5 or not _is_rounded(replaced_op().result)
+
+
+def _is_rounded(value: Value) -> bool:
+    """Whether a user makes a whole number of it, so that its last bit can decide the result: floor(41 / 41)."""
+
+    def rounds(user: Operation, position: int) -> bool:
+        if user.body and user.name not in _ROUNDING:
+            return _is_rounded(user.body.block.arguments[position])
+        return user.name in _ROUNDING or (user.name == "cast" and user.result.dtype in dtypes.INTEGERS)
+
+    return any(rounds(*use) for use in value.uses)
+
+
+@rewrite("mul")
+def _divide_by_constant_reciprocal(x: Tensor, y: Tensor) -> Tensor | None:
+    x, y = constant_last(x, y)
+    return x / (1 / splat_value(y)) if _has_reciprocal(y) else None
+
+
+@rewrite("div")
+def _multiply_by_constant_reciprocal(x: Tensor, y: Tensor) -> Tensor | None:
+    return x * (1 / splat_value(y)) if _has_reciprocal(y) else None
+
+
+@rewrite("div", needs=["reciprocal"])
+def _one_over_by_reciprocal(x: Tensor, y: Tensor) -> Tensor | None:
+    return reciprocal(y) if splat_value(x) == 1 else None
+
+
+@rewrite("div", needs=["pow"])
+def _one_over_by_power(x: Tensor, y: Tensor) -> Tensor | None:
+    return y**-1 if splat_value(x) == 1 else None
+
+
+@approximation("div", "x * (1 / y)", "two roundings in place of one, and inf or NaN where 1 / y overflows")
+def _multiply_by_reciprocal(x: Tensor, y: Tensor) -> Tensor | None:
+    return None if splat_value(x) == 1 else x * (1 / y)
+
+
+@rewrite("neg")
+def _times_minus_one(x: Tensor) -> Tensor:
+    return x * -1 if x.dtype not in UNSIGNED else x * dtypes.highest(x.dtype)
+
+
+@rewrite("neg")
+def _subtract_from_zero(x: Tensor) -> Tensor:
+    return constant(-0.0, x.dtype) - x
+
+
+@rewrite("neg")
+def _divide_by_minus_one(x: Tensor) -> Tensor | None:
+    return x / -1 if _is_float(x) else None
+
+
+@rewrite("abs")
+def _abs_by_maximum(x: Tensor) -> Tensor:
+    return x if x.dtype == BOOL or x.dtype in UNSIGNED else maximum(x, -x)
+
+
+@rewrite("abs")
+def _abs_by_selection(x: Tensor) -> Tensor | None:
+    return None if x.dtype == BOOL else where(x <= 0, 0 - x, x)
+
+
+@rewrite("abs", needs=["sign"])
+def _abs_by_sign(x: Tensor) -> Tensor | None:
+    return None if x.dtype == BOOL else x * sign(x)
+
+
+@rewrite("abs")
+def _abs_by_positive_parts(x: Tensor) -> Tensor | None:
+    return maximum(x, 0) + maximum(-x, 0) if _is_float(x) or x.dtype in SIGNED else None
+
+
+def _extreme_rewrites(primitive: str, is_maximum: bool) -> None:
+    other = minimum if is_maximum else maximum
+
+    @rewrite(primitive)
+    def by_logic(x: Tensor, y: Tensor) -> Tensor | None:
+        return (x | y if is_maximum else x & y) if x.dtype == BOOL else None
+
+    @rewrite(primitive, needs=["relu"])
+    def by_relu(x: Tensor, y: Tensor) -> Tensor | None:
+        x, y = constant_last(x, y)
+        return relu(x) if is_maximum and splat_value(y) == 0 and x.dtype != BOOL else None
+
+    @rewrite(primitive, needs=["clip"])
+    def by_clip(x: Tensor, y: Tensor) -> Tensor | None:
+        x, y = constant_last(x, y)
+        if (bound := splat_value(y)) is None or x.dtype == BOOL or math.isnan(bound):
+            return None
+        return clip(x, bound, None) if is_maximum else clip(x, None, bound)
+
+    @rewrite(primitive)
+    def by_selection(x: Tensor, y: Tensor) -> Tensor | None:
+        if x.dtype == BOOL:
+            return None
+        x, y = constant_last(x, y)
+        takes_y = x < y if is_maximum else y < x
+        return where(takes_y | (y != y) if _is_float(x) else takes_y, y, x)
+
+    @rewrite(primitive)
+    def mirrored(x: Tensor, y: Tensor) -> Tensor:
+        return -other(-x, -y) if _is_float(x) else ~other(~x, ~y)
+
+    # A last resort, since runtimes' reductions drop NaN.
+    @rewrite(primitive, needs=[f"reduce_{primitive[:3]}"], last_resort=True)
+    def by_reduction(x: Tensor, y: Tensor) -> Tensor:
+        return emit(f"reduce_{primitive[:3]}", concatenate([expand_dims(x, 0), expand_dims(y, 0)]), axes=(0,))
+
+
+_extreme_rewrites("maximum", True)
+_extreme_rewrites("minimum", False)
+
+
+@rewrite("floor", needs=["ceil"])
+def _floor_by_ceil(x: Tensor) -> Tensor:
+    return -ceil(-x)
+
+
+@rewrite("floor")
+def _floor_by_rounding(x: Tensor) -> Tensor:
+    nearest = round(x)
+    return where(x < nearest, nearest - 1, nearest)
+
+
+@rewrite("round")
+def _round_by_absorption(x: Tensor) -> Tensor | None:
+    """Adding a large number pushes the fraction out, and the addition rounds to even."""
+    if stored(x.dtype) in dtypes.HALVES:
+        return None
+    large = 2.0 ** (52 if stored(x.dtype) == dtypes.FLOAT64 else 23)  # from here on every float is whole
+    shift = where(x < 0, constant(-large, x.dtype), large)
+    return where(x * x < large * large, x + shift - shift, x)
+
+
+def safe_divisor(y: Tensor) -> Tensor:
+    """1 in place of the divisors at which a machine's integer division traps."""
+    return where((y == 0) | (y == -1) if y.dtype in SIGNED else y == 0, 1, y)
+
+
+def signs_differ(rest: Tensor, y: Tensor) -> Tensor:
+    """Whether a truncated division, which left `rest`, gave one more than the floor."""
+    if splat_value(y) is not None:
+        return rest > 0 if splat_value(y) < 0 else rest < 0
+    return ((rest < 0) & (y > 0)) | ((rest > 0) & (y < 0))
+
+
+@rewrite("floordiv", needs=["trunc_divide"])
+def _floor_divide_by_truncating(x: Tensor, y: Tensor) -> Tensor | None:
+    if _is_float(x):
+        return None
+    quotient = trunc_divide(x, y)
+    if x.dtype in UNSIGNED:
+        return quotient
+    return where(signs_differ(x - quotient * y, y) & (y != 0), quotient - 1, quotient)
+
+
+@rewrite("floordiv", needs=["trunc_divide"])
+def _floor_divide_without_comparing(x: Tensor, y: Tensor) -> Tensor | None:
+    if _is_float(x) or splat_value(y) is None or not 0 < 2 * splat_value(y) <= dtypes.highest(stored(x.dtype)):
+        return None
+    quotient = trunc_divide(x, y)
+    return quotient + trunc_divide(x - quotient * y + y, y) - 1
+
+
+@rewrite("mod")
+def _remainder_by_division(x: Tensor, y: Tensor) -> Tensor | None:
+    return None if _is_float(x) else x - x // safe_divisor(y) * safe_divisor(y)
+
+
+_OFF_BY_ONE = "off by one where the quotient rounds to a whole number"
+
+
+@approximation("floordiv", "floor(x / y)", _OFF_BY_ONE)
+def _floor_of_quotient(x: Tensor, y: Tensor) -> Tensor | None:
+    return floor(x / y) if _is_float(x) else None
+
+
+@approximation("mod", "x - floor(x / y) * y", f"one y {_OFF_BY_ONE}")
+def _remainder_by_floor(x: Tensor, y: Tensor) -> Tensor | None:
+    return x - floor(x / y) * y if _is_float(x) else None
+
+
+@rewrite("pow")
+def _constant_power(x: Tensor, y: Tensor) -> Tensor | None:
+    exponent = splat_value(y)
+    if exponent is None or not math.fabs(exponent) <= _LONGEST_PRODUCT:
+        return None
+    if exponent % 0.5 or (exponent < 0 and not _is_float(x)) or (x.dtype in dtypes.HALVES and not 0 <= exponent <= 3):
+        return None
+    count, square = int(math.fabs(exponent)), x if exponent >= 0 else 1 / x
+    factors = [sqrt(square)] if exponent % 1 else []
+    for bit in range(count.bit_length()):
+        factors += [square] if count >> bit & 1 else []
+        square = square * square
+    return functools.reduce(operator.mul, factors) if factors else full(x.shape, 1, x.dtype)
+
+
+@rewrite("pow", needs=["trunc_divide"])
+def _power_by_squaring(x: Tensor, y: Tensor) -> Tensor | None:
+    if _is_float(x):
+        return None
+    two = full(x.shape, 2, x.dtype)
+    result, square, rest = full(x.shape, 1, x.dtype), x, y
+    for _ in range(8 * stored(x.dtype).itemsize):
+        half = trunc_divide(rest, two)
+        result, square, rest = where(rest == half * 2, result, result * square), square * square, half
+    return result if x.dtype in UNSIGNED else where((y >= 0) | (x == 1) | (x == -1), result, 0)
+
+
+@rewrite("pow")
+def _power_by_logarithm(x: Tensor, y: Tensor) -> Tensor | None:
+    if not _is_float(x) or x.dtype in dtypes.HALVES:
+        return None
+    if splat_value(x) is not None and 0 < splat_value(x) < np.inf and splat_value(x) != 1:
+        return exp(y * math.log(splat_value(x)))
+    magnitude = where(abs(x) == 1, 1, exp(y * log(abs(x))))
+    is_whole, is_negative = floor(y) == y, (x < 0) | (1 / x < 0)
+    signed = where(is_negative & is_whole & (floor(y * 0.5) != y * 0.5), -magnitude, magnitude)
+    return where((y == 0) | (x == 1), 1, where((x < 0) & (x > -np.inf) & ~is_whole, np.nan, signed))
+
+
+@rewrite("cast")
+def _cast_by_comparison(x: Tensor, *, dtype: DType) -> Tensor | None:
+    if dtype == BOOL:
+        return x != 0
+    return where(x, constant(1, dtype), 0) if x.dtype == BOOL else None

@@ -1,0 +1,119 @@
+"""Roots, exponentials and the other real functions."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from pir import Tensor, dtypes
+from pir.ops import abs, constant, cos, exp, full, log, maximum, minimum, sin, sqrt, tanh, where
+from pir.tensor import emit
+from prim_rules.rewrites.registry import rewrite, splat_value
+from prim_rules.trigonometry import atan
+
+_Formula = Callable[..., Tensor | None]
+
+
+def _formula(name: str, label: str, formula: _Formula, last_resort: bool = False, **details: Any) -> None:
+    """Half precision loses too much in a formula of several steps, so it is widened first unless it cannot be."""
+
+    def among(takes: frozenset[dtypes.DType], *operands: Tensor) -> Tensor | None:
+        return formula(*operands) if operands[0].dtype in takes else None
+
+    wide, half = (functools.partial(among, takes) for takes in (dtypes.FLOATS - dtypes.HALVES, dtypes.HALVES))
+    rewrite(name, label=label, last_resort=last_resort, **details)(wide)
+    rewrite(name, label=label, last_resort=True, **details)(half)
+
+
+def _polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
+    """The constant term comes first."""
+    total = x * coefficients[-1]
+    for coefficient in coefficients[-2:0:-1]:
+        total = (total + coefficient) * x
+    return total + coefficients[0]
+
+
+def _power(x: Tensor, exponent: float) -> Tensor:
+    return emit("pow", x, full(x.shape, exponent, x.dtype))
+
+
+# A power gives no NaN at -inf and loses the sign of -0.0, so it comes after the roots.
+_formula("sqrt", "x ** 0.5", lambda x: _power(x, 0.5), needs=["pow"])
+_formula("sqrt", "exp(log(x) / 2)", lambda x: exp(0.5 * log(x)))
+
+_formula("rsqrt", "1 / sqrt(x)", lambda x: 1 / sqrt(x), needs=["sqrt"])
+_formula("rsqrt", "x ** -0.5", lambda x: _power(x, -0.5), needs=["pow"], last_resort=True)
+_formula("rsqrt", "exp(-log(x) / 2)", lambda x: exp(-0.5 * log(x)), last_resort=True)
+
+_formula("exp", "e ** x", lambda x: constant(math.e, x.dtype) ** x, needs=["pow"])
+
+_formula("tanh", "2 sigmoid(2x) - 1", lambda x: 2 * emit("logistic", x + x) - 1, needs=["logistic"])
+_formula("tanh", "1 - 2 / (exp(2x) + 1)", lambda x: 1 - 2 / (exp(x + x) + 1))
+
+_formula("logistic", "1 / (1 + exp(-x))", lambda x: 1 / (1 + exp(-x)))
+_formula("logistic", "(tanh(x / 2) + 1) / 2", lambda x: 0.5 * tanh(0.5 * x) + 0.5, needs=["tanh"], last_resort=True)
+
+
+def _expm1_by_logarithm(x: Tensor) -> Tensor:
+    """The rounding error of exp(x) cancels between the difference and the logarithm."""
+    grown = exp(x)
+    return where(grown == 1, x, where(x * x < 1, (grown - 1) * x / log(grown), grown - 1))
+
+
+_EXPM1_SERIES = [1 / math.factorial(n) for n in range(1, 12)]  # to the last bit of float64, for |x| < 0.1
+
+_formula("expm1", "exp and log", _expm1_by_logarithm)
+_formula("expm1", "tanh(x / 2) (exp(x) + 1)", lambda x: tanh(0.5 * x) * (exp(x) + 1), needs=["tanh"])
+_formula("expm1", "a series near 0", lambda x: where(x * x < 0.01, x * _polynomial(x, _EXPM1_SERIES), exp(x) - 1))
+_formula("expm1", "exp(x) - 1", lambda x: exp(x) - 1, bound="absolute error at most 1.2e-07 near 0 in float32")
+
+
+def _log1p_corrected(x: Tensor, small: Tensor) -> Tensor:
+    """log(1 + x), less what the rounding of 1 + x added. `small` is x, or a number for which that is exact."""
+    return log(1 + x) - (1 + small - 1 - small) / (1 + small)
+
+
+_formula("log1p", "log, corrected by selection", lambda x: _log1p_corrected(x, where(x * x < 0.25, x, 0)))
+_formula("log1p", "log, corrected by clipping", lambda x: _log1p_corrected(x, minimum(maximum(x, -0.5), 1)))
+_formula("log1p", "log(1 + x)", lambda x: log(1 + x), bound="absolute error at most 6e-08 near 0 in float32")
+
+_formula("sin", "cos(x - pi / 2)", lambda x: cos(x - math.pi / 2), needs=["cos"])
+_formula("cos", "1 - 2 sin(x / 2) ** 2", lambda x: 1 - 2 * sin(0.5 * x) ** 2, needs=["sin"])
+
+_ERF_AS_TANH = (
+    1.128379705,
+    0.1027654815,
+    -1.843837337e-4,
+    -6.257195318e-4,
+    8.971256935e-5,
+    -5.985687395e-6,
+    1.589600193e-7,
+)
+"""A minimax fit of artanh(erf(x)) / x, in powers of x². It rises for ever, so large x and inf give ±1."""
+
+_formula(
+    "erf",
+    "the tanh of a polynomial",
+    lambda x: tanh(x * _polynomial(x * x, _ERF_AS_TANH)),
+    bound="absolute error at most 6e-08, plus rounding (4e-07 in float32)",
+)
+
+
+def _angle(y: Tensor, x: Tensor) -> Tensor:
+    def is_negative(t: Tensor) -> Tensor:
+        return t + 1 / t < 0  # true for -0.0 too
+
+    if splat_value(x) == 1:
+        return atan(y)
+    one = constant(1, x.dtype)
+    slope = where((y == 0) & (x == 0), 0, where((abs(y) == np.inf) & (abs(x) == np.inf), one, abs(y / x)))
+    angle = atan(slope)
+    angle = where(is_negative(x), math.pi - angle, angle)
+    return where(is_negative(y), -angle, angle)
+
+
+_formula("atan2", "atan and the quadrant", _angle, needs=["atan"])
