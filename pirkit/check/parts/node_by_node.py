@@ -113,7 +113,8 @@ class NodeByNode:
         are_equal = all(x.dtype == given[name].dtype and np.array_equal(x, given[name]) for name, x in expected.items())
         if are_equal and not self._is_random(pair):
             return Finding([])
-        if source.draws_freely and _is_seeded(source):  # the seed gives pirkit one stream
+        # The seed gives pirkit one stream, unless the node was kept, and so draws as the source's does.
+        if source.draws_freely and _is_seeded(source) and not (other.draws_freely and other.file and _is_seeded(other)):
             source = Model(source.program(), name=source.name)
             expected = source.run(trial.feed)
         if source.is_random and (source.draws_freely or other.draws_freely):

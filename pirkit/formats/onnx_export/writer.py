@@ -185,7 +185,7 @@ class ModelWriter:
 
     def _initializer(self, value: Value, dtype: DType) -> str:
         if (value, dtype) not in self._stored:
-            name = self._stored[value, dtype] = self._wanted.pop(value, None) or self._new_name("constant")
+            name = self._stored[value, dtype] = self._wanted.pop(value, "") or self._new_name("constant")
             try:
                 self.initializers[name] = converted_data(self._data[value], dtype)
             except PirError as error:

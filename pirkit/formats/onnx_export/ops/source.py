@@ -81,8 +81,8 @@ def loosen(legalizer: Legalizer) -> None:
                 doomed |= {before: False, op: False}
         elif all(inner.name in ("identity", "constant") for inner in op.body.block):
             doomed[op] = False
-    for op in doomed:
-        if op and (replacement := legalizer.built(INLINE, op)):
+    for op in filter(None, doomed):
+        if replacement := legalizer.built(INLINE, op):
             legalizer.progress.edits.apply(replacement)
 
 
