@@ -10,27 +10,78 @@ import platformdirs
 from pirkit.formats.atomic import replacing
 
 OPSET = 17
+GPT_INPUTS = ("input_ids", "attention_mask")
 
 
 @functools.cache
-def minilm():
-    """input_ids, attention_mask, token_type_ids [batch_size, sequence_length] -> last_hidden_state."""
+def _published(repository, name):
     from huggingface_hub import hf_hub_download
 
-    return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    return Path(hf_hub_download(repository, name))
+
+
+def minilm():
+    """input_ids, attention_mask, token_type_ids [batch_size, sequence_length] -> last_hidden_state."""
+    return _published("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+
+
+def int8_minilm():
+    return _published("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
+
+
+def piper():
+    """input [batch_size, phonemes], input_lengths, scales -> output."""
+    return _published("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
+
+
+def kokoro():
+    """input_ids [1, sequence_length], style, speed -> waveform."""
+    return _published("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
 
 
 def distilgpt2():
     """input_ids, attention_mask [batch, sequence] -> logits."""
     axes = {0: "batch", 1: "sequence"}
-    example = token_feed(2, 5, ("input_ids", "attention_mask"))
-    return _exported("distilbert/distilgpt2", "AutoModelForCausalLM", example, axes, axes, use_cache=False)
+    example = token_feed(2, 5, GPT_INPUTS)
+    return _transformer(
+        "distilbert/distilgpt2", "AutoModelForCausalLM", example, dict.fromkeys(example, axes), axes, use_cache=False
+    )
 
 
 def resnet50():
     """pixel_values [batch, 3, height, width] -> logits."""
     axes = {0: "batch", 2: "height", 3: "width"}
-    return _exported("microsoft/resnet-50", "AutoModelForImageClassification", image_feed(2, 64), axes, {0: "batch"})
+    return _transformer(
+        "microsoft/resnet-50",
+        "AutoModelForImageClassification",
+        image_feed(2, 64),
+        {"pixel_values": axes},
+        {0: "batch"},
+    )
+
+
+def whisper():
+    """input_features [batch, 80, 3000], decoder_input_ids [batch, sequence] -> logits."""
+    tokens = {0: "batch", 1: "sequence"}
+    axes = {"input_features": {0: "batch"}, "decoder_input_ids": tokens}
+    return _transformer(
+        "openai/whisper-tiny", "AutoModelForSpeechSeq2Seq", speech_feed(2, 5), axes, tokens, use_cache=False
+    )
+
+
+def unet():
+    """pixel_values [batch, 3, height, width] -> logits, with seeded random weights."""
+
+    def build():
+        import torch
+
+        from tests.unet import UNet
+
+        torch.manual_seed(0)
+        return UNet()
+
+    axes = {0: "batch", 2: "height", 3: "width"}
+    return _exported("unet", build, image_feed(2, 32), {"pixel_values": axes}, axes)
 
 
 def token_feed(batch, length, names=("input_ids", "attention_mask", "token_type_ids"), seed=0):
@@ -51,31 +102,55 @@ def image_feed(batch, size, seed=0):
     return {"pixel_values": np.random.default_rng(seed).standard_normal((batch, 3, size, size), np.float32)}
 
 
-def _exported(repository, loader, example, input_axes, output_axes, **options):
-    path = platformdirs.user_cache_path("pirkit-tests") / f"{repository.replace('/', '--')}-opset{OPSET}.onnx"
+def speech_feed(batch, length, seed=0):
+    features = np.random.default_rng(seed).uniform(-1, 1, (batch, 80, 3000)).astype(np.float32)
+    return {"input_features": features, "decoder_input_ids": token_feed(batch, length)["input_ids"]}
+
+
+FEEDS = {
+    "minilm": lambda: token_feed(2, 16),
+    "int8_minilm": lambda: token_feed(2, 16),
+    "distilgpt2": lambda: token_feed(2, 16, GPT_INPUTS),
+    "resnet50": lambda: image_feed(1, 224),
+    "whisper": lambda: speech_feed(1, 8),
+    "unet": lambda: image_feed(1, 64),
+}
+
+
+def _transformer(repository, loader, example, input_axes, output_axes, **options):
+    def build():
+        import torch
+        import transformers
+
+        class Logits(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.model = getattr(transformers, loader).from_pretrained(repository, attn_implementation="eager")
+
+            def forward(self, *inputs):
+                return self.model(**dict(zip(example, inputs, strict=True)), **options).logits
+
+        return Logits()
+
+    return _exported(repository.replace("/", "--"), build, example, input_axes, output_axes)
+
+
+def _exported(name, build, example, input_axes, output_axes):
+    path = platformdirs.user_cache_path("pirkit-tests") / f"{name}-opset{OPSET}.onnx"
     if path.exists():
         return path
     import torch
-    import transformers
-
-    class Logits(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.model = getattr(transformers, loader).from_pretrained(repository, attn_implementation="eager")
-
-        def forward(self, *inputs):
-            return self.model(**dict(zip(example, inputs, strict=True)), **options).logits
 
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as temporary, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.onnx.export(
-            Logits().eval(),
+            build().eval(),
             tuple(map(torch.from_numpy, example.values())),
             str(temporary),
             input_names=list(example),
             output_names=["logits"],
-            dynamic_axes={**dict.fromkeys(example, input_axes), "logits": output_axes},
+            dynamic_axes={**input_axes, "logits": output_axes},
             opset_version=OPSET,
             dynamo=False,
         )
