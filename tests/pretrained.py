@@ -61,9 +61,9 @@ def resnet50():
 
 
 def whisper():
-    """input_features [batch, 80, 3000], decoder_input_ids [batch, sequence] -> logits."""
+    """input_features [batch, 80, 3000], decoder_input_ids, decoder_attention_mask [batch, sequence] -> logits."""
     tokens = {0: "batch", 1: "sequence"}
-    axes = {"input_features": {0: "batch"}, "decoder_input_ids": tokens}
+    axes = {"input_features": {0: "batch"}, "decoder_input_ids": tokens, "decoder_attention_mask": tokens}
     return _transformer(
         "openai/whisper-tiny", "AutoModelForSpeechSeq2Seq", speech_feed(2, 5), axes, tokens, use_cache=False
     )
@@ -104,7 +104,8 @@ def image_feed(batch, size, seed=0):
 
 def speech_feed(batch, length, seed=0):
     features = np.random.default_rng(seed).uniform(-1, 1, (batch, 80, 3000)).astype(np.float32)
-    return {"input_features": features, "decoder_input_ids": token_feed(batch, length)["input_ids"]}
+    ids, mask = token_feed(batch, length, GPT_INPUTS).values()
+    return {"input_features": features, "decoder_input_ids": ids, "decoder_attention_mask": mask}
 
 
 FEEDS = {
