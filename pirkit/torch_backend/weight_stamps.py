@@ -12,23 +12,24 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
-# For each storage, a number that is new each time that it is marked. One weight may serve several graphs.
-_markings = WeakIdKeyDictionary()
-_numbers = itertools.count()
+_numbers = itertools.count(1)
 
 
 def _marking(weight: Any) -> int | None:
-    """None for memory that PyTorch does not own, such as a mapped file's or an array's, which cannot be marked."""
+    """A number that is new each time that the memory is marked. The storage holds it, since it may serve many graphs.
+
+    None for memory that PyTorch does not own, such as a mapped file's or an array's, which cannot be marked.
+    """
     storage = weight.untyped_storage()
-    if storage not in _markings or (_markings[storage] is not None and not torch._C._is_cow_tensor(weight)):
+    marking: int | None = getattr(storage, "_pirkit_marking", 0)
+    if marking == 0 or (marking is not None and not torch._C._is_cow_tensor(weight)):
         try:
             torch._lazy_clone(weight.detach())
-            _markings[storage] = next(_numbers)
+            marking = next(_numbers)
         except RuntimeError:
-            _markings[storage] = None
-    marking: int | None = _markings[storage]
+            marking = None
+        storage._pirkit_marking = marking
     return marking
 
 
