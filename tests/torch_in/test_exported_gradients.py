@@ -186,6 +186,7 @@ def hooked_after_use(x):
     "add_hook",
     [
         lambda m: setattr(m.function, "function", hooked_after_use),
+        lambda m: setattr(m.function, "function", lambda x: x.grad_fn.register_prehook(lambda g: (-g[0],)) and x),
         lambda m: m.weight.register_hook(lambda g: -g),
         lambda m: m.function.register_full_backward_hook(lambda _, gs, __: (-gs[0],)),
         lambda m: m.register_full_backward_pre_hook(lambda _, gs: (-gs[0],)),

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch._subclasses.fake_tensor import is_fake
+from torch._subclasses.fake_tensor import FakeTensor, is_fake
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
@@ -34,12 +35,25 @@ def marking_hooks(root: Any) -> Iterator[None]:
             UNKNOWN_GRADIENT(tensor, [], _HOOKED.format("a tensor"))
         return register_hook(tensor, hook)
 
+    def read_grad_fn(tensor: Any) -> Any:
+        """Its own methods cannot be replaced, so the sign is that the reader goes on to name one of them."""
+        reader = sys._getframe(1)
+        is_pytorch = reader.f_globals.get("__name__", "").partition(".")[0] == "torch"
+        if not is_pytorch and not {"register_hook", "register_prehook"}.isdisjoint(reader.f_code.co_names):
+            UNKNOWN_GRADIENT(tensor, [], _HOOKED.format("a tensor's grad_fn"))
+        with torch._C.DisableTorchFunction():
+            return torch.Tensor.grad_fn.__get__(tensor)
+
     def mark_results(module: Any, args: Any, results: Any) -> None:
         for y in tree_leaves(results):
             if isinstance(y, torch.Tensor) and is_fake(y):
                 UNKNOWN_GRADIENT(y, [], _HOOKED.format(f"a module {type(module).__name__}"))
 
-    with patch.object(torch.Tensor, "register_hook", mark_tensor), ExitStack() as handles:
+    with (
+        patch.object(torch.Tensor, "register_hook", mark_tensor),
+        patch.object(FakeTensor, "grad_fn", property(read_grad_fn)),
+        ExitStack() as handles,
+    ):
         for module in root.modules():
             if any(module._get_backward_hooks()) or module._get_backward_pre_hooks():
                 handles.enter_context(module.register_forward_hook(mark_results))
