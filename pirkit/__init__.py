@@ -4,12 +4,13 @@ import passes as _passes
 import pir as _pir
 from passes import *
 from pir import *
-from pirkit import backend, capture, check, formats, ops, training
-from pirkit.backend import *
+from pirkit import capture, check, formats, ops, training
 from pirkit.capture import *
 from pirkit.check import *
+from pirkit.compile import compile  # the function takes the name from its module
 from pirkit.formats import *
 from pirkit.ops import *
 from pirkit.training import *
 
-__all__ = [name for part in (_pir, _passes, backend, capture, check, formats, ops, training) for name in part.__all__]
+__all__ = [name for part in (_pir, _passes, capture, check, formats, ops, training) for name in part.__all__]
+__all__ += ["compile"]

@@ -21,7 +21,7 @@ from pir.dtypes import Array
 from pir.errors import ArgumentError, ShapeError, UnsupportedError
 from pir.feed import as_array
 from pir.forks import ForkSafe
-from pirkit.backend import compile
+from pirkit.compile import compile
 from pirkit.formats.onnx_import import import_onnx
 from pirkit.formats.onnx_import.inputs import fed_inputs, input_dtype
 from pirkit.formats.onnx_import.meanings import Meanings, opsets_of

@@ -26,7 +26,7 @@ from pirkit.backend.runtime.memory import RECYCLED_BYTES, ArrayPool, Workspace
 from pirkit.backend.runtime.peak import LargestSizes, OverBudget, Peak, planned_peak
 from pirkit.backend.runtime.runner import Runner, Values
 from pirkit.backend.runtime.weights import Weights
-from pirkit.distributed.launch import share_of_cores
+from pirkit.launch import share_of_cores
 
 
 @cache

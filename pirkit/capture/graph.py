@@ -11,11 +11,11 @@ import numpy as np
 from pir.dtypes import Array
 from pir.errors import ArgumentError
 from pir.forks import ForkSafe
-from pirkit import backend
 from pirkit.capture.runtime.faults import raise_fault
 from pirkit.capture.runtime.values import assembled, parts
 from pirkit.capture.state import DATA_CLOCK
 from pirkit.capture.tracing import Made, Output, Tracer
+from pirkit.compile import compile
 
 _Builder = Callable[[dict[str, Array], Sequence[Any]], Any]
 
@@ -25,7 +25,7 @@ class Graph:
         program = tracer.program
         if program.random.argument:
             program.seed = new_seed()
-        self.executable = backend.compile(program)
+        self.executable = compile(program)
         self.written = tracer.written
         self._outer_arrays = tracer.guards.arrays
         self._fault_output = tracer.fault_output

@@ -11,7 +11,7 @@ from pir.dims import Dim, SymDim
 from pir.dtypes import Array
 from pir.forks import ForkSafe
 from pir.types import TensorType
-from pirkit import backend
+from pirkit.compile import compile
 
 _MAX_SEGMENTS = 1024
 
@@ -69,7 +69,7 @@ class _Copy:
         for value, number in self.numbers.items():
             if number in outputs:
                 self.program.set_result("output", f"out{number}", value)
-        return _Compiled(outputs, backend.compile(self.program))
+        return _Compiled(outputs, compile(self.program))
 
     def size_value(self, symbol: SymDim) -> Value:
         op = Operation("dim_value", [], [TensorType(dtypes.INT64, ())], {"dim": self._dim(symbol)})

@@ -1,1 +1,1 @@
-"""The MPI runtime. Only `launch` is imported with pirkit; the rest is, once a marked program compiles under mpiexec."""
+"""The MPI runtime. It is imported only once a marked program compiles under mpiexec."""

@@ -22,9 +22,9 @@ import numpy as np
 
 from passes.sharding.mesh import Over, ProcessMesh, Seat
 from pir.errors import PirError, UnsupportedError
+from pirkit import launch
 from pirkit.backend.native import default_threads
 from pirkit.backend.runtime.memory import ArrayPool
-from pirkit.distributed import launch
 from pirkit.distributed.groups import Group, wait
 from pirkit.distributed.watchman import watching
 

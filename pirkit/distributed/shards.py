@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
@@ -17,6 +20,8 @@ from pir.state import State
 from pir.types import TensorType
 from pirkit.distributed.job import this_job
 from pirkit.formats.pir_file import InFile, block_checksums
+
+_SAVING = "saving a program that has sharded state"
 
 
 def window(seat: Seat, layout: Layout, ndim: int, sizes: Sizes) -> tuple[slice, ...]:
@@ -66,6 +71,16 @@ class OnRanks:
             job.meet(f"reading the sharded state {name!r}")
             with job.aborting_on_error():
                 return assembled(held, self.seat, self.layout, self.type, {}).copy()  # out of recycled memory
+
+    @contextmanager
+    def saving(self, path: Path) -> Iterator[bool]:
+        """Whether this rank is the first of those that name `path`, and so writes it. All return or raise together."""
+        job = this_job()
+        with job.lock:
+            paths = job.meet(_SAVING, os.path.abspath(path))
+            with job.sharing_errors(_SAVING):
+                yield paths.index(paths[job.rank]) == job.rank
+            job.meet(_SAVING)
 
 
 def misplaced(state: State, places: Mapping[str, OnRanks]) -> dict[str, int | None]:

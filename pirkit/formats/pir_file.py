@@ -6,9 +6,9 @@ import json
 import math
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, cast
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -16,13 +16,13 @@ from safetensors import SafetensorError, safe_open
 from pir import Program, dtypes, verify
 from pir.dtypes import Array
 from pir.errors import FormatError, PirError, UnsupportedError
+from pir.state import State
 from pir.text.parser import parse_with_constants
 from pir.text.printer import program_text
 from pir.types import TensorType
-from pirkit.distributed.launch import has_other_ranks
-from pirkit.distributed.saving import saving_together
 from pirkit.formats.atomic import replacing
 from pirkit.formats.file_errors import accessing
+from pirkit.launch import has_other_ranks
 
 FORMAT_VERSION = 1
 
@@ -32,6 +32,12 @@ _CONSTANT_PREFIX = "pir.constant."
 _DTYPE_CODES = {dtype: f"{dtype.kind.upper()}{8 * dtype.itemsize}" for dtype in dtypes.NUMBERS}
 _DTYPE_CODES |= {dtypes.BOOL: "BOOL", dtypes.BFLOAT16: "BF16"}
 _DTYPES = {code: dtype for dtype, code in _DTYPE_CODES.items()}
+
+
+class _OnOtherRanks(Protocol):
+    """A Remainder that needs other ranks, which must all save together."""
+
+    def saving(self, path: Path) -> AbstractContextManager[bool]: ...
 
 
 def write_pir(prog: Program, path: Path) -> None:
@@ -55,7 +61,7 @@ def write_pir(prog: Program, path: Path) -> None:
     types = {key: declared[name].type for key, name in names.items()}
     types |= {key: TensorType(array.dtype, array.shape) for key, array in constants.items()}
     order = sorted(types, key=lambda key: -types[key].dtype.itemsize)  # which aligns every tensor
-    with saving_together(state, path) as is_writer:
+    with _saving(state, path) as is_writer:
         checksums = {
             "program": _program_checksum(text, random_step),
             "tensors": {key: block_checksums(tensor(key)) for key in types},
@@ -72,6 +78,12 @@ def write_pir(prog: Program, path: Path) -> None:
         else:
             for key in order:  # the writer needs this rank's part of each
                 tensor(key)
+
+
+def _saving(state: State, path: Path) -> AbstractContextManager[bool]:
+    """Whether this process is to write `path`. If not, it must still read each entry whenever the writer does."""
+    sharded = [rest for _, rest in map(state.held, state) if rest is not None and rest.needs_other_ranks]
+    return cast(_OnOtherRanks, sharded[0]).saving(path) if sharded and has_other_ranks() else nullcontext(True)
 
 
 def _write_safetensors(

@@ -107,7 +107,8 @@ def test_a_captured_graph_is_kept_while_nothing_changes(reader, monkeypatch):
     op = pk.register_composite("reading")(reader(monkeypatch)[0])
     static = pk.to_static(lambda x: op(x))
     static(X)
-    monkeypatch.setattr("pirkit.backend.compile", None)
+    monkeypatch.setattr("pirkit.capture.graph.compile", None)
+    monkeypatch.setattr("pirkit.capture.segments.compile", None)
     if reader not in (library_and_a_size_from_data, no_source):
         monkeypatch.setattr("pir.composite.RuleCall.trace", None)
     np.testing.assert_array_equal(static(X), X * 2)

@@ -6,7 +6,7 @@ import pytest
 
 import pirkit as pk
 from pir.ops import random_uniform
-from pirkit import backend
+from pirkit.check.rule_check import stages
 
 pytestmark = pytest.mark.usefixtures("scratch_rules")
 rng = np.random.default_rng(0)
@@ -20,7 +20,7 @@ def check(rule, reference, *arrays, vjp=None, **options):
 @pytest.fixture
 def interpreted(monkeypatch):
     """Spares the kernels where a test is about another stage."""
-    monkeypatch.setattr(backend, "compile", lambda prog: lambda feed: pk.interpret(prog, feed))
+    monkeypatch.setattr(stages, "compile", lambda prog: lambda feed: pk.interpret(prog, feed))
 
 
 def softmax(x):
@@ -83,7 +83,7 @@ class TestValues:
 
 
 def test_a_wrong_kernel_is_diagnosed(monkeypatch):
-    monkeypatch.setattr(backend, "compile", lambda prog: lambda feed: {"y0": feed["x0"]})
+    monkeypatch.setattr(stages, "compile", lambda prog: lambda feed: {"y0": feed["x0"]})
     with pytest.raises(AssertionError, match="static shapes, compiled"):
         check(lambda x: -x, np.negative)
 

@@ -7,7 +7,7 @@ import onnxruntime
 import pytest
 
 import pirkit as pk
-from pirkit.distributed.launch import share_of_cores
+from pirkit.launch import share_of_cores
 from tests.sharding.random_marks import random_case
 
 LINE = pk.ProcessMesh([0, 1], ["x"])

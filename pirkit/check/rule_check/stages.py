@@ -17,12 +17,12 @@ from pir.dtypes import Array
 from pir.errors import ArgumentError, did_you_mean
 from pir.feed import bind_sizes
 from pir.rewrite import Rewrite
-from pirkit import backend
 from pirkit.check.rule_check.call import Call, Mismatch, Shapes
 from pirkit.check.rule_check.derivatives import check_derivatives, narrowest_rounding
 from pirkit.check.rule_check.draws import check_draws
 from pirkit.check.rule_check.rewrites import check_rewrite
 from pirkit.check.rule_check.values import Tolerance
+from pirkit.compile import compile
 
 Reference = Callable[..., Any]
 
@@ -144,7 +144,7 @@ def _stage(call: Call, name: str) -> Iterator[None]:
 def _first_run(prog: Program, call: Call, *, compiled: bool = False) -> list[Array]:
     """The results, with the random stream started again."""
     prog.seed = 0
-    return list((backend.compile(prog)(call.feed) if compiled else interpret(prog, call.feed)).values())
+    return list((compile(prog)(call.feed) if compiled else interpret(prog, call.feed)).values())
 
 
 def _lower(call: Call, prog: Program) -> None:

@@ -22,9 +22,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import CheckpointFunction
 
-import pirkit as pk
 from pir import Tensor
 from pir.errors import UnsupportedError
+from pirkit import ops as pk
 from pirkit.formats.torch_import import decompositions
 from pirkit.formats.torch_import.gradient_marks import define_mark, with_gradient, without_gradient
 from pirkit.formats.torch_import.table import Call, row

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-import pirkit as pk
 from pir import Block, Tensor, dtypes, scope
 from pir.ops import with_shape
+from pirkit import ops as pk
 
 
 def define_mark(name: str, schema: str, example: Callable[..., Any]) -> Any:

@@ -12,11 +12,11 @@ import torch
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
-import pirkit as pk
 from pir import PirError, Tensor, dtypes, scope
 from pir.dims import SymDim
 from pir.errors import Location, UnsupportedError
 from pir.ops import read_dim, with_shape
+from pirkit import ops as pk
 from pirkit.formats.torch_import.gradient_marks import UNKNOWN_GRADIENT, without_gradient
 from pirkit.formats.torch_import.sizes import SizeTable
 from pirkit.formats.torch_import.table import ROWS, Call

@@ -11,12 +11,13 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 from torch.utils._pytree import tree_flatten_with_path, tree_unflatten
 
-import pirkit as pk
+from passes import prune
 from pir import Program, Tensor, dims
 from pir.dims import Dim
 from pir.errors import UnsupportedError
 from pir.ops import assume
 from pir.types import TensorType
+from pirkit import ops as pk
 from pirkit.formats.torch_import.graph import NUMBER_DTYPES, GraphImporter
 from pirkit.formats.torch_import.guards import assume_guards, assume_no_departure, assume_ranges
 from pirkit.formats.torch_import.sizes import SizeTable
@@ -45,7 +46,7 @@ def program_of(
             assume_no_departure(departure, importer.sizes)
         values = importer.add_all(exported.graph)
         _declare_results(prog, exported, values, state, {node.name: name for node, name in names.items()})
-    pk.prune(prog)
+    prune(prog)
     return prog
 
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-import pirkit as pk
 from pir import Tensor, dims, dtypes
 from pir.dims import Dim
 from pir.ops import read_dim
+from pirkit import ops as pk
 
 _INTEGER_FUNCTIONS: dict[str, Callable[[Dim, Dim], Dim]] = {
     "Add": operator.add,

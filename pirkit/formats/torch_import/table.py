@@ -14,13 +14,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-import pirkit as pk
+from passes import grad
 from pir import Tensor, dims, dtypes
 from pir.dims import Dim, Shape, SymDim
 from pir.dtypes import DType
 from pir.errors import ArgumentError, UnsupportedError
 from pir.ops import read_dim
 from pir.ops.movement import reshaped
+from pirkit import ops as pk
 from pirkit.formats.torch_import.tensors import dtype_of
 from prim_rules.precision import computed_in
 
@@ -149,7 +150,7 @@ def pull_back(
     own = [None if primal is None else pk.stop_gradient(primal) for primal in primals]
     chosen = [i for i, primal in enumerate(own) if primal is not None and (wanted is None or wanted[i])]
     y = function(*own)
-    found = dict(zip(chosen, pk.grad(y, [own[i] for i in chosen], cotangent), strict=True))  # type: ignore[misc]
+    found = dict(zip(chosen, grad(y, [own[i] for i in chosen], cotangent), strict=True))  # type: ignore[misc]
     return [found.get(position) for position in range(len(primals))]
 
 

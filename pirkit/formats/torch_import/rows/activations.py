@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import pirkit as pk
 from pir import Tensor
+from pirkit import ops as pk
 from pirkit.formats.torch_import.table import Call, backward_of, converted, fitting, is_one, plain, row
 from prim_rules.precision import computed_in
 

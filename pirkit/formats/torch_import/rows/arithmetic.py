@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch._inductor import inductor_prims
 
-import pirkit as pk
 from pir import Tensor, dims, dtypes
 from pir.errors import ArgumentError
+from pirkit import ops as pk
 from pirkit.formats.torch_import.table import Call, Row, converted, demand, fitting, is_one, plain, row
 from pirkit.formats.torch_import.tensors import DTYPES
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-import pirkit as pk
 from pir import Tensor
+from pirkit import ops as pk
 from pirkit.formats.torch_import.table import Call, row
 
 _OPS = torch.ops.higher_order

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-import pirkit as pk
 from pir import Tensor, dtypes
 from pir.errors import UnsupportedError
 from pir.ops import bitcast
+from pirkit import ops as pk
 from pirkit.formats.torch_import.gradient_marks import STRAIGHT_THROUGH, with_gradient
 from pirkit.formats.torch_import.table import Call, converted, fitting, row
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-import pirkit as pk
 from pir import Tensor
 from pir.ops.movement import reshaped
+from pirkit import ops as pk
 from pirkit.formats.torch_import.table import Call, row
 
 _PADDING_MASK = 1

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-import pirkit as pk
 from pir import Tensor, dtypes
 from pir.dims import Dim
 from pir.errors import UnsupportedError
 from pir.ops import scatter_axes, slice_axes
 from pir.ops.movement import inverse_permutation, reshaped, transposed
 from pir.ops.operands import broadcast_shapes
+from pirkit import ops as pk
 from pirkit.formats.torch_import.gradient_marks import with_gradient, without_gradient
 from pirkit.formats.torch_import.table import Call, converted, fitting, pull_back, row, with_an_axis
 from prim_rules.bags import bag_numbers, bag_winners, embedding_bag

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-import pirkit as pk
 from pir import Tensor, dtypes
 from pir.ops.operands import broadcast_together
+from pirkit import ops as pk
 from pirkit.formats.torch_import.table import Call, backward_of, row
 
 _REDUCTIONS = ("none", "mean", "sum")

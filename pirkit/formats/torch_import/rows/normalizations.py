@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-import pirkit as pk
 from pir import Tensor, dims
 from pir.ops.movement import reshaped
+from pirkit import ops as pk
 from pirkit.formats.torch_import.table import Call, pull_back, row
 from prim_rules.batch_norm import normalised_batch
 from prim_rules.normalizations import standardized_gradients

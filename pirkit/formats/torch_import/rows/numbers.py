@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
-import pirkit as pk
 from pir import Tensor, dtypes
 from pir.dims import Dim, SymDim
 from pir.errors import UnsupportedError
 from pir.ops import assume
+from pirkit import ops as pk
 from pirkit.formats.torch_import.table import Call, Row, demand, row
 from pirkit.formats.torch_import.tensors import is_known
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-import pirkit as pk
 from pir import Tensor, dtypes
+from pirkit import ops as pk
 from pirkit.formats.torch_import.table import Call, pull_back, row
 from prim_rules.precision import computed_in
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 
-import pirkit as pk
 from pir import Tensor, dtypes
 from pir.errors import UnsupportedError
 from pir.ops.random import next_key
+from pirkit import ops as pk
 from pirkit.formats.torch_import.keys import KeyedRandom, drawing_from
 from pirkit.formats.torch_import.table import Call, Row, fitting, row, signed_dim
 from prim_rules.precision import computed_in

@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-import pirkit as pk
+from passes import grad
 from pir import Tensor
 from pir.ops.movement import reshaped
+from pirkit import ops as pk
 from pirkit.formats.torch_import.table import Call, row
 
 
@@ -61,7 +62,7 @@ def lstm_layer_backward(call: Call, *arguments: Any) -> list[Tensor]:
     primals = [pk.stop_gradient(primal) for primal in arguments[:7]]
     results = _one_layer(*primals, is_reverse=is_reverse, has_biases=has_biases)
     pairs = [(y, reshaped(g, y.shape)) for y, g in zip(results, arguments[10:13], strict=True) if g is not None]
-    found = pk.grad([y for y, _ in pairs], primals, [cotangent for _, cotangent in pairs])
+    found = grad([y for y, _ in pairs], primals, [cotangent for _, cotangent in pairs])
     # Without biases, PyTorch passes tensors of other shapes in their places.
     shapes = map(call.shape_of, call.example)
     return [g if g.shape == shape else pk.zeros(shape, g.dtype) for g, shape in zip(found, shapes, strict=True)]

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import pirkit as pk
 from pir import Tensor, dims, dtypes
 from pir.dims import Dim
+from pirkit import ops as pk
 from pirkit.formats.torch_import.table import Call, Row, demand, row, with_an_axis
 from prim_rules.precision import computed_in
 

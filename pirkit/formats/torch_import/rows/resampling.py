@@ -6,10 +6,10 @@ import functools
 import math
 from typing import Any
 
-import pirkit as pk
 from pir import Tensor, dtypes
 from pir.dims import Dim
 from pir.errors import UnsupportedError
+from pirkit import ops as pk
 from pirkit.formats.nearest_pixels import positions, resize_nearest, step
 from pirkit.formats.torch_import.table import Call, pull_back, row
 from pirkit.formats.torch_import.tensors import is_known

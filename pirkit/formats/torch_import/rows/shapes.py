@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import pirkit as pk
 from pir import Tensor, dims
 from pir.dims import Dim
 from pir.ops import assume, slice_axes, windows
 from pir.ops.movement import reshaped
 from pir.types import as_axis
+from pirkit import ops as pk
 from pirkit.formats.torch_import.table import (
     Call,
     aten_op,

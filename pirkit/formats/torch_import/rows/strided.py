@@ -7,12 +7,12 @@ from typing import Any
 
 from torch.fx import Node
 
-import pirkit as pk
 from pir import Tensor, dims
 from pir.dims import Dim
 from pir.errors import UnsupportedError
 from pir.ops import gather_axes, iota, scatter_axes
 from pir.ops.movement import inverse_permutation, reshaped, transposed
+from pirkit import ops as pk
 from pirkit.formats.torch_import.graph import viewed_node
 from pirkit.formats.torch_import.table import Call, aten_op, row
 from pirkit.formats.torch_import.tensors import is_dense, memory_order

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import pirkit as pk
 from pir import Tensor, dims, trees
 from pir.ops.movement import reshaped
+from pirkit import ops as pk
 from pirkit.formats.torch_import.table import Call, backward_of, pull_back, row
 from prim_rules.gathering import scatter_elements
 
