@@ -25,7 +25,7 @@ from pirkit.compile import compile
 from pirkit.formats.onnx_import import import_onnx
 from pirkit.formats.onnx_import.inputs import fed_inputs, input_dtype
 from pirkit.formats.onnx_import.meanings import Meanings, opsets_of
-from pirkit.formats.onnx_import.schemas import NEWEST_OPSET
+from pirkit.formats.onnx_schemas import NEWEST_OPSET
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 

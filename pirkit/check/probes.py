@@ -15,9 +15,8 @@ from pir.errors import Location
 from pir.interpreter import Interceptor
 from pirkit.check.arithmetic import as_written
 from pirkit.check.model import Model
-from pirkit.formats.onnx_export.writer import origin_of
 from pirkit.formats.onnx_import.ordering import label
-from pirkit.formats.onnx_nodes import names_read
+from pirkit.formats.onnx_nodes import names_read, origin_of
 
 _MOST_ELEMENTS = 1 << 23
 

@@ -1,16 +1,30 @@
-"""What ONNX import and export share: a source's node as one op whose body is its meaning, and walks over protos."""
+"""What ONNX import, export and checks share: a source's node as one op, pirkit's marks, and walks over protos."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, helper
 
 from pir.dims import Shape
+from pir.dtypes import DType
+from pir.errors import Location
+
+PRODUCER = "pirkit"
+NEXT = ".next"
+"""Ends the name of the output that holds the new value of a parameter or buffer."""
 
 SOURCE = "onnx.source"
 """The op's name. Its first operands are the node's inputs; any others only its body reads."""
+
+# The opsets at which an op came to mean something else, or to take its arguments in another way than by name.
+_CHANGED_AT = {
+    **dict.fromkeys(("Softmax", "LogSoftmax", "Hardmax"), (13,)),
+    **dict.fromkeys(("Clip", "OneHot", "Pad", "Resize"), (11,)),
+    "Attention": (24,), "BatchNormalization": (9, 14), "DFT": (20,), "Dropout": (10, 12), "GridSample": (20,),
+    "GroupNormalization": (21,), "HammingWindow": (29,), "RoiAlign": (16,), "Split": (18,), "TopK": (10,),
+}  # fmt: skip
 
 
 class SourceNode(NamedTuple):
@@ -23,6 +37,33 @@ class SourceNode(NamedTuple):
     attributes: Mapping[str, Any]
     draws: bool = False
 
+    def attributes_in(self, opset: int, rank: int) -> dict[str, Any] | None:
+        """Those with which the op means the same in `opset`, if there are any. `rank` is its first input's.
+
+        What was an attribute and has become an input of integers, as the axes of a reduction, goes by its name.
+        """
+        given = dict(self.attributes)
+        if self.version > opset:
+            return None
+        if given.get("coordinate_transformation_mode") == "tf_half_pixel_for_nn" and opset > 12:
+            return None
+        if not any(self.version < change <= opset for change in _CHANGED_AT.get(self.op_type, ())):
+            return given
+        match self.op_type:
+            case "Softmax" | "LogSoftmax" | "Hardmax" if given.setdefault("axis", 1) in (-1, rank - 1):
+                return given
+            case "BatchNormalization" if self.outputs == (0,) and given.pop("spatial", 1):
+                return given
+            case "DFT":
+                return {"axis": 1} | given
+            case "GridSample":
+                return given | {"mode": given.get("mode", "linear").removeprefix("bi")}
+            case "RoiAlign":
+                return given | {"coordinate_transformation_mode": "output_half_pixel"}
+            case "Split" if "split" in given or len(self.inputs) > 1:
+                return given
+        return None
+
 
 def coded_shape(old: Shape, new: Shape, unambiguous: bool = False) -> list[int] | None:
     """Reshape's constant for `new`: 0 for a size that `old` has in the same place, and -1 for at most one other.
@@ -34,6 +75,16 @@ def coded_shape(old: Shape, new: Shape, unambiguous: bool = False) -> list[int] 
     ]
     is_ambiguous = unambiguous and 0 in coded and -1 in coded
     return None if coded.count(-1) > 1 or 0 in new or is_ambiguous else coded
+
+
+def origin_of(node: NodeProto) -> Location:
+    """The doc string of a node that pirkit wrote holds its source node or line, and the rules that made it."""
+    source, *rules = node.doc_string.split("\n")
+    return Location(source, tuple(rules))
+
+
+def element_code(dtype: DType) -> int:
+    return int(helper.np_dtype_to_tensor_dtype(dtype))
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:

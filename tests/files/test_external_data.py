@@ -15,7 +15,7 @@ import pytest
 
 import pirkit as pk
 from pirkit.cli import main
-from pirkit.formats.onnx_export import files
+from pirkit.formats import onnx_writing
 from pirkit.formats.onnx_import import weight_files
 
 SIZE = 20_000
@@ -55,7 +55,7 @@ def test_the_option_chooses(tmp_path, monkeypatch):
         assert (suffixes(tmp_path), loaded_by_both(path)) == (expected, 1)
     with pytest.raises(pk.PirError, match="external_data must be True or False"):
         save(2, path, "m.data")
-    monkeypatch.setattr(files, "LARGEST_MESSAGE", 5000)
+    monkeypatch.setattr(onnx_writing, "LARGEST_MESSAGE", 5000)
     with pytest.raises(pk.PirError, match="at most 2 GB.*allow external data"):
         save(2, path, False)
     assert loaded(path) == 1
@@ -197,7 +197,7 @@ def test_a_failed_save_leaves_the_old_pair(tmp_path, monkeypatch):
         raise KeyboardInterrupt
 
     save(1, tmp_path / "m.onnx")
-    monkeypatch.setattr(files, "replacing", fail)
+    monkeypatch.setattr(onnx_writing, "replacing", fail)
     for number in (1, 2):
         with pytest.raises(KeyboardInterrupt):
             save(number, tmp_path / "m.onnx")

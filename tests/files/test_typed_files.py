@@ -3,7 +3,7 @@
 import pytest
 
 import pirkit as pk
-from pirkit.formats.onnx_export.target_file import op_types
+from pirkit.formats.onnx_limits import op_types
 from tests.ir.test_text import everything
 
 SAVED = {

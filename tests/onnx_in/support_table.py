@@ -4,9 +4,9 @@ from collections import Counter
 
 import onnx
 
-from pirkit.formats.onnx_import.schemas import NEWEST_OPSET, OLDEST_OPSET, find_schema
 from pirkit.formats.onnx_import.standard_bodies import has_standard_body
 from pirkit.formats.onnx_import.table import find_row
+from pirkit.formats.onnx_schemas import NEWEST_OPSET, OLDEST_OPSET, find_schema
 
 COMMAND = "python -m tests.onnx_in.suite --compiled --processes 2 --table docs/onnx-support.md"
 MEANINGS = {

@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 
 from pirkit.cli import main
-from pirkit.formats.onnx_export.target_file import op_types as listed_op_types
+from pirkit.formats.onnx_limits import op_types as listed_op_types
 from tests import pretrained
 from tests.onnx_out.exporting import op_types
 

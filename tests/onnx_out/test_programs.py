@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import pirkit as pk
-from pirkit.formats.onnx_export import files
+from pirkit.formats import onnx_writing
 from tests.onnx_out.exporting import assert_exports, assert_same, exported, op_types, program, run, run_onnxruntime
 
 rng = np.random.default_rng(0)
@@ -140,7 +140,7 @@ def test_the_key_of_the_next_run_gives_its_numbers():
 
 
 def test_large_weights_go_to_a_second_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "LARGEST_MESSAGE", 5000)
+    monkeypatch.setattr(onnx_writing, "LARGEST_MESSAGE", 5000)
     with pk.Program() as prog:
         weights = [prog.parameter(f"w{i}", normal(30, 30)) for i in range(3)]
         prog.output("y", weights[0] @ weights[1] + weights[2] + prog.parameter("small", normal(30)))

@@ -8,7 +8,7 @@ import scipy.special
 import pirkit as pk
 from passes import rewriting
 from pirkit.formats.onnx_export import write_onnx
-from pirkit.formats.onnx_export.target_file import op_types as listed
+from pirkit.formats.onnx_limits import op_types as listed
 from tests.onnx_out.exporting import assert_exports, exported, op_types, program, run
 
 X = np.random.default_rng(0).standard_normal((2, 5)).astype(np.float32)

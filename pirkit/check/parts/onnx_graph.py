@@ -14,11 +14,10 @@ from pir.dtypes import Array
 from pirkit.check.model import RANDOM_KEY, RANDOM_OPS, Model
 from pirkit.check.onnx_file import OnnxFile
 from pirkit.check.parts.graph import Cut, Graph, Node
-from pirkit.formats.onnx_export.files import write_model
-from pirkit.formats.onnx_export.writer import PRODUCER, origin_of
 from pirkit.formats.onnx_import.ordering import in_running_order, label
 from pirkit.formats.onnx_import.tensors import ELEMENT_TYPES
-from pirkit.formats.onnx_nodes import names_read, subgraphs
+from pirkit.formats.onnx_nodes import PRODUCER, names_read, origin_of, subgraphs
+from pirkit.formats.onnx_writing import write_model
 
 _READ_ONLY_THE_SHAPE = {"Shape", "Size", "RandomNormalLike", "RandomUniformLike", "EyeLike"}
 _OLDEST_IR_VERSION = 4  # before it, every initializer had to be an input

@@ -21,16 +21,13 @@ from pir.rewrite import Transaction
 from pir.tensor_names import inner_names
 from pirkit.formats.dynamic_dims import with_fixed_sizes
 from pirkit.formats.onnx_export.edges import DRAW_A_KEY
-from pirkit.formats.onnx_export.files import write_model
-from pirkit.formats.onnx_export.options import Goal, check_options, goal_of
-from pirkit.formats.onnx_export.schemas import DEFAULT_OPSET, OLDEST_OPSET
+from pirkit.formats.onnx_export.options import DEFAULT_OPSET, Goal, check_options, goal_of
 from pirkit.formats.onnx_export.target import OnnxTarget
-from pirkit.formats.onnx_export.target_file import Description, OpList
 from pirkit.formats.onnx_export.writer import ModelWriter
-from pirkit.formats.onnx_nodes import all_nodes
-
-NEXT = ".next"
-"""Ends the name of the output that holds the new value of a parameter or buffer."""
+from pirkit.formats.onnx_limits import Description, OpList
+from pirkit.formats.onnx_nodes import NEXT, all_nodes
+from pirkit.formats.onnx_schemas import OLDEST_OPSET
+from pirkit.formats.onnx_writing import write_model
 
 _RANDOM_KEY = "random_key"
 

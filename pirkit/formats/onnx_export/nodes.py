@@ -16,8 +16,9 @@ from pir.dims import Shape
 from pir.ops import broadcast_to, constant
 from pir.ops.stretching import joint_size, stretched_to
 from pir.rewrite.folding import constant_value
+from pir.rule_arguments import call_arguments
 from pir.types import TensorType
-from pirkit.formats.onnx_export.schemas import signature_of
+from pirkit.formats.onnx_schemas import ELEMENTWISE, current_schema
 from prim_rules.rewrites.axes import with_rank
 from prim_rules.rewrites.registry import Lowering, destination, replaced_op, result_type
 
@@ -29,12 +30,6 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 PREFIX = "onnx."
 NODE = "onnx.node"
 """The attribute that holds an op's `Node`. Its others are ONNX's, but for `defines`."""
-
-ELEMENTWISE = frozenset(
-    "Abs Add And Atan BitCast BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast Ceil Cos Div Equal Erf Exp "  # noqa: SIM905
-    "Expm1 Floor Greater GreaterOrEqual Less LessOrEqual Log Log1p Max Min Mod Mul Neg Not Or Pow Reciprocal Round "
-    "Sigmoid Sin Sqrt Sub Sum Tanh Where Xor".split()
-)
 
 
 class Node(NamedTuple):
@@ -75,12 +70,8 @@ def converts(*names: str, **details: Any) -> Callable[[_Function], _Function]:
     return register
 
 
-def same_op(primitive: str, op_type: str) -> None:
-    converts(primitive)(lambda *operands: node(op_type, *operands))
-
-
-def whole(op_type: str, *names: str) -> Callable[[_Function], _Function]:
-    """A composite as one ONNX op, where its arguments fit that op."""
+def whole(op_type: str, *names: str, by_name: bool = False) -> Callable[[_Function], _Function]:
+    """A composite as one ONNX op, where its arguments fit that op. `by_name` passes all of them as keywords."""
 
     def register(function: _Function) -> _Function:
         @converts(*names)
@@ -92,6 +83,8 @@ def whole(op_type: str, *names: str) -> Callable[[_Function], _Function]:
             is_usual = floats <= {dtypes.FLOAT16, dtypes.FLOAT32} or goal.names(op_type)
             is_empty = any(0 in x.shape for x in (*op.operands, *op.results))
             fits = goal.keeps(op_type) and len(floats) <= 1 and is_usual and not is_empty
+            if fits and by_name:
+                args, kwargs = (), call_arguments(op, [Tensor(x) for x in op.operands])
             result = function(*args, **kwargs) if fits else None
             if result is not None and goal.names(op_type):
                 goal.wish_for(op_type)
@@ -123,8 +116,8 @@ def nodes(
     **named: Any,
 ) -> list[Tensor]:
     """One ONNX node. Each of `named` is an attribute or an input, whichever the opset makes it; None leaves it out."""
-    signature = signature_of(op_type, target().opset)
-    formals = [formal.name for formal in signature.inputs] if signature else []
+    schema = current_schema(op_type, target().opset)
+    formals = [formal.name for formal in schema.inputs] if schema else []
     slots, attributes = {position: x for position, x in enumerate(inputs) if x is not None}, {}
     for name, value in named.items():
         if value is not None and name in formals:

@@ -7,18 +7,18 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
-from onnx import defs
 
 from pir import Operation, Program
 from pir.composite import COMPOSITE_TABLE
 from pir.errors import ArgumentError, did_you_mean
-from pirkit.formats.onnx_export.limits import Limits
 from pirkit.formats.onnx_export.nodes import WHOLE_AS
 from pirkit.formats.onnx_export.ops.source import written_ops
-from pirkit.formats.onnx_export.schemas import DEFAULT_OPSET, OLDEST_OPSET, first_opset, standard_op
 from pirkit.formats.onnx_export.target import OnnxTarget
-from pirkit.formats.onnx_export.target_file import Description, OpList, described, op_types
+from pirkit.formats.onnx_limits import Description, Limits, OpList, described, op_types
 from pirkit.formats.onnx_nodes import SOURCE
+from pirkit.formats.onnx_schemas import NEWEST_OPSET, OLDEST_OPSET, first_opset, standard_op
+
+DEFAULT_OPSET = 18
 
 _OPTIONS = "target opset keep shape narrow allow_approximate freeze fallback limits metadata external_data".split()  # noqa: SIM905
 
@@ -88,9 +88,8 @@ def goal_of(
         (op_type,) = op_types([name], own_types)
         description.limits[op_type] = replace(description.limits.get(op_type, Limits()), predicate=predicate)
     pinned = opset if opset is not None else next((version for domain, _, version in foreign if not domain), None)
-    newest = defs.onnx_opset_version()
-    if pinned is not None and (type(pinned) not in (int, np.int64) or not OLDEST_OPSET <= pinned <= newest):
-        raise ArgumentError(f"the opset must be from {OLDEST_OPSET} to {newest}, but is {pinned!r}")
+    if pinned is not None and (type(pinned) not in (int, np.int64) or not OLDEST_OPSET <= pinned <= NEWEST_OPSET):
+        raise ArgumentError(f"the opset must be from {OLDEST_OPSET} to {NEWEST_OPSET}, but is {pinned!r}")
     sources = [op.attributes["source"] for op in ops if op.name == SOURCE]
     inside = [inner for op in ops if op.name == SOURCE and op.body for inner in op.body.block]
     present = {each.op_type for each in sources}.union(*(WHOLE_AS.get(op.name, ()) for op in ops + inside))

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 import pirkit.formats.onnx_export.ops  # noqa: F401  (fills the table)
 from passes.legalize.constants import Constants
@@ -16,14 +14,14 @@ from pir.dtypes import BOOL, DType
 from pir.rewrite import Rewrite
 from pir.types import TensorType
 from pirkit.formats.onnx_export import edges
-from pirkit.formats.onnx_export.limits import Limits
 from pirkit.formats.onnx_export.nodes import CONVERTERS, NODE, Node, node_of
 from pirkit.formats.onnx_export.ops.source import foreign_refusal, loosen
-from pirkit.formats.onnx_export.schemas import Signature, first_opset, formal_at, signature_of
 from pirkit.formats.onnx_export.sizes import Prelude
+from pirkit.formats.onnx_limits import Limits
+from pirkit.formats.onnx_schemas import Schema, current_schema, dtype_problem, first_opset
 
 _FIX_SIZES = "or fix the model's dynamic sizes with --shape DIM=SIZE"
-_NARROWED = {dtypes.INT64: np.dtype("int32"), dtypes.FLOAT64: dtypes.FLOAT32}
+_NARROWED = {dtypes.INT64: dtypes.as_dtype("int32"), dtypes.FLOAT64: dtypes.FLOAT32}
 
 # The standard allows these, but onnxruntime has no kernel for them. They are used only where nothing else fits.
 _SELDOM_IMPLEMENTED = {
@@ -41,13 +39,6 @@ _SELDOM_IMPLEMENTED = {
     }.items()
     for op_type in op_types.split()
 }
-
-
-class Written(NamedTuple):
-    """The dtypes in which a node takes its inputs and gives its outputs."""
-
-    inputs: list[DType]
-    outputs: list[DType]
 
 
 class OnnxTarget(Target):
@@ -139,7 +130,7 @@ class OnnxTarget(Target):
         op_type = node.op_type
         if node.foreign:
             return foreign_refusal(node.foreign, self) or self._tensor_refusal(op, node, self.written(op))
-        if (signature := signature_of(op_type, self.opset)) is None:
+        if (schema := current_schema(op_type, self.opset)) is None:
             later = first_opset(op_type, self.opset)
             self.missed.update([later] if later and self.names(op_type) else ())
             remedy = f"; pass --opset {later} or later" if later else ""
@@ -147,93 +138,54 @@ class OnnxTarget(Target):
         if not self.has(op_type) or (node.only_if_named and not self.names(op_type)):
             return Refusal(op_type)
         written = self.written(op)
-        if problem := self._signature_problem(op, node, signature, written):
-            return Refusal(
-                op_type,
-                f"{op_type} {problem} in opset {self.opset}",
-                self._opset_for_bfloat16(op),
-                is_about_dtype=problem.split()[-1] in dtypes.BY_NAME,
-            )
-        return self._tensor_refusal(op, node, written) or self._limit_refusal(op, node, signature, written)
+        if problem := _attribute_problem(op, schema):
+            return Refusal(op_type, f"{op_type} {problem} in opset {self.opset}")
+        if problem := dtype_problem(schema.formals(node.inputs, node.outputs), written):
+            later = 16 if op.regions and self.opset < 16 else None  # which gave If, Loop and Scan bfloat16
+            return Refusal(op_type, f"{op_type} {problem} in opset {self.opset}", later, is_about_dtype=True)
+        return self._tensor_refusal(op, node, written) or self._limit_refusal(op, node, schema, written)
 
-    def written(self, op: Operation) -> Written:
-        """A tensor that the standard wants in its own dtype, as it does a shape, is cast to that and back."""
-        node: Node = op.attributes[NODE]
-        signature = None if node.foreign else signature_of(node.op_type, self.opset)
-        if signature is None or not self.conversions:
-            return Written([x.dtype for x in op.operands], [x.dtype for x in op.results])
-        inputs, outputs = (
-            [
-                self.stored(x.dtype) if self.stored(x.dtype) in formal_at(formals, position).dtypes else x.dtype
-                for position, x in zip(positions, values, strict=True)
-            ]
-            for formals, positions, values in (
-                (signature.inputs, node.inputs, op.operands),
-                (signature.outputs, node.outputs, op.results),
-            )
-        )
-        return Written(inputs, outputs)
+    def written(self, op: Operation) -> list[DType]:
+        """The dtypes of a node's operands and results. One that the standard wants as it is, as a shape, is cast."""
+        node, own = op.attributes[NODE], [x.dtype for x in (*op.operands, *op.results)]
+        schema = current_schema(node.op_type, self.opset) if self.conversions and not node.foreign else None
+        if schema is None:
+            return own
+        pairs = zip(own, schema.formals(node.inputs, node.outputs), strict=True)
+        return [self.stored(dtype) if self.stored(dtype) in formal.dtypes else dtype for dtype, formal in pairs]
 
-    def _signature_problem(self, op: Operation, node: Node, signature: Signature, written: Written) -> str:
-        for name, value in op.attributes.items():
-            if name not in signature.attributes and name not in (NODE, "defines"):
-                return f"has no {name}"
-            if isinstance(value, TensorType):
-                return f"takes only a constant {name}"
-        bound: dict[str | None, DType] = {}
-        for formals, positions, types in (
-            (signature.inputs, node.inputs, written.inputs),
-            (signature.outputs, node.outputs, written.outputs),
-        ):
-            for position, dtype in zip(positions, types, strict=True):
-                formal = formal_at(formals, position)
-                if dtype not in formal.dtypes:
-                    return f"has no {dtype}"
-                if formal.variable and (other := bound.setdefault(formal.variable, dtype)) != dtype:
-                    return f"cannot mix {other} and {dtype}"
-        return ""
-
-    def _opset_for_bfloat16(self, op: Operation) -> int | None:
-        return 16 if op.regions and self.opset < 16 else None
-
-    def _tensor_refusal(self, op: Operation, node: Node, written: Written) -> Refusal | None:
+    def _tensor_refusal(self, op: Operation, node: Node, written: Sequence[DType]) -> Refusal | None:
         if BOOL in self.conversions and node.op_type == "Cast" and op.result.dtype == BOOL:
             return Refusal(node.op_type, "the target has no bool")
-        for value, dtype in zip((*op.operands, *op.results), (*written.inputs, *written.outputs), strict=True):
-            if self._is_shape(value, dtype):
-                continue
+        for value, dtype in zip((*op.operands, *op.results), written, strict=True):
+            if dtype == dtypes.INT64 and value.ndim <= 1 and value.op and value.op.name == "constant":
+                continue  # shapes and axes are exempt
             if limit := self.broken_limit(value.type):
                 return Refusal(node.op_type, limit)
             if dtype != self.stored(value.dtype) and self.dtypes is not None:
-                return Refusal(
-                    node.op_type, f"the target's dtypes lack {dtype}, in which {node.op_type} has {value.type}"
-                )
+                return Refusal(node.op_type, f"the target's dtypes lack {dtype}, which {node.op_type} needs")
             if dtype != self.stored(value.dtype) and not self.has("Cast"):
                 return Refusal("Cast")
         return None
 
-    def _is_shape(self, value: Value, dtype: DType) -> bool:
-        """Constant shapes and axes are exempt from the limits on dtypes."""
-        return dtype == dtypes.INT64 and value.ndim <= 1 and value.op is not None and value.op.name == "constant"
-
-    def _limit_refusal(self, op: Operation, node: Node, signature: Signature, written: Written) -> Refusal | None:
+    def _limit_refusal(self, op: Operation, node: Node, schema: Schema, written: Sequence[DType]) -> Refusal | None:
         if (limits := self.limits.get(op_type := node.op_type)) is None:
             return None
-        if limit := limits.broken_by(op, node, signature):
+        if limit := limits.broken_by(op, schema, node.inputs, written):
             return Refusal(op_type, limit)
-        data = written.inputs[1:2] if op_type == "Where" else (written.inputs or written.outputs)[:1]
-        if limits.dtypes is not None and (
-            (op_type == "Cast" and written.outputs[0] not in limits.dtypes) or data[0] not in limits.dtypes
-        ):
-            return Refusal(
-                op_type, f"limits.{op_type}.dtypes is {sorted(map(str, limits.dtypes))}, but the node has {data[0]}"
-            )
         for position, x in zip(node.inputs, op.operands, strict=True):
             is_stored = x.op is None and x.block is self.prelude.entry and x not in self.constants.inputs
             if position in limits.constant and not is_stored and not self.constants.is_fixed(x):
-                return Refusal(
-                    op_type, f"limits.{op_type}.constant has {position}, but that input depends on the model's inputs"
-                )
+                return Refusal(op_type, f"limits.{op_type}.constant has {position}, but that input is not fixed")
         if limits.predicate and not self.asked(limits.predicate, op):
             return Refusal(op_type, f"the predicate for {op_type} refuses it")
         return None
+
+
+def _attribute_problem(op: Operation, schema: Schema) -> str:
+    for name, value in op.attributes.items():
+        if name not in schema.attribute_types and name not in (NODE, "defines"):
+            return f"has no {name}"
+        if isinstance(value, TensorType):
+            return f"takes only a constant {name}"
+    return ""

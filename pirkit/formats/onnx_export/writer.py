@@ -19,25 +19,13 @@ from pir.errors import Location, PirError
 from pirkit.formats.onnx_export.edges import before_no_ops
 from pirkit.formats.onnx_export.nodes import NODE, Node, node_of
 from pirkit.formats.onnx_export.ops.source import written_ops
-from pirkit.formats.onnx_export.schemas import schema_of
 from pirkit.formats.onnx_export.target import OnnxTarget
-from pirkit.formats.onnx_nodes import names_read
-
-PRODUCER = "pirkit"
+from pirkit.formats.onnx_nodes import PRODUCER, element_code, names_read
+from pirkit.formats.onnx_schemas import current_schema
 
 _OLDEST_IR_VERSION = 4  # before it, every initializer had to be an input
 _IR_VERSION_OF_TYPED_FUNCTIONS = 10
 _GRAPHS = {"If": ("then_branch", "else_branch"), "Loop": ("body",), "Scan": ("body",)}
-
-
-def origin_of(node: NodeProto) -> Location:
-    """A node's doc string holds its source node or line, and the rules that made it."""
-    source, *rules = node.doc_string.split("\n")
-    return Location(source, tuple(rules))
-
-
-def element_code(dtype: DType) -> int:
-    return int(helper.np_dtype_to_tensor_dtype(dtype))
 
 
 class ModelWriter:
@@ -89,7 +77,7 @@ class ModelWriter:
         outer, self._graph, self._tensors, graph.name = self._graph, graph, self._tensors.new_child(), name
         named = [(name, self._source(x), goal.stored(x.dtype)) for name, x in outputs]
         for name, x, dtype in named:
-            if name and x.op and self._targets[x.op].written(x.op).outputs[x.op.results.index(x)] == dtype:
+            if name and x.op and self._targets[x.op].written(x.op)[(*x.op.operands, *x.op.results).index(x)] == dtype:
                 self._wanted[x] = name
         for op in block:
             self._write_op(op)
@@ -106,9 +94,9 @@ class ModelWriter:
         if (node := node_of(op)) is None:
             return None
         goal = self._targets[op]
-        written = goal.written(op)
-        inputs = [self._read(x, dtype) for x, dtype in zip(op.operands, written.inputs, strict=True)]
-        outputs = [self._define(x, dtype, node.op_type) for x, dtype in zip(op.results, written.outputs, strict=True)]
+        written = iter(goal.written(op))
+        inputs = [self._read(x, next(written)) for x in op.operands]
+        outputs = [self._define(x, next(written), node.op_type) for x in op.results]
         proto = self._add_node(
             node.op_type, _in_slots(inputs, node.inputs), _in_slots(outputs, node.outputs), op.location, node
         )
@@ -217,8 +205,8 @@ def _in_slots(names: Sequence[str], slots: Sequence[int]) -> list[str]:
 
 
 def _attribute(op_type: str, name: str, value: Any, goal: OnnxTarget) -> AttributeProto:
-    schema: Any = schema_of(op_type, goal.opset)
-    kind = int(schema.attributes[name].type)
+    schema: Any = current_schema(op_type, goal.opset)
+    kind = schema.attribute_types[name]
     if isinstance(value, np.dtype):
         value = element_code(goal.stored(value))
     elif isinstance(value, np.ndarray):

@@ -11,9 +11,9 @@ from pir.dims import SymDim
 from pir.dtypes import DType
 from pirkit.formats.onnx_import.meanings import unknown_ops_error
 from pirkit.formats.onnx_import.node import Node
-from pirkit.formats.onnx_import.schemas import domain_of
 from pirkit.formats.onnx_import.tensors import element_type
 from pirkit.formats.onnx_nodes import names_read, subgraphs
+from pirkit.formats.onnx_schemas import domain_of
 
 
 def keep_foreign(node: Node) -> list[Tensor | None]:

@@ -25,12 +25,12 @@ from pirkit.formats.onnx_import.foreign import keep_foreign
 from pirkit.formats.onnx_import.meanings import Meaning, Meanings, check_depth, check_node_count, opsets_of
 from pirkit.formats.onnx_import.node import Node
 from pirkit.formats.onnx_import.ordering import in_running_order, label
-from pirkit.formats.onnx_import.schemas import Schema, check_node, domain_of, find_schema
 from pirkit.formats.onnx_import.source_nodes import marked, may_keep
 from pirkit.formats.onnx_import.standard_bodies import standard_body
 from pirkit.formats.onnx_import.tensors import read_sparse_tensor, read_tensor
 from pirkit.formats.onnx_import.weight_files import WeightFiles
 from pirkit.formats.onnx_nodes import names_read
+from pirkit.formats.onnx_schemas import Schema, check_node, domain_of, find_schema
 from pirkit.formats.source_node import Item, importing
 from pirkit.formats.static_values import StaticValues
 

@@ -13,10 +13,10 @@ from pir.composite import COMPOSITE_TABLE, Composite
 from pir.errors import FormatError, UnsupportedError
 from pirkit.formats.limits import MAX_NESTING, MAX_NODES
 from pirkit.formats.onnx_import.ordering import label
-from pirkit.formats.onnx_import.schemas import NEWEST_OPSET, OLDEST_OPSET, Schema, domain_of, find_schema, is_too_old
 from pirkit.formats.onnx_import.standard_bodies import has_standard_body
 from pirkit.formats.onnx_import.table import Row, find_row
 from pirkit.formats.onnx_nodes import subgraphs
+from pirkit.formats.onnx_schemas import NEWEST_OPSET, OLDEST_OPSET, Schema, domain_of, find_schema, is_too_old
 
 Meaning: TypeAlias = Row | Composite | FunctionProto | Schema | None
 """A row of the table, a user's rule, a function of the model, or a schema that has a function body."""

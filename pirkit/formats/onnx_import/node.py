@@ -12,8 +12,8 @@ from pir.dims import Dim
 from pir.dtypes import Array, DType
 from pir.errors import UnsupportedError
 from pirkit.formats.dim_arithmetic import is_small
-from pirkit.formats.onnx_import.schemas import Schema
 from pirkit.formats.onnx_import.tensors import element_type, read_sparse_tensor, read_tensor
+from pirkit.formats.onnx_schemas import Schema
 from pirkit.formats.source_node import Item, SourceNode
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from onnx import FunctionProto, NodeProto, TypeProto, helper
 
 from pir import Tensor
 from pirkit.formats.onnx_import.node import Node
-from pirkit.formats.onnx_import.schemas import Schema
+from pirkit.formats.onnx_schemas import Schema
 
 
 def has_standard_body(schema: Schema) -> bool:

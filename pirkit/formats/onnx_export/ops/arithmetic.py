@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from pir.ops import broadcast_together, constant, full, round, where, zeros
 from pir.ops.movement import reshaped
 from pir.primitives.reductions import REDUCTIONS, identity_of
 from pir.tensor import emit
-from pirkit.formats.onnx_export.nodes import Node, converts, node, nodes, same_op, target
+from pirkit.formats.onnx_export.nodes import Node, converts, node, nodes, target
 from pirkit.formats.onnx_export.sizes import size
 from prim_rules.rewrites.arithmetic import safe_divisor, signs_differ
 from prim_rules.rewrites.axes import is_static
@@ -28,17 +29,12 @@ _SAME = {
 }  # fmt: skip
 
 for _name, _op_type in _SAME.items():
-    same_op(_name, _op_type)
+    converts(_name)(functools.partial(node, _op_type))
 converts("lt")(lambda x, y: node("Greater", y, x))
 converts("le")(lambda x, y: node("GreaterOrEqual", y, x))
-
-
-def _logic(name: str) -> None:
-    converts(name)(lambda *xs: node(("" if xs[0].dtype == BOOL else "Bitwise") + name.title(), *xs))
-
-
-for _name in ("not", "and", "or", "xor"):
-    _logic(_name)
+converts("not", "and", "or", "xor")(
+    lambda *xs: node(("" if xs[0].dtype == BOOL else "Bitwise") + replaced_op().name.title(), *xs)
+)
 
 
 def _like_the_result(*operands: Any) -> bool:
@@ -132,28 +128,20 @@ def _shift_right(x: Tensor, amount: Tensor) -> Tensor:
     return where(x < 0, ~moved, moved)
 
 
-def _reduction(primitive: str) -> None:
+@converts(*REDUCTIONS)
+def _reduction(x: Tensor, *, axes: tuple[int, ...]) -> Tensor | None:
+    primitive, count, shape = replaced_op().name, count_along(x, axes), result_type().shape
     combine, op_type = REDUCTIONS[primitive], primitive.title().replace("_", "")
+    if count in (0, 1):
+        return reshaped(x, shape) if count else full(shape, identity_of(combine, stored(x.dtype)), x.dtype)
+    # Narrow integers and bools are reduced in a wider dtype, whose extreme is not theirs.
+    if combine not in ("add", "mul") and x.dtype not in FLOATS and x.dtype.itemsize < 4 and may_be_empty(x, axes):
+        return emit(primitive, filled_rows(x, axes, combine), axes=(len(shape),))
+    has_exact_form = combine == "add" or (combine == "mul" and is_static([count]))
+    if has_exact_form and x.dtype not in FLOATS and not target().names(op_type):
+        return None  # onnxruntime accumulates integers in floating point, which neither wraps nor is exact
+    return node(op_type, x, axes=axes, keepdims=0)
 
-    @converts(primitive)
-    def direct(x: Tensor, *, axes: tuple[int, ...]) -> Tensor | None:
-        count, shape = count_along(x, axes), result_type().shape
-        if count in (0, 1):
-            return reshaped(x, shape) if count else full(shape, identity_of(combine, stored(x.dtype)), x.dtype)
-        # Narrow integers and bools are reduced in a wider dtype, whose extreme is not theirs.
-        if combine not in ("add", "mul") and x.dtype not in FLOATS and x.dtype.itemsize < 4 and may_be_empty(x, axes):
-            return emit(primitive, filled_rows(x, axes, combine), axes=(len(shape),))
-        if (
-            (combine == "add" or (combine == "mul" and is_static([count])))
-            and x.dtype not in FLOATS
-            and not target().names(op_type)
-        ):
-            return None  # onnxruntime accumulates integers in floating point, which neither wraps nor is exact
-        return node(op_type, x, axes=axes, keepdims=0)
-
-
-for _name in REDUCTIONS:
-    _reduction(_name)
 
 converts("cumsum")(lambda x, *, axis, reverse: node("CumSum", x, constant(axis), reverse=1 if reverse else None))
 
@@ -164,21 +152,18 @@ def _top_all(x: Tensor, *, axis: int, descending: bool) -> Tensor:
     return nodes("TopK", x, size(x.shape[axis]), axis=axis, largest=largest, gives=[x.type, result_type()])[1]
 
 
-def _draws(name: str, op_type: str) -> None:
+def _drawn(suffix: str) -> Tensor | None:
     """As the runtime's own numbers, for a target that names the op."""
-
-    def drawn(op_type: str, *like: Tensor, **attributes: Any) -> Tensor | None:
-        op = replaced_op()
-        if not (op.body and op.body.takes_key) or op.result.dtype not in FLOATS - {dtypes.BFLOAT16}:
-            return None
-        bounds = {"low": op.attributes["min"], "high": op.attributes["max"]} if name == "uniform" else {}
-        return node(op_type, *like, like=Node(op_type, (), (0,), id(op), only_if_named=True), **attributes, **bounds)
-
-    converts(name)(
-        lambda *_, **__: None if (t := result_type()).symbols else drawn(op_type, shape=t.shape, dtype=t.dtype)
-    )
-    converts(name)(lambda *_, **__: drawn(f"{op_type}Like", zeros(result_type().shape, result_type().dtype)))
+    op, gives = replaced_op(), result_type()
+    if not (op.body and op.body.takes_key) or gives.dtype not in FLOATS - {dtypes.BFLOAT16}:
+        return None
+    op_type = ("RandomNormal" if op.name == "randn" else "RandomUniform") + suffix
+    given: dict[str, Any] = {"like": Node(op_type, (), (0,), id(op), only_if_named=True)}
+    given |= {"low": op.attributes["min"], "high": op.attributes["max"]} if op.name == "uniform" else {}
+    if suffix:
+        return node(op_type, zeros(gives.shape, gives.dtype), **given)
+    return None if gives.symbols else node(op_type, shape=gives.shape, dtype=gives.dtype, **given)
 
 
-for _name, _op_type in {"rand": "RandomUniform", "uniform": "RandomUniform", "randn": "RandomNormal"}.items():
-    _draws(_name, _op_type)
+converts("rand", "uniform", "randn")(lambda *_, **__: _drawn(""))
+converts("rand", "uniform", "randn")(lambda *_, **__: _drawn("Like"))

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from pir import Tensor, dims, dtypes
-from pir.dims import Dim, Shape
+from pir.dims import Dim
 from pir.dtypes import FLOATS
 from pir.ops import constant, ones, pad_constant, zeros
 from pir.ops.movement import reshaped
@@ -16,7 +16,7 @@ from pir.types import as_axes, as_shape
 from pirkit.formats.onnx_export.nodes import converts, node, target, whole
 from pirkit.formats.onnx_export.sizes import sizes
 from prim_rules.rewrites.axes import is_static
-from prim_rules.rewrites.registry import result_type
+from prim_rules.rewrites.registry import replaced_op, result_type
 from prim_rules.sliding import Window
 
 
@@ -41,17 +41,9 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
 def _addmm(input: Tensor, x: Tensor, y: Tensor, beta: float, alpha: float) -> Tensor | None:
     if x.dtype not in FLOATS:
         return None
-    if (view := y.value.op) and view.name == "transpose":
-        return node(
-            "Gemm",
-            x,
-            Tensor(view.operands[0]),
-            input if beta else zeros([1], x.dtype),
-            alpha=alpha,
-            beta=beta,
-            transB=1,
-        )
-    return node("Gemm", x, y, input if beta else zeros([1], x.dtype), alpha=alpha, beta=beta)
+    view = y.value.op
+    y, is_transposed = (Tensor(view.operands[0]), 1) if view and view.name == "transpose" else (y, None)
+    return node("Gemm", x, y, input if beta else zeros([1], x.dtype), alpha=alpha, beta=beta, transB=is_transposed)
 
 
 @converts("matmul")
@@ -77,13 +69,17 @@ def _conv_primitive(x: Tensor, weight: Tensor, **geometry: Any) -> Tensor:
     return zeros(result_type().shape, x.dtype) if 0 in weight.shape else _conv_node(x, weight, None, **geometry)
 
 
-@whole("Conv", *_for_ranks("conv{}d"))
-def _conv(
-    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any, groups: int, layout: str
-) -> Tensor | None:
-    if not _channels_first(x, layout):
+def _window(x: Tensor, extents: Any, given: Mapping[str, Any]) -> Window:
+    stride = extents if given["stride"] is None else given["stride"]
+    name = replaced_op().name
+    return Window.over(x.shape[2:], extents, stride, given["padding"], given["dilation"], name, given["data_format"])
+
+
+@whole("Conv", *_for_ranks("conv{}d"), by_name=True)
+def _conv(x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, **given: Any) -> Tensor | None:
+    if not _channels_first(x, given["data_format"]):
         return None
-    window = Window.over(x.shape[2:], weight.shape[2:], stride, padding, dilation, "conv", layout)
+    window = _window(x, weight.shape[2:], given)
     steps = {"strides": window.strides, "dilations": window.dilations}
     return _conv_node(x, weight, bias, padding=window.padding, groups=groups, **steps)
 
@@ -97,22 +93,11 @@ def _geometry(window: Window) -> dict[str, Any] | None:
     return {"kernel_shape": window.sizes, "strides": window.strides, "pads": pads, "dilations": dilations}
 
 
-@whole("ConvTranspose", "conv1d_transpose", "conv3d_transpose")
-def _conv_transpose(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    stride: Any,
-    padding: Any,
-    output_padding: Any,
-    groups: int,
-    dilation: Any,
-    output_size: Any,
-    layout: str,
-) -> Tensor | None:
-    if not _channels_first(x, layout) or (isinstance(padding, str) and padding.upper() == "SAME"):
+@whole("ConvTranspose", *_for_ranks("conv{}d_transpose"), by_name=True)
+def _conv_transpose(x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, **given: Any) -> Tensor | None:
+    if not _channels_first(x, given["data_format"]) or str(given["padding"]).upper() == "SAME":
         return None
-    window = Window.over(x.shape[2:], weight.shape[2:], stride, padding, dilation, "conv_transpose", layout)
+    window = _window(x, weight.shape[2:], given)
     extra = [size - least for size, least in zip(result_type().shape[2:], window.covered(x.shape[2:]), strict=True)]
     geometry = _geometry(window)
     if not geometry or not is_static(extra) or any(a >= b for a, b in zip(extra, window.strides, strict=True)):
@@ -120,19 +105,11 @@ def _conv_transpose(
     return node("ConvTranspose", x, weight, bias, group=groups, output_padding=extra, **geometry)
 
 
-@whole("ConvTranspose", "conv2d_transpose")
-def _conv2d_transpose(*arguments: Any) -> Tensor | None:
-    *leading, dilation, groups, output_size, layout = arguments
-    reordered = [*leading, groups, dilation, output_size, layout]
-    return _conv_transpose(*reordered)
-
-
-def _pool(op_type: str, x: Tensor, geometry: Sequence[Any], ceil_mode: bool, layout: str, **more: Any) -> Tensor | None:
-    size, stride, padding, dilation = geometry
-    if not _channels_first(x, layout):
+def _pool(op_type: str, x: Tensor, given: Mapping[str, Any], **more: Any) -> Tensor | None:
+    if not _channels_first(x, given["data_format"]) or given.get("return_mask") or given.get("divisor_override"):
         return None
-    window = Window.over(x.shape[2:], size, size if stride is None else stride, padding, dilation, op_type, layout)
-    rounded = window.rounded_up(x.shape[2:]) if ceil_mode else window
+    window = _window(x, given["kernel_size"], given)
+    rounded = window.rounded_up(x.shape[2:]) if given["ceil_mode"] else window
     if rounded != window and more.get("count_include_pad"):
         return None  # runtimes disagree on whether the overhang counts
     attributes = _geometry(rounded)
@@ -142,45 +119,18 @@ def _pool(op_type: str, x: Tensor, geometry: Sequence[Any], ceil_mode: bool, lay
     return node(op_type, x, **attributes, **more)
 
 
-@whole("MaxPool", *_for_ranks("max_pool{}d"))
-def _max_pool(
-    x: Tensor, size: Any, stride: Any, padding: Any, mask: bool, ceil_mode: bool, layout: str, *, dilation: Any
-) -> Tensor | None:
-    return None if mask else _pool("MaxPool", x, (size, stride, padding, dilation), ceil_mode, layout)
+whole("MaxPool", *_for_ranks("max_pool{}d"), by_name=True)(lambda x, **given: _pool("MaxPool", x, given))
 
 
-@whole("AveragePool", "avg_pool2d", "avg_pool3d")
-def _average_pool(
-    x: Tensor,
-    size: Any,
-    stride: Any,
-    padding: Any,
-    ceil_mode: bool,
-    exclusive: bool,
-    divisor: Any,
-    layout: str,
-    *,
-    dilation: Any,
-) -> Tensor | None:
-    if divisor is not None:
-        return None
-    geometry = size, stride, padding, dilation
-    return _pool("AveragePool", x, geometry, ceil_mode, layout, count_include_pad=int(not exclusive))
+@whole("AveragePool", *_for_ranks("avg_pool{}d"), by_name=True)
+def _average_pool(x: Tensor, exclusive: bool, **given: Any) -> Tensor | None:
+    return _pool("AveragePool", x, given, count_include_pad=int(not exclusive))
 
 
-@whole("AveragePool", "avg_pool1d")
-def _average_pool1d(
-    x: Tensor, size: Any, stride: Any, padding: Any, exclusive: bool, ceil_mode: bool, layout: str, *, dilation: Any
-) -> Tensor | None:
-    return _average_pool(x, size, stride, padding, ceil_mode, exclusive, None, layout, dilation=dilation)
-
-
-@whole("LpPool", *_for_ranks("lp_pool{}d"))
-def _lp_pool(
-    x: Tensor, p: float, size: Any, stride: Any, padding: Any, ceil_mode: bool, layout: str, *, dilation: Any
-) -> Tensor | None:
+@whole("LpPool", *_for_ranks("lp_pool{}d"), by_name=True)
+def _lp_pool(x: Tensor, norm_type: float, **given: Any) -> Tensor | None:
     """LpPool takes magnitudes, which makes no difference only for an even power."""
-    return _pool("LpPool", x, (size, stride, padding, dilation), ceil_mode, layout, p=p) if p % 2 == 0 else None
+    return _pool("LpPool", x, given, p=norm_type) if norm_type % 2 == 0 else None
 
 
 def _global_pool(op_type: str, x: Tensor, layout: str) -> Tensor | None:
@@ -195,63 +145,42 @@ whole("GlobalMaxPool", *_for_ranks("adaptive_max_pool{}d"))(
 )
 
 
-def _normalised_shape(x: Tensor, normalized_shape: Any, op_type: str) -> Shape | None:
-    """None if it may be empty, on which onnxruntime's op fails, unless the user asks for that op."""
-    shape = x.shape[-len(as_shape(normalized_shape)) :]
-    return shape if is_static(shape) or target().names(op_type) else None
-
-
-@whole("LayerNormalization", "layer_norm")
-def _layer_norm(x: Tensor, normalized_shape: Any, weight: Any, bias: Any, epsilon: float) -> Tensor | None:
-    if (shape := _normalised_shape(x, normalized_shape, "LayerNormalization")) is None:
-        return None
+def _trailing_norm(op_type: str, x: Tensor, extents: Any, weight: Any, bias: Any, epsilon: float) -> Tensor | None:
+    shape = x.shape[-len(as_shape(extents)) :]
+    if not is_static(shape) and not target().names(op_type):
+        return None  # it may be empty, on which onnxruntime's op fails
     factors = _factor(weight, shape, ones, x), None if bias is None else reshaped(bias, shape)
-    return node("LayerNormalization", x, *factors, axis=-len(shape), epsilon=epsilon)
+    return node(op_type, x, *factors, axis=-len(shape), epsilon=epsilon)
 
 
-@whole("RMSNormalization", "rms_norm")
-def _rms_norm(x: Tensor, normalized_shape: Any, weight: Tensor | None, epsilon: float) -> Tensor | None:
-    if (shape := _normalised_shape(x, normalized_shape, "RMSNormalization")) is None:
+whole("LayerNormalization", "layer_norm")(lambda *arguments: _trailing_norm("LayerNormalization", *arguments))
+whole("RMSNormalization", "rms_norm")(
+    lambda x, extents, weight, epsilon: _trailing_norm("RMSNormalization", x, extents, weight, None, epsilon)
+)
+
+
+def _channel_norm(op_type: str, x: Tensor, given: Mapping[str, Any], *statistics: Tensor, **more: Any) -> Tensor | None:
+    if not _channels_first(x, given["data_format"]):
         return None
-    return node("RMSNormalization", x, _factor(weight, shape, ones, x), axis=-len(shape), epsilon=epsilon)
+    factors = _factor(given["weight"], x.shape[1:2], ones, x), _factor(given["bias"], x.shape[1:2], zeros, x)
+    return node(op_type, x, *factors, *statistics, **more)
 
 
-def _per_channel(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-    return _factor(weight, x.shape[1:2], ones, x), _factor(bias, x.shape[1:2], zeros, x)
+@whole("GroupNormalization", "group_norm", by_name=True)
+def _group_norm(x: Tensor, num_groups: int, epsilon: float, **given: Any) -> Tensor | None:
+    return _channel_norm("GroupNormalization", x, given, num_groups=num_groups, epsilon=epsilon)
 
 
-@whole("GroupNormalization", "group_norm")
-def _group_norm(x: Tensor, groups: int, epsilon: float, weight: Any, bias: Any, layout: str) -> Tensor | None:
-    if not _channels_first(x, layout):
+@whole("InstanceNormalization", "instance_norm", by_name=True)
+def _instance_norm(x: Tensor, use_input_stats: bool, eps: float, **given: Any) -> Tensor | None:
+    return _channel_norm("InstanceNormalization", x, given, epsilon=eps) if use_input_stats else None
+
+
+@whole("BatchNormalization", "batch_norm", by_name=True)
+def _batch_norm(x: Tensor, training: bool, use_global_stats: bool | None, epsilon: float, **given: Any) -> Any:
+    if training if use_global_stats is None else not use_global_stats:
         return None
-    return node("GroupNormalization", x, *_per_channel(x, weight, bias), num_groups=groups, epsilon=epsilon)
-
-
-@whole("InstanceNormalization", "instance_norm")
-def _instance_norm(
-    x: Tensor, mean: Any, var: Any, weight: Any, bias: Any, own_statistics: bool, _: Any, epsilon: float, layout: str
-) -> Tensor | None:
-    if not own_statistics or not _channels_first(x, layout):
-        return None
-    return node("InstanceNormalization", x, *_per_channel(x, weight, bias), epsilon=epsilon)
-
-
-@whole("BatchNormalization", "batch_norm")
-def _batch_norm(
-    x: Tensor,
-    mean: Any,
-    var: Any,
-    weight: Any,
-    bias: Any,
-    training: bool,
-    momentum: Any,
-    epsilon: float,
-    layout: str,
-    use_global_stats: bool | None,
-) -> Tensor | None:
-    if (training if use_global_stats is None else not use_global_stats) or not _channels_first(x, layout):
-        return None
-    return node("BatchNormalization", x, *_per_channel(x, weight, bias), mean, var, epsilon=epsilon)
+    return _channel_norm("BatchNormalization", x, given, given["running_mean"], given["running_var"], epsilon=epsilon)
 
 
 @whole("LRN", "local_response_norm")
@@ -260,14 +189,8 @@ def _lrn(x: Tensor, size: int, alpha: float, beta: float, k: float, layout: str)
     return node("LRN", x, size=size, alpha=alpha, beta=beta, bias=k) if fits else None
 
 
-_COORDINATES = {
-    "half_pixel": 11,
-    "pytorch_half_pixel": 11,
-    "align_corners": 11,
-    "asymmetric": 11,
-    "half_pixel_symmetric": 19,
-}
-"""The first opset that has each."""
+_COORDINATES = dict.fromkeys(("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"), 11)
+_COORDINATES["half_pixel_symmetric"] = 19  # the first opset that has it
 
 
 @whole("Resize", "resample")
@@ -288,17 +211,9 @@ def _resize(
         return None  # a runtime's rounding errors would pick other pixels
     empty = constant(np.zeros(0, np.float32)) if target().opset < 13 else None
     extent = (empty, sizes(shape)) if scales is None else (constant(factors, dtypes.FLOAT32),)
-    return node(
-        "Resize",
-        x,
-        empty,
-        *extent,
-        mode=mode,
-        coordinate_transformation_mode=coordinates,
-        nearest_mode=rounding,
-        cubic_coeff_a=options["cubic_coefficient"],
-        exclude_outside=int(options["exclude_outside"] and mode == "cubic"),
-    )
+    placing: dict[str, Any] = {"coordinate_transformation_mode": coordinates, "nearest_mode": rounding}
+    placing["exclude_outside"] = options["exclude_outside"] and mode == "cubic"
+    return node("Resize", x, empty, *extent, mode=mode, cubic_coeff_a=options["cubic_coefficient"], **placing)
 
 
 def _scales_exactly(size: Dim, factor: float, resized: Dim) -> bool:
@@ -319,13 +234,10 @@ def _grid_sample(x: Tensor, grid: Tensor, mode: str, padding_mode: str, align_co
     return node("GridSample", x, grid, mode=mode, padding_mode=padding_mode, align_corners=int(align_corners))
 
 
-def _blocks(name: str, op_type: str, mode: str | None = None) -> None:
-    @whole(op_type, name)
-    def form(x: Tensor, block: int, layout: str) -> Tensor | None:
-        fits = x.ndim == 4 and _channels_first(x, layout)
-        return node(op_type, x, blocksize=block, mode=mode) if fits else None
+def _blocks(op_type: str, x: Tensor, block: int, layout: str, mode: str | None = None) -> Tensor | None:
+    return node(op_type, x, blocksize=block, mode=mode) if x.ndim == 4 and _channels_first(x, layout) else None
 
 
-_blocks("depth_to_space", "DepthToSpace")
-_blocks("pixel_shuffle", "DepthToSpace", "CRD")
-_blocks("space_to_depth", "SpaceToDepth")
+whole("DepthToSpace", "depth_to_space")(lambda *arguments: _blocks("DepthToSpace", *arguments))
+whole("DepthToSpace", "pixel_shuffle")(lambda x, block, layout: _blocks("DepthToSpace", x, block, layout, "CRD"))
+whole("SpaceToDepth", "space_to_depth")(lambda *arguments: _blocks("SpaceToDepth", *arguments))

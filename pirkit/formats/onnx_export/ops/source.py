@@ -10,52 +10,29 @@ from passes.legalize.target import Refusal
 from passes.legalize.ways import INLINE
 from pir import Operation, Tensor
 from pirkit.formats.onnx_export.nodes import NODE, PREFIX, Node, converts, emitted, nodes, result_types, target
-from pirkit.formats.onnx_export.schemas import signature_of
 from pirkit.formats.onnx_nodes import SOURCE, SourceNode, coded_shape
+from pirkit.formats.onnx_schemas import find_schema
 from prim_rules.rewrites.registry import replaced_op
 
 if TYPE_CHECKING:
     from pirkit.formats.onnx_export.target import OnnxTarget
 
-# The opsets at which an op came to mean something else, or to take its arguments in another way than by name.
-_CHANGED_AT = {
-    **dict.fromkeys(("Softmax", "LogSoftmax", "Hardmax"), (13,)),
-    **dict.fromkeys(("Clip", "Pad", "Resize"), (11,)),
-    "Attention": (24,), "BatchNormalization": (9, 14), "DFT": (20,), "Dropout": (10, 12), "GridSample": (20,),
-    "GroupNormalization": (21,), "RoiAlign": (16,), "Split": (18,), "TopK": (10,),
-}  # fmt: skip
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm")
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
-
-
-def _means_the_same(op: Operation, source: SourceNode, opset: int) -> bool:
-    if source.version > opset:
-        return False
-    op_type, attributes = source.op_type, source.attributes
-    if not any(source.version < change <= opset for change in _CHANGED_AT.get(op_type, ())):
-        return True
-    if op_type.endswith("max"):
-        return attributes.get("axis", 1) in (-1, op.operands[0].ndim - 1) and "axis" in attributes
-    if op_type == "BatchNormalization":
-        return len(op.results) == 1 and "spatial" not in attributes
-    return op_type == "Split" and ("split" in attributes or len(source.inputs) > 1)
 
 
 @converts(SOURCE)
 def _as_it_was(*operands: Tensor, source: SourceNode) -> list[Tensor] | None:
     op, goal = replaced_op(), target()
-    if not goal.keeps(source.op_type) or not _means_the_same(op, source, goal.opset):
-        return None
-    if source.attributes.get("coordinate_transformation_mode") == "tf_half_pixel_for_nn" and goal.opset > 12:
+    attributes = source.attributes_in(goal.opset, operands[0].ndim if operands else 0)
+    if not goal.keeps(source.op_type) or attributes is None:
         return None
     given = dict(zip(source.inputs, operands, strict=False))
     inputs = [given.get(position) for position in range(max(source.inputs, default=-1) + 1)]
     # Two nodes that draw must differ; others are merged only when the weights are frozen, to simplify.
     identity = id(op) if not goal.constants.frozen or source.draws else None
     like = Node(source.op_type, (), source.outputs, identity, is_source=True)
-    return nodes(
-        source.op_type, *inputs, gives=result_types(), like=like, defines=op.defines or None, **source.attributes
-    )
+    return nodes(source.op_type, *inputs, gives=result_types(), like=like, defines=op.defines or None, **attributes)
 
 
 def loosen(legalizer: Legalizer) -> None:
@@ -104,8 +81,8 @@ def foreign_refusal(foreign: Mapping[str, Any], goal: OnnxTarget) -> Refusal | N
     for domain, op_type, opset in written_ops(foreign):
         if not goal.has(op_type) and op_type != "Constant":
             return Refusal(op_type)
-        versions = {getattr(signature_of(op_type, each), "since", each) for each in (opset, goal.opset)}
-        if not domain and len(versions) > 1:
+        schemas = (find_schema(op_type, each) for each in (opset, goal.opset))
+        if not domain and len({schema and schema.definition.since_version for schema in schemas}) > 1:
             return Refusal(
                 op_type, f"pirkit has no rule for {foreign['op_type']}, so it can pass through only in opset {opset}"
             )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import re
 from typing import Any
 
@@ -14,7 +15,7 @@ from pirkit.formats.onnx_export.nodes import node, nodes, result_types, target, 
 from pirkit.formats.onnx_export.sizes import size, sizes
 from prim_rules.padding import pad_amounts
 from prim_rules.rewrites.axes import is_static
-from prim_rules.rewrites.registry import result_type
+from prim_rules.rewrites.registry import replaced_op, result_type
 
 _SCATTER_REDUCTIONS = {"assign": None, "add": "add", "mul": "mul", "amax": "max", "amin": "min"}
 _PAD_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
@@ -26,39 +27,29 @@ def _reduced(op_type: str, x: Tensor, axis: Any, keepdim: bool) -> Tensor | None
     return node(op_type, x, axes=axes, keepdims=int(keepdim)) if axes and x.dtype in FLOATS else None
 
 
-@whole("ReduceMean", "mean")
-def _mean(x: Tensor, axis: Any, keepdim: bool) -> Tensor | None:
-    return _reduced("ReduceMean", x, axis, keepdim)
+whole("ReduceMean", "mean")(lambda *arguments: _reduced("ReduceMean", *arguments))
+whole("ReduceLogSumExp", "logsumexp")(lambda *arguments: _reduced("ReduceLogSumExp", *arguments))
 
 
-@whole("ReduceLogSumExp", "logsumexp")
-def _logsumexp(x: Tensor, axis: Any, keepdim: bool) -> Tensor | None:
-    return _reduced("ReduceLogSumExp", x, axis, keepdim)
+def _norm(order: int, x: Tensor, porder: float, axis: Any, _: float, keepdim: bool, asvector: bool) -> Tensor | None:
+    if porder != order or (order == 2 and not target().names("ReduceL2")):  # it overflows where the rule does not
+        return None
+    return _reduced(f"ReduceL{order}", x, None if asvector else axis, keepdim)
 
 
-def _norm(order: int) -> None:
-    @whole(f"ReduceL{order}", "p_norm")
-    def form(x: Tensor, porder: float, axis: Any, epsilon: float, keepdim: bool, asvector: bool) -> Tensor | None:
-        if porder != order or (order == 2 and not target().names("ReduceL2")):  # it overflows where the rule does not
-            return None
-        return _reduced(f"ReduceL{order}", x, None if asvector else axis, keepdim)
+whole("ReduceL1", "p_norm")(lambda *arguments: _norm(1, *arguments))
+whole("ReduceL2", "p_norm")(lambda *arguments: _norm(2, *arguments))
 
 
-_norm(1)
-_norm(2)
+def _position_of_extreme(op_type: str, x: Tensor, axis: int | None, keepdim: bool, dtype: Any) -> Tensor | None:
+    if axis is None or not x.ndim:
+        return None
+    gives = TensorType(INT64, result_type().shape)
+    return node(op_type, x, axis=as_axis(axis, x.ndim), keepdims=int(keepdim), gives=gives).astype(dtype)
 
 
-def _position_of_extreme(name: str, op_type: str) -> None:
-    @whole(op_type, name)
-    def form(x: Tensor, axis: int | None, keepdim: bool, dtype: Any) -> Tensor | None:
-        if axis is None or not x.ndim:
-            return None
-        gives = TensorType(INT64, result_type().shape)
-        return node(op_type, x, axis=as_axis(axis, x.ndim), keepdims=int(keepdim), gives=gives).astype(dtype)
-
-
-_position_of_extreme("argmax", "ArgMax")
-_position_of_extreme("argmin", "ArgMin")
+whole("ArgMax", "argmax")(lambda *arguments: _position_of_extreme("ArgMax", *arguments))
+whole("ArgMin", "argmin")(lambda *arguments: _position_of_extreme("ArgMin", *arguments))
 
 
 @whole("TopK", "topk")
@@ -86,16 +77,11 @@ def _einsum(equation: str, *operands: Tensor) -> Tensor | None:
     return node("Einsum", *operands, equation=equation) if len(extents) == len(dict(extents)) else None
 
 
-def _triangle(name: str) -> None:
-    @whole("Trilu", name)
-    def form(x: Tensor, diagonal: Any) -> Tensor | None:
-        if x.dtype not in FLOATS | {INT64, dtypes.BOOL}:
-            return None
-        return node("Trilu", x, reshaped(constant(diagonal, INT64), ()), upper=int(name == "triu"))
-
-
-_triangle("tril")
-_triangle("triu")
+@whole("Trilu", "tril", "triu")
+def _triangle(x: Tensor, diagonal: Any) -> Tensor | None:
+    if x.dtype not in FLOATS | {INT64, dtypes.BOOL}:
+        return None
+    return node("Trilu", x, reshaped(constant(diagonal, INT64), ()), upper=int(replaced_op().name == "triu"))
 
 
 @whole("Split", "split", "chunk")
@@ -112,16 +98,13 @@ def _tile(x: Tensor, times: Any) -> Tensor | None:
 
 @whole("Pad", "pad_nd")
 def _pad(x: Tensor, amounts: Any, mode: str, value: Any, data_format: Any) -> Tensor | None:
-    """The constant mode is the primitive's own row."""
+    """The constant mode is the primitive's."""
     if mode == "constant" or len(amounts) > 2 * x.ndim or (mode == "circular" and target().opset < 19):
         return None
     low, high = pad_amounts(amounts, x.ndim, channels_last=data_format is not None and data_format.endswith("C"))
     if not is_static([*low, *high]) or min(*low, *high) < 0:
         return None
-    too_far = (
-        dims.is_nonnegative(amount - extent) for pad in (low, high) for amount, extent in zip(pad, x.shape, strict=True)
-    )
-    if mode != "replicate" and any(too_far):
+    if mode != "replicate" and any(map(dims.is_nonnegative, map(operator.sub, [*low, *high], x.shape * 2))):
         return None
     return node("Pad", x, pads=sizes([*low, *high]), mode=_PAD_MODES[mode])
 
@@ -145,20 +128,18 @@ def _scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, axis: int, re
     return node("ScatterElements", *operands, axis=as_axis(axis, x.ndim), reduction=_SCATTER_REDUCTIONS[reduce])
 
 
-def _quantisation(name: str, op_type: str) -> None:
-    @whole(op_type, name)
-    def form(x: Tensor, scale: Any, zero_point: Any, axis: int, block_size: int, dtype: Any) -> Tensor | None:
-        real, integer = (x.dtype, result_type().dtype) if name == "quantize_linear" else (result_type().dtype, x.dtype)
-        zero_point = constant(0, integer) if zero_point is None else zero_point
-        if not all(isinstance(each, Tensor) for each in (scale, zero_point)) or block_size or scale.ndim > 1:
-            return None
-        takes_it = integer in _BYTES or (integer == "int32" and name == "dequantize_linear")
-        if not takes_it or (scale.dtype, real, zero_point.dtype) != (dtypes.FLOAT32, dtypes.FLOAT32, integer):
-            return None
-        if scale.size == zero_point.size == 1:
-            return node(op_type, x, reshaped(scale, ()), reshaped(zero_point, ()))
-        return node(op_type, x, scale, broadcast_to(zero_point, scale.shape), axis=axis) if scale.size != 1 else None
+def _quantised(op_type: str, x: Tensor, scale: Any, zero_point: Any, axis: int, block_size: int, _: Any) -> Any:
+    real, integer = (x.dtype, result_type().dtype) if op_type == "QuantizeLinear" else (result_type().dtype, x.dtype)
+    zero_point = constant(0, integer) if zero_point is None else zero_point
+    if not all(isinstance(each, Tensor) for each in (scale, zero_point)) or block_size or scale.ndim > 1:
+        return None
+    takes_it = integer in _BYTES or (integer == "int32" and op_type == "DequantizeLinear")
+    if not takes_it or (scale.dtype, real, zero_point.dtype) != (dtypes.FLOAT32, dtypes.FLOAT32, integer):
+        return None
+    if scale.size == zero_point.size == 1:
+        return node(op_type, x, reshaped(scale, ()), reshaped(zero_point, ()))
+    return node(op_type, x, scale, broadcast_to(zero_point, scale.shape), axis=axis) if scale.size != 1 else None
 
 
-_quantisation("quantize_linear", "QuantizeLinear")
-_quantisation("dequantize_linear", "DequantizeLinear")
+whole("QuantizeLinear", "quantize_linear")(lambda *arguments: _quantised("QuantizeLinear", *arguments))
+whole("DequantizeLinear", "dequantize_linear")(lambda *arguments: _quantised("DequantizeLinear", *arguments))

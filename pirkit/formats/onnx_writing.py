@@ -14,8 +14,8 @@ from onnx import GraphProto, ModelProto, TensorProto
 from pir.dtypes import Array
 from pir.errors import ArgumentError
 from pirkit.formats.atomic import replacing
-from pirkit.formats.onnx_export.data_files import DataFiles
-from pirkit.formats.onnx_export.writer import element_code
+from pirkit.formats.onnx_data_files import DataFiles
+from pirkit.formats.onnx_nodes import element_code
 
 LARGEST_MESSAGE = 2**31 - 1
 """Protobuf's limit. A larger model keeps its weights in a second file."""

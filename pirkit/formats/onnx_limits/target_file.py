@@ -15,8 +15,8 @@ from passes import Target
 from pir import dtypes
 from pir.errors import ArgumentError, FormatError, PirError, did_you_mean
 from pirkit.formats.detection import text_encoding
-from pirkit.formats.onnx_export.limits import Limits
-from pirkit.formats.onnx_export.schemas import standard_op, standard_ops
+from pirkit.formats.onnx_limits.op_limits import Limits
+from pirkit.formats.onnx_schemas import DTYPES_BY_NAME, standard_op, standard_ops
 
 OpList: TypeAlias = "Iterable[str] | str | os.PathLike[str]"
 
@@ -100,11 +100,10 @@ def _listed(value: Any, kinds: type | tuple[type, ...], key: str) -> list[Any]:
 
 
 def _dtypes(names: Any, key: str) -> list[dtypes.DType]:
-    spellings = {**dtypes.BY_NAME, "float": dtypes.FLOAT32, "double": dtypes.FLOAT64}  # as ONNX has them
     for name in _listed(names, str, key):
-        if name.lower() not in spellings:
-            raise ArgumentError(f"{key}: {name!r} is no dtype{did_you_mean(name, spellings)}")
-    return [spellings[name.lower()] for name in names]
+        if name.lower() not in DTYPES_BY_NAME:
+            raise ArgumentError(f"{key}: {name!r} is no dtype{did_you_mean(name, DTYPES_BY_NAME)}")
+    return [DTYPES_BY_NAME[name.lower()] for name in names]
 
 
 def op_types(listed: OpList, also: Iterable[str] = (), prefix: str = "") -> frozenset[str]:

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from onnx import helper
 
 from pir import Operation
 from pir.dtypes import DType
-from pirkit.formats.onnx_export.nodes import ELEMENTWISE, Node
-from pirkit.formats.onnx_export.schemas import Signature
+from pirkit.formats.onnx_schemas import ELEMENTWISE, Schema
 
 _AXES = ("axis", "axes")
 _FOR_EACH_SPATIAL_AXIS = {"strides": 1, "dilations": 1, "pads": 0, "output_padding": 0}
@@ -27,21 +27,25 @@ class Limits:
     attributes: Mapping[str, list[Any]] = field(default_factory=dict)
     predicate: Callable[[Operation], object] | None = None
 
-    def broken_by(self, op: Operation, node: Node, signature: Signature) -> str:
-        """Which of the limits on ranks and attributes the op breaks, if any."""
-        ranked = [*op.operands[:1], *(op.results if node.op_type in ELEMENTWISE or not op.operands else ())]
-        for value in ranked if self.ranks is not None else ():
-            if value.ndim not in (self.ranks or ()):
-                return (
-                    f"limits.{node.op_type}.ranks is {sorted(self.ranks or ())}, but {value.type} has rank {value.ndim}"
-                )
+    def broken_by(self, op: Operation, schema: Schema, places: Sequence[int], dtypes: Sequence[DType]) -> str:
+        """Which of the limits on ranks, dtypes and attributes a node breaks, if any.
+
+        Its operands are at `places` among its inputs, and they and then its results are written in `dtypes`.
+        """
+        op_type = schema.definition.name
+        for value in (*op.operands[:1], *(op.results if op_type in ELEMENTWISE or not op.operands else ())):
+            if self.ranks is not None and value.ndim not in self.ranks:
+                return f"limits.{op_type}.ranks is {sorted(self.ranks)}, but {value.type} has rank {value.ndim}"
+        for dtype in dtypes[1:2] if op_type == "Where" else dtypes if op_type == "Cast" else dtypes[:1]:
+            if self.dtypes is not None and dtype not in self.dtypes:
+                return f"limits.{op_type}.dtypes is {sorted(map(str, self.dtypes))}, but the node has {dtype}"
         for name, allowed in self.attributes.items():
-            given = _attribute(op, node, signature, name)
-            rank = (op.results if node.op_type == "Unsqueeze" else (*op.operands, *op.results))[0].ndim or 1
+            given = _attribute(op, schema, places, name)
+            rank = (op.results if op_type == "Unsqueeze" else (*op.operands, *op.results))[0].ndim or 1
             same = functools.partial(_from_front, rank) if name in _AXES else _plain
             if any(same(item) not in map(same, allowed) for item in given):
                 shown = given[0] if len(given) == 1 else given
-                return f"limits.{node.op_type}.attributes.{name} is {allowed}, but the node has {_plain(shown)}"
+                return f"limits.{op_type}.attributes.{name} is {allowed}, but the node has {_plain(shown)}"
         return ""
 
 
@@ -55,12 +59,11 @@ def _plain(value: Any) -> Any:
     )
 
 
-def _attribute(op: Operation, node: Node, signature: Signature, name: str) -> list[Any]:
+def _attribute(op: Operation, schema: Schema, places: Sequence[int], name: str) -> list[Any]:
     """Its elements, whether the node spells it out, leaves it at its default or has it as a constant input."""
-    value = op.attributes.get(name, signature.attributes.get(name))
-    inputs = {
-        signature.inputs[i].name: x for i, x in zip(node.inputs, op.operands, strict=True) if i < len(signature.inputs)
-    }
+    default = helper.get_attribute_value(schema.defaults[name]) if name in schema.defaults else None
+    value = op.attributes.get(name, default)
+    inputs = {formal.name: x for formal, x in zip(schema.formals(places, ()), op.operands, strict=True)}
     if name in inputs:
         maker = inputs[name].op
         value = maker.attributes["value"].ravel().tolist() if maker and maker.name == "constant" else float("nan")
