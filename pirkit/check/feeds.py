@@ -22,6 +22,7 @@ TAMENESS = range(5)
 """For a model that fails: its integers as they come, then small, then zeros and ones, then ones, then zeros."""
 
 _TAME_INTEGERS = {1: (1, 5), 2: (0, 2), 3: (1, 2), 4: (0, 1)}
+_LONGEST_LOOP = 256
 _MOST_ELEMENTS = 1 << 31
 
 
@@ -93,6 +94,9 @@ class Feeder:
         if tameness:
             return np.asarray(self.rng.integers(*_TAME_INTEGERS[tameness], shape)).astype(dtype)
         if name in self._hints.steering or name in self._hints.indexed or (self.is_blind and dtype.itemsize > 1):
+            counts = [int(x) + 1 for x in self.thresholds if 0 < x < _LONGEST_LOOP and x < dtypes.highest(dtype)]
+            if counts and style == "thresholds" and math.prod(shape) == 1:
+                return np.asarray(self.rng.choice(counts, shape), dtype)
             low = -3 if style == "whole" and dtype in dtypes.SIGNED and name not in self._hints.indexed else 0
             return np.asarray(self.rng.integers(*((2, 6) if style in TAME_STYLES else (low, 8)), shape), dtype)
         x = whole_values(self.rng, style, shape, dtype, self.thresholds)

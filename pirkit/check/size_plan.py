@@ -89,7 +89,9 @@ class SizePlan:
         yield f"{symbol} = 1", [self.base | {symbol: 1}, self._at({symbol: 1})]
         holders = [name for name, each in self._types.items() if symbol in each.symbols]
         sizes = [0] if self._hints.only_joined.issuperset(holders) else []
-        sizes += [x + step for x in self.thresholds[:_MOST_THRESHOLDS] for step in (0, 1) if x < _LARGEST_VALUE]
+        sizes += [
+            size for x in self.thresholds[:_MOST_THRESHOLDS] for size in (x, x + 1, 2 * x + 1) if x < _LARGEST_VALUE
+        ]
         for size in sizes:
             changed = self.chooser.with_size(self.base, symbol, size)
             if changed and self.work(changed) < 4 * self._long_work():

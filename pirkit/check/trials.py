@@ -155,7 +155,7 @@ class Trials:
         styles = [*HARD_STYLES, "ordinary"] * (rounds if is_cheap else 1) if counts else ["thresholds"]
         styles += [f"{style} unsigned" for style in HARD_STYLES[:6] if self._minds_signs]
         styles += ["assorted"] * (4 if len(counts) > 1 else 0)
-        styles += ["ordinary", "whole"] * (4 if self._is_steered() and is_cheap else 0)
+        styles += ["ordinary", "whole", "thresholds"] * (3 if self._is_steered() and is_cheap else 0)
         return ((f"{style} values" if counts else "scattered values", [sizes], style) for style in styles)
 
     def _of_defaults(self, first: Run) -> Iterator[Run]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import ml_dtypes
@@ -12,7 +13,7 @@ from pir.dtypes import Array, DType
 
 Shape = Sequence[int]
 
-HARD_STYLES = ("large", "tiny", "thresholds", "huge", "mixed", "offset", "negative", "whole", "tens", "small")
+HARD_STYLES = ("large", "tiny", "thresholds", "huge", "mixed", "offset", "negative", "whole", "flat", "tens", "small")
 """The most telling first. The tame ones are "ordinary", "unit" (0.1 to 0.9) and "positive" (1.1 to 2)."""
 
 _SCALES = {"ordinary": 1, "tiny": 1e-5, "small": 3e-3, "tens": 8, "large": 100, "huge": 1e4}
@@ -29,6 +30,9 @@ def real_values(
         x = rng.choice([-1, 1], shape) * 10 ** rng.uniform(-4, 3, shape)
     elif style == "whole":  # ties, zeros, and the places at which rounding turns
         x = rng.integers(-6, 7, shape) / 2
+    elif style == "flat":  # rows of zeros, and of one number, as padding is
+        rows = (*shape[:-1], 1)[: len(shape)]
+        x = np.broadcast_to(rng.standard_normal(rows) * (np.arange(math.prod(rows)).reshape(rows) % 2), shape)
     elif style == "thresholds":
         centres = rng.choice([0, 1, -1, *thresholds, *thresholds], shape)
         x = centres + np.maximum(np.abs(centres), 0.1) * rng.choice([0, 0, -1e-3, 1e-3, -0.1, 0.1, -1, 1], shape)
@@ -53,7 +57,7 @@ def whole_values(
         x = rng.choice([low, high], shape) if style == "huge" else rng.integers(low, high + 1, shape)
     elif style in _INTEGER_BITS:
         bits = min(_INTEGER_BITS[style], int(high).bit_length())
-        signs = rng.choice([-1, 1] if low else [1], shape)
+        signs = rng.choice([-1, 1] if low and style != "huge" else [1], shape)
         x = signs * (2 ** rng.uniform(bits / 2 if style == "mixed" else bits - 3, bits, shape)).astype(np.int64)
     else:
         x = rng.integers(*{"offset": (99, 102), "negative": (-120, -90)}.get(style, (1, 5)), shape)

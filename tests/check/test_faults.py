@@ -11,7 +11,18 @@ MATRIX = "(float[n, 8] x) => (float[n, 8] y)"
 SUM = "(float[n] x) => (float[1] y)"
 WEIGHTS = {
     **{"zero": 0.0, "one": 1.0, "two": 2.0, "six": 6.0, "low": -1e9, "far": 1234.5, "near": 0.3},
-    **{"i0": [0], "i1": [1], "i8": [8], "i9000": [9000], "n77": 77, "k": 4242, "k1": 1},
+    **{
+        "i0": [0],
+        "i1": [1],
+        "i8": [8],
+        "i9000": [9000],
+        "n77": 77,
+        "k": 4242,
+        "n0": 0,
+        "end": [2**62],
+        "tiny": 1e-12,
+        "yes": True,
+    },
     "ones": np.ones(8, np.float32),
     "boxes": np.float32([640] * 4 + [0.01] * 4),
     "only_boxes": np.float32([640] * 4 + [0] * 4),
@@ -29,6 +40,8 @@ def branches(predicate, then="Abs(x)", otherwise="Neg(x)"):
 FLAG = "(float[n] x, bool p) => (float[n] y)"
 BY_SUM = "s = ReduceMin<keepdims = 0>(x) p = Greater(s, far)"
 BY_SIZE = "s = Size(x) p = Equal(s, n77)"
+LOOP = "y = Loop(COUNT, yes, x) <body = g (int64 i, bool c, float[n] v) => (bool d, float[n] u) "
+LOOP += "{ d = Identity(c) u = Add(v, one) }>"
 BY_MODE = "p = Equal(mode, k)"
 
 FAULTS = {
@@ -87,6 +100,22 @@ FAULTS = {
         "(float[n] x, float[m] z) => (float[1] y)",
         "s = Add(x, z) y = ReduceMean(s)",
         "s = Add(x, z) t = ReduceSum(s) c = Shape(x) f = Cast<to = 1>(c) y = Div(t, f)",
+    ),
+    "a row of zeros": (
+        MATRIX,
+        "n = ReduceL2(x, i1) m = Max(n, tiny) y = Div(x, m)",
+        "n = ReduceL2(x, i1) y = Div(x, n)",
+    ),
+    "a loop that ends early": (
+        "(float[n] x, int64 t) => (float[n] y)",
+        LOOP.replace("COUNT", "t"),
+        "s = Min(t, n77) " + LOOP.replace("COUNT", "s"),
+    ),
+    "a long axis in one branch": (
+        FLAG,
+        branches("", then="CumSum(x, n0)"),
+        "h = Slice(x, i0, i8) r = Slice(x, i8, end) c = CumSum(h, n0) d = CumSum(r, n0) j = Concat<axis = 0>(c, d) "
+        + branches("", then="Identity(j)"),
     ),
     "negative integers": ("(int64[n] x) => (int64[n] y)", "y = Mod(x, k)", "q = Div(x, k) m = Mul(q, k) y = Sub(x, m)"),
 }
