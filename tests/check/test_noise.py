@@ -199,6 +199,12 @@ def test_a_kernel_that_fails_only_when_it_is_run(tmp_path):
     assert report.ok and "fails in onnxruntime" in report.notes[0] and "interpreter" in report.oracle
 
 
+def test_mel_bands_whose_edges_are_swapped(tmp_path):
+    text = "(float low, float high) => (float[?, ?] y) { y = MelWeightMatrix(bands, length, rate, low, high) }"
+    source = write(tmp_path / "a.onnx", text, bands=4, length=16, rate=8000)
+    assert pk.compare(source, lowered(source), inputs={"low": np.float32(3000), "high": np.float32(100)}).ok
+
+
 def test_pooling_that_sizes_of_1_leave_nothing_for(tmp_path):
     body = "a = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(x) b = AveragePool<kernel_shape = [3, 3]>(a)"
     source = write(

@@ -43,5 +43,5 @@ def _mel_weight_matrix(node: Node) -> Tensor:
     left, peak, right = corners[:bands], corners[1 : bands + 1], corners[2:]
     bins = arange(length // 2 + 1, dtype=dtypes.FLOAT64)[:, None]
     slopes = where(bins < peak, (bins - left) / (peak - left), (right - bins) / (right - peak))
-    weights = where(bins == peak, 1, where((left < bins) & (bins < right), slopes, 0))
+    weights = where((bins == peak) & (left <= peak), 1, where((left < bins) & (bins < right), slopes, 0))
     return cast(weights, node.dtype("output_datatype"))
