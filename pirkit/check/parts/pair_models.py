@@ -77,11 +77,11 @@ class PairModelMaker:
         structure = graph.structure(cut, own)
         types = tuple((name, array.dtype, array.shape) for name, array in fed.items())
         key = side, structure, types, attribute_key(constants)
-        if key not in self._models:
-            if len(self._models) >= _MOST_MODELS:
-                del self._models[next(iter(self._models))]
-            self._models[key] = graph.model(cut, own, fed, constants, self._model_names[side])
-        self._models[key] = model = self._models.pop(key)
+        model = self._models.pop(key, None) or graph.model(cut, own, fed, constants, self._model_names[side])
+        if all(name in own for name in cut.weights):  # else its session would keep a huge weight in memory
+            self._models[key] = model
+        if len(self._models) > _MOST_MODELS:
+            del self._models[next(iter(self._models))]
         ranks = tuple((array.dtype, array.ndim) for array in fed.values())
         numbers = attribute_key([x for x in constants.values() if x.dtype in dtypes.FLOATS or x.size == 1])
         return Side(model, (structure, ranks, numbers), constants)
