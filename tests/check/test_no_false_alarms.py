@@ -14,7 +14,7 @@ from tests import pretrained
 from tests.onnx_in.suite import all_cases
 
 
-def lowered_and_checked(case, folder):
+def lowered_and_checked(case, folder, output="lowered.onnx", *flags):
     """The exit status, or None if the case cannot be lowered. An input that decides a shape is bound to its data."""
     model = onnx.ModelProto.FromString(case.model)
     feed = dict(zip((value.name for value in fed_inputs(model)), case.data_sets[0][0], strict=True))
@@ -22,10 +22,10 @@ def lowered_and_checked(case, folder):
         bound = import_onnx(model, example=feed).specialised_on
     except pk.PirError:
         return None
-    source, output, constants = folder / "case.onnx", folder / "lowered.onnx", folder / "constants.npz"
+    source, output, constants = folder / "case.onnx", folder / output, folder / "constants.npz"
     source.write_bytes(case.model), output.unlink(missing_ok=True)
     np.savez(constants, **{name: feed[name] for name in bound})
-    status = main(["lower", str(source), "-o", str(output), "--constants", str(constants), "--check"])
+    status = main(["lower", str(source), "-o", str(output), "--constants", str(constants), "--check", *flags])
     return status if output.exists() else None
 
 

@@ -70,7 +70,7 @@ class NodeByNode:
         values = self._source.whole_feed(trial.feed)
         for pair in self.pairing.pairs:
             models = self._maker.make(pair, values)
-            expected = models.source.model.run(models.feed)
+            expected = _run_on_its_own_values(models.source.model, models.feed)
             self.work += _PAIR_WORK + sum(array.size for array in expected.values())
             own = Trial(trial.label, models.feed, trial.is_hard or self._request.tolerance is not None)
             finding = self._judged(pair, models, own, expected, is_reached=True)
@@ -164,6 +164,15 @@ class NodeByNode:
         on = None if is_reached else trial.label
         divergence = Divergence(pair.label, rules, replace(wrong, name=name), on)
         return Fault(divergence, part, [source.nodes[position].label for position in pair.source.nodes], is_reached)
+
+
+def _run_on_its_own_values(source: Model, feed: Arrays) -> Arrays:
+    try:
+        return source.run(feed)
+    except RunError as error:
+        if not source.leave_onnxruntime(error):
+            raise
+        return source.run(feed)
 
 
 def _is_seeded(model: Model) -> bool:
