@@ -7,10 +7,9 @@ from __future__ import annotations
 
 import argparse
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from passes import prune, simplify, to_prim
 from passes.lowering import composite_names
@@ -30,48 +29,31 @@ from pirkit.cli._checking import (
 )
 from pirkit.cli._inputs import add_shape_argument, given_sizes
 from pirkit.cli._json import add_json_argument, errors_as_json, print_json
-from pirkit.cli._models import add_model_arguments, given_constants, given_limits, is_the_model, load_rules
+from pirkit.cli._lowering import (
+    TARGET_FLAGS,
+    Source,
+    Written,
+    add_target_arguments,
+    given_flags,
+    keeps_nodes,
+    kept_names,
+    lower_to_onnx,
+    read_source,
+)
+from pirkit.cli._models import add_model_arguments, given_limits, is_the_model, load_rules
 from pirkit.cli._progress import working
-from pirkit.formats import read_model, save
-from pirkit.formats.detection import detect_format
+from pirkit.formats import save
 from pirkit.formats.dynamic_dims import sizes_by_symbol
 
-_ONLY_FOR_ONNX = ("target", "opset", "narrow", "allow_approximate", "freeze", "fallback", "external_data")
+_ONLY_FOR_ONNX = (*TARGET_FLAGS, "external_data")
 _ONLY_FOR_CHECKING = ("input", "range", "tolerance", "runner", "reduce")
-
-
-class _Source(NamedTuple):
-    prog: Program
-    metadata: Mapping[str, str]
-    sizes_to_fix: Mapping[str, int]
-    """Those of --shape, unless the reader has fixed them."""
-    op_counts: Counter[str]
-    opset: int | None = None
-    notes: Sequence[str] = ()
-
-
-class _Written(NamedTuple):
-    report: dict[str, Any]
-    approximations: list[str]
-    """A line for each."""
-    numbers: Mapping[str, int] | None = None
-    """Of the source's tensors, in the text of a .pir file."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="OUT", help="a .pir or an .onnx file")
-    parser.add_argument("--target", metavar="OPS", help="a .toml file, a file of ONNX ops, or such a list itself")
-    parser.add_argument("--keep", action="append", default=[], metavar="OP", help="keep this op whole; may be repeated")
-    parser.add_argument("--opset", type=int, metavar="N", help="the ONNX version to write (default: 18, or as needed)")
-    parser.add_argument("--narrow", action="store_true", help="turn int64 and float64 into 32 bits")
-    parser.add_argument("--allow-approximate", action="store_true", help="approximate ops that have no exact form")
-    parser.add_argument(
-        "--freeze", action="store_true", help="treat weights as constants: fold them, and drop unused ones"
-    )
-    parser.add_argument("--fallback", action="store_true", help="leave what the target cannot have to the host")
+    add_target_arguments(parser)
     add_shared_arguments(parser)
-    parser.set_defaults(simplifies=False)
 
 
 def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
@@ -94,10 +76,13 @@ def run(arguments: argparse.Namespace) -> int:
         request = given_request(arguments)
         limits = given_limits(load_rules(arguments.rules))
         sizes, to_onnx = given_sizes(arguments), arguments.output.suffix.lower() == ".onnx"
-        source = _read(arguments, sizes, keep_unknown=to_onnx)
+        source = read_source(arguments, sizes, keep_unknown=to_onnx)
         with working("lowering"):
-            written = _write_onnx(source, arguments, limits) if to_onnx else _write_pir(source, arguments)
-        is_plain = to_onnx and source.sizes_to_fix == sizes and not _keeps_nodes(arguments)
+            if to_onnx:
+                written = lower_to_onnx(source, arguments, limits, arguments.output, arguments.external_data)
+            else:
+                written = _write_pir(source, arguments)
+        is_plain = to_onnx and source.sizes_to_fix == sizes and not keeps_nodes(arguments)
         prog, op_count = source.prog if is_plain else None, source.op_counts.total()  # else the check reads it again
         del source  # or a large model would be held twice
         comparison = _checked(arguments, request, prog, written) if arguments.check else None
@@ -115,7 +100,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 0 if comparison is None else comparison.status
 
 
-def _checked(arguments: argparse.Namespace, request: Request, prog: Program | None, written: _Written) -> Comparison:
+def _checked(arguments: argparse.Namespace, request: Request, prog: Program | None, written: Written) -> Comparison:
     from pirkit.check.parts import Lowering
 
     approximated = {source for each in written.report.get("approximations", ()) for source in each["sources"]}
@@ -128,48 +113,18 @@ def _checked(arguments: argparse.Namespace, request: Request, prog: Program | No
 
 
 def _check_flags(arguments: argparse.Namespace) -> None:
-    def given(names: tuple[str, ...]) -> str:
-        values = {name: getattr(arguments, name) for name in names}
-        flags = [name for name, value in values.items() if value is not None and value is not False]  # 0 counts
-        return ", ".join(f"--{name.replace('_', '-')}" for name in flags)
-
     suffix = arguments.output.suffix.lower()
     if suffix not in (".onnx", ".pir"):
         raise ArgumentError(f"cannot tell which format to write {arguments.output} in: it must end in .pir or .onnx")
     if suffix == ".pir" and arguments.simplifies:
         raise ArgumentError("simplify writes an .onnx file")
-    if suffix == ".pir" and given(_ONLY_FOR_ONNX):
-        raise ArgumentError(f"{given(_ONLY_FOR_ONNX)} can only be used when the output is an .onnx file")
-    if not arguments.check and given(_ONLY_FOR_CHECKING):
-        raise ArgumentError(f"{given(_ONLY_FOR_CHECKING)} can only be used with --check")
-    if not all(text.strip(", \t") for text in arguments.keep):
-        raise ArgumentError("--keep takes the name of an op, but got none")
+    if suffix == ".pir" and (flags := given_flags(arguments, _ONLY_FOR_ONNX)):
+        raise ArgumentError(f"{flags} can only be used when the output is an .onnx file")
+    if not arguments.check and (flags := given_flags(arguments, _ONLY_FOR_CHECKING)):
+        raise ArgumentError(f"{flags} can only be used with --check")
     if arguments.check and is_the_model(arguments.output, arguments):
         raise ArgumentError("--check needs the source, so the output must be another file")
     check_reduce_and_runner(arguments, arguments.model, arguments.output, suffix)
-
-
-def _keeps_nodes(arguments: argparse.Namespace) -> bool:
-    return bool(arguments.target or arguments.keep or arguments.simplifies)
-
-
-def _read(arguments: argparse.Namespace, sizes: Mapping[str, int], keep_unknown: bool) -> _Source:
-    constants = given_constants(arguments)
-    with working(f"reading {arguments.model}"):
-        if detect_format(arguments.model) != "onnx":
-            if arguments.simplifies:
-                raise ArgumentError(f"simplify takes an ONNX model, and {arguments.model} is none; use `pirkit lower`")
-            prog = read_model(arguments.model, constants)
-            return _Source(prog, {}, sizes, prog.op_counts())
-        from pirkit.formats.onnx_import import import_onnx
-
-        keep_nodes = keep_unknown and _keeps_nodes(arguments)
-        imported = import_onnx(arguments.model, constants, keep_unknown, sizes, keep_nodes=keep_nodes)
-        notes = [
-            f"the input {name} decides a shape, so its default is built in; give another with --constants"
-            for name in sorted(imported.built_in_defaults)
-        ]
-        return _Source(imported.program, imported.metadata, {}, imported.op_counts, imported.opset, notes)
 
 
 def _summary(output: Path, op_count: int, report: Mapping[str, Any]) -> str:
@@ -183,30 +138,10 @@ def _counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
-def _kept_names(arguments: argparse.Namespace) -> list[str]:
-    return [name for text in arguments.keep for name in text.replace(",", " ").split()]
-
-
-def _write_onnx(source: _Source, arguments: argparse.Namespace, limits: Any) -> _Written:
-    from pirkit.formats.onnx_export import write_onnx, write_simplified
-
-    if arguments.simplifies:
-        written = write_simplified(
-            source.prog, arguments.output, source.op_counts, source.opset, source.metadata, arguments.external_data
-        )
-    else:
-        options = {name: getattr(arguments, name) for name in _ONLY_FOR_ONNX}
-        options |= {"keep": _kept_names(arguments), "shape": source.sizes_to_fix, "metadata": source.metadata}
-        written = write_onnx(source.prog, arguments.output, limits=limits, **options)
-    listed = {name: list(map(asdict, getattr(written, name))) for name in ("approximations", "partitions", "left_out")}
-    report = {"opset": written.opset, "op_counts": dict(written.op_counts), **listed, "overflows": written.overflows}
-    return _Written(report | {"notes": [*source.notes, *written.notes]}, written.details())
-
-
-def _write_pir(source: _Source, arguments: argparse.Namespace) -> _Written:
+def _write_pir(source: Source, arguments: argparse.Namespace) -> Written:
     prog, sizes = source.prog, source.sizes_to_fix
     prog.tensor_names = inner_names(prog)
-    kept = {name: _composites_named(name, prog) for name in _kept_names(arguments)}
+    kept = {name: _composites_named(name, prog) for name in kept_names(arguments)}
     if sizes:
         prog = copy_program(prog, prog.state, sizes_by_symbol(sizes, (value.type for value in prog.inputs.values())))
     to_prim(prog, blacklist=set().union(*kept.values()))
@@ -218,7 +153,7 @@ def _write_pir(source: _Source, arguments: argparse.Namespace) -> _Written:
     notes = [f"kept no {name}: the model has no such composite" for name in unkept]
     numbers = {value: number for number, value in numbered_values(prog).items()}
     named = {name: numbers[value] for name, value in inner_names(prog).items() if value in numbers}
-    return _Written({"op_counts": dict(counts), "notes": [*source.notes, *notes]}, [], named)
+    return Written({"op_counts": dict(counts), "notes": [*source.notes, *notes]}, [], named)
 
 
 def _composites_named(name: str, prog: Program) -> set[str]:

@@ -6,14 +6,18 @@ import argparse
 import math
 import os
 import sys
+import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from pir import PRIMITIVES, Program, Value
+from pir.collector import collector_paused
 from pir.errors import ArgumentError
 from pir.text.listing import readable
 from pir.text.printer import program_text
-from pirkit.cli._models import add_model_arguments, load_model
+from pirkit.cli._inputs import add_shape_argument, given_sizes
+from pirkit.cli._lowering import TARGET_FLAGS, add_target_arguments, given_flags, lower_to_onnx, read_source
+from pirkit.cli._models import add_model_arguments, given_limits, load_model, load_rules
 from pirkit.cli._progress import working
 from pirkit.formats.atomic import replacing
 from pirkit.viewer.graphviz import dot_graph
@@ -35,6 +39,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="write a Graphviz graph; without FILE, to standard output",
     )
+    lowering = parser.add_argument_group("to show what `pirkit lower` would write, in the page of --html")
+    add_target_arguments(lowering)
+    add_shape_argument(lowering, "fix a dynamic dim, and fold what follows from it")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -43,12 +50,18 @@ def run(arguments: argparse.Namespace) -> int:
         raise ArgumentError("the model, --html and --dot must be different files, or one would overwrite another")
     if arguments.summary and _STANDARD_OUTPUT in files:
         raise ArgumentError("--summary would be mixed into the picture on standard output; write the picture to a file")
+    if arguments.target is not None:
+        _check_target_flags(arguments)
+        _write(_target_page(arguments), arguments.html)
+        return 0
+    if flags := given_flags(arguments, (*TARGET_FLAGS, "keep", "shape")):
+        raise ArgumentError(f"{flags} can only be used with --target")
     prog = load_model(arguments)
     if arguments.html:
-        from pirkit.viewer.page import viewer_page  # loads the backend
+        from pirkit.viewer.kernels import kernels_page  # loads the backend
 
         with working("lowering and fusing"):
-            page = viewer_page(prog, arguments.model.name)
+            page = kernels_page(prog, arguments.model.name)
         _write(page, arguments.html)
     if arguments.dot:
         _write(dot_graph(prog), arguments.dot)
@@ -59,6 +72,27 @@ def run(arguments: argparse.Namespace) -> int:
         print(program_text(prog, store=(lambda array: "not shown") if sys.stdout.isatty() else None))
         print("\n".join(f"# {line}" for line in _summary(prog)))
     return 0
+
+
+def _check_target_flags(arguments: argparse.Namespace) -> None:
+    if not arguments.html or arguments.dot or arguments.summary:
+        raise ArgumentError(
+            "--target needs --html, and rules out --dot and --summary; for those, show what `pirkit lower` writes"
+        )
+    if os.path.realpath(arguments.target) == os.path.realpath(arguments.html):
+        raise ArgumentError("--target and --html must be different files, or the page would overwrite the target")
+
+
+def _target_page(arguments: argparse.Namespace) -> str:
+    """The page is read from the file that `lower` writes, so the two cannot disagree."""
+    from pirkit.viewer.target import target_page  # loads onnx
+
+    limits = given_limits(load_rules(arguments.rules))
+    with collector_paused(), tempfile.TemporaryDirectory(prefix="pirkit-") as folder:
+        source, lowered = read_source(arguments, given_sizes(arguments), keep_unknown=True), Path(folder, "model.onnx")
+        with working("lowering"):
+            written = lower_to_onnx(source, arguments, limits, lowered)
+            return target_page(arguments.model, source.prog, lowered, written.report)
 
 
 def _write(text: str, path: Path) -> None:

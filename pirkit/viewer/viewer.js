@@ -1,17 +1,15 @@
-"use strict";
+// The three columns and their links. The script before this one says, in `view`, what their items are.
 // What comes from the model reaches the page only as text nodes.
 
 const ROW_HEIGHT = 42;
 const SPARE_ROWS = 6;
 const INDENT = 14;
 const MOST_LINKS = 400;
-const STEP_KINDS = { kernel: "in each call", host: "on the host", setup: "once, on the weights" };
 
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 const search = byId("search");
 let selection = null;
-let shownText = "loops";
 
 function element(tag, className, ...children) {
   const made = document.createElement(tag);
@@ -27,33 +25,13 @@ function button(className, onClick, ...children) {
 }
 
 const number = (count) => count.toLocaleString("en");
+const stepCount = (kind) => data.steps.filter((step) => step.kind === kind).length;
 const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 
 function tally(items) {
   const counts = new Map();
   for (const { name } of items) counts.set(name, (counts.get(name) ?? 0) + 1);
   return [...counts].sort((a, b) => b[1] - a[1]);
-}
-
-// ---- How the items are related
-
-/** Give each item the lists `sources`, `primitives` and `steps` of the items that it highlights. */
-function connect({ sources, primitives, steps }) {
-  for (const source of sources) Object.assign(source, { sources: [source], primitives: [], steps: [] });
-  for (const primitive of primitives) {
-    Object.assign(primitive, { sources: [sources[primitive.source]], primitives: [primitive], steps: [] });
-    primitive.sources[0].primitives.push(primitive);
-  }
-  for (const step of steps) {
-    step.sources = step.sources.map((place) => sources[place]);
-    step.primitives = step.primitives.map((place) => primitives[place]);
-    step.steps = [step];
-    for (const item of [...step.sources, ...step.primitives]) item.steps.push(step);
-  }
-  // No kernel is credited to a literal, but it should still lead to those that use it.
-  for (const source of sources.filter((each) => !each.steps.length)) {
-    source.steps = [...new Set(source.primitives.flatMap((primitive) => primitive.steps))];
-  }
 }
 
 // ---- The columns
@@ -99,6 +77,7 @@ class Column {
     const below = element("div", "", span("types", item.types), span("origin", origin));
     const row = element("div", "row", above, below);
     row.classList.toggle("strong", strong);
+    row.classList.toggle("left-out", Boolean(item.leftOut));
     row.classList.toggle("related", this.related.has(item));
     row.classList.toggle("selected", item === selection);
     row.setAttribute("role", "option");
@@ -154,8 +133,8 @@ class Column {
 }
 
 function hasWords(item, words) {
-  const { name, results, operands, attributes, types, location, rules, summary } = item;
-  item.text ??= [name, results, operands, attributes, types, location, rules, summary].join(" ").toLowerCase();
+  const { name, results, operands, attributes, types, location, rules, summary, remarks } = item;
+  item.text ??= [name, results, operands, attributes, types, location, rules, summary, remarks].join(" ").toLowerCase();
   return words.every((word) => (word.startsWith("op:") ? isNamed(item, word.slice(3)) : item.text.includes(word)));
 }
 
@@ -163,15 +142,6 @@ const isNamed = (item, name) => item.name.toLowerCase() === name;
 
 function describeSource(op) {
   return { call: op.operands || op.attributes, results: op.results, origin: op.location, strong: op.composite };
-}
-
-function describePrimitive(op) {
-  return { call: op.operands || op.attributes, results: op.results, origin: op.rules, strong: false };
-}
-
-function describeStep(step) {
-  const origin = step.kind === "kernel" ? counted(step.primitives.length, "primitive") : STEP_KINDS[step.kind];
-  return { call: step.summary, results: "", origin, strong: step.kind === "kernel" };
 }
 
 function drawLinks(svg, left, right, pairs) {
@@ -188,7 +158,7 @@ function drawLinks(svg, left, right, pairs) {
 function draw() {
   for (const column of columns) column.draw();
   const inView = [...primitives.drawn.keys()].filter((primitive) => primitives.related.has(primitive));
-  const lowered = inView.map((primitive) => [primitive.sources[0], primitive]);
+  const lowered = inView.flatMap((primitive) => primitive.sources.map((source) => [source, primitive]));
   const fused = inView.flatMap((primitive) => primitive.steps.map((step) => [primitive, step]));
   drawLinks(byId("lowering-links"), sources, primitives, lowered);
   drawLinks(byId("fusion-links"), primitives, steps, fused);
@@ -206,45 +176,6 @@ function factsPane(item, facts) {
   return element("div", `of-${item.column.id}`, element("h3", "", item.name), list);
 }
 
-function opPane(op) {
-  const isSource = op.column === sources;
-  const gone = "nothing of its own: it is unused, changes nothing, was folded, or equals an earlier op";
-  const free = op.primitives.length ? "no kernel: it is only a view, a constant or a check, or was rewritten away" : "";
-  return factsPane(op, {
-    results: op.results && `${op.results} : ${op.types}`,
-    operands: op.operands,
-    attributes: op.attributes,
-    from: op.location,
-    "by rule": op.rules,
-    "lowers to": isSource && (namesOf(op.primitives) || gone),
-    "runs in": namesOf(op.steps) || free,
-  });
-}
-
-function stepPane(step) {
-  return factsPane(step, {
-    runs: STEP_KINDS[step.kind],
-    writes: step.types,
-    "source ops": namesOf(step.sources),
-    primitives: namesOf(step.primitives),
-    from: [...new Set(step.sources.map((source) => source.location))].filter(Boolean).join(", "),
-  });
-}
-
-function codePane(step) {
-  const text = element("pre", "");
-  const tabs = Object.entries({ loops: "Loop IR", code: "Generated source" }).map(([kind, label]) =>
-    Object.assign(button("", () => show(kind), label), { value: kind }),
-  );
-  function show(kind) {
-    shownText = kind;
-    text.textContent = data.texts[step[kind]];
-    for (const tab of tabs) tab.setAttribute("aria-pressed", tab.value === kind);
-  }
-  show(shownText);
-  return element("div", "code of-steps", element("div", "", ...tabs, step.name), text);
-}
-
 function countsPane(column, heading) {
   const counts = tally(column.items);
   const bars = element("div", "counts");
@@ -258,15 +189,6 @@ function countsPane(column, heading) {
   return element("div", `of-${column.id}`, element("h3", "", title), bars);
 }
 
-const byPrimitiveCount = (a, b) => b.primitives.length - a.primitives.length;
-
-function detailPanes(item) {
-  if (!item) return [countsPane(sources, "Before lowering"), countsPane(primitives, "After lowering")];
-  // Of an op's kernels, the one that computes the most: the others only prepare its operands.
-  const [kernel] = item.steps.filter((step) => "code" in step).sort(byPrimitiveCount);
-  return [item.column === steps ? stepPane(item) : opPane(item), ...(kernel ? [codePane(kernel)] : [])];
-}
-
 // ---- What the user does
 
 /** Highlight an item and its relatives, or nothing for null. Its row stays where it is on the screen. */
@@ -274,7 +196,8 @@ function select(item) {
   const offset = item?.column.offsetOf(item);
   const words = search.value.toLowerCase().split(/\s+/).filter(Boolean);
   selection = item;
-  byId("details").replaceChildren(...detailPanes(item));
+  const counts = () => [countsPane(sources, "Before lowering"), countsPane(primitives, "After lowering")];
+  byId("details").replaceChildren(...(item ? view.panes(item) : counts()));
   for (const column of columns) {
     column.related = new Set(item?.[column.id]);
     column.filter(words);
@@ -305,21 +228,18 @@ function onKey(event) {
   }
 }
 
-connect(data);
-const stepCount = (kind) => data.steps.filter((step) => step.kind === kind).length;
-const otherSteps = Object.entries({ host: "on the host", setup: "for setup" })
-  .filter(([kind]) => stepCount(kind))
-  .map(([kind, where]) => `+ ${number(stepCount(kind))} ${where}`);
+view.connect(data);
 const sources = new Column("sources", describeSource, "");
-const primitives = new Column("primitives", describePrimitive, "");
-const steps = new Column("steps", describeStep, otherSteps.join(" "));
+const primitives = new Column("primitives", view.describePrimitive, "");
+const steps = new Column("steps", view.describeStep, view.stepsNote());
 const columns = [sources, primitives, steps];
 
 document.title = `${data.title} · pirkit`;
 byId("title").textContent = data.title;
 byId("signature").textContent = byId("signature").title = `(${data.inputs.join(", ")}) → ${data.outputs.join(", ")}`;
 for (const column of columns) {
-  byId(column.id).querySelector("b").textContent = number(column === steps ? stepCount("kernel") : column.items.length);
+  const count = column === steps ? stepCount(view.countedKind) : column.items.length;
+  byId(column.id).querySelector("b").textContent = number(count);
 }
 search.addEventListener("input", () => find(search.value));
 byId("show-counts").addEventListener("click", () => select(null));

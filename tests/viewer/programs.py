@@ -1,6 +1,7 @@
 """Programs for the viewer's tests."""
 
 import numpy as np
+import onnx.parser
 
 import pirkit as pk
 from pir import scope
@@ -42,3 +43,22 @@ def named(name):
         prog.output(name, labelled(x + prog.parameter(f"{name}2", np.ones((), "float32")), name))
     prog.entry.ops[-1].name = name
     return prog
+
+
+def with_a_gap(path, name="erf"):
+    """An ONNX model whose node `name`, in the middle, is an Erf. Its input and that dim have the name too."""
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 17]>
+        main (float[n, 2] x) => (float[n, 2] y) <float[2, 2] w = {1, 2, 3, 4}> {
+            [turn] t = Transpose(w)
+            [product] a = MatMul(x, t)
+            [erf] b = Erf(a)
+            [difference] y = Sub(a, b)
+        }""")
+    graph = model.graph
+    if name != "erf":
+        graph.node[2].name = graph.input[0].name = graph.node[1].input[0] = name
+        for value in (graph.input[0], graph.output[0]):
+            value.type.tensor_type.shape.dim[0].dim_param = name
+    onnx.save(model, path)
+    return str(path)

@@ -6,10 +6,12 @@ import shutil
 import pytest
 
 import pirkit as pk
+from pir import scope
+from pir.errors import Location
 from pirkit.cli import main
-from pirkit.viewer.page import viewer_page
+from pirkit.viewer.kernels import kernels_page
 from tests import pretrained
-from tests.viewer.programs import MARKUP, layers, named, with_regions
+from tests.viewer.programs import MARKUP, layers, named, with_a_gap, with_regions
 
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 
@@ -49,7 +51,7 @@ def opened(tab, tmp_path):
 
 @pytest.fixture(scope="module")
 def long_page():
-    return viewer_page(layers(30), "layers")
+    return kernels_page(layers(30), "layers")
 
 
 def in_view(page, column, rows=".related", part=".name"):
@@ -112,7 +114,7 @@ def test_search_and_op_counts(opened, long_page):
 
 
 def test_a_kernel_shows_its_loops_and_the_source_that_is_compiled(opened):
-    page = opened(viewer_page(with_regions(), "regions"))
+    page = opened(kernels_page(with_regions(), "regions"))
     page.locator("#steps .row", has_text="tanh").first.click()
     assert "= tanh(" in page.text_content("pre")
     page.click("text=Generated source")
@@ -123,7 +125,7 @@ def test_a_kernel_shows_its_loops_and_the_source_that_is_compiled(opened):
 
 
 def test_names_stay_text(opened, scratch_rules):
-    page = opened(viewer_page(named(MARKUP), MARKUP))
+    page = opened(kernels_page(named(MARKUP), MARKUP))
     assert page.text_content("h1") == MARKUP
     for column in ("sources", "primitives", "steps"):
         page.locator(f"#{column} .row").last.click()
@@ -133,9 +135,68 @@ def test_names_stay_text(opened, scratch_rules):
 
 
 def test_an_empty_program(opened):
-    page = opened(viewer_page(pk.Program(), "empty"))
+    page = opened(kernels_page(pk.Program(), "empty"))
     page.press("#search", "Enter")
     assert page.locator("h2 b").all_text_contents() == ["0", "0", "0"]
+
+
+@pytest.fixture
+def for_target(opened, tmp_path):
+    def show(model, *flags):
+        assert main(["show", str(model), "--html", str(tmp_path / "target.html"), "--target", *flags]) == 0
+        return opened((tmp_path / "target.html").read_text("utf-8"))
+
+    return show
+
+
+def test_a_target_has_its_nodes_its_partitions_and_the_reasons(for_target, tmp_path):
+    page = for_target(with_a_gap(tmp_path / "model.onnx"), "MatMul,Add,Neg", "--fallback", "--freeze")
+    assert in_view(page, "sources", ".row") == ["Transpose", "MatMul", "Erf", "Sub"]
+    assert in_view(page, "primitives", ".row") == ["MatMul", "Erf", "Neg", "Add"]
+    assert in_view(page, "primitives", ".row", ".origin") == ["partition_0", "on the host", *["partition_1"] * 2]
+    assert in_view(page, "steps", ".row") == ["partition_0", "Erf", "partition_1"]
+    assert page.locator("h2 b").all_text_contents() == ["4", "4", "2"]
+    assert page.locator(".left-out .name").all_text_contents() == ["Erf"] * 3
+
+    page.locator("#sources .row", has_text="difference").click()
+    assert (in_view(page, "primitives"), in_view(page, "steps")) == (["Neg", "Add"], ["partition_1"])
+    assert page.get_attribute("#lowering-links path", "d").count("M") == 2
+    page.locator("#steps .row", has_text="the target lacks Erf").click()
+    assert in_view(page, "sources", part=".origin") == ["erf (Erf)"]
+    page.locator("#sources .row", has_text="turn").click()
+    assert "was folded" in page.text_content("#details")
+    page.fill("#search", "left out")
+    assert in_view(page, "sources", ".row") == ["Erf"]
+
+
+def test_a_target_that_takes_a_whole_program(for_target, tmp_path):
+    pk.save(layers(1), tmp_path / "model.pir")
+    page = for_target(tmp_path / "model.pir", "MatMul,Max,Softmax", "--shape", "batch=3")
+    page.locator("#sources .row", has_text="relu_0").click()
+    assert (in_view(page, "primitives"), in_view(page, "steps")) == (["Max"], ["the whole model"])
+    assert in_view(page, "primitives", part=".types") == ["float32[3, 8]"]
+
+
+def test_a_node_is_left_out_inside_a_region(for_target, tmp_path):
+    with pk.Program() as prog:
+        x = prog.input("x", [4], "float32")
+        with scope.at_location(Location("choice")):
+            y = pk.cond(prog.input("c", [], "bool"), scope.at_location(Location("inner"))(pk.erf), pk.exp, x)
+        prog.output("y", y)
+    pk.save(prog, tmp_path / "model.pir")
+    page = for_target(tmp_path / "model.pir", "If,Exp", "--fallback")
+    page.locator("#steps .row", has_text="lacks Erf").click()
+    assert (in_view(page, "sources"), in_view(page, "primitives")) == (["erf"], ["Erf"])
+
+
+def test_names_stay_text_for_a_target(for_target, tmp_path):
+    page = for_target(with_a_gap(tmp_path / "model.onnx", MARKUP), "MatMul,Sub", "--fallback", "--freeze")
+    assert MARKUP in page.text_content("#signature")
+    for column in ("sources", "primitives", "steps"):
+        page.locator(f"#{column} .left-out").click()
+        assert MARKUP in page.text_content("#details")
+        assert page.evaluate("[window.injected, document.querySelector('img, #injected')]") == [None, None]
+    assert page.locator("script").count() == 2
 
 
 @pytest.mark.models

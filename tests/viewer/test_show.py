@@ -9,14 +9,15 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
+import onnx
 import pytest
 
 import pirkit as pk
 from pir.text.listing import rows_of
 from pirkit.cli import main
 from pirkit.viewer.graphviz import dot_graph
-from pirkit.viewer.page import viewer_page
-from tests.viewer.programs import MARKUP, layers, named, with_regions
+from pirkit.viewer.kernels import kernels_page
+from tests.viewer.programs import MARKUP, layers, named, with_a_gap, with_regions
 
 needs_graphviz = pytest.mark.skipif(not shutil.which("dot"), reason="Graphviz is not installed")
 
@@ -66,6 +67,11 @@ def test_a_text_without_its_weights_has_a_page(model):
         ("model.pir --html old --dot old", "must be different files"),
         ("model.pir --html missing/out.html", "cannot write missing/out.html"),
         ("model.pir --summary --dot", "write the picture to a file"),
+        ("model.pir --html old --target MatMul", "Softmax"),
+        ("model.pir --html old --target old", "must be different files"),
+        ("model.pir --target MatMul", "--target needs --html"),
+        ("model.pir --html old --target MatMul --dot", "rules out --dot"),
+        ("model.pir --html old --freeze --shape batch=1", "--freeze, --shape can only be used with --target"),
         ("absent.onnx --html old", "absent.onnx"),
     ],
 )
@@ -77,8 +83,44 @@ def test_a_failure_changes_no_file(model, capsys, line, message):
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
 
 
+def target_data(*arguments):
+    assert main(["show", *arguments, "--html", "out.html"]) == 0
+    return json.loads(re.search('"application/json">(.*)</script>', Path("out.html").read_text("utf-8"))[1])
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--fallback",
+        "--fallback --freeze --shape n=3",
+        "--allow-approximate --narrow --opset 19",
+        "--keep Erf",
+    ],
+)
+def test_the_page_of_a_target_has_the_nodes_that_lower_writes(model, flags):
+    arguments = [with_a_gap("gap.onnx"), "--target", "MatMul,Add,Mul,Div,Exp,Tanh,Abs,Sign", *flags.split()]
+    assert main(["lower", *arguments, "-o", "lowered.onnx"]) == 0
+    lowered, data = onnx.load("lowered.onnx"), target_data(*arguments)
+    bodies = {function.name: function.node for function in lowered.functions}
+    nodes = [inner for node in lowered.graph.node for inner in bodies.get(node.op_type, [node])]
+    assert [(item["name"], item["label"]) for item in data["primitives"]] == [(n.op_type, n.name) for n in nodes]
+    assert data["inputs"] == [f"x: float32[{'3' if 'n=3' in flags else 'n'}, 2]"]
+    remarks = "".join(data["origins"][data["sources"][2]["origin"]])
+    assert ("approximated" in remarks, "left out" in remarks) == ("approximate" in flags, "fallback" in flags)
+
+
+@pytest.mark.parametrize("name", [MARKUP, "line\nbreak\u2028\0", "<b>" * 1000], ids=range(3))
+def test_no_name_changes_the_markup_or_the_links_for_a_target(model, name):
+    def page_of(name):
+        data = target_data(with_a_gap("gap.onnx", name), "--target", "MatMul,Sub", "--fallback")
+        links = [item.get("origin") for column in ("sources", "primitives", "steps") for item in data[column]]
+        return Parsed(Path("out.html").read_text("utf-8")).tags, links, list(map(len, data["origins"]))
+
+    assert page_of(name) == page_of("plain")
+
+
 @pytest.mark.parametrize("name", [MARKUP, "line\nbreak\u2028\0", "lone \ud800", "<b>" * 10_000], ids=range(4))
-@pytest.mark.parametrize("render", [lambda prog: viewer_page(prog, *prog.inputs), pk.Program._repr_html_])
+@pytest.mark.parametrize("render", [lambda prog: kernels_page(prog, *prog.inputs), pk.Program._repr_html_])
 def test_no_name_changes_the_markup(scratch_rules, render, name):
     text = render(named(name)).encode().decode()
     assert Parsed(text).tags == Parsed(render(named("plain"))).tags
