@@ -1,8 +1,10 @@
 """The benchmarks' bookkeeping. Nothing here is timed."""
 
 import numpy as np
+import onnx.parser
 import pytest
 
+from bench import simplify
 from bench.harness import report
 from bench.harness.case import OURS, all_cases
 from bench.harness.results import Result
@@ -33,3 +35,29 @@ def test_outputs_that_differ_fail_the_case(wrong):
     outputs = {OURS: list(map(np.array, wrong)), "first": right, "second": [right[0] + 0.001]}
     compare_outputs(outputs, 1e-4, result)
     assert list(result.failures) == [OURS]
+
+
+def test_a_section_is_written_and_the_others_stay(tmp_path):
+    page, old = tmp_path / "page.md", "# Title\n<!-- bench -->\nfigures\n<!-- /bench -->\n"
+    page.write_text(old)
+    for text in ("first", "second"):
+        report.write_section(page, "bench-simplify", text)
+    assert page.read_text() == old + "\n<!-- bench-simplify -->\nsecond\n<!-- /bench-simplify -->\n"
+
+
+@pytest.mark.parametrize(
+    ("script", "cell", "failure"),
+    [
+        ("onnx.save(model, sys.argv[2])", "2", ""),
+        ("model.graph.node[1].op_type = 'Abs'; onnx.save(model, sys.argv[2])", "2 (fails)", "outputs differ"),
+        ("sys.exit('no such op')", "(fails)", "status 1: no such op"),
+    ],
+)
+def test_simplifiers_are_counted_and_checked(tmp_path, monkeypatch, script, cell, failure):
+    text = '<ir_version: 8, opset_import: ["" : 17]> main (float[2] x) => (float[2] y) { a = Identity(x) y = Neg(a) }'
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "model.onnx")
+    script = f"import sys, onnx; model = onnx.load(sys.argv[1]); {script}"
+    monkeypatch.setitem(simplify._COMMANDS, simplify.PEER, lambda *files: ["-c", script, *files])
+    row = simplify.measure("tiny", tmp_path / "model.onnx", {"x": np.float32([1, 2])}, rounds=1)
+    assert f"| tiny | 2 | 1 | {cell} |" in simplify.table([row])
+    assert failure in row.outcomes[simplify.PEER].failure and ("×" in simplify.table([row])) == (not failure)

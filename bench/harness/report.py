@@ -46,14 +46,18 @@ def read_results(path: Path) -> list[Result]:
 
 
 def write_docs(results: Sequence[Result], setting: Mapping[str, str], page: Path, section: str) -> None:
-    """Replace what stands between `<!-- section -->` and `<!-- /section -->`, adding both if need be."""
     chart = page.with_name(f"{section}.svg")
     _draw_chart([result for result in results if result.ratios], chart)
+    write_section(page, section, _markdown(results, setting, chart.name))
+
+
+def write_section(page: Path, section: str, markdown: str) -> None:
+    """Replace what stands between `<!-- section -->` and `<!-- /section -->`, adding both if need be."""
     start, end = f"<!-- {section} -->", f"<!-- /{section} -->"
     text = page.read_text("utf-8") if page.exists() else "# Performance\n"
     if start not in text or end not in text:
         text += f"\n{start}\n{end}\n"
-    block = f"{start}\n{_markdown(results, setting, chart.name)}\n{end}"
+    block = f"{start}\n{markdown}\n{end}"
     with replacing(page) as draft:
         draft.write_text(re.sub(f"{start}.*?{end}", lambda _: block, text, flags=re.DOTALL), "utf-8")
 

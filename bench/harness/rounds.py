@@ -88,12 +88,12 @@ def _recording_failure(result: Result, who: str) -> Iterator[None]:
 def compare_outputs(outputs: dict[str, list[np.ndarray]], tolerance: float, result: Result) -> None:
     judge = next((library for library in outputs if library != OURS), None)
     for library in outputs.keys() - {judge} if judge else ():
-        difference = result.differences[library] = _difference(outputs[library], outputs[judge])
-        if not difference <= tolerance:
-            result.failures[library] = f"its outputs differ from {judge}'s by {difference:.1e}, over {tolerance:.0e}"
+        share = result.differences[library] = difference(outputs[library], outputs[judge])
+        if not share <= tolerance:
+            result.failures[library] = f"its outputs differ from {judge}'s by {share:.1e}, over {tolerance:.0e}"
 
 
-def _difference(found: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:
+def difference(found: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:
     """The largest difference, as a share of its array's scale. A NaN anywhere makes it NaN."""
     if [array.shape for array in found] != [array.shape for array in expected]:
         return float("inf")
