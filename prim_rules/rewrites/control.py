@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pir import Block, Tensor, scope
+from pir import Block, Tensor, dims, scope
 from pir.copying import Copier
 from pir.dims import Dim, SymDim
 from pir.ops import concatenate, expand_dims, where, zeros
@@ -20,7 +20,10 @@ _MAY_FAIL = frozenset({"gather", "scatter", "while", "require", "read_dim", "for
 def called(block: Block, arguments: Sequence[Tensor] = (), sizes: Mapping[SymDim, Dim] | None = None) -> list[Tensor]:
     """The results of a copy of the block's ops, made where new ops go."""
     here = scope.current_scope()
-    copier = Copier({own: x.value for own, x in zip(block.arguments, arguments, strict=True)}, sizes or {})
+    renamed = {symbol: dims.fresh_symbol() for op in block.walk() for symbol in op.defines}  # each copy finds its own
+    copier = Copier(
+        {own: x.value for own, x in zip(block.arguments, arguments, strict=True)}, {**renamed, **(sizes or {})}
+    )
     for op in block.ops:
         copier.op(op, here.block, here.before)
     return [Tensor(copier.values.get(result, result)) for result in block.results]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -30,6 +30,7 @@ class Prelude:
         self.entry = entry
         self._end: Operation | None = None
         self.sizes: dict[SymDim, Value] = {}
+        self.definers: dict[SymDim, Operation] = {}
 
     def end(self) -> Operation:
         """An unused constant marks it. If that has been erased as dead, the prelude begins anew."""
@@ -85,18 +86,33 @@ def _computed(dim: SymDim) -> Tensor:
 
 def _symbol(symbol: SymDim) -> Tensor:
     """From the nearest op above that defines it, or from the arguments of a loop or of the program."""
-    op: Operation | None = replaced_op()
-    while op and (block := op.block):
-        while dims.is_fresh(symbol) and (op := op.previous) is not block.terminator:
-            if op.name == "read_dim" and symbol in op.defines:
-                return reshaped(Tensor(op.operands[0]).astype(INT64), [1])
-            if symbol in op.defines and (held := _read_off(symbol, op.results)) is not None:
+    prelude, visible = target().prelude, scope.current_scope().visible
+    definer = prelude.definers.get(symbol)
+    if definer is None or definer.block not in visible or definer.regions:  # a loop gives its regions other sizes
+        for block, last in _blocks_around(replaced_op()):
+            above = _ops_above(last) if dims.is_fresh(symbol) else ()
+            if definer := next((op for op in above if symbol in op.defines), None):
+                prelude.definers[symbol] = definer
+                break
+            is_given = block.parent is None or symbol in block.parent.defines
+            if is_given and (held := _read_off(symbol, block.arguments)) is not None:
                 return held
-        is_given = block.parent is None or symbol in block.parent.defines
-        if is_given and (held := _read_off(symbol, block.arguments)) is not None:
-            return held
-        op = block.parent
-    raise UnsupportedError(f"the size {symbol} is not that of any tensor's axis, so ONNX cannot find it")
+    if definer and definer.name == "read_dim":
+        return reshaped(Tensor(definer.operands[0]).astype(INT64), [1])
+    if definer is None or (held := _read_off(symbol, definer.results)) is None:
+        raise UnsupportedError(f"the size {symbol} is not that of any tensor's axis, so ONNX cannot find it")
+    return held
+
+
+def _blocks_around(op: Operation | None) -> Iterator[tuple[Block, Operation]]:
+    while op and op.block:
+        yield op.block, op
+        op = op.block.parent
+
+
+def _ops_above(op: Operation) -> Iterator[Operation]:
+    while (op := op.previous).name != "yield":
+        yield op
 
 
 def _is_computed(value: Value) -> bool:
