@@ -125,7 +125,7 @@ def give_results_nodes(walk: Walk) -> None:
                 where_from = (
                     source.op.location
                     if source.op
-                    else Location(f"the output {names[position][1]}" * (block is prog.entry))
+                    else Location(f"the output {names[position][1]}" if block is prog.entry else "")
                 )
                 with insert_before(block.terminator), scope.at_location(where_from):
                     (copy,) = emitted(_COPY, [Tensor(value)], [value.type])
