@@ -73,7 +73,7 @@ def convert_block(block: Block, target: Target, data: Mapping[Operation, Array])
             changes["dtype"] = op.result.dtype
         op.attributes = MappingProxyType({**op.attributes, **changes}) if changes else op.attributes
         if op.name == AS_FLAG or (op.name == "cast" and op.operands[0].dtype == op.result.dtype):
-            _forward(op)
+            op.replace_with(op.operands[0])
 
 
 def convert_partition(op: Operation, target: Target, data: Mapping[Operation, Array]) -> None:
@@ -82,22 +82,21 @@ def convert_partition(op: Operation, target: Target, data: Mapping[Operation, Ar
     convert_block(op.body.block, target, data)
     for position, (given, taken) in enumerate(zip(op.operands, op.body.block.arguments, strict=True)):
         op.splice_operand(position, _cast(given, taken.dtype, op))
-    after = op.next
-    for result, inner in zip(op.results, op.body.block.results, strict=True):
-        if result.dtype != inner.dtype:
-            narrow = Value(inner.type, op)
-            op.results = tuple(narrow if each is result else each for each in op.results)
-            cast = _cast(narrow, result.dtype, after)
-            assert cast.op is not None
-            cast.op.adopt({cast: result})
-
-
-def _forward(op: Operation) -> None:
-    """Erase an op that does nothing. A body's result needs an op of its own, so that one stays, as an identity."""
-    if op.block and op.block.program is None and op.block.terminator in op.result.users:
-        op.name, op.attributes = "identity", MappingProxyType({})
-    else:
-        op.replace_with(op.operands[0])
+    block, after, results = op.body.block, op.next, op.results
+    outside, kept = dict(zip(block.arguments, op.operands, strict=True)), []
+    inner_results = block.results
+    for inner in inner_results:  # without the casts that did nothing, one may be an argument, or come twice
+        if inner not in outside:
+            outside[inner] = Value(inner.type, op)
+            kept.append(inner)
+    block.results, op.results = kept, tuple(outside[inner] for inner in kept)
+    for result, inner in zip(results, inner_results, strict=True):
+        value = _cast(outside[inner], result.dtype, after)
+        if value in results or value in op.operands:
+            result.replace_uses(value)
+        elif value.op:
+            value.op.adopt({value: result})
+            outside[inner] = result if value is outside[inner] else outside[inner]
 
 
 def _retype(value: Value, target: Target) -> bool:

@@ -91,10 +91,7 @@ class Legalization:
             if any(each.block for each in made)
         ]
         partitions = partition(prog.entry, self.is_on_host) if self.host and partitioned else []
-        for op in partitions:
-            inside = [each for each in op.body.block.walk() if each.name != "constant"] if op.body else []
-            origins = list(dict.fromkeys(each.location.source for each in inside))
-            report.partitions.append(Partition(op.name, dict(Counter(each.name for each in inside)), origins))
+        report.partitions = [_described(op) for op in partitions]
         return partitions
 
     def in_place(self) -> LegalizeReport:
@@ -118,6 +115,7 @@ class Legalization:
             for name in weights.keys() & prog.state.keys():
                 prog.state.declare(name, {**prog.parameters, **prog.buffers}[name].type, weights[name])
         remove_dead_ops(prog.entry)
+        self.report.partitions = [_described(op) for op in partitions if op.block]  # less the casts that did nothing
         inside = [
             each for op in prog.entry for each in (op.body.block.walk() if op in partitions and op.body else [op])
         ]
@@ -175,6 +173,12 @@ class Legalization:
                     self._edits.apply(replacement)
                     break
                 replacement.discard()
+
+
+def _described(op: Operation) -> Partition:
+    inside = [each for each in op.body.block.walk() if each.name != "constant"] if op.body else []
+    origins = _distinct(each.location.source for each in inside)
+    return Partition(op.name, dict(Counter(each.name for each in inside)), origins)
 
 
 def _is_read_by(op: Operation, settled: Mapping[Operation, Target | None], target: Target) -> bool:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
-from pir import Operation, Value
+from pir import Operation, Value, dims
 from pir import dtypes as all_dtypes
 from pir.composite import COMPOSITE_TABLE
 from pir.dtypes import BOOL, DType, DTypeLike
@@ -114,7 +114,7 @@ class Target:
             return Refusal(op.name)
         makes_bool = op.name == "cast" and op.result.dtype == BOOL
         is_logic = op.name in _COMPUTE_BOOLS and BOOL in (op.operands[0].dtype, op.result.dtype)
-        if BOOL in self.conversions and (makes_bool or is_logic):
+        if BOOL in self.conversions and (makes_bool or is_logic or _needs_real_bools(op)):
             return Refusal(op.name, "the target has no bool", is_about_dtype=True)
         for value in (*op.operands, *op.results):
             if limit := self.broken_limit(value.type):
@@ -216,3 +216,10 @@ class Target:
         finally:
             for value, tensor in own.items():
                 value.type = tensor
+
+
+def _needs_real_bools(op: Operation) -> bool:
+    """Whether the numbers 0 and 1 will not do: a condition is a bool, and the largest of no numbers is not 0."""
+    if op.name in ("reduce_max", "reduce_min") and op.result.dtype == BOOL:
+        return not all(dims.is_nonnegative(op.operands[0].shape[axis] - 1) for axis in op.attributes["axes"])
+    return op.name in ("cond", "while", "nonzero")

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from pir import Tensor, dims, dtypes
 from pir.composite import COMPOSITE_TABLE
@@ -59,15 +62,34 @@ rewrite("clip", "hardtanh", "relu6", label="max and min")(_between)
 rewrite("relu", label="max(x, 0)")(lambda x: _between(x, 0, None))
 
 
-def _without_where(name: str, formula: Callable[..., Tensor | None]) -> None:
+def _without_where(
+    name: str, formula: Callable[..., Tensor | None], label: str = "max and min", **details: Any
+) -> None:
     def of_wide_floats(x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
         return formula(x, *args, **kwargs) if x.dtype in FLOATS - dtypes.HALVES and result_type() == x.type else None
 
-    rewrite(name, label="max and min")(of_wide_floats)
+    rewrite(name, label=label, **details)(of_wide_floats)
 
 
-def _softplus(x: Tensor) -> Tensor:
-    return maximum(x, 0) + log1p(exp(-abs(x)))
+def _softplus(x: Tensor, beta: float = 1) -> Tensor:
+    if beta == 1:
+        return maximum(x, 0) + log1p(exp(-abs(x)))
+    return (maximum(x, 0) if beta > 0 else minimum(x, 0)) + log1p(exp(-abs(x * beta))) / beta  # x * beta may overflow
+
+
+def _prelu(x: Tensor, weight: Tensor, data_format: str) -> Tensor:
+    return maximum(x, 0) + minimum(x, 0) * slopes_of(x, weight, data_format).astype(x.dtype)
+
+
+def _holds_finite_numbers(x: Tensor) -> bool:
+    """Whether x is a constant or a weight, or a view of one, without inf or NaN."""
+    value = x.value
+    while value.op and value.op.name in ("reshape", "broadcast", "stretch"):
+        value = value.op.operands[0]
+    if value.op:
+        return value.op.name == "constant" and bool(np.isfinite(value.op.attributes["value"]).all())
+    prog = value.block and value.block.program
+    return bool(prog) and any(w is value and np.isfinite(prog.state[name]).all() for name, w in prog.parameters.items())
 
 
 def _log_softmax(x: Tensor, axis: int, dtype: Any) -> Tensor | None:
@@ -77,18 +99,22 @@ def _log_softmax(x: Tensor, axis: int, dtype: Any) -> Tensor | None:
     return shifted - log(exp(shifted).sum(axis, keepdim=True))
 
 
-_without_where("leaky_relu", lambda x, slope: maximum(x, x * slope) if 0 < slope <= 1 else None)
-_without_where("leaky_relu", lambda x, slope: maximum(x, 0) + minimum(x, 0) * slope)
-_without_where("prelu", lambda x, *slopes: maximum(x, 0) + minimum(x, 0) * slopes_of(x, *slopes).astype(x.dtype))
+_without_where("leaky_relu", lambda x, slope: maximum(x, x * slope) if 0 < slope <= 1 else None, "max(x, slope * x)")
+_without_where("leaky_relu", lambda x, slope: maximum(x, 0) + minimum(x, 0) * slope if math.isfinite(slope) else None)
+_without_where(
+    "prelu",
+    lambda x, weight, layout: _prelu(x, weight, layout) if _holds_finite_numbers(weight) else None,
+    "max and min, for finite weights",
+)
+_without_where("prelu", _prelu, bound="exact unless a slope is inf or NaN")
 _without_where("elu", lambda x, alpha: maximum(x, 0) + alpha * expm1(minimum(x, 0)))
 _without_where("celu", lambda x, alpha: maximum(x, 0) + alpha * expm1(minimum(x, 0) / alpha))
 _without_where("selu", lambda x, scale, alpha: scale * (maximum(x, 0) + alpha * expm1(minimum(x, 0))))
-_without_where(
-    "softplus", lambda x, beta, limit: _softplus(x * beta) / beta if is_plain_softplus(x, 1, limit) else None
-)
+_without_where("softplus", lambda x, beta, limit: _softplus(x, beta) if is_plain_softplus(x, 1, limit) else None)
 _without_where("log_sigmoid", lambda x: -_softplus(-x))
 _without_where("mish", lambda x: x * tanh(_softplus(x)))
-rewrite("log_softmax", last_resort=True)(_log_softmax)  # it rounds the log of a probability near 1 to 0
+# A last resort, since it rounds the log of a probability near 1 to 0.
+rewrite("log_softmax", label="x - log(sum(exp(x))), shifted", last_resort=True)(_log_softmax)
 
 
 def _along_another_axis(name: str, rank: int, place: int, x: Tensor, axis: Any, *others: Any) -> Tensor | None:

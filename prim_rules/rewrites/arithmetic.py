@@ -24,22 +24,22 @@ def _is_float(x: Tensor) -> bool:
     return x.dtype in FLOATS
 
 
-@rewrite("add", needs=["add_n"])
+@rewrite("add", needs=["add_n"], label="add_n")
 def _add_by_sum(x: Tensor, y: Tensor) -> Tensor:
     return add_n([x, y])
 
 
-@rewrite("add")
+@rewrite("add", label="x - -y")
 def _subtract_negated(x: Tensor, y: Tensor) -> Tensor:
     return x - -y
 
 
-@rewrite("sub")
+@rewrite("sub", label="x + -y")
 def _add_negated(x: Tensor, y: Tensor) -> Tensor:
     return x + -y
 
 
-@rewrite("mul")
+@rewrite("mul", label="-x or x + x, for y = -1 or 2")
 def _negated_or_doubled(x: Tensor, y: Tensor) -> Tensor | None:
     x, y = constant_last(x, y)
     if splat_value(y) == -1:
@@ -49,7 +49,7 @@ def _negated_or_doubled(x: Tensor, y: Tensor) -> Tensor | None:
 
 def _has_reciprocal(x: Tensor) -> bool:
     """Whether x is a constant whose reciprocal is a normal number of its dtype, and as good as x for what follows."""
-    limit = 2.0**14 if x.dtype == dtypes.FLOAT16 else 2.0**126
+    limit = 2.0**14 if stored(x.dtype) == dtypes.FLOAT16 else 2.0**126
     if not _is_float(x) or (number := splat_value(x)) is None or not 1 / limit <= math.fabs(number) <= limit:
         return False
     return math.fabs(math.frexp(number)[0]) == 0.5 or not _is_rounded(replaced_op().result)
@@ -66,23 +66,23 @@ def _is_rounded(value: Value) -> bool:
     return any(rounds(*use) for use in value.uses)
 
 
-@rewrite("mul")
+@rewrite("mul", label="x / (1 / c), for a constant")
 def _divide_by_constant_reciprocal(x: Tensor, y: Tensor) -> Tensor | None:
     x, y = constant_last(x, y)
     return x / (1 / splat_value(y)) if _has_reciprocal(y) else None
 
 
-@rewrite("div")
+@rewrite("div", label="x * (1 / c), for a constant")
 def _multiply_by_constant_reciprocal(x: Tensor, y: Tensor) -> Tensor | None:
     return x * (1 / splat_value(y)) if _has_reciprocal(y) else None
 
 
-@rewrite("div", needs=["reciprocal"])
+@rewrite("div", needs=["reciprocal"], label="reciprocal(y), for x = 1")
 def _one_over_by_reciprocal(x: Tensor, y: Tensor) -> Tensor | None:
     return reciprocal(y) if splat_value(x) == 1 else None
 
 
-@rewrite("div", needs=["pow"])
+@rewrite("div", needs=["pow"], label="y ** -1, for x = 1")
 def _one_over_by_power(x: Tensor, y: Tensor) -> Tensor | None:
     return y**-1 if splat_value(x) == 1 else None
 
@@ -92,61 +92,63 @@ def _multiply_by_reciprocal(x: Tensor, y: Tensor) -> Tensor | None:
     return None if splat_value(x) == 1 else x * (1 / y)
 
 
-@rewrite("neg")
+@rewrite("neg", label="x * -1")
 def _times_minus_one(x: Tensor) -> Tensor:
     return x * -1 if x.dtype not in UNSIGNED else x * dtypes.highest(x.dtype)
 
 
-@rewrite("neg")
+@rewrite("neg", label="0 - x")
 def _subtract_from_zero(x: Tensor) -> Tensor:
     return constant(-0.0, x.dtype) - x
 
 
-@rewrite("neg")
+@rewrite("neg", label="x / -1")
 def _divide_by_minus_one(x: Tensor) -> Tensor | None:
     return x / -1 if _is_float(x) else None
 
 
-@rewrite("abs")
+@rewrite("abs", label="max(x, -x)")
 def _abs_by_maximum(x: Tensor) -> Tensor:
     return x if x.dtype == BOOL or x.dtype in UNSIGNED else maximum(x, -x)
 
 
-@rewrite("abs")
+@rewrite("abs", label="selection")
 def _abs_by_selection(x: Tensor) -> Tensor | None:
     return None if x.dtype == BOOL else where(x <= 0, 0 - x, x)
 
 
-@rewrite("abs", needs=["sign"])
+@rewrite("abs", needs=["sign"], label="x * sign(x)")
 def _abs_by_sign(x: Tensor) -> Tensor | None:
     return None if x.dtype == BOOL else x * sign(x)
 
 
-@rewrite("abs")
+@rewrite("abs", label="max(x, 0) + max(-x, 0)")
 def _abs_by_positive_parts(x: Tensor) -> Tensor | None:
-    return maximum(x, 0) + maximum(-x, 0) if _is_float(x) or x.dtype in SIGNED else None
+    if x.dtype in SIGNED:  # the lowest integer has no negative, and stays itself
+        return (positive := maximum(x, 0)) + (positive - x)
+    return maximum(x, 0) + maximum(-x, 0) if _is_float(x) else None
 
 
 def _extreme_rewrites(primitive: str, is_maximum: bool) -> None:
     other = minimum if is_maximum else maximum
 
-    @rewrite(primitive)
+    @rewrite(primitive, label="logic")
     def by_logic(x: Tensor, y: Tensor) -> Tensor | None:
         return (x | y if is_maximum else x & y) if x.dtype == BOOL else None
 
-    @rewrite(primitive, needs=["relu"])
+    @rewrite(primitive, needs=["relu"], label="relu(x), for y = 0")
     def by_relu(x: Tensor, y: Tensor) -> Tensor | None:
         x, y = constant_last(x, y)
         return relu(x) if is_maximum and splat_value(y) == 0 and x.dtype != BOOL else None
 
-    @rewrite(primitive, needs=["clip"])
+    @rewrite(primitive, needs=["clip"], label="clip, for a constant")
     def by_clip(x: Tensor, y: Tensor) -> Tensor | None:
         x, y = constant_last(x, y)
         if (bound := splat_value(y)) is None or x.dtype == BOOL or math.isnan(bound):
             return None
         return clip(x, bound, None) if is_maximum else clip(x, None, bound)
 
-    @rewrite(primitive)
+    @rewrite(primitive, label="selection")
     def by_selection(x: Tensor, y: Tensor) -> Tensor | None:
         if x.dtype == BOOL:
             return None
@@ -154,12 +156,12 @@ def _extreme_rewrites(primitive: str, is_maximum: bool) -> None:
         takes_y = x < y if is_maximum else y < x
         return where(takes_y | (y != y) if _is_float(x) else takes_y, y, x)
 
-    @rewrite(primitive)
+    @rewrite(primitive, label="its opposite, between negations")
     def mirrored(x: Tensor, y: Tensor) -> Tensor:
         return -other(-x, -y) if _is_float(x) else ~other(~x, ~y)
 
     # A last resort, since runtimes' reductions drop NaN.
-    @rewrite(primitive, needs=[f"reduce_{primitive[:3]}"], last_resort=True)
+    @rewrite(primitive, needs=[f"reduce_{primitive[:3]}"], last_resort=True, label="a reduction of the pair")
     def by_reduction(x: Tensor, y: Tensor) -> Tensor:
         return emit(f"reduce_{primitive[:3]}", concatenate([expand_dims(x, 0), expand_dims(y, 0)]), axes=(0,))
 
@@ -168,18 +170,18 @@ _extreme_rewrites("maximum", True)
 _extreme_rewrites("minimum", False)
 
 
-@rewrite("floor", needs=["ceil"])
+@rewrite("floor", needs=["ceil"], label="-ceil(-x)")
 def _floor_by_ceil(x: Tensor) -> Tensor:
     return -ceil(-x)
 
 
-@rewrite("floor")
+@rewrite("floor", label="round and selection")
 def _floor_by_rounding(x: Tensor) -> Tensor:
     nearest = round(x)
     return where(x < nearest, nearest - 1, nearest)
 
 
-@rewrite("round")
+@rewrite("round", label="adding and subtracting a large number")
 def _round_by_absorption(x: Tensor) -> Tensor | None:
     """Adding a large number pushes the fraction out, and the addition rounds to even."""
     if stored(x.dtype) in dtypes.HALVES:
@@ -201,7 +203,7 @@ def signs_differ(rest: Tensor, y: Tensor) -> Tensor:
     return ((rest < 0) & (y > 0)) | ((rest > 0) & (y < 0))
 
 
-@rewrite("floordiv", needs=["trunc_divide"])
+@rewrite("floordiv", needs=["trunc_divide"], label="trunc_divide and selection")
 def _floor_divide_by_truncating(x: Tensor, y: Tensor) -> Tensor | None:
     if _is_float(x):
         return None
@@ -211,7 +213,7 @@ def _floor_divide_by_truncating(x: Tensor, y: Tensor) -> Tensor | None:
     return where(signs_differ(x - quotient * y, y) & (y != 0), quotient - 1, quotient)
 
 
-@rewrite("floordiv", needs=["trunc_divide"])
+@rewrite("floordiv", needs=["trunc_divide"], label="trunc_divide twice, for a constant")
 def _floor_divide_without_comparing(x: Tensor, y: Tensor) -> Tensor | None:
     if _is_float(x) or splat_value(y) is None or not 0 < 2 * splat_value(y) <= dtypes.highest(stored(x.dtype)):
         return None
@@ -219,40 +221,64 @@ def _floor_divide_without_comparing(x: Tensor, y: Tensor) -> Tensor | None:
     return quotient + trunc_divide(x - quotient * y + y, y) - 1
 
 
-@rewrite("mod")
+@rewrite("mod", label="x - x // y * y")
 def _remainder_by_division(x: Tensor, y: Tensor) -> Tensor | None:
     return None if _is_float(x) else x - x // safe_divisor(y) * safe_divisor(y)
 
 
-_OFF_BY_ONE = "off by one where the quotient rounds to a whole number"
+_WHERE_ROUNDED = "where the quotient rounds to a whole number"
 
 
-@approximation("floordiv", "floor(x / y)", _OFF_BY_ONE)
+@approximation("floordiv", "floor(x / y)", f"off by one {_WHERE_ROUNDED}, and inf where x is")
 def _floor_of_quotient(x: Tensor, y: Tensor) -> Tensor | None:
     return floor(x / y) if _is_float(x) else None
 
 
-@approximation("mod", "x - floor(x / y) * y", f"one y {_OFF_BY_ONE}")
+@approximation(
+    "mod",
+    "x - floor(x / y) * y",
+    f"the rounding of x; off by y {_WHERE_ROUNDED}; not finite if y or the quotient is not",
+)
 def _remainder_by_floor(x: Tensor, y: Tensor) -> Tensor | None:
     return x - floor(x / y) * y if _is_float(x) else None
 
 
-@rewrite("pow")
-def _constant_power(x: Tensor, y: Tensor) -> Tensor | None:
-    exponent = splat_value(y)
+def _product_power(x: Tensor, exponent: float | None) -> Tensor | None:
     if exponent is None or not math.fabs(exponent) <= _LONGEST_PRODUCT:
         return None
     if exponent % 0.5 or (exponent < 0 and not _is_float(x)) or (x.dtype in dtypes.HALVES and not 0 <= exponent <= 3):
         return None
     count, square = int(math.fabs(exponent)), x if exponent >= 0 else 1 / x
-    factors = [sqrt(square)] if exponent % 1 else []
+    factors = [sqrt(x) if exponent > 0 else 1 / sqrt(x)] if exponent % 1 else []  # 1 / x may overflow, and its root not
     for bit in range(count.bit_length()):
         factors += [square] if count >> bit & 1 else []
         square = square * square
     return functools.reduce(operator.mul, factors) if factors else full(x.shape, 1, x.dtype)
 
 
-@rewrite("pow", needs=["trunc_divide"])
+def _has_a_half(y: Tensor) -> bool:
+    return (exponent := splat_value(y)) is not None and exponent % 1 == 0.5
+
+
+@rewrite("pow", label="products, for a whole exponent up to 64")
+def _whole_power(x: Tensor, y: Tensor) -> Tensor | None:
+    return None if _has_a_half(y) else _product_power(x, splat_value(y))
+
+
+@rewrite("pow", label="products, sqrt and selection, for halves")
+def _half_power(x: Tensor, y: Tensor) -> Tensor | None:
+    """A power takes -inf for inf and -0.0 for 0, and a root does not."""
+    if not _has_a_half(y):
+        return None
+    return _product_power(where(x == -np.inf, np.inf, x if splat_value(y) > 0 else x + 0.0), splat_value(y))
+
+
+@approximation("pow", "products and sqrt", "exact unless x is -inf or -0.0")
+def _half_power_of_numbers(x: Tensor, y: Tensor) -> Tensor | None:
+    return _product_power(x, splat_value(y)) if _has_a_half(y) else None
+
+
+@rewrite("pow", needs=["trunc_divide"], label="repeated squaring")
 def _power_by_squaring(x: Tensor, y: Tensor) -> Tensor | None:
     if _is_float(x):
         return None
@@ -264,7 +290,7 @@ def _power_by_squaring(x: Tensor, y: Tensor) -> Tensor | None:
     return result if x.dtype in UNSIGNED else where((y >= 0) | (x == 1) | (x == -1), result, 0)
 
 
-@rewrite("pow")
+@rewrite("pow", label="exp(y log(x)), with its sign")
 def _power_by_logarithm(x: Tensor, y: Tensor) -> Tensor | None:
     if not _is_float(x) or x.dtype in dtypes.HALVES:
         return None
@@ -276,7 +302,7 @@ def _power_by_logarithm(x: Tensor, y: Tensor) -> Tensor | None:
     return where((y == 0) | (x == 1), 1, where((x < 0) & (x > -np.inf) & ~is_whole, np.nan, signed))
 
 
-@rewrite("cast")
+@rewrite("cast", label="x != 0 or selection, to or from bool")
 def _cast_by_comparison(x: Tensor, *, dtype: DType) -> Tensor | None:
     if dtype == BOOL:
         return x != 0

@@ -31,18 +31,18 @@ def _power_of_two(x: Tensor, amount: Tensor, count: int) -> Tensor:
     return take(constant(powers, x.dtype), where(in_range, amount, count), 0)
 
 
-@rewrite("shift_left")
+@rewrite("shift_left", label="x * 2 ** y")
 def _shift_by_product(x: Tensor, amount: Tensor) -> Tensor:
     return x * _power_of_two(x, amount, _width(x))
 
 
-@rewrite("shift_right")
+@rewrite("shift_right", label="x // 2 ** y")
 def _shift_by_division(x: Tensor, amount: Tensor) -> Tensor:
     divisor = _power_of_two(x, amount, _width(x) - (x.dtype in SIGNED))
     return where((divisor == 0) & (x < 0), -1, x // divisor) if x.dtype in SIGNED else x // divisor
 
 
-@rewrite("and")
+@rewrite("and", label="mod, for a mask of low bits")
 def _low_bits(x: Tensor, y: Tensor) -> Tensor | None:
     x, y = constant_last(x, y)
     mask = splat_value(y)
@@ -51,13 +51,13 @@ def _low_bits(x: Tensor, y: Tensor) -> Tensor | None:
     return x % (mask + 1) if mask else zeros_like(x)
 
 
-@rewrite("bitcast")
+@rewrite("bitcast", label="a cast between integers")
 def _bitcast_by_cast(x: Tensor, *, dtype: DType) -> Tensor | None:
     is_converted = stored(dtype) != dtype or stored(x.dtype) != x.dtype
     return x.astype(dtype) if not is_converted and (x.dtype == dtype or {x.dtype, dtype} <= INTEGERS) else None
 
 
-@rewrite("random_bits")
+@rewrite("random_bits", label="Threefry in 32-bit integers")
 def _threefry(key: Tensor, counter: Tensor) -> Tensor:
     k0, k1, x0, x1 = (half.astype(_UINT32) for word in (key, counter) for half in (word, word >> 32))
     keys = (k0, k1, k0 ^ k1 ^ 0x1BD11BDA)

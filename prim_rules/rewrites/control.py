@@ -34,7 +34,7 @@ def _is_harmless(block: Block) -> bool:
     return all(_is_harmless(op.body.block) if op.body else op.name not in _MAY_FAIL for op in block.walk())
 
 
-@rewrite("cond")
+@rewrite("cond", label="select, if neither branch can fail")
 def _select_between_branches(predicate: Tensor, *, defines: tuple[SymDim, ...]) -> list[Tensor] | None:
     branches = replaced_op().regions
     if defines or not all(map(_is_harmless, branches)):
@@ -42,7 +42,7 @@ def _select_between_branches(predicate: Tensor, *, defines: tuple[SymDim, ...]) 
     return [where(predicate, x, y) for x, y in zip(*map(called, branches), strict=True)]
 
 
-@rewrite("scan")
+@rewrite("scan", label="unrolling, up to 1,024 steps")
 def _unrolled(*operands: Tensor, carried: int, length: Dim, reverse: bool) -> list[Any] | None:
     op = replaced_op()
     if not isinstance(length, int) or length > _LONGEST_UNROLLED:

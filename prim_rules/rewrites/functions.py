@@ -16,15 +16,24 @@ from prim_rules.rewrites.registry import rewrite, splat_value
 from prim_rules.trigonometry import atan
 
 _Formula = Callable[..., Tensor | None]
+_SHORT_RANGE = frozenset({dtypes.FLOAT16})
+"""For a formula that goes through a logarithm. In bfloat16 that of a large number has hardly any fraction."""
 
 
-def _formula(name: str, label: str, formula: _Formula, last_resort: bool = False, **details: Any) -> None:
+def _formula(
+    name: str,
+    label: str,
+    formula: _Formula,
+    last_resort: bool = False,
+    halves: frozenset[dtypes.DType] = dtypes.HALVES,
+    **details: Any,
+) -> None:
     """Half precision loses too much in a formula of several steps, so it is widened first unless it cannot be."""
 
     def among(takes: frozenset[dtypes.DType], *operands: Tensor) -> Tensor | None:
         return formula(*operands) if operands[0].dtype in takes else None
 
-    wide, half = (functools.partial(among, takes) for takes in (dtypes.FLOATS - dtypes.HALVES, dtypes.HALVES))
+    wide, half = (functools.partial(among, takes) for takes in (dtypes.FLOATS - dtypes.HALVES, halves))
     rewrite(name, label=label, last_resort=last_resort, **details)(wide)
     rewrite(name, label=label, last_resort=True, **details)(half)
 
@@ -41,13 +50,24 @@ def _power(x: Tensor, exponent: float) -> Tensor:
     return emit("pow", x, full(x.shape, exponent, x.dtype))
 
 
-# A power gives no NaN at -inf and loses the sign of -0.0, so it comes after the roots.
-_formula("sqrt", "x ** 0.5", lambda x: _power(x, 0.5), needs=["pow"])
-_formula("sqrt", "exp(log(x) / 2)", lambda x: exp(0.5 * log(x)))
+# A power gives inf at -inf, where a root gives NaN. 0 * inf puts that back.
+_formula("sqrt", "max(x, -1) ** 0.5", lambda x: _power(maximum(x, -1), 0.5), needs=["pow"])
+_formula("sqrt", "x ** 0.5 + 0 * 0.5 ** x", lambda x: _power(x, 0.5) + 0 * constant(0.5, x.dtype) ** x, needs=["pow"])
+_formula("sqrt", "exp(log(x) / 2)", lambda x: exp(0.5 * log(x)), halves=_SHORT_RANGE)
+_formula("sqrt", "x ** 0.5", lambda x: _power(x, 0.5), needs=["pow"], bound="exact unless x is -inf")
+
+
+def _signed_at_zero(x: Tensor, inverse_root: Tensor) -> Tensor:
+    """Neither a power nor a logarithm tells -0.0 from 0."""
+    return where(x == 0, 1 / x, inverse_root)
+
 
 _formula("rsqrt", "1 / sqrt(x)", lambda x: 1 / sqrt(x), needs=["sqrt"])
-_formula("rsqrt", "x ** -0.5", lambda x: _power(x, -0.5), needs=["pow"], last_resort=True)
-_formula("rsqrt", "exp(-log(x) / 2)", lambda x: exp(-0.5 * log(x)), last_resort=True)
+_formula("rsqrt", "pow and selection", lambda x: _signed_at_zero(x, _power(maximum(x, -1), -0.5)), needs=["pow"])
+_formula("rsqrt", "exp, log and selection", lambda x: _signed_at_zero(x, exp(-0.5 * log(x))), halves=_SHORT_RANGE)
+_formula("rsqrt", "1 / sqrt(x)", lambda x: 1 / sqrt(x), last_resort=True)  # with the root rewritten in turn
+_formula("rsqrt", "x ** -0.5", lambda x: _power(x, -0.5), needs=["pow"], bound="exact unless x is -inf or -0.0")
+_formula("rsqrt", "exp(-log(x) / 2)", lambda x: exp(-0.5 * log(x)), halves=_SHORT_RANGE, bound="exact unless x is -0.0")
 
 _formula("exp", "e ** x", lambda x: constant(math.e, x.dtype) ** x, needs=["pow"])
 
@@ -81,7 +101,13 @@ _formula("log1p", "log, corrected by selection", lambda x: _log1p_corrected(x, w
 _formula("log1p", "log, corrected by clipping", lambda x: _log1p_corrected(x, minimum(maximum(x, -0.5), 1)))
 _formula("log1p", "log(1 + x)", lambda x: log(1 + x), bound="absolute error at most 6e-08 near 0 in float32")
 
-_formula("sin", "cos(x - pi / 2)", lambda x: cos(x - math.pi / 2), needs=["cos"])
+_formula(
+    "sin",
+    "cos(x - pi / 2)",
+    lambda x: cos(x - math.pi / 2),
+    needs=["cos"],
+    bound="absolute error at most 6e-08 * (abs(x) + 4) in float32",
+)
 _formula("cos", "1 - 2 sin(x / 2) ** 2", lambda x: 1 - 2 * sin(0.5 * x) ** 2, needs=["sin"])
 
 _ERF_AS_TANH = (

@@ -62,7 +62,7 @@ class Table:
         return reshaped(in_order, [self.indices[0].size, dims.product(self.row_shape)])
 
 
-@rewrite("gather", needs=["gather"])
+@rewrite("gather", needs=["gather"], label="a gather of rows")
 def _gather_rows(x: Tensor, *indices: Tensor, **layout: Any) -> Tensor | None:
     if tuple(layout["axes"]) == (0,):
         return None
@@ -70,7 +70,7 @@ def _gather_rows(x: Tensor, *indices: Tensor, **layout: Any) -> Tensor | None:
     return table.result(take(table.rows(), table.numbers(), 0))
 
 
-@rewrite("gather")
+@rewrite("gather", label="slice, for a constant index")
 def _gather_by_slice(x: Tensor, *indices: Tensor, axes: Sequence[int], batch: int, wrap: bool) -> Tensor | None:
     position, axis = splat_value(indices[0]), axes[0]
     if len(axes) > 1 or batch or position is None:
@@ -79,7 +79,7 @@ def _gather_by_slice(x: Tensor, *indices: Tensor, axes: Sequence[int], batch: in
     return broadcast_to(reshaped(item, gathered(x.shape, [1] * indices[0].ndim, axes, 0)), result_type().shape)
 
 
-@rewrite("gather", needs=["gather_elements"])
+@rewrite("gather", needs=["gather_elements"], label="gather_elements")
 def _gather_row_elements(x: Tensor, *indices: Tensor, **layout: Any) -> Tensor:
     table = Table(x, indices, **layout)
     rows = table.rows(flat=True)
@@ -101,7 +101,7 @@ def _gather_by_product(x: Tensor, *indices: Tensor, **layout: Any) -> Tensor | N
     return table.result(_one_hot(table).astype(x.dtype) @ table.rows(flat=True))
 
 
-@rewrite("scatter")
+@rewrite("scatter", label="comparing each index with each row")
 def _scatter_by_comparison(x: Tensor, updates: Tensor, *indices: Tensor, combine: str, **layout: Any) -> Tensor | None:
     """Compare every index with every row. It needs no scatter op, but memory for all those pairs."""
     if x.dtype in dtypes.HALVES and combine != "set":

@@ -27,18 +27,18 @@ def _as_matrix(x: Tensor) -> Tensor:
     return reshaped(x, [dims.product(x.shape[:-1]), x.shape[-1]])
 
 
-@rewrite("matmul", needs=["addmm"])
+@rewrite("matmul", needs=["addmm"], label="addmm")
 def _matmul_by_addmm(x: Tensor, y: Tensor) -> Tensor | None:
     return None if y.ndim > 2 else reshaped(addmm(zeros([1], x.dtype), _as_matrix(x), y), result_type().shape)
 
 
-@rewrite("matmul", needs=["einsum"])
+@rewrite("matmul", needs=["einsum"], label="einsum")
 def _matmul_by_einsum(x: Tensor, y: Tensor) -> Tensor | None:
     batch = "abcdefgh"[: x.ndim - 2]
     return einsum(f"{batch}mk,{batch * (y.ndim > 2)}kn->{batch}mn", x, y) if len(batch) == x.ndim - 2 else None
 
 
-@rewrite("matmul", needs=["conv"])
+@rewrite("matmul", needs=["conv"], label="a 1x1 conv")
 def _matmul_by_conv(x: Tensor, y: Tensor) -> Tensor | None:
     if y.ndim > 2:
         return None
@@ -46,20 +46,20 @@ def _matmul_by_conv(x: Tensor, y: Tensor) -> Tensor | None:
     return reshaped(conv(pixels, filters, (1, 1), [(0, 0)] * 2, (1, 1)), result_type().shape)
 
 
-@rewrite("matmul")
+@rewrite("matmul", label="mul and reduce_sum")
 def _matmul_by_sum(x: Tensor, y: Tensor) -> Tensor | None:
     if x.dtype in dtypes.HALVES:
         return None
     return emit("reduce_sum", expand_dims(x, -1) * expand_dims(y, -3), axes=(x.ndim - 1,))
 
 
-@rewrite("conv")
+@rewrite("conv", label="unfold and matmul")
 def _conv_by_matmul(x: Tensor, weight: Tensor, **geometry: Any) -> Tensor:
     patches = conv_patches(x, weight.shape[2:], **geometry)
     return reshaped(conv_filters(weight, geometry["groups"]) @ patches, result_type().shape)
 
 
-@adapter("conv")
+@adapter("conv", label="1-D as 2-D")
 def _conv1d_as_conv2d(x: Tensor, weight: Tensor, *, strides: Any, padding: Any, dilations: Any, groups: int) -> Any:
     if x.ndim != 3:
         return None
@@ -73,7 +73,7 @@ def _as_image(x: Tensor, size: Any, stride: Any, padding: Any, dilation: Any, la
     return expand_dims(x, 2), Window((1, *row.sizes), (1, *row.strides), (1, *row.dilations), ((0, 0), *row.padding))
 
 
-@adapter("conv1d", needs=["conv2d"])
+@adapter("conv1d", needs=["conv2d"], label="conv2d")
 def _layer_as_conv2d(
     x: Tensor, weight: Tensor, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int, layout: str
 ) -> Tensor | None:
@@ -85,7 +85,7 @@ def _layer_as_conv2d(
     return reshaped(y, result_type().shape)
 
 
-@adapter("max_pool1d", needs=["max_pool2d"])
+@adapter("max_pool1d", needs=["max_pool2d"], label="max_pool2d")
 def _as_max_pool2d(
     x: Tensor, size: Any, stride: Any, padding: Any, mask: bool, ceil_mode: bool, layout: str, *, dilation: Any
 ) -> Tensor | None:
@@ -96,7 +96,7 @@ def _as_max_pool2d(
     return reshaped(y, result_type().shape)
 
 
-@adapter("avg_pool1d", needs=["avg_pool2d"])
+@adapter("avg_pool1d", needs=["avg_pool2d"], label="avg_pool2d")
 def _as_avg_pool2d(
     x: Tensor, size: Any, stride: Any, padding: Any, exclusive: bool, ceil_mode: bool, layout: str, *, dilation: Any
 ) -> Tensor | None:
@@ -107,7 +107,7 @@ def _as_avg_pool2d(
     return reshaped(y, result_type().shape)
 
 
-@adapter("conv")
+@adapter("conv", label="3-D as a sum of 2-D")
 def _conv3d_as_conv2d(x: Tensor, weight: Tensor, *, strides: Any, padding: Any, dilations: Any, groups: int) -> Any:
     """A sum over the kernel's depth, with the depth of the result in the batch."""
     if x.ndim < 5 or not is_static(weight.shape[2:3]):
@@ -122,7 +122,7 @@ def _conv3d_as_conv2d(x: Tensor, weight: Tensor, *, strides: Any, padding: Any, 
     return moveaxis(reshaped(functools.reduce(operator.add, terms), [batch, depth, outputs, *space]), 1, 2)
 
 
-@adapter("conv")
+@adapter("conv", label="a conv for each group")
 def _conv_for_each_group(x: Tensor, weight: Tensor, *, groups: int, **geometry: Any) -> Tensor | None:
     if not 1 < groups <= _MOST_PARTS:
         return None
@@ -134,7 +134,7 @@ def _conv_for_each_group(x: Tensor, weight: Tensor, *, groups: int, **geometry: 
     return concatenate(list(parts), 1)
 
 
-@adapter("conv")
+@adapter("conv", label="shifted products, if depthwise")
 def _depthwise_by_products(
     x: Tensor, weight: Tensor, *, strides: Any, padding: Any, dilations: Any, groups: int
 ) -> Any:
@@ -160,13 +160,13 @@ def _with_padding(x: Tensor, padding: Any) -> Tensor:
     return pad_constant(x, [0, 0, *(low for low, _ in padding)], [0, 0, *(high for _, high in padding)])
 
 
-@adapter("conv")
+@adapter("conv", label="a pad before")
 def _conv_after_padding(x: Tensor, weight: Tensor, *, padding: Any, **geometry: Any) -> Tensor | None:
     none = ((0, 0),) * len(padding)
     return None if padding == none else conv(_with_padding(x, padding), weight, padding=none, **geometry)
 
 
-@adapter("conv")
+@adapter("conv", label="a strided slice afterwards")
 def _conv_then_stride(x: Tensor, weight: Tensor, *, strides: Any, **geometry: Any) -> Tensor | None:
     if max(strides) == 1:
         return None
@@ -174,7 +174,7 @@ def _conv_then_stride(x: Tensor, weight: Tensor, *, strides: Any, **geometry: An
     return slice_axes(dense, [0] * x.ndim, result_type().shape, [1, 1, *strides])
 
 
-@adapter("conv")
+@adapter("conv", label="a conv of the phases of a dilation")
 def _dilated_by_phases(x: Tensor, weight: Tensor, *, strides: Any, padding: Any, dilations: Any, groups: int) -> Any:
     """The pixels that a dilated kernel meets together form an image of their own, which joins the batch."""
     place = next((place for place, dilation in enumerate(dilations) if dilation > 1), None)
@@ -214,4 +214,4 @@ def _conv_in_pieces(longest: int, x: Tensor, weight: Tensor, **geometry: Any) ->
 
 
 for _longest in (3, 1):
-    adapter("conv", label=f"kernels of {_longest}")(functools.partial(_conv_in_pieces, _longest))
+    adapter("conv", label=f"a sum of kernels of {_longest}")(functools.partial(_conv_in_pieces, _longest))

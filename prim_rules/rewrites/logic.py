@@ -62,7 +62,7 @@ _identities("le", _INTEGERS, {"not y < x": lambda x, y: ~(y < x), "min(x, y) == 
 _identities("le", FLOATS, {"less or equal": lambda x, y: (x < y) | (x == y)})
 
 
-@rewrite("le")
+@rewrite("le", label="less than the next number, for a constant")
 def _less_than_next(x: Tensor, y: Tensor) -> Tensor | None:
     """Against a constant, x <= y is x < the next number after y."""
     bound = splat_value(x) if splat_value(y) is None else splat_value(y)
@@ -73,7 +73,7 @@ def _less_than_next(x: Tensor, y: Tensor) -> Tensor | None:
     return x < constant(np.nextafter(np.float32(bound), np.float32(np.inf)))
 
 
-@rewrite("le")
+@rewrite("le", label="not greater, nor NaN")
 def _not_greater_nor_nan(x: Tensor, y: Tensor) -> Tensor | None:
     def is_number(t: Tensor) -> Tensor:
         return (t < np.inf) | (t > -np.inf)
@@ -81,7 +81,7 @@ def _not_greater_nor_nan(x: Tensor, y: Tensor) -> Tensor | None:
     return ~(y < x) & is_number(x) & is_number(y) if x.dtype in FLOATS else None
 
 
-@rewrite("lt")
+@rewrite("lt", label="a clipped difference")
 def _less_by_clipping(x: Tensor, y: Tensor) -> Tensor | None:
     """The difference may wrap, but not to 0."""
     if stored(BOOL) == BOOL or x.dtype not in _INTEGERS:
@@ -148,7 +148,7 @@ _identities("xor", _BOOLS, {"x - y": lambda x, y: (_number(x) - _number(y)).asty
 _identities("xor", dtypes.BITS, {"or, but not and": lambda x, y: (x | y) & ~(x & y)})
 
 
-@rewrite("select")
+@rewrite("select", label="logic")
 def _select_by_logic(chosen: Tensor, x: Tensor, y: Tensor) -> Tensor | None:
     return (chosen & x) | (~chosen & y) if _is_bool(x) else None
 
@@ -160,13 +160,13 @@ def _blended(chosen: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return y * (1 - weight) if splat_value(x) == 0 else x * weight + y * (1 - weight)
 
 
-@rewrite("select")
+@rewrite("select", label="a weighted sum of integers or finite constants")
 def _blend_of_finite(chosen: Tensor, x: Tensor, y: Tensor) -> Tensor | None:
     is_finite = x.dtype in _INTEGERS or all(splat_value(t) is not None and np.isfinite(splat_value(t)) for t in (x, y))
     return _blended(chosen, x, y) if is_finite and not _is_bool(x) else None
 
 
-@rewrite("select")
+@rewrite("select", label="concat and gather")
 def _pick_from_pair(chosen: Tensor, x: Tensor, y: Tensor) -> Tensor:
     pairs = concatenate([expand_dims(y, -1), expand_dims(x, -1)], -1)
     return gather_axes(pairs, [chosen.astype(dtypes.INT64)], [x.ndim], batch=x.ndim, wrap=False)

@@ -31,33 +31,33 @@ from prim_rules.shapes import split, tile
 _MOST_COPIES = 256
 
 
-@rewrite("reshape", needs=["broadcast"])
+@rewrite("reshape", needs=["broadcast"], label="broadcast, for leading axes of size 1")
 def _reshape_by_broadcast(x: Tensor, *, shape: Shape) -> Tensor | None:
     """Leading axes of size 1 need no op."""
     added = len(shape) - x.ndim
     return full(shape, x) if added > 0 and shape == (1,) * added + x.shape else None
 
 
-@rewrite("transpose", needs=["einsum"])
+@rewrite("transpose", needs=["einsum"], label="einsum")
 def _transpose_by_einsum(x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
     letters = string.ascii_lowercase[: x.ndim]
     return einsum(f"{letters}->{''.join(letters[axis] for axis in axes)}", x)
 
 
-@rewrite("transpose")
+@rewrite("transpose", label="gather")
 def _transpose_by_gather(x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
     shape = result_type().shape
     offsets = [iota(shape, place) * dims.product(x.shape[axis + 1 :]) for place, axis in enumerate(axes)]
     return take(reshaped(x, [x.size]), sum(offsets[1:], offsets[0]), 0)
 
 
-@rewrite("broadcast", needs=["tile"])
+@rewrite("broadcast", needs=["tile"], label="tile")
 def _repeat_by_tile(x: Tensor, *, shape: Shape) -> Tensor:
     x = with_rank(x, len(shape))
     return tile(x, [1 if have == want else want for have, want in zip(x.shape, shape, strict=True)])
 
 
-@rewrite("broadcast")
+@rewrite("broadcast", label="concat")
 def _repeat_by_concat(x: Tensor, *, shape: Shape) -> Tensor | None:
     x = with_rank(x, len(shape))
     for axis, extent in enumerate(shape):
@@ -68,7 +68,7 @@ def _repeat_by_concat(x: Tensor, *, shape: Shape) -> Tensor | None:
     return x
 
 
-@rewrite("broadcast", "stretch", needs=["gather"])
+@rewrite("broadcast", "stretch", needs=["gather"], label="gather")
 def repeat_by_gather(x: Tensor, *, shape: Shape) -> Tensor:
     x = with_rank(x, len(shape))
     for axis, extent in enumerate(shape):
@@ -77,19 +77,19 @@ def repeat_by_gather(x: Tensor, *, shape: Shape) -> Tensor:
     return x
 
 
-@rewrite("iota")
+@rewrite("iota", label="a cumsum of ones")
 def _running_count(*, size: Dim) -> Tensor:
     return cumsum(ones([size], dtypes.INT64), 0) - 1
 
 
-@rewrite("slice")
+@rewrite("slice", label="gather")
 def _slice_by_gather(x: Tensor, *, starts: Shape, sizes: Shape, steps: Sequence[int]) -> Tensor:
     for axis in touched_axes(x, starts, sizes, steps):
         x = take(x, iota([sizes[axis]], 0) * steps[axis] + starts[axis], axis)
     return x
 
 
-@rewrite("slice", needs=["split"])
+@rewrite("slice", needs=["split"], label="split")
 def _slice_by_split(x: Tensor, *, starts: Shape, steps: Sequence[int], **window: Shape) -> Tensor | None:
     counts = window["sizes"]
     if any(step != 1 for step in steps) or not is_static((*starts, *x.shape, *counts)):
@@ -100,7 +100,7 @@ def _slice_by_split(x: Tensor, *, starts: Shape, steps: Sequence[int], **window:
     return x
 
 
-@rewrite("update_slice")
+@rewrite("update_slice", label="slices and concat")
 def _update_by_concat(x: Tensor, update: Tensor, *, starts: Shape, steps: Sequence[int]) -> Tensor | None:
     if any(step != 1 for step in steps):
         return None
@@ -117,7 +117,7 @@ def _update_by_concat(x: Tensor, update: Tensor, *, starts: Shape, steps: Sequen
     return update
 
 
-@rewrite("update_slice")
+@rewrite("update_slice", label="scatter")
 def _update_by_scatter(x: Tensor, update: Tensor, *, starts: Shape, steps: Sequence[int]) -> Tensor:
     touched = touched_axes(x, starts, update.shape, steps)
     if not touched:
@@ -141,7 +141,7 @@ def cropped(x: Tensor, low: Shape, high: Shape) -> tuple[Tensor, Sequence[Dim], 
     return slice_axes(x, starts, kept), before, after
 
 
-@rewrite("pad")
+@rewrite("pad", label="concat")
 def _pad_by_concat(x: Tensor, value: Tensor, *, low: Shape, high: Shape) -> Tensor:
     x, fronts, backs = cropped(x, low, high)
     for axis, (a, b) in enumerate(zip(fronts, backs, strict=True)):
@@ -150,7 +150,7 @@ def _pad_by_concat(x: Tensor, value: Tensor, *, low: Shape, high: Shape) -> Tens
     return reshaped(x, result_type().shape)
 
 
-@rewrite("concat")
+@rewrite("concat", label="a sum of padded parts")
 def _concat_by_pad(*parts: Tensor, axis: int) -> Tensor | None:
     """Adding -0.0 changes nothing."""
     if parts[0].dtype == dtypes.BOOL:

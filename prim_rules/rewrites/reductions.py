@@ -46,7 +46,7 @@ def filled_rows(x: Tensor, axes: Sequence[int], combine: str) -> Tensor:
     return padded(rows, rows.ndim - 1, 0, extra, neutral)
 
 
-@rewrite("reduce_sum", needs=["mean"])
+@rewrite("reduce_sum", needs=["mean"], label="mean times the count")
 def _sum_by_mean(x: Tensor, *, axes: tuple[int, ...]) -> Tensor | None:
     count = count_along(x, axes)
     if x.dtype not in FLOATS or not dims.is_nonnegative(count - 1):
@@ -56,13 +56,13 @@ def _sum_by_mean(x: Tensor, *, axes: tuple[int, ...]) -> Tensor | None:
     return mean(x, axes) * count
 
 
-@rewrite("reduce_sum", needs=["matmul"])
+@rewrite("reduce_sum", needs=["matmul"], label="a product with ones")
 def _sum_by_product(x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
     rows = _as_rows(x, axes)
     return reshaped(rows @ ones([rows.shape[-1], 1], x.dtype), result_type().shape)
 
 
-@rewrite("reduce_sum", needs=["cumsum"])
+@rewrite("reduce_sum", needs=["cumsum"], label="the end of a cumsum")
 def _sum_by_running_sum(x: Tensor, *, axes: tuple[int, ...]) -> Tensor | None:
     if x.dtype in dtypes.HALVES:
         return None  # a running sum of ones stops at 2048
@@ -73,20 +73,20 @@ def _sum_by_running_sum(x: Tensor, *, axes: tuple[int, ...]) -> Tensor | None:
 
 
 def _extreme_rewrites(primitive: str, opposite: str, largest: bool) -> None:
-    @rewrite(primitive, needs=[opposite])
+    @rewrite(primitive, needs=[opposite], label="its opposite, between negations")
     def mirrored(x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
         if x.dtype in FLOATS:
             return -emit(opposite, -x, axes=axes)
         return ~emit(opposite, ~x, axes=axes)
 
-    @rewrite(primitive)
-    def bycount_along(x: Tensor, *, axes: tuple[int, ...]) -> Tensor | None:
+    @rewrite(primitive, label="a count, for bool")
+    def by_counting(x: Tensor, *, axes: tuple[int, ...]) -> Tensor | None:
         if x.dtype != dtypes.BOOL:
             return None
         found = (x if largest else ~x).astype(dtypes.FLOAT32).sum(axes).astype(dtypes.BOOL)
         return found if largest else ~found
 
-    @rewrite(primitive, needs=["topk"])
+    @rewrite(primitive, needs=["topk"], label="topk")
     def first_in_order(x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
         rows = filled_rows(x, axes, REDUCTIONS[primitive])
         return reshaped(topk(rows, 1, -1, largest)[0], result_type().shape)
@@ -97,7 +97,7 @@ _extreme_rewrites("reduce_min", "reduce_max", False)
 
 
 def _halving_rewrite(primitive: str) -> None:
-    @rewrite(primitive)
+    @rewrite(primitive, label="combining halves")
     def halved(x: Tensor, *, axes: tuple[int, ...]) -> Tensor | None:
         if not is_static(x.shape[axis] for axis in axes) or (x.dtype in dtypes.HALVES and primitive == "reduce_sum"):
             return None
@@ -116,7 +116,7 @@ for _primitive in REDUCTIONS:
     _halving_rewrite(_primitive)
 
 
-@rewrite("cumsum")
+@rewrite("cumsum", label="shifted sums")
 def _cumsum_by_doubling(x: Tensor, *, axis: int, reverse: bool) -> Tensor | None:
     extent, shift = x.shape[axis], 1
     if not isinstance(extent, int) or x.dtype in dtypes.HALVES:
@@ -134,20 +134,20 @@ def _pairs(x: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return expand_dims(x, axis + 1), expand_dims(x, axis), iota(shape, axis), iota(shape, axis + 1)
 
 
-@rewrite("cumsum")
+@rewrite("cumsum", label="a masked sum over all pairs")
 def _cumsum_by_mask(x: Tensor, *, axis: int, reverse: bool) -> Tensor:
     _, other, place, other_place = _pairs(x, axis)
     counted = where(place <= other_place if reverse else other_place <= place, other, 0)
     return emit("reduce_sum", counted, axes=(axis + 1,))
 
 
-@rewrite("argsort", needs=["topk"])
+@rewrite("argsort", needs=["topk"], label="topk")
 def _top_all(x: Tensor, *, axis: int, descending: bool) -> Tensor:
     order: Tensor = topk(x, x.shape[axis], axis, descending)[1]
     return order
 
 
-@rewrite("argsort")
+@rewrite("argsort", label="counting over all pairs")
 def _argsort_by_counting(x: Tensor, *, axis: int, descending: bool) -> Tensor:
     """An element's rank is the number of those before it. It needs memory for every pair."""
     own, other, place, other_place = _pairs(x, axis)

@@ -69,15 +69,16 @@ def _call_of(op: Operation) -> tuple[Match]:
 BUILT_IN: dict[str, list[Lowering]] = {}
 
 
-def rewrite(*names: str, role: Role = "identity", **details: Any) -> Callable[[_Function], _Function]:
+def rewrite(*names: str, label: str, role: Role = "identity", **details: Any) -> Callable[[_Function], _Function]:
     """Register an identity of real numbers that keeps finite results finite, and NaN and inf in place.
 
     The function is called as a composite's rule is, or with a primitive's operands and attributes. None declines.
+    `label` says what the op is written as, in reports and in the reference.
     """
 
     def register(function: _Function) -> _Function:
         for name in names:
-            BUILT_IN.setdefault(name, []).append(Lowering(name, function, role, **details))
+            BUILT_IN.setdefault(name, []).append(Lowering(name, function, role, label=label, **details))
         return function
 
     return register

@@ -44,17 +44,17 @@ def _is_short(window: Sequence[Dim]) -> bool:
     return is_static(window) and all(length <= _WIDEST_SPELT_OUT for length in window)
 
 
-@rewrite("unfold")
+@rewrite("unfold", label="gather")
 def _unfold_by_gather(x: Tensor, **geometry: Any) -> Tensor:
     return _unfolded(_gathered_windows, x, **geometry)
 
 
-@rewrite("unfold")
+@rewrite("unfold", label="slices and concat")
 def _unfold_by_slices(x: Tensor, **geometry: Any) -> Tensor | None:
     return _unfolded(_sliced_windows, x, **geometry) if _is_short(geometry["window"]) else None
 
 
-@rewrite("fold")
+@rewrite("fold", label="a sum of padded slices")
 def _fold_by_padding(x: Tensor, *, axes: Any, sizes: Any, strides: Any, dilations: Any) -> Tensor | None:
     """Each place within a window is spread out by its stride, shifted, and added."""
     if not _is_short(x.shape[x.ndim - len(axes) :]):
@@ -72,7 +72,7 @@ def _fold_by_padding(x: Tensor, *, axes: Any, sizes: Any, strides: Any, dilation
     return x
 
 
-@rewrite("fold")
+@rewrite("fold", label="scatter")
 def _fold_by_scatter(x: Tensor, *, axes: Any, sizes: Any, strides: Any, dilations: Any) -> Tensor:
     for axis, extent, stride, dilation in reversed(list(zip(axes, sizes, strides, dilations, strict=True))):
         places = _places(x.shape[axis], x.shape[-1], stride, dilation)

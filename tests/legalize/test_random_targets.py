@@ -1,4 +1,4 @@
-"""Random programs for random targets: an error that leaves the program alone, or a legal program that means the same."""
+"""Random programs for random targets: an error that changes nothing, or a legal program that means the same."""
 
 import random
 from collections import Counter
@@ -9,6 +9,7 @@ import pytest
 import pirkit as pk
 from passes.legalize.diagnostics import TargetError
 from pir import dtypes
+from pir.errors import DTypeError
 from pir.interpreter import run_observed
 from tests.fuzz.checks import Case
 from tests.fuzz.moves import NAMES
@@ -26,7 +27,7 @@ def random_target(rng):
         if rng.random() < (0.97 if name in USUAL else share):
             ranks = rng.choice([{4}, {2, 3}, {0, 1, 2}, {3, 4}]) if rng.random() < 0.1 and name not in USUAL else None
             ops[name] = ranks is None or (lambda op, ranks=ranks: all(x.ndim in ranks for x in op.results[:1]))
-    lacking = {name for name in STAND_INS if rng.random() < (0.1 if name == "bool" else 0.25)}
+    lacking = {name for name in STAND_INS if rng.random() < (0.15 if name == "bool" else 0.3)}
     limits = {
         "dtypes": sorted({dtype.name for dtype in dtypes.ALL} - lacking) if lacking else None,
         "max_rank": rng.choice([None, None, 4, 4, 3]),
@@ -67,7 +68,7 @@ def outcome(seed):
     text = str(prog)
     try:
         report = pk.legalize(prog, pk.Target(ops, **limits), **options)
-    except (TargetError, pk.DTypeError) as error:
+    except (TargetError, DTypeError) as error:
         assert isinstance(error, TargetError) or "cannot narrow" in str(error)
         assert str(prog) == text
         return "refused"
