@@ -67,7 +67,7 @@ def _sum_by_running_sum(x: Tensor, *, axes: tuple[int, ...]) -> Tensor | None:
     if x.dtype in dtypes.HALVES:
         return None  # a running sum of ones stops at 2048
     rows = _as_rows(x, axes)
-    rows = padded(rows, rows.ndim - 1, 0, int(not is_static(rows.shape[-1:])))  # so that each row has a last sum
+    rows = padded(rows, rows.ndim - 1, 0, int(not dims.is_nonnegative(rows.shape[-1] - 1)))  # so that each row has a last sum
     running = emit("cumsum", rows, axis=rows.ndim - 1, reverse=False)
     return reshaped(sliced(running, rows.ndim - 1, rows.shape[-1] - 1, 1), result_type().shape)
 
@@ -101,6 +101,8 @@ def _halving_rewrite(primitive: str) -> None:
     def halved(x: Tensor, *, axes: tuple[int, ...]) -> Tensor | None:
         if not is_static(x.shape[axis] for axis in axes) or (x.dtype in dtypes.HALVES and primitive == "reduce_sum"):
             return None
+        if count_along(x, axes) == 0:
+            return full(result_type().shape, identity_of(REDUCTIONS[primitive], stored(x.dtype)), x.dtype)
         for axis in axes:
             odd: list[Tensor] = []
             while (extent := x.shape[axis]) > 1:
