@@ -237,7 +237,7 @@ def _floor_of_quotient(x: Tensor, y: Tensor) -> Tensor | None:
 @approximation(
     "mod",
     "x - floor(x / y) * y",
-    f"the rounding of x; off by y {_WHERE_ROUNDED}; not finite if y or the quotient is not",
+    f"off by y {_WHERE_ROUNDED}, plus x's rounding; wrong if a step is inf",
 )
 def _remainder_by_floor(x: Tensor, y: Tensor) -> Tensor | None:
     return x - floor(x / y) * y if _is_float(x) else None

@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from pir import Tensor, dtypes
+from pir import Tensor, dims, dtypes
+from pir.dims import Dim
 from pir.dtypes import DType
-from pir.ops import broadcast_to
+from pir.ops import broadcast_to, maximum, minimum
 from pir.tensor import emit
+from prim_rules.rewrites.reductions import count_along
 from prim_rules.rewrites.registry import adapter, before_broadcast, result_type, rewrite, stored
 
 _INT32 = np.dtype("int32")
@@ -20,9 +22,10 @@ _INT32 = np.dtype("int32")
 _SIGN_BLIND = ("neg", "add", "sub", "mul", "eq", "select", "reduce_sum", "reduce_prod", "cumsum", "matmul", "pad")
 _ORDERING = ("lt", "le", "maximum", "minimum", "reduce_max", "reduce_min", "argsort")
 _MOVING = ("gather", "reshape", "transpose", "slice", "concat", "broadcast")
-_OTHERS = (
-    "abs", "floor", "round", "exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "tanh", "logistic", "erf", "sin", "cos",
-    "atan2", "div", "pow", "mod", "floordiv", "conv", "scatter",
+_OTHERS = ("abs", "pow", "mod", "floordiv", "conv", "scatter")
+_OF_FLOATS = (
+    "floor", "round", "exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "tanh", "logistic", "erf", "sin", "cos", "atan2",
+    "div",
 )  # fmt: skip
 
 
@@ -58,7 +61,18 @@ def _computed_in(dtype: DType, name: str, operands: Sequence[Tensor], attributes
     result = emit(name, *converted, **attributes)
     if result.dtype != dtype or result_type().dtype != own:
         return result
+    if name in ("reduce_max", "reduce_min") and (own == dtypes.BOOL or own in dtypes.SIGNED - {dtypes.INT64}):
+        result = _within(own, name, result, count_along(operands[0], attributes["axes"]))
     return (result - offset if offset else result).astype(own)
+
+
+def _within(own: DType, name: str, result: Tensor, count: Dim) -> Tensor:
+    """The extreme of no elements is that of the wider dtype, which a cast would not turn into that of `own`."""
+    if dims.is_nonnegative(count - 1) or (name, own) == ("reduce_min", dtypes.BOOL):
+        return result
+    if name == "reduce_max":
+        return maximum(result, int(dtypes.lowest(own)))
+    return minimum(result, dtypes.highest(own))
 
 
 def _widened(name: str, *operands: Tensor, **attributes: Any) -> Tensor | None:
@@ -75,11 +89,12 @@ def _converted(own: DType, dtype: DType, name: str, *operands: Tensor, **attribu
     return _computed_in(dtype, name, operands, attributes) if fits else None
 
 
-for _name in (*_SIGN_BLIND, *_ORDERING, *_MOVING, *_OTHERS):
+for _name in (*_SIGN_BLIND, *_ORDERING, *_MOVING, *_OTHERS, *_OF_FLOATS):
     rewrite(_name, role="widening", label="a wider dtype")(functools.partial(_widened, _name))
-    adapter(_name, role="dtype", label="int32", last_resort=True)(
-        functools.partial(_converted, dtypes.INT64, _INT32, _name)
-    )
+    if _name not in _OF_FLOATS:
+        adapter(_name, role="dtype", label="int32", last_resort=True)(
+            functools.partial(_converted, dtypes.INT64, _INT32, _name)
+        )
     adapter(_name, role="dtype", label="float16", bound="11 bits of precision, and inf beyond 65504")(
         functools.partial(_converted, dtypes.FLOAT32, dtypes.FLOAT16, _name)
     )

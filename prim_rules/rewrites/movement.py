@@ -92,7 +92,7 @@ def _slice_by_gather(x: Tensor, *, starts: Shape, sizes: Shape, steps: Sequence[
 @rewrite("slice", needs=["split"], label="split")
 def _slice_by_split(x: Tensor, *, starts: Shape, steps: Sequence[int], **window: Shape) -> Tensor | None:
     counts = window["sizes"]
-    if any(step != 1 for step in steps) or not is_static((*starts, *x.shape, *counts)):
+    if any(step != 1 for step in steps) or not is_static((*starts, *x.shape, *counts)) or 0 in counts:
         return None
     for axis in touched_axes(x, starts, counts, steps):
         lengths = [n for n in (starts[axis], counts[axis], x.shape[axis] - starts[axis] - counts[axis]) if n]

@@ -25,7 +25,7 @@ _RANKS = (4, 3, 2, 1, 5)
 _Groups = list[list[int]]
 
 
-def _at_each_rank(*names: str) -> Callable[[Callable[..., Tensor | None]], None]:
+def _at_each_rank(*names: str, ranks: Sequence[int] = _RANKS) -> Callable[[Callable[..., Tensor | None]], None]:
     """Register a function of the op's name, a rank, and the op's operands and attributes."""
 
     def register(function: Callable[..., Tensor | None]) -> None:
@@ -33,7 +33,7 @@ def _at_each_rank(*names: str) -> Callable[[Callable[..., Tensor | None]], None]
             result = function(name, rank, *operands, **attributes)
             return None if result is None else reshaped(result, result_type().shape)
 
-        for name, rank in itertools.product(names, _RANKS):
+        for name, rank in itertools.product(names, ranks):
             adapter(name, label=f"rank {rank}", needs=[name])(functools.partial(at, name, rank))
 
     return register
@@ -196,10 +196,10 @@ def _gather(name: str, rank: int, x: Tensor, *indices: Tensor, axes: Any, batch:
     return emit(name, view[0], index, axes=(view[1],), batch=0, wrap=wrap)
 
 
-@_at_each_rank("matmul")
+@_at_each_rank("matmul", ranks=[rank for rank in _RANKS if rank > 1])
 def _matmul(name: str, rank: int, x: Tensor, y: Tensor) -> Tensor | None:
     batch: list[Dim] = [*[1] * (rank - 3), dims.product(x.shape[:-2])]
-    if rank < 2 or rank == x.ndim == y.ndim or (rank == 2 and y.ndim > 2 and batch != [1]):
+    if rank == x.ndim == y.ndim or (rank == 2 and y.ndim > 2 and batch != [1]):
         return None
     if y.ndim == 2 or rank == 2:  # the batch joins the rows
         rows = reshaped(x, [dims.product(x.shape[:-1]), x.shape[-1]])

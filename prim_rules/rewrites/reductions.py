@@ -46,6 +46,10 @@ def filled_rows(x: Tensor, axes: Sequence[int], combine: str) -> Tensor:
     return padded(rows, rows.ndim - 1, 0, extra, neutral)
 
 
+def _of_nothing(primitive: str, x: Tensor) -> Tensor:
+    return full(result_type().shape, identity_of(REDUCTIONS[primitive], stored(x.dtype)), x.dtype)
+
+
 @rewrite("reduce_sum", needs=["mean"], label="mean times the count")
 def _sum_by_mean(x: Tensor, *, axes: tuple[int, ...]) -> Tensor | None:
     count = count_along(x, axes)
@@ -67,7 +71,9 @@ def _sum_by_running_sum(x: Tensor, *, axes: tuple[int, ...]) -> Tensor | None:
     if x.dtype in dtypes.HALVES:
         return None  # a running sum of ones stops at 2048
     rows = _as_rows(x, axes)
-    rows = padded(rows, rows.ndim - 1, 0, int(not dims.is_nonnegative(rows.shape[-1] - 1)))  # so that each row has a last sum
+    rows = padded(
+        rows, rows.ndim - 1, 0, int(not dims.is_nonnegative(rows.shape[-1] - 1))
+    )  # so that each row has a last sum
     running = emit("cumsum", rows, axis=rows.ndim - 1, reverse=False)
     return reshaped(sliced(running, rows.ndim - 1, rows.shape[-1] - 1, 1), result_type().shape)
 
@@ -88,7 +94,11 @@ def _extreme_rewrites(primitive: str, opposite: str, largest: bool) -> None:
 
     @rewrite(primitive, needs=["topk"], label="topk")
     def first_in_order(x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
+        if count_along(x, axes) == 0:
+            return _of_nothing(primitive, x)
         rows = filled_rows(x, axes, REDUCTIONS[primitive])
+        if x.dtype in FLOATS and not largest:  # NaN is sorted as the largest number
+            return -reshaped(topk(-rows, 1, -1)[0], result_type().shape)
         return reshaped(topk(rows, 1, -1, largest)[0], result_type().shape)
 
 
@@ -102,7 +112,7 @@ def _halving_rewrite(primitive: str) -> None:
         if not is_static(x.shape[axis] for axis in axes) or (x.dtype in dtypes.HALVES and primitive == "reduce_sum"):
             return None
         if count_along(x, axes) == 0:
-            return full(result_type().shape, identity_of(REDUCTIONS[primitive], stored(x.dtype)), x.dtype)
+            return _of_nothing(primitive, x)
         for axis in axes:
             odd: list[Tensor] = []
             while (extent := x.shape[axis]) > 1:

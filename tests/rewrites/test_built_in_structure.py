@@ -43,7 +43,9 @@ def updated(starts, steps):
 
 
 def scattered(combine, axes, batch=0):
-    return lambda x, *indices: scatter_axes(x, gather_axes(x, indices, axes, batch) , indices, axes, batch, combine=combine)
+    return lambda x, *indices: scatter_axes(
+        x, gather_axes(x, indices, axes, batch), indices, axes, batch, combine=combine
+    )
 
 
 def scattered_rows(combine):
@@ -69,7 +71,13 @@ def gathers(function):
 
 
 _FIVE = [2, "n", 1, "m", 2]
-_REDUCED = [(["n", "m"], (1,)), (["n", "m"], (0, 1)), (_FIVE, (1, 3)), ([2, "n", 2, "m", 2, 2], (0, 2, 4)), (["m"], (0,))]
+_REDUCED = [
+    (["n", "m"], (1,)),
+    (["n", "m"], (0, 1)),
+    (_FIVE, (1, 3)),
+    ([2, "n", 2, "m", 2, 2], (0, 2, 4)),
+    (["m"], (0,)),
+]
 _ALONG = [(["n", "m"], 1), (_FIVE, 1), (["m"], 0)]
 _WINDOWS = {"axes": (1, 2), "strides": (2, 1), "dilations": (1, 2)}
 # For each op, functions that end in it, and their operands. Each also runs on its primitive's own samples.
@@ -119,11 +127,13 @@ CASES = {
         (lambda x: pad_constant(x, [-1, 2], [2, -2], 1), ["n", "m"]),
         (lambda x: pad_constant(x, [0, 1, 0, 0, -1], [0, x.shape[3], 0, 0, 1]), _FIVE),
         (lambda x: pad_constant(x, [1], [0]), ["n"]),
+        (lambda x: pad_constant(x, [0, 1], [0, 0]), [1, "n"]),
     ],
     "concat": [
         (primitive("concat", axis=0), ["n", "m"], [2, "m"], ["m", "m"]),
         (primitive("concat", axis=1), _FIVE, _FIVE),
         (primitive("concat", axis=0), ["n", 1], ["m", 1]),
+        (primitive("concat", axis=2), [2, "n", "m"], [2, "n", 1]),
     ],
     "gather": [
         *gathers(lambda axes, batch=0: lambda x, *indices: gather_axes(x, indices, axes, batch)),
@@ -225,10 +235,13 @@ def programs(name):
     is_elementwise = bool(samples and PRIMITIVE_TABLE[name].scalar)
     for operands, attributes in samples(np.random.default_rng(0)) if samples else ():
         if not is_elementwise or operands[0].dtype.name in ("float32", "int8", "uint8", "int64", "uint64", "bool"):
-            prog, feed = program_of(primitive(name, **attributes), *operands)
+            shaped = [x.reshape(3, 1, 7, 1, 1, 1) for x in operands] if is_elementwise else operands
+            prog, feed = program_of(primitive(name, **attributes), *shaped)
             yield prog, [(feed, pk.interpret(prog, feed))], False
     for function, *operands in CASES.get(name, ()):
-        yield *_runs(function, operands, "float32", SIZES, is_dynamic=True), False
+        prog, runs = _runs(function, operands, "float32", SIZES, is_dynamic=True)
+        assert runs and name in prog.op_counts(), operands
+        yield prog, runs, False
         yield *_runs(function, operands, "float32", SIZES[:1], has_extremes=True), True
         for sizes in SIZES:
             yield *_runs(function, operands, "float32", [sizes]), False
@@ -255,7 +268,7 @@ def test_each_rewrite_takes_a_case_and_changes_no_result(name):
         if not runs or all(op.name != name for op in prog.entry):
             continue
         for way in ways:
-            is_first = all(x.dtype == np.float32 for x in prog.outputs.values()) or way not in used
+            is_first = any(x.dtype == np.float32 for x in prog.inputs.values()) or way not in used
             if (has_extremes and way.bound) or (way.name.startswith("rank") and not is_first):
                 continue  # an approximation promises nothing there, and a change of rank does not look at the dtype
             try:
