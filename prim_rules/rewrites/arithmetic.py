@@ -129,17 +129,18 @@ def _abs_by_positive_parts(x: Tensor) -> Tensor | None:
     return maximum(x, 0) + maximum(-x, 0) if _is_float(x) else None
 
 
+@rewrite("maximum", needs=["relu"], label="relu(x), for y = 0")
+def _maximum_by_relu(x: Tensor, y: Tensor) -> Tensor | None:
+    x, y = constant_last(x, y)
+    return relu(x) if splat_value(y) == 0 and x.dtype != BOOL else None
+
+
 def _extreme_rewrites(primitive: str, is_maximum: bool) -> None:
     other = minimum if is_maximum else maximum
 
     @rewrite(primitive, label="logic")
     def by_logic(x: Tensor, y: Tensor) -> Tensor | None:
         return (x | y if is_maximum else x & y) if x.dtype == BOOL else None
-
-    @rewrite(primitive, needs=["relu"], label="relu(x), for y = 0")
-    def by_relu(x: Tensor, y: Tensor) -> Tensor | None:
-        x, y = constant_last(x, y)
-        return relu(x) if is_maximum and splat_value(y) == 0 and x.dtype != BOOL else None
 
     @rewrite(primitive, needs=["clip"], label="clip, for a constant")
     def by_clip(x: Tensor, y: Tensor) -> Tensor | None:
@@ -237,7 +238,7 @@ def _floor_of_quotient(x: Tensor, y: Tensor) -> Tensor | None:
 @approximation(
     "mod",
     "x - floor(x / y) * y",
-    f"off by y {_WHERE_ROUNDED}, plus x's rounding; wrong if a step is inf",
+    f"off by y {_WHERE_ROUNDED}, plus rounding; wrong if a step is inf",
 )
 def _remainder_by_floor(x: Tensor, y: Tensor) -> Tensor | None:
     return x - floor(x / y) * y if _is_float(x) else None
@@ -265,7 +266,7 @@ def _whole_power(x: Tensor, y: Tensor) -> Tensor | None:
     return None if _has_a_half(y) else _product_power(x, splat_value(y))
 
 
-@rewrite("pow", label="products, sqrt and selection, for halves")
+@rewrite("pow", label="products, sqrt and selection, for an exponent such as 1.5")
 def _half_power(x: Tensor, y: Tensor) -> Tensor | None:
     """A power takes -inf for inf and -0.0 for 0, and a root does not."""
     if not _has_a_half(y):

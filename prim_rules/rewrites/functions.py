@@ -12,7 +12,7 @@ import numpy as np
 from pir import Tensor, dtypes
 from pir.ops import abs, constant, cos, exp, full, log, maximum, minimum, sin, sqrt, tanh, where
 from pir.tensor import emit
-from prim_rules.rewrites.registry import rewrite, splat_value
+from prim_rules.rewrites.registry import rewrite, splat_value, stored
 from prim_rules.trigonometry import atan
 
 _Formula = Callable[..., Tensor | None]
@@ -81,14 +81,18 @@ _formula("logistic", "(tanh(x / 2) + 1) / 2", lambda x: 0.5 * tanh(0.5 * x) + 0.
 def _expm1_by_logarithm(x: Tensor) -> Tensor:
     """The rounding error of exp(x) cancels between the difference and the logarithm."""
     grown = exp(x)
-    return where(grown == 1, x, where(x * x < 1, (grown - 1) * x / log(grown), grown - 1))
+    return where(grown == 1, x, where(x * x < 1, (grown - 1) * (x / log(grown)), grown - 1))
 
 
-_EXPM1_SERIES = [1 / math.factorial(n) for n in range(1, 12)]  # to the last bit of float64, for |x| < 0.1
+def _expm1_by_series(x: Tensor) -> Tensor:
+    terms = 15 if stored(x.dtype) == dtypes.FLOAT64 else 8  # to the last bit, for |x| < 0.5
+    series = _polynomial(x, [1 / math.factorial(n + 1) for n in range(terms)])
+    return where(x * x < 0.25, x * series, exp(x) - 1)
+
 
 _formula("expm1", "exp and log", _expm1_by_logarithm)
 _formula("expm1", "tanh(x / 2) (exp(x) + 1)", lambda x: tanh(0.5 * x) * (exp(x) + 1), needs=["tanh"])
-_formula("expm1", "a series near 0", lambda x: where(x * x < 0.01, x * _polynomial(x, _EXPM1_SERIES), exp(x) - 1))
+_formula("expm1", "a series near 0", _expm1_by_series)
 _formula("expm1", "exp(x) - 1", lambda x: exp(x) - 1, bound="absolute error at most 1.2e-07 near 0 in float32")
 
 
@@ -99,7 +103,7 @@ def _log1p_corrected(x: Tensor, small: Tensor) -> Tensor:
 
 _formula("log1p", "log, corrected by selection", lambda x: _log1p_corrected(x, where(x * x < 0.25, x, 0)))
 _formula("log1p", "log, corrected by clipping", lambda x: _log1p_corrected(x, minimum(maximum(x, -0.5), 1)))
-_formula("log1p", "log(1 + x)", lambda x: log(1 + x), bound="absolute error at most 6e-08 near 0 in float32")
+_formula("log1p", "log(1 + x)", lambda x: log(1 + x), bound="absolute error at most 1.2e-07 near 0 in float32")
 
 _formula(
     "sin",

@@ -91,11 +91,11 @@ def outcome(seed):
 
 
 def test_random_programs_are_legalised_or_left_alone():
-    outcomes = Counter(map(outcome, range(40)))
+    outcomes = Counter(map(outcome, range(30)))
     assert outcomes["same"] >= 15 and outcomes["refused"] >= 3, outcomes
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(40, 600))
+@pytest.mark.parametrize("seed", range(30, 600))
 def test_many_more(seed):
     outcome(seed)

@@ -172,9 +172,9 @@ def test_narrowing_refuses_a_constant_that_does_not_fit(number):
 
 def test_the_error_asks_for_no_needless_op():
     prog, feed = program(lambda x: pk.sin(x) + pk.cos(x) * pk.erf(x), X)
-    with pytest.raises(pk.PirError, match="add to the target: Cos, Erf$"):
+    with pytest.raises(pk.PirError, match="add to the target: Erf, Sin$"):
         exported(prog, target=ARITHMETIC)
-    assert_exports(prog, feed, target=[*ARITHMETIC, "Cos", "Erf"])
+    assert_exports(prog, feed, target=[*ARITHMETIC, "Sin", "Erf"])
 
 
 @pytest.mark.parametrize(

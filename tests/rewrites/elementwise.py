@@ -192,11 +192,11 @@ def cases(name, among):
     ]
 
 
-def each_rewritten(case, operands):
+def each_rewritten(case, operands, is_wanted=None):
     """Each rewrite that takes the case, with the program that it gives. Some are only for a target without bool."""
     prog = case.program(operands)
     is_logic = case.name in ("eq", "lt") or case.dtype == dtypes.BOOL
-    for way in ways_of(case.name):
+    for way in filter(is_wanted, ways_of(case.name)):
         if way.role == "identity" or case.arguments == OPS[case.name][1][0]:
             for target in (None, WITHOUT_BOOL) if is_logic else (None,):
                 if after := rewritten(prog, way, target):

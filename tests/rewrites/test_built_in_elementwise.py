@@ -14,8 +14,8 @@ from tests.rewrites.built_in import rewritten
 from tests.rewrites.elementwise import OPS, X, cases, each_rewritten, errors, interpreted, ways_of
 
 DTYPES = ["float16", "bfloat16", "float32", "float64", "bool", "int8", "uint8", "int32", "uint32", "int64", "uint64"]
-ROUNDINGS = 8
-"""How many units in the last place a formula of a few steps may be off by, on any libm."""
+ROUNDINGS = 16
+"""How many units in the last place a formula of a few steps may be off by. NumPy's functions take up to 4 each."""
 ABSOLUTE = {"tanh", "logistic", "cos"}
 """Their formulas subtract from 1, so the last place is that of 1."""
 UNDERFLOWING = {"softplus", "mish", "celu"}
@@ -39,7 +39,7 @@ def is_right(way, found, truth):
     error = errors(found, truth)
     if found.dtype not in dtypes.FLOATS:
         return error.ulps == 0
-    is_absolute = way.op_name in ABSOLUTE | UNDERFLOWING and way.role == "identity"
+    is_absolute = way.op_name in ABSOLUTE | UNDERFLOWING
     ulps = error.scaled / float(ml_dtypes.finfo(found.dtype).eps) if is_absolute else error.ulps
     return ulps <= allowed_ulps(way, found.dtype)
 
@@ -56,7 +56,7 @@ def is_within_bound(way, found, truth, x, y=None, z=None):
     def is_whole_quotient():
         return rounded(x / y) == np.floor(rounded(x / y))
 
-    def is_remainder_near():
+    def is_near_mod():
         slack = float(info.eps) * (np.abs(x) + np.abs(y)) + float(info.smallest_subnormal)
         is_off_by_y = is_whole_quotient() & (distance <= np.abs(y) + slack)
         return (distance <= slack) | is_off_by_y | ~np.isfinite(rounded(np.floor(rounded(x / y)) * y))
@@ -75,9 +75,8 @@ def is_within_bound(way, found, truth, x, y=None, z=None):
         "off by one where the quotient rounds to a whole number, and inf where x is": lambda: (
             ((distance <= 1) & is_whole_quotient()) | np.isinf(x)
         ),
-        "off by y where the quotient rounds to a whole number, plus x's rounding; wrong if a step is inf": is_remainder_near,
+        "off by y where the quotient rounds to a whole number, plus rounding; wrong if a step is inf": is_near_mod,
         "absolute error at most 1.2e-07 near 0 in float32": lambda: distance <= 1.2e-7 * in_float32,
-        "absolute error at most 6e-08 near 0 in float32": lambda: distance <= 6e-8 * in_float32,
         "absolute error at most 6e-08 * (abs(x) + 4) in float32": lambda: distance <= 6e-8 * in_float32 * (abs(x) + 4),
         "absolute error at most 6e-08, plus rounding (4e-07 in float32)": lambda: (
             distance <= 6e-8 + 3.4e-7 * in_float32

@@ -182,7 +182,7 @@ CASES = {
     "conv1d": [
         (lambda x, w, b: pk.conv1d(x, w, b, 2, [1, 2], 2, 2), ["n", 4, "m"], [2, 2, 2], [2]),
         (lambda x, w: pk.conv1d(x, w, stride=2, padding="SAME"), ["n", 2, "m"], [3, 2, 4]),
-        (pk.conv1d, [2, "m"], [3, 2, 1]),
+        (pk.conv1d, [1, 2, "m"], [3, 2, 1]),
     ],
     **{
         pool.op_name: [
