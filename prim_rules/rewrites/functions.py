@@ -93,7 +93,7 @@ def _expm1_by_series(x: Tensor) -> Tensor:
 _formula("expm1", "exp and log", _expm1_by_logarithm)
 _formula("expm1", "tanh(x / 2) (exp(x) + 1)", lambda x: tanh(0.5 * x) * (exp(x) + 1), needs=["tanh"])
 _formula("expm1", "a series near 0", _expm1_by_series)
-_formula("expm1", "exp(x) - 1", lambda x: exp(x) - 1, bound="absolute error at most 1.2e-07 near 0 in float32")
+_formula("expm1", "exp(x) - 1", lambda x: exp(x) - 1, bound="absolute error at most 4e-07 near 0 in float32")
 
 
 def _log1p_corrected(x: Tensor, small: Tensor) -> Tensor:

@@ -101,6 +101,12 @@ def ways_of(name):
     return [way for way in BUILT_IN[name] if way.role in ("identity", "widening")]
 
 
+def _quiet(x):
+    """Without signalling NaNs, for which `pow` differs between C libraries."""
+    with np.errstate(all="ignore"):
+        return np.where(x != x, np.array(NAN).astype(x.dtype), x) if x.dtype in dtypes.FLOATS else x
+
+
 @functools.cache
 def values(dtype, count):
     """Numbers of every magnitude, for an op that takes `count` of them: for one, all if the dtype has up to 16 bits."""
@@ -108,7 +114,7 @@ def values(dtype, count):
         return np.array([False, True])
     bits = f"u{dtype.itemsize}"
     if dtype.itemsize == 1 or (dtype.itemsize == 2 and count == 1):
-        return np.arange(256**dtype.itemsize).astype(bits).view(dtype)
+        return _quiet(np.arange(256**dtype.itemsize).astype(bits).view(dtype))
     step = {2: 331, 4: STRIDE if count == 1 else 21_474_811, 8: 2**64 // (8191 if count == 1 else 61)}[dtype.itemsize]
     spread = np.array(range(0, 256**dtype.itemsize, step), bits).view(dtype)
     if dtype in dtypes.INTEGERS:
@@ -118,7 +124,7 @@ def values(dtype, count):
     edges = [0, 0.1, 0.5, 1, 1.5, 2, 2.5, 3, 7, 10, 41, 1 + float(info.eps), 1 - float(info.epsneg), math.pi]
     edges += [float(info.smallest_subnormal), float(info.tiny), float(info.max), 2.0**info.nmant - 0.5, INF, NAN]
     edges += [*np.linspace(0.01, 12, 4001 if count == 1 else 13)]
-    return np.concatenate([spread, np.array([*edges, *np.negative(edges)]).astype(dtype)])
+    return np.concatenate([_quiet(spread), np.array([*edges, *np.negative(edges)]).astype(dtype)])
 
 
 class Case(NamedTuple):

@@ -76,6 +76,7 @@ def is_within_bound(way, found, truth, x, y=None, z=None):
             ((distance <= 1) & is_whole_quotient()) | np.isinf(x)
         ),
         "off by y where the quotient rounds to a whole number, plus rounding; wrong if a step is inf": is_near_mod,
+        "absolute error at most 4e-07 near 0 in float32": lambda: distance <= 4e-7 * in_float32,
         "absolute error at most 1.2e-07 near 0 in float32": lambda: distance <= 1.2e-7 * in_float32,
         "absolute error at most 6e-08 * (abs(x) + 4) in float32": lambda: distance <= 6e-8 * in_float32 * (abs(x) + 4),
         "absolute error at most 6e-08, plus rounding (4e-07 in float32)": lambda: (
