@@ -53,6 +53,7 @@ class Arbitration:
                 return self._against_the_source(own)
         if not _is_worth_doubting(other, self._trial, self._finding):
             return self._finding
+        other.close()  # or its weights would be held twice
         interpreted = _interpreted(other, self._feeds[1])
         if self._alike(expected, interpreted) and self._alike(expected, self._reference(1)):
             return self._excused(expected, interpreted, is_off_note(other))

@@ -104,6 +104,7 @@ class Shaken:
         moved: dict[int, Array] = {}  # x / x is 1 however x was rounded
         for position, x in enumerate(arrays):
             stays = position and (op.name == "pow" or (op.name in _PRODUCTS and x.size > _SMALL_WEIGHT))
+            stays = stays or (op.name in _PRODUCTS and x.size >= max(_HUGE_WEIGHT, arrays[1].size))
             if x.dtype not in dtypes.FLOATS or id(x) in moved:
                 moved.setdefault(id(x), x)
             elif stays:
@@ -113,6 +114,8 @@ class Shaken:
         return [moved[id(x)] for x in arrays]
 
     def _cast(self, x: Array, dtype: DType) -> Array:
+        if dtype in dtypes.FLOATS and x.size >= _HUGE_WEIGHT and dtype.itemsize > x.itemsize:
+            return x.astype(dtype)
         if dtype in dtypes.FLOATS:
             precision = self._precision(x.dtype)
             moved = self._moved(_cast(x, precision), _amplitude(precision, 1))
