@@ -167,6 +167,7 @@ class _Search:
             if finding.has_failed and self._is_declined(run, trials):
                 report.coverage.skip(run.trial.label, f"{self._other.name} refuses sizes that pirkit assumed away")
             elif not self._take(run, finding):
+                report.coverage.trials = [trial.label for trial in report.trials]  # the source may have run ahead
                 if locates and not finding.has_failed:
                     self._locate(run)
                 return
