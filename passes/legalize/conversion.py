@@ -63,7 +63,8 @@ def convert_block(block: Block, target: Target, data: Mapping[Operation, Array])
         _retype(value, target)
     bodies: dict[RuleBody, RuleBody] = {}
     for op in block.walk():
-        is_changed = any([_retype(result, target) for result in op.results])  # noqa: C419  (each one is retyped)
+        results = () if op.name == "read_dim" else op.results  # that one is empty, and only carries a size
+        is_changed = any([_retype(result, target) for result in results])  # noqa: C419  (each one is retyped)
         changes: dict[str, Any] = {}
         if op.name == "constant" and is_changed:
             changes["value"] = converted_data(op.attributes["value"], op.result.dtype) if op not in data else data[op]

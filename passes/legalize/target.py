@@ -116,6 +116,9 @@ class Target:
         is_logic = op.name in _COMPUTE_BOOLS and BOOL in (op.operands[0].dtype, op.result.dtype)
         if BOOL in self.conversions and (makes_bool or is_logic or _needs_real_bools(op)):
             return Refusal(op.name, "the target has no bool", is_about_dtype=True)
+        for value in (*op.operands, *op.results) if op.name == "bitcast" else ():
+            if value.dtype in self.conversions:
+                return Refusal(op.name, f"the target's dtypes lack {value.dtype}, and its stand-in has other bits")
         for value in (*op.operands, *op.results):
             if limit := self.broken_limit(value.type):
                 return Refusal(op.name, limit)

@@ -28,16 +28,42 @@ class Walk:
 
     def settle(self, op: Operation, is_used: bool = True, around: Sequence[Refusal] = ()) -> None:
         """Deal with one op for good."""
-        illegal = self.legalizer.attempt(op, is_used)
+        illegal = self._attempt(op, is_used)
         if illegal and self._producers_of(op, around):  # it may have failed for one of them
-            illegal = self.legalizer.attempt(op, is_used)
+            illegal = self._attempt(op, is_used)
         if illegal and not self._falls_back(op, illegal, is_used):
             self._give_up(op, illegal, is_used, around)
-        with_regions = self.progress.with_regions
-        while self._regions_done < len(with_regions):
-            self._regions_done += 1
-            for region in with_regions[self._regions_done - 1].regions:
+        self._new_regions()
+
+    def _attempt(self, op: Operation, is_used: bool) -> IllegalOp | None:
+        """With its regions. The host keeps the source's dtypes, so a target with others cannot share an op with it."""
+        savepoint, left_out, gaps = self.progress.edits.savepoint(), len(self.left_out), len(self.gaps)
+        if illegal := self.legalizer.attempt(op, is_used):
+            return illegal
+        regions = self._new_regions()
+        if not (regions and self.host and self.legalizer.target.conversions):
+            return None
+        inside = {each for region in regions for each in region.walk()}
+        reason = next((why for _, why, made in self.left_out[left_out:] if not inside.isdisjoint(made)), None)
+        if reason is None:
+            return None
+        self.progress.edits.roll_back(savepoint)
+        del self.left_out[left_out:], self.gaps[gaps:]
+        self._regions_done = len(self.progress.with_regions)
+        refusal = Refusal(op.name, f"inside it, {reason}")
+        return IllegalOp(refusal, refusal)
+
+    def _new_regions(self) -> list[Block]:
+        """Legalise the regions of the ops that have been settled since the last call, and give them."""
+        ops, self._regions_done = self.progress.with_regions[self._regions_done :], len(self.progress.with_regions)
+        legalizer, host = self.legalizer, self.host
+        for op in ops:
+            if host and self.progress.settled[op] is host.target and legalizer.target.conversions:
+                self.legalizer, self.host = host, None
+            for region in op.regions:
                 self.block(region)
+            self.legalizer, self.host = legalizer, host
+        return [region for op in ops for region in op.regions]
 
     def _visit(self, op: Operation, around: Sequence[Refusal]) -> None:
         if op.block is None or op.name == "constant":

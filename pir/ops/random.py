@@ -65,6 +65,6 @@ def random_uniform(shape: Any, dtype: DTypeLike = "float32", seed: int | None = 
     bits = emit("random_bits", broadcast(key, shape, "random"), index)
     precision = _MANTISSA_BITS[dtype]
     if dtype == dtypes.FLOAT64:
-        return cast(cast(bits >> (64 - precision), dtypes.INT64), dtype) * 2.0**-precision
+        return cast(bits >> (64 - precision), dtype) * 2.0**-precision  # not through int64, which a target may narrow
     whole = cast(cast(bits, "uint32") >> (32 - precision), "int32")
     return cast(cast(whole, dtypes.FLOAT32) * 2.0**-precision, dtype)

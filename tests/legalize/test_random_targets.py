@@ -39,7 +39,7 @@ def assert_fits(block, ops, dtypes, max_rank):
     for op in block.walk():
         if op.name not in ("constant", "require"):
             assert op.name in ops and (ops[op.name] is True or ops[op.name](op)), op
-            for x in (*op.operands, *op.results):
+            for x in op.operands if op.name == "read_dim" else (*op.operands, *op.results):  # that gives only a size
                 assert max_rank is None or x.ndim <= max_rank, op
                 assert dtypes is None or x.dtype.name in dtypes, op
 
@@ -91,7 +91,8 @@ def outcome(seed):
 
 
 def test_random_programs_are_legalised_or_left_alone():
-    outcomes = Counter(map(outcome, range(30)))
+    without_bool, with_idle_casts, without_64_bits = [54, 84, 96], [122, 228], [535, 582]
+    outcomes = Counter(map(outcome, [*range(30), *without_bool, *with_idle_casts, *without_64_bits]))
     assert outcomes["same"] >= 15 and outcomes["refused"] >= 3, outcomes
 
 
@@ -99,3 +100,15 @@ def test_random_programs_are_legalised_or_left_alone():
 @pytest.mark.parametrize("seed", range(30, 600))
 def test_many_more(seed):
     outcome(seed)
+
+
+@pytest.mark.parametrize("lacking", ["scan", "erf"])
+def test_a_loop_on_the_host_is_not_rewritten_for_the_targets_dtypes(lacking):
+    with pk.Program() as prog:
+        xs = prog.input("xs", ["n", 3], "float64")
+        prog.output("y", pk.scan(lambda total, x: (total + pk.erf(x), pk.round(x)), pk.zeros([3], "float64"), xs)[1])
+    target = pk.Target(pk.PRIMITIVES - {"round", lacking}, dtypes=["float32", "int32", "bool"])
+    report = pk.legalize(prog, target, fallback=True)
+    xs = np.array([[0.25, 1.5, -2.75]])
+    np.testing.assert_array_equal(pk.interpret(prog, {"xs": xs})["y"], np.rint(xs))
+    assert [(each.op, lacking in each.reason) for each in report.left_out] == [("scan", True)]
