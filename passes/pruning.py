@@ -36,8 +36,8 @@ def prune(prog: Program, outputs: Iterable[str] | None = None, *, keep_state: bo
 def remove_dead_ops(block: Block) -> set[SymDim]:
     """Erase the ops that the block's results do not need. For a region, return the outer sizes that the rest use.
 
-    An op is needed for a result, for a size that it finds in its data, or because it is a `require` or places an
-    argument on a mesh.
+    An op is needed for a result, for a size that it finds in its data, or because it is a `require`, holds an
+    assumption or places an argument on a mesh.
     """
     sizes: set[SymDim] = set()
     ops = block.ops
@@ -64,8 +64,15 @@ def carried_count(loop: Operation) -> int:
     return count
 
 
+def holds_assumption(op: Operation) -> bool:
+    """Whether a branch or loop has an assumption inside. Its results' types rest on that, so it runs even if unused."""
+    return op.name in ("cond", "while", "scan") and any(
+        inner.name == "require" and inner.attributes.get("assumed") for region in op.regions for inner in region.walk()
+    )
+
+
 def _is_declaration(op: Operation) -> bool:
-    return op.name == "require" or is_home_mark(op)
+    return op.name == "require" or is_home_mark(op) or holds_assumption(op)
 
 
 def _is_only_marked(value: Value) -> bool:
@@ -133,7 +140,7 @@ def _needed_arguments(loop: Operation, live: set[int], carried: int) -> set[int]
     pending: list[Operation | Value] = [body.results[position] for position in live]
     pending += [body.arguments[position] for position in live if position < carried]
     pending += [result for test in loop.regions[:-1] for result in test.results]
-    pending += [op for region in loop.regions for op in region if op.name == "require"]
+    pending += [op for region in loop.regions for op in region if op.name == "require" or holds_assumption(op)]
     seen: set[Operation | Value] = set()
     while pending:
         item = pending.pop()

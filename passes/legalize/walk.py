@@ -8,6 +8,7 @@ from passes.legalize.diagnostics import Unsupported, reason_of
 from passes.legalize.search import IllegalOp, Legalizer
 from passes.legalize.target import Refusal
 from passes.legalize.ways import INLINE
+from passes.pruning import holds_assumption
 from pir import Block, Operation
 from pir.dims import SymDim
 from pir.rewrite import Transaction
@@ -116,7 +117,9 @@ def erase_dead(block: Block, edits: Transaction, keeps_requirements: bool) -> se
     """Erase the ops that nothing uses. Gives the sizes that the others mention."""
     sizes: set[SymDim] = set()
     for op in reversed(block.ops):
-        is_declaration = keeps_requirements and (op.name == "require" or not sizes.isdisjoint(op.defines))
+        is_declaration = keeps_requirements and (
+            op.name == "require" or holds_assumption(op) or not sizes.isdisjoint(op.defines)
+        )
         if not is_declaration and not any(result.user_count for result in op.results):
             edits.erase(op)
             continue

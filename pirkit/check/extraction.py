@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from passes.pruning import holds_assumption
 from pir import Operation, Program, Tensor, Value, dims
 from pir.attributes import nested_items
 from pir.copying import Copier
@@ -63,6 +64,7 @@ def extract(prog: Program, inputs: Iterable[str] | None = None, outputs: Iterabl
             if x in reached and x not in copier.values:
                 weight = part.declare(role, name, x.type, prog.state[name], name not in prog.frozen)  # type: ignore[arg-type]
                 copier.values[x] = weight.value
+                part.feedable |= prog.feedable & {name}
     copy_ops(prog, [*checks, *ops], copier, part)
     for name, x in returned.items():
         part.output(name, Tensor(copier.values[x]))
@@ -128,7 +130,8 @@ def _ops_between(prog: Program, given: set[Value], returned: Iterable[Value]) ->
     reached, ops = set(returned), []
     sizes = {symbol for x in reached for symbol in x.type.symbols}
     for op in reversed(prog.entry.ops):
-        if any(x in reached and x not in given for x in op.results) or (sizes - told).intersection(op.defines):
+        is_needed = any(x in reached and x not in given for x in op.results) or (sizes - told).intersection(op.defines)
+        if is_needed or (not given and not any(x.users for x in op.results) and holds_assumption(op)):
             if given.intersection(op.results):
                 raise ArgumentError(f"cannot take one result of {op.name} as an input and compute another; give both")
             ops.append(op)

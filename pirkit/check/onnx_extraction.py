@@ -47,7 +47,9 @@ def extract_onnx(
     if needed and inputs is not None:
         raise ArgumentError(f"the outputs also depend on {', '.join(map(repr, needed))}; add to the inputs")
     types = _Types(model)
-    fed = [types.declared(name) for name in (*given, *needed)]
+    has_defaults = model.file.model.ir_version >= 4  # before, every weight was listed among the inputs
+    with_defaults = [name for name in declared if has_defaults and name in cut.weights and name not in constants]
+    fed = [types.declared(name) for name in (*given, *needed, *with_defaults)]
     bound = {name: array for name, array in model.whole_feed({}).items() if name in cut.inputs and name not in given}
     graph.write(cut, fed, list(map(types.declared, cut.outputs)), bound, path)
     return graph.op_counts(cut)

@@ -32,7 +32,12 @@ def run(arguments: argparse.Namespace) -> int:
     prog = load_model(arguments, only_feed=feed, also_return=dumped)
     for name, value in named_values(prog, dumped).items():
         prog.set_result("output", name, value)
+    prog.state.update({name: feed.pop(name) for name in prog.updates if name in feed})
     outputs = compile_and_run(prog, feed, arguments.threads)
+    for name in prog.updates:
+        if f"{name}.next" in outputs:
+            raise ArgumentError(f"the new value of {name!r} needs the name '{name}.next', but an output has that")
+        outputs[f"{name}.next"] = prog.state[name]
     if arguments.output:
         write_arrays(outputs, arguments.output)
     for name, array in outputs.items():

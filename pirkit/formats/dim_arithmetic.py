@@ -1,7 +1,7 @@
 """Evaluating ops on small arrays whose elements are numbers, symbolic dims or unknown.
 
 A truth value is the dim 0 or 1, so comparisons and selections stay polynomials. A float is followed only
-while it is a size divided by a power of two, which floating point holds exactly.
+while it is a size divided by a power of two, which floating point holds exactly unless it is huge.
 """
 
 from __future__ import annotations
@@ -197,6 +197,13 @@ def _scalar_function(op: Operation) -> Callable[..., Any] | None:
 
 def _within_32_bits(a: Dim) -> Dim | None:
     return a if all(abs(coefficient) < 2**31 for coefficient in dims.terms(a).values()) else None
+
+
+def may_outgrow(array: Array | None, dtype: dtypes.DType) -> bool:
+    """Whether a formula in `array` wraps round or is rounded at sizes that are possible, as n * n is in 32 bits."""
+    if array is None or array.dtype != object or dtype.itemsize != 4:
+        return False
+    return any(isinstance(item, _Ratio) or (isinstance(item, SymDim) and item.name is None) for item in array.flat)
 
 
 @dataclass(frozen=True)

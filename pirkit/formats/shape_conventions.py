@@ -10,8 +10,10 @@ from pir import Tensor, dims, dtypes
 from pir.dims import Dim, SymDim
 from pir.errors import FormatError
 from pir.ops import arange, as_tensor, assume, cast, constant, floor, iota, maximum, read_dim, require, where
+from pir.ops.stretching import joint_size, stretched_to
 from pirkit.formats.limits import check_shape
 from pirkit.formats.static_values import StaticValues
+from prim_rules.einsum import einsum, operand_labels
 from prim_rules.shapes import squeeze
 
 TO_THE_END = 2**31 - 1  # models write the largest int32 or int64 for a slice without an end
@@ -51,6 +53,14 @@ def squeeze_all(x: Tensor) -> Tensor:
             distance = dims.dim_max(size - 1, 1 - size)
             assume(distance, ">=", 1, f"Squeeze names no axes, so the dynamic size {size} cannot be 1")
     return squeeze(x)
+
+
+def stretched_einsum(equation: str, operands: Sequence[Tensor]) -> Tensor:
+    """An einsum in which a dynamic size of 1 broadcasts."""
+    terms = list(zip(operands, operand_labels(equation, operands), strict=True))
+    axes = [axis for x, labels in terms for axis in zip(labels, x.shape, strict=True)]
+    sizes = {label: joint_size(size for other, size in axes if other == label) for label, _ in axes}
+    return einsum(equation, *(stretched_to(x, [sizes[label] for label in labels]) for x, labels in terms))
 
 
 def scaled_size(static: StaticValues, size: Dim, scale: float, dtype: dtypes.DType) -> Dim:

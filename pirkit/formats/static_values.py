@@ -18,7 +18,7 @@ from pir.dtypes import Array, DType
 from pir.errors import FormatError
 from pir.ops import as_tensor, cast, concatenate, constant, read_dim
 from pir.ops.movement import reshaped
-from pirkit.formats.dim_arithmetic import MAX_DIMS, Unknown, as_objects, evaluate, is_small
+from pirkit.formats.dim_arithmetic import MAX_DIMS, Unknown, as_objects, evaluate, is_small, may_outgrow
 
 
 class Content(NamedTuple):
@@ -26,6 +26,8 @@ class Content(NamedTuple):
     """Numbers, or objects of which some are symbolic dims or `Unknown`. None if nothing is known."""
     assumptions: frozenset[Value] = frozenset()
     """The assumed values that it follows from."""
+    is_exact: bool = True
+    """False if the model works it out in a dtype that large sizes outgrow. As data, it is then left to the run."""
 
     @property
     def is_numeric(self) -> bool:
@@ -104,13 +106,14 @@ class StaticValues:
         if not is_small(value, MAX_DIMS) or (value.dtype in dtypes.FLOATS and value not in self._contents):
             return False
         content = self.peek(value)
-        return content.is_complete and not (content.assumptions and value.users)
+        return content.is_complete and not (value.users and (content.assumptions or not content.is_exact))
 
     def _evaluate(self, op: Operation) -> None:
         operands = [self._contents[operand] for operand in op.operands]
         assumptions = frozenset().union(*(content.assumptions for content in operands))
         for result, array in zip(op.results, evaluate(op, [content.array for content in operands]), strict=True):
-            self._contents[result] = _NOTHING if array is None else Content(array, assumptions)
+            is_exact = all(content.is_exact for content in operands) and not may_outgrow(array, result.dtype)
+            self._contents[result] = _NOTHING if array is None else Content(array, assumptions, is_exact)
 
     def _items(self, x: Tensor) -> list[Dim | Unknown]:
         if not is_small(x.value):

@@ -217,3 +217,18 @@ def test_cache_counts_and_clears_only_kernels(tmp_path, monkeypatch, capsys):
     assert main(["cache", "--clear"]) == 0
     assert "kernels: 0\n" in capsys.readouterr().out
     assert cache.read("a") is None and (tmp_path / "model.pir").exists()
+
+
+def test_run_gives_the_new_state_and_goes_on_from_it():
+    with pk.Program() as prog:
+        total = prog.buffer("total", np.float32([1, 1]))
+        total += prog.input("x", [2], "float32")
+        prog.output("y", total.sum())
+    pk.save(prog, "model.pir")
+    state = {}
+    for expected in ([2, 3], [3, 5]):
+        np.savez("in.npz", x=np.float32([1, 2]), **state)
+        assert main(["run", "model.pir", "--input", "in.npz", "-o", "out.npz"]) == 0
+        with np.load("out.npz") as outputs:
+            state = {"total": outputs["total.next"]}
+        assert state["total"].tolist() == expected

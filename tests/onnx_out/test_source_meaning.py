@@ -248,3 +248,85 @@ def test_a_resized_axis_has_the_size_of_the_float32_product(scale, mode):
                 expected = {"y": np.where(pk.interpret(prog, feed)["y"] == pixels, pixels, expected["y"])}
             assert_same(pk.interpret(prog, feed), expected, 1e-4)
             assert_same(run_onnxruntime(exported(prog), feed), expected, 1e-4)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        """r = If<then_branch = t () => (float[a, b] s) { s = Squeeze(x) },
+                  else_branch = e () => (float[a, b] s) { s = Identity(x) }>(c)""",
+        """r = Loop<body = b (int64 i, bool go) => (bool on, float[a, b] s) {
+            on = Identity(go)  s = Squeeze(x) }>(one, c)""",
+        """r = Loop<body = b (int64 i, bool go) => (bool on, float[a, b] s) {
+            on = Identity(go)  s = Squeeze(x) }>(one, "")""",
+        """r = Loop<body = b (int64 i, bool go) => (bool on, float[a, b] s) { on = Identity(go)
+            s = If<then_branch = t () => (float[a, b] u) { u = Squeeze(x) },
+                   else_branch = e () => (float[a, b] u) { u = Identity(x) }>(c) }>(one, "")""",
+    ],
+    ids=["if", "while", "scan", "nested"],
+)
+def test_an_assumption_holds_in_a_region_that_gives_only_a_shape(body):
+    text = f"(float[n, 3] x, bool c) => (int64[1] y) {{ {body}  y = Shape<start = -2, end = -1>(r) }}"
+    source = model(text, one=np.int64(1))
+    feeds = [{"x": floats(n, 3), "c": np.array(c)} for n, c in [(2, True), (1, True), (1, False)]]
+    file = assert_like_source(source, feeds[::2] if body.startswith("r = If") else feeds[:1])
+    with RUNTIME_ERROR:
+        run_onnxruntime(file, feeds[1])
+    prog = read_onnx(source)
+    pk.prune(prog)
+    for each in (prog, pk.extract(prog)):
+        with pytest.raises(pk.PirError, match="Squeeze names no axes"):
+            pk.compile(each)({name: feeds[1][name] for name in each.inputs})
+
+
+@pytest.mark.parametrize(
+    ("body", "n"),
+    [
+        ("q = Mul(n, n)  r = Cast<to = 6>(q)", 70_000),
+        ("c = Cast<to = 6>(n)  q = Mul(c, c)  r = Div(q, c)", 70_000),
+        ("c = Cast<to = 1>(n)  r = Mul(c, c)", 4099),
+        ("r = Cast<to = 1>(n)", 2**24 + 1),
+    ],
+)
+def test_a_size_wraps_and_rounds_in_32_bits_as_in_the_source(body, n):
+    source = model(f"(float[n, 0] x) => (int64[1] y) {{ n = Shape<end = 1>(x)  {body}  y = Cast<to = 7>(r) }}")
+    feed = {"x": np.zeros((n, 0), np.float32)}
+    assert_like_source(source, [feed])
+    assert_same(run_onnxruntime(exported(read_onnx(source, keep_nodes=True)), feed), run_onnxruntime(source, feed))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "(float[k] s, uint8[k] p) => (float[2, 3] y) { y = DequantizeLinear(q, s, p) }",
+        "(float[k] s, uint8[k] p) => (uint8[2, 3] y) { x = Cast<to = 1>(q)  y = QuantizeLinear(x, s, p) }",
+        '(float[k] s, uint8[k] p) => (int32[3, 3] y) { t = Transpose(q)  y = MatMulInteger(t, q, "", p) }',
+    ],
+)
+def test_a_dynamic_number_of_scales_may_be_1(text):
+    source = model(text, q=np.uint8([[1, 20, 3], [40, 5, 60]]))
+    assert_like_source(source, [{"s": np.float32([0.7, 2, 3][:k]), "p": np.uint8([9, 1, 4][:k])} for k in (1, 3)])
+
+
+@pytest.mark.parametrize(
+    ("text", "bad"),
+    [
+        ("(float[3, 1, 2] x, float k) => (float[] y) { y = Dropout(x, k, yes) }", np.float32(1.5)),
+        ("(float[3, 1, 2] x, float k) => (float[] y) { y = Dropout(x, k, yes) }", np.float32(-1)),
+        ('(float[t, 1, 2] x, int32[1] k) => (float[] y) { y = RNN(x, w, w, "", k) }', np.int32([4])),
+    ],
+)
+def test_a_fed_ratio_or_length_must_be_in_range(text, bad, run):
+    prog = read_onnx(model(text, yes=np.array(True), w=floats(1, 2, 2)))
+    with pytest.raises(pk.PirError, match="must be from 0 to"):
+        run(prog, {"x": floats(3, 1, 2), "k": np.asarray(bad)})
+
+
+def test_an_input_with_a_default_can_be_fed_to_a_part(tmp_path):
+    source = model("(float[2] x, float[2] w) => (float[2] y) { p = Mul(x, w)  y = Neg(p) }", w=np.float32([1, 1]))
+    onnx.save(source, tmp_path / "in.onnx")
+    assert main(["extract", str(tmp_path / "in.onnx"), "--outputs", "p", "-o", str(tmp_path / "out.onnx")]) == 0
+    part, x = pk.extract(read_onnx(source), outputs=["p"]), np.float32([1, 2])
+    for feed, expected in [({"x": x}, x), ({"x": x, "w": x}, x * x)]:
+        assert_same(run_onnxruntime(tmp_path / "out.onnx", feed), {"p": expected})
+        assert_same(pk.compile(part, memory_budget=2**20)(feed), {"p": expected})

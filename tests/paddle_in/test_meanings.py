@@ -126,3 +126,37 @@ def test_a_resize_that_paddle_treats_apart_is_refused(scale, works, fails, cause
     assert pk.interpret(prog, {"x": np.ones((1, 1, works, works), "float32")})["y0"].shape[2] == works * scale
     with pytest.raises(pk.PirError, match=cause):
         pk.interpret(prog, {"x": np.ones((1, 1, fails, fails), "float32")})
+
+
+def _written(model, x, y):
+    bounds = model.ints(0), model.ints(3), model.ints(1)
+    return model.op("set_value_with_tensor", x, y, *bounds, axes=[0], decrease_axes=[], none_axes=[])
+
+
+_BROADCASTS = {
+    "dist": (lambda m, x, y: m.op("dist", x, y, p=2.0), lambda x, y: np.linalg.norm(x - y)),
+    "masked_fill": (lambda m, x, y: m.op("masked_fill", y, m.op("equal", x, x), x), lambda x, y: x),
+    "masked_select": (lambda m, x, y: m.op("masked_select", y, m.op("equal", x, x)), lambda x, y: y.ravel()),
+    "addmm": (lambda m, x, y: m.op("addmm", y, x, x, alpha=1.0, beta=1.0), lambda x, y: y + x @ x),
+    "einsum": (lambda m, x, y: m.op("einsum", m.op("builtin.combine", x, y), equation="ij,ij->ij"), np.multiply),
+    "set_value": (_written, lambda x, y: y),
+}
+
+
+@pytest.mark.parametrize("name", _BROADCASTS)
+def test_a_dynamic_size_of_1_broadcasts(name, tmp_path, run):
+    (build, expected), model = _BROADCASTS[name], Builder()
+    prog = pk.load(model.save(tmp_path, build(model, model.input("x", [-1, -1]), model.input("y", [-1, -1]))))
+    x = np.arange(9, dtype="float32").reshape(3, 3)
+    for y in (-x, -x[1:2], -x[:, 1:2]):
+        wanted = expected(x, np.broadcast_to(y, x.shape))
+        np.testing.assert_allclose(run(prog, {"x": x, "y": y})["y0"], wanted, rtol=1e-6, strict=True)
+
+
+@pytest.mark.parametrize("values", [[7], [7, 8]])
+def test_a_dynamic_number_of_values_is_put_under_a_mask(values, tmp_path):
+    model = Builder()
+    x, index = model.input("x", [-1]), model.op("builtin.combine", model.input("mask", [-1], "bool"))
+    prog = pk.load(model.save(tmp_path, model.op("index_put", x, index, model.input("v", [-1]), accumulate=False)))
+    feed = {"x": np.float32([1, 2, 3]), "mask": [True, False, True], "v": np.float32(values)}
+    assert pk.interpret(prog, feed)["y0"].tolist() == [7, 2, values[-1]]

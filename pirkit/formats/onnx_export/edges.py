@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from passes.legalize.walk import Walk
-from pir import Block, Program, Tensor, Value, dims, dtypes, insert_before, scope
+from passes.pruning import holds_assumption
+from pir import Block, Operation, Program, Tensor, Value, dims, dtypes, insert_before, scope
 from pir.dims import Dim
 from pir.errors import Location
 from pir.ops import constant, where
@@ -27,18 +28,24 @@ _COPY = "an output that repeats another value"
 
 def guard_assumptions(prog: Program) -> None:
     """Make each block's results depend on the checks of its assumptions, so that no runtime skips those."""
-    for block in prog.blocks:
-        _guard(block)
+    _guard(prog.entry)
 
 
 def _guard(block: Block) -> None:
     violations = {}
-    for op in block:
+    passed: Tensor | None = None
+    hint = "the file must fail where an assumption inside a branch or loop does not hold"
+    for op in block.ops:
+        if holds_assumption(op):
+            op = _with_token(op)
+            with insert_before(block.terminator), scope.at_location(op.location):
+                passed = _both(passed, Tensor(op.results[0]), hint)
+        for region in op.regions:
+            _guard(region)
         if op.name == "require" and op.attributes.get("assumed"):
             assumption = Requirement(**op.attributes)
             violation = dims.total(dims.dim_max(-margin, 0) for margin in assumption.margins)
             violations.update({violation: (op, assumption)} if violation != 0 and violation not in violations else {})
-    passed: Tensor | None = None
     with insert_before(block.terminator):
         for violation, (op, assumption) in violations.items():
             symbols = sorted(dims.symbols(violation), key=str)
@@ -49,12 +56,41 @@ def _guard(block: Block) -> None:
                 (one,) = emitted(
                     _ASSERTION, [], [SIZE_TYPE], violation=violation, message=assumption.message, hint=hint
                 )
-                passed = one if passed is None else emitted(_GATE, [passed, one], [SIZE_TYPE], hint=hint)[0]
+                passed = _both(passed, one, hint)
         if passed is not None:
             with scope.at_location(Location("the outputs")):
                 block.results = [
                     emitted(_GATE, [Tensor(x), passed], [x.type], hint=hint)[0].value for x in block.results
                 ]
+
+
+def _both(passed: Tensor | None, one: Tensor, hint: str) -> Tensor:
+    return one if passed is None else emitted(_GATE, [passed, one], [SIZE_TYPE], hint=hint)[0]
+
+
+def _with_token(op: Operation) -> Operation:
+    """The branch or loop, with a first result of [1] for the outputs to wait for, in case they read no other."""
+    assert op.block is not None
+    with insert_before(op):
+        one = constant([1]).value
+    operands, attributes = list(op.operands), dict(op.attributes)
+    if op.name == "cond":
+        for branch in op.regions:
+            branch.results = [one, *branch.results]
+    else:
+        operands.insert(0, one)
+        for region in op.regions:
+            region.arguments.insert(0, Value(one.type, block=region))
+        body = op.regions[-1]
+        body.results = [body.arguments[0], *body.results]
+        if op.name == "scan":
+            attributes["carried"] += 1
+    regions, op.regions = op.regions, ()
+    types = [one.type, *(result.type for result in op.results)]
+    wider = op.block.insert(Operation(op.name, operands, types, attributes, regions, op.location), op)
+    wider.adopt(dict(zip(wider.results[1:], op.results, strict=True)))
+    op.erase()
+    return wider
 
 
 def _failing(op_type: str, operand: Dim, message: str) -> Tensor:

@@ -98,7 +98,7 @@ def _content(static: StaticValues, value: Value) -> Hashable:
     content = static.peek(value)
     if content.array is None or not content.is_complete or content.assumptions or content.is_numeric:
         return None
-    return value.type, tuple(content.array.flat)
+    return (value.type, tuple(content.array.flat)) if content.is_exact else None
 
 
 def _outline(end: Operation, ops: Sequence[Operation]) -> None:

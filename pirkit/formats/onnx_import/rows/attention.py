@@ -9,11 +9,11 @@ from pir import Tensor, dtypes
 from pir.dims import Dim, Shape, SymDim
 from pir.ops import as_tensor, expand_dims, gather_axes, iota, pad_constant, require, swapaxes, where, with_shape
 from pir.ops.movement import reshaped
-from pir.ops.stretching import joint_size, stretched_to
+from pir.ops.stretching import stretched_to
 from pirkit.formats.onnx_import.table import Node, row
+from pirkit.formats.shape_conventions import stretched_einsum
 from prim_rules.arguments import divided
 from prim_rules.attention import attention, cached_attention, rotary_embedding
-from prim_rules.einsum import einsum, operand_labels
 from prim_rules.linear_attention import linear_attention
 
 _SCORES = {0: "scaled", 1: "capped", 2: "masked", 3: "normalized"}
@@ -119,9 +119,4 @@ def _rotary_embedding(node: Node) -> Tensor:
     return y if original.ndim == 4 else _packed(y)
 
 
-@row("Einsum")
-def _einsum(node: Node) -> Tensor:
-    terms = list(zip(node.inputs, operand_labels(node["equation"], node.inputs), strict=True))
-    axes = [axis for x, labels in terms for axis in zip(labels, x.shape, strict=True)]
-    sizes = {label: joint_size(size for other, size in axes if other == label) for label, _ in axes}
-    return einsum(node["equation"], *(stretched_to(x, [sizes[label] for label in labels]) for x, labels in terms))
+row("Einsum")(lambda node: stretched_einsum(node["equation"], node.inputs))

@@ -4,25 +4,41 @@ from __future__ import annotations
 
 from pir import Tensor, dtypes
 from pir.ops import round
+from pir.ops.stretching import stretched_to
 from pirkit.formats.onnx_import.rows.windows import convolved
 from pirkit.formats.onnx_import.table import Node, row
 from prim_rules.quantization import dequantize_linear, dynamic_quantize_linear, quantize_linear, spread
 
 
+def _for_each_slice(parameter: Tensor, x: Tensor, axis: int) -> Tensor:
+    """A vector whose dynamic length turns out to be 1 is for the whole of `x`."""
+    if parameter.ndim != 1 or not -x.ndim <= axis < x.ndim:
+        return parameter
+    return stretched_to(parameter, [x.shape[axis]])
+
+
+def _parameters(node: Node) -> tuple[Tensor, Tensor | None]:
+    """The scale and the zero point."""
+    x, scale, zero_point, axis = node.input(0), node.input(1), node.optional(2), node.get("axis", 1)
+    if node.get("block_size", 0):
+        return scale, zero_point
+    return _for_each_slice(scale, x, axis), None if zero_point is None else _for_each_slice(zero_point, x, axis)
+
+
 @row("QuantizeLinear")
 def _quantize_linear(node: Node) -> Tensor:
-    x, scale = node.input(0), node.input(1)
+    x, (scale, zero_point) = node.input(0), _parameters(node)
     precision = node.dtype("precision") if node["precision"] else dtypes.to_float(scale.dtype)
     layout = node.get("axis", 1), node.get("block_size", 0)
     return quantize_linear(
-        x.astype(precision), scale.astype(precision), node.optional(2), *layout, node.dtype("output_dtype")
+        x.astype(precision), scale.astype(precision), zero_point, *layout, node.dtype("output_dtype")
     )
 
 
 @row("DequantizeLinear")
 def _dequantize_linear(node: Node) -> Tensor:
     layout = node.get("axis", 1), node.get("block_size", 0)
-    return dequantize_linear(node.input(0), node.input(1), node.optional(2), *layout, node.dtype("output_dtype"))
+    return dequantize_linear(node.input(0), *_parameters(node), *layout, node.dtype("output_dtype"))
 
 
 row("DynamicQuantizeLinear")(lambda node: dynamic_quantize_linear(node.input(0)))
@@ -37,7 +53,9 @@ def _centred(node: Node, position: int, zero_position: int, axis: int) -> Tensor
 def _along(node: Node, position: int, x: Tensor, axis: int) -> Tensor:
     """A scale or zero point that broadcasts to `x`. A vector runs along `axis`."""
     parameter = node.input(position)
-    return parameter if parameter.ndim > 1 else spread(parameter, x, axis, 0, f"{node.op_type}: input {position}")
+    if parameter.ndim > 1:
+        return stretched_to(parameter, x.shape)
+    return spread(_for_each_slice(parameter, x, axis), x, axis, 0, f"{node.op_type}: input {position}")
 
 
 def _requantised(node: Node, sums: Tensor, axes: tuple[int, int]) -> Tensor:

@@ -18,6 +18,7 @@ from pir.state import key_from_seed
 from pir.tensor import emit
 from pirkit.formats.onnx_import.table import Node, row
 from prim_rules.activations import softmax
+from prim_rules.arguments import in_range
 from prim_rules.random import bernoulli, dropout, multinomial, rand, randn, uniform
 
 
@@ -69,6 +70,7 @@ def _dropout(node: Node, seed: int | None) -> Any:
         return dropout(x, 0.5 if ratio is None else node.number(1), seed=seed, return_mask=node.wants(1))
     wide = dtypes.promote(x.dtype, dtypes.FLOAT32)
     p = where(training.reshape(()), 0.5 if ratio is None else ratio.reshape(()), 0).astype(wide)
+    p = in_range(p, 0, 1, "Dropout: the ratio")
     kept = rand(x.shape, seed=seed) >= p
     return where(kept, x * (1 / where(p == 1, 1, 1 - p)), 0).astype(x.dtype), kept
 

@@ -8,7 +8,7 @@ from typing import Any
 from pir import Tensor
 from pir.ops import concatenate, swapaxes, with_shape
 from pirkit.formats.onnx_import.table import Node, row
-from prim_rules.arguments import divided
+from prim_rules.arguments import divided, in_range
 from prim_rules.recurrent import gru, lstm, simple_rnn
 from prim_rules.shapes import narrow, stack
 
@@ -71,13 +71,16 @@ def _layers(
     rows = weight.shape[1]
     initial = [node.optional(position) for position in ((5, 6) if node.op_type == "LSTM" else (5,))]
     initial = [swapaxes(state, 0, 1) if state is not None and batch_first else state for state in initial]
+    lengths = node.optional(4)
+    if lengths is not None:
+        lengths = in_range(lengths, 0, node.input(0).shape[batch_first], f"{node.op_type}: each of sequence_lens")
     results = []
     for direction, reverse in enumerate(directions):
         states = [None if state is None else state[direction] for state in initial]
         weights = [_reordered(each[direction], order) for each in (weight, recurrence)]
         biases = [None if bias is None else _reordered(bias[direction, at : at + rows], order) for at in (0, rows)]
         initial_states = states if node.op_type == "LSTM" else states[0]
-        arguments = node.input(0), initial_states, *weights, *biases, node.optional(4), not batch_first, reverse
+        arguments = node.input(0), initial_states, *weights, *biases, lengths, not batch_first, reverse
         own = activations[direction * len(default) : (direction + 1) * len(default)]
         y, last = layer(direction, own, *arguments)
         results.append([y, *(last if isinstance(last, tuple | list) else [last])])

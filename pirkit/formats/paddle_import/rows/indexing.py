@@ -17,12 +17,12 @@ from prim_rules.gathering import gather_elements, put_nd
 direct("gather_nd", rules.gather_nd)
 direct("index_sample", rules.index_sample)
 direct("index_select", rules.index_select, "axis")
-direct("masked_fill", rules.masked_fill)
-direct("masked_select", rules.masked_select)
 direct("scatter", rules.scatter, "overwrite")
 direct("scatter_nd_add", rules.scatter_nd_add)
 direct("take_along_axis", gather_elements, "axis")
 row("index_add")(lambda node: rules.index_add(node.input(0), node.input(1), node["axis"], node.input(2)))
+row("masked_fill")(lambda node: rules.masked_fill(*stretched_together(node.inputs)))
+row("masked_select")(lambda node: rules.masked_select(*stretched_together(node.inputs)))
 row("nonzero")(lambda node: rules.stack(ops.nonzero(node.input(0)), 1))
 
 
@@ -48,7 +48,11 @@ def _set_value(node: Node) -> Tensor:
     index = _index(node, first, node.ints(first + 2), node["decrease_axes"])
     for axis in reversed(node["none_axes"]):
         index.insert(axis, None)
-    return rules.set_value(x, tuple(index), value)
+    return _written(x, tuple(index), value)
+
+
+def _written(x: Tensor, index: Any, value: Tensor) -> Tensor:
+    return rules.set_value(x, index, stretched_to(value, x[index].shape) if value.type.symbols else value)
 
 
 @row("index_put")
@@ -56,12 +60,15 @@ def _index_put(node: Node) -> Tensor:
     x, indices, value = node.input(0), node.sequence(1), node.input(2)
     if not node["accumulate"]:
         value = value.reshape(()) if value.size == 1 else value
-        return rules.set_value(x, indices[0] if len(indices) == 1 else tuple(indices), value)
+        if all(index.dtype != dtypes.BOOL for index in indices):
+            return _written(x, tuple(stretched_together(indices)), value)
+        if not value.type.symbols:
+            return rules.set_value(x, indices[0] if len(indices) == 1 else tuple(indices), value)
     positions = [each for index in indices for each in (ops.nonzero(index) if index.dtype == dtypes.BOOL else [index])]
     positions = ops.broadcast_together(*stretched_together(positions))
     shape = (*positions[0].shape, *x.shape[len(positions) :])
     updates = ops.broadcast_to(stretched_to(value, shape), shape)
-    return put_nd(x, rules.stack(positions, -1), updates, "add")
+    return put_nd(x, rules.stack(positions, -1), updates, "add" if node["accumulate"] else "assign")
 
 
 @row("gather")

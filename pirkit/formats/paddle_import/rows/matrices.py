@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 from pir import Tensor, ops
-from pir.ops.stretching import stretched_together
+from pir.ops.stretching import stretched_to, stretched_together
 from pirkit import ops as rules
 from pirkit.formats.paddle_import.table import Node, direct, row
+from pirkit.formats.shape_conventions import stretched_einsum
 
 _FIRST_AXIS_OF_THREE = 9  # Paddle's mark for an axis that cross is to find
 
 for _name in ("bmm", "det", "dot", "kron", "mv"):
     direct(_name, getattr(rules, _name))
-direct("addmm", rules.addmm, "beta", "alpha")
-direct("baddbmm", rules.baddbmm, "beta", "alpha")
 direct("diag", rules.diag, "offset", "padding_value")
 direct("diag_embed", rules.diag_embed, "offset", "dim1", "dim2")
 direct("diagonal", rules.diagonal, "offset", "axis1", "axis2")
 direct("tril", rules.tril, "diagonal")
 direct("triu", rules.triu, "diagonal")
-row("einsum")(lambda node: rules.einsum(node["equation"], *node.sequence(0)))
+row("einsum")(lambda node: stretched_einsum(node["equation"], node.sequence(0)))
+
+
+@row("addmm", "baddbmm")
+def _added_product(node: Node) -> Tensor:
+    addend, x, y = node.inputs
+    rule = rules.addmm if node.op_type == "addmm" else rules.baddbmm
+    return rule(stretched_to(addend, (*x.shape[:-1], y.shape[-1])), x, y, node["beta"], node["alpha"])
 
 
 @row("trace")

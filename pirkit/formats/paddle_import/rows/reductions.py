@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pir import Tensor, dtypes, ops
+from pir.ops.stretching import stretched_together
 from pirkit import ops as rules
 from pirkit.formats.paddle_import.table import Node, direct, row
 from prim_rules.reductions import mean_all
@@ -21,7 +22,7 @@ _REDUCTIONS: dict[str, Any] = {
 }
 
 direct("mean_all", mean_all)
-direct("dist", rules.dist, "p")
+row("dist")(lambda node: rules.dist(*stretched_together(node.inputs), p=node["p"]))
 direct("p_norm", rules.p_norm, "porder", "axis", "epsilon", "keepdim", "asvector")
 row("frobenius_norm")(lambda node: rules.norm(node.input(0), "fro", _axes(node), node["keep_dim"]))
 row("cummax", "cummin")(lambda node: tuple(getattr(rules, node.op_type)(node.input(0), node["axis"], node.dtype())))
