@@ -27,6 +27,7 @@ from prim_rules.arguments import number, per_axis
 from prim_rules.elementwise import usable_scale
 from prim_rules.layouts import CHANNELS_FIRST, channels_first, in_format
 from prim_rules.precision import real_valued
+from prim_rules.reductions import mean
 from prim_rules.sliding import Rule, Window, named
 
 __all__ = [
@@ -243,7 +244,9 @@ def _adaptive_avg_pool_rule(rank: int) -> Rule:
     def rule(x: Tensor, output_size: Any, data_format: str = CHANNELS_FIRST[rank]) -> Tensor:
         """The means of `output_size` bins that cover each axis and may overlap. A size of None keeps its axis."""
         x = channels_first(x, data_format, name, rank)
-        bins, held = _bins(x, _adaptive_sizes(x, output_size, name), 0)
+        if set(counts := _adaptive_sizes(x, output_size, name)) == {1}:
+            return in_format(mean(x, tuple(range(2, x.ndim)), keepdim=True), data_format)
+        bins, held = _bins(x, counts, 0)
         return in_format(bins.sum(range(3, bins.ndim, 2)) / held, data_format)
 
     return rule

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from pir import Tensor, dims, dtypes, register_composite
 from pir.dims import Dim
-from pir.dtypes import DTypeLike
+from pir.dtypes import DType, DTypeLike
 from pir.errors import ArgumentError, ShapeError
 from pir.ops import arange, cast, cos, full, moveaxis, require, sin, swapaxes, where, windows, with_shape
 from pir.types import as_axis
@@ -18,10 +18,11 @@ from prim_rules.shapes import narrow, stack
 __all__: list[str] = []
 
 
-def _waves(rows: Dim, columns: Dim, period: Dim) -> tuple[Tensor, Tensor]:
+def _waves(rows: Dim, columns: Dim, period: Dim, dtype: DType) -> tuple[Tensor, Tensor]:
     """The cosines and sines of 2 pi row * column / period. Whole turns are removed first, exactly."""
-    angles = cast(arange(rows)[:, None] * arange(columns) % period, dtypes.FLOAT64) * (2 * math.pi) / period
-    return cos(angles), sin(angles)
+    turns = arange(rows)[:, None] * arange(columns) % period
+    angles = cast(turns, dtype if turns.type.symbols else dtypes.FLOAT64) * (2 * math.pi) / period
+    return cast(cos(angles), dtype), cast(sin(angles), dtype)
 
 
 @register_composite("dft")
@@ -30,6 +31,11 @@ def dft(x: Tensor, length: Dim | None = None, axis: int = -2, inverse: bool = Fa
 
     With `onesided` the spectrum is the first half of a real signal's: the result, or with `inverse` the input.
     """
+    return dft_in(dtypes.FLOAT64, x, length, axis, inverse, onesided)
+
+
+def dft_in(dtype: DType, x: Tensor, length: Dim | None, axis: int, inverse: bool, onesided: bool) -> Tensor:
+    """`dft`, with the product in `dtype`."""
     has_dtype(x, dtypes.FLOATS, "dft: x")
     axis = as_axis(axis, x.ndim)
     if x.shape[-1] not in (1, 2) or axis == x.ndim - 1:
@@ -40,8 +46,8 @@ def dft(x: Tensor, length: Dim | None = None, axis: int = -2, inverse: bool = Fa
     period = whole((2 * (size - 1) if to_real else size) if length is None else length, "dft: length", at_least=1)
     half = period // 2 + 1
     used = dims.dim_min(size, half if to_real else period)
-    signal = cast(moveaxis(narrow(x, axis, 0, used), axis, -2), dtypes.FLOAT64)
-    cosines, sines = _waves(used, half if onesided and not inverse else period, period)
+    signal = cast(moveaxis(narrow(x, axis, 0, used), axis, -2), dtype)
+    cosines, sines = _waves(used, half if onesided and not inverse else period, period, dtype)
     cosines, sines = (cosines / period, sines / period) if inverse else (cosines, -sines)
     if to_real:  # a frequency that has a mirror image counts for both
         signal = where(2 * arange(used)[:, None] % period == 0, signal, 2 * signal)

@@ -25,9 +25,9 @@ def _arguments(op: Operation) -> dict[str, Any]:
     return call_arguments(op, [Tensor(x) for x in op.operands])
 
 
-def _called(op: Operation, arguments: dict[str, Any]) -> Tensor:
-    composite = COMPOSITE_TABLE[op.name]
-    result: Tensor = composite.apply(composite, {name: arguments[name] for name in composite.signature.parameters})
+def _called(name: str, arguments: dict[str, Any]) -> Tensor:
+    composite = COMPOSITE_TABLE[name]
+    result: Tensor = composite.apply(composite, {key: arguments[key] for key in composite.signature.parameters})
     return result
 
 
@@ -43,12 +43,18 @@ def weight_folds(constants: Constants) -> list[Rewrite]:
 
     def folded(y: Tensor, affine: Callable[[int], tuple[Tensor | None, Tensor | None] | None]) -> Tensor | None:
         """`affine` gives, for the channel axis of y, a factor and a term for each channel, in float64."""
-        if (op := _producer(y.value, PRODUCTS)) is None or y.dtype not in dtypes.FLOATS:
+        is_matrix_product = (op := y.value.op) and op.name == "matmul" and y.ndim == 2 and y.value.user_count == 1
+        if op is None or not (is_matrix_product or _producer(y.value, PRODUCTS)) or y.dtype not in dtypes.FLOATS:
             return None
-        given = _arguments(op)
+        name = "linear" if is_matrix_product else op.name
+        given: dict[str, Any] = (
+            {"x": Tensor(op.operands[0]), "weight": Tensor(op.operands[1]), "bias": None}
+            if is_matrix_product
+            else _arguments(op)
+        )
         weight_name, bias_name = ("y", "input") if op.name == "addmm" else ("weight", "bias")
         weight, bias = given[weight_name], given[bias_name]
-        is_dense = op.name in ("addmm", "linear")
+        is_dense = name in ("addmm", "linear")
         axis = y.ndim - 1 if is_dense or not given["data_format"].startswith("NC") else 1
         is_plain = given.get("alpha", 1) == given.get("beta", 1) == 1 and (bias is None or bias.ndim == 1)
         if not is_plain or not are_fixed(weight, bias) or weight.dtype != y.dtype or (found := affine(axis)) is None:
@@ -69,7 +75,7 @@ def weight_folds(constants: Constants) -> list[Rewrite]:
             if not constants.is_finite(weight.value):
                 return None
         bias = bias if term is None else bias + term
-        result = _called(op, given | {weight_name: weight, bias_name: bias.astype(y.dtype)})
+        result = _called(name, given | {weight_name: weight, bias_name: bias.astype(y.dtype)})
         assert result.value.op is not None
         result.value.op.location = op.location
         return result
@@ -125,6 +131,6 @@ def weight_folds(constants: Constants) -> list[Rewrite]:
         stride, padding, dilation, layout = (given[name] for name in ("stride", "padding", "dilation", "data_format"))
         window = Window.over(x.shape[2:], given["weight"].shape[2:], stride, padding, dilation, op.name, layout)
         padding = [(a + low, b + high) for (a, b), (low, high) in zip(window.padding, amounts[2:], strict=True)]
-        return _called(op, given | {"x": Tensor(pad.operands[0]), "padding": padding})
+        return _called(op.name, given | {"x": Tensor(pad.operands[0]), "padding": padding})
 
     return [fold_batch_norm, fold_per_channel, fold_padding]

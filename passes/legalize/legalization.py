@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from passes.legalize.constants import Constants
@@ -52,8 +52,9 @@ class Legalization:
         self._walk = Walk(self._legalizer, on_host)
         self.report = LegalizeReport()
 
-    def rewrite(self) -> list[Unsupported]:
-        """Gives the ops that are still illegal."""
+    def rewrite(self, undivided: Container[str] = ()) -> list[Unsupported]:
+        """Gives the ops that are still illegal. See `Walk` for `undivided`."""
+        self._walk.undivided = undivided
         prog, target, edits = self.prog, self.target, self._edits
         self._check_edges()
         with self._legalizer.active():

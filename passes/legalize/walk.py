@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from passes.legalize.diagnostics import Unsupported, reason_of
 from passes.legalize.search import IllegalOp, Legalizer
@@ -20,6 +20,10 @@ class Walk:
         self.gaps: list[Unsupported] = []
         self.left_out: list[tuple[Operation, str, Sequence[Operation]]] = []
         """What fell back, why, and what it became on the host."""
+        self.preferred: Legalizer | None = None
+        """For a stricter form of the target, which each op tries first."""
+        self.undivided: Container[str] = ()
+        """The sources of the ops that fall back whole, unless the views that they leave are legal too."""
         self._regions_done = 0
 
     def block(self, block: Block) -> None:
@@ -29,6 +33,7 @@ class Walk:
 
     def settle(self, op: Operation, is_used: bool = True, around: Sequence[Refusal] = ()) -> None:
         """Deal with one op for good."""
+        is_used = is_used or (op.body is not None and op.location.source in self.undivided)
         illegal = self._attempt(op, is_used)
         if illegal and self._producers_of(op, around):  # it may have failed for one of them
             illegal = self._attempt(op, is_used)
@@ -39,7 +44,8 @@ class Walk:
     def _attempt(self, op: Operation, is_used: bool) -> IllegalOp | None:
         """With its regions. The host keeps the source's dtypes, so a target with others cannot share an op with it."""
         savepoint, left_out, gaps = self.progress.edits.savepoint(), len(self.left_out), len(self.gaps)
-        if illegal := self.legalizer.attempt(op, is_used):
+        is_settled = self.preferred and not self.preferred.attempt(op, is_used)
+        if not is_settled and (illegal := self.legalizer.attempt(op, is_used)):
             return illegal
         regions = self._new_regions()
         if not (regions and self.host and self.legalizer.target.conversions):

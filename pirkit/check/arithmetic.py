@@ -12,6 +12,7 @@ import numpy as np
 from pir import Operation, dtypes
 from pir.dtypes import Array, DType
 from pir.interpreter import Evaluate
+from pirkit.check.narrowing import Narrowing
 
 _PRODUCTS = {"matmul", "conv"}
 _SUMS = _PRODUCTS | {"reduce_sum", "reduce_prod", "cumsum", "fold", "scatter"}
@@ -57,7 +58,7 @@ class Shaken:
     Two runs with one seed and opposite signs move all the opposite way, so one crosses any threshold that is near.
     """
 
-    def __init__(self, seed: int, sign: int, narrowed: bool = False, saturates: bool = False) -> None:
+    def __init__(self, seed: int, sign: int, narrowed: Narrowing = Narrowing.NONE, saturates: bool = False) -> None:
         """With `saturates`, what is out of a dtype's range comes out differently, to show what depends on it."""
         self._rng, self._sign = np.random.default_rng(seed), sign
         self._narrowed, self._saturates = narrowed, saturates
@@ -75,7 +76,7 @@ class Shaken:
         self.has_jumps |= op.name in _JUMPING
         if op.name not in ROUNDING or (op.name == "scatter" and op.attributes["combine"] not in ("add", "mul")):
             return evaluate(arrays)
-        dtype = self._precision(arrays[0].dtype)
+        dtype = self._narrowed.precision(arrays[0].dtype)
         growth = max(1, math.sqrt(_terms(op, arrays)) / 4) if op.name in _SUMS else 1
         operands = self._operands(op, arrays, dtype, growth)
         (result,) = evaluate(operands)
@@ -94,11 +95,8 @@ class Shaken:
         """For a runtime whose ops are out of reach."""
         if x.dtype not in dtypes.FLOATS:
             return x
-        precision = self._precision(x.dtype)
+        precision = self._narrowed.precision(x.dtype)
         return np.array(self._moved(_cast(x, precision), _amplitude(precision, 1)), x.dtype)
-
-    def _precision(self, dtype: DType) -> DType:
-        return dtypes.FLOAT32 if self._narrowed and dtype == dtypes.FLOAT64 else dtype
 
     def _operands(self, op: Operation, arrays: Sequence[Array], dtype: DType, growth: float) -> list[Array]:
         moved: dict[int, Array] = {}  # x / x is 1 however x was rounded
@@ -117,7 +115,7 @@ class Shaken:
         if dtype in dtypes.FLOATS and x.size >= _HUGE_WEIGHT and dtype.itemsize > x.itemsize:
             return x.astype(dtype)
         if dtype in dtypes.FLOATS:
-            precision = self._precision(x.dtype)
+            precision = self._narrowed.precision(x.dtype)
             moved = self._moved(_cast(x, precision), _amplitude(precision, 1))
             return self._in_range(dtypes.convert(moved, dtype), [x])
         self.has_jumps = True

@@ -9,11 +9,12 @@ from dataclasses import replace
 import numpy as np
 
 from pir import PirError, dtypes
-from pir.dtypes import Array, DType
+from pir.dtypes import Array
 from pir.interpreter import Interceptor
 from pirkit.check.arithmetic import Shaken, epsilon
 from pirkit.check.differences import Difference, comparable, difference, largest_magnitude
 from pirkit.check.model import Model
+from pirkit.check.narrowing import Narrowing
 from pirkit.check.noise import Arrays, Noise, as_real, last_roundings, typical
 
 _LEAST_PAIRS, _PAIRS_FOR_JUMPS, _MOST_PAIRS = 2, 6, 12
@@ -23,7 +24,7 @@ _GROSS = 0.01
 class Bounds:
     """They start at the last roundings, and widen as noise is measured."""
 
-    def __init__(self, tolerance: float | None, is_hard: bool, narrowed: bool) -> None:
+    def __init__(self, tolerance: float | None, is_hard: bool, narrowed: Narrowing) -> None:
         self._tolerance, self._narrowed = tolerance, narrowed
         self._heeds_noise = tolerance is None or is_hard  # the user chose a tolerance for ordinary values
         self._is_estimated = False
@@ -78,7 +79,7 @@ class Bounds:
         return difference(name, expected, given, allowed, self._tolerance)
 
     def _noise_of(self, name: str, expected: Array, given: Array) -> Array:
-        precision = self._precision(expected.dtype)
+        precision = self._narrowed.precision(expected.dtype)
         least = last_roundings(expected, precision)
         if self._runtime_noise:
             least = least + self._runtime_noise.allowed(name, expected, given)
@@ -89,9 +90,6 @@ class Bounds:
             share = 16 * epsilon(precision) if precision in dtypes.HALVES else 2e-4
             return least + share * np.maximum(magnitudes, typical(magnitudes) + _median(magnitudes) / 16)
         return least
-
-    def _precision(self, dtype: DType) -> DType:
-        return dtypes.FLOAT32 if self._narrowed and dtype == dtypes.FLOAT64 else dtype
 
     def _is_sure(self, found: Difference) -> bool:
         """A pair of runs may miss an element's noise, or a jump nearby. A gross error needs fewer to be believed."""

@@ -11,7 +11,9 @@ from pir.dtypes import Array
 from pir.text.listing import readable
 from pirkit.check.noise import as_real
 
-_NARROWINGS = [{"int64", "int32"}, {"float64", "float32"}]
+_NARROWINGS = [{"int64", "int32"}, {"float64", "float32"}, {"float64", "float16"}, {"float32", "float16"}]
+_NARROWINGS += [{"bfloat16", "float32"}, *({"bool", name} for name in ("int32", "float32", "float16", "int8", "uint8"))]
+"""The dtypes that a target may put in each other's place."""
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,14 @@ from pirkit.check.bounds import Bounds
 from pirkit.check.differences import comparable
 from pirkit.check.judge import feed_for
 from pirkit.check.model import Model
+from pirkit.check.narrowing import Narrowing
 from pirkit.check.noise import Arrays
 from pirkit.check.probes import Probe, probe_model, probe_program
 from pirkit.check.report import Divergence, Trial
 
 
 def first_divergence(
-    source: Model, other: Model, trial: Trial, tolerance: float | None, narrowed: bool = False
+    source: Model, other: Model, trial: Trial, tolerance: float | None, narrowed: Narrowing = Narrowing.NONE
 ) -> Divergence | None:
     try:
         interpreted = probe_program(source, trial.feed) if source.readable_program() else None

@@ -15,6 +15,7 @@ from pirkit.check.arbitration import Arbitration
 from pirkit.check.bounds import Bounds
 from pirkit.check.differences import Difference, comparable, difference
 from pirkit.check.model import Model
+from pirkit.check.narrowing import Narrowing
 from pirkit.check.noise import Arrays
 from pirkit.check.report import Finding, Trial
 
@@ -32,7 +33,7 @@ def judge(
     expected: Arrays | None = None,
     *,
     tolerance: float | None = None,
-    narrowed: bool = False,
+    narrowed: Narrowing = Narrowing.NONE,
     excuse: Excuse | None = None,
 ) -> Finding:
     """Run both models on the trial, or only the other one if the source's outputs are given."""
@@ -44,7 +45,8 @@ def judge(
         raise
     except PirError as error:
         return failure(expected, error)
-    narrowed |= any(trial.feed[name].dtype == dtypes.FLOAT64 != feed[name].dtype for name in feed.keys() & trial.feed)
+    for name in feed.keys() & trial.feed:
+        narrowed |= Narrowing.between(trial.feed[name].dtype, feed[name].dtype)
     grown = _as_grown_roundings(expected, given) if excuse else None
     is_far = grown and any(output.error is None or output.error > _FAR for output in grown.outputs)
     if grown and excuse and is_far and excuse(trial):  # measuring so much noise would cost more, and tell less
@@ -91,10 +93,12 @@ def judge_outputs(
     expected: Arrays,
     given: Arrays,
     tolerance: float | None = None,
-    narrowed: bool = False,
+    narrowed: Narrowing = Narrowing.NONE,
 ) -> Finding:
-    narrowed |= any(x.dtype == dtypes.FLOAT64 != given.get(name, x).dtype for name, x in expected.items())
-    narrowed |= bool(source.file and not source.file.has_float64())  # pirkit's rules may use it all the same
+    for name, x in expected.items():
+        narrowed |= Narrowing.between(x.dtype, given.get(name, x).dtype)
+    if source.file and not source.file.has_float64():  # pirkit's rules may use it all the same
+        narrowed |= Narrowing.FLOAT32
     bounds = Bounds(tolerance, trial.is_hard, narrowed)
     absent = f"{other.name} has no such output"
     finding = Finding([], [f"only {other.name} has the output {name}" for name in given if name not in expected])

@@ -11,6 +11,7 @@ from pir import PirError, dtypes
 from pir.dtypes import Array, DType
 from pir.interpreter import Interceptor
 from pirkit.check.arithmetic import Shaken, epsilon, in_float64
+from pirkit.check.narrowing import Narrowing
 
 Arrays = dict[str, Array]
 
@@ -72,7 +73,7 @@ class _Spread:
 class Noise:
     """All its runs are pirkit's own, so a fault in pirkit's reading of the source cannot pass for noise."""
 
-    def __init__(self, run: Callable[[Interceptor], Mapping[str, Array]], narrowed: bool = False) -> None:
+    def __init__(self, run: Callable[[Interceptor], Mapping[str, Array]], narrowed: Narrowing = Narrowing.NONE) -> None:
         """`run` gives the source's results under an arithmetic. Raises if it cannot be run so."""
         self._run, self._narrowed = run, narrowed
         self._spreads: dict[str, _Spread] = {}

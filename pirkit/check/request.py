@@ -9,6 +9,7 @@ from numbers import Real
 from typing import Any
 
 from pir.errors import ArgumentError
+from pirkit.check.narrowing import Narrowing
 
 
 @dataclass(frozen=True)
@@ -18,8 +19,7 @@ class Request:
     shape: Mapping[str, int] = field(default_factory=dict)
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     tolerance: float | None = None
-    narrowed: bool = False
-    """Whether the other model is meant to compute in float32 what the source computes in float64."""
+    narrowed: Narrowing = Narrowing.NONE
 
 
 def checked_request(inputs: Any, shape: Any, ranges: Any, tolerance: Any) -> Request:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from pir import Program
 from pir.errors import ArgumentError
+from pirkit.check.narrowing import Narrowing
 from pirkit.check.report import Comparison
 from pirkit.check.request import Request, checked_request
 from pirkit.cli._inputs import given_sizes
@@ -46,7 +47,8 @@ def given_request(arguments: argparse.Namespace) -> Request:
         raise ArgumentError("--range is for generated inputs, so it cannot be given with --input")
     feeds = arguments.input and [read_arrays(path) for path in arguments.input]
     request = checked_request(feeds, None, _given_ranges(arguments), arguments.tolerance)
-    return replace(request, shape=given_sizes(arguments), narrowed=getattr(arguments, "narrow", False))
+    narrowed = Narrowing.FLOAT32 if getattr(arguments, "narrow", False) else Narrowing.NONE
+    return replace(request, shape=given_sizes(arguments), narrowed=narrowed)
 
 
 def check_reduce_and_runner(arguments: argparse.Namespace, source: Path, other: Path, suffix: str) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from pir.collector import collector_paused
 from pir.errors import ArgumentError
 from pir.program import copy_program
 from pir.tensor_names import inner_names, numbered_values
+from pirkit.check.narrowing import Narrowing
 from pirkit.check.report import Comparison
 from pirkit.check.request import Request
 from pirkit.cli._checking import (
@@ -103,7 +105,10 @@ def run(arguments: argparse.Namespace) -> int:
 def _checked(arguments: argparse.Namespace, request: Request, prog: Program | None, written: Written) -> Comparison:
     from pirkit.check.parts import Lowering
 
-    approximated = {source for each in written.report.get("approximations", ()) for source in each["sources"]}
+    approximations = written.report.get("approximations", ())
+    approximated = {source for each in approximations for source in each["sources"]}
+    if any(each["by"] == "float16" for each in approximations):
+        request = replace(request, narrowed=Narrowing.FLOAT16)
     lowering = Lowering(approximated, written.numbers)
     try:
         return compared(arguments, arguments.model, arguments.output, request, prog, lowering)

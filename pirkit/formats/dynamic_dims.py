@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import ast
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +21,11 @@ from pir.rewrite import FOLD_CONSTANTS, Driver, uniform_value
 from pir.types import TensorType
 
 _ANONYMOUS = ("", "?", "*", "-1", "None", "unk")
+_ARITHMETIC: dict[object, Callable[..., Any]] = {
+    ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.USub: operator.neg,
+    "floor": math.floor, "ceiling": math.ceil, "ceil": math.ceil, "max": max, "min": min,
+}  # fmt: skip
 
 
 def declared_dim(size: int | str | None, input_name: str, axis: int) -> Dim:
@@ -33,7 +43,10 @@ def dynamic_dims(inputs: Iterable[TensorType]) -> dict[str, SymDim]:
 
 
 def sizes_by_symbol(sizes: Mapping[str, int], inputs: Iterable[TensorType]) -> Sizes:
-    """`sizes` with each name replaced by the dynamic dim of these inputs that has it."""
+    """`sizes` with each name replaced by the dynamic dim of these inputs that has it.
+
+    A dim whose name is a formula of those, as exporters write `past + 1`, gets its size too.
+    """
     symbols = dynamic_dims(inputs)
     for name, size in sizes.items():
         if name not in symbols:
@@ -41,7 +54,32 @@ def sizes_by_symbol(sizes: Mapping[str, int], inputs: Iterable[TensorType]) -> S
             raise ArgumentError(f"the model has no dynamic size {name!r}{hint}")
         if isinstance(size, bool) or not isinstance(size, int | np.integer) or size < 0:
             raise ArgumentError(f"the size of {name} must be a whole number from 0 up, but is {size!r}")
-    return {symbols[name]: int(size) for name, size in sizes.items()}
+    given = {name: int(size) for name, size in sizes.items()}
+    found = {name: _size_by_formula(name, given) for name in symbols if given} | given
+    return {symbols[name]: size for name, size in found.items() if size is not None}
+
+
+def _size_by_formula(name: str, sizes: Mapping[str, int]) -> int | None:
+    def value(term: ast.expr) -> Fraction:
+        match term:
+            case ast.Name(id=symbol):
+                return Fraction(sizes[symbol])
+            case ast.Constant(value=int(number)):
+                return Fraction(number)
+            case ast.BinOp(left, op, right):
+                return Fraction(_ARITHMETIC[type(op)](value(left), value(right)))
+            case ast.UnaryOp(op, operand):
+                return Fraction(_ARITHMETIC[type(op)](value(operand)))
+            case ast.Call(ast.Name(id=function), arguments):
+                return Fraction(_ARITHMETIC[function.lower()](*map(value, arguments)))
+        raise ValueError
+
+    try:
+        formula = ast.parse(name.strip(), mode="eval").body
+        size = value(formula)
+    except (SyntaxError, ValueError, KeyError, TypeError, ZeroDivisionError, RecursionError):
+        return None  # an ordinary name, or a formula of sizes that are not all given
+    return int(size) if size >= 0 and size.denominator == 1 and not isinstance(formula, ast.Constant) else None
 
 
 def with_fixed_sizes(prog: Program, given: Mapping[str, int]) -> Program:

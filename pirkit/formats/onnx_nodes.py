@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, helper
 
+from pir import Operation
 from pir.dims import Shape
 from pir.dtypes import DType
 from pir.errors import Location
+from pirkit.formats.onnx_schemas import current_schema
 
 PRODUCER = "pirkit"
 NEXT = ".next"
@@ -37,20 +39,20 @@ class SourceNode(NamedTuple):
     attributes: Mapping[str, Any]
     draws: bool = False
 
-    def attributes_in(self, opset: int, rank: int) -> dict[str, Any] | None:
-        """Those with which the op means the same in `opset`, if there are any. `rank` is its first input's.
+    def attributes_in(self, opset: int, op: Operation) -> dict[str, Any] | None:
+        """Those with which the op means the same in `opset`, if there are any. `op` holds this node.
 
         What was an attribute and has become an input of integers, as the axes of a reduction, goes by its name.
         """
         given = dict(self.attributes)
-        if self.version > opset:
+        if self.version > opset or not current_schema(self.op_type, opset):
             return None
         if given.get("coordinate_transformation_mode") == "tf_half_pixel_for_nn" and opset > 12:
             return None
         if not any(self.version < change <= opset for change in _CHANGED_AT.get(self.op_type, ())):
             return given
         match self.op_type:
-            case "Softmax" | "LogSoftmax" | "Hardmax" if given.setdefault("axis", 1) in (-1, rank - 1):
+            case "Softmax" | "LogSoftmax" | "Hardmax" if given.setdefault("axis", 1) in (-1, op.operands[0].ndim - 1):
                 return given
             case "BatchNormalization" if self.outputs == (0,) and given.pop("spatial", 1):
                 return given

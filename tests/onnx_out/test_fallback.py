@@ -94,7 +94,7 @@ def test_control_flow(op_type, has_it, inner):
     lowered = lower(source, toml("Add Mul Relu Identity " + op_type * has_it), "--fallback --check", feeds)
     is_legal = has_it and "Relu" in inner
     assert len(lowered.file.functions) == (1 if is_legal else 2)
-    assert is_legal or ["/node/b"] == [node.name for node in lowered.nodes if node.op_type == op_type]
+    assert is_legal or [node.name for node in lowered.nodes if node.op_type == op_type] == ["/node/b"]
     assert bool(lowered.report["left_out"]) != is_legal
 
 
@@ -120,13 +120,12 @@ def test_dynamic_sizes_are_left_to_the_host_of_a_static_target():
 def test_the_host_keeps_the_sources_dtypes():
     source = model(
         """(int64[2,3] i) => (float[2,3,4] y, int64[2,3] k) {
-            j = Add(i, one)  c = CumSum(j, one)  k = Sub(c, i)  e = Gather(table, k)  y = Sin(e) }""",
+            j = Add(i, one)  c = Mod(j, five)  k = Sub(c, i)  e = Gather(table, k)  y = Sin(e) }""",
         one=np.int64(1),
+        five=np.int64(5),
         table=(12, 4),
     )
-    lowered = lower(
-        source, NPU.replace('"MatMul",', "").replace('"Pad",', "").replace('"Slice",', ""), "--fallback --check"
-    )
+    lowered = lower(source, toml("Add Sub Gather", 'dtypes = ["float32", "int32"]'), "--fallback --check")
     assert_left_out(source, lowered, "c", "y")
     assert lowered.types[0].elem_type == lowered.types[-1].elem_type == onnx.TensorProto.INT64
 
@@ -137,11 +136,6 @@ def test_a_float16_target_beside_a_float32_host():
     lowered = lower(source, target, "--fallback --allow-approximate --check", tolerance=1e-2)
     assert lowered.ops == ["Cast", "partition_0", "Cast", "Erf", "Cast", "partition_1", "Cast"]
     assert_left_out(source, lowered, "e")
-
-
-def test_without_leave_to_approximate_float32_stays_on_the_host():
-    source = model("(float[4] x, float16[4] h) => (float[4] y, float16[4] z) { y = Relu(x)  z = Relu(h) }")
-    assert_left_out(source, lower(source, toml("Relu", 'dtypes = ["float16"]'), "--fallback"), "y")
 
 
 def test_a_number_too_large_for_the_target_stays_on_the_host():

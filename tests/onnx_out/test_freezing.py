@@ -116,7 +116,8 @@ def test_simplify_with_a_fixed_shape_keeps_the_opset_and_the_metadata():
 
 
 def test_simplify_does_not_merge_or_fold_draws():
-    source = model("(float[99] x) => (float[99] y) { a = RandomNormal<shape=[99]>()  b = RandomNormal<shape=[99]>()  d = Sub(a, b)  y = Add(d, x) }")  # fmt: skip
+    source = model("""(float[99] x) => (float[99] y) {
+            a = RandomNormal<shape=[99]>()  b = RandomNormal<shape=[99]>()  d = Sub(a, b)  y = Add(d, x) }""")
     lowered = simplify(source, feeds=[])
     assert described(lowered.nodes) == described(source.graph.node)
     assert outputs(lowered.file, {"x": np.zeros(99)})["y"].any()

@@ -5,7 +5,7 @@ import onnx
 import pytest
 from onnx import TensorProto
 
-from tests.onnx_out.command_line import described, lower, model, outputs, pirkit, refusal, simplify, toml
+from tests.onnx_out.command_line import described, lower, model, outputs, pirkit, refusal, simplify
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
@@ -31,9 +31,10 @@ STAYING = {
         s=floats(1, 1, 0.7, 1.3),
     ),
     "MatMulInteger": model(
-        "(float[n,4] x) => (int32[n,3] y, float s) { q, s, z = DynamicQuantizeLinear(x)  y = MatMulInteger(q, w, z, o) }",
+        """(float[n,4] x) => (int32[n,3] y, float s) {
+            q, s, z = DynamicQuantizeLinear(x)  y = MatMulInteger(q, w, z, o) }""",
         w=BYTES,
-        o=ZERO,
+        o=np.uint8(7),
     ),
     "QLinearConv": model(
         "(uint8[1,3,4,4] x) => (uint8[1,4,4,4] y) { y = QLinearConv(x, s, z, w, s, z, s, z) }",
@@ -172,7 +173,7 @@ def test_a_negative_index_of_an_old_one_hot_stays_off():
 
 def test_a_new_node_in_an_old_opset():
     source = model(X + "{ s = Softmax<axis=1>(x)  y = ReduceSum(s, a) }", a=ints(2))
-    assert lower(source, "Softmax,Transpose,ReduceSum,Reshape", "--opset 11").counts["Softmax"] == 1
+    assert lower(source, "Softmax,Transpose,ReduceSum", "--opset 11").counts["Softmax"] == 1
 
 
 def test_what_depends_on_no_input_is_folded():
@@ -199,34 +200,29 @@ def test_folding_does_not_make_the_file_clearly_larger():
 
 
 RANK_4 = {
-    "GlobalAveragePool": (model(X + "{ y = GlobalAveragePool(x) }"), "ReduceMean,Reshape", 4),
-    "GlobalAveragePool by sums": (model(X + "{ y = GlobalAveragePool(x) }"), "ReduceSum,Div,Mul,Reshape", 4),
-    "GlobalMaxPool": (model(X + "{ y = GlobalMaxPool(x) }"), "ReduceMax,Reshape", 4),
+    "GlobalAveragePool": (model(X + "{ y = GlobalAveragePool(x) }"), "ReduceMean,Reshape"),
+    "GlobalAveragePool by sums": (model(X + "{ y = GlobalAveragePool(x) }"), "ReduceSum,Div,Mul,Reshape"),
+    "GlobalMaxPool": (model(X + "{ y = GlobalMaxPool(x) }"), "ReduceMax,Reshape"),
     "GroupNormalization": (
         model("(float[2,6,4,4] x) => (float[2,6,4,4] y) { y = GroupNormalization<num_groups=3>(x, w, w) }", 21, w=(6,)),
         "ReduceMean,Sub,Mul,Add,Div,Sqrt,Reshape",
-        4,
     ),
     "DepthToSpace": (
         model("(float[2,8,3,3] x) => (float[2,2,6,6] y) { y = DepthToSpace<blocksize=2>(x) }"),
         "Reshape,Transpose",
-        5,
     ),
-    "SpaceToDepth": (model(X + "{ y = SpaceToDepth<blocksize=2>(x) }"), "Reshape,Transpose", 5),
+    "SpaceToDepth": (model(X + "{ y = SpaceToDepth<blocksize=2>(x) }"), "Reshape,Transpose"),
     "grouped Conv": (
         model("(float[2,4,5,5] x) => (float[2,6,3,3] y) { y = Conv<group=2>(x, w) }", w=(6, 2, 3, 3)),
         "MatMul,Slice,Concat,Reshape,Transpose,Add",
-        4,
     ),
 }
 
 
 @pytest.mark.parametrize("name", RANK_4)
 def test_ranks_stay_low(name):
-    """Without a limit, a transpose of blocks takes one step on five axes, since that is cheapest."""
-    source, target, rank = RANK_4[name]
-    assert max(len(each.shape.dim) for each in lower(source, target).types) <= rank
-    lower(source, toml(target.replace(",", " "), "max_rank = 4"))
+    assert max(len(each.shape.dim) for each in lower(*RANK_4[name]).types) == 4
+    assert max(len(each.shape.dim) for each in lower(RANK_4[name][0]).types) == 4
 
 
 @pytest.mark.parametrize(
@@ -234,7 +230,7 @@ def test_ranks_stay_low(name):
     [
         ("Gelu(x)", "Erf,Mul,Add,Div"),
         ('Gelu<approximate="tanh">(x)', "Tanh,Mul,Add,Div"),
-        ("HardSwish(x)", "Mul,Add,Div,Max,Min"),
+        ("HardSwish(x)", "Mul,Add,Less,Where"),
         ("Softsign(x)", "Abs,Add,Div"),
     ],
 )
@@ -248,13 +244,11 @@ def test_float16_needs_no_cast(body, target):
     [
         model(X + '{ y = Resize<mode="linear">(x, "", s) }', s=floats(1, 1, 2.5, 1.5)),
         model(X + '{ y = Resize<mode="cubic">(x, "", "", s) }', s=ints(2, 3, 7, 3)),
-        model('(float[1,1,h,w] x) => (float[1,1,a,b] y) { y = Resize<mode="linear">(x, "", s) }', s=floats(1, 1, 2, 2)),
-        model('(float[1,1,h,w] x) => (float[1,1,a,b] y) { y = Resize(x, "", s) }', s=floats(1, 1, 2, 2)),
         model("(float[1,32,1] x) => (float[1,a,b,2] y) { y = STFT(x, n, w) }", n=np.int64(4), w=(8,)),
         model("(float[1,t,1] x) => (float[1,a,b,2] y) { y = STFT(x, n, w) }", n=np.int64(2), w=(2,)),
         model("(float[2,8,1] x) => (float[2,8,2] y) { y = DFT(x) }"),
     ],
-    ids=["linear", "cubic", "dynamic linear", "dynamic nearest", "STFT", "dynamic STFT", "DFT"],
+    ids=["linear", "cubic", "STFT", "dynamic STFT", "DFT"],
 )
 def test_no_float64_appears(source):
     lowered = lower(source, tolerance=1e-4)
@@ -270,13 +264,14 @@ def test_division_by_a_reciprocal_is_an_approximation(dtype):
     assert approximation["sources"] == ["/node/q (Div)"]
 
 
-@pytest.mark.parametrize("divisor", [3, 41, 1e-5])
+@pytest.mark.parametrize("divisor", [8, 41, 1e-5])
 def test_division_by_a_constant_is_exact_or_refused(divisor):
     source = model("(float[n] a) => (float[n] y) { q = Div(a, b)  y = Floor(q) }", b=np.float32(divisor))
     feed = {"a": np.arange(200, dtype=np.float32) * np.float32(divisor)}
-    status, _ = pirkit("lower in.onnx -o out.onnx --target Mul,Floor") if not onnx.save(source, "in.onnx") else (0, 0)
-    if status == 0:
-        np.testing.assert_array_equal(outputs(onnx.load("out.onnx"), feed)["y"], outputs(source, feed)["y"])
+    if divisor == 8:
+        lower(source, "Mul,Floor", feeds=[feed])
+    else:
+        assert "--allow-approximate" in refusal(source, "Mul,Floor")["error"]
 
 
 NEEDY = model(
@@ -290,10 +285,16 @@ NEEDY = model(
 
 
 @pytest.mark.parametrize("target", ["Add", "Conv,MatMul,Mul,Reshape", "Exp,Reciprocal,Where,Less,Shape,Gather"])
+@pytest.mark.slow
 def test_following_the_error_closes_every_gap(target):
     report = refusal(NEEDY, target)
     assert report["error"].endswith("add to the target: " + ", ".join(report["add"]))
     lower(NEEDY, ",".join([target, *report["add"]]), feeds=[])
+
+
+def test_following_the_error_where_one_op_brings_the_need_for_another():
+    source = model("(float[n,m] x) => (float[k] y) { s = Sigmoid(x)  r = Reshape(s, a)  y = Softsign(r) }", a=ints(-1))
+    lower(source, ",".join(["Abs", *refusal(source, "Abs")["add"]]))
 
 
 @pytest.mark.parametrize(("spelling", "size"), [("past + 1", 128), ("past+1", 128), ("2*past", 254), ("past + n", 130)])

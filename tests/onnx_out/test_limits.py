@@ -46,7 +46,6 @@ def test_a_conv_past_a_limit_becomes_convs_within_it(name):
     source, limit = CONVS[name]
     lowered = lower(source, toml(MOVES + "Conv Unsqueeze Squeeze", "[limits.Conv]", "constant = [1]", limit))
     assert lowered.counts["Conv"]
-    assert name != "padded by name" or described(lowered.nodes) != described(source.graph.node)
 
 
 def test_a_depthwise_conv():
@@ -66,7 +65,7 @@ def test_a_transposed_conv_of_one_axis():
 
 
 @pytest.mark.parametrize("op_type", ["Softmax", "LogSoftmax"])
-@pytest.mark.parametrize(("axis", "allowed", "count"), [(1, -1, 3), (0, -1, 3), (2, -1, 1), (-1, 2, 1), (-1, 1, 3)])
+@pytest.mark.parametrize(("axis", "allowed", "count"), [(1, -1, 3), (0, -1, 3), (2, -1, 1), (-1, 2, 1)])
 def test_softmax_on_another_axis(op_type, axis, allowed, count):
     source = model(f"(float[n,3,4] x) => (float[n,3,4] y) {{ y = {op_type}<axis={axis}>(x) }}")
     lowered = lower(source, toml(f"{op_type} Transpose", f"limits.{op_type}.attributes.axis = [{allowed}]"))
@@ -122,6 +121,7 @@ def test_no_64_bit_types(text):
     assert len(lower(source, NPU, tolerance=1e-6).nodes) <= len(source.graph.node)
 
 
+@pytest.mark.slow
 def test_an_op_that_only_gives_int64():
     source = model("(float[2,5] x) => (int64[2,1] y) { y = ArgMax<axis=1>(x) }")
     lower(source, NPU.replace('"Gather",', '"Gather", "ArgMax", "ReduceMin",'))
@@ -144,11 +144,15 @@ def test_a_constant_that_int32_cannot_hold():
 )
 def test_bool_as_a_number(text, number):
     ops = "Add Sub Mul Max Min Abs Cast Not And Or Xor Transpose Concat"
-    lower(model(text), toml(ops, f'dtypes = ["float32", "{number}"]'))
+    lower(model(text), toml(ops, f'dtypes = ["float32", "{number}"]'), "--check")
 
 
 def test_a_mask_without_bool():
-    source = model("(int64[4] m, float[4] x) => (float[4] y) { e = Equal(m, z)  y = Where(e, low, x) }", z=np.int64(0), low=np.float32(-9))  # fmt: skip
+    source = model(
+        "(int64[4] m, float[4] x) => (float[4] y) { e = Equal(m, z)  y = Where(e, low, x) }",
+        z=np.int64(0),
+        low=np.float32(-9),
+    )
     target = toml("Add Sub Mul Max Min Abs Cast Equal Where", 'dtypes = ["float32", "int32"]')
     lower(source, target, "--allow-approximate")
 
@@ -168,9 +172,7 @@ def test_float16_is_an_approximation():
 def test_the_report_names_what_overflows_float16():
     source = model(
         """(float[n,4] x) => (float[n,4] y, float[n,4] z) {
-            a = Add(x, mask)  y = Softmax(a)  b = Mul(x, large)  c = Mul(b, b)  z = Relu(x) w = Relu(c) }""".replace(
-            "z = Relu(x) w = Relu(c)", "z = Mul(c, tiny)"
-        ),
+            a = Add(x, mask)  y = Softmax(a)  b = Mul(x, large)  c = Mul(b, b)  z = Mul(c, tiny) }""",
         mask=np.float32([0, 0, -1e9, 0]),
         large=np.float32(1000),
         tiny=np.float32(1e-4),

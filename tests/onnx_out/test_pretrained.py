@@ -1,5 +1,8 @@
 """Real models in the ops of a small target, against the originals in onnxruntime."""
 
+import json
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +14,13 @@ from pirkit.cli import main
 from pirkit.formats.onnx_limits import op_types as listed_op_types
 from tests import pretrained
 from tests.onnx_out.exporting import op_types
+from tests.onnx_out.validator import assert_within_limits
+from tests.pretrained import GPT_INPUTS
 
 pytestmark = pytest.mark.models
 
 TARGET = Path(__file__).parents[2] / "examples" / "small_target.txt"
-GPT_INPUTS = ("input_ids", "attention_mask")
+NPU = TARGET.with_name("npu.toml")
 MODELS = {
     "minilm": lambda: [pretrained.token_feed(1, 7), pretrained.token_feed(3, 40)],
     "distilgpt2": lambda: [pretrained.token_feed(1, 7, GPT_INPUTS), pretrained.token_feed(2, 19, GPT_INPUTS)],
@@ -54,3 +59,85 @@ def test_minilm_for_a_static_32_bit_backend_without_erf(tmp_path, capsys):
     assert main(["lower", str(pretrained.minilm()), "-o", str(tmp_path / "m.onnx"), "--target", target, *options]) == 0
     assert "approximated erf" in capsys.readouterr().out
     assert onnx.load(tmp_path / "m.onnx").graph.input[0].type.tensor_type.elem_type == onnx.TensorProto.INT32
+
+
+def pirkit(capsys, *arguments):
+    status = main([*map(str, arguments), "--json"])
+    return status, json.loads(capsys.readouterr().out)
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("minilm", "batch_size=2,sequence_length=16"),
+        ("distilgpt2", "batch=2,sequence=16"),
+        ("resnet50", "batch=1,height=96,width=64"),
+        slow("whisper", "batch=1,sequence=8"),
+        ("unet", "batch=1,height=64,width=32"),
+    ],
+)
+def test_lowers_within_an_npus_limits(name, shape, tmp_path, capsys):
+    lowered = tmp_path / "lowered.onnx"
+    source = getattr(pretrained, name)()
+    status, report = pirkit(capsys, "lower", source, "-o", lowered, "--target", NPU, "--shape", shape, "--check")
+    assert (status, report["check"]["verdict"]) == (0, "agree")
+    assert_within_limits(lowered, NPU)
+    lowered.unlink()
+
+
+@pytest.mark.slow
+def test_piper_lowers_with_a_fallback(tmp_path, capsys):
+    lowered, flags = tmp_path / "lowered.onnx", ["--shape", "batch_size=1,phonemes=20", "--fallback", "--check"]
+    status, report = pirkit(capsys, "lower", pretrained.piper(), "-o", lowered, "--target", NPU, *flags)
+    assert (status, report["check"]["verdict"]) == (0, "agree")
+    assert onnx.load(lowered).functions
+    assert_within_limits(lowered, NPU, fallback=True)
+
+
+@pytest.mark.slow
+def test_piper_lowers_once_the_errors_advice_is_followed(tmp_path, capsys):
+    arguments = ["lower", str(pretrained.piper()), "-o", str(tmp_path / "lowered.onnx"), "--target"]
+    assert main([*arguments, str(TARGET)]) == 1
+    advice = "".join(capsys.readouterr()).rpartition("add to the target:")[2]
+    assert main([*arguments, ",".join(listed_op_types(TARGET)) + "," + advice.strip()]) == 0
+
+
+def input_free(model):
+    """The nodes that depend on no input."""
+    known, found = {x.name for x in model.graph.initializer} | {""}, []
+    for node in model.graph.node:
+        has_body = any(attribute.HasField("g") for attribute in node.attribute)
+        if known.issuperset(node.input) and not has_body and not node.op_type.startswith("Random"):
+            known.update(node.output)
+            found.append(node)
+    return found
+
+
+@pytest.mark.parametrize("name", ["minilm", "int8_minilm"])
+def test_nodes_stay_in_a_target_of_the_models_own_ops(name, tmp_path):
+    path, lowered = getattr(pretrained, name)(), tmp_path / "lowered.onnx"
+    source = onnx.load(path)
+    assert main(["lower", str(path), "-o", str(lowered), "--target", ",".join(op_types(source))]) == 0
+    before = {node.name: (node.op_type, list(node.output)) for node in source.graph.node}
+    after = {node.name: (node.op_type, list(node.output)) for node in onnx.load(lowered).graph.node}
+    assert after.items() <= before.items()
+    heavy = {"MatMul", "MatMulInteger", "DynamicQuantizeLinear", "Softmax"}
+    assert {name for name, (op_type, _) in before.items() if op_type in heavy} <= after.keys()
+
+
+@pytest.mark.slow
+def test_what_depends_on_no_input_is_folded(tmp_path):
+    assert main(["simplify", str(pretrained.kokoro()), "-o", str(tmp_path / "simple.onnx")]) == 0
+    assert [node.name for node in input_free(onnx.load(tmp_path / "simple.onnx"))] == []
+
+
+def test_the_example_backend_runs_minilm(tmp_path):
+    saved, shape = tmp_path / "minilm.pir", "batch_size=1,sequence_length=16"
+    assert main(["lower", str(pretrained.minilm()), "-o", str(saved), "--keep", "softmax", "--shape", shape]) == 0
+    ran = subprocess.run([sys.executable, NPU.with_name("own_backend.py"), saved], capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr
+    assert "last_hidden_state: relative error" in ran.stdout

@@ -50,7 +50,10 @@ def _graphs(graph):
 
 
 def _inferred(model):
-    """Large weights become inputs, so that their data is not copied, and local functions are inlined."""
+    """Large weights become inputs, so that their data is not copied, and local functions are inlined.
+
+    Only what inference cannot tell is taken from the file: the types that a Loop or an unknown op gives.
+    """
     graph, fed = model.graph, {value.name for value in model.graph.input}
     small = [x for x in graph.initializer if math.prod(x.dims) <= 64 and x.data_location != TensorProto.EXTERNAL]
     declared = fed | {x.name for x in small}
@@ -66,8 +69,13 @@ def _inferred(model):
     for function in bare.functions:
         for node in (node for each in _graphs(function) for node in each.node):
             node.doc_string = _IN_A_PARTITION
+    known = {"", *(function.domain for function in bare.functions)}
+    bare.graph.value_info.extend(graph.value_info)
     for each in (each for outer in (bare.graph, *bare.functions) for each in _graphs(outer)):
+        opaque = {x for node in each.node if node.op_type == "Loop" or node.domain not in known for x in node.output}
+        kept = [value for value in each.value_info if value.name in opaque]
         each.ClearField("value_info")
+        each.value_info.extend(kept)
     bare = onnx.inliner.inline_local_functions(bare) if bare.functions else bare
     return onnx.shape_inference.infer_shapes(bare, check_type=True, strict_mode=True, data_prop=True)
 
@@ -131,6 +139,8 @@ def _attribute(node, name, types, constants, opset):
         )
     given = {name: each.default_value for name, each in schema.attributes.items() if each.default_value.type}
     given |= {each.name: each for each in node.attribute}
+    if name == "pads" and "auto_pad" in given and given["auto_pad"].s.startswith(b"SAME"):
+        return [math.nan]
     if name not in given:
         return types[node.input[1]][1][2:] if name == "kernel_shape" else _DEFAULTS_IN_PROSE.get(name, [])
     value = helper.get_attribute_value(given[name])

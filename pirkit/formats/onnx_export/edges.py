@@ -18,6 +18,7 @@ from prim_rules.rewrites.logic import AS_FLAG
 
 DRAW_A_KEY = np.array(0xD1B54A32D192ED03, np.uint64)
 """The default of the key, which stands for "not fed". It is a number that nobody would choose for one."""
+KEY_SOURCE = "the random key"
 
 # Ops that only an export has. Errors show these names.
 _ASSERTION = "the check of an assumption"
@@ -118,7 +119,7 @@ def draw_key(walk: Walk) -> None:
     prog = walk.progress.prog
     if (key := prog.random.argument) is None or not key.users:
         return
-    with insert_before(target().prelude.end()), scope.at_location(Location("the random key")):
+    with insert_before(target().prelude.end()), scope.at_location(Location(KEY_SOURCE)):
         (fresh,) = emitted(_FRESH_KEY, [Tensor(key)], [key.type])
     key.replace_uses(fresh)
     assert fresh.value.op is not None

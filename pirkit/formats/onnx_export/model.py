@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import cast
 
 from onnx import ModelProto
 
+from passes.legalize.diagnostics import Unsupported
 from passes.legalize.legalization import Legalization, Options
-from passes.legalize.report import LegalizeReport
+from passes.legalize.report import LeftOut, LegalizeReport
 from passes.rewriting import own_rewrites
 from pir import Operation, Program
 from pir.collector import collector_paused
@@ -20,12 +23,13 @@ from pir.errors import ArgumentError
 from pir.rewrite import Transaction
 from pir.tensor_names import inner_names
 from pirkit.formats.dynamic_dims import with_fixed_sizes
-from pirkit.formats.onnx_export.edges import DRAW_A_KEY
+from pirkit.formats.onnx_export.edges import DRAW_A_KEY, KEY_SOURCE
+from pirkit.formats.onnx_export.nodes import PREFIX, node_of
 from pirkit.formats.onnx_export.options import DEFAULT_OPSET, Goal, check_options, goal_of
 from pirkit.formats.onnx_export.target import OnnxTarget
 from pirkit.formats.onnx_export.writer import ModelWriter
 from pirkit.formats.onnx_limits import Description, OpList
-from pirkit.formats.onnx_nodes import NEXT, all_nodes
+from pirkit.formats.onnx_nodes import NEXT, SOURCE, all_nodes
 from pirkit.formats.onnx_schemas import OLDEST_OPSET
 from pirkit.formats.onnx_writing import write_model
 
@@ -89,25 +93,44 @@ class Export:
     def __init__(
         self, prog: Program, goal: Goal, options: Options, shape: Mapping[str, int] | None, partitioned: bool = True
     ) -> None:
-        opset, self._goal, self._freeze = goal.opset, goal, options.freeze
+        self._goal, self._options = goal, options
+        self._fixed = functools.partial(with_fixed_sizes, prog, shape or {})
         with collector_paused():
-            while True:
-                self.prog, target = with_fixed_sizes(prog, shape or {}), goal.target(opset)
-                self._names = inner_names(self.prog)
-                self.legalization = legalization = Legalization(self.prog, target, options, Transaction())
-                gaps = legalization.rewrite()
-                versions = [gap.illegal.refusal.version or 0 for gap in gaps if gap.illegal.refusal]
-                wanted = max([opset, *target.wished, *versions, *(target.missed if gaps else ())])
-                if goal.is_pinned or wanted == opset:
-                    break
-                opset = wanted
+            gaps = self._rewrite(goal.older) if goal.older and options.fallback else self._rewrite_rising()
             if gaps:
-                raise legalization.error(gaps)
-            key = self.prog.random.argument
-            self._draws_key = any(op.location.source == "the random key" for op in self.prog.entry) if key else False
-            legalization.conclude(partitioned)
-        self._edge: OnnxTarget = legalization.host or target  # type: ignore[assignment]
-        self.report = ExportReport(**vars(legalization.report), opset=opset)
+                error = self.legalization.error(gaps)
+                if not goal.older or self._rewrite(goal.older):
+                    raise error
+            if partitioned and (divided := self._divided_nodes()):
+                self._rewrite(self._target.opset, divided)
+            self._draws_key = any(op.location.source == KEY_SOURCE for op in self.prog.entry)
+            self.legalization.conclude(partitioned)
+        self.report = report = ExportReport(**vars(self.legalization.report), opset=self._target.opset)
+        report.left_out = [replace(each, op=_op_type(each)) for each in report.left_out]
+        for each in report.partitions:
+            each.op_counts.update({name.removeprefix(PREFIX): each.op_counts.pop(name) for name in [*each.op_counts]})
+
+    def _rewrite(self, opset: int, undivided: Container[str] = ()) -> list[Unsupported]:
+        self.prog, self._target = self._fixed(), self._goal.target(opset)
+        self._names = inner_names(self.prog)
+        self._sources = {op.location.source for op in self.prog.walk() if op.name == SOURCE}
+        self.legalization = Legalization(self.prog, self._target, self._options, Transaction())
+        return self.legalization.rewrite(undivided)
+
+    def _rewrite_rising(self) -> list[Unsupported]:
+        opset = self._goal.opset
+        while True:
+            gaps = self._rewrite(opset)
+            versions = [gap.illegal.refusal.version or 0 for gap in gaps if gap.illegal.refusal]
+            wanted = max([opset, *self._target.wished, *versions, *(self._target.missed if gaps else ())])
+            if self._goal.is_pinned or wanted == opset:
+                return gaps
+            opset = wanted
+
+    def _divided_nodes(self) -> set[str]:
+        """The source's nodes that were taken apart, only for a part to be left to the host."""
+        on_host = filter(self.legalization.is_on_host, self.prog.entry if self._options.fallback else ())
+        return self._sources & {op.location.source for op in on_host if (made := node_of(op)) and not made.is_source}
 
     def model(self, metadata: Mapping[str, str]) -> tuple[ModelProto, dict[str, Array]]:
         prog, report = self.prog, self.report
@@ -131,12 +154,13 @@ class Export:
         kept = {
             now: name for name, x in reversed(self._names.items()) if x and (now := x.current()) and name not in outputs
         }
-        writer = ModelWriter(self.legalization.progress.settled, self._edge, kept, taken)
+        edge = cast(OnnxTarget, self.legalization.host or self._target)
+        writer = ModelWriter(self.legalization.progress.settled, edge, kept, taken)
         for name, x in prog.inputs.items():
             writer.add_argument(x, name, None, is_fed=True)
         for name, (x, stored_as) in weights.items():
             is_fed = name in updates or name in prog.feedable
-            if is_fed or x.users or not self._freeze:
+            if is_fed or x.users or not self._options.freeze:
                 writer.add_argument(x, stored_as, prog.state[name], is_fed)
         if updates:
             report.notes.append(f"each updated parameter or buffer is an optional input, and comes back as NAME{NEXT}")
@@ -153,3 +177,8 @@ class Export:
         report.op_counts = Counter(node.op_type for node in all_nodes(model))
         report.notes += self._goal.unkept(report.op_counts, report.opset)
         return model, writer.initializers
+
+
+def _op_type(left_out: LeftOut) -> str:
+    is_node = left_out.op in (SOURCE, "foreign")
+    return left_out.source.rpartition("(")[2].removesuffix(")") if is_node else left_out.op

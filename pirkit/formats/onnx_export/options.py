@@ -48,6 +48,8 @@ class Goal:
     keep: Mapping[str, list[str]] | None = None
     present: Collection[str] = ()
     """The op types that the model's nodes and composites could stay as."""
+    older: int | None = None
+    """The source's opset, if it has a node that can stay as it is only there."""
 
     def target(self, opset: int) -> OnnxTarget:
         ops, limits, on_every_tensor = self.description
@@ -90,20 +92,19 @@ def goal_of(
     pinned = opset if opset is not None else next((version for domain, _, version in foreign if not domain), None)
     if pinned is not None and (type(pinned) not in (int, np.int64) or not OLDEST_OPSET <= pinned <= NEWEST_OPSET):
         raise ArgumentError(f"the opset must be from {OLDEST_OPSET} to {NEWEST_OPSET}, but is {pinned!r}")
-    sources = [op.attributes["source"] for op in ops if op.name == SOURCE]
-    inside = [inner for op in ops if op.name == SOURCE and op.body for inner in op.body.block]
-    present = {each.op_type for each in sources}.union(*(WHOLE_AS.get(op.name, ()) for op in ops + inside))
-    goal = Goal(
-        description,
-        DEFAULT_OPSET,
-        pinned is not None,
-        narrow,
-        None if keep is None else kept_op_types(keep, own_types),
-        present,
-    )
+    sources = [(op, op.attributes["source"]) for op in ops if op.name == SOURCE]
+    inside = [inner for op, _ in sources if op.body for inner in op.body.block]
+    present = {each.op_type for _, each in sources}.union(*(WHOLE_AS.get(op.name, ()) for op in ops + inside))
+    kept = None if keep is None else kept_op_types(keep, own_types)
+    goal = Goal(description, int(pinned or DEFAULT_OPSET), pinned is not None, narrow, kept, present)
+    if goal.is_pinned:
+        return goal
     named = goal.target(DEFAULT_OPSET)
-    needed = max((each.version for each in sources if fallback or named.names(each.op_type)), default=0)
-    return replace(goal, opset=max(DEFAULT_OPSET, needed) if pinned is None else int(pinned))
+    staying = [(op, each) for op, each in sources if fallback or named.names(each.op_type)]
+    opset = max([DEFAULT_OPSET, *(each.version for _, each in staying)])
+    are_current = all(each.attributes_in(opset, op) is not None for op, each in staying)
+    own = max([OLDEST_OPSET, *(each.version for _, each in sources)])
+    return replace(goal, opset=opset, older=None if are_current else own)
 
 
 def kept_op_types(keep: Iterable[str], own_types: Collection[str] = ()) -> dict[str, list[str]]:

@@ -2,25 +2,32 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import pirkit.formats.onnx_export.ops  # noqa: F401  (fills the table)
 from passes.legalize.constants import Constants
+from passes.legalize.conversion import converted_constants
+from passes.legalize.search import Legalizer
 from passes.legalize.target import RELUCTANT, Refusal, Target
 from passes.legalize.walk import Walk
+from passes.legalize.ways import Ways
 from pir import Operation, Value, dims, dtypes
 from pir.dtypes import BOOL, DType
+from pir.errors import DTypeError
 from pir.rewrite import Rewrite
 from pir.types import TensorType
 from pirkit.formats.onnx_export import edges
 from pirkit.formats.onnx_export.nodes import CONVERTERS, NODE, Node, node_of
-from pirkit.formats.onnx_export.ops.source import foreign_refusal, loosen
+from pirkit.formats.onnx_export.ops.source import foreign_refusal
 from pirkit.formats.onnx_export.sizes import Prelude
-from pirkit.formats.onnx_limits import Limits
+from pirkit.formats.onnx_limits import Limits, spelt_out
+from pirkit.formats.onnx_loosening import loosen
 from pirkit.formats.onnx_schemas import Schema, current_schema, dtype_problem, first_opset
 
 _FIX_SIZES = "or fix the model's dynamic sizes with --shape DIM=SIZE"
+_USUAL_RANK = 4
 _NARROWED = {dtypes.INT64: dtypes.as_dtype("int32"), dtypes.FLOAT64: dtypes.FLOAT32}
 
 # The standard allows these, but onnxruntime has no kernel for them. They are used only where nothing else fits.
@@ -89,6 +96,12 @@ class OnnxTarget(Target):
         if freeze:
             loosen(walk.legalizer)
         edges.draw_key(walk)
+        # Backends are weak above rank 4, so a rank that the model lacks is used only where nothing else fits.
+        prog, modest = walk.progress.prog, copy.copy(self)
+        values = (*prog.entry.arguments, *(x for op in prog.walk() for x in op.results))
+        modest.max_rank = max(_USUAL_RANK, *(x.ndim for x in values), 0)
+        if self.max_rank is None or self.max_rank > modest.max_rank:
+            walk.preferred = Legalizer(walk.progress, modest, Ways(walk.legalizer.ways.own, False))
 
     def finish(self, walk: Walk) -> None:
         edges.give_results_nodes(walk)
@@ -110,6 +123,8 @@ class OnnxTarget(Target):
     def hint(self, op: Operation, lacking: Sequence[str]) -> str:
         if op.name == "scan" and (symbols := dims.symbols(op.attributes["length"])):
             return "" if any(map(dims.is_fresh, symbols)) else f"{_FIX_SIZES}, which unrolls the loop"
+        if "batch_norm" in op.location.rules and not self.constants.frozen:
+            return "or pass --freeze, which folds a batch norm into the weights before it"
         return op.attributes.get("hint", _FIX_SIZES if "Shape" in lacking else "")
 
     def cost(self, op: Operation) -> int:
@@ -166,6 +181,10 @@ class OnnxTarget(Target):
                 return Refusal(node.op_type, f"the target's dtypes lack {dtype}, which {node.op_type} needs")
             if dtype != self.stored(value.dtype) and not self.has("Cast"):
                 return Refusal("Cast")
+            try:  # without a host to leave the node to, the writer raises this
+                converted_constants([value.op] if self._host and value.op else [], self)
+            except DTypeError as error:
+                return Refusal(node.op_type, error.args[0])
         return None
 
     def _limit_refusal(self, op: Operation, node: Node, schema: Schema, written: Sequence[DType]) -> Refusal | None:
@@ -177,8 +196,9 @@ class OnnxTarget(Target):
             is_stored = x.op is None and x.block is self.prelude.entry and x not in self.constants.inputs
             if position in limits.constant and not is_stored and not self.constants.is_fixed(x):
                 return Refusal(op_type, f"limits.{op_type}.constant has {position}, but that input is not fixed")
-        if limits.predicate and not self.asked(limits.predicate, op):
-            return Refusal(op_type, f"the predicate for {op_type} refuses it")
+        with spelt_out(op, schema):
+            if limits.predicate and not self.asked(limits.predicate, op):
+                return Refusal(op_type, f"the predicate for {op_type} refuses it")
         return None
 
 

@@ -93,6 +93,8 @@ def _import(
             if not program.has_result("output", declared.name):
                 program.output(declared.name, result)
     computed = {name: frame.names[name] for node in graph.node for name in node.output if name}
+    if keep_nodes:  # some initializers become constants, and a node that stays reads them by these names
+        computed |= {each.name: frame.names[each.name] for each in graph.initializer}
     program.tensor_names = {name: x.value if isinstance(x, Tensor) else None for name, x in computed.items()}
     importer.static.fold(program.entry)
     restore_log_softmax(program)

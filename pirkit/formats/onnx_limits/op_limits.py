@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -49,6 +51,21 @@ class Limits:
         return ""
 
 
+@contextmanager
+def spelt_out(op: Operation, schema: Schema) -> Iterator[None]:
+    """Inside this context the op has the attributes that it leaves at their defaults, for a predicate to read."""
+    own, op.attributes = op.attributes, MappingProxyType(_with_defaults(op, schema))
+    try:
+        yield
+    finally:
+        op.attributes = own
+
+
+def _with_defaults(op: Operation, schema: Schema) -> dict[str, Any]:
+    defaults = {name: _plain(helper.get_attribute_value(each)) for name, each in schema.defaults.items()}
+    return {**defaults, **op.attributes}
+
+
 def _from_front(rank: int, axis: Any) -> Any:
     return axis + rank if isinstance(axis, int) and -rank <= axis < 0 else axis
 
@@ -61,12 +78,13 @@ def _plain(value: Any) -> Any:
 
 def _attribute(op: Operation, schema: Schema, places: Sequence[int], name: str) -> list[Any]:
     """Its elements, whether the node spells it out, leaves it at its default or has it as a constant input."""
-    default = helper.get_attribute_value(schema.defaults[name]) if name in schema.defaults else None
-    value = op.attributes.get(name, default)
+    value = _with_defaults(op, schema).get(name)
     inputs = {formal.name: x for formal, x in zip(schema.formals(places, ()), op.operands, strict=True)}
     if name in inputs:
         maker = inputs[name].op
         value = maker.attributes["value"].ravel().tolist() if maker and maker.name == "constant" else float("nan")
+    elif name == "pads" and op.attributes.get("auto_pad", "").startswith("SAME"):
+        value = op.attributes["auto_pad"]
     elif value is None and name == "kernel_shape":
         value = op.operands[1].shape[2:]
     elif value is None:

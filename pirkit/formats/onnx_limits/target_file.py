@@ -35,7 +35,7 @@ def described(target: OpList, also: Collection[str] = ()) -> Description:
     """`also` holds the op types of the model's that the standard lacks."""
     if not isinstance(target, str | os.PathLike) or not os.fspath(target).lower().endswith(".toml"):
         return Description(op_types(target, also), {}, {})
-    text = "\n".join(_file_lines(Path(target)))
+    text = "".join(f"{line}\n" for line in _file_lines(Path(target)))
     try:
         return _from_table(tomllib.loads(text), also)
     except (tomllib.TOMLDecodeError, PirError) as error:
@@ -50,6 +50,8 @@ def _from_table(table: dict[str, Any], also: Collection[str]) -> Description:
         (op_type,) = op_types([name], also, "limits: ")
         if op_type not in ops:
             raise ArgumentError(f"limits.{name}: {op_type} is not among the ops")
+        if op_type in limits:
+            raise ArgumentError(f"limits.{name}: {op_type} has limits already")
         limits[op_type] = _limits(_table(given, f"limits.{name}"), op_type, f"limits.{name}.")
     on_every_tensor: dict[str, Any] = {key: table[key] for key in ("max_rank", "static_shapes") if key in table}
     on_every_tensor |= {"dtypes": _dtypes(table["dtypes"], "dtypes")} if "dtypes" in table else {}
@@ -68,14 +70,18 @@ def _limits(table: dict[str, Any], op_type: str, prefix: str) -> Limits:
         raise ArgumentError(
             f"{prefix}constant must hold positions, from 0, of inputs that {op_type} has, but is {constant}"
         )
+    ranks = _listed(table["ranks"], int, f"{prefix}ranks") if "ranks" in table else None
+    if ranks is not None and min(ranks, default=-1) < 0:
+        raise ArgumentError(f"{prefix}ranks must hold numbers from 0 up, but is {ranks}")
+    types = {name: each.type.name for schema in schemas for name, each in schema.attributes.items()}
+    for name, allowed in attributes.items():
+        kinds = (int, float, str) if not schemas else str if types.get(name, "").startswith("STRING") else (int, float)
+        _listed(allowed, kinds, f"{prefix}attributes.{name}")
     return Limits(
-        frozenset(_listed(table["ranks"], int, f"{prefix}ranks")) if "ranks" in table else None,
+        None if ranks is None else frozenset(ranks),
         frozenset(_dtypes(table["dtypes"], f"{prefix}dtypes")) if "dtypes" in table else None,
         frozenset(constant),
-        {
-            name: _listed(allowed, (int, float, str), f"{prefix}attributes.{name}")
-            for name, allowed in attributes.items()
-        },
+        attributes,
     )
 
 
@@ -94,13 +100,15 @@ def _table(value: Any, key: str) -> dict[str, Any]:
 
 def _listed(value: Any, kinds: type | tuple[type, ...], key: str) -> list[Any]:
     if not isinstance(value, list) or any(isinstance(item, bool) or not isinstance(item, kinds) for item in value):
-        what = "whole numbers" if kinds is int else "names" if kinds is str else "allowed values"
+        what = {int: "whole numbers", str: "names", (int, float): "numbers"}.get(kinds, "allowed values")
         raise ArgumentError(f"{key} must be a list of {what}, but is {'missing' if value is None else repr(value)}")
     return value
 
 
 def _dtypes(names: Any, key: str) -> list[dtypes.DType]:
-    for name in _listed(names, str, key):
+    if not _listed(names, str, key):
+        raise ArgumentError(f"{key} must name a dtype; leave it out to allow all")
+    for name in names:
         if name.lower() not in DTYPES_BY_NAME:
             raise ArgumentError(f"{key}: {name!r} is no dtype{did_you_mean(name, DTYPES_BY_NAME)}")
     return [DTYPES_BY_NAME[name.lower()] for name in names]

@@ -5,26 +5,21 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from passes.legalize.search import Legalizer
 from passes.legalize.target import Refusal
-from passes.legalize.ways import INLINE
-from pir import Operation, Tensor
+from pir import Tensor
 from pirkit.formats.onnx_export.nodes import NODE, PREFIX, Node, converts, emitted, nodes, result_types, target
-from pirkit.formats.onnx_nodes import SOURCE, SourceNode, coded_shape
+from pirkit.formats.onnx_nodes import SOURCE, SourceNode
 from pirkit.formats.onnx_schemas import find_schema
 from prim_rules.rewrites.registry import replaced_op
 
 if TYPE_CHECKING:
     from pirkit.formats.onnx_export.target import OnnxTarget
 
-_PRODUCTS = ("Conv", "ConvTranspose", "Gemm")
-_RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
-
 
 @converts(SOURCE)
 def _as_it_was(*operands: Tensor, source: SourceNode) -> list[Tensor] | None:
     op, goal = replaced_op(), target()
-    attributes = source.attributes_in(goal.opset, operands[0].ndim if operands else 0)
+    attributes = source.attributes_in(goal.opset, op)
     if not goal.keeps(source.op_type) or attributes is None:
         return None
     given = dict(zip(source.inputs, operands, strict=False))
@@ -33,34 +28,6 @@ def _as_it_was(*operands: Tensor, source: SourceNode) -> list[Tensor] | None:
     identity = id(op) if not goal.constants.frozen or source.draws else None
     like = Node(source.op_type, (), source.outputs, identity, is_source=True)
     return nodes(source.op_type, *inputs, gives=result_types(), like=like, defines=op.defines or None, **attributes)
-
-
-def loosen(legalizer: Legalizer) -> None:
-    """Take apart the nodes that do nothing, and those that frozen weights let merge with the one before."""
-
-    def kind(op: Operation | None) -> str:
-        return op.attributes["source"].op_type if op and op.name == SOURCE else ""
-
-    constants, doomed = legalizer.progress.constants, dict[Operation | None, bool]()
-    for op in legalizer.progress.prog.walk():
-        if op.name != SOURCE or op.body is None:
-            continue
-        varying = [x for x in op.operands[: len(op.attributes["source"].inputs)] if not constants.is_plain(x)]
-        before = varying[0].op if varying and varying[0].user_count == 1 else None
-        follows_product = kind(before) in _PRODUCTS or (before in doomed and doomed[before])
-        if kind(op) in ("BatchNormalization", "Mul", "Add") and follows_product and len(varying) == 1:
-            doomed |= {before: True, op: True}
-        elif (kind(before), kind(op)) in (("Pad", "Conv"), ("Transpose", "Transpose")):
-            doomed |= {before: False, op: kind(op) == "Conv"}
-        elif kind(before) in _RESHAPES and kind(op) in _RESHAPES and legalizer.target.has("Reshape"):
-            assert before is not None
-            if coded_shape(before.operands[0].shape, op.results[0].shape, unambiguous=True) is not None:
-                doomed |= {before: False, op: False}
-        elif all(inner.name in ("identity", "constant") for inner in op.body.block):
-            doomed[op] = False
-    for op in filter(None, doomed):
-        if replacement := legalizer.built(INLINE, op):
-            legalizer.progress.edits.apply(replacement)
 
 
 @converts("foreign")

@@ -11,11 +11,12 @@ from pir.dtypes import FLOATS, INT64
 from pir.ops import broadcast_to, constant
 from pir.ops.movement import reshaped
 from pir.types import TensorType, as_axis, reduction_axes
-from pirkit.formats.onnx_export.nodes import node, nodes, result_types, target, whole
+from pirkit.formats.onnx_export.nodes import converts, node, nodes, result_types, target, whole
 from pirkit.formats.onnx_export.sizes import size, sizes
 from prim_rules.padding import pad_amounts
 from prim_rules.rewrites.axes import is_static
 from prim_rules.rewrites.registry import replaced_op, result_type
+from prim_rules.signal import dft_in
 
 _SCATTER_REDUCTIONS = {"assign": None, "add": "add", "mul": "mul", "amax": "max", "amin": "min"}
 _PAD_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
@@ -63,6 +64,8 @@ def _cumprod(x: Tensor, dim: int | None, dtype: Any) -> Tensor | None:
     return node("CumProd", x, constant(dim)) if dim is not None and x.ndim and x.type == result_type() else None
 
 
+# The rule computes in float64, which a model in narrower floats must not come to need.
+converts("dft")(lambda x, *arguments: dft_in(dtypes.promote(x.dtype, dtypes.FLOAT32), x, *arguments))
 whole("Det", "det")(lambda x: node("Det", x) if x.dtype in FLOATS else None)
 
 
