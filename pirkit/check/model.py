@@ -25,13 +25,13 @@ from pirkit.check.session import Refused, Session, installed_runtime
 from pirkit.formats import read_model
 from pirkit.formats.detection import detect_format
 from pirkit.formats.dynamic_dims import declared_dim
+from pirkit.formats.exporting import NEXT, RANDOM_KEY
 from pirkit.formats.onnx_import import import_onnx
 from pirkit.formats.onnx_import.inputs import fed_inputs, input_dtype
 from pirkit.formats.onnx_import.tensors import ELEMENT_TYPES
-from pirkit.formats.onnx_nodes import NEXT, PRODUCER
+from pirkit.formats.onnx_nodes import PRODUCER
 
 INTERPRETER = "pirkit's interpreter"
-RANDOM_KEY = "random_key"
 
 RANDOM_OPS = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
 

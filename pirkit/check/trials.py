@@ -28,7 +28,7 @@ from pirkit.check.size_plan import CHEAP_WORK, ENOUGH_ELEMENTS, MOST_WORK, SizeP
 from pirkit.check.tables import tables_of
 from pirkit.check.values import HARD_STYLES
 from pirkit.formats.dynamic_dims import sizes_by_symbol
-from pirkit.formats.onnx_nodes import NEXT
+from pirkit.formats.exporting import NEXT
 
 _BUDGET = 2 * MOST_WORK
 _LEAST_TRIALS = 6

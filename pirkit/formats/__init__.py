@@ -88,9 +88,10 @@ def from_torch(module: Any, example_args: Any, dynamic_shapes: Any = None) -> Pr
 def save(
     prog: Program, path: PathLike, *, target: Iterable[str] | None = None, opset: int | None = None, **options: Any
 ) -> None:
-    """Write a program as .pir or .onnx, by the suffix. On any failure, an old file at `path` stays as it was.
+    """Write a program as .pir, .onnx or .mlir, by the suffix. On any failure, an old file at `path` stays as it was.
 
-    The other arguments are for ONNX: `target` lists the op types that the file may use, and `opset` is its version.
+    For ONNX, `target` lists the op types that the file may use, and `opset` is its version.
+    For MLIR, `target` is the dialect: "stablehlo" or "tosa".
     """
     if not isinstance(prog, Program):
         raise ArgumentError(f"save takes a Program and then a path, but got a {type(prog).__name__} first")
@@ -101,12 +102,16 @@ def save(
             from pirkit.formats.onnx_export import write_onnx
 
             write_onnx(prog, file, **options)
+        case ".mlir":
+            from pirkit.formats.mlir.export import write_mlir
+
+            write_mlir(prog, file, **options)
         case ".pir":
             from pirkit.formats.pir_file import write_pir
 
             if options:
-                raise ArgumentError(f"cannot write {file} with {', '.join(options)}: only an .onnx file takes options")
+                raise ArgumentError(f"cannot write {file} with {', '.join(options)}: a .pir file takes no options")
             check_tensors(prog, f"cannot write {file}")  # it would not open
             write_pir(prog, file)
         case _:
-            raise ArgumentError(f"cannot tell which format to write {file} in: its name must end in .pir or .onnx")
+            raise ArgumentError(f"cannot tell which format to write {file} in: it must end in .pir, .onnx or .mlir")

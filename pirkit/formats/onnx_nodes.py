@@ -14,8 +14,6 @@ from pir.errors import Location
 from pirkit.formats.onnx_schemas import current_schema
 
 PRODUCER = "pirkit"
-NEXT = ".next"
-"""Ends the name of the output that holds the new value of a parameter or buffer."""
 
 SOURCE = "onnx.source"
 """The op's name. Its first operands are the node's inputs; any others only its body reads."""

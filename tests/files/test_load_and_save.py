@@ -44,7 +44,7 @@ def test_constants_replace_inputs(prog, tmp_path, suffix):
 
 
 def test_bad_arguments_write_nothing(prog, tmp_path):
-    with pytest.raises(pk.PirError, match="must end in .pir or .onnx"):
+    with pytest.raises(pk.PirError, match="must end in .pir, .onnx or .mlir"):
         pk.save(prog, tmp_path / "model.bin")
     with pytest.raises(pk.PirError, match="with target"):
         pk.save(prog, tmp_path / "model.pir", target=["Add"])

@@ -17,7 +17,7 @@ from pirkit.check.extraction import copy_ops, used_symbols
 from pirkit.check.model import Model
 from pirkit.check.parts.graph import Cut, Graph, Node
 from pirkit.formats import save
-from pirkit.formats.onnx_nodes import NEXT
+from pirkit.formats.exporting import NEXT
 
 
 class ProgramGraph(Graph):

@@ -6,13 +6,14 @@ import numpy as np
 
 from passes.legalize.walk import Walk
 from passes.pruning import holds_assumption
-from pir import Block, Operation, Program, Tensor, Value, dims, dtypes, insert_before, scope
+from pir import Block, Operation, Program, Tensor, Value, dtypes, insert_before, scope
 from pir.dims import Dim
 from pir.errors import Location
 from pir.ops import constant, where
 from pir.requirement import Requirement
 from pir.types import TensorType
-from pirkit.formats.onnx_export.nodes import NODE, Node, converts, emitted, node, target
+from pirkit.formats.exporting import emitted, shape_flags, violation_of
+from pirkit.formats.onnx_export.nodes import NODE, Node, converts, node, target
 from pirkit.formats.onnx_export.sizes import SIZE_TYPE, size, sizes
 from prim_rules.rewrites.logic import AS_FLAG
 
@@ -33,7 +34,7 @@ def guard_assumptions(prog: Program) -> None:
 
 
 def _guard(block: Block) -> None:
-    violations = {}
+    violations: dict[Dim, tuple[Operation, Requirement]] = {}
     passed: Tensor | None = None
     hint = "the file must fail where an assumption inside a branch or loop does not hold"
     for op in block.ops:
@@ -43,14 +44,11 @@ def _guard(block: Block) -> None:
                 passed = _both(passed, Tensor(op.results[0]), hint)
         for region in op.regions:
             _guard(region)
-        if op.name == "require" and op.attributes.get("assumed"):
-            assumption = Requirement(**op.attributes)
-            violation = dims.total(dims.dim_max(-margin, 0) for margin in assumption.margins)
-            violations.update({violation: (op, assumption)} if violation != 0 and violation not in violations else {})
+        if (violation := violation_of(op)) != 0:
+            violations.setdefault(violation, (op, Requirement(**op.attributes)))
     with insert_before(block.terminator):
         for violation, (op, assumption) in violations.items():
-            symbols = sorted(dims.symbols(violation), key=str)
-            flags = ",".join(f"{symbol.name}=SIZE" for symbol in symbols if not dims.is_fresh(symbol))
+            flags = shape_flags(violation)
             hint = f"the file must fail where this does not hold: {assumption.message}"
             hint += f"; or settle that with --shape {flags}" if flags else ""
             with scope.at_location(Location(op.location.source or assumption.message, op.location.rules)):

@@ -23,17 +23,16 @@ from pir.errors import ArgumentError
 from pir.rewrite import Transaction
 from pir.tensor_names import inner_names
 from pirkit.formats.dynamic_dims import with_fixed_sizes
+from pirkit.formats.exporting import NEXT, RANDOM_KEY
 from pirkit.formats.onnx_export.edges import DRAW_A_KEY, KEY_SOURCE
 from pirkit.formats.onnx_export.nodes import PREFIX, node_of
-from pirkit.formats.onnx_export.options import DEFAULT_OPSET, Goal, check_options, goal_of
+from pirkit.formats.onnx_export.options import DEFAULT_OPSET, Goal, check_onnx_options, goal_of
 from pirkit.formats.onnx_export.target import OnnxTarget
 from pirkit.formats.onnx_export.writer import ModelWriter
 from pirkit.formats.onnx_limits import Description, OpList
-from pirkit.formats.onnx_nodes import NEXT, SOURCE, all_nodes
+from pirkit.formats.onnx_nodes import SOURCE, all_nodes
 from pirkit.formats.onnx_schemas import OLDEST_OPSET
 from pirkit.formats.onnx_writing import write_model
-
-_RANDOM_KEY = "random_key"
 
 
 @dataclass
@@ -64,7 +63,9 @@ def write_onnx(
     A composite stays whole if the target has an op that fits it. With `keep` and no target, only those named do.
     """
     switches = {"narrow": narrow, "allow_approximate": allow_approximate, "freeze": freeze, "fallback": fallback}
-    check_options(unknown, shape, metadata, **switches, external_data=False if external_data is None else external_data)
+    check_onnx_options(
+        unknown, shape, metadata, **switches, external_data=False if external_data is None else external_data
+    )
     options = Options(own_rewrites(()), allow_approximate, fallback, freeze)
     export = Export(prog, goal_of(prog, target, opset, keep, narrow, limits, fallback), options, shape)
     write_model(*export.model(metadata or {}), Path(path), external_data)
@@ -150,7 +151,7 @@ class Export:
             name: (x, free_name(f"{name}.value") if outputs.get(name, x) is not x else name)
             for name, x in {**prog.parameters, **prog.buffers}.items()
         }
-        key_name = free_name(_RANDOM_KEY)
+        key_name = free_name(RANDOM_KEY)
         kept = {
             now: name for name, x in reversed(self._names.items()) if x and (now := x.current()) and name not in outputs
         }

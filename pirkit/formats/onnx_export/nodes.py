@@ -11,16 +11,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from pir import Block, Operation, Tensor, dtypes, scope
+from pir import Block, Operation, Tensor, dtypes
 from pir.dims import Shape
 from pir.ops import broadcast_to, constant
 from pir.ops.stretching import joint_size, stretched_to
 from pir.rewrite.folding import constant_value
 from pir.rule_arguments import call_arguments
 from pir.types import TensorType
+from pirkit.formats.exporting import Converters, emitted
 from pirkit.formats.onnx_schemas import ELEMENTWISE, current_schema
 from prim_rules.rewrites.axes import with_rank
-from prim_rules.rewrites.registry import Lowering, destination, replaced_op, result_type
+from prim_rules.rewrites.registry import destination, replaced_op, result_type
 
 if TYPE_CHECKING:
     from pirkit.formats.onnx_export.target import OnnxTarget
@@ -46,7 +47,8 @@ class Node(NamedTuple):
     only_if_named: bool = False
 
 
-CONVERTERS: dict[str, list[Lowering]] = {}
+CONVERTERS = Converters()
+converts = CONVERTERS.register
 WHOLE_AS: dict[str, list[str]] = {}
 """For each composite that has any, the ONNX op types that it can stay whole as."""
 
@@ -57,17 +59,6 @@ def target() -> OnnxTarget:
 
 def node_of(op: Operation) -> Node | None:
     return cast(Node | None, op.attributes.get(NODE))
-
-
-def converts(*names: str, **details: Any) -> Callable[[_Function], _Function]:
-    """The op as ONNX ops. Of an op's converters, the first that fits the target is taken."""
-
-    def register(function: _Function) -> _Function:
-        for name in names:
-            CONVERTERS.setdefault(name, []).append(Lowering(name, function, **details))
-        return function
-
-    return register
 
 
 def whole(op_type: str, *names: str, by_name: bool = False) -> Callable[[_Function], _Function]:
@@ -95,15 +86,6 @@ def whole(op_type: str, *names: str, by_name: bool = False) -> Callable[[_Functi
         return function
 
     return register
-
-
-def emitted(
-    name: str, operands: Sequence[Tensor], gives: Sequence[TensorType], *regions: Block, **attributes: Any
-) -> list[Tensor]:
-    """An op that only this format has."""
-    values = [x.value for x in operands]
-    op = scope.append(name, values, lambda at: Operation(name, values, gives, attributes, regions, at))
-    return [Tensor(result) for result in op.results]
 
 
 def nodes(
@@ -149,10 +131,6 @@ def nodes(
 def node(op_type: str, /, *inputs: Tensor | None, gives: TensorType | None = None, **named: Any) -> Tensor:
     """`nodes` for one result, by default of the type that the converter must give."""
     return nodes(op_type, *inputs, gives=[gives or result_type()], **named)[0]
-
-
-def result_types() -> list[TensorType]:
-    return [result.type for result in replaced_op().results]
 
 
 def _unbroadcast(x: Tensor, op_type: str) -> Tensor:

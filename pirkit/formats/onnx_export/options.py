@@ -11,6 +11,7 @@ import numpy as np
 from pir import Operation, Program
 from pir.composite import COMPOSITE_TABLE
 from pir.errors import ArgumentError, did_you_mean
+from pirkit.formats.exporting import check_options
 from pirkit.formats.onnx_export.nodes import WHOLE_AS
 from pirkit.formats.onnx_export.ops.source import written_ops
 from pirkit.formats.onnx_export.target import OnnxTarget
@@ -23,15 +24,8 @@ DEFAULT_OPSET = 18
 _OPTIONS = "target opset keep shape narrow allow_approximate freeze fallback limits metadata external_data".split()  # noqa: SIM905
 
 
-def check_options(unknown: Iterable[str], shape: object, metadata: object, **switches: object) -> None:
-    for name in unknown:
-        hint = did_you_mean(name, _OPTIONS) or f"; it has {', '.join(_OPTIONS)}"
-        raise ArgumentError(f"saving as ONNX has no option {name!r}{hint}")
-    for name, value in switches.items():
-        if not isinstance(value, bool | np.bool_):
-            raise ArgumentError(f"{name} must be True or False, but is {value!r}")
-    if shape is not None and not isinstance(shape, Mapping):
-        raise ArgumentError(f"shape must map the names of dims to sizes, but is {shape!r}")
+def check_onnx_options(unknown: Iterable[str], shape: object, metadata: object, **switches: object) -> None:
+    check_options("ONNX", _OPTIONS, unknown, shape, **switches)
     is_text = isinstance(metadata, Mapping) and all(isinstance(x, str) for pair in metadata.items() for x in pair)
     if metadata is not None and not is_text:
         raise ArgumentError(f"metadata must map strings to strings, but is {metadata!r}")

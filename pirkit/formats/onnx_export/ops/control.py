@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 
-from pir import Block, Tensor, dims, dtypes, scope
+from pir import Tensor, dims, dtypes
 from pir.dims import Dim, SymDim
 from pir.ops import constant, take
 from pir.types import TensorType
-from pirkit.formats.onnx_export.nodes import converts, node, nodes, result_types, target
+from pirkit.formats.exporting import copied, region, result_types
+from pirkit.formats.onnx_export.nodes import converts, node, nodes, target
 from pirkit.formats.onnx_export.sizes import sizes
 from prim_rules.rewrites.axes import is_static, sliced
 from prim_rules.rewrites.control import called
@@ -18,21 +18,10 @@ from prim_rules.rewrites.registry import replaced_op
 _COUNTERS = [TensorType(dtypes.INT64, ()), TensorType(dtypes.BOOL, ())]
 
 
-def _graph(arguments: Sequence[TensorType], build: Callable[..., Sequence[Tensor]]) -> Block:
-    block, outer = Block(arguments), scope.current_scope()
-    with scope.entered(replace(outer, block=block, visible=outer.visible | {block}, before=None)):
-        block.results = [x.value for x in build(*map(Tensor, block.arguments))]
-    return block
-
-
-def _copied(region: Block) -> Block:
-    return _graph([x.type for x in region.arguments], lambda *arguments: called(region, arguments))
-
-
 @converts("cond")
 def _if(predicate: Tensor, *, defines: tuple[SymDim, ...]) -> list[Tensor]:
     return nodes(
-        "If", predicate, gives=result_types(), regions=list(map(_copied, replaced_op().regions)), defines=defines
+        "If", predicate, gives=result_types(), regions=list(map(copied, replaced_op().regions)), defines=defines
     )
 
 
@@ -56,7 +45,7 @@ def _loop(*initial: Tensor, defines: tuple[SymDim, ...], max_iterations: int | N
         goes_on(initial),
         *initial,
         gives=types,
-        regions=[_graph(_COUNTERS + types, step)],
+        regions=[region(_COUNTERS + types, step)],
         defines=defines,
     )
 
@@ -69,7 +58,7 @@ def _scan(operands: Sequence[Tensor], carried: int, reverse: bool) -> list[Tenso
         "Scan",
         *operands,
         gives=types,
-        regions=[_copied(replaced_op().regions[0])],
+        regions=[copied(replaced_op().regions[0])],
         num_scan_inputs=scanned,
         scan_input_directions=[1] * scanned if reverse else None,
         scan_output_directions=[1] * (len(types) - carried) if reverse and types[carried:] else None,
@@ -97,7 +86,7 @@ def _scan_as_loop(*operands: Tensor, carried: int, length: Dim, reverse: bool) -
 
     if length == 0:
         return None
-    graph = _graph(_COUNTERS + types[:carried], step)
+    graph = region(_COUNTERS + types[:carried], step)
     results = nodes("Loop", constant(length), constant(True), *operands[:carried], gives=types, regions=[graph])
     return [*results[:carried], *map(stacked, results[carried:])]
 

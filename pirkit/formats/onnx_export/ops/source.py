@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from passes.legalize.target import Refusal
 from pir import Tensor
-from pirkit.formats.onnx_export.nodes import NODE, PREFIX, Node, converts, emitted, nodes, result_types, target
+from pirkit.formats.exporting import emitted, result_types
+from pirkit.formats.onnx_export.nodes import NODE, PREFIX, Node, converts, nodes, target
 from pirkit.formats.onnx_nodes import SOURCE, SourceNode
 from pirkit.formats.onnx_schemas import find_schema
 from prim_rules.rewrites.registry import replaced_op

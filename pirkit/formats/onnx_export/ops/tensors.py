@@ -11,7 +11,8 @@ from pir.dtypes import FLOATS, INT64
 from pir.ops import broadcast_to, constant
 from pir.ops.movement import reshaped
 from pir.types import TensorType, as_axis, reduction_axes
-from pirkit.formats.onnx_export.nodes import converts, node, nodes, result_types, target, whole
+from pirkit.formats.exporting import result_types
+from pirkit.formats.onnx_export.nodes import converts, node, nodes, target, whole
 from pirkit.formats.onnx_export.sizes import size, sizes
 from prim_rules.padding import pad_amounts
 from prim_rules.rewrites.axes import is_static

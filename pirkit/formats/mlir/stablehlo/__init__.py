@@ -1,0 +1,5 @@
+"""StableHLO as a Target."""
+
+from pirkit.formats.mlir.stablehlo.target import StableHlo
+
+__all__ = ["StableHlo"]
