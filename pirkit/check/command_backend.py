@@ -51,16 +51,22 @@ class CommandBackend:
             paths = {"model": self._model.absolute(), "inputs": inputs, "outputs": outputs}
             words = [_PLACEHOLDER.sub(lambda found: str(paths[found[1]]), word) for word in self._words]
             done = subprocess.run(words, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-            said = " | ".join(done.stdout.decode(errors="replace").strip().splitlines()[-_LAST_LINES:])
-            said = f": {said[-_LAST_CHARACTERS:]}" if said else ""
-            if done.returncode:
-                raise RunError(f"{self.name} {_ending(done.returncode)}{said}")
+            said = check_ending(self.name, done.returncode, done.stdout.decode(errors="replace"))
             if not outputs.exists():
                 raise RunError(f"{self.name} wrote no file at {{outputs}}{said}")
             try:
                 return read_arrays(outputs)
             except FormatError as error:
                 raise RunError(f"what {self.name} wrote is{str(error).removeprefix(f'{outputs}:')}") from None
+
+
+def check_ending(name: str, status: int, printed: str) -> str:
+    """Raise if a process has failed. Otherwise give the end of what it printed, for a message."""
+    said = " | ".join(printed.strip().splitlines()[-_LAST_LINES:])
+    said = f": {said[-_LAST_CHARACTERS:]}" if said else ""
+    if status:
+        raise RunError(f"{name} {_ending(status)}{said}")
+    return said
 
 
 def _ending(status: int) -> str:

@@ -39,7 +39,9 @@ class Written(NamedTuple):
 
 
 def add_target_arguments(parser: argparse._ActionsContainer) -> None:
-    parser.add_argument("--target", metavar="OPS", help="a .toml file, a file of ONNX ops, or such a list itself")
+    parser.add_argument(
+        "--target", metavar="OPS", help="a .toml file, a file or list of ONNX ops; or tosa or stablehlo"
+    )
     parser.add_argument("--keep", action="append", default=[], metavar="OP", help="keep this op whole; may be repeated")
     parser.add_argument("--opset", type=int, metavar="N", help="the ONNX version to write (default: 18, or as needed)")
     parser.add_argument("--narrow", action="store_true", help="turn int64 and float64 into 32 bits")

@@ -1,6 +1,6 @@
-"""Lower a model to primitives, or to the ONNX ops that a target has.
+"""Lower a model to primitives, to the ONNX ops that a target has, or to TOSA or StableHLO.
 
-The output is a .pir or an .onnx file. If the model cannot be written in the target's ops, nothing is written.
+The output is a .pir, .onnx or .mlir file. If the model cannot be written in the target's ops, nothing is written.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from passes import prune, simplify, to_prim
 from passes.lowering import composite_names
@@ -42,10 +42,14 @@ from pirkit.cli._lowering import (
     lower_to_onnx,
     read_source,
 )
+from pirkit.cli._mlir import check_mlir_flags, compared_mlir, lower_to_mlir
 from pirkit.cli._models import add_model_arguments, given_limits, is_the_model, load_rules
 from pirkit.cli._progress import working
 from pirkit.formats import save
 from pirkit.formats.dynamic_dims import sizes_by_symbol
+
+if TYPE_CHECKING:
+    from pirkit.check.mlir import MlirFile
 
 _ONLY_FOR_ONNX = (*TARGET_FLAGS, "external_data")
 _ONLY_FOR_CHECKING = ("input", "range", "tolerance", "runner", "reduce")
@@ -53,7 +57,7 @@ _ONLY_FOR_CHECKING = ("input", "range", "tolerance", "runner", "reduce")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
-    parser.add_argument("-o", "--output", type=Path, required=True, metavar="OUT", help="a .pir or an .onnx file")
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="OUT", help="a .pir, .onnx or .mlir file")
     add_target_arguments(parser)
     add_shared_arguments(parser)
 
@@ -79,15 +83,18 @@ def run(arguments: argparse.Namespace) -> int:
         limits = given_limits(load_rules(arguments.rules))
         sizes, to_onnx = given_sizes(arguments), arguments.output.suffix.lower() == ".onnx"
         source = read_source(arguments, sizes, keep_unknown=to_onnx)
+        mlir = None
         with working("lowering"):
-            if to_onnx:
+            if arguments.output.suffix.lower() == ".mlir":
+                written, mlir = lower_to_mlir(source, arguments)
+            elif to_onnx:
                 written = lower_to_onnx(source, arguments, limits, arguments.output, arguments.external_data)
             else:
                 written = _write_pir(source, arguments)
         is_plain = to_onnx and source.sizes_to_fix == sizes and not keeps_nodes(arguments)
         prog, op_count = source.prog if is_plain else None, source.op_counts.total()  # else the check reads it again
         del source  # or a large model would be held twice
-        comparison = _checked(arguments, request, prog, written) if arguments.check else None
+        comparison = _checked(arguments, request, prog, written, mlir) if arguments.check else None
     report, approximations = written.report, written.approximations
     is_ok = comparison is None or comparison.ok
     if arguments.json:
@@ -102,7 +109,9 @@ def run(arguments: argparse.Namespace) -> int:
     return 0 if comparison is None else comparison.status
 
 
-def _checked(arguments: argparse.Namespace, request: Request, prog: Program | None, written: Written) -> Comparison:
+def _checked(
+    arguments: argparse.Namespace, request: Request, prog: Program | None, written: Written, mlir: MlirFile | None
+) -> Comparison:
     from pirkit.check.parts import Lowering
 
     approximations = written.report.get("approximations", ())
@@ -111,6 +120,8 @@ def _checked(arguments: argparse.Namespace, request: Request, prog: Program | No
         request = replace(request, narrowed=Narrowing.FLOAT16)
     lowering = Lowering(approximated, written.numbers)
     try:
+        if mlir:
+            return compared_mlir(arguments, request, mlir)
         return compared(arguments, arguments.model, arguments.output, request, prog, lowering)
     except PirError as error:
         error.args = (f"wrote {arguments.output}, but cannot check it: {error.args[0]}", *error.args[1:])
@@ -119,10 +130,16 @@ def _checked(arguments: argparse.Namespace, request: Request, prog: Program | No
 
 def _check_flags(arguments: argparse.Namespace) -> None:
     suffix = arguments.output.suffix.lower()
-    if suffix not in (".onnx", ".pir"):
-        raise ArgumentError(f"cannot tell which format to write {arguments.output} in: it must end in .pir or .onnx")
-    if suffix == ".pir" and arguments.simplifies:
+    if suffix not in (".onnx", ".pir", ".mlir"):
+        raise ArgumentError(
+            f"cannot tell which format to write {arguments.output} in: it must end in .pir, .onnx or .mlir"
+        )
+    if suffix != ".onnx" and arguments.simplifies:
         raise ArgumentError("simplify writes an .onnx file")
+    if suffix == ".mlir":
+        check_mlir_flags(arguments)
+    elif arguments.target in ("stablehlo", "tosa") and not Path(arguments.target).exists():
+        raise ArgumentError(f"--target {arguments.target} writes MLIR, so the output must end in .mlir")
     if suffix == ".pir" and (flags := given_flags(arguments, _ONLY_FOR_ONNX)):
         raise ArgumentError(f"{flags} can only be used when the output is an .onnx file")
     if not arguments.check and (flags := given_flags(arguments, _ONLY_FOR_CHECKING)):

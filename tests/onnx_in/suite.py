@@ -150,19 +150,26 @@ def _expects_numpys_stream(case):
     return draws or case.name.startswith("test_bernoulli")
 
 
+def judged(case, model, inputs, actual, expected):
+    """How one data set passes. An AssertionError if it does not."""
+    is_random = _expects_numpys_stream(case)
+    _compare(case, actual, expected, values_too=False)
+    try:
+        _compare(case, actual, expected, not is_random)
+    except AssertionError:
+        if not _is_stored_rounding(case, model, inputs, actual, expected):
+            raise
+        return Outcome("rounded", _gap(case, actual[0], expected[0]))
+    return Outcome("random" if is_random else "passed")
+
+
 def run_case(case, compiled=False):
-    model, is_random = onnx.load_from_string(case.model), _expects_numpys_stream(case)
-    outcome = Outcome("random" if is_random else "passed")
+    model, outcome = onnx.load_from_string(case.model), None
     try:
         for inputs, expected in case.data_sets:
             actual = (_compiled if compiled else _interpreted)(model, inputs)
-            _compare(case, actual, expected, values_too=False)
-            try:
-                _compare(case, actual, expected, not is_random)
-            except AssertionError:
-                if not _is_stored_rounding(case, model, inputs, actual, expected):
-                    raise
-                outcome = Outcome("rounded", _gap(case, actual[0], expected[0]))
+            found = judged(case, model, inputs, actual, expected)
+            outcome = outcome if outcome and outcome.verdict == "rounded" else found
     except UnsupportedError as error:
         return Outcome("refused", str(error))
     except Exception as error:

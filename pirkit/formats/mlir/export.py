@@ -69,13 +69,19 @@ def write_mlir(
     return export.report
 
 
+def closed_copy(prog: Program, shape: Mapping[str, int] | None) -> Program:
+    """With these sizes fixed, and no weight that a run may be fed: `main` has no optional arguments."""
+    copy = with_fixed_sizes(prog, shape or {})
+    copy.feedable.clear()
+    return copy
+
+
 class Export:
     """A copy of a program in a dialect's ops and dtypes."""
 
     def __init__(self, prog: Program, dialect: Dialect, options: Options, shape: Mapping[str, int] | None) -> None:
-        self.dialect, self.prog = dialect, with_fixed_sizes(prog, shape or {})
-        defaults = sorted(self.prog.feedable.difference(self.prog.updates))
-        self.prog.feedable.clear()
+        self.dialect, self.prog = dialect, closed_copy(prog, shape)
+        defaults = prog.feedable.difference(prog.updates)
         with collector_paused():
             report = Legalization(self.prog, dialect, options, Transaction()).in_place()
         self.report = MlirReport(**vars(report))
