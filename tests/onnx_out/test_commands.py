@@ -229,7 +229,7 @@ def test_an_unknown_op_passes_through(pirkit):
     ("line", "message"),
     [
         ("lower absent.onnx -o out.onnx", "absent.onnx"),
-        ("lower in.onnx -o out.bin", ".pir or .onnx"),
+        ("lower in.onnx -o out.bin", ".pir, .onnx or .mlir"),
         ("lower in.onnx -o out.pir --narrow", "--narrow"),
         ("lower in.onnx -o out.onnx --opset 0", "opset must be"),
         ("lower in.onnx -o out.onnx --tolerance 0", "--check"),
