@@ -109,6 +109,8 @@ class Shaken:
                 moved[id(x)] = _cast(x, dtypes.promote(dtype, dtypes.FLOAT32))
             else:
                 moved[id(x)] = self._moved(_cast(x, dtype), _amplitude(dtype, growth), op.name in _TRANSCENDENTAL)
+                if x.dtype == dtypes.FLOAT64 and op.name not in _TRANSCENDENTAL:
+                    moved[id(x)] = _with_exact_elements(moved[id(x)], x)
         return [moved[id(x)] for x in arrays]
 
     def _cast(self, x: Array, dtype: DType) -> Array:
@@ -204,6 +206,12 @@ def _is_exact(x: Array) -> bool:
     bits = x.view(f"u{x.itemsize}")
     last = {dtypes.FLOAT16: 0x1F, dtypes.BFLOAT16: 0x7}.get(x.dtype, 0xFF)
     return not (bits.flat[:8] & last).any() and not (bits & last).any()
+
+
+def _with_exact_elements(moved: Array, x: Array) -> Array:
+    """A float64 with 11 significant bits at most is no accident, so a resized pixel's tie stays a tie."""
+    is_exact = _compact(x).view(np.uint64) << np.uint64(22) == 0
+    return np.where(is_exact, x, moved).astype(moved.dtype) if is_exact.any() else moved
 
 
 def _compact(x: Array) -> Array:

@@ -31,13 +31,14 @@ class Bounds:
         self.noise: Noise | None = None
         self._runtime_noise: Noise | None = None
 
-    def measure(self, run: Callable[[Interceptor], Mapping[str, Array]]) -> bool:
-        """Whether the interpreter could run the source."""
+    def measure(self, run: Callable[[Interceptor], Mapping[str, Array]]) -> PirError | None:
+        """Returns why the interpreter could not run the source, if it could not."""
         try:
             self.noise = Noise(run, self._narrowed)
-        except PirError:
+        except PirError as error:
             self.estimate()
-        return self.noise is not None
+            return error
+        return None
 
     def measure_runtime(self, source: Model, feed: Mapping[str, Array]) -> None:
         """Also allow what the source's own runtime makes of a rounding of the inputs: its formulas may be unstable."""

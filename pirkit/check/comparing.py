@@ -178,6 +178,7 @@ class _Search:
         for name, rows in report.coverage.tables.items():
             if (unchecked := int(rows.open.sum())) and name not in self._request.ranges:
                 report.notes.append(f"{unchecked} rows that {name} may select were too many to try")
+        report.notes += trials.notes()
         report.doubts += trials.doubts()
         report.doubts += filter(None, (self._doubt_about(output.name) for output in report.outputs))
 
@@ -253,8 +254,8 @@ class _Search:
             latest = {each.name: each for each in finding.outputs}
             pairs = ((each, latest.get(each.name, each)) for each in report.outputs)
             report.outputs = [max(pair, key=lambda each: each.error or 0) for pair in pairs]
-        # An output that is empty by its type, or on the user's inputs, has been compared in full.
-        is_fixed = self._request.inputs or not all(x.size for x in report.trials[0].feed.values()) or not run.trial.feed
+        # An output that the model's own types leave empty has been compared in full.
+        is_fixed = not run.trial.feed or any(each.size == 0 for each in self._source.inputs.values())
         self._shown.update(name for name, x in run.expected.items() if not x.size and (is_fixed or self._is_void(name)))
         return finding.ok
 

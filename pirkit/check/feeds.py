@@ -15,11 +15,13 @@ from pir.types import TensorType
 from pirkit.check.coverage import Rows
 from pirkit.check.hints import Hints
 from pirkit.check.sizes import SizeChooser
-from pirkit.check.values import HARD_STYLES, padding_mask, real_values, whole_values, within
+from pirkit.check.values import HARD_STYLES, padding_mask, real_values, whole_values, with_non_finite, within
 
 TAME_STYLES = ("ordinary", "unit", "positive")
 TAMENESS = range(5)
 """For a model that fails: its integers as they come, then small, then zeros and ones, then ones, then zeros."""
+
+FEW_ROWS = 256
 
 _TAME_INTEGERS = {1: (1, 5), 2: (0, 2), 3: (1, 2), 4: (0, 1)}
 _LONGEST_LOOP = 256
@@ -50,7 +52,26 @@ class Feeder:
     def varied(self) -> list[str]:
         """The inputs whose values follow the style."""
         tame = {*self._hints.indexed, *self._hints.steering}
-        return [x for x, each in self._types.items() if x in self._ranges or not (x in tame or _is_mask(x, each))]
+        return [x for x in self._types if x in self._ranges or not (x in tame or self._is_mask(x))]
+
+    def other_styles(self) -> dict[str, str]:
+        """The styles that matter to the inputs that are not varied, each with its trial's name."""
+        is_free = [name for name in self._types if name not in self._ranges]
+        styles = {"thresholds": "scattered values"}
+        if any(map(self._is_mask, is_free)):
+            styles |= {"large": "full masks", "tiny": "masks that keep one place"}
+        if any(name in self._hints.indexed for name in self._types):
+            styles |= {"flat": "repeated indices", "ordinary": "other indices"}
+        if any(map(self._may_count_from_the_end, is_free)):
+            styles |= {"negative": "negative indices"}
+        return styles
+
+    def non_finite(self, feed: Mapping[str, Array], share: float) -> dict[str, Array]:
+        """New values for the inputs that the model tests for NaN or inf, and so expects to have them."""
+        tested = {name: x for name, x in self._hints.non_finite.items() if name not in self._ranges}
+        return {
+            name: with_non_finite(self.rng, x, list(tested[name]), share) for name, x in feed.items() if name in tested
+        }
 
     def feed(self, sizes: Sizes, style: str, tameness: int = 0) -> dict[str, Array]:
         """The style "assorted" gives each input one of its own. One such as "large unsigned" leaves out the signs."""
@@ -71,21 +92,42 @@ class Feeder:
         if name in self._ranges and name not in self.tables:
             x = styled(rng, style, shape, dtype, self.thresholds)
             return within(rng, x, *self._ranges[name], is_ordinary=style in TAME_STYLES)
-        if _is_mask(name, self._types[name]) and name not in self._ranges:
+        if self._is_mask(name) and name not in self._ranges:
             if not shape or self._types[name].shape[-1] == 1:
                 return whole_values(rng, style, shape, dtypes.BOOL).astype(dtype)
-            return padding_mask(rng, shape, has_holes=style in HARD_STYLES and not tameness).astype(dtype)
+            return padding_mask(rng, shape, "ordinary" if tameness else style).astype(dtype)
         if dtype == dtypes.BOOL:
             return whole_values(rng, style, shape, dtype)
         if is_real:
             if name in self._hints.steering:
                 return np.asarray(rng.uniform(0.4, 1.5, shape)).astype(dtype)
             return real_values(rng, style, shape, dtype, self.thresholds)
-        return self._integers(name, shape, dtype, sizes, style, tameness)
+        x = self._integers(name, shape, dtype, sizes, style, tameness)
+        if style == "flat" and name in self._hints.indexed and x.size and not tameness:
+            return np.full_like(x, x.flat[0])
+        if style == "negative" and self._may_count_from_the_end(name) and not tameness:
+            return np.asarray(np.maximum(x - np.int64(self._extent(name, sizes) or 0), dtypes.lowest(dtype)), dtype)
+        return x
+
+    def _is_mask(self, name: str) -> bool:
+        """Its name is all that tells a padding mask from other numbers. A bool needs no such care."""
+        each = self._types[name]
+        may_be_flags = each.dtype in dtypes.FLOATS and each.ndim <= 2 and name not in self._hints.addends
+        return "mask" in name.lower() and (each.dtype in dtypes.INTEGERS or may_be_flags)
+
+    def _may_count_from_the_end(self, name: str) -> bool:
+        """A large table is a vocabulary, and no token is negative."""
+        is_token = name in self.tables and self.tables[name].tried.size > FEW_ROWS
+        is_signed = self._types[name].dtype in dtypes.SIGNED
+        return name in self._hints.wrapping and is_signed and not is_token and name not in self._ranges
+
+    def _extent(self, name: str, sizes: Sizes) -> int | None:
+        """The shortest axis that the input indexes."""
+        extents = (dims.substitute(extent, sizes) for extent in self._hints.indexed.get(name, ()))
+        return min((extent for extent in extents if isinstance(extent, int)), default=None)
 
     def _integers(self, name: str, shape: list[int], dtype: DType, sizes: Sizes, style: str, tameness: int) -> Array:
-        extents = (dims.substitute(extent, sizes) for extent in self._hints.indexed.get(name, ()))
-        limit = min((extent for extent in extents if isinstance(extent, int)), default=None)
+        limit = self._extent(name, sizes)
         if name in self.tables and (not tameness or name in self._ranges):
             return self._rows(name, shape, style).astype(dtype)
         if limit is not None and tameness < 2:
@@ -119,12 +161,6 @@ class Feeder:
         order = untried[:first], special[: count // 2], untried[first:], self.rng.integers(low, high + 1, count)
         chosen = np.concatenate(order)[:count]
         return self.rng.permutation(chosen.astype(np.int64)).reshape(shape)
-
-
-def _is_mask(name: str, input_type: TensorType) -> bool:
-    """Its name is all that tells a padding mask from other numbers. A bool needs no such care."""
-    is_flags = input_type.dtype in dtypes.INTEGERS or (input_type.dtype in dtypes.FLOATS and input_type.ndim <= 2)
-    return "mask" in name.lower() and is_flags
 
 
 def _range_of(name: str, pair: tuple[float, float], types: Mapping[str, TensorType]) -> tuple[float, float]:

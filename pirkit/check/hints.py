@@ -19,6 +19,8 @@ Origin = str | SymDim
 _CHANCE = "\0chance"  # the origin of a random number, named as no input is
 _VIEWS = {"broadcast", "reshape", "cast", "identity", "stop_gradient", "transpose"}
 _COMPARISONS = {"lt", "le", "eq", "ne", "maximum", "minimum"}
+_NON_FINITE_TESTS = {"isnan": [math.nan], "isinf": [math.inf, -math.inf], "isfinite": [math.nan, math.inf, -math.inf]}
+_NON_FINITE_TESTS["nan_to_num"] = _NON_FINITE_TESTS["isfinite"]
 _FEW_NUMBERS = 4
 _OP_OVERHEAD = 1000  # in elements, like all work here
 _PRODUCTS_PER_ELEMENT = 256
@@ -50,6 +52,12 @@ class Hints:
         """For each origin of an index, the sizes of the axes that it indexes."""
         self.tables: dict[str, list[str]] = {}
         """For each input, the weights whose rows it selects."""
+        self.wrapping: set[str] = set()
+        """The inputs that are indices as they stand, and count from the end if they are negative."""
+        self.addends: set[str] = set()
+        """The inputs that are added to something that varies, as an additive mask is."""
+        self.non_finite: dict[str, dict[float, None]] = {}
+        """For each input, which of NaN and the infinities the model tests it for."""
         self.steering: set[Origin] = set()
         """What decides a size, a shift, a power or the end of a loop, where a large value would be no fair test."""
         self.divisors: set[Origin] = set()
@@ -99,6 +107,7 @@ class Hints:
         """Extend `flows` to the block's values, and give those of its results."""
         for op in block:
             operands = [flows.get(value, _Flow()) for value in op.operands]
+            self._note_non_finite(op, operands)
             if op.body:
                 body = op.body.block
                 results = self._follow(body, dict(zip(body.arguments, operands, strict=True)), context)
@@ -152,6 +161,8 @@ class Hints:
                 self.steering |= operands[1].magnitudes
             case "floordiv" | "mod" | "div" if op.result.dtype in dtypes.INTEGERS:
                 self.divisors |= operands[1].integers
+            case "add" if all(each.origins for each in operands):
+                self.addends |= {str(each.view_of) for each in operands if each.view_of in self._inputs}
             case "neg":
                 flow = flow._replace(numbers=tuple(-x for x in operands[0].numbers))
             case name if name in _VIEWS:
@@ -165,9 +176,16 @@ class Hints:
         for axis, index in zip(op.attributes["axes"], indices, strict=True):
             for origin in index.integers:
                 self.indexed.setdefault(origin, set()).add(op.operands[0].shape[axis])
+            if op.attributes["wrap"] and index.view_of in self._inputs:
+                self.wrapping.add(str(index.view_of))
             is_weight = table.view_of is not None and table.view_of not in self._inputs
             if op.name == "gather" and axis == 0 and is_weight and index.view_of in self._inputs:
                 self.tables.setdefault(str(index.view_of), []).append(str(table.view_of))
+
+    def _note_non_finite(self, op: Operation, operands: Sequence[_Flow]) -> None:
+        name = operands[0].view_of if op.name in _NON_FINITE_TESTS and op in self._own_ops else None
+        if name and name in self._inputs and self._inputs[name].dtype in dtypes.FLOATS:
+            self.non_finite.setdefault(name, {}).update(dict.fromkeys(_NON_FINITE_TESTS[op.name]))
 
     def _note_thresholds(self, varying: _Flow, constant: _Flow) -> None:
         if any(isinstance(origin, str) for origin in varying.origins):

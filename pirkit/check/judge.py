@@ -22,6 +22,8 @@ from pirkit.check.report import Finding, Trial
 _FAR = 0.01
 """Of an output's scale."""
 
+_MOST_NAMED = 3
+
 Excuse = Callable[[Trial], bool]
 """Says whether a trial's outputs differ only because roundings have grown."""
 
@@ -52,7 +54,17 @@ def judge(
     if grown and excuse and is_far and excuse(trial):  # measuring so much noise would cost more, and tell less
         return grown
     finding = judge_outputs(source, other, trial, expected, given, tolerance, narrowed)
+    finding.notes += _of_changed_dtypes({**trial.feed, **expected}, {**feed, **given}, other.name)
     return grown if grown and excuse and not finding.ok and excuse(trial) else finding
+
+
+def _of_changed_dtypes(own: Mapping[str, Array], others: Mapping[str, Array], other: str) -> list[str]:
+    """A note, since "agree" then means less than it seems to."""
+    pairs = {name: (own[name].dtype, x.dtype) for name, x in others.items() if name in own and comparable(own[name], x)}
+    changes = [f"{name} as {new}, not {old}" for name, (old, new) in pairs.items() if old != new]
+    is_half = any(Narrowing.between(*pair) & Narrowing.FLOAT16 for pair in pairs.values())
+    held = "; so all of it is held to the precision of float16" * is_half
+    return [f"{other} has {'; '.join(changes[:_MOST_NAMED])}{held}"] if changes else []
 
 
 def _as_grown_roundings(expected: Arrays, given: Arrays) -> Finding | None:
@@ -100,14 +112,16 @@ def judge_outputs(
     if source.file and not source.file.has_float64():  # pirkit's rules may use it all the same
         narrowed |= Narrowing.FLOAT32
     bounds = Bounds(tolerance, trial.is_hard, narrowed)
-    absent = f"{other.name} has no such output"
-    finding = Finding([], [f"only {other.name} has the output {name}" for name in given if name not in expected])
+    giver = other.backend.name if other.backend else other.name
+    absent = f"{giver} has no such output"
+    finding = Finding([], [f"only {giver} has the output {name}" for name in given if name not in expected])
     with np.errstate(all="ignore"):
         outputs = {name: bounds.difference(name, expected[name], given[name]) for name in expected if name in given}
         if wrong := [name for name, each in outputs.items() if not each.ok]:
-            if not bounds.measure(functools.partial(source.interpret, trial.feed)):
+            if error := bounds.measure(functools.partial(source.interpret, trial.feed)):
                 bounds.measure_runtime(source, trial.feed)
-                finding.notes.append(f"pirkit cannot run {source.name} itself, so its noise was estimated")
+                why = str(error).partition("\n")[0]
+                finding.notes.append(f"pirkit cannot run {source.name} itself, so its noise was estimated ({why})")
             outputs |= {name: bounds.settled(name, expected[name], given[name]) for name in wrong}
         finding.outputs = [outputs.get(name) or Difference(name, False, problem=absent) for name in expected]
         if finding.ok or not bounds.noise or outputs.keys() != expected.keys():

@@ -21,6 +21,7 @@ ENOUGH_ELEMENTS = 24
 
 _LARGEST_VALUE = 1 << 23
 _LONG_SIZES = (4099, 1031, 263, 131, 67, 37, 19)
+_BLOCK_SIZES = (64, 16)
 _MOST_DIMS, _MOST_THRESHOLDS = 6, 4
 
 
@@ -62,6 +63,8 @@ class SizePlan:
             middling = map(self.chooser.distinct, (29, 11))
             yield "middling sizes", [sizes for sizes in middling if self.work(sizes) < self._long_work()]
         yield "even sizes", [self._at({symbol: 6 + 2 * position for position, symbol in enumerate(free)})]
+        blocked = (self._at(dict.fromkeys(free, size)) for size in _BLOCK_SIZES)  # kernels have paths for whole blocks
+        yield "sizes that are powers of 2", [sizes for sizes in blocked if self.is_affordable(sizes, self._long_work())]
         for symbol in free[:_MOST_DIMS]:
             yield from self._edges_of(symbol)
 

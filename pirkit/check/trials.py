@@ -16,7 +16,7 @@ from pir.feed import bind_sizes, input_arrays
 from pir.types import TensorType
 from pirkit.check.branches import Branch, Branches
 from pirkit.check.coverage import Coverage
-from pirkit.check.feeds import TAME_STYLES, TAMENESS, Feeder
+from pirkit.check.feeds import FEW_ROWS, TAME_STYLES, TAMENESS, Feeder
 from pirkit.check.hints import Hints, Origin
 from pirkit.check.judge import feed_for
 from pirkit.check.model import Model
@@ -33,7 +33,7 @@ from pirkit.formats.exporting import NEXT
 _BUDGET = 2 * MOST_WORK
 _LEAST_TRIALS = 6
 _MOST_BRANCH_TRIES, _MOST_MODES, _STEPS = 200, 4, 3
-_FEW_WEIGHTS, _FEW_DEFAULTS, _FEW_ROWS = 1 << 25, 8, 256
+_FEW_WEIGHTS, _FEW_DEFAULTS = 1 << 25, 8
 _TOO_COSTLY, _REFUSED = "they would cost too much", "the source fails on them"
 
 
@@ -97,6 +97,13 @@ class Trials:
         for label, candidates, style in _interleaved(of_sizes, list(self._of_values(self._plan.roomy()))):
             yield from self._attempt(label, candidates, style)
         yield from self._of_tables()
+        yield from self._of_non_finite()
+
+    def notes(self) -> list[str]:
+        asked = sizes_by_symbol(self._request.shape, self._types.values())
+        fixed = ", ".join(f"{symbol} = {size}" for symbol, size in self._fixed.items() if symbol not in asked)
+        is_limited = fixed and not self._request.inputs
+        return [f"{self._other.name} takes only {fixed}, so no other size was tried"] if is_limited else []
 
     def doubts(self) -> list[Doubt]:
         if self._request.inputs:
@@ -113,10 +120,15 @@ class Trials:
         types = self._source.inputs | {name: x for name, x in self._source.optional_inputs.items() if name in given}
         for name in self._source.unranked_inputs:
             types[name] = types[name].with_shape(np.shape(given.get(name, ())))
-        arrays = input_arrays(types, given)
-        sizes = bind_sizes(types, [array.shape for array in arrays])
-        _with_fixed_sizes(sizes, types, self._other.inputs)  # or a wrong input would look like a wrong model
-        label = "the given inputs" if len(self._request.inputs) == 1 else f"the given inputs #{number}"
+        is_alone = len(self._request.inputs) == 1
+        label = "the given inputs" if is_alone else f"the given inputs #{number}"
+        try:
+            arrays = input_arrays(types, given)
+            sizes = bind_sizes(types, [array.shape for array in arrays])
+            _with_fixed_sizes(sizes, types, self._other.inputs)  # or a wrong input would look like a wrong model
+        except PirError as error:
+            error.args = error.args if is_alone else (f"in {label}: {error.args[0]}", *error.args[1:])
+            raise
         feed = dict(zip(types, arrays, strict=True))
         try:
             expected = self._source.run(feed)
@@ -152,11 +164,14 @@ class Trials:
         counts = [dims.evaluate(self._types[name].size, sizes) for name in self._feeder.varied()]
         rounds = min(math.ceil(ENOUGH_ELEMENTS / max(max(counts, default=ENOUGH_ELEMENTS), 1)), 4)
         is_cheap = self._plan.work(sizes) < CHEAP_WORK
-        styles = [*HARD_STYLES, "ordinary"] * (rounds if is_cheap else 1) if counts else ["thresholds"]
+        names = {} if counts else self._feeder.other_styles()
+        styles = [*HARD_STYLES, "ordinary"] * (rounds if is_cheap else 1) if counts else list(names)
         styles += [f"{style} unsigned" for style in HARD_STYLES[:6] if self._minds_signs]
         styles += ["assorted"] * (4 if len(counts) > 1 else 0)
         styles += ["ordinary", "whole", "thresholds"] * (3 if self._is_steered() and is_cheap else 0)
-        return ((f"{style} values" if counts else "scattered values", [sizes], style) for style in styles)
+        return (
+            (f"{style} values" if counts else names.get(style, "scattered values"), [sizes], style) for style in styles
+        )
 
     def _of_defaults(self, first: Run) -> Iterator[Run]:
         """Later steps of a model that updates its state, and other values for inputs that have a default."""
@@ -200,12 +215,20 @@ class Trials:
             symbols = [symbol for symbol in self.chooser.free if symbol in self._types[name].symbols]
             candidates = [plan.base, *(sizes for symbol in symbols for sizes in plan.long(symbol, 20 * CHEAP_WORK))]
             sizes = max(candidates, key=lambda sizes: dims.evaluate(self._types[name].size, sizes))
-            is_thorough, left = high - low < _FEW_ROWS and plan.work(plan.base) < CHEAP_WORK, -1
-            for _ in range(max(8, min(16 * CHEAP_WORK // plan.work(sizes), _FEW_ROWS))):
+            is_thorough, left = high - low < FEW_ROWS and plan.work(plan.base) < CHEAP_WORK, -1
+            for _ in range(max(8, min(16 * CHEAP_WORK // plan.work(sizes), FEW_ROWS))):
                 before, left = left, int((~rows.tried if is_thorough else rows.open)[low : high + 1].sum())
                 if left in (0, before) or self._spent + plan.work(sizes) > _BUDGET:
                     break
                 yield from self._attempt(f"more rows for {name}", [sizes, plan.base], "ordinary")
+
+    def _of_non_finite(self) -> Iterator[Run]:
+        sizes = self._plan.roomy()
+        for share in (0.5, 1, 0.1) if self._hints.non_finite else ():
+            feed = self._feeder.feed(sizes, "ordinary", self._tameness)
+            changed = self._feeder.non_finite(feed, share)
+            if changed and (run := self._run_on(Trial("values that are not finite", feed | changed, True), sizes)):
+                yield run
 
     def _attempt(self, label: str, candidates: Sequence[Sizes], style: str) -> Iterator[Run]:
         """The first of these sizes that the source takes. With no style, only new sizes are worth a trial."""

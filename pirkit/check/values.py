@@ -19,6 +19,7 @@ HARD_STYLES = ("large", "tiny", "thresholds", "huge", "mixed", "offset", "negati
 _SCALES = {"ordinary": 1, "tiny": 1e-5, "small": 3e-3, "tens": 8, "large": 100, "huge": 1e4}
 _INTERVALS = {"unit": (0.1, 0.9), "positive": (1.1, 2), "offset": (99, 101), "negative": (-120, -90)}
 _INTEGER_BITS = {"tens": 5, "large": 16, "mixed": 24, "huge": 30}  # a sum of two still fits in int32
+_KEPT_PLACES = {"large": math.inf, "tiny": 1}
 
 
 def real_values(
@@ -85,14 +86,21 @@ def within(rng: np.random.Generator, x: Array, low: float, high: float, is_ordin
     return np.where((x >= ends[0]) & (x <= ends[1]), x, others)
 
 
-def padding_mask(rng: np.random.Generator, shape: Shape, has_holes: bool) -> Array:
-    """Each row keeps its first place. The first of several rows is whole, and the second is not."""
+def padding_mask(rng: np.random.Generator, shape: Shape, style: str) -> Array:
+    """Each row keeps its first place, or causal attention would have rows that see nothing."""
     length = shape[-1]
-    if has_holes:
+    if style in _KEPT_PLACES:
+        return np.broadcast_to(np.arange(length) < _KEPT_PLACES[style], shape)
+    if style in HARD_STYLES:  # holes
         return np.asarray((rng.random(shape) < 0.6) | (np.arange(length) == 0))
     lengths = rng.integers(1, max(length, 2), (*shape[:-1], 1))
-    lengths.flat[: lengths.size > 1 or length > 32] = length
+    lengths.flat[: lengths.size > 1 or length > 32] = length  # the first of several rows is whole
     return np.asarray(np.arange(length) < lengths)
+
+
+def with_non_finite(rng: np.random.Generator, x: Array, specials: Sequence[float], share: float) -> Array:
+    """`x`, with `specials` in about this share of its places."""
+    return np.where(rng.random(x.shape) < share, rng.choice(specials, x.shape).astype(x.dtype), x)
 
 
 def _inward(bound: float, direction: int, dtype: DType) -> float:

@@ -156,3 +156,10 @@ def test_a_command_that_fails_is_a_difference(pirkit, script, message):
 def test_bad_flags_are_refused_before_any_work(pirkit, flags, message):
     write("m.onnx", "(float[4] x) => (float[4] y) { y = Relu(x) }")
     assert message in pirkit(f"lower m.onnx -o out.onnx {flags}", status=1) and not Path("out.onnx").exists()
+
+
+def test_a_backend_that_misnames_its_outputs_is_blamed_for_it(tmp_path):
+    model = write(tmp_path / "a.onnx", "(float[2] x) => (float[2] y) { y = Identity(x) }")
+    report = pk.compare(model, model, runner=lambda path, feed: {"arr_0": feed["x"]})
+    assert report.outputs[0].problem == "the runner has no such output"
+    assert "only the runner has the output arr_0" in report.notes

@@ -27,6 +27,8 @@ WEIGHTS = {
     "boxes": np.float32([640] * 4 + [0.01] * 4),
     "only_boxes": np.float32([640] * 4 + [0] * 4),
     "w": normal(8, 8),
+    "n16": 16,
+    "half_more": np.float32([1, 1.5]),
 }
 
 
@@ -43,8 +45,37 @@ BY_SIZE = "s = Size(x) p = Equal(s, n77)"
 LOOP = "y = Loop(COUNT, yes, x) <body = g (int64 i, bool c, float[n] v) => (bool d, float[n] u) "
 LOOP += "{ d = Identity(c) u = Add(v, one) }>"
 BY_MODE = "p = Equal(mode, k)"
+TOKENS = "(int64[1, 8] ids, int64[1, 8] mask) => (float[1, 8] y)"
+POOLED = "e = Gather(w, ids) m = Cast<to = 1>(mask) {} p = MatMul(kept, e) y = Squeeze(p, i0)"
+POOL = POOLED.format("kept = Identity(m)")
+RESIZE = 'y = Resize<nearest_mode = "round_prefer_{}">(x, , half_more)'
 
 FAULTS = {
+    "a shortcut for a full mask": (TOKENS, POOL, POOLED.format("a = ReduceMin(m) b = Add(a, one) kept = Mul(m, b)")),
+    "a mask that keeps one place": (
+        TOKENS,
+        POOLED.format("s = ReduceSum(m) kept = Div(m, s)"),
+        POOLED.format("s = ReduceSum(m) t = Max(s, two) kept = Div(m, t)"),
+    ),
+    "an additive mask": (
+        "(float[n, 8] x, float[n, 8] mask) => (float[n, 8] y)",
+        "s = Add(x, mask) y = Softmax(s)",
+        "m = Relu(mask) s = Add(x, m) y = Softmax(s)",
+    ),
+    "an index from the end": (
+        "(float[n] x, int64[m] i) => (float[m] y)",
+        "y = Gather(x, i)",
+        "j = Max(i, n0) y = Gather(x, j)",
+    ),
+    "a row from the end": ("(int64[2] i) => (float[2, 8] y)", "y = Gather(w, i)", "j = Abs(i) y = Gather(w, j)"),
+    "what replaces NaN": (VECTOR, "c = IsNaN(x) y = Where(c, zero, x)", "c = IsNaN(x) y = Where(c, one, x)"),
+    "what replaces inf": (VECTOR, "c = IsInf(x) y = Where(c, zero, x)", "y = Identity(x)"),
+    "a path for whole blocks": (
+        VECTOR,
+        "y = Identity(x)",
+        "s = Size(x) r = Mod(s, n16) c = Equal(r, n0) y = Where(c, zero, x)",
+    ),
+    "ties in resizing": ("(float[1, n] x) => (float[1, ?] y)", RESIZE.format("floor"), RESIZE.format("ceil")),
     "the values beside a mask": (
         "(float[n] x, bool[n] mask) => (float[n] y)",
         "y = Where(mask, x, low)",

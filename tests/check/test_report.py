@@ -184,3 +184,45 @@ def test_an_input_of_unknown_rank_must_be_given(tmp_path):
     models = pair(tmp_path, "(float[] x) => (float[] y)", "y = Abs(x)", "m = Neg(x) y = Max(x, m)")
     assert "no declared rank" in pk.compare(*models).reasons[0]
     assert pk.compare(*models, inputs={"x": normal(2, 3)}).ok
+
+
+def test_no_token_is_negative(tmp_path):
+    header, table = "(int64[n] ids) => (float[n, 4] y)", normal(1000, 4)
+    assert pk.compare(*pair(tmp_path, header, "y = Gather(t, ids)", "i = Abs(ids) y = Gather(t, i)", t=table)).ok
+
+
+def test_a_range_keeps_out_nan_and_negative_indices(tmp_path):
+    header = "(float[n] x, int64[1] i) => (float[1] y)"
+    models = pair(
+        tmp_path, header, "c = IsNaN(x) z = Where(c, k, x) y = Gather(z, i)", "j = Abs(i) y = Gather(x, j)", k=0.0
+    )
+    verdicts = [pk.compare(*models, ranges=dict.fromkeys(names, (0, 1))).verdict for names in ("x", "i", "xi")]
+    assert verdicts == ["differ", "differ", "agree"]
+
+
+def test_a_range_lets_a_mask_drop_its_first_place(tmp_path):
+    models = pair(tmp_path, "(int64[n] mask) => (int64[1] y)", "y = ReduceMax(mask)", "y = Identity(k)", k=[1])
+    assert pk.compare(*models).ok and pk.compare(*models, ranges={"mask": (0, 1)}).verdict == "differ"
+
+
+@pytest.mark.parametrize("options", [{"inputs": {"x": normal(0)}}, {"shape": {"n": 0}}])
+def test_sizes_that_leave_nothing_to_compare(options):
+    report = pk.compare(program(pk.relu), program(pk.tanh), **options)
+    assert report.verdict == "inconclusive" and "empty" in report.reasons[0]
+
+
+def test_a_bad_feed_among_several_is_named():
+    with pytest.raises(pk.PirError, match="inputs #2: unknown input 'z'"):
+        pk.compare(program(pk.relu), program(pk.relu), inputs=[{"x": normal(2)}, {"z": normal(2)}])
+
+
+def test_the_report_says_when_agreeing_means_less(tmp_path):
+    source = write(tmp_path / "a.onnx", VECTOR + "{ y = Tanh(x) }")
+    text = "(float[4] x) => (float16[4] y) { t = Tanh(x) s = Mul(t, k) y = Cast<to = 10>(s) }"
+    report = pk.compare(source, write(tmp_path / "b.onnx", text, k=1.0))
+    assert report.ok and report.notes == [
+        "b.onnx has y as float16, not float32; so all of it is held to the precision of float16",
+        "b.onnx takes only n = 4, so no other size was tried",
+    ]
+    assert len(pk.compare(source, tmp_path / "b.onnx", shape={"n": 4}).notes) == 1
+    assert pk.compare(source, write(tmp_path / "b.onnx", text, k=1.02)).verdict == "differ"
