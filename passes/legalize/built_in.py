@@ -1,4 +1,4 @@
-"""Whether a composite op means what the built-in rule of its name means. Only then may it become an ONNX op."""
+"""Whether a composite op means what the built-in rule of its name means. Only then may it become a format's op."""
 
 from __future__ import annotations
 

@@ -53,8 +53,11 @@ class Constants:
         return facts is not None and not facts.has_weights and not facts.is_dequantised
 
     def is_finite(self, value: Value) -> bool:
-        arrays = self.arrays([value])
-        return arrays is not None and bool(np.isfinite(arrays[0]).all())
+        return (array := self.contents(value)) is not None and bool(np.isfinite(array).all())
+
+    def contents(self, value: Value) -> Array | None:
+        arrays = self.arrays([value]) if self.is_fixed(value) else None
+        return arrays[0] if arrays else None
 
     def waits(self, op: Operation) -> bool:
         """Whether the op is fixed, and so may yet be folded into its user."""

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from passes.legalize.search import IllegalOp, Legalizer
-from passes.legalize.target import Refusal
+from passes.legalize.target import Refusal, Target
 from passes.legalize.ways import Ways
 from pir import Operation
 from pir.errors import Location, UnsupportedError
@@ -76,7 +76,7 @@ class Diagnosis:
             remedy = remedies[kind]
             needs.setdefault(gap.illegal, (op, remedy.add))
             limit = remedy.limit or next((refusal.limit for refusal in gap.around if refusal.limit), "")
-            groups.setdefault((remedy.add, limit), _Group(limit, [], [])).note(gap, remedy)
+            groups.setdefault((remedy.add, limit), _Group(self._base.target, limit, [], [])).note(gap, remedy)
         add = self._enough([each for each in needs.values() if each[1]])
         lines = ["the model cannot be written in the target's ops, so nothing was written"]
         lines += [line for group in groups.values() for line in group.lines()]
@@ -144,6 +144,7 @@ class Diagnosis:
 class _Group(NamedTuple):
     """Gaps with one remedy."""
 
+    target: Target
     limit: str
     gaps: list[Unsupported]
     remedies: list[_Remedy]
@@ -155,7 +156,7 @@ class _Group(NamedTuple):
     def facts(self) -> dict[str, list[str]]:
         first = self.remedies[0]
         return {
-            "ops": _distinct(gap.op.name.removeprefix("onnx.") for gap in self.gaps),
+            "ops": _distinct(self.target.name_of(gap.op) for gap in self.gaps),
             "add": list(first.add),
             "alternatives": [op for op in first.alternatives if all(op in each.alternatives for each in self.remedies)],
             "sources": _distinct(gap.op.location.source for gap in self.gaps),

@@ -86,13 +86,14 @@ class Legalization:
             if location.source in live:
                 sources.setdefault((name, way.name, bound_of(way)), {})[location.source] = None
         report.approximations += [Approximation(*what, list(where)) for what, where in sources.items()]
-        report.left_out = [
-            LeftOut(op.location.source, op.name, reason)
+        left_out = (
+            LeftOut(op.location.source, self.target.name_of(op), reason)
             for op, reason, made in self._walk.left_out
             if any(each.block for each in made)
-        ]
+        )
+        report.left_out = list(dict.fromkeys(left_out))
         partitions = partition(prog.entry, self.is_on_host) if self.host and partitioned else []
-        report.partitions = [_described(op) for op in partitions]
+        report.partitions = [self._described(op) for op in partitions]
         return partitions
 
     def in_place(self) -> LegalizeReport:
@@ -116,7 +117,7 @@ class Legalization:
             for name in weights.keys() & prog.state.keys():
                 prog.state.declare(name, {**prog.parameters, **prog.buffers}[name].type, weights[name])
         remove_dead_ops(prog.entry)
-        self.report.partitions = [_described(op) for op in partitions if op.block]  # less the casts that did nothing
+        self.report.partitions = [self._described(op) for op in partitions if op.block]  # less the idle casts
         inside = [
             each for op in prog.entry for each in (op.body.block.walk() if op in partitions and op.body else [op])
         ]
@@ -175,11 +176,10 @@ class Legalization:
                     break
                 replacement.discard()
 
-
-def _described(op: Operation) -> Partition:
-    inside = [each for each in op.body.block.walk() if each.name != "constant"] if op.body else []
-    origins = _distinct(each.location.source for each in inside)
-    return Partition(op.name, dict(Counter(each.name for each in inside)), origins)
+    def _described(self, op: Operation) -> Partition:
+        inside = [each for each in op.body.block.walk() if each.name != "constant"] if op.body else []
+        origins = _distinct(each.location.source for each in inside)
+        return Partition(op.name, dict(Counter(map(self.target.name_of, inside))), origins)
 
 
 def _is_read_by(op: Operation, settled: Mapping[Operation, Target | None], target: Target) -> bool:

@@ -27,7 +27,8 @@ class Partition:
     sources: list[str]
 
     def __str__(self) -> str:
-        return f"{self.name}: {sum(self.op_counts.values())} ops, from {_some(self.sources)}"
+        count = sum(self.op_counts.values())
+        return f"{self.name}: {count} op{'s' * (count != 1)}, from {_some(self.sources)}"
 
 
 @dataclass(frozen=True)

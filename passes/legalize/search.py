@@ -27,7 +27,7 @@ from pir.errors import Location
 from pir.rewrite import Replacement, Rewrite, RewriteSet, Transaction, uniform_value
 from pir.types import TensorType
 from prim_rules.rewrites.logic import AS_FLAG
-from prim_rules.rewrites.registry import Lowering, destination
+from prim_rules.rewrites.registry import Lowering, contents, destination
 
 _VIEWS = frozenset({"broadcast", "stretch", "reshape", "transpose"})
 _BROADCASTS = frozenset({"broadcast", "stretch"})
@@ -137,11 +137,12 @@ class Legalizer:
     @contextmanager
     def active(self) -> Iterator[None]:
         """Inside this context, rewrites are for this target."""
-        token = destination.set(self.target)
+        of_target, of_contents = destination.set(self.target), contents.set(self._constants.contents)
         try:
             yield
         finally:
-            destination.reset(token)
+            destination.reset(of_target)
+            contents.reset(of_contents)
 
     def is_lazy(self, op: Operation) -> bool:
         return op.name in _VIEWS or self._constants.waits(op) or self.target.is_lazy(op)

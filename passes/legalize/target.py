@@ -164,6 +164,10 @@ class Target:
         """Those that have to be constants or weights, and so are computed beforehand if they can be."""
         return ()
 
+    def name_of(self, op: Operation) -> str:
+        """What reports and errors call the op."""
+        return op.name
+
     def is_final(self, op: Operation) -> bool:
         """Whether it is an op of the format's own, which no rewrite can replace."""
         return False

@@ -12,12 +12,14 @@ from passes.legalize.built_in import has_built_in_meaning
 from passes.legalize.target import Refusal, Target
 from passes.rewrites import REWRITES, WIDEN_POSITIONS
 from pir import Operation, Tensor, Value, dtypes
+from pir.composite import COMPOSITE_TABLE
 from pir.copying import Copier
 from pir.errors import Location
 from pir.ir import RuleBody
 from pir.ops import full
 from pir.primitive import PRIMITIVE_TABLE
 from pir.rewrite import FOLD_CONSTANTS, Custom, Match, Rewrite, peephole, uniform_value
+from pir.rule_arguments import call_arguments
 from pir.tensor import emit
 from prim_rules.rewrites.catalogue import BUILT_IN
 from prim_rules.rewrites.control import called
@@ -141,6 +143,11 @@ def _narrowed_body(body: RuleBody, operands: Sequence[Tensor], half: dtypes.DTyp
         results: list[Tensor] | None
         if op.body:
             results = _narrowed_body(op.body, given, half)
+            if results and len(results) == 1 and has_built_in_meaning(op):  # whole, it may have other ways
+                composite = COMPOSITE_TABLE[op.name]
+                arguments = call_arguments(op, given)
+                whole = composite.apply(composite, {name: arguments[name] for name in composite.signature.parameters})
+                results = [whole] if whole.type == results[0].type else results
         elif op.name in ANNOTATIONS or op.name == "require":
             results = given[: len(op.results)]
         elif op.name in ("constant", "broadcast", "reshape") or PRIMITIVE_TABLE[op.name].scalar:

@@ -88,8 +88,9 @@ def _holds_finite_numbers(x: Tensor) -> bool:
         value = value.op.operands[0]
     if value.op:
         return value.op.name == "constant" and bool(np.isfinite(value.op.attributes["value"]).all())
-    prog = value.block and value.block.program
-    return bool(prog) and any(w is value and np.isfinite(prog.state[name]).all() for name, w in prog.parameters.items())
+    if value.block is None or (prog := value.block.program) is None:
+        return False
+    return any(w is value and np.isfinite(prog.state[name]).all() for name, w in prog.parameters.items())
 
 
 def _log_softmax(x: Tensor, axis: int, dtype: Any) -> Tensor | None:

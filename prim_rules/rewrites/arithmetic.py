@@ -14,7 +14,16 @@ from pir.ops import abs, concatenate, constant, exp, expand_dims, floor, full, l
 from pir.tensor import emit
 from prim_rules.activations import relu
 from prim_rules.elementwise import add_n, ceil, clip, reciprocal, sign, trunc_divide
-from prim_rules.rewrites.registry import approximation, constant_last, replaced_op, rewrite, splat_value, stored
+from prim_rules.rewrites.registry import (
+    approximation,
+    before_broadcast,
+    constant_last,
+    fixed_numbers,
+    replaced_op,
+    rewrite,
+    splat_value,
+    stored,
+)
 
 _LONGEST_PRODUCT = 64
 _ROUNDING = frozenset({"floor", "round", "ceil", "trunc"})
@@ -47,21 +56,27 @@ def _negated_or_doubled(x: Tensor, y: Tensor) -> Tensor | None:
     return x + x if splat_value(y) == 2 else None
 
 
-def _has_reciprocal(x: Tensor) -> bool:
-    """Whether x is a constant whose reciprocal is a normal number of its dtype, and as good as x for what follows."""
+def _reciprocal_of(x: Tensor) -> Tensor | None:
+    """Of fixed numbers, if each reciprocal is a normal number of its dtype, and as good as x for what follows."""
     limit = 2.0**14 if stored(x.dtype) == dtypes.FLOAT16 else 2.0**126
-    if not _is_float(x) or (number := splat_value(x)) is None or not 1 / limit <= math.fabs(number) <= limit:
-        return False
-    return math.fabs(math.frexp(number)[0]) == 0.5 or not _is_rounded(replaced_op().result)
+    if not _is_float(x) or (numbers := fixed_numbers(x)) is None:
+        return None
+    sizes = np.abs(numbers.astype(np.float64))
+    if not ((sizes >= 1 / limit) & (sizes <= limit)).all():
+        return None
+    if (np.frexp(sizes)[0] != 0.5).any() and _is_rounded(replaced_op().result):
+        return None
+    return 1 / before_broadcast(x) if (number := splat_value(x)) is None else constant(1 / number, x.dtype)
 
 
 def _is_rounded(value: Value) -> bool:
     """Whether a user makes a whole number of it, so that its last bit can decide the result: floor(41 / 41)."""
 
     def rounds(user: Operation, position: int) -> bool:
-        if user.body and user.name not in _ROUNDING:
+        name = user.name.rpartition(".")[2].lower()  # it may have become a format's op already
+        if user.body and name not in _ROUNDING:
             return _is_rounded(user.body.block.arguments[position])
-        return user.name in _ROUNDING or (user.name == "cast" and user.result.dtype in dtypes.INTEGERS)
+        return name in _ROUNDING or (name == "cast" and user.result.dtype in dtypes.INTEGERS)
 
     return any(rounds(*use) for use in value.uses)
 
@@ -69,12 +84,12 @@ def _is_rounded(value: Value) -> bool:
 @rewrite("mul", label="x / (1 / c), for a constant")
 def _divide_by_constant_reciprocal(x: Tensor, y: Tensor) -> Tensor | None:
     x, y = constant_last(x, y)
-    return x / (1 / splat_value(y)) if _has_reciprocal(y) else None
+    return None if splat_value(y) is None or (divisor := _reciprocal_of(y)) is None else x / divisor
 
 
 @rewrite("div", label="x * (1 / c), for a constant")
 def _multiply_by_constant_reciprocal(x: Tensor, y: Tensor) -> Tensor | None:
-    return x * (1 / splat_value(y)) if _has_reciprocal(y) else None
+    return None if splat_value(x) == 1 or (factor := _reciprocal_of(y)) is None else x * factor
 
 
 @rewrite("div", needs=["reciprocal"], label="reciprocal(y), for x = 1")
@@ -89,7 +104,7 @@ def _one_over_by_power(x: Tensor, y: Tensor) -> Tensor | None:
 
 @approximation("div", "x * (1 / y)", "two roundings in place of one, and inf or NaN where 1 / y overflows")
 def _multiply_by_reciprocal(x: Tensor, y: Tensor) -> Tensor | None:
-    return None if splat_value(x) == 1 else x * (1 / y)
+    return None if splat_value(x) == 1 else x * (1 / before_broadcast(y))
 
 
 @rewrite("neg", label="x * -1")

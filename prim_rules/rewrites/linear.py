@@ -12,7 +12,7 @@ from pir.ops import concatenate, conv, expand_dims, moveaxis, pad_constant, slic
 from pir.ops.linear import conv_filters, conv_patches
 from pir.ops.movement import reshaped, transposed
 from pir.tensor import emit
-from prim_rules.convolution import conv2d
+from prim_rules.convolution import conv2d, conv2d_transpose
 from prim_rules.einsum import einsum
 from prim_rules.linear_algebra import addmm
 from prim_rules.pooling import avg_pool2d, max_pool2d
@@ -82,6 +82,18 @@ def _layer_as_conv2d(
         return None
     image, window = _as_image(x, weight.shape[2:], stride, padding, dilation, layout)
     y = conv2d(image, expand_dims(weight, 2), bias, window.strides, window.padding, window.dilations, groups)
+    return reshaped(y, result_type().shape)
+
+
+@adapter("conv1d_transpose", needs=["conv2d_transpose"], label="conv2d_transpose")
+def _as_conv2d_transpose(
+    x: Tensor, weight: Tensor, bias: Any, stride: Any, padding: Any, _: Any, groups: int, dilation: Any, *others: Any
+) -> Tensor | None:
+    if others[-1] != "NCL" or str(padding).upper() == "SAME":
+        return None
+    image, window = _as_image(x, weight.shape[2:], stride, padding, dilation, "NCL")
+    filters, size = expand_dims(weight, 2), (1, result_type().shape[2])
+    y = conv2d_transpose(image, filters, bias, window.strides, window.padding, 0, window.dilations, groups, size)
     return reshaped(y, result_type().shape)
 
 

@@ -17,6 +17,8 @@ from pir.ops.movement import reshaped, transposed
 from pir.primitive import PRIMITIVE_TABLE
 from pir.primitives.reductions import REDUCTIONS
 from pir.tensor import emit
+from pir.types import reduction_axes
+from prim_rules.reductions import mean
 from prim_rules.rewrites.axes import padded, sliced, touched_axes, with_rank
 from prim_rules.rewrites.registry import adapter, before_broadcast, result_type
 
@@ -137,16 +139,28 @@ for _rank in _RANKS:
 
 @_at_each_rank(*REDUCTIONS)
 def _reduction(name: str, rank: int, x: Tensor, *, axes: tuple[int, ...]) -> Tensor | None:
+    return _reduced_at(rank, x, axes, lambda view, places: emit(name, view, axes=places))
+
+
+@_at_each_rank("mean")
+def _mean(name: str, rank: int, x: Tensor, axis: Any, keepdim: bool) -> Tensor | None:
+    axes = tuple(reduction_axes(None if axis == () else axis, x.ndim))
+    return _reduced_at(rank, x, axes, mean) if x.dtype == result_type().dtype else None
+
+
+def _reduced_at(
+    rank: int, x: Tensor, axes: tuple[int, ...], reduce: Callable[[Tensor, tuple[int, ...]], Tensor]
+) -> Tensor | None:
     if groups := _runs(x.shape, [axis in axes for axis in range(x.ndim)], rank):
         reduced = tuple(place for place, group in enumerate(groups) if group and group[0] in axes)
         merged = _merged(x, groups)
         if (merged.shape, reduced) == (x.shape, axes):
             return None
-        return emit(name, merged, axes=reduced) if reduced else merged
+        return reduce(merged, reduced) if reduced else merged
     for axis in reversed(axes):
         if (view := _around(x, axis, rank)) is None:
             return None
-        x = reshaped(emit(name, view[0], axes=(view[1],)), x.shape[:axis] + x.shape[axis + 1 :])
+        x = reshaped(reduce(view[0], (view[1],)), x.shape[:axis] + x.shape[axis + 1 :])
     return x
 
 

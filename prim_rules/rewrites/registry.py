@@ -7,10 +7,11 @@ from contextvars import ContextVar
 from inspect import BoundArguments
 from typing import Any, Literal, Protocol, TypeVar
 
-from pir import Operation, Tensor, scope
+from pir import Operation, Tensor, Value, scope
 from pir.composite import COMPOSITE_TABLE
-from pir.dtypes import DType
+from pir.dtypes import Array, DType
 from pir.rewrite import Custom, Match, Rewrite, uniform_value
+from pir.rewrite.folding import constant_value
 from pir.rule_arguments import call_arguments
 from pir.types import TensorType
 
@@ -29,6 +30,8 @@ class Destination(Protocol):
 
 
 destination: ContextVar[Destination | None] = ContextVar("pirkit_rewrite_destination", default=None)
+contents: ContextVar[Callable[[Value], Array | None]] = ContextVar("pirkit_rewrite_contents", default=constant_value)
+"""Gives the numbers of a value that is fixed. For a target that may fold weights, those are fixed too."""
 
 
 class Lowering(Rewrite):
@@ -113,6 +116,11 @@ def splat_value(x: Tensor) -> Any:
     """The number that every element of `x` is, or None."""
     scalar = uniform_value(x.value)
     return None if scalar is None else scalar.item()
+
+
+def fixed_numbers(x: Tensor) -> Array | None:
+    """Those of `x` before any broadcast, if they are known beforehand."""
+    return contents.get()(before_broadcast(x).value)
 
 
 def constant_last(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:

@@ -90,12 +90,18 @@ def test_lowered_to_primitives(name):
         assert_exports(prog, feed, keep=(), tolerance=half_or(feed, 1e-4))
 
 
-@pytest.mark.parametrize("name", ["relu", "relu6", "clip", "leaky_relu", "prelu", "elu", "celu", "selu", "softplus",
+@pytest.mark.parametrize("name", ["relu", "relu6", "clip", "leaky_relu", "elu", "celu", "selu", "softplus",
                                   "log_sigmoid", "mish", "log_softmax", "hardswish", "hardsigmoid"])  # fmt: skip
 def test_activations_need_no_comparison(name):
     target = ["Add", "Sub", "Mul", "Div", "Max", "Min", "Exp", "Log", "Tanh", "ReduceMax", "ReduceSum", "Reshape"]
     prog, feed = case_program(CASES[name][0])
     assert_exports(prog, feed, target=target, tolerance=1e-5)
+
+
+def test_prelu_of_finite_weights_needs_no_comparison():
+    with pk.Program() as prog:
+        prog.output("y", pk.prelu(prog.input("x", [2, 2], "float32"), prog.parameter("w", np.float32([0.5, -3]))))
+    assert_exports(prog, {"x": np.float32([[-1, -2], [3, -4]])}, target=["Add", "Mul", "Max", "Min"])
 
 
 @pytest.mark.parametrize("op", [pk.addmm, pk.linear, lambda x, y, z: pk.prelu(x, y[0])])

@@ -5,7 +5,8 @@ import onnx
 import pytest
 from onnx import TensorProto
 
-from tests.onnx_out.command_line import described, lower, model, outputs, pirkit, refusal, simplify
+from tests.onnx_out.command_line import described, feed_for, lower, model, outputs, pirkit, refusal, simplify
+from tests.onnx_out.exporting import op_types
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
@@ -236,7 +237,7 @@ def test_ranks_stay_low(name):
 )
 def test_float16_needs_no_cast(body, target):
     lowered = lower(model(f"(float16[n,4] x) => (float16[n,4] y) {{ y = {body} }}", 20), target)
-    assert {each.elem_type for each in lowered.types} == {TensorProto.FLOAT16}
+    assert {each.elem_type for each in lowered.types} - {TensorProto.BOOL} == {TensorProto.FLOAT16}
 
 
 @pytest.mark.parametrize(
@@ -272,6 +273,44 @@ def test_division_by_a_constant_is_exact_or_refused(divisor):
         lower(source, "Mul,Floor", feeds=[feed])
     else:
         assert "--allow-approximate" in refusal(source, "Mul,Floor")["error"]
+
+
+@pytest.mark.parametrize("flags", ["", "--freeze"])
+def test_division_by_weights_is_a_product_unless_one_has_no_reciprocal(flags):
+    text = "(float[n,3,2] x) => (float[n,3,2] y) { y = Div(x, std) }"
+    assert lower(model(text, std=floats([0.229], [0.224], [-3])), "Mul", f"--check {flags}").ops == ["Mul"]
+    assert "--allow-approximate" in refusal(model(text, std=floats([1], [1e-39], [3])), "Mul", flags)["error"]
+
+
+@pytest.mark.parametrize("op_type", ["ReduceSum", "ReduceMax", "ReduceMin", "ReduceProd"])
+@pytest.mark.parametrize("opset", [11, 18])
+def test_a_rewritten_reduction_keeps_its_axes_itself(op_type, opset):
+    source = model(f"(float[n,3,m] x) => (float[1,3,1] y) {{ y = {op_type}(x, a) }}", a=ints(2, 0))
+    assert lower(source, "", f"--opset {opset}").ops == [op_type]
+
+
+BODY = """<body = b (int64 i, bool go, float[n,4] s) => (bool on, float[n,4] t) {
+    f = Cast<to=1>(i)  t = Add(s, f)  m = ReduceMax<keepdims=0>(t)  on = %s }>"""
+
+
+@pytest.mark.parametrize(
+    ("controls", "goes_on"),
+    [
+        ("k, c", "Greater(bound, m)"),
+        ('"", c', "Greater(bound, m)"),
+        ("k, c", "Identity(go)"),
+        ('four, ""', "Identity(go)"),
+    ],
+)
+def test_a_loop_needs_no_op_that_the_source_lacks(controls, goes_on):
+    text = f"(float[n,4] x, int64 k, bool c) => (float[n,4] y) {{ y = Loop({controls}, x) {BODY % goes_on} }}"
+    source = model(text, bound=np.float32(9), four=np.int64(4))
+    feeds = [
+        feed_for(source) | {"k": np.array(k), "c": np.array(c)}
+        for k, c in [(3, True), (9, True), (0, True), (2, False)]
+    ]
+    for lowered in lower(source, ",".join(op_types(source)), feeds=feeds), simplify(source, feeds=feeds):
+        assert lowered.ops == ["Loop"] and lowered.counts.total() <= 5
 
 
 NEEDY = model(

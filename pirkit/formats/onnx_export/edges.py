@@ -6,11 +6,10 @@ import numpy as np
 
 from passes.legalize.walk import Walk
 from passes.pruning import holds_assumption
-from pir import Block, Operation, Program, Tensor, Value, dtypes, insert_before, scope
+from pir import Block, Operation, Tensor, Value, dtypes, insert_before, scope
 from pir.dims import Dim
 from pir.errors import Location
 from pir.ops import constant, where
-from pir.requirement import Requirement
 from pir.types import TensorType
 from pirkit.formats.exporting import emitted, shape_flags, violation_of
 from pirkit.formats.onnx_export.nodes import NODE, Node, converts, node, target
@@ -20,6 +19,7 @@ from prim_rules.rewrites.logic import AS_FLAG
 DRAW_A_KEY = np.array(0xD1B54A32D192ED03, np.uint64)
 """The default of the key, which stands for "not fed". It is a number that nobody would choose for one."""
 KEY_SOURCE = "the random key"
+_MUST_FAIL = "the file must fail where this does not hold: "
 
 # Ops that only an export has. Errors show these names.
 _ASSERTION = "the check of an assumption"
@@ -28,43 +28,40 @@ _FRESH_KEY = "a new random key"
 _COPY = "an output that repeats another value"
 
 
-def guard_assumptions(prog: Program) -> None:
+def guard_assumptions(block: Block) -> None:
     """Make each block's results depend on the checks of its assumptions, so that no runtime skips those."""
-    _guard(prog.entry)
-
-
-def _guard(block: Block) -> None:
-    violations: dict[Dim, tuple[Operation, Requirement]] = {}
-    passed: Tensor | None = None
-    hint = "the file must fail where an assumption inside a branch or loop does not hold"
+    checks: list[tuple[Value, Location, str]] = []
+    violations: set[Dim] = {0}
     for op in block.ops:
         if holds_assumption(op):
             op = _with_token(op)
-            with insert_before(block.terminator), scope.at_location(op.location):
-                passed = _both(passed, Tensor(op.results[0]), hint)
+            checks.append((op.results[0], op.location, _MUST_FAIL + "an assumption inside a branch or loop"))
         for region in op.regions:
-            _guard(region)
-        if (violation := violation_of(op)) != 0:
-            violations.setdefault(violation, (op, Requirement(**op.attributes)))
+            guard_assumptions(region)
+        if (violation := violation_of(op)) not in violations:
+            violations.add(violation)
+            checks.append(_asserted(op, block, violation))
+    passed = None
     with insert_before(block.terminator):
-        for violation, (op, assumption) in violations.items():
-            flags = shape_flags(violation)
-            hint = f"the file must fail where this does not hold: {assumption.message}"
-            hint += f"; or settle that with --shape {flags}" if flags else ""
-            with scope.at_location(Location(op.location.source or assumption.message, op.location.rules)):
-                (one,) = emitted(
-                    _ASSERTION, [], [SIZE_TYPE], violation=violation, message=assumption.message, hint=hint
-                )
-                passed = _both(passed, one, hint)
+        for one, location, hint in checks:
+            with scope.at_location(location):
+                passed = one if passed is None else _gated(passed, one, hint)
         if passed is not None:
             with scope.at_location(Location("the outputs")):
-                block.results = [
-                    emitted(_GATE, [Tensor(x), passed], [x.type], hint=hint)[0].value for x in block.results
-                ]
+                block.results = [_gated(x, passed, checks[-1][2]) for x in block.results]
 
 
-def _both(passed: Tensor | None, one: Tensor, hint: str) -> Tensor:
-    return one if passed is None else emitted(_GATE, [passed, one], [SIZE_TYPE], hint=hint)[0]
+def _asserted(op: Operation, block: Block, violation: Dim) -> tuple[Value, Location, str]:
+    message, flags = op.attributes["message"], shape_flags(violation)
+    hint = _MUST_FAIL + message + (f"; or settle that with --shape {flags}" if flags else "")
+    location = Location(op.location.source or message, op.location.rules)
+    with insert_before(block.terminator), scope.at_location(location):
+        (one,) = emitted(_ASSERTION, [], [SIZE_TYPE], violation=violation, message=message, hint=hint)
+    return one.value, location, hint
+
+
+def _gated(x: Value, one: Value, hint: str) -> Value:
+    return emitted(_GATE, [Tensor(x), Tensor(one)], [x.type], hint=hint)[0].value
 
 
 def _with_token(op: Operation) -> Operation:
@@ -154,15 +151,10 @@ def give_results_nodes(walk: Walk) -> None:
         for position, value in enumerate(block.results):
             source = before_no_ops(value)
             is_own = source.op and NODE in source.op.attributes and source.block is block and source not in returned
-            if not is_own and not (
-                block is prog.entry and names[position][0] == "output" and arguments.get(names[position][1]) is value
-            ):
-                where_from = (
-                    source.op.location
-                    if source.op
-                    else Location(f"the output {names[position][1]}" if block is prog.entry else "")
-                )
-                with insert_before(block.terminator), scope.at_location(where_from):
+            kind, name = names[position] if block is prog.entry else ("", "")
+            if not is_own and not (kind == "output" and arguments.get(name) is value):
+                location = source.op.location if source.op else Location(name and f"the output {name}")
+                with insert_before(block.terminator), scope.at_location(location):
                     (copy,) = emitted(_COPY, [Tensor(value)], [value.type])
                 block.terminator.splice_operand(position, copy.value)
                 assert copy.value.op is not None

@@ -6,7 +6,7 @@ import functools
 import os
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import cast
 
@@ -14,7 +14,7 @@ from onnx import ModelProto
 
 from passes.legalize.diagnostics import Unsupported
 from passes.legalize.legalization import Legalization, Options
-from passes.legalize.report import LeftOut, LegalizeReport
+from passes.legalize.report import LegalizeReport
 from passes.rewriting import own_rewrites
 from pir import Operation, Program
 from pir.collector import collector_paused
@@ -25,7 +25,7 @@ from pir.tensor_names import inner_names
 from pirkit.formats.dynamic_dims import with_fixed_sizes
 from pirkit.formats.exporting import NEXT, RANDOM_KEY
 from pirkit.formats.onnx_export.edges import DRAW_A_KEY, KEY_SOURCE
-from pirkit.formats.onnx_export.nodes import PREFIX, node_of
+from pirkit.formats.onnx_export.nodes import node_of
 from pirkit.formats.onnx_export.options import DEFAULT_OPSET, Goal, check_onnx_options, goal_of
 from pirkit.formats.onnx_export.target import OnnxTarget
 from pirkit.formats.onnx_export.writer import ModelWriter
@@ -63,9 +63,8 @@ def write_onnx(
     A composite stays whole if the target has an op that fits it. With `keep` and no target, only those named do.
     """
     switches = {"narrow": narrow, "allow_approximate": allow_approximate, "freeze": freeze, "fallback": fallback}
-    check_onnx_options(
-        unknown, shape, metadata, **switches, external_data=False if external_data is None else external_data
-    )
+    switches |= {} if external_data is None else {"external_data": external_data}
+    check_onnx_options(unknown, shape, metadata, **switches)
     options = Options(own_rewrites(()), allow_approximate, fallback, freeze)
     export = Export(prog, goal_of(prog, target, opset, keep, narrow, limits, fallback), options, shape)
     write_model(*export.model(metadata or {}), Path(path), external_data)
@@ -106,10 +105,7 @@ class Export:
                 self._rewrite(self._target.opset, divided)
             self._draws_key = any(op.location.source == KEY_SOURCE for op in self.prog.entry)
             self.legalization.conclude(partitioned)
-        self.report = report = ExportReport(**vars(self.legalization.report), opset=self._target.opset)
-        report.left_out = [replace(each, op=_op_type(each)) for each in report.left_out]
-        for each in report.partitions:
-            each.op_counts.update({name.removeprefix(PREFIX): each.op_counts.pop(name) for name in [*each.op_counts]})
+        self.report = ExportReport(**vars(self.legalization.report), opset=self._target.opset)
 
     def _rewrite(self, opset: int, undivided: Container[str] = ()) -> list[Unsupported]:
         self.prog, self._target = self._fixed(), self._goal.target(opset)
@@ -152,9 +148,8 @@ class Export:
             for name, x in {**prog.parameters, **prog.buffers}.items()
         }
         key_name = free_name(RANDOM_KEY)
-        kept = {
-            now: name for name, x in reversed(self._names.items()) if x and (now := x.current()) and name not in outputs
-        }
+        inner = [(name, x and x.current()) for name, x in reversed(self._names.items()) if name not in outputs]
+        kept = {x: name for name, x in inner if x}
         edge = cast(OnnxTarget, self.legalization.host or self._target)
         writer = ModelWriter(self.legalization.progress.settled, edge, kept, taken)
         for name, x in prog.inputs.items():
@@ -178,8 +173,3 @@ class Export:
         report.op_counts = Counter(node.op_type for node in all_nodes(model))
         report.notes += self._goal.unkept(report.op_counts, report.opset)
         return model, writer.initializers
-
-
-def _op_type(left_out: LeftOut) -> str:
-    is_node = left_out.op in (SOURCE, "foreign")
-    return left_out.source.rpartition("(")[2].removesuffix(")") if is_node else left_out.op

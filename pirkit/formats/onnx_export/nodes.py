@@ -61,8 +61,11 @@ def node_of(op: Operation) -> Node | None:
     return cast(Node | None, op.attributes.get(NODE))
 
 
-def whole(op_type: str, *names: str, by_name: bool = False) -> Callable[[_Function], _Function]:
-    """A composite as one ONNX op, where its arguments fit that op. `by_name` passes all of them as keywords."""
+def whole(op_type: str, *names: str, by_name: bool = False, shared: bool = False) -> Callable[[_Function], _Function]:
+    """A composite as one ONNX op, where its arguments fit that op.
+
+    `by_name` passes all of them as keywords. A function that is `shared` by several ops takes the op type before them.
+    """
 
     def register(function: _Function) -> _Function:
         @converts(*names)
@@ -76,7 +79,7 @@ def whole(op_type: str, *names: str, by_name: bool = False) -> Callable[[_Functi
             fits = goal.keeps(op_type) and len(floats) <= 1 and is_usual and not is_empty
             if fits and by_name:
                 args, kwargs = (), call_arguments(op, [Tensor(x) for x in op.operands])
-            result = function(*args, **kwargs) if fits else None
+            result = function(*[op_type] * shared, *args, **kwargs) if fits else None
             if result is not None and goal.names(op_type):
                 goal.wish_for(op_type)
             return result
@@ -106,9 +109,8 @@ def nodes(
             slots[formals.index(name)] = value if isinstance(value, Tensor) else constant(np.array(value, dtypes.INT64))
         elif isinstance(value, Tensor):
             content = constant_value(value.value, depth=4) if not value.type.symbols else None
-            attributes[name] = (
-                value.type if content is None else np.broadcast_to(content, list(map(int, value.shape))).tolist()
-            )
+            shape: Any = value.shape
+            attributes[name] = value.type if content is None else np.broadcast_to(content, shape).tolist()
         elif value is not None:
             attributes[name] = value
     absorbs = op_type in ELEMENTWISE and (target().opset > 7 or op_type not in ("Max", "Min", "Sum"))

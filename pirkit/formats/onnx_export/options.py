@@ -40,7 +40,7 @@ class Goal:
     is_pinned: bool
     narrow: bool = False
     keep: Mapping[str, list[str]] | None = None
-    present: Collection[str] = ()
+    present: frozenset[str] = frozenset()
     """The op types that the model's nodes and composites could stay as."""
     older: int | None = None
     """The source's opset, if it has a node that can stay as it is only there."""
@@ -57,9 +57,7 @@ class Goal:
             first = min((later for each in kinds if (later := first_opset(each, opset))), default=opset)
             if not any(each in written for each in kinds):
                 why = f"it needs opset {first}" if first > opset else "the model has no op that fits it"
-                notes.append(
-                    f"kept no {name}: {why if any(each in self.present for each in kinds) else 'the model has none'}"
-                )
+                notes.append(f"kept no {name}: {'the model has none' if self.present.isdisjoint(kinds) else why}")
         return notes
 
 
@@ -88,7 +86,7 @@ def goal_of(
         raise ArgumentError(f"the opset must be from {OLDEST_OPSET} to {NEWEST_OPSET}, but is {pinned!r}")
     sources = [(op, op.attributes["source"]) for op in ops if op.name == SOURCE]
     inside = [inner for op, _ in sources if op.body for inner in op.body.block]
-    present = {each.op_type for _, each in sources}.union(*(WHOLE_AS.get(op.name, ()) for op in ops + inside))
+    present = frozenset(x.op_type for _, x in sources).union(*(WHOLE_AS.get(op.name, ()) for op in ops + inside))
     kept = None if keep is None else kept_op_types(keep, own_types)
     goal = Goal(description, int(pinned or DEFAULT_OPSET), pinned is not None, narrow, kept, present)
     if goal.is_pinned:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -16,7 +17,7 @@ from pir.errors import UnsupportedError
 from pir.ops import concatenate, constant, maximum, slice_axes
 from pir.ops.movement import reshaped
 from pir.types import TensorType
-from pirkit.formats.onnx_export.nodes import node, target
+from pirkit.formats.onnx_export.nodes import PREFIX, node, target
 from prim_rules.rewrites.axes import is_static
 from prim_rules.rewrites.registry import replaced_op
 
@@ -50,10 +51,8 @@ def size(dim: Dim) -> Tensor:
     """What follows from the inputs' shapes is computed once, at the start of the program."""
     if not isinstance(dim, SymDim):
         return constant([dim], INT64)
-    if (
-        dims.broadcast_members(dim)
-        and (held := _read_off(dim, filter(_is_computed, replaced_op().operands))) is not None
-    ):
+    computed = (x for x in replaced_op().operands if x.op and x.op.name.startswith(PREFIX))
+    if dims.broadcast_members(dim) and (held := _read_off(dim, computed)) is not None:
         return held
     if any(map(dims.is_fresh, dim.symbols)) or "broadcast(" in dim.text:
         return _computed(dim)
@@ -69,10 +68,7 @@ def _computed(dim: SymDim) -> Tensor:
     if dim.name is not None:
         return _symbol(dim)
     if (atom := dim.atom) is None:
-        factors = ([size(dims.from_atom(each)) for each in monomial] for monomial in dim.terms)
-        terms = [
-            functools.reduce(operator.mul, each, size(n)) for each, n in zip(factors, dim.terms.values(), strict=True)
-        ]
+        terms = (math.prod(map(size, map(dims.from_atom, atoms)), start=size(n)) for atoms, n in dim.terms.items())
         return functools.reduce(operator.add, terms)
     if atom.kind == "positive_part":
         return maximum(size(atom.operands[0]), 0)
@@ -113,10 +109,6 @@ def _blocks_around(op: Operation | None) -> Iterator[tuple[Block, Operation]]:
 def _ops_above(op: Operation) -> Iterator[Operation]:
     while (op := op.previous).name != "yield":
         yield op
-
-
-def _is_computed(value: Value) -> bool:
-    return value.op is not None and value.op.name.startswith("onnx.")
 
 
 def _read_off(dim: SymDim, values: Iterable[Value]) -> Tensor | None:

@@ -24,6 +24,7 @@ from pirkit.formats.onnx_export.ops.source import foreign_refusal
 from pirkit.formats.onnx_export.sizes import Prelude
 from pirkit.formats.onnx_limits import Limits, spelt_out
 from pirkit.formats.onnx_loosening import loosen
+from pirkit.formats.onnx_nodes import SOURCE
 from pirkit.formats.onnx_schemas import Schema, current_schema, dtype_problem, first_opset
 
 _FIX_SIZES = "or fix the model's dynamic sizes with --shape DIM=SIZE"
@@ -89,15 +90,16 @@ class OnnxTarget(Target):
         return self._host
 
     def prepare(self, walk: Walk, freeze: bool) -> None:
-        edges.guard_assumptions(walk.progress.prog)
-        prelude = Prelude(walk.progress.prog.entry)
+        prog = walk.progress.prog
+        edges.guard_assumptions(prog.entry)
+        prelude = Prelude(prog.entry)
         for each in filter(None, (self, self._host)):
             each.prelude, each.constants = prelude, walk.progress.constants
         if freeze:
             loosen(walk.legalizer)
         edges.draw_key(walk)
         # Backends are weak above rank 4, so a rank that the model lacks is used only where nothing else fits.
-        prog, modest = walk.progress.prog, copy.copy(self)
+        modest = copy.copy(self)
         values = (*prog.entry.arguments, *(x for op in prog.walk() for x in op.results))
         modest.max_rank = max(_USUAL_RANK, *(x.ndim for x in values), 0)
         if self.max_rank is None or self.max_rank > modest.max_rank:
@@ -108,6 +110,10 @@ class OnnxTarget(Target):
 
     def conversions_of(self, op: Operation) -> Sequence[Rewrite]:
         return CONVERTERS.get(op.name, ())
+
+    def name_of(self, op: Operation) -> str:
+        node = op.attributes["source"] if op.name == SOURCE else node_of(op)
+        return node.op_type if node else op.attributes["op_type"] if op.name == "foreign" else op.name
 
     def is_final(self, op: Operation) -> bool:
         return NODE in op.attributes
@@ -130,14 +136,13 @@ class OnnxTarget(Target):
     def cost(self, op: Operation) -> int:
         node: Node = op.attributes[NODE]
         data = op.operands[1:2] if node.op_type == "Where" else op.operands[:1]
-        is_seldom = (
-            not node.is_source and data and self.stored(data[0].dtype) in _SELDOM_IMPLEMENTED.get(node.op_type, ())
-        )
+        seldom = () if node.is_source else _SELDOM_IMPLEMENTED.get(node.op_type, ())
+        is_seldom = any(self.stored(x.dtype) in seldom for x in data)
         allowed = limits.dtypes if (limits := self.limits.get(node.op_type)) else None
         # Whether indices count among an op's dtypes is not said, so they had better.
         indices = op.operands[1:2] if allowed and node.op_type.startswith(("Gather", "Scatter")) else ()
         is_doubtful = any(self.stored(x.dtype) not in (allowed or ()) and "int32" in (allowed or ()) for x in indices)
-        return super().cost(op) + RELUCTANT * bool(is_seldom or is_doubtful)
+        return super().cost(op) + RELUCTANT * (is_seldom or is_doubtful)
 
     def refusal(self, op: Operation) -> Refusal | None:
         if (node := node_of(op)) is None:

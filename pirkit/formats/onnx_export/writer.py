@@ -59,9 +59,8 @@ class ModelWriter:
     def write(self, entry: Block, outputs: Sequence[tuple[str, Value]], metadata: Mapping[str, str]) -> ModelProto:
         model = self.model
         helper.set_model_props(model, dict(metadata))
-        self._aliases = {
-            x: y for op in entry if op.body for x, y in zip(op.results, op.body.block.results, strict=True)
-        }
+        for op in entry:
+            self._aliases.update(zip(op.results, op.body.block.results, strict=True) if op.body else ())
         self._wanted = {self._source(x): name for x, name in reversed(self._wanted.items())}
         self._fill(model.graph, "main", entry, outputs, self._edge)
         model.opset_import.extend(helper.make_opsetid(*each) for each in self._domains.items())
@@ -79,8 +78,7 @@ class ModelWriter:
         for name, x, dtype in named:
             if name and x.op and self._targets[x.op].written(x.op)[(*x.op.operands, *x.op.results).index(x)] == dtype:
                 self._wanted[x] = name
-        for op in block:
-            self._write_op(op)
+        self._write_ops(block)
         graph.output.extend(_value_info(self._read(x, dtype, name), dtype, x) for name, x, dtype in named)
         returned = {each.name for each in graph.output}
         inner = [each for each in graph.value_info if each.name not in returned]
@@ -88,23 +86,23 @@ class ModelWriter:
         graph.value_info.extend(inner)
         self._graph, self._tensors = outer, self._tensors.parents
 
-    def _write_op(self, op: Operation) -> None:
-        if op.body:
-            return self._write_partition(op, op.body.block)
-        if (node := node_of(op)) is None:
-            return None
+    def _write_ops(self, block: Block) -> None:
+        for op in block:
+            if op.body:
+                self._write_partition(op, op.body.block)
+            elif node := node_of(op):
+                self._write_node(op, node)
+
+    def _write_node(self, op: Operation, node: Node) -> None:
         goal = self._targets[op]
         written = iter(goal.written(op))
-        inputs = [self._read(x, next(written)) for x in op.operands]
-        outputs = [self._define(x, next(written), node.op_type) for x in op.results]
-        proto = self._add_node(
-            node.op_type, _in_slots(inputs, node.inputs), _in_slots(outputs, node.outputs), op.location, node
-        )
+        inputs = _in_slots([self._read(x, next(written)) for x in op.operands], node.inputs)
+        outputs = _in_slots([self._define(x, next(written), node.op_type) for x in op.results], node.outputs)
+        proto = self._add_node(node.op_type, inputs, outputs, op.location, node)
         if node.foreign:
             proto.domain = node.foreign["domain"]
-            proto.attribute.extend(
-                AttributeProto.FromString(base64.b64decode(text)) for text in node.foreign["attributes"]
-            )
+            for text in node.foreign["attributes"]:
+                proto.attribute.add().ParseFromString(base64.b64decode(text))
             for domain, _, version in written_ops(node.foreign):
                 self._domains.setdefault(domain, version)
         for name, value in op.attributes.items():
@@ -117,7 +115,6 @@ class ModelWriter:
                 self._tensors[x, None] = self._new_name("argument"), dtype
                 graph.input.append(_value_info(*self._tensors[x, None], x))
             self._fill(graph, self._new_name(name), region, [("", x) for x in region.results], goal)
-        return None
 
     def _write_partition(self, op: Operation, body: Block) -> None:
         """A local function, whose tensors have the same names inside as outside."""
@@ -127,8 +124,7 @@ class ModelWriter:
             self._read(x, goal.stored(x.dtype))
         function = FunctionProto(name=op.name, domain=PRODUCER)
         outer, self._graph, self._tensors = self._graph, function, self._tensors.new_child()
-        for inner in body:
-            self._write_op(inner)
+        self._write_ops(body)
         inside, self._graph, self._tensors = self._tensors, outer, self._tensors.parents
         made = {name for each in function.node for name in each.output}
         results = {self._source(x): None for x in body.results if inside.get((self._source(x), None), ("",))[0] in made}
@@ -163,9 +159,7 @@ class ModelWriter:
         if value in self._data:
             return self._initializer(value, dtype)
         name = name or self._new_name("cast")
-        cast = self._add_node(
-            "Cast", [self._tensors[value, None][0]], [name], value.op.location if value.op else Location()
-        )
+        cast = self._add_node("Cast", [self._tensors[value, None][0]], [name], _origin(value))
         cast.attribute.append(helper.make_attribute("to", element_code(dtype)))
         self._graph.value_info.append(_value_info(name, dtype, value))
         self._tensors[value, dtype] = name, dtype
@@ -177,16 +171,15 @@ class ModelWriter:
             try:
                 self.initializers[name] = converted_data(self._data[value], dtype)
             except PirError as error:
-                raise error.at(value.op.location if value.op else Location()) from None
+                raise error.at(_origin(value)) from None
         return self._stored[value, dtype]
 
     def _add_node(
         self, op_type: str, inputs: Iterable[str], outputs: Iterable[str], at: Location, node: Node | None = None
     ) -> NodeProto:
         """It has its source's name if it is the same op."""
-        name = (
-            at.source.removesuffix(f" ({op_type})").rpartition(" > ")[2] if at.source.endswith(f" ({op_type})") else ""
-        )
+        stem, is_same_op = at.source.removesuffix(f" ({op_type})"), at.source.endswith(f" ({op_type})")
+        name = stem.rpartition(" > ")[2] if is_same_op else ""
         if node and isinstance(node.identity, str):
             name = node.identity
         if not name or name in self._node_names:
@@ -216,6 +209,10 @@ def _attribute(op_type: str, name: str, value: Any, goal: OnnxTarget) -> Attribu
     elif kind == AttributeProto.FLOATS:
         value = list(map(float, value))
     return helper.make_attribute(name, value, attr_type=kind)
+
+
+def _origin(value: Value) -> Location:
+    return value.op.location if value.op else Location()
 
 
 def _value_info(name: str, dtype: DType, value: Value) -> ValueInfoProto:

@@ -61,7 +61,7 @@ def _from_table(table: dict[str, Any], also: Collection[str]) -> Description:
 
 def _limits(table: dict[str, Any], op_type: str, prefix: str) -> Limits:
     _check_keys(table, ("ranks", "dtypes", "constant", "attributes"), prefix)
-    schemas = [schema for schema in defs.get_all_schemas_with_history() if schema.name == op_type]
+    schemas: list[Any] = [schema for schema in defs.get_all_schemas_with_history() if schema.name == op_type]
     attributes = _table(table.get("attributes", {}), f"{prefix}attributes")
     known = {name for schema in schemas for name in (*schema.attributes, *(x.name for x in schema.inputs))}
     _check_keys(attributes, known if schemas else attributes, f"{prefix}attributes.")

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from pir import Tensor
@@ -19,22 +17,22 @@ _PLAIN = {
     "relu": "Relu", "sigmoid": "Sigmoid", "hardswish": "HardSwish", "mish": "Mish", "softsign": "Softsign",
     "silu": "Swish", "ceil": "Ceil", "sign": "Sign", "reciprocal": "Reciprocal", "isnan": "IsNaN", "isinf": "IsInf",
     "tan": "Tan", "asin": "Asin", "acos": "Acos", "atan": "Atan", "sinh": "Sinh", "cosh": "Cosh", "asinh": "Asinh",
-    "acosh": "Acosh", "atanh": "Atanh", "leaky_relu": "LeakyRelu alpha", "elu": "Elu alpha",
-    "celu": "Celu alpha", "selu": "Selu gamma alpha", "hardsigmoid": "HardSigmoid alpha beta", "swish": "Swish alpha",
+    "acosh": "Acosh", "atanh": "Atanh", "leaky_relu": "LeakyRelu", "elu": "Elu", "celu": "Celu", "selu": "Selu",
+    "hardsigmoid": "HardSigmoid", "swish": "Swish",
 }  # fmt: skip
 
 
-def _with_attributes(op_type: str, attributes: Sequence[str], x: Tensor, *values: Any) -> Tensor | None:
+def _with_attributes(op_type: str, x: Tensor, *values: Any) -> Tensor | None:
     """The rule's arguments after x are the op's attributes, in order."""
     fits = x.dtype in FLOATS or (op_type in ("Relu", "Sign") and x.dtype in INTEGERS)
     if op_type == "Swish" and not target().names(op_type):
         return None  # onnxruntime has it in opset 24 alone
+    attributes = ("gamma", "alpha") if op_type == "Selu" else ("alpha", "beta")
     return node(op_type, x, **dict(zip(attributes, values, strict=False))) if fits else None
 
 
-for _name, _spelling in _PLAIN.items():
-    _op_type, *_attributes = _spelling.split()
-    whole(_op_type, _name)(functools.partial(_with_attributes, _op_type, _attributes))
+for _name, _op_type in _PLAIN.items():
+    whole(_op_type, _name, shared=True)(_with_attributes)
 
 whole("Gelu", "gelu")(lambda x, approximate: node("Gelu", x, approximate="tanh" if approximate else None))
 whole("ThresholdedRelu", "thresholded_relu")(
@@ -58,6 +56,9 @@ def _clip(x: Tensor, low: Any = 0, high: Any = 6) -> Tensor | None:
     return node("Clip", x, min=bounds[0], max=bounds[1])
 
 
+@whole("Softmax", "softmax", shared=True)
+@whole("LogSoftmax", "log_softmax", shared=True)
+@whole("Hardmax", "hardmax", shared=True)
 def _along_axis(op_type: str, x: Tensor, axis: Any, dtype: Any = None) -> Tensor | None:
     if not x.ndim or not isinstance(axis, int) or result_type().dtype not in FLOATS:
         return None
@@ -65,10 +66,6 @@ def _along_axis(op_type: str, x: Tensor, axis: Any, dtype: Any = None) -> Tensor
     place = as_axis(axis, x.ndim) if target().opset >= 13 else x.ndim - 1
     moved = moveaxis(x.astype(result_type().dtype), axis, place)
     return moveaxis(node(op_type, moved, axis=place, gives=moved.type), place, axis)
-
-
-for _name, _op_type in {"softmax": "Softmax", "log_softmax": "LogSoftmax", "hardmax": "Hardmax"}.items():
-    whole(_op_type, _name)(functools.partial(_along_axis, _op_type))
 
 
 @whole("Sum", "add_n")

@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 
 from pir import Tensor, dtypes
+from pir.dims import Shape
 from pir.dtypes import BOOL, FLOATS, INTEGERS, SIGNED, UNSIGNED, DType
 from pir.errors import UnsupportedError
 from pir.ops import broadcast_together, constant, full, round, where, zeros
 from pir.ops.movement import reshaped
 from pir.primitives.reductions import REDUCTIONS, identity_of
+from pir.rewrite.folding import constant_value
 from pir.tensor import emit
-from pirkit.formats.onnx_export.nodes import Node, converts, node, nodes, target
+from pirkit.formats.onnx_export.nodes import Node, converts, node, node_of, nodes, target
 from pirkit.formats.onnx_export.sizes import size
 from prim_rules.rewrites.arithmetic import safe_divisor, signs_differ
 from prim_rules.rewrites.axes import is_static
@@ -27,6 +29,7 @@ _SAME = {
     "logistic": "Sigmoid", "expm1": "Expm1", "log1p": "Log1p", "sin": "Sin", "cos": "Cos", "erf": "Erf", "eq": "Equal",
     "lt": "Less", "le": "LessOrEqual", "select": "Where", "atan": "Atan",
 }  # fmt: skip
+_REDUCE = {name: name.title().replace("_", "") for name in REDUCTIONS}
 
 for _name, _op_type in _SAME.items():
     converts(_name)(functools.partial(node, _op_type))
@@ -131,7 +134,7 @@ def _shift_right(x: Tensor, amount: Tensor) -> Tensor:
 @converts(*REDUCTIONS)
 def _reduction(x: Tensor, *, axes: tuple[int, ...]) -> Tensor | None:
     primitive, count, shape = replaced_op().name, count_along(x, axes), result_type().shape
-    combine, op_type = REDUCTIONS[primitive], primitive.title().replace("_", "")
+    combine, op_type = REDUCTIONS[primitive], _REDUCE[primitive]
     if count in (0, 1):
         return reshaped(x, shape) if count else full(shape, identity_of(combine, stored(x.dtype)), x.dtype)
     # Narrow integers and bools are reduced in a wider dtype, whose extreme is not theirs.
@@ -141,6 +144,18 @@ def _reduction(x: Tensor, *, axes: tuple[int, ...]) -> Tensor | None:
     if has_exact_form and x.dtype not in FLOATS and not target().names(op_type):
         return None  # onnxruntime accumulates integers in floating point, which neither wraps nor is exact
     return node(op_type, x, axes=axes, keepdims=0)
+
+
+@converts("reshape")
+def _kept_axes(x: Tensor, *, shape: Shape) -> Tensor | None:
+    """A reduction's node can itself keep the axes that it reduces."""
+    op = x.value.op
+    if not (op and (made := node_of(op)) and made.op_type in _REDUCE.values() and not made.is_source):
+        return None
+    (data, *given), kept = map(Tensor, op.operands), op.attributes["keepdims"]
+    axes = op.attributes.get("axes") or np.asarray(constant_value(given[0].value)).ravel().tolist()
+    fits = shape == tuple(1 if axis in axes else size for axis, size in enumerate(data.shape))
+    return node(made.op_type, data, axes=axes, keepdims=1) if fits and not kept and x.value.user_count == 1 else None
 
 
 converts("cumsum")(lambda x, *, axis, reverse: node("CumSum", x, constant(axis), reverse=1 if reverse else None))

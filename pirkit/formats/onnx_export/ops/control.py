@@ -2,27 +2,53 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
-from pir import Tensor, dims, dtypes
+import numpy as np
+
+from pir import Tensor, Value, dims, dtypes
 from pir.dims import Dim, SymDim
 from pir.ops import constant, take
+from pir.rewrite.folding import constant_value
 from pir.types import TensorType
 from pirkit.formats.exporting import copied, region, result_types
 from pirkit.formats.onnx_export.nodes import converts, node, nodes, target
 from pirkit.formats.onnx_export.sizes import sizes
 from prim_rules.rewrites.axes import is_static, sliced
 from prim_rules.rewrites.control import called
-from prim_rules.rewrites.registry import replaced_op
+from prim_rules.rewrites.registry import replaced_op, splat_value
 
 _COUNTERS = [TensorType(dtypes.INT64, ()), TensorType(dtypes.BOOL, ())]
 
 
 @converts("cond")
 def _if(predicate: Tensor, *, defines: tuple[SymDim, ...]) -> list[Tensor]:
-    return nodes(
-        "If", predicate, gives=result_types(), regions=list(map(copied, replaced_op().regions)), defines=defines
-    )
+    branches = list(map(copied, replaced_op().regions))
+    return nodes("If", predicate, gives=result_types(), regions=branches, defines=defines)
+
+
+@converts("while")
+def _counted_loop(*initial: Tensor, defines: tuple[SymDim, ...], max_iterations: int | None) -> list[Tensor] | None:
+    """A loop that carries its number and its condition first, as an imported Loop does, leaves both to the node."""
+    op, types = replaced_op(), result_types()
+    (test, body), limit = op.regions, None
+    if types[:2] != _COUNTERS or not types[2:] or max_iterations is not None or any(x.users for x in op.results[:2]):
+        return None
+    goes_on = test.results[0]
+    if (both := _operands(goes_on, "and")) and (less := _operands(both[1], "lt"))[:1] == (test.arguments[0],):
+        goes_on, limit = both[0], Tensor(less[1])
+    step = _operands(body.results[0], "add")
+    counts = step[:1] == (body.arguments[0],) and (splat_value(initial[0]), splat_value(Tensor(step[1]))) == (0, 1)
+    if not counts or goes_on is not test.arguments[1] or (limit is not None and limit.value.block is test):
+        return None
+    graph = region(types, lambda *carried: called(body, carried)[1:])
+    return [*initial[:2], *nodes("Loop", limit, *initial[1:], gives=types[2:], regions=[graph], defines=defines)]
+
+
+def _operands(value: Value, name: str) -> tuple[Value, ...]:
+    return value.op.operands if value.op and value.op.name == name else ()
 
 
 @converts("while")
@@ -39,36 +65,29 @@ def _loop(*initial: Tensor, defines: tuple[SymDim, ...], max_iterations: int | N
         return [goes_on(following), *following]
 
     most = None if max_iterations is None else constant(max_iterations)
-    return nodes(
-        "Loop",
-        most,
-        goes_on(initial),
-        *initial,
-        gives=types,
-        regions=[region(_COUNTERS + types, step)],
-        defines=defines,
-    )
-
-
-def _scan(operands: Sequence[Tensor], carried: int, reverse: bool) -> list[Tensor] | None:
-    types, scanned = result_types(), len(operands) - carried
-    if not scanned or target().opset < 9:
-        return None
-    return nodes(
-        "Scan",
-        *operands,
-        gives=types,
-        regions=[copied(replaced_op().regions[0])],
-        num_scan_inputs=scanned,
-        scan_input_directions=[1] * scanned if reverse else None,
-        scan_output_directions=[1] * (len(types) - carried) if reverse and types[carried:] else None,
-    )
+    first, graph = goes_on(initial), region(_COUNTERS + types, step)
+    return nodes("Loop", most, first, *initial, gives=types, regions=[graph], defines=defines)
 
 
 @converts("scan")
-def _scan_of_some(*operands: Tensor, carried: int, length: Dim, reverse: bool) -> list[Tensor] | None:
-    """Runtimes refuse an empty Scan."""
-    return _scan(operands, carried, reverse) if dims.is_nonnegative(length - 1) else None
+def _scan(
+    *operands: Tensor, carried: int, length: Dim, reverse: bool, even_if_empty: bool = False
+) -> list[Tensor] | None:
+    """Runtimes refuse an empty Scan, so one that may be empty is the last choice."""
+    types, scanned = result_types(), len(operands) - carried
+    is_taken = not isinstance(length, int) if even_if_empty else dims.is_nonnegative(length - 1)
+    if not is_taken or not scanned or target().opset < 9:
+        return None
+    counts = {"scan_input_directions": scanned, "scan_output_directions": len(types) - carried}
+    backwards: dict[str, Any] = {name: [1] * count for name, count in counts.items() if reverse and count}
+    graph = copied(replaced_op().regions[0])
+    return nodes("Scan", *operands, gives=types, regions=[graph], num_scan_inputs=scanned, **backwards)
+
+
+def _item(x: Tensor, number: Tensor) -> Tensor:
+    maker = x.value.op.name if x.value.op and x.dtype == number.dtype and x.ndim == 1 else ""
+    is_fixed_count = maker == "constant" and np.array_equal(np.asarray(constant_value(x.value)), np.arange(int(x.size)))
+    return number if is_fixed_count or maker == "iota" else take(x, number, 0)
 
 
 @converts("scan")
@@ -76,7 +95,7 @@ def _scan_as_loop(*operands: Tensor, carried: int, length: Dim, reverse: bool) -
     (body,), types = replaced_op().regions, result_types()
 
     def step(number: Tensor, goes_on: Tensor, *carry: Tensor) -> list[Tensor]:
-        items = [take(x, -1 - number if reverse else number, 0) for x in operands[carried:]]
+        items = [take(x, -1 - number, 0) if reverse else _item(x, number) for x in operands[carried:]]
         return [goes_on, *called(body, [*carry, *items])]
 
     def stacked(y: Tensor) -> Tensor:
@@ -91,6 +110,4 @@ def _scan_as_loop(*operands: Tensor, carried: int, length: Dim, reverse: bool) -
     return [*results[:carried], *map(stacked, results[carried:])]
 
 
-@converts("scan")
-def _scan_of_any(*operands: Tensor, carried: int, length: Dim, reverse: bool) -> list[Tensor] | None:
-    return None if isinstance(length, int) else _scan(operands, carried, reverse)
+converts("scan")(functools.partial(_scan, even_if_empty=True))

@@ -105,58 +105,40 @@ def _conv_transpose(x: Tensor, weight: Tensor, bias: Tensor | None, groups: int,
     return node("ConvTranspose", x, weight, bias, group=groups, output_padding=extra, **geometry)
 
 
-def _pool(op_type: str, x: Tensor, given: Mapping[str, Any], **more: Any) -> Tensor | None:
+@whole("MaxPool", *_for_ranks("max_pool{}d"), by_name=True, shared=True)
+@whole("AveragePool", *_for_ranks("avg_pool{}d"), by_name=True, shared=True)
+@whole("LpPool", *_for_ranks("lp_pool{}d"), by_name=True, shared=True)
+def _pool(op_type: str, x: Tensor, exclusive: bool = True, norm_type: Any = None, **given: Any) -> Tensor | None:
     if not _channels_first(x, given["data_format"]) or given.get("return_mask") or given.get("divisor_override"):
         return None
+    if op_type == "LpPool" and norm_type % 2 != 0:
+        return None  # it takes magnitudes, which makes no difference only for an even power
     window = _window(x, given["kernel_size"], given)
     rounded = window.rounded_up(x.shape[2:]) if given["ceil_mode"] else window
-    if rounded != window and more.get("count_include_pad"):
+    if rounded != window and not exclusive:
         return None  # runtimes disagree on whether the overhang counts
     attributes = _geometry(rounded)
     pairs = zip(rounded.padding, rounded.sizes, strict=True)
     if not attributes or any(max(pair) >= size for pair, size in pairs):  # runtimes refuse a window of padding alone
         return None
-    return node(op_type, x, **attributes, **more)
+    return node(op_type, x, **attributes, count_include_pad=None if exclusive else 1, p=norm_type)
 
 
-whole("MaxPool", *_for_ranks("max_pool{}d"), by_name=True)(lambda x, **given: _pool("MaxPool", x, given))
+@whole("GlobalAveragePool", *_for_ranks("adaptive_avg_pool{}d"), by_name=True, shared=True)
+@whole("GlobalMaxPool", *_for_ranks("adaptive_max_pool{}d"), by_name=True, shared=True)
+def _global_pool(op_type: str, x: Tensor, data_format: str, return_mask: bool = False, **_: Any) -> Tensor | None:
+    fits = _channels_first(x, data_format) and not return_mask and set(result_type().shape[2:]) == {1}
+    return node(op_type, x) if fits else None
 
 
-@whole("AveragePool", *_for_ranks("avg_pool{}d"), by_name=True)
-def _average_pool(x: Tensor, exclusive: bool, **given: Any) -> Tensor | None:
-    return _pool("AveragePool", x, given, count_include_pad=int(not exclusive))
-
-
-@whole("LpPool", *_for_ranks("lp_pool{}d"), by_name=True)
-def _lp_pool(x: Tensor, norm_type: float, **given: Any) -> Tensor | None:
-    """LpPool takes magnitudes, which makes no difference only for an even power."""
-    return _pool("LpPool", x, given, p=norm_type) if norm_type % 2 == 0 else None
-
-
-def _global_pool(op_type: str, x: Tensor, layout: str) -> Tensor | None:
-    return node(op_type, x) if _channels_first(x, layout) and set(result_type().shape[2:]) == {1} else None
-
-
-whole("GlobalAveragePool", *_for_ranks("adaptive_avg_pool{}d"))(
-    lambda x, size, layout: _global_pool("GlobalAveragePool", x, layout)
-)
-whole("GlobalMaxPool", *_for_ranks("adaptive_max_pool{}d"))(
-    lambda x, size, mask, layout: None if mask else _global_pool("GlobalMaxPool", x, layout)
-)
-
-
-def _trailing_norm(op_type: str, x: Tensor, extents: Any, weight: Any, bias: Any, epsilon: float) -> Tensor | None:
-    shape = x.shape[-len(as_shape(extents)) :]
+@whole("LayerNormalization", "layer_norm", by_name=True, shared=True)
+@whole("RMSNormalization", "rms_norm", by_name=True, shared=True)
+def _trailing_norm(op_type: str, x: Tensor, weight: Any, bias: Any = None, **given: Any) -> Tensor | None:
+    shape = x.shape[-len(as_shape(given["normalized_shape"])) :]
     if not is_static(shape) and not target().names(op_type):
         return None  # it may be empty, on which onnxruntime's op fails
     factors = _factor(weight, shape, ones, x), None if bias is None else reshaped(bias, shape)
-    return node(op_type, x, *factors, axis=-len(shape), epsilon=epsilon)
-
-
-whole("LayerNormalization", "layer_norm")(lambda *arguments: _trailing_norm("LayerNormalization", *arguments))
-whole("RMSNormalization", "rms_norm")(
-    lambda x, extents, weight, epsilon: _trailing_norm("RMSNormalization", x, extents, weight, None, epsilon)
-)
+    return node(op_type, x, *factors, axis=-len(shape), epsilon=given["epsilon"])
 
 
 def _channel_norm(op_type: str, x: Tensor, given: Mapping[str, Any], *statistics: Tensor, **more: Any) -> Tensor | None:
@@ -234,10 +216,8 @@ def _grid_sample(x: Tensor, grid: Tensor, mode: str, padding_mode: str, align_co
     return node("GridSample", x, grid, mode=mode, padding_mode=padding_mode, align_corners=int(align_corners))
 
 
-def _blocks(op_type: str, x: Tensor, block: int, layout: str, mode: str | None = None) -> Tensor | None:
+@whole("DepthToSpace", "depth_to_space", "pixel_shuffle", shared=True)
+@whole("SpaceToDepth", "space_to_depth", shared=True)
+def _blocks(op_type: str, x: Tensor, block: int, layout: str) -> Tensor | None:
+    mode = "CRD" if replaced_op().name == "pixel_shuffle" else None
     return node(op_type, x, blocksize=block, mode=mode) if x.ndim == 4 and _channels_first(x, layout) else None
-
-
-whole("DepthToSpace", "depth_to_space")(lambda *arguments: _blocks("DepthToSpace", *arguments))
-whole("DepthToSpace", "pixel_shuffle")(lambda x, block, layout: _blocks("DepthToSpace", x, block, layout, "CRD"))
-whole("SpaceToDepth", "space_to_depth")(lambda *arguments: _blocks("SpaceToDepth", *arguments))

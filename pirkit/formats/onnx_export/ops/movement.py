@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,8 +25,8 @@ _BEFORE_THE_START = -(2**31)
 
 
 @converts("reshape")
-def _reshape(x: Tensor, *, shape: Shape) -> Tensor | None:
-    coded = coded_shape(x.shape, shape, unambiguous=True)
+def _reshape(x: Tensor, *, shape: Shape, even_if_empty: bool = True) -> Tensor | None:
+    coded = coded_shape(x.shape, shape, unambiguous=even_if_empty)
     return None if coded is None else node("Reshape", x, sizes(coded))
 
 
@@ -53,10 +54,7 @@ def _reshape_dynamic(x: Tensor, *, shape: Shape) -> Tensor:
     return node("Reshape", x, sizes(shape), allowzero=1 if target().opset >= 14 and not is_static(shape) else None)
 
 
-@converts("reshape")
-def _reshape_unless_empty(x: Tensor, *, shape: Shape) -> Tensor | None:
-    coded = coded_shape(x.shape, shape)
-    return None if coded is None else node("Reshape", x, sizes(coded))
+converts("reshape")(functools.partial(_reshape, even_if_empty=False))
 
 
 @converts("reshape")

@@ -24,34 +24,28 @@ _PAD_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 _BYTES = frozenset(map(dtypes.as_dtype, ("int8", "uint8")))
 
 
+@whole("ReduceMean", "mean", shared=True)
+@whole("ReduceLogSumExp", "logsumexp", shared=True)
 def _reduced(op_type: str, x: Tensor, axis: Any, keepdim: bool) -> Tensor | None:
     axes = reduction_axes(None if axis == () else axis, x.ndim)
     return node(op_type, x, axes=axes, keepdims=int(keepdim)) if axes and x.dtype in FLOATS else None
 
 
-whole("ReduceMean", "mean")(lambda *arguments: _reduced("ReduceMean", *arguments))
-whole("ReduceLogSumExp", "logsumexp")(lambda *arguments: _reduced("ReduceLogSumExp", *arguments))
-
-
-def _norm(order: int, x: Tensor, porder: float, axis: Any, _: float, keepdim: bool, asvector: bool) -> Tensor | None:
-    if porder != order or (order == 2 and not target().names("ReduceL2")):  # it overflows where the rule does not
+@whole("ReduceL2", "p_norm", shared=True, by_name=True)
+@whole("ReduceL1", "p_norm", shared=True, by_name=True)
+def _norm(op_type: str, x: Tensor, porder: float, axis: Any, keepdim: bool, asvector: bool, **_: Any) -> Tensor | None:
+    if porder != int(op_type[-1]) or (porder == 2 and not target().names(op_type)):  # the rule does not overflow
         return None
-    return _reduced(f"ReduceL{order}", x, None if asvector else axis, keepdim)
+    return _reduced(op_type, x, None if asvector else axis, keepdim)
 
 
-whole("ReduceL1", "p_norm")(lambda *arguments: _norm(1, *arguments))
-whole("ReduceL2", "p_norm")(lambda *arguments: _norm(2, *arguments))
-
-
+@whole("ArgMax", "argmax", shared=True)
+@whole("ArgMin", "argmin", shared=True)
 def _position_of_extreme(op_type: str, x: Tensor, axis: int | None, keepdim: bool, dtype: Any) -> Tensor | None:
     if axis is None or not x.ndim:
         return None
     gives = TensorType(INT64, result_type().shape)
     return node(op_type, x, axis=as_axis(axis, x.ndim), keepdims=int(keepdim), gives=gives).astype(dtype)
-
-
-whole("ArgMax", "argmax")(lambda *arguments: _position_of_extreme("ArgMax", *arguments))
-whole("ArgMin", "argmin")(lambda *arguments: _position_of_extreme("ArgMin", *arguments))
 
 
 @whole("TopK", "topk")
@@ -132,6 +126,8 @@ def _scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, axis: int, re
     return node("ScatterElements", *operands, axis=as_axis(axis, x.ndim), reduction=_SCATTER_REDUCTIONS[reduce])
 
 
+@whole("QuantizeLinear", "quantize_linear", shared=True)
+@whole("DequantizeLinear", "dequantize_linear", shared=True)
 def _quantised(op_type: str, x: Tensor, scale: Any, zero_point: Any, axis: int, block_size: int, _: Any) -> Any:
     real, integer = (x.dtype, result_type().dtype) if op_type == "QuantizeLinear" else (result_type().dtype, x.dtype)
     zero_point = constant(0, integer) if zero_point is None else zero_point
@@ -143,7 +139,3 @@ def _quantised(op_type: str, x: Tensor, scale: Any, zero_point: Any, axis: int, 
     if scale.size == zero_point.size == 1:
         return node(op_type, x, reshaped(scale, ()), reshaped(zero_point, ()))
     return node(op_type, x, scale, broadcast_to(zero_point, scale.shape), axis=axis) if scale.size != 1 else None
-
-
-whole("QuantizeLinear", "quantize_linear")(lambda *arguments: _quantised("QuantizeLinear", *arguments))
-whole("DequantizeLinear", "dequantize_linear")(lambda *arguments: _quantised("DequantizeLinear", *arguments))
