@@ -4,6 +4,7 @@ VENV ?= .venv
 PYTHON ?= $(shell for python in python3 python3.11 python3.12 python3.13 python3.14 python; do \
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
 BIN = $(VENV)/bin
+TOSA = $(VENV)/tosa
 INSTALL = $(BIN)/python -m pip install --disable-pip-version-check --quiet --editable
 
 .PHONY: demo test test-models fuzz bench lint reference
@@ -12,10 +13,10 @@ INSTALL = $(BIN)/python -m pip install --disable-pip-version-check --quiet --edi
 demo: $(VENV)/.installed
 	$(BIN)/pirkit demo
 
-test: $(VENV)/.installed-test
+test: $(VENV)/.installed-test $(TOSA)/.installed
 	$(BIN)/python -m pytest $(ARGS)
 
-test-models: $(VENV)/.installed-test
+test-models: $(VENV)/.installed-test $(TOSA)/.installed
 	$(BIN)/python -m pytest -m 'models and not slow' $(ARGS)
 
 fuzz: $(VENV)/.installed-test
@@ -44,3 +45,9 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 $(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
 	$(INSTALL) '.[$*]'
 	@touch $@ $(VENV)/.installed
+
+# TOSA's validator and reference model pin other versions of NumPy and ml_dtypes, so they get their own environment.
+$(TOSA)/.installed: | $(BIN)/pip
+	$(BIN)/python -m venv $(TOSA)
+	$(TOSA)/bin/python -m pip install --disable-pip-version-check --quiet --only-binary :all: 'tosa-tools==2026.11.*' \
+		&& touch $@ || echo "could not install tosa-tools; the tests that need it are skipped" >&2

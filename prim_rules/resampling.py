@@ -54,7 +54,7 @@ def clamped_index(position: Tensor, size: Dim) -> Tensor:
     return minimum(maximum(position, 0), size - 1).astype(dtypes.INT64)
 
 
-def _as_ratio(scale: Any, what: str) -> Fraction:
+def as_ratio(scale: Any, what: str) -> Fraction:
     """The simplest fraction that float32 cannot tell from `scale`, so that 0.7 of 10 is 7 and sizes stay whole."""
     if (scale := number(scale, what, above=0)) == math.inf:
         raise ArgumentError(f"{what} must be finite")
@@ -137,7 +137,7 @@ def resample(
     outside = []
     for place, axis in enumerate(axes):
         size = x.shape[axis]
-        ratio: Any = None if scales is None else _as_ratio(scales[place], "resample: a scale").as_integer_ratio()
+        ratio: Any = None if scales is None else as_ratio(scales[place], "resample: a scale").as_integer_ratio()
         count = size * ratio[0] // ratio[1] if sizes is None else whole(sizes[place], "resample: a size", at_least=0)
         ratio = ratio or (count, size)
         if count == size and ratio[0] == ratio[1] and crop is None:
@@ -200,7 +200,7 @@ def interpolate(
         scales = list(scale_factor) if isinstance(scale_factor, tuple | list) else [scale_factor] * rank
         if len(scales) != rank:
             raise ArgumentError(f"interpolate: scale_factor must be one number or {rank}, but is {scale_factor!r}")
-        ratios = [_as_ratio(scale, "interpolate: scale_factor") for scale in scales]
+        ratios = [as_ratio(scale, "interpolate: scale_factor") for scale in scales]
         size = [have * ratio.numerator // ratio.denominator for have, ratio in zip(x.shape[2:], ratios, strict=True)]
     sizes = per_axis(size, rank, "interpolate: the output's size", symbolic=True)
     if mode == "area":

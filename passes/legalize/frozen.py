@@ -21,11 +21,11 @@ CONVS = frozenset(f"conv{rank}d" for rank in (1, 2, 3))
 PRODUCTS = CONVS | {f"{name}_transpose" for name in CONVS} | {"addmm", "linear"}
 
 
-def _arguments(op: Operation) -> dict[str, Any]:
+def arguments_of(op: Operation) -> dict[str, Any]:
     return call_arguments(op, [Tensor(x) for x in op.operands])
 
 
-def _called(name: str, arguments: dict[str, Any]) -> Tensor:
+def called_with(name: str, arguments: dict[str, Any]) -> Tensor:
     composite = COMPOSITE_TABLE[name]
     result: Tensor = composite.apply(composite, {key: arguments[key] for key in composite.signature.parameters})
     return result
@@ -50,7 +50,7 @@ def weight_folds(constants: Constants) -> list[Rewrite]:
         given: dict[str, Any] = (
             {"x": Tensor(op.operands[0]), "weight": Tensor(op.operands[1]), "bias": None}
             if is_matrix_product
-            else _arguments(op)
+            else arguments_of(op)
         )
         weight_name, bias_name = ("y", "input") if op.name == "addmm" else ("weight", "bias")
         weight, bias = given[weight_name], given[bias_name]
@@ -75,7 +75,7 @@ def weight_folds(constants: Constants) -> list[Rewrite]:
             if not constants.is_finite(weight.value):
                 return None
         bias = bias if term is None else bias + term
-        result = _called(name, given | {weight_name: weight, bias_name: bias.astype(y.dtype)})
+        result = called_with(name, given | {weight_name: weight, bias_name: bias.astype(y.dtype)})
         assert result.value.op is not None
         result.value.op.location = op.location
         return result
@@ -84,7 +84,7 @@ def weight_folds(constants: Constants) -> list[Rewrite]:
     def fold_batch_norm(op: Operation, x: Tensor, *_: Tensor, **__: Any) -> Tensor | None:
         if not has_built_in_meaning(op):
             return None
-        given = _arguments(op)
+        given = arguments_of(op)
         names = "running_mean", "running_var", "weight", "bias"
         uses_batch = given["training"] if given["use_global_stats"] is None else not given["use_global_stats"]
 
@@ -117,7 +117,7 @@ def weight_folds(constants: Constants) -> list[Rewrite]:
         pad = x.value.op
         if pad is None or pad.name != "pad" or x.value.user_count != 1 or not has_built_in_meaning(op):
             return None
-        given, amounts = _arguments(op), list(zip(pad.attributes["low"], pad.attributes["high"], strict=True))
+        given, amounts = arguments_of(op), list(zip(pad.attributes["low"], pad.attributes["high"], strict=True))
         are_numbers = all(type(amount) is int and amount >= 0 for pair in amounts for amount in pair)
         value = constants.arrays(pad.operands[1:]) if are_fixed(Tensor(pad.operands[1])) else None
         if (
@@ -131,6 +131,6 @@ def weight_folds(constants: Constants) -> list[Rewrite]:
         stride, padding, dilation, layout = (given[name] for name in ("stride", "padding", "dilation", "data_format"))
         window = Window.over(x.shape[2:], given["weight"].shape[2:], stride, padding, dilation, op.name, layout)
         padding = [(a + low, b + high) for (a, b), (low, high) in zip(window.padding, amounts[2:], strict=True)]
-        return _called(op.name, given | {"x": Tensor(pad.operands[0]), "padding": padding})
+        return called_with(op.name, given | {"x": Tensor(pad.operands[0]), "padding": padding})
 
     return [fold_batch_norm, fold_per_channel, fold_padding]

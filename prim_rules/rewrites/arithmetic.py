@@ -27,6 +27,9 @@ from prim_rules.rewrites.registry import (
 
 _LONGEST_PRODUCT = 64
 _ROUNDING = frozenset({"floor", "round", "ceil", "trunc"})
+_KEEP_WHOLE_NUMBERS = frozenset(
+    {"add", "sub", "neg", "abs", "maximum", "minimum", "clip", "cast", "reshape", "transpose", "broadcast"}
+)
 
 
 def _is_float(x: Tensor) -> bool:
@@ -64,19 +67,21 @@ def _reciprocal_of(x: Tensor) -> Tensor | None:
     sizes = np.abs(numbers.astype(np.float64))
     if not ((sizes >= 1 / limit) & (sizes <= limit)).all():
         return None
-    if (np.frexp(sizes)[0] != 0.5).any() and _is_rounded(replaced_op().result):
+    if (np.frexp(sizes)[0] != 0.5).any() and is_rounded(replaced_op().result):
         return None
     return 1 / before_broadcast(x) if (number := splat_value(x)) is None else constant(1 / number, x.dtype)
 
 
-def _is_rounded(value: Value) -> bool:
-    """Whether a user makes a whole number of it, so that its last bit can decide the result: floor(41 / 41)."""
+def is_rounded(value: Value, reach: int = 3) -> bool:
+    """Whether a user makes a whole number of it, so that its last bit can decide the result: floor(41 / 41 + 1)."""
 
     def rounds(user: Operation, position: int) -> bool:
         name = user.name.rpartition(".")[2].lower()  # it may have become a format's op already
-        if user.body and name not in _ROUNDING:
-            return _is_rounded(user.body.block.arguments[position])
-        return name in _ROUNDING or (name == "cast" and user.result.dtype in dtypes.INTEGERS)
+        if name in _ROUNDING or (name == "cast" and user.result.dtype in dtypes.INTEGERS):
+            return True
+        if user.body and is_rounded(user.body.block.arguments[position], reach):
+            return True
+        return name in _KEEP_WHOLE_NUMBERS and reach > 0 and is_rounded(user.result, reach - 1)
 
     return any(rounds(*use) for use in value.uses)
 
@@ -259,10 +264,14 @@ def _remainder_by_floor(x: Tensor, y: Tensor) -> Tensor | None:
     return x - floor(x / y) * y if _is_float(x) else None
 
 
+def is_product_power(exponent: float | None) -> bool:
+    return exponent is not None and math.fabs(exponent) <= _LONGEST_PRODUCT and not exponent % 0.5
+
+
 def _product_power(x: Tensor, exponent: float | None) -> Tensor | None:
-    if exponent is None or not math.fabs(exponent) <= _LONGEST_PRODUCT:
+    if exponent is None or not is_product_power(exponent):
         return None
-    if exponent % 0.5 or (exponent < 0 and not _is_float(x)) or (x.dtype in dtypes.HALVES and not 0 <= exponent <= 3):
+    if (exponent < 0 and not _is_float(x)) or (x.dtype in dtypes.HALVES and not 0 <= exponent <= 3):
         return None
     count, square = int(math.fabs(exponent)), x if exponent >= 0 else 1 / x
     factors = [sqrt(x) if exponent > 0 else 1 / sqrt(x)] if exponent % 1 else []  # 1 / x may overflow, and its root not
@@ -312,7 +321,12 @@ def _power_by_logarithm(x: Tensor, y: Tensor) -> Tensor | None:
         return None
     if splat_value(x) is not None and 0 < splat_value(x) < np.inf and splat_value(x) != 1:
         return exp(y * math.log(splat_value(x)))
-    magnitude = where(abs(x) == 1, 1, exp(y * log(abs(x))))
+    return signed_power(x, y, exp(y * log(abs(x))))
+
+
+def signed_power(x: Tensor, y: Tensor, magnitude: Tensor) -> Tensor:
+    """x ** y from abs(x) ** y, which may be anything where abs(x) is 1 or y is 0."""
+    magnitude = where(abs(x) == 1, 1, magnitude)
     is_whole, is_negative = floor(y) == y, (x < 0) | (1 / x < 0)
     signed = where(is_negative & is_whole & (floor(y * 0.5) != y * 0.5), -magnitude, magnitude)
     return where((y == 0) | (x == 1), 1, where((x < 0) & (x > -np.inf) & ~is_whole, np.nan, signed))

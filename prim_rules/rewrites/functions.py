@@ -84,7 +84,7 @@ def _expm1_by_logarithm(x: Tensor) -> Tensor:
     return where(grown == 1, x, where(x * x < 1, (grown - 1) * (x / log(grown)), grown - 1))
 
 
-def _expm1_by_series(x: Tensor) -> Tensor:
+def expm1_by_series(x: Tensor) -> Tensor:
     terms = 15 if stored(x.dtype) == dtypes.FLOAT64 else 8  # to the last bit, for |x| < 0.5
     series = _polynomial(x, [1 / math.factorial(n + 1) for n in range(terms)])
     return where(x * x < 0.25, x * series, exp(x) - 1)
@@ -92,7 +92,7 @@ def _expm1_by_series(x: Tensor) -> Tensor:
 
 _formula("expm1", "exp and log", _expm1_by_logarithm)
 _formula("expm1", "tanh(x / 2) (exp(x) + 1)", lambda x: tanh(0.5 * x) * (exp(x) + 1), needs=["tanh"])
-_formula("expm1", "a series near 0", _expm1_by_series)
+_formula("expm1", "a series near 0", expm1_by_series)
 _formula("expm1", "exp(x) - 1", lambda x: exp(x) - 1, bound="absolute error at most 4e-07 near 0 in float32")
 
 

@@ -119,6 +119,23 @@ def _as_avg_pool2d(
     return reshaped(y, result_type().shape)
 
 
+def _adaptive_as_pool2d(pool: Any, x: Tensor, _: Any, *others: Any) -> Tensor | None:
+    """Bins that divide their axes are windows."""
+    *mask, layout = others
+    if layout != "NCHW" or any(mask) or not is_static(x.shape[2:]) or not is_static(counts := result_type().shape[2:]):
+        return None
+    if 0 in counts or any(size % count for size, count in zip(x.shape[2:], counts, strict=True)):
+        return None
+    pooled: Tensor = pool(x, [size // count for size, count in zip(x.shape[2:], counts, strict=True)])
+    return pooled
+
+
+for _name, _pool in (("avg_pool2d", avg_pool2d), ("max_pool2d", max_pool2d)):
+    rewrite(f"adaptive_{_name}", needs=[_name], label=f"{_name}, for equal bins")(
+        functools.partial(_adaptive_as_pool2d, _pool)
+    )
+
+
 @adapter("conv", label="3-D as a sum of 2-D")
 def _conv3d_as_conv2d(x: Tensor, weight: Tensor, *, strides: Any, padding: Any, dilations: Any, groups: int) -> Any:
     """A sum over the kernel's depth, with the depth of the result in the batch."""

@@ -89,6 +89,20 @@ def _slice_by_gather(x: Tensor, *, starts: Shape, sizes: Shape, steps: Sequence[
     return x
 
 
+@rewrite("slice", label="a reshape and a slice, for a step")
+def _step_by_reshape(x: Tensor, *, starts: Shape, sizes: Shape, steps: Sequence[int]) -> Tensor | None:
+    """The axis is cut into rows of `step` elements, and each gives its first."""
+    axis = next((axis for axis, step in enumerate(steps) if step > 1), None)
+    if axis is None or not is_static((*starts, *sizes, *x.shape)) or 0 in sizes:
+        return None
+    count, step = sizes[axis], steps[axis]
+    span = min(count * step, x.shape[axis] - starts[axis])
+    x = padded(sliced(x, axis, starts[axis], span), axis, 0, count * step - span)
+    firsts = sliced(reshaped(x, [*x.shape[:axis], count, step, *x.shape[axis + 1 :]]), axis + 1, 0, 1)
+    x = reshaped(firsts, replaced(x.shape, axis, count))
+    return slice_axes(x, replaced(starts, axis, 0), sizes, replaced(steps, axis, 1))
+
+
 @rewrite("slice", needs=["split"], label="split")
 def _slice_by_split(x: Tensor, *, starts: Shape, steps: Sequence[int], **window: Shape) -> Tensor | None:
     counts = window["sizes"]

@@ -189,6 +189,14 @@ CASES = {
         (lambda x, w: pk.conv1d(x, w, stride=2, padding="SAME"), ["n", 2, "m"], [3, 2, 4]),
         (pk.conv1d, [1, 2, "m"], [3, 2, 1]),
     ],
+    "conv1d_transpose": [
+        (lambda x, w, b: pk.conv1d_transpose(x, w, b, 2, [1, 0], 1, 2, 2), ["n", 4, "m"], [4, 3, 2], [6]),
+        (pk.conv1d_transpose, [1, 2, "m"], [2, 3, 1]),
+    ],
+    **{
+        pool.op_name: [(lambda x, pool=pool, size=size: pool(x, size), ["n", 2, 4, 6]) for size in (1, [2, 3], 3)]
+        for pool in (pk.adaptive_avg_pool2d, pk.adaptive_max_pool2d)
+    },
     **{
         pool.op_name: [
             (lambda x, pool=pool: pool(x, 2), ["n", 2, "m"]),

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Iterable
 from typing import Any
 
+from passes.layout import Layouts, Permuted
 from passes.pruning import remove_dead_ops
 from passes.window_writes import merge_window_writes
 from pir import Block, Operation, Tensor, Value
@@ -16,7 +17,6 @@ from pirkit.backend.codegen.product import panel_width
 from pirkit.backend.native import Cpu
 from pirkit.backend.rewriting.fixed import FixedValues
 from pirkit.backend.rewriting.invariants import pack_before_loops
-from pirkit.backend.rewriting.layout import Layouts, Permuted
 from pirkit.backend.rewriting.panels import Products
 from pirkit.backend.rewriting.reductions import in_two_steps
 

@@ -11,13 +11,13 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from passes.built import Built
 from pir import Operation, Tensor, dims, dtypes, scope
 from pir.dims import Dim
 from pir.dtypes import DType
 from pir.ops.movement import pad_constant, reshaped, transposed
 from pir.ops.operands import broadcast, cast, constant
 from pir.tensor import emit
-from pirkit.backend.rewriting.built import Built
 from pirkit.backend.rewriting.depthwise import depthwise, with_a_channel_for_each_filter
 
 PANEL_PRODUCT = "panel_product"

@@ -19,6 +19,7 @@ from pir.types import TensorType
 from pirkit.check.comparing import compare_models
 from pirkit.check.mlir.iree import Iree
 from pirkit.check.mlir.tools import Tools
+from pirkit.check.mlir.tosa import TosaReference
 from pirkit.check.model import Backend, Model
 from pirkit.check.report import Comparison
 from pirkit.check.request import Request
@@ -27,6 +28,7 @@ from pirkit.formats.mlir.preview import preview
 
 TOOLS: dict[str, type[Tools]] = {
     "stablehlo": Iree,
+    "tosa": TosaReference,
 }
 """For each of the dialects, what runs its files."""
 

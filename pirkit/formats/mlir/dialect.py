@@ -33,6 +33,8 @@ class Dialect(Target):
     """The op that holds a constant, and the attribute that it is in."""
     terminator: ClassVar[str]
     """The op that ends a region."""
+    always_freezes: ClassVar[bool] = False
+    """Whether its compilers need their weights in the form in which they are used."""
 
     def __init__(self, **on_every_tensor: Any) -> None:
         super().__init__(None, **on_every_tensor)

@@ -24,6 +24,7 @@ from pirkit.formats.mlir.writer import ModuleWriter
 
 DIALECTS = {
     "stablehlo": "pirkit.formats.mlir.stablehlo:StableHlo",
+    "tosa": "pirkit.formats.mlir.tosa:Tosa",
 }
 """For each `--target`, where its Dialect is."""
 
@@ -81,6 +82,7 @@ class Export:
 
     def __init__(self, prog: Program, dialect: Dialect, options: Options, shape: Mapping[str, int] | None) -> None:
         self.dialect, self.prog = dialect, closed_copy(prog, shape)
+        options = options._replace(freeze=options.freeze or dialect.always_freezes)
         defaults = prog.feedable.difference(prog.updates)
         with collector_paused():
             report = Legalization(self.prog, dialect, options, Transaction()).in_place()

@@ -1,0 +1,171 @@
+"""Products, convs and pools. TOSA's have their channels last, so each stands between two transposes at first."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from pir import Tensor, dims, dtypes
+from pir.dtypes import FLOATS
+from pir.ops import moveaxis, pad_constant, zeros
+from pir.ops.movement import reshaped, transposed
+from pir.types import TensorType
+from pirkit.formats.mlir.attributes import i64s
+from pirkit.formats.mlir.tosa.integers import magnitude
+from pirkit.formats.mlir.tosa.limits import MAX_KERNEL
+from pirkit.formats.mlir.tosa.ops import KEEPS_NAN, accumulator, arguments, converts, number, tosa, unfit
+from pirkit.formats.mlir.tosa.quantized import centred
+from prim_rules.layouts import channels_first, in_format
+from prim_rules.rewrites.registry import replaced_op, result_type
+from prim_rules.sliding import Window
+
+CHANNELS_LAST = frozenset(
+    f"tosa.{name}"
+    for name in ("conv2d", "conv3d", "depthwise_conv2d", "transpose_conv2d", "avg_pool2d", "max_pool2d", "resize")
+)
+
+
+def _fits_accumulator(dtype: dtypes.DType, terms: dims.Dim, bias: Tensor | None = None) -> bool:
+    return dtype in FLOATS or int(terms) * 255 * 255 + (0 if bias is None else magnitude(bias.value)) < 2**31
+
+
+@converts("matmul")
+def _matmul(x: Tensor, y: Tensor) -> Tensor | None:
+    wanted = result_type()
+    if x.shape[-1] == 0:
+        return zeros(wanted.shape, x.dtype)
+    a, b = centred(x), centred(y)
+    if a is None or b is None or not _fits_accumulator(x.dtype, x.shape[-1]):
+        return None
+    zero_points = [number(each.zero_point, each.numbers.dtype) for each in (a, b)]
+    sums = dtypes.FLOAT32 if x.dtype == dtypes.FLOAT16 else x.dtype
+    return tosa("matmul", a.numbers, b.numbers, *zero_points, gives=TensorType(sums, wanted.shape)).astype(x.dtype)
+
+
+def _window(x: Tensor, extents: Any, given: dict[str, Any]) -> Window:
+    stride = extents if given["stride"] is None else given["stride"]
+    name = replaced_op().name
+    return Window.over(x.shape[2:], extents, stride, given["padding"], given["dilation"], name, given["data_format"])
+
+
+def _trimmed(x: Tensor, window: Window) -> tuple[Tensor, list[int]]:
+    """x without what no window reaches, and the padding that is left. TOSA's last window has to end at the edge."""
+    reached = window.covered(window.counts(x.shape[2:]))
+    amounts = [
+        (int(low), int(high + used - size))
+        for (low, high), used, size in zip(window.padding, reached, x.shape[2:], strict=True)
+    ]
+    crops = ([0, 0, *(min(pair[side], 0) for pair in amounts)] for side in (0, 1))
+    return pad_constant(x, *crops), [max(amount, 0) for pair in amounts for amount in pair]
+
+
+def _channels_last(name: str, x: Tensor, *others: Tensor, gives: TensorType, **attributes: Any) -> Tensor:
+    """The op on x[batch, channels, *space], with a result that is in that order too."""
+    last = gives.with_shape((gives.shape[0], *gives.shape[2:], gives.shape[1]))
+    return moveaxis(tosa(name, moveaxis(x, 1, -1), *others, gives=last, **attributes), -1, 1)
+
+
+def _weighted(
+    name: str, x: Tensor, filters: Tensor, bias: Tensor | None, zero_points: Sequence[int], **rest: Any
+) -> Tensor:
+    dtype = rest["gives"].dtype
+    constants = [number(each, x.dtype) for each in zero_points]
+    bias = zeros([1], dtype) if bias is None else bias
+    return _channels_last(name, x, filters, bias, *constants, acc_type=accumulator(dtype), **rest)
+
+
+def _convolved(x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, groups: int) -> Tensor | None:
+    rank, outputs, (image, filters) = x.ndim - 2, weight.shape[0], map(centred, (x, weight))
+    if image is None or filters is None or not _fits_accumulator(x.dtype, dims.product(weight.shape[1:]), bias):
+        return None
+    gives = x.type.with_shape((x.shape[0], outputs, *window.counts(x.shape[2:])))
+    is_depthwise = rank == 2 and 1 < groups == x.shape[1]
+    if rank not in (2, 3) or (groups > 1 and not is_depthwise):
+        return unfit("conv", "has 2 or 3 spatial axes, and no groups unless it is depthwise", gives)
+    if max(size * dilation for size, dilation in zip(window.sizes, window.dilations, strict=True)) > MAX_KERNEL:
+        return unfit("conv", f"spans at most {MAX_KERNEL} at level 8K", gives)
+    numbers, padding = _trimmed(image.numbers, window)
+    if is_depthwise:
+        taps = reshaped(transposed(filters.numbers, [2, 3, 0, 1]), [*window.sizes, groups, outputs // groups])
+    else:
+        taps = moveaxis(filters.numbers, 1, -1)
+    return _weighted(
+        "depthwise_conv2d" if is_depthwise else f"conv{rank}d",
+        *(numbers, taps, bias, (image.zero_point, filters.zero_point)),
+        gives=gives,
+        pad=i64s(padding),
+        stride=i64s(window.strides),
+        dilation=i64s(window.dilations),
+    )
+
+
+@converts("conv")
+def _conv_primitive(x: Tensor, weight: Tensor, *, strides: Any, padding: Any, dilations: Any, groups: int) -> Any:
+    if x.size == 0 or weight.size == 0:
+        return zeros(result_type().shape, x.dtype)
+    return _convolved(x, weight, None, Window(weight.shape[2:], strides, dilations, padding), groups)
+
+
+def _layer_operands() -> tuple[Tensor, dict[str, Any]] | None:
+    """The input with its channels first, and all arguments; None if the operands are empty or differ in dtype."""
+    op, given = replaced_op(), arguments()
+    if any(x.dtype != op.results[0].dtype or x.type.size == 0 for x in op.operands):
+        return None
+    return channels_first(given["x"], given["data_format"], op.name), given
+
+
+@converts("conv1d", "conv2d", "conv3d")
+def _conv(*_: Any) -> Tensor | None:
+    if (found := _layer_operands()) is None:
+        return None
+    (x, given), weight = found, found[1]["weight"]
+    y = _convolved(x, weight, given["bias"], _window(x, weight.shape[2:], given), given["groups"])
+    return None if y is None else in_format(y, given["data_format"])
+
+
+@converts("conv1d_transpose", "conv2d_transpose")
+def _conv_transpose(*_: Any) -> Tensor | None:
+    if (found := _layer_operands()) is None:
+        return None
+    (x, given), weight = found, found[1]["weight"]
+    window = _window(x, weight.shape[2:], given)
+    if x.ndim != 4 or given["groups"] != 1 or max(window.dilations) > 1 or str(given["padding"]).upper() == "SAME":
+        return unfit("transpose_conv2d", "has 2 spatial axes, and no groups or dilation")
+    shape = result_type().shape
+    space = shape[2:] if given["data_format"] == "NCHW" else shape[1:3]
+    ends = zip(window.padding, space, window.covered(x.shape[2:]), strict=True)
+    margins = [(-low, size - least - high) for (low, high), size, least in ends]
+    if any(
+        min(pair) <= -size or max(*pair, size) > MAX_KERNEL for pair, size in zip(margins, window.sizes, strict=True)
+    ):
+        return unfit("transpose_conv2d", f"crops less than its kernel, which is at most {MAX_KERNEL}")
+    y = _weighted(
+        *("transpose_conv2d", x, transposed(weight, [1, 2, 3, 0]), given["bias"], (0, 0)),
+        gives=x.type.with_shape((x.shape[0], weight.shape[1], *space)),
+        out_pad=i64s(amount for pair in margins for amount in pair),
+        stride=i64s(window.strides),
+    )
+    return in_format(y, given["data_format"])
+
+
+@converts("max_pool1d", "max_pool2d", "avg_pool1d", "avg_pool2d")
+def _pool(*_: Any, **__: Any) -> Tensor | None:
+    """TOSA's average does not count padding, so what has to count is added to the input."""
+    name, found = replaced_op().name.replace("1d", "2d"), _layer_operands()
+    if found is None or found[1].get("return_mask") or found[1].get("divisor_override"):
+        return None
+    x, given = found
+    own = _window(x, given["kernel_size"], given)
+    if x.ndim != 4 or max(own.dilations) > 1:
+        return unfit(name, "has 2 spatial axes, and no dilation")
+    window = own.rounded_up(x.shape[2:]) if given["ceil_mode"] else own
+    gives = x.type.with_shape((*x.shape[:2], *window.counts(x.shape[2:])))
+    if not given.get("exclusive", True):
+        x, window = own.pad(x), window.beyond(own)
+    x, padding = _trimmed(x, window)
+    geometry = {"kernel": i64s(window.sizes), "stride": i64s(window.strides), "pad": i64s(padding)}
+    if name == "max_pool2d":
+        y = _channels_last(name, x, gives=gives, nan_mode=KEEPS_NAN, **geometry)
+    else:
+        y = _channels_last(name, x, *[number(0, x.dtype)] * 2, gives=gives, acc_type=accumulator(x.dtype), **geometry)
+    return in_format(y, given["data_format"])
