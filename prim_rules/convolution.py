@@ -12,7 +12,7 @@ from pir.ops.linear import conv_filters
 from pir.ops.movement import reshaped, transposed
 from prim_rules.arguments import divided, per_axis, static_int
 from prim_rules.layouts import CHANNELS_FIRST, channels_first, in_format, with_bias
-from prim_rules.precision import real_valued, rounded_once
+from prim_rules.precision import real_or_whole, real_valued, rounded_once
 from prim_rules.sliding import Rule, Window, halves, named
 
 __all__ = ["conv1d", "conv1d_transpose", "conv2d", "conv2d_transpose", "conv3d", "conv3d_transpose", "fold", "unfold"]
@@ -106,7 +106,7 @@ def _conv_transpose(
 
 # Paddle puts `groups` and `dilation` in another order for two axes, so these three are written out.
 @register_composite("conv1d_transpose")
-@real_valued
+@real_or_whole
 def conv1d_transpose(
     x: Tensor,
     weight: Tensor,
@@ -124,7 +124,7 @@ def conv1d_transpose(
 
 
 @register_composite("conv2d_transpose")
-@real_valued
+@real_or_whole
 def conv2d_transpose(
     x: Tensor,
     weight: Tensor,
@@ -142,7 +142,7 @@ def conv2d_transpose(
 
 
 @register_composite("conv3d_transpose")
-@real_valued
+@real_or_whole
 def conv3d_transpose(
     x: Tensor,
     weight: Tensor,

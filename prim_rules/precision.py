@@ -61,6 +61,18 @@ def real_valued(rule: _Rule) -> _Rule:
     return cast(_Rule, widened)
 
 
+def real_or_whole(rule: _Rule) -> _Rule:
+    """`real_valued`, for a rule that is also exact on integers."""
+    real = real_valued(rule)
+
+    @functools.wraps(rule)
+    def either(*args: Any, **kwargs: Any) -> Any:
+        is_whole = isinstance(args[0], Tensor) and args[0].dtype in dtypes.INTEGERS
+        return (rule if is_whole else real)(*args, **kwargs)
+
+    return cast(_Rule, either)
+
+
 def real_function(rule: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Like `real_valued`, for a rule of operands alone: as in NumPy, they first meet in a floating-point dtype."""
     widened = real_valued(rule)

@@ -17,7 +17,8 @@ from pir import Operation, Tensor, Value, dims, dtypes
 from pir.dtypes import Array
 from pir.ops import broadcast_to, constant
 from pir.ops.movement import reshaped, transposed
-from pir.rewrite import Rewrite, peephole
+from pir.primitive import PRIMITIVE_TABLE
+from pir.rewrite import Rewrite, peephole, uniform_value
 from pir.tensor import emit
 from pir.types import as_axis
 from prim_rules.elementwise import clip
@@ -37,7 +38,8 @@ _FINE_ENOUGH = 2**-6
 
 _CLIPS = frozenset({"relu", "relu6", "hardtanh", "clip"})
 _PICKS = frozenset(
-    {"reshape", "transpose", "slice", "flatten", "squeeze", "unsqueeze", "max_pool1d", "max_pool2d", "resample"}
+    {"reshape", "transpose", "slice", "flatten", "squeeze", "unsqueeze", "pad_nd", "max_pool1d", "max_pool2d"}
+    | {"resample", "interpolate", "depth_to_space", "space_to_depth", "pixel_shuffle", "pixel_unshuffle"}
 )
 """They give elements of their operand, whichever increasing function of those it holds."""
 _GLOBAL_POOLS = frozenset(f"adaptive_avg_pool{rank}d" for rank in (1, 2, 3))
@@ -74,7 +76,17 @@ def _is(op: Operation | None, names: Any) -> bool:
 def _picks(op: Operation | None) -> bool:
     if op is None or not _is(op, _PICKS) or len(op.results) != 1 or len(op.operands) != 1:
         return False
-    return op.name != "resample" or (op.attributes["mode"] == "nearest" and op.attributes["crop"] is None)
+    mode = op.attributes.get("mode")
+    return mode in (None, "nearest", "nearest-exact", "reflect", "replicate", "circular") and not op.attributes.get(
+        "crop"
+    )
+
+
+def _is_elementwise(op: Operation) -> bool:
+    if op.body:
+        return all(_is_elementwise(each) or each.name == "require" for each in op.body.block)
+    is_splat = len(op.results) == 1 and uniform_value(op.result) is not None
+    return is_splat or bool(op.name in PRIMITIVE_TABLE and PRIMITIVE_TABLE[op.name].scalar)
 
 
 def _applied(op: Operation, x: Tensor) -> Tensor:
@@ -93,7 +105,8 @@ class _Integers:
         by_name = {
             self._signed: ["dequantize_linear"],
             self._after_picking: _PICKS,
-            self._conv: CONVS,
+            self._after_padding: ["pad", "pad_nd"],
+            self._conv: [*CONVS, "conv1d_transpose", "conv2d_transpose"],
             self._product: ["matmul", "addmm", "linear"],
             self._mean: ["mean", *_GLOBAL_POOLS],
             self._quantisation: ["quantize_linear"],
@@ -148,6 +161,20 @@ class _Integers:
         found = self._bytes(Tensor(op.operands[0])) if _picks(op) else None
         return found and found._replace(x=_applied(op, found.x)).real()
 
+    def _after_padding(self, op: Operation) -> Tensor | None:
+        """0 is the zero point."""
+        given = arguments_of(op) if op.body else {"value": Tensor(op.operands[1])}
+        found, value = self._bytes(Tensor(op.operands[0])), self._array(given["value"])
+        if found is None or value is None or value.any():
+            return None
+        zero = constant(found.zero_point, found.x.dtype)
+        padded = (
+            called_with(op.name, given | {"x": found.x, "value": zero})
+            if op.body
+            else emit("pad", found.x, zero, **op.attributes)
+        )
+        return found._replace(x=padded).real()
+
     def _final_scale(self, value: Value) -> float:
         """That of the quantisation in which the value ends; 0 if it is also used otherwise."""
         while value.user_count == 1 and _is(value.users[0], _CLIPS):
@@ -171,9 +198,12 @@ class _Integers:
 
     def _conv(self, op: Operation) -> Tensor | None:
         given = arguments_of(op)
-        x, weight, bias = self._bytes(given["x"]), self._bytes(given["weight"], 0), given["bias"]
-        if x is None or weight is None or weight.x.size > _MOST_TERMS * weight.x.shape[0]:
+        outputs = 0 if op.name in CONVS else 1
+        x, weight, bias = self._bytes(given["x"]), self._bytes(given["weight"], outputs), given["bias"]
+        if x is None or weight is None or weight.x.size > _MOST_TERMS * weight.x.shape[outputs]:
             return None
+        if outputs and (given["groups"] != 1 or np.max(given["dilation"]) > 1):
+            return None  # few targets have these, and their parts are better computed in floats
         scales, axis = x.scales * weight.scales, 1 if given["data_format"][1] == "C" else x.x.ndim - 1
         whole = self._whole_bias(bias, scales, op.result)
         sums = called_with(op.name, given | {"x": x.centred(), "weight": weight.centred(), "bias": whole})
@@ -226,7 +256,7 @@ class _Integers:
         ):
             return own.x
         if not self._is_from_integers(source):
-            return None
+            return self._looked_up(source, to, dtype)
         operands = [Tensor(x) for x in source.operands]
         if source.name == "concat":
             return emit("concat", *(to.quantised(x, dtype) for x in operands), **source.attributes)
@@ -235,6 +265,17 @@ class _Integers:
         if source.name in _CLIPS:
             return self._clipped(source, to, dtype)
         return to.quantised(self._combined(source), dtype) if source.name != "dequantize_linear" else None
+
+    def _looked_up(self, op: Operation, to: _Affine, dtype: dtypes.DType) -> Tensor | None:
+        """A function of one byte is a table."""
+        x = self._bytes(Tensor(op.operands[0])) if len(op.operands) == len(op.results) == 1 else None
+        if x is None or not _is(op, [op.name]) or not _is_elementwise(op):
+            return None
+        lowest = dtypes.lowest(x.x.dtype)
+        every = x._replace(x=constant(np.arange(256) + lowest, x.x.dtype)).real()
+        if (table := self._array(to.quantised(_applied(op, every), dtype))) is None:
+            return None
+        return emit("gather", constant(table), x._replace(zero_point=lowest).centred(), axes=(0,), batch=0, wrap=False)
 
     def _is_from_integers(self, op: Operation | None) -> bool:
         """Whether a quantisation of the op's result can be moved up until it meets a dequantisation."""

@@ -415,7 +415,7 @@ class Legalizer:
             return value.type, splat.tobytes(), op and op.name
         if op and depth and op.name in _VIEWS and op not in self._settled:
             return value.type, op.name, op.attributes.get("axes"), self._look(op.operands[0], depth - 1)
-        return value.type, self._constants.is_fixed(value), self.is_pending(value)
+        return value.type, self._constants.is_fixed(value), op.name if op and self.is_pending(value) else None
 
 
 def _constant(array: Array, location: Location) -> Operation:

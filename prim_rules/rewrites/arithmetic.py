@@ -264,14 +264,10 @@ def _remainder_by_floor(x: Tensor, y: Tensor) -> Tensor | None:
     return x - floor(x / y) * y if _is_float(x) else None
 
 
-def is_product_power(exponent: float | None) -> bool:
-    return exponent is not None and math.fabs(exponent) <= _LONGEST_PRODUCT and not exponent % 0.5
-
-
 def _product_power(x: Tensor, exponent: float | None) -> Tensor | None:
-    if exponent is None or not is_product_power(exponent):
+    if exponent is None or not math.fabs(exponent) <= _LONGEST_PRODUCT:
         return None
-    if (exponent < 0 and not _is_float(x)) or (x.dtype in dtypes.HALVES and not 0 <= exponent <= 3):
+    if exponent % 0.5 or (exponent < 0 and not _is_float(x)) or (x.dtype in dtypes.HALVES and not 0 <= exponent <= 3):
         return None
     count, square = int(math.fabs(exponent)), x if exponent >= 0 else 1 / x
     factors = [sqrt(x) if exponent > 0 else 1 / sqrt(x)] if exponent % 1 else []  # 1 / x may overflow, and its root not
@@ -315,18 +311,28 @@ def _power_by_squaring(x: Tensor, y: Tensor) -> Tensor | None:
     return result if x.dtype in UNSIGNED else where((y >= 0) | (x == 1) | (x == -1), result, 0)
 
 
+def _exact_where_whole(estimate: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """exp(3 log(2)) is not quite 8. A small whole exponent takes products, and a root that is nearly whole is so."""
+    product, square, rest = full(x.shape, 1, x.dtype), x, y
+    for _ in range(_LONGEST_PRODUCT.bit_length()):
+        half = floor(rest * 0.5)
+        product, square, rest = where(rest == half + half, product, product * square), square * square, half
+    nearest, eps = round(estimate), float(np.finfo(stored(x.dtype)).eps)
+    snapped = where(abs(estimate - nearest) <= estimate * (16 * eps), nearest, estimate)
+    return where((floor(y) == y) & (rest == 0), product, snapped)
+
+
 @rewrite("pow", label="exp(y log(x)), with its sign")
 def _power_by_logarithm(x: Tensor, y: Tensor) -> Tensor | None:
     if not _is_float(x) or x.dtype in dtypes.HALVES:
         return None
-    if splat_value(x) is not None and 0 < splat_value(x) < np.inf and splat_value(x) != 1:
-        return exp(y * math.log(splat_value(x)))
-    return signed_power(x, y, exp(y * log(abs(x))))
-
-
-def signed_power(x: Tensor, y: Tensor, magnitude: Tensor) -> Tensor:
-    """x ** y from abs(x) ** y, which may be anything where abs(x) is 1 or y is 0."""
-    magnitude = where(abs(x) == 1, 1, magnitude)
+    base, result = splat_value(x), replaced_op().result
+    is_positive = base is not None and 0 < base < np.inf and base != 1
+    magnitude = exp(y * math.log(base)) if is_positive else where(abs(x) == 1, 1, exp(y * log(abs(x))))
+    if is_rounded(result) or any(user.name == "eq" for user in result.users):
+        magnitude = _exact_where_whole(magnitude, abs(x), y)
+    if is_positive:
+        return magnitude
     is_whole, is_negative = floor(y) == y, (x < 0) | (1 / x < 0)
     signed = where(is_negative & is_whole & (floor(y * 0.5) != y * 0.5), -magnitude, magnitude)
     return where((y == 0) | (x == 1), 1, where((x < 0) & (x > -np.inf) & ~is_whole, np.nan, signed))

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pir import Block, Tensor, dims, scope
+from pir import Block, Operation, Tensor, dims, scope
 from pir.copying import Copier
 from pir.dims import Dim, SymDim
-from pir.ops import concatenate, expand_dims, where, zeros
+from pir.ops import concatenate, expand_dims, full, where, zeros
 from pir.ops.movement import reshaped
 from prim_rules.rewrites.axes import sliced
-from prim_rules.rewrites.registry import replaced_op, rewrite
+from prim_rules.rewrites.registry import fixed_numbers, replaced_op, rewrite
 
 _LONGEST_UNROLLED = 1024
-_MAY_FAIL = frozenset({"gather", "scatter", "while", "require", "read_dim", "foreign"})
+_MAY_FAIL = frozenset({"while", "require", "read_dim", "foreign"})
 
 
 def called(block: Block, arguments: Sequence[Tensor] = (), sizes: Mapping[SymDim, Dim] | None = None) -> list[Tensor]:
@@ -31,7 +31,24 @@ def called(block: Block, arguments: Sequence[Tensor] = (), sizes: Mapping[SymDim
 
 def _is_harmless(block: Block) -> bool:
     """Whether the block may run though it is not taken: it ends, and cannot fail."""
-    return all(_is_harmless(op.body.block) if op.body else op.name not in _MAY_FAIL for op in block.walk())
+
+    def cannot_fail(op: Operation) -> bool:
+        if op.name in ("gather", "scatter"):
+            return _has_indices_in_range(op)
+        return _is_harmless(op.body.block) if op.body else op.name not in _MAY_FAIL
+
+    return all(map(cannot_fail, block.walk()))
+
+
+def _has_indices_in_range(op: Operation) -> bool:
+    axes = op.attributes["axes"]
+    for index, axis in zip(op.operands[-len(axes) :], axes, strict=True):
+        numbers, size = fixed_numbers(Tensor(index)), op.operands[0].shape[axis]
+        if numbers is None or not isinstance(size, int):
+            return False
+        if ((numbers >= size) | (numbers < -size * op.attributes["wrap"])).any():
+            return False
+    return True
 
 
 @rewrite("cond", label="select, if neither branch can fail")
@@ -56,3 +73,38 @@ def _unrolled(*operands: Tensor, carried: int, length: Dim, reverse: bool) -> li
         concatenate([rows[step][place] for step in range(length)]) if length else zeros(y.shape, y.dtype)
         for place, y in enumerate(op.results[carried:])
     ]
+
+
+@rewrite("while", label="unrolling, if a counter ends it within 1,024 steps")
+def _unrolled_while(*initial: Tensor, defines: tuple[SymDim, ...], max_iterations: int | None) -> list[Tensor] | None:
+    """If its data may end it sooner, every step runs, and the results are selected."""
+    (test, body), carried, results = replaced_op().regions, list(initial), list(initial)
+    has_counter = max_iterations is not None or bool((last := test.results[0].op) and last.name == "and")
+    may_overrun = has_counter and _is_harmless(test) and _is_harmless(body)
+    is_running: Tensor | None = None  # while that is certain
+    for step in range(0 if defines else _LONGEST_UNROLLED + 1):
+        (goes_on,) = called(test, carried)
+        if step == max_iterations or _is_false(goes_on):
+            return results
+        if fixed_numbers(goes_on) is None:
+            if not may_overrun:
+                return None
+            is_running = goes_on if is_running is None else is_running & goes_on
+        carried = [_settled(x) for x in called(body, carried)]
+        results = (
+            carried if is_running is None else [where(is_running, *pair) for pair in zip(carried, results, strict=True)]
+        )
+    return None
+
+
+def _is_false(flag: Tensor) -> bool:
+    op = flag.value.op
+    if (truth := fixed_numbers(flag)) is not None:
+        return not truth
+    return op is not None and op.name == "and" and any(_is_false(Tensor(x)) for x in op.operands)
+
+
+def _settled(x: Tensor) -> Tensor:
+    """A counter as a constant, or each test would compute it from the start."""
+    number = fixed_numbers(x) if x.size == 1 else None
+    return x if number is None else full(x.shape, number.reshape(()))

@@ -12,7 +12,8 @@ import numpy as np
 from pir import Tensor, dtypes
 from pir.ops import abs, constant, cos, exp, full, log, maximum, minimum, sin, sqrt, tanh, where
 from pir.tensor import emit
-from prim_rules.rewrites.registry import rewrite, splat_value, stored
+from prim_rules.rewrites.arithmetic import is_rounded
+from prim_rules.rewrites.registry import replaced_op, rewrite, splat_value, stored
 from prim_rules.trigonometry import atan
 
 _Formula = Callable[..., Tensor | None]
@@ -50,10 +51,14 @@ def _power(x: Tensor, exponent: float) -> Tensor:
     return emit("pow", x, full(x.shape, exponent, x.dtype))
 
 
+def _root_by_logarithm(x: Tensor) -> Tensor | None:
+    return None if is_rounded(replaced_op().result) else exp(0.5 * log(x))  # that of 49 is below 7
+
+
 # A power gives inf at -inf, where a root gives NaN. 0 * inf puts that back.
 _formula("sqrt", "max(x, -1) ** 0.5", lambda x: _power(maximum(x, -1), 0.5), needs=["pow"])
 _formula("sqrt", "x ** 0.5 + 0 * 0.5 ** x", lambda x: _power(x, 0.5) + 0 * constant(0.5, x.dtype) ** x, needs=["pow"])
-_formula("sqrt", "exp(log(x) / 2)", lambda x: exp(0.5 * log(x)), halves=_SHORT_RANGE)
+_formula("sqrt", "exp(log(x) / 2)", _root_by_logarithm, halves=_SHORT_RANGE)
 _formula("sqrt", "x ** 0.5", lambda x: _power(x, 0.5), needs=["pow"], bound="exact unless x is -inf")
 
 

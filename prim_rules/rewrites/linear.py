@@ -16,8 +16,8 @@ from prim_rules.convolution import conv2d, conv2d_transpose
 from prim_rules.einsum import einsum
 from prim_rules.linear_algebra import addmm
 from prim_rules.pooling import avg_pool2d, max_pool2d
-from prim_rules.rewrites.axes import is_static, padded, replaced, sliced
-from prim_rules.rewrites.registry import adapter, result_type, rewrite
+from prim_rules.rewrites.axes import is_static, padded, replaced, sliced, with_rank
+from prim_rules.rewrites.registry import adapter, before_broadcast, result_type, rewrite, splat_value
 from prim_rules.sliding import Window
 
 _MOST_PARTS = 256
@@ -44,6 +44,27 @@ def _matmul_by_conv(x: Tensor, y: Tensor) -> Tensor | None:
         return None
     pixels, filters = expand_dims(_as_matrix(x), (2, 3)), expand_dims(transposed(y, [1, 0]), (2, 3))
     return reshaped(conv(pixels, filters, (1, 1), [(0, 0)] * 2, (1, 1)), result_type().shape)
+
+
+def _unshifted(x: Tensor, axis: int) -> tuple[Tensor, Tensor] | None:
+    """For x = a - b, where b is not one constant but is the same all along `axis`: a, and b."""
+    op = x.value.op
+    if op is None or op.name != "sub" or splat_value(Tensor(op.operands[1])) is not None:
+        return None
+    shift = with_rank(before_broadcast(Tensor(op.operands[1])), x.ndim)
+    return (Tensor(op.operands[0]), shift) if shift.shape[axis] == 1 else None
+
+
+@rewrite("matmul", label="for integers less a zero point, their own product less a correction")
+def _matmul_before_shifting(x: Tensor, y: Tensor) -> Tensor | None:
+    def total(z: Tensor, axis: int) -> Tensor:
+        return expand_dims(emit("reduce_sum", z, axes=(z.ndim + axis,)), axis)
+
+    if x.dtype not in dtypes.INTEGERS:
+        return None
+    if left := _unshifted(x, -1):
+        return left[0] @ y - left[1] * total(y, -2)
+    return x @ right[0] - total(x, -1) * right[1] if (right := _unshifted(y, -2)) else None
 
 
 @rewrite("matmul", label="mul and reduce_sum")

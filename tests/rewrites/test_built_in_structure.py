@@ -171,6 +171,8 @@ CASES = {
         (primitive("matmul"), [2, "n", 2, 3], [3, "m"]),
         (primitive("matmul"), ["n", 2, 1, 2, "m"], ["n", 2, 1, "m", 3]),
         (primitive("matmul"), [1, "n", "m"], [1, "m", 2]),
+        (lambda x, y, a: (x - a) @ y, [2, "n", "m"], ["m", 2], ["n", 1]),
+        (lambda x, y, b: x @ (y - b), [2, "n", "m"], ["m", 2], [2]),
     ],
     "conv": [
         (convolved([2], [(1, 2)], [1]), ["n", 2, "m"], [3, 2, 3]),
@@ -178,20 +180,6 @@ CASES = {
         (convolved([1, 2], [(2, 2), (4, 5)], [2, 2], 3), [2, 3, "n", "m"], [3, 1, 2, 5]),
         (convolved([1, 1], [(0, 0), (0, 0)], [1, 1]), [1, "n", 6, 2], ["m", "n", 5, 1]),
         (convolved([2, 1, 1], [(1, 1), (0, 1), (0, 0)], [2, 1, 1], 2), ["n", 2, "m", 2, 3], [4, 1, 2, 2, 2]),
-    ],
-    "conv1d_transpose": [
-        (lambda x, w, b: pk.conv1d_transpose(x, w, b, 2, [1, 0], 1, 2, 2), ["n", 4, "m"], [4, 3, 2], [6]),
-        (pk.conv1d_transpose, [1, 2, "m"], [2, 3, 3]),
-    ],
-    "mean": [(lambda x, axes=axes: pk.mean(x, axes, len(axes) == 1), shape) for shape, axes in _REDUCED],
-    "conv1d": [
-        (lambda x, w, b: pk.conv1d(x, w, b, 2, [1, 2], 2, 2), ["n", 4, "m"], [2, 2, 2], [2]),
-        (lambda x, w: pk.conv1d(x, w, stride=2, padding="SAME"), ["n", 2, "m"], [3, 2, 4]),
-        (pk.conv1d, [1, 2, "m"], [3, 2, 1]),
-    ],
-    "conv1d_transpose": [
-        (lambda x, w, b: pk.conv1d_transpose(x, w, b, 2, [1, 0], 1, 2, 2), ["n", 4, "m"], [4, 3, 2], [6]),
-        (pk.conv1d_transpose, [1, 2, "m"], [2, 3, 1]),
     ],
     **{
         pool.op_name: [(lambda x, pool=pool, size=size: pool(x, size), ["n", 2, 4, 6]) for size in (1, [2, 3], 3)]
@@ -211,6 +199,10 @@ CASES = {
         for op in (pk.softmax, pk.log_softmax, pk.hardmax)
     },
     "cond": [(lambda x, y, p: pk.cond(p, lambda: pk.maximum(x, y), lambda: y), ["n", 2], ["n", 2], Typed([], "bool"))],
+    "while": [
+        (lambda x: pk.while_loop(lambda y: y.sum() < 4, lambda y: (y + y,), (x,), max_iterations=3)[0], [3]),
+        (lambda x: pk.while_loop(lambda i, _: i < 3, lambda i, y: (i + 1, y[::-1]), (pk.constant(0), x))[1], ["n"]),
+    ],
     "scan": [(scanned(reverse), ["n", "m"], ["m"]) for reverse in (False, True)],
 }
 

@@ -38,14 +38,14 @@ def test_functions_of_floats():
     assert_as_interpreted(cases, atol=3e-45)
 
 
-def test_powers_where_tosas_is_undefined():
+def test_powers():
     cases = primitives("pow", *pairs(FLOATS))
     cases |= {f"to {c}": (lambda x, c=c: x**c, FLOATS) for c in (0, 3, -2, 0.5, 0.75, -0.3, 100, np.inf)}
     cases |= {f"of {c}": (lambda x, c=c: c**x, FLOATS) for c in (0.0, 1.0, 2.0, 0.5, -2.0, np.inf)}
-    assert_as_interpreted(cases, atol=3e-45)
+    assert_as_interpreted(cases, rtol=1e-5, atol=3e-45)  # exp magnifies the rounding of a logarithm of up to 88
 
 
-def test_a_whole_quotient_or_root_is_whole_where_it_is_rounded():
+def test_a_whole_quotient_root_or_power_is_whole_where_it_is_rounded():
     x, y = pairs(np.arange(1, 200, dtype="f4"))
     cases = {
         "floor": (lambda x, y: pk.floor(x / y), x * y, y),
@@ -54,6 +54,9 @@ def test_a_whole_quotient_or_root_is_whole_where_it_is_rounded():
         "constant": (lambda x: pk.floor(x / 41), x * 41),
         "ties": (lambda x, y: pk.round(x / y), (x + 0.5) * y, y),
         "root": (lambda x: pk.floor(pk.sqrt(x)), np.arange(4000, dtype="f4") ** 2),
+        "power": (lambda x, y: (x**y).astype("int32"), *pairs(np.arange(-6, 9, dtype="f4"))),
+        "cube root": (lambda x: pk.floor(x ** (1 / 3)), np.arange(40, dtype="f4") ** 3),
+        "log2": (lambda x: pk.floor(pk.log2(x)), 2 ** np.arange(100, dtype="f4")),
         "edges": (lambda x, y: pk.floor(x / y), *pairs(FLOATS)),
         "root at edges": (lambda x: pk.ceil(pk.sqrt(x)), FLOATS),
     }

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import functools
-import math
 from typing import Any
 
 import numpy as np
 
 from pir import Tensor, dtypes
 from pir.dtypes import BOOL, FLOATS, INTEGERS, UNSIGNED, DType
-from pir.ops import abs, exp, floor, log, maximum, minimum, where
+from pir.ops import floor, maximum, minimum, where
 from pirkit.formats.mlir.attributes import Scalar
 from pirkit.formats.mlir.tosa.ops import INT32, KEEPS_NAN, converts, elementwise, known
 from prim_rules.elementwise import ceil
-from prim_rules.rewrites.arithmetic import is_product_power, signed_power
 from prim_rules.rewrites.functions import expm1_by_series
-from prim_rules.rewrites.registry import replaced_op, result_type, splat_value, stored
+from prim_rules.rewrites.registry import replaced_op, result_type, stored
 
 _OF_FLOATS = {
     "add": "add", "sub": "sub", "neg": "negate", "abs": "abs", "floor": "floor", "ceil": "ceil", "exp": "exp",
@@ -68,18 +66,6 @@ def _clip(x: Any, low: Any, high: Any) -> Tensor | None:
 converts("relu")(lambda x: _clip(x, 0, None))
 # The other ways lean on tanh near 0 or log near 1, where TOSA bounds only the absolute error.
 converts("expm1")(lambda x: None if x.dtype in dtypes.HALVES else expm1_by_series(x))
-
-
-@converts("pow")
-def _power(x: Tensor, y: Tensor) -> Tensor | None:
-    """TOSA's is defined only for a finite base above 0 and a finite exponent. The rest gives 0, inf or NaN."""
-    if x.dtype not in FLOATS - dtypes.HALVES or is_product_power(splat_value(y)):
-        return None
-    size, base = abs(x), splat_value(x)
-    is_plain = (size > 0) & (size < math.inf), abs(y) < math.inf
-    plain = elementwise("pow", where(is_plain[0], size, 1), where(is_plain[1], y, 1))
-    magnitude = where(is_plain[0] & is_plain[1], plain, exp(y * log(size)))
-    return magnitude if base is not None and 0 < base != 1 else signed_power(x, y, magnitude)
 
 
 def plain_cast(x: Tensor, dtype: DType) -> Tensor:

@@ -84,6 +84,9 @@ def _convolved(x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, g
         return unfit("conv", "has 2 or 3 spatial axes, and no groups unless it is depthwise", gives)
     if max(size * dilation for size, dilation in zip(window.sizes, window.dilations, strict=True)) > MAX_KERNEL:
         return unfit("conv", f"spans at most {MAX_KERNEL} at level 8K", gives)
+    reached = zip(window.covered(gives.shape[2:]), x.shape[2:], window.padding, strict=True)
+    if any(int(min(used, size) + min(low, 0)) <= 0 for used, size, (low, _) in reached):
+        return unfit("conv", "has to read some of its input", gives)
     numbers, padding = _trimmed(image.numbers, window)
     if is_depthwise:
         taps = reshaped(transposed(filters.numbers, [2, 3, 0, 1]), [*window.sizes, groups, outputs // groups])
@@ -131,7 +134,14 @@ def _conv_transpose(*_: Any) -> Tensor | None:
     window = _window(x, weight.shape[2:], given)
     if x.ndim != 4 or given["groups"] != 1 or max(window.dilations) > 1 or str(given["padding"]).upper() == "SAME":
         return unfit("transpose_conv2d", "has 2 spatial axes, and no groups or dilation")
-    shape = result_type().shape
+    image, filters, shape = centred(x), centred(weight), result_type().shape
+    if (
+        image is None
+        or filters is None
+        or not _fits_accumulator(x.dtype, weight.size // weight.shape[1], given["bias"])
+    ):
+        return None
+    zero_points, taps = (image.zero_point, filters.zero_point), transposed(filters.numbers, [1, 2, 3, 0])
     space = shape[2:] if given["data_format"] == "NCHW" else shape[1:3]
     ends = zip(window.padding, space, window.covered(x.shape[2:]), strict=True)
     margins = [(-low, size - least - high) for (low, high), size, least in ends]
@@ -140,7 +150,7 @@ def _conv_transpose(*_: Any) -> Tensor | None:
     ):
         return unfit("transpose_conv2d", f"crops less than its kernel, which is at most {MAX_KERNEL}")
     y = _weighted(
-        *("transpose_conv2d", x, transposed(weight, [1, 2, 3, 0]), given["bias"], (0, 0)),
+        *("transpose_conv2d", image.numbers, taps, given["bias"], zero_points),
         gives=x.type.with_shape((x.shape[0], weight.shape[1], *space)),
         out_pad=i64s(amount for pair in margins for amount in pair),
         stride=i64s(window.strides),

@@ -26,7 +26,7 @@ DTYPES = frozenset(map(dtypes.as_dtype, _ALL.split()))
 _TAKES = {
     name: frozenset(map(dtypes.as_dtype, taken.split()))
     for names, taken in {
-        "ceil cos erf exp floor log pow reciprocal rsqrt sigmoid sin tanh reduce_product": _FLOATS,
+        "ceil cos erf exp floor log reciprocal rsqrt sigmoid sin tanh reduce_product": _FLOATS,
         "abs add sub mul negate maximum minimum equal greater greater_equal reduce_sum": f"int32 {_FLOATS}",
         "argmax avg_pool2d max_pool2d clamp resize matmul": f"int8 {_FLOATS}",
         "conv2d conv3d depthwise_conv2d transpose_conv2d": f"int8 {_FLOATS}",

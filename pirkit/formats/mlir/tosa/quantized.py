@@ -70,6 +70,15 @@ def _centred(value: Value) -> Centred | None:
     return None if shift is None else Centred(inner.numbers, inner.zero_point + shift)
 
 
+@converts("gather")
+def _table(x: Tensor, *indices: Tensor, **_: Any) -> Tensor | None:
+    """A byte for each byte."""
+    index, entries = centred(indices[0]), known(x) if x.shape == (256,) and x.dtype in _BYTES else None
+    if index is None or entries is None or index.zero_point != -128:
+        return None
+    return tosa("table", index.numbers, constant(np.broadcast_to(entries, 256)))
+
+
 def _fixed_point(scales: Array) -> tuple[Array, Array]:
     """Multipliers and shifts: scale = multiplier / 2 ** shift."""
     shifts = np.minimum(31 - np.frexp(scales)[1], _LONGEST_SHIFT)
