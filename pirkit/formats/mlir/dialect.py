@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from passes.legalize.diagnostics import TargetError
+from passes.legalize.legalization import Options
 from passes.legalize.target import Refusal, Target
 from passes.legalize.walk import Walk
 from pir import Operation, Tensor, Value
@@ -33,11 +34,12 @@ class Dialect(Target):
     """The op that holds a constant, and the attribute that it is in."""
     terminator: ClassVar[str]
     """The op that ends a region."""
-    always_freezes: ClassVar[bool] = False
-    """Whether its compilers need their weights in the form in which they are used."""
 
     def __init__(self, **on_every_tensor: Any) -> None:
         super().__init__(None, **on_every_tensor)
+
+    def own_options(self, options: Options) -> Options:
+        return options
 
     def conversions_of(self, op: Operation) -> Sequence[Rewrite]:
         return self.converters.get(op.name, ())

@@ -82,10 +82,9 @@ class Export:
 
     def __init__(self, prog: Program, dialect: Dialect, options: Options, shape: Mapping[str, int] | None) -> None:
         self.dialect, self.prog = dialect, closed_copy(prog, shape)
-        options = options._replace(freeze=options.freeze or dialect.always_freezes)
         defaults = prog.feedable.difference(prog.updates)
         with collector_paused():
-            report = Legalization(self.prog, dialect, options, Transaction()).in_place()
+            report = Legalization(self.prog, dialect, dialect.own_options(options), Transaction()).in_place()
         self.report = MlirReport(**vars(report))
         if defaults:
             self.report.notes.append(f"MLIR has no optional inputs, so {len(defaults)} have their defaults built in")

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from passes.legalize.built_in import has_built_in_meaning
 from passes.legalize.legalization import Legalization, Options
 from passes.legalize.target import Refusal, Target
+from passes.legalize.walk import Walk
 from pir import Operation, Program
 from pir.collector import collector_paused
 from pir.rewrite import Rewrite, RewriteSet, Transaction
@@ -19,7 +20,7 @@ def preview(prog: Program, dialect: Dialect, options: Options, shape: Mapping[st
     """A copy in the dialect's dtypes, and in those of pirkit's ops that its converters take."""
     copy = closed_copy(prog, shape)
     with collector_paused():
-        Legalization(copy, _Convertible(dialect), options, Transaction()).in_place()
+        Legalization(copy, _Convertible(dialect), dialect.own_options(options), Transaction()).in_place()
     return copy
 
 
@@ -30,7 +31,15 @@ class _Convertible(Target):
         super().__init__(None)
         self._dialect, self.conversions = dialect, dialect.conversions
 
+    def prepare(self, walk: Walk, freeze: bool) -> None:
+        self._dialect.prepare(walk, freeze)
+
+    def is_lazy(self, op: Operation) -> bool:
+        return self._dialect.is_lazy(op)
+
     def refusal(self, op: Operation) -> Refusal | None:
+        if self._dialect.refusal(op) is None:
+            return None
         converters = self._dialect.conversions_of(op) if op.body is None or has_built_in_meaning(op) else ()
         refusal: Refusal | None = Refusal(op.name)
         for converter in converters:

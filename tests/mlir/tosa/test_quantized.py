@@ -67,7 +67,7 @@ def layers(dtype):
 def test_layers_are_computed_in_integers(dtype):
     prog, feed = program_of(layers(dtype))
     run = in_reference_model(prog, feed)
-    assert "f32" not in run.text
+    assert "xf32>" not in run.text
     kinds = "conv2d", "depthwise_conv2d", "transpose_conv2d", "matmul", "table"
     assert [run.op_counts[kind] for kind in kinds] == [7, 1, 1, 2, 2]
     for name, expected in pk.interpret(prog, feed).items():

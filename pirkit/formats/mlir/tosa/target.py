@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from passes.legalize.diagnostics import TargetError
+from passes.legalize.legalization import Options
 from passes.legalize.quantized import in_integers
 from passes.legalize.search import Approximated
 from passes.legalize.target import Refusal, Target
@@ -40,10 +41,13 @@ class Tosa(Dialect):
     converters = CONVERTERS
     constant = "tosa.const", "values"
     terminator = "tosa.yield"
-    always_freezes = True
 
     def __init__(self) -> None:
         super().__init__(dtypes=DTYPES, max_rank=MAX_RANK, static_shapes=True)
+
+    def own_options(self, options: Options) -> Options:
+        """An NPU's compiler packs the weights itself, so it needs each as a constant in the form that is used."""
+        return options._replace(freeze=True)
 
     def broken_limit(self, tensor: TensorType) -> str:
         if tensor.symbols:
