@@ -181,6 +181,16 @@ CASES = {
         (convolved([1, 1], [(0, 0), (0, 0)], [1, 1]), [1, "n", 6, 2], ["m", "n", 5, 1]),
         (convolved([2, 1, 1], [(1, 1), (0, 1), (0, 0)], [2, 1, 1], 2), ["n", 2, "m", 2, 3], [4, 1, 2, 2, 2]),
     ],
+    "conv1d_transpose": [
+        (lambda x, w, b: pk.conv1d_transpose(x, w, b, 2, [1, 0], 1, 2, 2), ["n", 4, "m"], [4, 3, 2], [6]),
+        (pk.conv1d_transpose, [1, 2, "m"], [2, 3, 3]),
+    ],
+    "mean": [(lambda x, axes=axes: pk.mean(x, axes, len(axes) == 1), shape) for shape, axes in _REDUCED],
+    "conv1d": [
+        (lambda x, w, b: pk.conv1d(x, w, b, 2, [1, 2], 2, 2), ["n", 4, "m"], [2, 2, 2], [2]),
+        (lambda x, w: pk.conv1d(x, w, stride=2, padding="SAME"), ["n", 2, "m"], [3, 2, 4]),
+        (pk.conv1d, [1, 2, "m"], [3, 2, 1]),
+    ],
     **{
         pool.op_name: [(lambda x, pool=pool, size=size: pool(x, size), ["n", 2, 4, 6]) for size in (1, [2, 3], 3)]
         for pool in (pk.adaptive_avg_pool2d, pk.adaptive_max_pool2d)
