@@ -16,6 +16,8 @@ from pir.tensor import Tensor, emit
 def joint_size(sizes: Iterable[Dim]) -> Dim:
     """What these sizes broadcast to."""
     distinct = [size for size in dict.fromkeys(sizes) if size != 1] or [1]
+    if len(distinct) == 1:
+        return distinct[0]
     deciding = [size for size in distinct if not any(_is_one_with(size, other) for other in _simpler(size, distinct))]
     never_one = [size for size in deciding if not may_equal(size, 1)]
     return simplest(never_one) if never_one else dims.broadcast_size(deciding)
@@ -35,6 +37,8 @@ def stretched_to(x: Tensor, shape: Sequence[Dim | None]) -> Tensor:
 
 def stretched_together(tensors: Sequence[Tensor], core: int = 0) -> list[Tensor]:
     """Stretch the tensors against each other, on all but their last `core` axes."""
+    if len({x.shape for x in tensors if x.ndim}) <= 1:
+        return list(tensors)
     axes = range(-max((x.ndim for x in tensors), default=0), -core)
     shape = [joint_size(x.shape[axis] for x in tensors if x.ndim >= -axis) for axis in axes]
     return [stretched_to(x, [*shape, *[None] * core]) for x in tensors]

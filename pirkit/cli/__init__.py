@@ -1,7 +1,7 @@
 """The `pirkit` command.
 
 Each module here whose name has no leading underscore is a subcommand. It has a docstring, `add_arguments(parser)` and
-`run(arguments)`, which returns the exit status. All are imported at every start, so they import heavy things in `run`.
+`run(arguments)`, which returns the exit status. `--help` imports them all, so they import heavy things in `run`.
 """
 
 from __future__ import annotations
@@ -44,22 +44,25 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(argv: Sequence[str] | None) -> int:
-    parser = _parser()
+    parser = _parser(next(iter(sys.argv[1:] if argv is None else argv), None))
     arguments = parser.parse_args(argv)
     if "run" not in arguments:
         parser.print_help(sys.stderr)
         return 2
+    arguments.ends_process = argv is None
     return arguments.run(arguments)
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(chosen: str | None = None) -> argparse.ArgumentParser:
+    """With all the commands, unless one of them is `chosen`."""
     # An abbreviated flag would stop working as soon as another flag began the same way.
     parser = argparse.ArgumentParser(
         "pirkit", description="Lower tensor programs to primitives, check them and run them.", allow_abbrev=False
     )
     parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for name in (module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")):
+    names = [module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")]
+    for name in [chosen] if chosen in names else names:
         command = importlib.import_module(f"{__name__}.{name}")
         summary = (command.__doc__ or name).splitlines()[0]
         subparser = commands.add_parser(name, help=summary, description=command.__doc__, allow_abbrev=False)

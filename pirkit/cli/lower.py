@@ -6,6 +6,7 @@ The output is a .pir, .onnx or .mlir file. If the model cannot be written in the
 from __future__ import annotations
 
 import argparse
+import gc
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
@@ -95,6 +96,8 @@ def run(arguments: argparse.Namespace) -> int:
         prog, op_count = source.prog if is_plain else None, source.op_counts.total()  # else the check reads it again
         del source  # or a large model would be held twice
         comparison = _checked(arguments, request, prog, written, mlir) if arguments.check else None
+        if arguments.ends_process:
+            gc.freeze()  # or the collector takes the programs apart, only for Python to exit
     report, approximations = written.report, written.approximations
     is_ok = comparison is None or comparison.ok
     if arguments.json:

@@ -23,6 +23,11 @@ def test_a_lower_package_offers_the_objects_that_pirkit_does(name):
     assert [each for each in package.__all__ if getattr(pk, each) is not getattr(package, each)] == []
 
 
+def test_capture_is_offered_whole_though_it_is_loaded_late():
+    names = importlib.import_module("pirkit.capture").__all__
+    assert set(names) <= set(pk.__all__) & set(dir(pk))
+
+
 def test_no_name_is_offered_twice_or_without_a_docstring():
     assert len(set(pk.__all__)) == len(pk.__all__)
     assert [name for name in pk.__all__ if not getattr(pk, name).__doc__] == []
