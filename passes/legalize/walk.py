@@ -12,6 +12,7 @@ from passes.pruning import holds_assumption
 from pir import Block, Operation
 from pir.dims import SymDim
 from pir.rewrite import Transaction
+from prim_rules.rewrites.catalogue import BUILT_IN
 
 
 class Walk:
@@ -109,8 +110,12 @@ class Walk:
         return True
 
     def _give_up(self, op: Operation, illegal: IllegalOp, is_used: bool, around: Sequence[Refusal]) -> None:
-        """A composite is taken apart, so that the error names each thing that it lacks."""
-        if op.body and (replacement := self.legalizer.built(INLINE, op)):
+        """A composite is taken apart, so that the error names each thing that it lacks.
+
+        Not one that only a limit refuses, or that has an approximation: far less may then do for it as a whole.
+        """
+        is_near = (illegal.own and illegal.own.is_limit) or any(way.bound for way in BUILT_IN.get(op.name, ()))
+        if op.body and not is_near and (replacement := self.legalizer.built(INLINE, op)):
             self.progress.edits.apply(replacement)
             for inner in replacement.ops:
                 self._visit(inner, [*around, *filter(None, [illegal.own])])

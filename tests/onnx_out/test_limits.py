@@ -259,11 +259,42 @@ def test_the_error_names_the_limit(source, target, message):
         (toml("Resize", "limits.Resize.attributes.mode = [1]"), "limits.Resize.attributes.mode must"),
         (toml("Softmax", "[limits.Softmax]", "max_rank = 4"), "no key limits.Softmax.max_rank"),
         (toml("Softmax", "limits.Softmax.ranks = [3]", "limits.softmax.ranks = [2]"), "limits.softmax"),
+        (toml("Softmax", 'limits."Softmax,Relu".ranks = [3]'), "each key must be one op type"),
+        (toml("Softmax", "limits.Softmax.attributes.axis = []"), "axis must allow a value"),
+        (toml("Softmax", "limits.Softmax.attributes.axis = [1.5]"), "axis must be a list of whole numbers"),
+        (toml("Softmax", 'dtypes = ["fp16"]'), "float16, "),
+        ('[limits.Softmax]\nops = ["Softmax"]', "above the first table"),
     ],
 )
 def test_a_mistake_in_the_file(text, message):
     error = refusal(SOFTMAX, text)["error"]
     assert message in error and "target.toml" in error
+
+
+def test_toml_under_another_suffix():
+    Path("npu.txt").write_text(NPU)
+    assert "ends in .toml" in refusal(SOFTMAX, "npu.txt")["error"]
+
+
+def test_limits_for_an_op_of_a_domain_that_the_model_lacks():
+    assert lower(SOFTMAX, toml("Softmax my.Op", 'limits."my.Op".ranks = [4]')).ops == ["Softmax"]
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "add"),
+    [
+        (SOFTMAX, toml("Softmax", "limits.Softmax.attributes.axis = [-1]"), "Transpose"),
+        (CONVS["conv1d"][0], toml("Conv", "limits.Conv.ranks = [4]"), "Reshape"),
+    ],
+)
+def test_the_error_asks_only_for_what_brings_a_node_within_its_limit(source, target, add):
+    report = refusal(source, target)
+    assert report["add"] == [add] and len(report["missing"]) == 1
+
+
+def test_the_error_offers_an_approximation_of_a_whole_node():
+    source = model("(float[2,3] x, float[3] s) => (float[2,3] y) { y = PRelu(x, s) }")
+    assert "--allow-approximate, for prelu" in refusal(source, "Max,Min,Add,Mul")["error"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -15,7 +15,7 @@ from pirkit.formats.exporting import check_options
 from pirkit.formats.onnx_export.nodes import WHOLE_AS
 from pirkit.formats.onnx_export.ops.source import written_ops
 from pirkit.formats.onnx_export.target import OnnxTarget
-from pirkit.formats.onnx_limits import Description, Limits, OpList, described, op_types
+from pirkit.formats.onnx_limits import Description, Limits, OpList, described, op_type_of
 from pirkit.formats.onnx_nodes import SOURCE
 from pirkit.formats.onnx_schemas import NEWEST_OPSET, OLDEST_OPSET, first_opset, standard_op
 
@@ -79,8 +79,8 @@ def goal_of(
     if predicates is not None and not (isinstance(predicates, Mapping) and all(map(callable, predicates.values()))):
         raise ArgumentError(f"limits must map op types to predicates, but is {predicates!r}")
     for name, predicate in (predicates or {}).items():
-        (op_type,) = op_types([name], own_types)
-        description.limits[op_type] = replace(description.limits.get(op_type, Limits()), predicate=predicate)
+        if op_type := op_type_of(name, own_types, "limits: "):
+            description.limits[op_type] = replace(description.limits.get(op_type, Limits()), predicate=predicate)
     pinned = opset if opset is not None else next((version for domain, _, version in foreign if not domain), None)
     if pinned is not None and (type(pinned) not in (int, np.int64) or not OLDEST_OPSET <= pinned <= NEWEST_OPSET):
         raise ArgumentError(f"the opset must be from {OLDEST_OPSET} to {NEWEST_OPSET}, but is {pinned!r}")

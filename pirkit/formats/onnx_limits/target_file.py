@@ -21,6 +21,9 @@ from pirkit.formats.onnx_schemas import DTYPES_BY_NAME, standard_op, standard_op
 OpList: TypeAlias = "Iterable[str] | str | os.PathLike[str]"
 
 _SEPARATORS = re.compile(r"""[\s,;"'\[\]\ufeff\u200b]+""")
+_STANDARD_DOMAIN = r"^(ai\.onnx(\.|::)|onnx::)"
+_OF_A_DOMAIN = r"\w+(\.\w+)*(\.|::)[A-Za-z]\w*"
+_KINDS: dict[str, type] = {"STRING": str, "INT": int}
 _LARGEST_FILE = 1 << 20
 
 
@@ -44,10 +47,13 @@ def described(target: OpList, also: Collection[str] = ()) -> Description:
 
 def _from_table(table: dict[str, Any], also: Collection[str]) -> Description:
     _check_keys(table, ("ops", "dtypes", "max_rank", "static_shapes", "limits"), "")
-    ops = op_types(_listed(table.get("ops"), str, "ops"), also, "ops: ")
+    if "ops" not in table:
+        raise ArgumentError("ops must be a list of names, but is missing; it must stand above the first table")
+    ops = op_types(_listed(table["ops"], str, "ops"), also, "ops: ")
     limits = {}
     for name, given in _table(table.get("limits", {}), "limits").items():
-        (op_type,) = op_types([name], also, "limits: ")
+        if (op_type := op_type_of(name, also, "limits: ")) is None:
+            continue
         if op_type not in ops:
             raise ArgumentError(f"limits.{name}: {op_type} is not among the ops")
         if op_type in limits:
@@ -60,6 +66,8 @@ def _from_table(table: dict[str, Any], also: Collection[str]) -> Description:
 
 
 def _limits(table: dict[str, Any], op_type: str, prefix: str) -> Limits:
+    for key in table.keys() & {"ops", "max_rank", "static_shapes"}:
+        raise ArgumentError(f"there is no key {prefix}{key}; the target's own {key} must stand above the first table")
     _check_keys(table, ("ranks", "dtypes", "constant", "attributes"), prefix)
     schemas: list[Any] = [schema for schema in defs.get_all_schemas_with_history() if schema.name == op_type]
     attributes = _table(table.get("attributes", {}), f"{prefix}attributes")
@@ -75,8 +83,9 @@ def _limits(table: dict[str, Any], op_type: str, prefix: str) -> Limits:
         raise ArgumentError(f"{prefix}ranks must hold numbers from 0 up, but is {ranks}")
     types = {name: each.type.name for schema in schemas for name, each in schema.attributes.items()}
     for name, allowed in attributes.items():
-        kinds = (int, float, str) if not schemas else str if types.get(name, "").startswith("STRING") else (int, float)
-        _listed(allowed, kinds, f"{prefix}attributes.{name}")
+        kinds = _KINDS.get(types.get(name, "").removesuffix("S"), (int, float)) if schemas else (int, float, str)
+        if not _listed(allowed, kinds, f"{prefix}attributes.{name}"):
+            raise ArgumentError(f"{prefix}attributes.{name} must allow a value; leave it out to allow all")
     return Limits(
         None if ranks is None else frozenset(ranks),
         frozenset(_dtypes(table["dtypes"], f"{prefix}dtypes")) if "dtypes" in table else None,
@@ -101,7 +110,7 @@ def _table(value: Any, key: str) -> dict[str, Any]:
 def _listed(value: Any, kinds: type | tuple[type, ...], key: str) -> list[Any]:
     if not isinstance(value, list) or any(isinstance(item, bool) or not isinstance(item, kinds) for item in value):
         what = {int: "whole numbers", str: "names", (int, float): "numbers"}.get(kinds, "allowed values")
-        raise ArgumentError(f"{key} must be a list of {what}, but is {'missing' if value is None else repr(value)}")
+        raise ArgumentError(f"{key} must be a list of {what}, but is {value!r}")
     return value
 
 
@@ -110,29 +119,44 @@ def _dtypes(names: Any, key: str) -> list[dtypes.DType]:
         raise ArgumentError(f"{key} must name a dtype; leave it out to allow all")
     for name in names:
         if name.lower() not in DTYPES_BY_NAME:
-            raise ArgumentError(f"{key}: {name!r} is no dtype{did_you_mean(name, DTYPES_BY_NAME)}")
+            raise ArgumentError(f"{key}: {name!r} is no dtype that pirkit has; those are {', '.join(dtypes.BY_NAME)}")
     return [DTYPES_BY_NAME[name.lower()] for name in names]
 
 
-def op_types(listed: OpList, also: Iterable[str] = (), prefix: str = "") -> frozenset[str]:
+def op_types(listed: OpList, also: Collection[str] = (), prefix: str = "") -> frozenset[str]:
     """The op types in a list, in a file, or in a text such as "Add, Mul". `also` holds the model's own op types."""
     lines, title = _lines_of(listed)
-    custom = {name.lower(): name for name in also}
     found, unknown = set(), []
     for place, line in lines:
         for word in filter(None, _SEPARATORS.split(line.partition("#")[0])):
-            name = re.sub(r"^(ai\.onnx(\.|::)|onnx::)", "", word)
-            if op_type := standard_op(name) or custom.get(re.split(r"\.|::", name.lower())[-1]):
+            name = re.sub(_STANDARD_DOMAIN, "", word)
+            if op_type := _op_type(word, also):
                 found.add(op_type)
-            elif not re.fullmatch(r"\w+(\.\w+)*(\.|::)[A-Za-z]\w*", name):  # an op of a domain that the model lacks
+            elif not re.fullmatch(_OF_A_DOMAIN, name):  # one that the model lacks
                 unknown.append(
                     f"{prefix}{place}{word[:60]!r} is no ONNX op{did_you_mean(name, standard_ops().values())}"
                 )
+    if any(re.match(r"\s*(ops|max_rank|dtypes)\s*=", line) for _, line in lines):
+        raise ArgumentError(f"{title} looks like TOML, which is read only from a file whose name ends in .toml")
     if unknown:
         raise ArgumentError("\n".join(unknown[:10]))
     if not found:
         raise ArgumentError(f"{prefix}{title} names no op")
     return frozenset(found)
+
+
+def op_type_of(name: object, also: Collection[str], prefix: str) -> str | None:
+    """The op type that limits are given for. None for an op of another domain, which the model lacks."""
+    if not isinstance(name, str) or not name or _SEPARATORS.search(name):
+        raise ArgumentError(f"{prefix}each key must be one op type, but one is {name!r}")
+    is_absent = re.fullmatch(_OF_A_DOMAIN, re.sub(_STANDARD_DOMAIN, "", name)) and not _op_type(name, also)
+    return None if is_absent else min(op_types([name], also, prefix))
+
+
+def _op_type(word: str, also: Iterable[str]) -> str | None:
+    custom = re.split(r"\.|::", word.lower())[-1]
+    standard = standard_op(re.sub(_STANDARD_DOMAIN, "", word))
+    return standard or next((name for name in also if name.lower() == custom), None)
 
 
 def _lines_of(listed: OpList) -> tuple[list[tuple[str, str]], str]:
