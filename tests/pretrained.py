@@ -84,6 +84,26 @@ def unet():
     return _exported("unet", build, image_feed(2, 32), {"pixel_values": axes}, axes)
 
 
+def detr():
+    """pixel_values [batch, 3, 224, 224] -> logits. Its backbone has random weights, as the real one needs timm."""
+
+    def build():
+        import torch
+        import transformers
+
+        class Logits(transformers.DetrForObjectDetection):
+            def forward(self, pixel_values):
+                return super().forward(pixel_values).logits
+
+        torch.manual_seed(0)
+        backbone = transformers.ResNetConfig(out_features=["stage4"])
+        config = transformers.DetrConfig(backbone_config=backbone, num_labels=91)
+        return Logits.from_pretrained("facebook/detr-resnet-50", config=config, attn_implementation="eager")
+
+    axes = {0: "batch"}
+    return _exported("facebook--detr-resnet-50", build, image_feed(2, 224), {"pixel_values": axes}, axes)
+
+
 def token_feed(batch, length, names=("input_ids", "attention_mask", "token_type_ids"), seed=0):
     """Random tokens. Every row but the first is padded at its end; a single row is too."""
     rng = np.random.default_rng(seed)

@@ -84,7 +84,7 @@ def test_lowers_within_an_npus_limits(name, shape, tmp_path, capsys):
     lowered = tmp_path / "lowered.onnx"
     source = getattr(pretrained, name)()
     status, report = pirkit(capsys, "lower", source, "-o", lowered, "--target", NPU, "--shape", shape, "--check")
-    assert (status, report["check"]["verdict"]) == (0, "agree")
+    assert (status, report["verdict"]) == (0, "agree")
     assert_within_limits(lowered, NPU)
     lowered.unlink()
 
@@ -93,7 +93,7 @@ def test_lowers_within_an_npus_limits(name, shape, tmp_path, capsys):
 def test_piper_lowers_with_a_fallback(tmp_path, capsys):
     lowered, flags = tmp_path / "lowered.onnx", ["--shape", "batch_size=1,phonemes=20", "--fallback", "--check"]
     status, report = pirkit(capsys, "lower", pretrained.piper(), "-o", lowered, "--target", NPU, *flags)
-    assert (status, report["check"]["verdict"]) == (0, "agree")
+    assert (status, report["verdict"]) == (0, "agree")
     assert onnx.load(lowered).functions
     assert_within_limits(lowered, NPU, fallback=True)
 
@@ -106,9 +106,9 @@ def test_piper_lowers_once_the_errors_advice_is_followed(tmp_path, capsys):
     assert main([*arguments, ",".join(listed_op_types(TARGET)) + "," + advice.strip()]) == 0
 
 
-def input_free(model):
-    """The nodes that depend on no input."""
-    known, found = {x.name for x in model.graph.initializer} | {""}, []
+def input_free(model, weights=frozenset()):
+    """The nodes that depend on no input, and on none of `weights`."""
+    known, found = {x.name for x in model.graph.initializer} - weights | {""}, []
     for node in model.graph.node:
         has_body = any(attribute.HasField("g") for attribute in node.attribute)
         if known.issuperset(node.input) and not has_body and not node.op_type.startswith("Random"):
@@ -130,9 +130,28 @@ def test_nodes_stay_in_a_target_of_the_models_own_ops(name, tmp_path):
 
 
 @pytest.mark.slow
-def test_what_depends_on_no_input_is_folded(tmp_path):
-    assert main(["simplify", str(pretrained.kokoro()), "-o", str(tmp_path / "simple.onnx")]) == 0
-    assert [node.name for node in input_free(onnx.load(tmp_path / "simple.onnx"))] == []
+@pytest.mark.parametrize("name", ["detr", "kokoro"])
+def test_what_depends_on_no_input_is_folded(name, tmp_path):
+    """What depends on weights goes only if those are frozen."""
+    path, lowered = getattr(pretrained, name)(), tmp_path / "lowered.onnx"
+    source = onnx.load(path)
+    assert [node for node in input_free(source) if node.op_type != "Constant"]
+    own_ops = ["--target", ",".join(op_types(source))]
+    for command, *flags in (["simplify"], ["lower", "--freeze"], ["lower", "--freeze", *own_ops], ["lower", *own_ops]):
+        assert main([command, str(path), "-o", str(lowered), *flags]) == 0
+        weights = {tensor.name for tensor in source.graph.initializer} if flags == own_ops else set()
+        assert [node.name for node in input_free(onnx.load(lowered), weights)] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", pretrained.FEEDS)
+def test_simplify_leaves_fewer_nodes_than_onnxslim(name, tmp_path, capsys):
+    onnxslim = pytest.importorskip("onnxslim")
+    path = getattr(pretrained, name)()
+    status, report = pirkit(capsys, "simplify", path, "-o", tmp_path / "simple.onnx", "--check")
+    assert (status, report["verdict"]) == (0, "agree")
+    share = 1 if name in ("resnet50", "unet") else 0.8  # the others have arithmetic on dynamic shapes
+    assert sum(report["op_counts"].values()) <= share * len(onnxslim.slim(str(path)).graph.node)
 
 
 def test_the_example_backend_runs_minilm(tmp_path):

@@ -46,6 +46,7 @@ def test_samples(name):
 
 @pytest.mark.parametrize("name", [name for name in SAMPLED if not PRIMITIVE_TABLE[name].scalar])
 def test_samples_in_other_dtypes_and_with_dynamic_sizes(name):
+    exported_in = set()
     for position, sample in enumerate(samples(name)):
         for dtype in sorted(dtypes.ALL, key=str)[position % 2 :: 2] + [dtypes.FLOAT32]:
             try:
@@ -53,6 +54,17 @@ def test_samples_in_other_dtypes_and_with_dynamic_sizes(name):
             except pk.PirError:
                 continue  # the primitive does not take this dtype, or its attributes fix the sizes
             assert_exports(*case, tolerance=0.1 if dtype in dtypes.HALVES else None)
+            exported_in.add(dtype)
+    assert len(exported_in) > 1
+
+
+REFUSED_IN = {
+    7: "and or xor floordiv mod erf read_dim",
+    9: "and or xor floordiv mod",
+    11: "and or xor",
+    13: "and or xor",
+}
+"""By opset, the primitives that it has no ops for."""
 
 
 @pytest.mark.parametrize("opset", [7, 9, 11, 13, 21, 26])
@@ -66,7 +78,7 @@ def test_opsets(opset):
                 assert model.opset_import[0].version == opset
             except TargetError:
                 refused.add(name)
-    assert refused <= (set() if opset >= 18 else {"and", "or", "xor"} if opset >= 11 else refused - {"conv", "slice"})
+    assert refused == set(REFUSED_IN.get(opset, "").split())
 
 
 EDGES = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 1e-8, -1e-8, 40.0, -40.0, 1e20, np.inf, -np.inf, np.nan]
@@ -86,7 +98,9 @@ ELEMENTWISE = [name for name in SAMPLED if PRIMITIVE_TABLE[name].scalar and name
 
 @pytest.mark.parametrize("name", ELEMENTWISE)
 def test_edge_values(name):
-    for dtype in {sample.operands[0].dtype for sample in samples(name)} - dtypes.HALVES - {dtypes.FLOAT64}:
+    taken = {sample.operands[0].dtype for sample in samples(name)} - dtypes.HALVES - {dtypes.FLOAT64}
+    assert taken
+    for dtype in taken:
         assert_exports(*program(lambda *xs: emit(name, *xs), *edge_operands(name, dtype)))
 
 
@@ -120,8 +134,6 @@ def fallback_cases(name, count):
         return [sample_program(name, sample, dtypes.FLOAT32) for sample in samples(name)[:count]]
     taken = {sample.operands[0].dtype.name for sample in samples(name)} & {"float32", "int32", "bool"}
     operands = [edge_operands(name, np.dtype(dtype)) for dtype in sorted(taken)]
-    if name in ("sqrt", "rsqrt"):  # as docs/targets.md says, Pow gives no NaN at -inf and loses the sign of -0.0
-        operands = [[x[(x != -np.inf) & (x != 0)]] for (x,) in operands]
     return [program(lambda *xs: emit(name, *xs), *arrays) for arrays in operands]
 
 
@@ -129,14 +141,16 @@ def fallback_cases(name, count):
 @pytest.mark.parametrize("name", sorted(set(SAMPLED) - {"random_bits"}))
 def test_fallbacks(name, breadth):
     """Take from the target, one at a time, the ops that the export chose, until it is refused."""
-    for prog, feed in fallback_cases(name, breadth // 2):
+    cases = fallback_cases(name, breadth // 2)
+    assert cases
+    for prog, feed in cases:
         overflows = name == "pow" and feed["x0"].dtype == np.int32  # which Pow leaves to the runtime
         removed, seen = [frozenset(["Pow"] * overflows)], set()
         for lacking in removed:
             try:
                 model = exported(prog, target=EVERY_OP - lacking, opset=26)
             except TargetError as error:
-                assert all(gap["add"] for gap in error.missing)
+                assert seen and all(gap["add"] for gap in error.missing)  # with every op, it is never refused
                 continue
             if (used := frozenset(op_types(model))) not in seen:
                 seen.add(used)
