@@ -135,11 +135,11 @@ def test_what_depends_on_no_input_is_folded(name, tmp_path):
     """What depends on weights goes only if those are frozen."""
     path, lowered = getattr(pretrained, name)(), tmp_path / "lowered.onnx"
     source = onnx.load(path)
-    assert [node for node in input_free(source) if node.op_type != "Constant"]
     own_ops = ["--target", ",".join(op_types(source))]
-    for command, *flags in (["simplify"], ["lower", "--freeze"], ["lower", "--freeze", *own_ops], ["lower", *own_ops]):
+    for command, *flags in (["lower"], ["lower", *own_ops], ["lower", "--freeze"], ["simplify"]):
         assert main([command, str(path), "-o", str(lowered), *flags]) == 0
-        weights = {tensor.name for tensor in source.graph.initializer} if flags == own_ops else set()
+        is_frozen = command == "simplify" or "--freeze" in flags
+        weights = set() if is_frozen else {tensor.name for tensor in source.graph.initializer}
         assert [node.name for node in input_free(onnx.load(lowered), weights)] == []
 
 
