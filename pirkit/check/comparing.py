@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
@@ -29,7 +30,6 @@ from pirkit.formats.file_errors import PathLike, as_path
 
 Runner = Callable[[Path, dict[str, Array]], Mapping[str, Any]]
 
-_MANY_WEIGHTS = 1 << 26
 _DRAWING_BUDGET = 1_500_000_000
 _DRAWING_OVERHEAD = 200_000  # so that a tiny model, too, runs only some of its trials many times
 
@@ -85,6 +85,8 @@ def compare_files(
     try:
         source = Model(a, program=program, constants=constants, name="the first program")
         source.close()
+        if source.is_large:
+            gc.collect()  # the programs that a lowering has left behind hold the weights
         backend = backend_for(b) if backend_for and isinstance(b, Path) else None
         other = Model(b, backend=backend, name="the second program")
         other.constants = {
@@ -158,7 +160,7 @@ class _Search:
         report = self._report
         trials = Trials(self._source, self._other, self._request, report.coverage)
         runs: Iterable[Run] = trials
-        if self._source.weight_count + self._other.weight_count > _MANY_WEIGHTS:  # hold one session at a time
+        if self._source.is_large or self._other.is_large:  # hold one session at a time
             self._other.close()
             runs = list(trials)
             self._source.close()

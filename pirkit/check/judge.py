@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
@@ -115,9 +116,12 @@ def judge_outputs(
     giver = other.backend.name if other.backend else other.name
     absent = f"{giver} has no such output"
     finding = Finding([], [f"only {giver} has the output {name}" for name in given if name not in expected])
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), ExitStack() as stack:
         outputs = {name: bounds.difference(name, expected[name], given[name]) for name in expected if name in given}
         if wrong := [name for name, each in outputs.items() if not each.ok]:
+            source.release()
+            other.release()
+            stack.callback(source.release)
             if error := bounds.measure(functools.partial(source.interpret, trial.feed)):
                 bounds.measure_runtime(source, trial.feed)
                 why = str(error).partition("\n")[0]

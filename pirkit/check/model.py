@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import ctypes
 import functools
 import math
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Protocol
@@ -35,6 +37,8 @@ INTERPRETER = "pirkit's interpreter"
 
 RANDOM_OPS = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
 
+_MANY_WEIGHTS = 1 << 25
+
 
 class Backend(Protocol):
     """What runs a model in place of onnxruntime or the interpreter."""
@@ -55,15 +59,20 @@ class Model:
         constants: Mapping[str, Array] | None = None,
         backend: Backend | None = None,
         name: str = "the model",
+        is_part: bool = False,
     ) -> None:
-        """`program` is the source's, if it has been read already. `constants` binds inputs."""
+        """`program` is the source's, if it has been read already, and is taken over. `constants` binds inputs.
+
+        A part of a model holds the weights that lie in a file only while it runs.
+        """
         self.path = source if isinstance(source, Path) else None
         self.name = self.path.name if self.path else name
         self.constants, self.backend = dict(constants or {}), backend
         self.notes: list[str] = []
         self.file = _onnx_file(source)
-        given = source if isinstance(source, Program) else program
-        self._program = given.clone() if given else None  # a run must not advance the caller's state
+        self._is_part = is_part
+        self._stored = self.file.stored_weights() if self.file and (is_part or self.is_large) else {}
+        self._program = source.clone() if isinstance(source, Program) else program  # leave the caller's state alone
         self._unreadable: UnsupportedError | None = None
         self._session: Session | None = None
         self.in_onnxruntime = bool(self.file and not backend and self._opens())
@@ -154,6 +163,10 @@ class Model:
             return sum(math.prod(tensor.dims) for tensor in self.file.model.graph.initializer)
         return sum(dims.evaluate(each.size, {}) for each in self.optional_inputs.values())
 
+    @property
+    def is_large(self) -> bool:
+        return self.weight_count > _MANY_WEIGHTS
+
     def weights_like(self, array: Array) -> Iterator[Array]:
         """The weights of this shape and dtype."""
         if self.file is None:
@@ -175,8 +188,12 @@ class Model:
         if not self.in_onnxruntime:
             return self.interpret(feed, seed=seed)
         assert self.file
+        self._forget_weights()
         self._session = self._session or Session(self.file, self.name)
-        return self._session.run(self.whole_feed(feed, seed))
+        outputs = self._session.run(self.whole_feed(feed, seed))
+        if self._is_part:
+            self.release()
+        return outputs
 
     def interpret(
         self,
@@ -226,6 +243,20 @@ class Model:
         """Give back onnxruntime's memory until the next run."""
         self._session = None
 
+    def release(self) -> None:
+        """Leave a large model's weights in their file until the next run. Each runtime holds them, and may copy them."""
+        if self._stored:
+            self.close()
+            self._forget_weights()
+
+    def _forget_weights(self) -> None:
+        if not self._stored:
+            return
+        if prog := self._program:
+            read = {name: value.type for name, value in prog.parameters.items() if name not in self.constants}
+            prog.state.hold({name: (None, x) for name, x in self._stored.items() if read.get(name) == x.type})
+        _trim_heap()
+
     @functools.cached_property
     def _has_key_input(self) -> bool:
         inputs = self.file.model.graph.input if self.file and self.is_written_by_pirkit else ()
@@ -254,6 +285,12 @@ def _onnx_file(source: Program | Path | ModelProto | OnnxFile) -> OnnxFile | Non
     if isinstance(source, Program) or (isinstance(source, Path) and detect_format(source) != "onnx"):
         return None
     return source if isinstance(source, OnnxFile) else OnnxFile(source)
+
+
+def _trim_heap() -> None:
+    """glibc keeps freed blocks of up to 32 MiB, in a heap for each thread, which would add up to the weights again."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _declared_type(value: ValueInfoProto) -> TensorType:

@@ -7,6 +7,7 @@ import math
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -14,12 +15,27 @@ from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 
 from pir.dtypes import Array
 from pir.errors import FormatError
+from pir.types import TensorType
 from pirkit.formats.file_errors import loading, naming
 from pirkit.formats.onnx_import.tensors import ELEMENT_TYPES
 from pirkit.formats.onnx_import.weight_files import WeightFiles
 from pirkit.formats.onnx_nodes import subgraphs
 
 _FEW_ELEMENTS = 1024  # onnxruntime must see such a tensor itself, which may be a shape
+
+
+@dataclass(frozen=True)
+class StoredWeight:
+    """Where a program's state finds a weight that it does not hold."""
+
+    path: Path
+    offset: int
+    type: TensorType
+    needs_other_ranks = False
+
+    def whole(self, name: str, held: Array | None) -> Array:
+        shape = [int(size) for size in self.type.shape]
+        return np.fromfile(self.path, self.type.dtype, math.prod(shape), offset=self.offset).reshape(shape)
 
 
 class OnnxFile:
@@ -55,6 +71,14 @@ class OnnxFile:
             return numpy_helper.to_array(tensor)
         path, offset, _ = self._place(tensor)
         return np.asarray(np.memmap(path, ELEMENT_TYPES[tensor.data_type], "r", offset, tuple(tensor.dims)))
+
+    def stored_weights(self) -> dict[str, StoredWeight]:
+        """Those of the main graph that lie in a file."""
+        return {
+            x.name: StoredWeight(*self._place(x)[:2], TensorType(ELEMENT_TYPES[x.data_type], tuple(x.dims)))
+            for x in self.model.graph.initializer
+            if x.data_location == TensorProto.EXTERNAL and x.data_type in ELEMENT_TYPES
+        }
 
     def whole(self) -> ModelProto:
         """A copy that holds its weights."""

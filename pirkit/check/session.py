@@ -91,6 +91,7 @@ def _options(runtime: ModuleType, file: OnnxFile) -> Any:
     options.log_severity_level = 4
     options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL  # run the model as written
     options.enable_cpu_mem_arena = False  # it would keep the largest trial's memory
+    options.enable_mem_pattern = False
     options.add_session_config_entry("session.disable_prepacking", "1")  # it would copy the weights
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     op_types = [node.op_type for node in file.nodes()]

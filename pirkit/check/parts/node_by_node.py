@@ -67,6 +67,8 @@ class NodeByNode:
 
     def faults(self, trial: Trial, with_hard_values: bool) -> Iterator[Fault]:
         """In the source's order. Raises if a part of the source cannot be run."""
+        self._source.release()
+        self._other.release()
         values = self._source.whole_feed(trial.feed)
         for pair in self.pairing.pairs:
             models = self._maker.make(pair, values)

@@ -57,7 +57,7 @@ class OnnxGraph(Graph):
         model.graph.node.extend(self._anonymous_nodes(cut, names))
         model.graph.input.extend(value_info(*each) for each in fed.items())
         model.graph.output.extend(ValueInfoProto(name=names[output]) for output in cut.outputs)
-        return Model(self._file.edited(model), name=name)
+        return Model(self._file.edited(model), name=name, is_part=True)
 
     def save(self, cut: Cut, fed: Mapping[str, Array], known: Mapping[str, Array], path: Path) -> None:
         constants = {name: known[name] for name in cut.inputs if name not in fed}
