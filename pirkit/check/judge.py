@@ -25,8 +25,8 @@ _FAR = 0.01
 
 _MOST_NAMED = 3
 
-Excuse = Callable[[Trial], bool]
-"""Says whether a trial's outputs differ only because roundings have grown."""
+Excuse = Callable[[Trial, list[str]], bool]
+"""Says whether these outputs of a trial differ only because roundings have grown."""
 
 
 def judge(
@@ -51,12 +51,14 @@ def judge(
     for name in feed.keys() & trial.feed:
         narrowed |= Narrowing.between(trial.feed[name].dtype, feed[name].dtype)
     grown = _as_grown_roundings(expected, given) if excuse else None
-    is_far = grown and any(output.error is None or output.error > _FAR for output in grown.outputs)
-    if grown and excuse and is_far and excuse(trial):  # measuring so much noise would cost more, and tell less
-        return grown
+    if grown and excuse and any(output.error is None or output.error > _FAR for output in grown.outputs):
+        unlike = [name for name, x in expected.items() if not np.array_equal(x, given[name])]
+        if excuse(trial, unlike):  # measuring so much noise would cost more, and tell less
+            return grown
     finding = judge_outputs(source, other, trial, expected, given, tolerance, narrowed)
     finding.notes += _of_changed_dtypes({**trial.feed, **expected}, {**feed, **given}, other.name)
-    return grown if grown and excuse and not finding.ok and excuse(trial) else finding
+    wrong = [output.name for output in finding.outputs if not output.ok]
+    return grown if grown and excuse and wrong and excuse(trial, wrong) else finding
 
 
 def _of_changed_dtypes(own: Mapping[str, Array], others: Mapping[str, Array], other: str) -> list[str]:

@@ -244,7 +244,7 @@ class Model:
         self._session = None
 
     def release(self) -> None:
-        """Leave a large model's weights in their file until the next run. Each runtime holds them, and may copy them."""
+        """Leave a large model's weights in their file until the next run. Each runtime may hold them twice."""
         if self._stored:
             self.close()
             self._forget_weights()

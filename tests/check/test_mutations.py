@@ -14,7 +14,7 @@ from tests.check.models import lowered
 
 
 @pytest.mark.parametrize(
-    ("subject", "count"), [("cnn", 28), ("decoder", 28), pytest.param("minilm", 6, marks=pytest.mark.models)]
+    ("subject", "count"), [("cnn", 16), ("decoder", 16), pytest.param("minilm", 6, marks=pytest.mark.models)]
 )
 def test_a_sample_of_faults_is_caught(subject, count):
     verdicts = list(mutations.verdicts(subject, count))

@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 import pirkit as pk
+from pirkit.check import comparing
 from pirkit.check.comparing import compare_files
 from pirkit.check.parts import Lowering
 from pirkit.check.request import Request
@@ -169,3 +170,19 @@ def test_reducing_models_that_share_no_inner_name(pirkit):
     assert [node.op_type for node in onnx.load("small.onnx").graph.node] == ["Neg", "Abs"]
     pirkit("check small.source.onnx small.onnx --input small.npz", status=1)
     assert "was not written" in pirkit("check a.onnx a.onnx --reduce none.onnx") and not Path("none.onnx").exists()
+
+
+def test_agreeing_nodes_do_not_excuse_an_output_that_none_of_them_gives(tmp_path, monkeypatch):
+    monkeypatch.setattr(comparing, "COSTLY_ELEMENTS", 0)
+    text = "(float[4] x) => (float[4] y, float[2] k) {{ t = Tanh(x) y = Neg(t) {} }}"
+    source = write(tmp_path / "a.onnx", text.format("k = Sqrt(c)"), c=np.float32([4, 9]))
+    assert pk.compare(source, write(tmp_path / "b.onnx", text.format(""), k=np.float32([2, 3]))).ok
+    assert pk.compare(source, write(tmp_path / "b.onnx", text.format(""), k=np.float32([2, 4]))).verdict == "differ"
+
+
+def test_nodes_that_agree_in_float16_do_not_excuse_a_float32_output(tmp_path, monkeypatch):
+    monkeypatch.setattr(comparing, "COSTLY_ELEMENTS", 0)
+    header = "(float[40] x) => (float[40] y)"
+    source = write(tmp_path / "a.onnx", header + "{ s = Tanh(x) t = Identity(s) y = Neg(t) }")
+    text = header + "{ s = Tanh(x) t = Cast<to = 10>(s) w = Cast<to = 1>(t) y = Neg(w) }"
+    assert pk.compare(source, write(tmp_path / "b.onnx", text), ranges={"x": (0.5, 2)}).verdict == "differ"

@@ -58,13 +58,14 @@ class NodeCheck:
     def has_run(self) -> bool:
         return bool(self._done)
 
-    def all_agree(self, trial: Trial) -> bool:
-        """Whether every node agrees on the values that it gets in this trial, and they make up all the outputs."""
+    def all_agree(self, trial: Trial, outputs: Collection[str]) -> bool:
+        """Whether every node agrees on the values that it gets in this trial, and they make up these outputs."""
         try:
             is_clean = not any(fault.is_reached for fault in self._faults(trial))
         except PirError:
             return False
-        return is_clean and self._is_conclusive()
+        assert self._nodes
+        return is_clean and self._is_conclusive() and self._nodes.pairing.shared.keys() >= set(outputs)
 
     def add_to(self, report: Comparison) -> None:
         """Name the node at which the models differ, find one that the outputs hide, or settle what they left open."""
