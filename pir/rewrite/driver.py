@@ -9,6 +9,7 @@ from typing import NamedTuple
 from pir.attributes import attribute_key
 from pir.errors import RuleError
 from pir.ir import Operation, Value
+from pir.primitive import PRIMITIVE_TABLE
 from pir.primitives.collectives import is_home_mark
 from pir.rewrite.definition import Rewrite
 from pir.rewrite.editing import Editor, is_unused
@@ -129,7 +130,10 @@ def _twin(op: Operation, available: _Available) -> Operation | None:
     if op.regions or op.name in ("barrier", "foreign"):
         # Regions are not worth comparing op by op, a barrier exists to stop sharing, and a foreign op may draw.
         return None
+    key: tuple[Hashable, ...]
     key = op.name, op.operands, op.body or (attribute_key(op.attributes) if op.attributes else None)
+    if op.body is None and op.name not in PRIMITIVE_TABLE:  # an op of a format may say what it gives by its type alone
+        key += tuple(result.type for result in op.results)
     twin = available.setdefault(key, op)
     if twin.block is None:
         twin = available[key] = op

@@ -13,7 +13,7 @@ from pir.dtypes import BOOL, FLOATS, SIGNED, UNSIGNED, DType
 from pir.ops import abs, concatenate, constant, exp, expand_dims, floor, full, log, maximum, minimum, round, sqrt, where
 from pir.tensor import emit
 from prim_rules.activations import relu
-from prim_rules.elementwise import add_n, ceil, clip, reciprocal, sign, trunc_divide
+from prim_rules.elementwise import add_n, ceil, clip, fmod, reciprocal, sign, trunc_divide
 from prim_rules.rewrites.registry import (
     approximation,
     before_broadcast,
@@ -247,6 +247,23 @@ def _remainder_by_division(x: Tensor, y: Tensor) -> Tensor | None:
     return None if _is_float(x) else x - x // safe_divisor(y) * safe_divisor(y)
 
 
+@rewrite("floordiv", needs=["fmod"], label="fmod and selection")
+def _floor_divide_by_remainder(x: Tensor, y: Tensor) -> Tensor | None:
+    if not _is_float(x) or x.dtype in dtypes.HALVES:
+        return None
+    rest = fmod(x, y)
+    quotient = round((x - rest) / y)
+    return where(y == 0, x / y, where(signs_differ(rest, y), quotient - 1, quotient))
+
+
+@rewrite("mod", needs=["fmod"], label="fmod and selection")
+def _remainder_by_fmod(x: Tensor, y: Tensor) -> Tensor | None:
+    if not _is_float(x):
+        return None
+    rest = fmod(x, y)
+    return where(signs_differ(rest, y), rest + y, rest)
+
+
 _WHERE_ROUNDED = "where the quotient rounds to a whole number"
 
 
@@ -331,8 +348,11 @@ def _power_by_logarithm(x: Tensor, y: Tensor) -> Tensor | None:
     magnitude = exp(y * math.log(base)) if is_positive else where(abs(x) == 1, 1, exp(y * log(abs(x))))
     if is_rounded(result) or any(user.name == "eq" for user in result.users):
         magnitude = _exact_where_whole(magnitude, abs(x), y)
-    if is_positive:
-        return magnitude
+    return magnitude if is_positive else signed_power(x, y, magnitude)
+
+
+def signed_power(x: Tensor, y: Tensor, magnitude: Tensor) -> Tensor:
+    """x ** y, given abs(x) ** y, which may be wrong where y is 0."""
     is_whole, is_negative = floor(y) == y, (x < 0) | (1 / x < 0)
     signed = where(is_negative & is_whole & (floor(y * 0.5) != y * 0.5), -magnitude, magnitude)
     return where((y == 0) | (x == 1), 1, where((x < 0) & (x > -np.inf) & ~is_whole, np.nan, signed))

@@ -6,7 +6,20 @@ from collections.abc import Sequence
 from typing import Any
 
 from pir import Tensor, dims, dtypes
-from pir.ops import broadcast_to, concatenate, constant, expand_dims, iota, maximum, take, where
+from pir.dims import SymDim
+from pir.ops import (
+    broadcast_to,
+    concatenate,
+    constant,
+    cumsum,
+    expand_dims,
+    iota,
+    maximum,
+    scatter_axes,
+    take,
+    where,
+    zeros,
+)
 from pir.ops.movement import inverse_permutation, reshaped, transposed
 from pir.primitives.indexing import gathered
 from pir.primitives.reductions import REDUCTIONS, identity_of
@@ -99,6 +112,19 @@ def _gather_by_product(x: Tensor, *indices: Tensor, **layout: Any) -> Tensor | N
     if x.dtype not in dtypes.NUMBERS:
         return None
     return table.result(_one_hot(table).astype(x.dtype) @ table.rows(flat=True))
+
+
+@rewrite("nonzero", label="a cumsum, a scatter and a slice")
+def _nonzero_by_compaction(x: Tensor, *, defines: tuple[SymDim, ...]) -> Tensor:
+    """Each position that is found goes to the next free slot, and the others go to a spare one."""
+    found, total = reshaped(x, [x.size]), x.size
+    emit("read_dim", found.astype(dtypes.INT64).sum(), defines=defines)
+    slots = where(found, cumsum(found.astype(dtypes.INT64), 0) - 1, total)
+    packed = scatter_axes(zeros([total + 1], dtypes.INT64), iota([total], 0), [slots], [0], wrap=False, combine="add")
+    flat, rows = reshaped(sliced(packed, 0, 0, defines[0]), [1, defines[0]]), []
+    for extent in reversed(x.shape[1:]):
+        rows, flat = [flat % extent, *rows], flat // extent
+    return concatenate([flat, *rows])
 
 
 @rewrite("scatter", label="comparing each index with each row")

@@ -21,6 +21,7 @@ from pir.ops import (
 )
 from pir.ops.movement import reshaped
 from prim_rules.einsum import einsum
+from prim_rules.elementwise import trunc_divide
 from prim_rules.rewrites.axes import is_static, padded, replaced, sliced, touched_axes, with_rank
 from prim_rules.rewrites.registry import (
     result_type,
@@ -36,6 +37,27 @@ def _reshape_by_broadcast(x: Tensor, *, shape: Shape) -> Tensor | None:
     """Leading axes of size 1 need no op."""
     added = len(shape) - x.ndim
     return full(shape, x) if added > 0 and shape == (1,) * added + x.shape else None
+
+
+@rewrite("reshape", needs=["gather"], label="gather, for dynamic sizes")
+def _reshape_by_gather(x: Tensor, *, shape: Shape) -> Tensor | None:
+    """Only the axes between those that both shapes begin and end with are indexed."""
+    if is_static(shape) or [n for n in x.shape if n != 1] == [n for n in shape if n != 1]:
+        return None
+    front, back, most = 0, 0, min(x.ndim, len(shape)) - 1
+    while front < most and x.shape[front] == shape[front]:
+        front += 1
+    while front + back < most and x.shape[-1 - back] == shape[-1 - back]:
+        back += 1
+    old, new = x.shape[front : x.ndim - back], shape[front : len(shape) - back]
+    if not old:
+        return None
+    offsets = [iota(new, axis) * dims.product(new[axis + 1 :]) for axis in range(len(new))]
+    rest, indices = sum(offsets[1:], offsets[0]), list[Tensor]()
+    for extent in reversed(old[1:]):
+        quotient = trunc_divide(rest, constant(extent))
+        rest, indices = quotient, [rest - quotient * extent, *indices]
+    return gather_axes(x, [rest, *indices], range(front, front + len(old)), wrap=False)
 
 
 @rewrite("transpose", needs=["einsum"], label="einsum")

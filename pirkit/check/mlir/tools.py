@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shutil
 import subprocess
 from abc import ABC, abstractmethod
@@ -12,6 +13,8 @@ from typing import ClassVar
 from pir.dtypes import Array
 from pirkit.check.command_backend import check_ending
 from pirkit.formats.mlir.export import Signature
+
+_ERROR = re.compile("error|assert|invalid|unimplemented|please report", re.IGNORECASE)
 
 
 class Tools(ABC):
@@ -40,6 +43,6 @@ class Tools(ABC):
             [program, *map(str, words)], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
         )
         printed = done.stdout.decode(errors="replace")
-        errors = [line for line in printed.splitlines() if "error" in line.lower()]
+        errors = [line for line in printed.splitlines() if _ERROR.search(line)]
         check_ending(program, done.returncode, errors[0].removeprefix(str(self.path))[:400] if errors else printed)
         return printed

@@ -12,8 +12,8 @@ from pir.errors import Location
 from pir.ops import constant, where
 from pir.types import TensorType
 from pirkit.formats.exporting import emitted, shape_flags, violation_of
+from pirkit.formats.exporting.sizes import SIZE_TYPE, size, sizes
 from pirkit.formats.onnx_export.nodes import NODE, Node, converts, node, target
-from pirkit.formats.onnx_export.sizes import SIZE_TYPE, size, sizes
 from prim_rules.rewrites.logic import AS_FLAG
 
 DRAW_A_KEY = np.array(0xD1B54A32D192ED03, np.uint64)

@@ -13,15 +13,16 @@ from passes.legalize.search import Legalizer
 from passes.legalize.target import RELUCTANT, Refusal, Target
 from passes.legalize.walk import Walk
 from passes.legalize.ways import Ways
-from pir import Operation, Value, dims, dtypes
+from pir import Operation, Tensor, Value, dims, dtypes
 from pir.dtypes import BOOL, DType
 from pir.errors import DTypeError
+from pir.ops import slice_axes
 from pir.rewrite import Rewrite
 from pir.types import TensorType
+from pirkit.formats.exporting.sizes import SIZE_TYPE, Prelude
 from pirkit.formats.onnx_export import edges
-from pirkit.formats.onnx_export.nodes import CONVERTERS, NODE, Node, node_of
+from pirkit.formats.onnx_export.nodes import CONVERTERS, NODE, Node, node_of, nodes
 from pirkit.formats.onnx_export.ops.source import foreign_refusal
-from pirkit.formats.onnx_export.sizes import Prelude
 from pirkit.formats.onnx_limits import Limits, spelt_out
 from pirkit.formats.onnx_loosening import loosen
 from pirkit.formats.onnx_nodes import SOURCE
@@ -92,7 +93,7 @@ class OnnxTarget(Target):
     def prepare(self, walk: Walk, freeze: bool) -> None:
         prog = walk.progress.prog
         edges.guard_assumptions(prog.entry)
-        prelude = Prelude(prog.entry)
+        prelude = Prelude(walk.progress)
         for each in filter(None, (self, self._host)):
             each.prelude, each.constants = prelude, walk.progress.constants
         if freeze:
@@ -120,6 +121,14 @@ class OnnxTarget(Target):
 
     def is_lazy(self, op: Operation) -> bool:
         return op.name == "read_dim"
+
+    def axis_size(self, x: Tensor, axis: int) -> Tensor:
+        if self.opset >= 15:
+            return nodes("Shape", x, start=axis, end=axis + 1, gives=[SIZE_TYPE])[0]
+        return slice_axes(nodes("Shape", x, gives=[SIZE_TYPE.with_shape([x.ndim])])[0], [axis], [1])
+
+    def size_quotient(self, top: Tensor, bottom: Tensor) -> Tensor:
+        return nodes("Div", top, bottom, gives=[SIZE_TYPE])[0]
 
     def constant_operands(self, op: Operation) -> Sequence[Value]:
         node: Node = op.attributes[NODE]

@@ -11,14 +11,15 @@ from pir import Tensor, dtypes
 from pir.dims import Shape
 from pir.dtypes import BOOL, FLOATS, INTEGERS, SIGNED, UNSIGNED, DType
 from pir.errors import UnsupportedError
-from pir.ops import broadcast_together, constant, full, round, where, zeros
+from pir.ops import broadcast_together, constant, full, where, zeros
 from pir.ops.movement import reshaped
 from pir.primitives.reductions import REDUCTIONS, identity_of
 from pir.rewrite.folding import constant_value
 from pir.tensor import emit
+from pirkit.formats.exporting.guards import integer_quotient, saturated
+from pirkit.formats.exporting.sizes import size
 from pirkit.formats.onnx_export.nodes import Node, converts, node, node_of, nodes, target
-from pirkit.formats.onnx_export.sizes import size
-from prim_rules.rewrites.arithmetic import safe_divisor, signs_differ
+from prim_rules.rewrites.arithmetic import safe_divisor
 from prim_rules.rewrites.axes import is_static
 from prim_rules.rewrites.reductions import count_along, filled_rows, may_be_empty
 from prim_rules.rewrites.registry import replaced_op, result_type, splat_value, stored
@@ -48,9 +49,7 @@ def _integer_division(x: Any, y: Any, is_guarded: bool) -> Tensor | None:
     if not _like_the_result(x, y) or x.dtype not in INTEGERS:
         return None
     x, y = broadcast_together(x, y)
-    if not is_guarded or splat_value(y) not in (None, 0, -1):
-        return node("Div", x, y)
-    return where(safe_divisor(y) == y, node("Div", x, safe_divisor(y)), x * y)
+    return integer_quotient(x, y, functools.partial(node, "Div")) if is_guarded else node("Div", x, y)
 
 
 converts("trunc_divide")(lambda x, y: _integer_division(x, y, target().has("Where")))
@@ -62,21 +61,9 @@ def _fmod(x: Any, y: Any) -> Tensor | None:
     return node("Mod", *broadcast_together(x, y), fmod=1) if _like_the_result(x, y) and x.dtype in FLOATS else None
 
 
-@converts("floordiv")
-def _floor_divide(x: Tensor, y: Tensor) -> Tensor | None:
-    if x.dtype not in FLOATS - dtypes.HALVES:
-        return None
-    rest = node("Mod", x, y, fmod=1)
-    quotient = round((x - rest) / y)
-    return where(y == 0, x / y, where(signs_differ(rest, y), quotient - 1, quotient))
-
-
 @converts("mod")
-def _remainder(x: Tensor, y: Tensor) -> Tensor:
-    if x.dtype not in FLOATS:
-        return node("Mod", x, safe_divisor(y))
-    rest = node("Mod", x, y, fmod=1)
-    return where(signs_differ(rest, y), rest + y, rest)
+def _remainder(x: Tensor, y: Tensor) -> Tensor | None:
+    return None if x.dtype in FLOATS else node("Mod", x, safe_divisor(y))
 
 
 def _power(x: Tensor, y: Tensor, is_guarded: bool) -> Tensor | None:
@@ -96,10 +83,7 @@ def _saturating_cast(x: Tensor, *, dtype: DType) -> Tensor | None:
     """ONNX leaves a float outside the integer's range to the runtime."""
     if x.dtype not in FLOATS or dtype not in INTEGERS:
         return None
-    x = x.astype(dtypes.FLOAT32) if x.dtype in dtypes.HALVES else x
-    low, high = dtypes.lowest(stored(dtype)), dtypes.highest(stored(dtype))
-    inside = where(x > float(low), where(x < float(high), x, 0), 0)
-    return where(x >= float(high), high, where(x <= float(low), low, node("Cast", inside, to=dtype)))
+    return saturated(x, dtype, lambda inside: node("Cast", inside, to=dtype))
 
 
 converts("cast")(lambda x, *, dtype: node("Cast", x, to=dtype))

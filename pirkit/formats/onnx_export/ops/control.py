@@ -14,8 +14,8 @@ from pir.ops import constant, take
 from pir.rewrite.folding import constant_value
 from pir.types import TensorType
 from pirkit.formats.exporting import copied, region, result_types
+from pirkit.formats.exporting.sizes import sizes
 from pirkit.formats.onnx_export.nodes import converts, node, nodes, target
-from pirkit.formats.onnx_export.sizes import sizes
 from prim_rules.rewrites.axes import is_static, sliced
 from prim_rules.rewrites.control import called
 from prim_rules.rewrites.registry import replaced_op, splat_value

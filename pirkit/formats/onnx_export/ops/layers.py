@@ -13,8 +13,8 @@ from pir.dtypes import FLOATS
 from pir.ops import constant, ones, pad_constant, zeros
 from pir.ops.movement import reshaped
 from pir.types import as_axes, as_shape
+from pirkit.formats.exporting.sizes import sizes
 from pirkit.formats.onnx_export.nodes import converts, node, target, whole
-from pirkit.formats.onnx_export.sizes import sizes
 from prim_rules.rewrites.axes import is_static
 from prim_rules.rewrites.registry import replaced_op, result_type
 from prim_rules.sliding import Window

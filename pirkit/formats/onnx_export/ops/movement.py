@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 
 from pir import Tensor, dims, dtypes
-from pir.dims import Dim, Shape, SymDim
-from pir.ops import constant, full, ones, zeros
+from pir.dims import Dim, Shape
+from pir.ops import constant, full, ones
 from pir.ops.movement import reshaped
-from pir.tensor import emit
 from pir.types import TensorType
+from pirkit.formats.exporting.sizes import size_carrier, size_value, sizes
 from pirkit.formats.onnx_export.nodes import converts, node, target
-from pirkit.formats.onnx_export.sizes import size, sizes
 from pirkit.formats.onnx_nodes import coded_shape
 from prim_rules.rewrites.axes import is_static, touched_axes
 from prim_rules.rewrites.movement import cropped
@@ -138,11 +137,5 @@ def _pad(x: Tensor, value: Tensor, *, low: Shape, high: Shape) -> Tensor:
 
 
 converts("concat")(lambda *parts, axis: node("Concat", *parts, axis=axis))
-converts("dim_value")(lambda *, dim: reshaped(size(dim), ()))
-
-
-@converts("read_dim")
-def _carrier_of_a_size(size: Tensor, *, defines: tuple[SymDim, ...]) -> Tensor:
-    """For a user of its empty result. The op itself stays, unused, as the place where its size is found."""
-    emit("read_dim", size, defines=defines)
-    return zeros(result_type().shape, dtypes.BOOL)
+converts("dim_value")(size_value)
+converts("read_dim")(size_carrier)

@@ -12,8 +12,8 @@ from pir.ops import broadcast_to, constant
 from pir.ops.movement import reshaped
 from pir.types import TensorType, as_axis, reduction_axes
 from pirkit.formats.exporting import result_types
+from pirkit.formats.exporting.sizes import size, sizes
 from pirkit.formats.onnx_export.nodes import converts, node, nodes, target, whole
-from pirkit.formats.onnx_export.sizes import size, sizes
 from prim_rules.padding import pad_amounts
 from prim_rules.rewrites.axes import is_static
 from prim_rules.rewrites.registry import replaced_op, result_type

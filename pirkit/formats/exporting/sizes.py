@@ -1,4 +1,4 @@
-"""Dynamic sizes, read off shapes and computed as int64[1], the shape in which ONNX's ops take them."""
+"""Dynamic sizes, read off shapes and computed as int64[1], the shape in which a format's ops take them."""
 
 from __future__ import annotations
 
@@ -7,19 +7,22 @@ import math
 import operator
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import Protocol, cast
 
 import numpy as np
 
+from passes.legalize.search import Progress
 from pir import Block, Operation, Tensor, Value, dims, insert_before, scope
 from pir.dims import Dim, SymDim
-from pir.dtypes import INT64
+from pir.dtypes import BOOL, INT64
 from pir.errors import UnsupportedError
-from pir.ops import concatenate, constant, maximum, slice_axes
+from pir.ir import Insertions
+from pir.ops import concatenate, constant, maximum, zeros
 from pir.ops.movement import reshaped
+from pir.tensor import emit
 from pir.types import TensorType
-from pirkit.formats.onnx_export.nodes import PREFIX, node, target
 from prim_rules.rewrites.axes import is_static
-from prim_rules.rewrites.registry import replaced_op
+from prim_rules.rewrites.registry import destination, replaced_op, result_type
 
 SIZE_TYPE = TensorType(INT64, (1,))
 
@@ -27,8 +30,8 @@ SIZE_TYPE = TensorType(INT64, (1,))
 class Prelude:
     """The start of a program, where its sizes are computed."""
 
-    def __init__(self, entry: Block) -> None:
-        self.entry = entry
+    def __init__(self, progress: Progress) -> None:
+        self.entry, self.edits = progress.prog.entry, progress.edits
         self._end: Operation | None = None
         self.sizes: dict[SymDim, Value] = {}
         self.definers: dict[SymDim, Operation] = {}
@@ -42,6 +45,34 @@ class Prelude:
         return self._end
 
 
+class SizedTarget(Protocol):
+    """What a Target needs for its converters to call `size`. It treats `read_dim` as lazy."""
+
+    prelude: Prelude
+
+    def is_final(self, op: Operation) -> bool: ...
+
+    def axis_size(self, x: Tensor, axis: int) -> Tensor: ...
+
+    def size_quotient(self, top: Tensor, bottom: Tensor) -> Tensor:
+        """Of two sizes, neither of them negative, and the second not 0."""
+
+
+def _target() -> SizedTarget:
+    return cast(SizedTarget, destination.get())
+
+
+def size_value(*, dim: Dim) -> Tensor:
+    """The converter of `dim_value`."""
+    return reshaped(size(dim), ())
+
+
+def size_carrier(size: Tensor, *, defines: tuple[SymDim, ...]) -> Tensor:
+    """That of `read_dim`, for a user of its empty result. The op stays, unused, as where its size is found."""
+    emit("read_dim", size, defines=defines)
+    return zeros(result_type().shape, BOOL)
+
+
 def sizes(shape: Iterable[Dim]) -> Tensor:
     shape = list(shape)
     return constant(np.array(shape, INT64)) if is_static(shape) else concatenate([size(dim) for dim in shape])
@@ -51,17 +82,25 @@ def size(dim: Dim) -> Tensor:
     """What follows from the inputs' shapes is computed once, at the start of the program."""
     if not isinstance(dim, SymDim):
         return constant([dim], INT64)
-    computed = (x for x in replaced_op().operands if x.op and x.op.name.startswith(PREFIX))
+    computed = (x for x in replaced_op().operands if x.op and _target().is_final(x.op))
     if dims.broadcast_members(dim) and (held := _read_off(dim, computed)) is not None:
         return held
     if any(map(dims.is_fresh, dim.symbols)) or "broadcast(" in dim.text:
         return _computed(dim)
-    prelude, here = target().prelude, scope.current_scope()
+    prelude, here = _target().prelude, scope.current_scope()
     start = prelude.end()
     if dim not in prelude.sizes or prelude.sizes[dim].current() is None:
+        added = Insertions(start)
         with scope.entered(replace(here, block=prelude.entry, before=start)):
             prelude.sizes[dim] = _computed(dim).value
+        prelude.edits.on_roll_back(functools.partial(_erase, added.ops()))  # they may use what is taken back
     return Tensor(prelude.sizes[dim].current() or prelude.sizes[dim])
+
+
+def _erase(ops: list[Operation]) -> None:
+    for op in reversed(ops):
+        if op.block:
+            op.erase()
 
 
 def _computed(dim: SymDim) -> Tensor:
@@ -76,13 +115,13 @@ def _computed(dim: SymDim) -> Tensor:
         return size(functools.reduce(dims.dim_max, atom.operands) * dims.dim_min(dims.product(atom.operands), 1))
     top, bottom = atom.operands
     if dims.is_nonnegative(top) and dims.is_nonnegative(bottom - 1):
-        return node("Div", size(top), size(bottom), gives=SIZE_TYPE)  # truncation is the floor here
+        return _target().size_quotient(size(top), size(bottom))
     return size(top) // size(bottom)
 
 
 def _symbol(symbol: SymDim) -> Tensor:
     """From the nearest op above that defines it, or from the arguments of a loop or of the program."""
-    prelude, visible = target().prelude, scope.current_scope().visible
+    prelude, visible = _target().prelude, scope.current_scope().visible
     definer = prelude.definers.get(symbol)
     if definer is None or definer.block not in visible or definer.regions:  # a loop gives its regions other sizes
         for block, last in _blocks_around(replaced_op()):
@@ -96,7 +135,7 @@ def _symbol(symbol: SymDim) -> Tensor:
     if definer and definer.name == "read_dim":
         return reshaped(Tensor(definer.operands[0]).astype(INT64), [1])
     if definer is None or (held := _read_off(symbol, definer.results)) is None:
-        raise UnsupportedError(f"the size {symbol} is not that of any tensor's axis, so ONNX cannot find it")
+        raise UnsupportedError(f"the size {symbol} is not that of any tensor's axis, so the file cannot find it")
     return held
 
 
@@ -113,9 +152,4 @@ def _ops_above(op: Operation) -> Iterator[Operation]:
 
 def _read_off(dim: SymDim, values: Iterable[Value]) -> Tensor | None:
     x = next((Tensor(value) for value in values if dim in value.shape), None)
-    if x is None:
-        return None
-    axis = x.shape.index(dim)
-    if target().opset >= 15:
-        return node("Shape", x, start=axis, end=axis + 1, gives=SIZE_TYPE)
-    return slice_axes(node("Shape", x, gives=TensorType(INT64, (x.ndim,))), [axis], [1])
+    return None if x is None else _target().axis_size(x, x.shape.index(dim))
