@@ -94,12 +94,14 @@ CASES = {
     "pow": [(primitive("pow"), Typed(["n", "m"], kind, 0, 6), Typed(["n", "m"], kind, 0, 9)) for kind in ("i2", "u2")],
     "reshape": [
         (lambda x: x.reshape([1, 1, *x.shape]), ["n", "m"]),
+        (lambda x: x.reshape([x.shape[0], 2, x.shape[1], 3, 2]), ["n", "m", 6, 2]),
         (of_view(lambda x: x.transpose([5, 3, 1, 4, 0, 2])), [2, 3, 2, 2, 3, 2]),
         (of_view(lambda x: pk.broadcast_to(x, [2, 3, 2, 2, 3, 2])), [2, 1, 2, 1, 3, 1]),
         (lambda x: pk.broadcast_to(x, [2, *x.shape]).reshape([2 * x.size]), ["n", "m", 1, 2, 2]),
         (lambda x: pk.broadcast_to(x, [2, 3]).reshape([6]), []),
         (lambda x: x.transpose([2, 3, 4, 0, 1]).reshape([x.size]), _FIVE),
     ],
+    "nonzero": [(pk.nonzero, Typed(["n", 2, "m"], "bool")), (pk.nonzero, Typed(["n"], "bool"))],
     "transpose": [
         (primitive("transpose", axes=(1, 0)), ["n", "m"]),
         (primitive("transpose", axes=(5, 3, 1, 4, 0, 2)), [2, "n", 2, "m", 3, 2]),
