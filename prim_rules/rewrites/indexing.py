@@ -121,7 +121,7 @@ def _nonzero_by_compaction(x: Tensor, *, defines: tuple[SymDim, ...]) -> Tensor:
     emit("read_dim", found.astype(dtypes.INT64).sum(), defines=defines)
     slots = where(found, cumsum(found.astype(dtypes.INT64), 0) - 1, total)
     packed = scatter_axes(zeros([total + 1], dtypes.INT64), iota([total], 0), [slots], [0], wrap=False, combine="add")
-    flat, rows = reshaped(sliced(packed, 0, 0, defines[0]), [1, defines[0]]), []
+    flat, rows = reshaped(sliced(packed, 0, 0, defines[0]), [1, defines[0]]), list[Tensor]()
     for extent in reversed(x.shape[1:]):
         rows, flat = [flat % extent, *rows], flat // extent
     return concatenate([flat, *rows])

@@ -1,10 +1,18 @@
 """Many StableHLO files compiled as one module, since IREE takes longer to start than to compile a small one."""
 
+import importlib.util
+import os
 import tempfile
 from pathlib import Path
 
 from pirkit.check.mlir.iree import Iree
 from pirkit.check.session import RunError
+
+
+def path_with_iree():
+    """PATH, with IREE's programs themselves first. Their launchers take longer to start than a small file to run."""
+    (package,) = importlib.util.find_spec("iree").submodule_search_locations
+    return os.pathsep.join([f"{package}/_runtime_libs", f"{package}/compiler/_mlir_libs", os.environ["PATH"]])
 
 
 def _function(job, name):

@@ -5,6 +5,7 @@ python -m tests.mlir.sweep tosa -k conv --every 3     # a sample
 """
 
 import argparse
+import os
 import sys
 import tempfile
 from collections import Counter
@@ -20,7 +21,7 @@ from pirkit.check.session import RunError
 from pirkit.formats.mlir.export import Signature, write_mlir
 from pirkit.formats.onnx_import import import_onnx
 from pirkit.formats.onnx_import.inputs import fed_inputs
-from tests.mlir.batches import iree_in_one_module
+from tests.mlir.batches import iree_in_one_module, path_with_iree
 from tests.onnx_in.suite import Outcome, all_cases, judged
 
 _BATCH = 40
@@ -109,7 +110,7 @@ def main():
     parser.add_argument("--allow-approximate", action="store_true")
     options = parser.parse_args()
     cases = [case for case in float32_cases() if any(text in case.name for text in options.k)][:: options.every]
-    counts = Counter()
+    counts, os.environ["PATH"] = Counter(), path_with_iree()
     outcomes = sweep(cases, options.target, allow_approximate=options.allow_approximate)
     for case, (verdict, detail) in zip(cases, outcomes, strict=True):
         counts[verdict] += 1

@@ -68,7 +68,8 @@ def _power(x: Tensor, y: Tensor) -> Tensor | None:
 def _integer_division(x: Any, y: Any) -> Tensor | None:
     if not _like_the_result(x, y) or x.dtype not in INTEGERS:
         return None
-    return integer_quotient(*broadcast_together(x, y), functools.partial(hlo, "divide"))
+    x, y = broadcast_together(x, y)
+    return integer_quotient(x, y, functools.partial(hlo, "divide"))
 
 
 @converts("fmod")
