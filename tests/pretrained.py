@@ -104,6 +104,51 @@ def detr():
     return _exported("facebook--detr-resnet-50", build, image_feed(2, 224), {"pixel_values": axes}, axes)
 
 
+def mobilenet_v2():
+    """pixel_values [batch, 3, height, width] -> logits, with seeded random weights and TensorFlow's padding."""
+
+    def build():
+        import torch
+        import transformers
+
+        class Logits(transformers.MobileNetV2ForImageClassification):
+            def forward(self, pixel_values):
+                return super().forward(pixel_values).logits
+
+        torch.manual_seed(0)
+        model = Logits(transformers.MobileNetV2Config(num_labels=1000)).train()
+        for module in model.modules():  # so that each layer's results have a usual size
+            module.momentum = 1.0
+        with torch.no_grad():
+            model(torch.randn(4, 3, 96, 96))
+        return model
+
+    axes = {0: "batch", 2: "height", 3: "width"}
+    return _exported("mobilenet-v2", build, image_feed(2, 64), {"pixel_values": axes}, {0: "batch"})
+
+
+def int8_resnet50():
+    """ResNet-50 in QDQ form, with a scale for each filter."""
+    path = resnet50().with_name("int8-resnet-50.onnx")
+    if not path.exists():
+        with replacing(path) as temporary:
+            quantize_statically(resnet50(), temporary, [image_feed(2, 64, seed) for seed in range(4)], per_channel=True)
+    return path
+
+
+def quantize_statically(source, path, feeds, **options):
+    """By onnxruntime's quantiser."""
+    from onnxruntime import quantization
+
+    class Feeds(quantization.CalibrationDataReader):
+        rest = iter(feeds)
+
+        def get_next(self):
+            return next(self.rest, None)
+
+    quantization.quantize_static(source, path, Feeds(), quantization.QuantFormat.QDQ, **options)
+
+
 def token_feed(batch, length, names=("input_ids", "attention_mask", "token_type_ids"), seed=0):
     """Random tokens. Every row but the first is padded at its end; a single row is too."""
     rng = np.random.default_rng(seed)

@@ -9,10 +9,12 @@ from passes.legalize.built_in import has_built_in_meaning
 from passes.legalize.constants import Constants
 from pir import Operation, Tensor, Value, dims, dtypes
 from pir.composite import COMPOSITE_TABLE
+from pir.dims import Dim
 from pir.ops import rsqrt, zeros
 from pir.ops.movement import reshaped
 from pir.rewrite import Rewrite, peephole
 from pir.rule_arguments import call_arguments
+from prim_rules.padding import pad_amounts
 from prim_rules.rewrites.axes import with_rank
 from prim_rules.rewrites.registry import before_broadcast
 from prim_rules.sliding import Window
@@ -112,21 +114,28 @@ def weight_folds(constants: Constants) -> list[Rewrite]:
 
         return folded(y, affine) if are_fixed(other) else None
 
+    def zero_padding(op: Operation) -> list[tuple[Dim, Dim]] | None:
+        """The amounts, if the op adds zeros."""
+        if op.name == "pad":
+            low, high, value = op.attributes["low"], op.attributes["high"], Tensor(op.operands[1])
+        elif op.name == "pad_nd" and op.attributes["mode"] == "constant" and has_built_in_meaning(op):
+            given = arguments_of(op)
+            is_last, value = (given["data_format"] or "NC")[1] != "C", given["value"]
+            low, high = pad_amounts(given["pad"], op.result.ndim, is_last)
+        else:
+            return None
+        if isinstance(value, Tensor):
+            value = constants.contents(value.value) if are_fixed(value) else None
+        return list(zip(low, high, strict=True)) if value is not None and value == 0 else None
+
     @peephole(*CONVS)
     def fold_padding(op: Operation, x: Tensor, *_: Tensor, **__: Any) -> Tensor | None:
         pad = x.value.op
-        if pad is None or pad.name != "pad" or x.value.user_count != 1 or not has_built_in_meaning(op):
+        amounts = zero_padding(pad) if pad and x.value.user_count == 1 and has_built_in_meaning(op) else None
+        if pad is None or amounts is None or amounts[:2] != [(0, 0)] * 2:
             return None
-        given, amounts = arguments_of(op), list(zip(pad.attributes["low"], pad.attributes["high"], strict=True))
-        are_numbers = all(type(amount) is int and amount >= 0 for pair in amounts for amount in pair)
-        value = constants.arrays(pad.operands[1:]) if are_fixed(Tensor(pad.operands[1])) else None
-        if (
-            not are_numbers
-            or amounts[:2] != [(0, 0)] * 2
-            or not value
-            or value[0] != 0
-            or given["data_format"][1] != "C"
-        ):
+        given = arguments_of(op)
+        if given["data_format"][1] != "C" or not all(type(n) is int and n >= 0 for pair in amounts for n in pair):
             return None
         stride, padding, dilation, layout = (given[name] for name in ("stride", "padding", "dilation", "data_format"))
         window = Window.over(x.shape[2:], given["weight"].shape[2:], stride, padding, dilation, op.name, layout)

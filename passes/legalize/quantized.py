@@ -29,8 +29,7 @@ from prim_rules.rewrites.registry import before_broadcast
 _INT8, _UINT8, _INT32 = map(np.dtype, ("int8", "uint8", "int32"))
 _BYTES = frozenset({_INT8, _UINT8})
 _MOST_TERMS = 2**15
-"""Products of bytes whose sum int32 surely holds, with room for a bias."""
-_LARGEST_BIAS = 2**24
+"""Products of bytes whose sum int32 surely holds."""
 _SUM_BITS = 20
 """How much finer than the larger of their scales two operands are added."""
 _FINE_ENOUGH = 2**-6
@@ -95,6 +94,14 @@ def _applied(op: Operation, x: Tensor) -> Tensor:
         return emit(op.name, x, **op.attributes)
     given = arguments_of(op)
     return called_with(op.name, given | {next(name for name in given if isinstance(given[name], Tensor)): x})
+
+
+def largest_sums(weight: Tensor, numbers: Array | None, zero_point: int, axis: int) -> Array:
+    """For each output, which `axis` runs along, the largest sum of products with bytes. The `numbers` may be unknown."""
+    if numbers is None:
+        return np.array(255 * 255 * int(weight.size // weight.shape[axis]))
+    sizes = np.abs(np.broadcast_to(numbers, [int(size) for size in weight.shape]).astype(np.int16) - zero_point)
+    return np.asarray(255 * sizes.sum(tuple(other for other in range(weight.ndim) if other != axis), np.int64))
 
 
 class _Integers:
@@ -182,7 +189,9 @@ class _Integers:
         found = self._affine(value.users[0], "quantize_linear") if value.user_count == 1 else None
         return float(found.scales.min()) if found else 0
 
-    def _whole_bias(self, bias: Tensor | None, scales: Array, result: Value) -> Tensor | None:
+    def _whole_bias(
+        self, bias: Tensor | None, scales: Array, weight: _Affine, axis: int, result: Value
+    ) -> Tensor | None:
         """The bias in steps of the sums, if it is whole in those or its rounding is lost in a quantisation."""
         if bias is None or bias.ndim != 1 or (array := self._array(bias)) is None:
             return None
@@ -194,7 +203,8 @@ class _Integers:
             steps = np.rint(array / scales)
         else:
             return None
-        return constant(steps, _INT32) if (np.abs(steps) < _LARGEST_BIAS).all() else None
+        sums = largest_sums(weight.x, self._array(weight.x), weight.zero_point, axis)
+        return constant(steps, _INT32) if (np.abs(steps) + sums < 2**31).all() else None
 
     def _conv(self, op: Operation) -> Tensor | None:
         given = arguments_of(op)
@@ -205,7 +215,7 @@ class _Integers:
         if outputs and (given["groups"] != 1 or np.max(given["dilation"]) > 1):
             return None  # few targets have these, and their parts are better computed in floats
         scales, axis = x.scales * weight.scales, 1 if given["data_format"][1] == "C" else x.x.ndim - 1
-        whole = self._whole_bias(bias, scales, op.result)
+        whole = self._whole_bias(bias, scales, weight, outputs, op.result)
         sums = called_with(op.name, given | {"x": x.centred(), "weight": weight.centred(), "bias": whole})
         y = _Affine(sums, scales, 0, axis).real()
         return y if bias is None or whole is not None else y + reshaped(bias, [bias.size, *[1] * (y.ndim - 1 - axis)])
@@ -227,7 +237,7 @@ class _Integers:
         ):
             return None
         scales, sums = x.scales * weight.scales, x.centred() @ weight.centred()
-        whole = self._whole_bias(bias, scales, op.result)
+        whole = self._whole_bias(bias, scales, weight, right.ndim - 1, op.result)
         y = _Affine(sums if whole is None else sums + whole, scales, 0, -1).real()
         return y if bias is None or whole is not None else y + bias
 

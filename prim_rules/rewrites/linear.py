@@ -140,7 +140,7 @@ def _as_avg_pool2d(
     return reshaped(y, result_type().shape)
 
 
-def _adaptive_as_pool2d(pool: Any, x: Tensor, _: Any, *others: Any) -> Tensor | None:
+def adaptive_as_pool2d(pool: Any, x: Tensor, _: Any, *others: Any) -> Tensor | None:
     """Bins that divide their axes are windows."""
     *mask, layout = others
     if layout != "NCHW" or any(mask) or not is_static(x.shape[2:]) or not is_static(counts := result_type().shape[2:]):
@@ -153,7 +153,7 @@ def _adaptive_as_pool2d(pool: Any, x: Tensor, _: Any, *others: Any) -> Tensor | 
 
 for _name, _pool in (("avg_pool2d", avg_pool2d), ("max_pool2d", max_pool2d)):
     rewrite(f"adaptive_{_name}", needs=[_name], label=f"{_name}, for equal bins")(
-        functools.partial(_adaptive_as_pool2d, _pool)
+        functools.partial(adaptive_as_pool2d, _pool)
     )
 
 

@@ -161,6 +161,11 @@ def _blocks(x):
 
 NETWORKS = {
     "blocks": (_blocks, IMAGE, 2),
+    "group norm": (
+        lambda x: _conv(pk.instance_norm(_conv(x, 6).reshape([2, 2, -1])).reshape([2, 6, 9, 8]), 3),
+        IMAGE,
+        2,
+    ),
     "classes": (lambda x: pk.argmax(_conv(x, 5), 1), IMAGE, 1),
     "signal": (lambda x: _conv(pk.tanh(_conv(x, 6)) * pk.constant(normal(6, 1)), 3), IMAGE[:, :, 0], 2),
     "patches": (lambda x: _conv(x, 6).reshape([2, 6, 72]).transpose([0, 2, 1]) + 1, IMAGE, 1),

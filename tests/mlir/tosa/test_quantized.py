@@ -114,6 +114,10 @@ def test_what_cannot_be_in_integers_stays_right():
         "weights only": (lambda x: pk.conv2d(x, real(weight, 0.01)), normal(1, 4, 5, 5)),
         "scales along the input": (lambda x: pk.conv2d(real(x, [0.1, 0.2, 0.3, 0.4]), real(weight, 0.01)), image),
         "zero points for each filter": (with_zero_points, image),
+        "a bias at the brink": (
+            lambda x: pk.conv2d(real(x, 1), real(weight, 1), real(np.full(3, 2**31 - 9, "i4"), 1)),
+            image,
+        ),
         "a long sum": (lambda x: real(x, 1, 127) @ real(x, 1, 127).T, np.full([1, 40_000], -128, "int8")),
         "a huge scale": (lambda x: quantised(real(x, 1e4), 1e-3), integers(50, dtype="int32")),
         "a tiny scale": (lambda x: quantised(real(x, 1e-12), 1e3, 7), integers(50, dtype="int32")),

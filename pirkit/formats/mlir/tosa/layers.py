@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
-from pir import Tensor, dims, dtypes
+import numpy as np
+
+from passes.legalize.frozen import called_with
+from passes.legalize.quantized import largest_sums
+from pir import Tensor, dtypes
 from pir.dtypes import FLOATS
 from pir.ops import moveaxis, pad_constant, zeros
 from pir.ops.movement import reshaped, transposed
 from pir.types import TensorType
 from pirkit.formats.mlir.attributes import i64s
 from pirkit.formats.mlir.tosa.integers import magnitude
-from pirkit.formats.mlir.tosa.limits import MAX_KERNEL
-from pirkit.formats.mlir.tosa.ops import KEEPS_NAN, accumulator, arguments, converts, number, tosa, unfit
-from pirkit.formats.mlir.tosa.quantized import centred
+from pirkit.formats.mlir.tosa.limits import MAX_KERNEL, MAX_RANK
+from pirkit.formats.mlir.tosa.ops import KEEPS_NAN, accumulator, arguments, converts, known, number, sizes, tosa, unfit
+from pirkit.formats.mlir.tosa.quantized import Centred, centred
 from prim_rules.layouts import channels_first, in_format
+from prim_rules.pooling import avg_pool2d, max_pool2d
+from prim_rules.rewrites.linear import adaptive_as_pool2d
 from prim_rules.rewrites.registry import replaced_op, result_type
 from prim_rules.sliding import Window
 
@@ -25,8 +32,15 @@ CHANNELS_LAST = frozenset(
 )
 
 
-def _fits_accumulator(dtype: dtypes.DType, terms: dims.Dim, bias: Tensor | None = None) -> bool:
-    return dtype in FLOATS or int(terms) * 255 * 255 + (0 if bias is None else magnitude(bias.value)) < 2**31
+def _fits_accumulator(filters: Centred, axis: int, bias: Tensor | None) -> bool:
+    """`axis` is that of the outputs. A filter that is nearly 0 has a tiny scale, and so may have a huge bias."""
+    weight = filters.numbers
+    if weight.dtype in FLOATS:
+        return True
+    added: Any = 0
+    if bias is not None:
+        added = magnitude(bias.value) if (numbers := known(bias)) is None else np.abs(numbers.astype(np.int64))
+    return bool((largest_sums(weight, known(weight), filters.zero_point, axis) + added < 2**31).all())
 
 
 @converts("matmul")
@@ -35,7 +49,7 @@ def _matmul(x: Tensor, y: Tensor) -> Tensor | None:
     if x.shape[-1] == 0:
         return zeros(wanted.shape, x.dtype)
     a, b = centred(x), centred(y)
-    if a is None or b is None or not _fits_accumulator(x.dtype, x.shape[-1]):
+    if a is None or b is None or (x.dtype not in FLOATS and int(x.shape[-1]) * 255 * 255 >= 2**31):
         return None
     zero_points = [number(each.zero_point, each.numbers.dtype) for each in (a, b)]
     sums = dtypes.FLOAT32 if x.dtype == dtypes.FLOAT16 else x.dtype
@@ -76,7 +90,7 @@ def _weighted(
 
 def _convolved(x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, groups: int) -> Tensor | None:
     rank, outputs, (image, filters) = x.ndim - 2, weight.shape[0], map(centred, (x, weight))
-    if image is None or filters is None or not _fits_accumulator(x.dtype, dims.product(weight.shape[1:]), bias):
+    if image is None or filters is None or not _fits_accumulator(filters, 0, bias):
         return None
     gives = x.type.with_shape((x.shape[0], outputs, *window.counts(x.shape[2:])))
     is_depthwise = rank == 2 and 1 < groups == x.shape[1]
@@ -135,11 +149,7 @@ def _conv_transpose(*_: Any) -> Tensor | None:
     if x.ndim != 4 or given["groups"] != 1 or max(window.dilations) > 1 or str(given["padding"]).upper() == "SAME":
         return unfit("transpose_conv2d", "has 2 spatial axes, and no groups or dilation")
     image, filters, shape = centred(x), centred(weight), result_type().shape
-    if (
-        image is None
-        or filters is None
-        or not _fits_accumulator(x.dtype, weight.size // weight.shape[1], given["bias"])
-    ):
+    if image is None or filters is None or not _fits_accumulator(filters, 1, given["bias"]):
         return None
     zero_points, taps = (image.zero_point, filters.zero_point), transposed(filters.numbers, [1, 2, 3, 0])
     space = shape[2:] if given["data_format"] == "NCHW" else shape[1:3]
@@ -179,3 +189,20 @@ def _pool(*_: Any, **__: Any) -> Tensor | None:
     else:
         y = _channels_last(name, x, *[number(0, x.dtype)] * 2, gives=gives, acc_type=accumulator(x.dtype), **geometry)
     return in_format(y, given["data_format"])
+
+
+converts("adaptive_avg_pool2d")(functools.partial(adaptive_as_pool2d, avg_pool2d))
+converts("adaptive_max_pool2d")(functools.partial(adaptive_as_pool2d, max_pool2d))
+
+
+@converts("instance_norm")
+def _before_merging(x: Tensor, *_: Any) -> Tensor | None:
+    """ONNX's group norm merges a group's channels with its pixels first, which lie apart once the channels are last."""
+    view, given = x.value.op, arguments()
+    if view is None or view.name != "reshape" or x.ndim != 3 or not 3 <= view.operands[0].ndim < MAX_RANK:
+        return None
+    image, (batch, groups) = Tensor(view.operands[0]), sizes(x)[:2]
+    if given["data_format"][1] != "C" or image.shape[0] != batch or image.shape[1] % groups or image.shape[1] == groups:
+        return None
+    grouped = reshaped(image, [batch, groups, image.shape[1] // groups, *image.shape[2:]])
+    return reshaped(called_with("instance_norm", given | {"x": grouped}), x.shape)
