@@ -97,7 +97,7 @@ def _applied(op: Operation, x: Tensor) -> Tensor:
 
 
 def largest_sums(weight: Tensor, numbers: Array | None, zero_point: int, axis: int) -> Array:
-    """For each output, which `axis` runs along, the largest sum of products with bytes. The `numbers` may be unknown."""
+    """For each output, along `axis`, the largest sum of products with bytes. The `numbers` may be unknown."""
     if numbers is None:
         return np.array(255 * 255 * int(weight.size // weight.shape[axis]))
     sizes = np.abs(np.broadcast_to(numbers, [int(size) for size in weight.shape]).astype(np.int16) - zero_point)
@@ -189,9 +189,7 @@ class _Integers:
         found = self._affine(value.users[0], "quantize_linear") if value.user_count == 1 else None
         return float(found.scales.min()) if found else 0
 
-    def _whole_bias(
-        self, bias: Tensor | None, scales: Array, weight: _Affine, axis: int, result: Value
-    ) -> Tensor | None:
+    def _whole_bias(self, bias: Tensor | None, scales: Array, result: Value) -> Array | None:
         """The bias in steps of the sums, if it is whole in those or its rounding is lost in a quantisation."""
         if bias is None or bias.ndim != 1 or (array := self._array(bias)) is None:
             return None
@@ -203,8 +201,30 @@ class _Integers:
             steps = np.rint(array / scales)
         else:
             return None
-        sums = largest_sums(weight.x, self._array(weight.x), weight.zero_point, axis)
-        return constant(steps, _INT32) if (np.abs(steps) + sums < 2**31).all() else None
+        return steps if (np.abs(steps) < 2**48).all() else None
+
+    def _halvings(self, bias: Array | None, weight: _Affine, axis: int) -> Array | None:
+        """How often each output must be halved for its bias to fit too; None if none must.
+
+        A filter that is nearly 0 has a tiny scale, and so a huge bias, beside which its sum's last bits do not count.
+        """
+        if bias is None:
+            return None
+        reach = np.abs(bias) + largest_sums(weight.x, self._array(weight.x), weight.zero_point, axis)
+        return np.maximum(np.frexp(reach + 2)[1] - 31, 0) if reach.max() >= 2**31 else None
+
+    def _dequantised(self, sums: _Affine, bias: Tensor | None, whole: Array | None, halvings: Array | None) -> Tensor:
+        """Of the sums, and a bias that is not in them yet. It is `whole` in their steps, if it can be."""
+
+        def spread(vector: Tensor) -> Tensor:
+            return reshaped(vector, [vector.size, *[1] * (sums.x.ndim - 1 - (sums.axis or 0))])
+
+        if whole is None:
+            return sums.real() if bias is None else sums.real() + (spread(bias) if bias.ndim == 1 else bias)
+        if halvings is not None:
+            halved = sums.x >> spread(constant(halvings, _INT32))
+            sums, whole = sums._replace(x=halved, scales=np.ldexp(sums.scales, halvings)), np.ldexp(whole, -halvings)
+        return sums._replace(x=sums.x + spread(constant(np.rint(whole), _INT32))).real()
 
     def _conv(self, op: Operation) -> Tensor | None:
         given = arguments_of(op)
@@ -215,10 +235,13 @@ class _Integers:
         if outputs and (given["groups"] != 1 or np.max(given["dilation"]) > 1):
             return None  # few targets have these, and their parts are better computed in floats
         scales, axis = x.scales * weight.scales, 1 if given["data_format"][1] == "C" else x.x.ndim - 1
-        whole = self._whole_bias(bias, scales, weight, outputs, op.result)
-        sums = called_with(op.name, given | {"x": x.centred(), "weight": weight.centred(), "bias": whole})
-        y = _Affine(sums, scales, 0, axis).real()
-        return y if bias is None or whole is not None else y + reshaped(bias, [bias.size, *[1] * (y.ndim - 1 - axis)])
+        whole = self._whole_bias(bias, scales, op.result)
+        halvings = self._halvings(whole, weight, outputs)
+        own = None
+        if whole is not None and halvings is None:
+            own, bias, whole = constant(whole, _INT32), None, None
+        sums = called_with(op.name, given | {"x": x.centred(), "weight": weight.centred(), "bias": own})
+        return self._dequantised(_Affine(sums, scales, 0, axis), bias, whole, halvings)
 
     def _product(self, op: Operation) -> Tensor | None:
         given = {} if op.body is None else arguments_of(op)
@@ -237,9 +260,9 @@ class _Integers:
         ):
             return None
         scales, sums = x.scales * weight.scales, x.centred() @ weight.centred()
-        whole = self._whole_bias(bias, scales, weight, right.ndim - 1, op.result)
-        y = _Affine(sums if whole is None else sums + whole, scales, 0, -1).real()
-        return y if bias is None or whole is not None else y + bias
+        whole = self._whole_bias(bias, scales, op.result)
+        halvings = self._halvings(whole, weight, right.ndim - 1)
+        return self._dequantised(_Affine(sums, scales, 0, sums.ndim - 1), bias, whole, halvings)
 
     def _mean(self, op: Operation) -> Tensor | None:
         given, x = arguments_of(op), self._bytes(Tensor(op.operands[0]))

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from passes.legalize.built_in import retrace
 from passes.rewrites import REWRITES
 from pir import Block, Program, dims
 from pir.dims import Dim, Sizes, SymDim
@@ -18,6 +19,7 @@ from pir.errors import ArgumentError, PirError, did_you_mean
 from pir.primitive import PRIMITIVE_TABLE, requirements
 from pir.program import copy_program
 from pir.rewrite import FOLD_CONSTANTS, Driver, uniform_value
+from pir.state import State
 from pir.types import TensorType
 
 _ANONYMOUS = ("", "?", "*", "-1", "None", "unk")
@@ -85,7 +87,7 @@ def _size_by_formula(name: str, sizes: Mapping[str, int]) -> int | None:
 def with_fixed_sizes(prog: Program, given: Mapping[str, int]) -> Program:
     """A copy with these dynamic dims fixed, and the sizes that it read from them. Raises if they do not fit it."""
     sizes: dict[SymDim, Dim] = dict(sizes_by_symbol(given, (value.type for value in prog.inputs.values())))
-    prog = copy_program(prog, prog.state.copy(), sizes)
+    prog = _with_sizes(prog, prog.state.copy(), sizes)
     while sizes:
         Driver([REWRITES["dim_value"], FOLD_CONSTANTS]).run(prog.entry.ops)
         _check_sizes(prog.entry)
@@ -94,8 +96,15 @@ def with_fixed_sizes(prog: Program, given: Mapping[str, int]) -> Program:
         for op, _ in readers:
             if op.defines[0] in sizes:
                 op.erase()
-        prog = copy_program(prog, prog.state, sizes) if sizes else prog
+        prog = _with_sizes(prog, prog.state, sizes) if sizes else prog
     return prog
+
+
+def _with_sizes(prog: Program, state: State, sizes: Mapping[SymDim, Dim]) -> Program:
+    copy = copy_program(prog, state, sizes)
+    if sizes:
+        retrace(prog.entry, copy.entry)
+    return copy
 
 
 def _check_sizes(block: Block) -> None:

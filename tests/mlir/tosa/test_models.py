@@ -1,6 +1,7 @@
 """Whole models against onnxruntime, a sample of ONNX's suite, and the command."""
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from onnxruntime.quantization import QuantType
@@ -16,14 +17,18 @@ def in_onnxruntime(path, feed):
     """Unoptimised, which computes a QDQ model as its nodes say."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return onnxruntime.InferenceSession(path, options).run(None, feed)[0]
+    return onnxruntime.InferenceSession(path, options).run(None, feed)
+
+
+def in_tosa(path, feed):
+    prog = pk.load(path)
+    pairs = (pair for name, x in prog.inputs.items() for pair in zip(x.shape, feed[name].shape, strict=True))
+    return in_reference_model(prog, feed, shape={dim.name: size for dim, size in pairs if not isinstance(dim, int)})
 
 
 def compared(path, feed):
     """The run, and its largest error as a share of the largest result."""
-    prog, expected = pk.load(path), in_onnxruntime(path, feed)
-    pairs = (pair for name, x in prog.inputs.items() for pair in zip(x.shape, feed[name].shape, strict=True))
-    run = in_reference_model(prog, feed, shape={dim.name: size for dim, size in pairs if not isinstance(dim, int)})
+    run, (expected,) = in_tosa(path, feed), in_onnxruntime(path, feed)
     (found,) = run.outputs.values()
     return run, np.abs(found - expected).max() / np.abs(expected).max()
 
@@ -50,14 +55,36 @@ def test_a_float_model_matches(name, feed, counts):
     assert {kind: run.op_counts[kind] for kind in counts} == counts
 
 
+def layer_by_layer(path, feed, cut):
+    """Writes the model with each quantised activation as an output, and fed to its users; gives the source's values."""
+    model = onnx.load(path)
+    graph = model.graph
+    names = [node.output[0] for node in graph.node if node.op_type == "QuantizeLinear"]
+    del graph.output[:]
+    graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    values = dict(zip(names, in_onnxruntime(model.SerializeToString(), feed), strict=True))
+    for node in graph.node:
+        node.input[:] = [f"given {name}" if name in values else name for name in node.input]
+    given = {f"given {name}": x for name, x in values.items()}
+    for name, x in given.items():
+        graph.input.append(
+            onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+        )
+    onnx.save(model, cut)
+    return feed | given, values
+
+
 @pytest.mark.models
 @pytest.mark.slow
-def test_int8_resnet50_is_as_near_to_its_source_as_onnxruntimes_own_integer_kernels():
-    path, feed = pretrained.int8_resnet50(), pretrained.image_feed(2, 64)
+def test_int8_resnet50_matches_in_each_layer(tmp_path):
+    """One step in a layer grows in the next ones, so the logits alone would hide a fault."""
+    path, feed = pretrained.int8_resnet50(), pretrained.image_feed(1, 64)
     run, error = compared(path, feed)
-    expected, fused = in_onnxruntime(path, feed), onnxruntime.InferenceSession(path).run(None, feed)[0]
-    print(error, np.abs(fused - expected).max() / np.abs(expected).max(), run.op_counts)
     assert [run.op_counts[kind] for kind in ("conv2d", "matmul", "transpose", "select")] == [53, 1, 1, 1]
+    feed, expected = layer_by_layer(path, feed, tmp_path / "cut.onnx")
+    found = in_tosa(tmp_path / "cut.onnx", feed).outputs
+    steps = np.concatenate([np.abs(found[name].astype(int) - x).ravel() for name, x in expected.items()])
+    assert error < 0.1 and steps.max() <= 1 and steps.mean() < 1e-4
 
 
 def small_resnet(path):
