@@ -124,9 +124,8 @@ def weight_folds(constants: Constants) -> list[Rewrite]:
             low, high = pad_amounts(given["pad"], op.result.ndim, is_last)
         else:
             return None
-        if isinstance(value, Tensor):
-            value = constants.contents(value.value) if are_fixed(value) else None
-        return list(zip(low, high, strict=True)) if value is not None and value == 0 else None
+        number = (constants.contents(value.value) if are_fixed(value) else None) if isinstance(value, Tensor) else value
+        return list(zip(low, high, strict=True)) if number is not None and number == 0 else None
 
     @peephole(*CONVS)
     def fold_padding(op: Operation, x: Tensor, *_: Tensor, **__: Any) -> Tensor | None:
