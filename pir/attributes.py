@@ -7,7 +7,7 @@ dict of those. A composite may also be given any other object, of which a saved 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -88,11 +88,28 @@ def attribute_key(value: Any) -> Hashable:
     if isinstance(value, float):
         return kind, value.hex()
     if isinstance(value, np.ndarray | np.generic):
-        data = value.tobytes()
-        return kind, value.dtype, value.shape, data if len(data) <= 64 else hashlib.sha256(data).digest()
+        return kind, value.dtype, value.shape, value.tobytes() if value.nbytes <= 64 else _digest(np.asarray(value))
     if isinstance(value, slice):
         return kind, *map(attribute_key, (value.start, value.stop, value.step))
     return (kind, value) if is_plain(value) else (kind, id(value))
+
+
+def _digest(array: np.ndarray[Any, Any]) -> bytes:
+    """A part at a time, since the array may be a large weight."""
+    digest = hashlib.sha256()
+    for part in parts_of(array):
+        digest.update(part.tobytes())
+    return digest.digest()
+
+
+def parts_of(array: np.ndarray[Any, Any], size: int = 1 << 18) -> Iterator[np.ndarray[Any, Any]]:
+    """Views of at most `size` elements, which hold all of them in row-major order."""
+    if array.size <= size:
+        yield array
+    elif rows := size * len(array) // array.size:
+        yield from (array[start : start + rows] for start in range(0, len(array), rows))
+    else:
+        yield from (part for row in array for part in parts_of(row, size))
 
 
 def is_plain(value: Any) -> bool:

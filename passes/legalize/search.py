@@ -399,7 +399,8 @@ class Legalizer:
     def _fold(self, op: Operation) -> bool:
         arrays = self._constants.arrays(op.results) if all(map(self._constants.is_fixed, op.results)) else None
         for result, array in zip(op.results, arrays, strict=True) if arrays else ():
-            self._edits.replace_uses(result, self.progress.insert(_constant(array, op.location), op).result)
+            made = _constant(array, op.location, self.target.takes_strided_constants)
+            self._edits.replace_uses(result, self.progress.insert(made, op).result)
         if arrays:
             self._edits.erase(op)
         return bool(arrays)
@@ -418,8 +419,8 @@ class Legalizer:
         return value.type, self._constants.is_fixed(value), op.name if op and self.is_pending(value) else None
 
 
-def _constant(array: Array, location: Location) -> Operation:
-    data = np.array(array, order="C") if not array.flags.c_contiguous else array.view()
+def _constant(array: Array, location: Location, may_be_strided: bool) -> Operation:
+    data = array.view() if array.flags.c_contiguous or may_be_strided else np.array(array, order="C")
     data.flags.writeable = False
     return Operation("constant", (), [TensorType(data.dtype, data.shape)], {"value": data}, (), location)
 

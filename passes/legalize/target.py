@@ -71,6 +71,8 @@ class Target:
     """Whether the result must refuse the sizes that the program refused."""
     folds_weights = False
     """Whether what depends on weights alone may be computed beforehand, where the target cannot compute it."""
+    takes_strided_constants = False
+    """Whether a folded transpose may stay a view of its weight, so that no second copy is held."""
 
     def __init__(
         self,

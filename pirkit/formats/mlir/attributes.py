@@ -13,11 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pir import dtypes
+from pir.attributes import parts_of
 from pir.dtypes import Array, DType
 
 _MOST_SPELT_OUT = 8
-_CHUNK = 1 << 18
-"""Elements that are turned into text at a time."""
 
 ElementType = Callable[[DType], str]
 
@@ -104,20 +103,15 @@ def _elements(array: Array) -> Iterator[str]:
     if array.size == 0:
         return
     bits = array.view(f"u{array.dtype.itemsize}")
-    if all((chunk == bits.flat[0]).all() for chunk in _chunks(bits)):
+    if all((chunk == bits.flat[0]).all() for chunk in parts_of(bits)):
         yield _literal(array[(0,) * array.ndim + (...,)])
     elif array.size <= _MOST_SPELT_OUT or array.dtype == dtypes.BOOL:  # versions of MLIR differ on bools in hex
         yield from _nested(array)
     else:
         yield '"0x'
         little_endian = bits.dtype.newbyteorder("<")
-        yield from (chunk.astype(little_endian, copy=False).tobytes().hex() for chunk in _chunks(bits))
+        yield from (chunk.astype(little_endian, copy=False).tobytes().hex() for chunk in parts_of(bits))
         yield '"'
-
-
-def _chunks(array: Array) -> Iterator[Array]:
-    flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
-    return (flat[start : start + _CHUNK] for start in range(0, array.size, _CHUNK))
 
 
 def _nested(array: Array) -> Iterator[str]:

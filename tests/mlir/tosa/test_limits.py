@@ -1,5 +1,7 @@
 """Control flow, and what is refused."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -59,3 +61,16 @@ def test_sizes_must_be_fixed(tmp_path):
         pk.save(prog, tmp_path / "model.mlir", target="tosa", shape={"batch": 3})
     run = in_reference_model(prog, {"x": X}, shape={"batch": 3, "length": 4}, allow_approximate=True)
     np.testing.assert_allclose(run.outputs["y"], np.exp(X) / np.exp(X).sum(1, keepdims=True), 1e-6)
+
+
+def test_a_weight_is_not_copied_to_be_transposed(tmp_path):
+    weight = np.random.default_rng(0).random((1024, 1024, 2, 2), np.float32)
+    with pk.Program() as prog:
+        w, x = prog.parameter("w", weight), prog.input("x", [1, 1024, 2, 2], "float32")
+        prog.output("y", pk.conv2d(x, w).reshape([1, 1024]) + x.reshape([1, 4096]) @ w.reshape([1024, 4096]).T)
+    pk.save(program_of({"y": (pk.exp, X)})[0], tmp_path / "first.mlir", target="tosa")  # which imports what it needs
+    tracemalloc.start()
+    pk.save(prog, tmp_path / "model.mlir", target="tosa")
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < weight.nbytes / 2

@@ -41,6 +41,7 @@ class Tosa(Dialect):
     converters = CONVERTERS
     constant = "tosa.const", "values"
     terminator = "tosa.yield"
+    takes_strided_constants = True
 
     def __init__(self) -> None:
         super().__init__(dtypes=DTYPES, max_rank=MAX_RANK, static_shapes=True)
