@@ -166,10 +166,17 @@ def test_negative_integer_powers_in_a_target_that_has_pow(dtype):
     assert [y.tolist() for y in run(model, feed).values()] == [[0, 0, 1, 0, -1, 9]]
 
 
-def test_an_empty_output_needs_an_op_that_copies_it():
-    prog, _ = program(lambda x: x.reshape(3, 0), np.zeros((0, 2), "float32"))
+@pytest.mark.parametrize("options", [{}, {"narrow": True}, {"fallback": True}])
+def test_a_constant_output_is_an_initializer_if_no_op_can_copy_it(options):
+    def outputs(x):
+        return x.reshape(3, 0), *[pk.constant(np.int32([1, 2]))] * 2, pk.constant(2.5, "float32")
+
+    assert_exports(*program(outputs, np.zeros((0, 2), "float32")), target=["Exp"], **options)
+
+
+def test_an_output_that_repeats_an_input_needs_an_op_that_copies_it():
     with pytest.raises(TargetError, match="Identity"):
-        exported(prog, target=["Exp"])
+        exported(program(lambda x: x, np.zeros(2, "float32"))[0], target=["Exp"])
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint16", "uint32"])

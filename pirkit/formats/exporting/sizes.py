@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Iterable, Iterator
@@ -25,6 +26,7 @@ from prim_rules.rewrites.axes import is_static
 from prim_rules.rewrites.registry import destination, replaced_op, result_type
 
 SIZE_TYPE = TensorType(INT64, (1,))
+_FARTHEST_REUSE = 4096  # in ops, so that looking for a size stays cheaper than computing it again
 
 
 class Prelude:
@@ -79,15 +81,18 @@ def sizes(shape: Iterable[Dim]) -> Tensor:
 
 
 def size(dim: Dim) -> Tensor:
-    """What follows from the inputs' shapes is computed once, at the start of the program."""
+    """What follows from the inputs' shapes is computed once, at the start. Other sizes, where first needed."""
     if not isinstance(dim, SymDim):
         return constant([dim], INT64)
     computed = (x for x in replaced_op().operands if x.op and _target().is_final(x.op))
     if dims.broadcast_members(dim) and (held := _read_off(dim, computed)) is not None:
         return held
-    if any(map(dims.is_fresh, dim.symbols)) or "broadcast(" in dim.text:
-        return _computed(dim)
     prelude, here = _target().prelude, scope.current_scope()
+    if any(map(dims.is_fresh, dim.symbols)) or "broadcast(" in dim.text:
+        known = prelude.sizes[dim].current() if dim in prelude.sizes else None
+        if not (known and here.before and known.op in itertools.islice(_ops_above(here.before), _FARTHEST_REUSE)):
+            known = prelude.sizes[dim] = _computed(dim).value
+        return Tensor(known)
     start = prelude.end()
     if dim not in prelude.sizes or prelude.sizes[dim].current() is None:
         added = Insertions(start)

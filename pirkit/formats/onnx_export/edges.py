@@ -15,6 +15,7 @@ from pirkit.formats.exporting import emitted, shape_flags, violation_of
 from pirkit.formats.exporting.sizes import SIZE_TYPE, size, sizes
 from pirkit.formats.onnx_export.nodes import NODE, Node, converts, node, target
 from prim_rules.rewrites.logic import AS_FLAG
+from prim_rules.rewrites.registry import replaced_op
 
 DRAW_A_KEY = np.array(0xD1B54A32D192ED03, np.uint64)
 """The default of the key, which stands for "not fed". It is a number that nobody would choose for one."""
@@ -171,3 +172,11 @@ converts(_COPY)(lambda x: node("Add", x, constant(-0.0, x.dtype)))
 converts(_COPY)(lambda x: node("Sub", x, constant(0, x.dtype)))
 converts(_COPY)(lambda x: node("Max", x, x))
 converts(_COPY)(lambda x: node("And", x, x))
+
+
+@converts(_COPY)
+def _as_initializer(x: Tensor) -> Tensor | None:
+    """The model's output may be an initializer, though not every backend expects that."""
+    op = x.value.op
+    is_stored = op and op.name == "constant" and replaced_op().block is target().prelude.entry
+    return constant(op.attributes["value"]) if op and is_stored else None

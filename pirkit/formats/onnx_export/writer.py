@@ -76,7 +76,8 @@ class ModelWriter:
         outer, self._graph, self._tensors, graph.name = self._graph, graph, self._tensors.new_child(), name
         named = [(name, self._source(x), goal.stored(x.dtype)) for name, x in outputs]
         for name, x, dtype in named:
-            if name and x.op and self._targets[x.op].written(x.op)[(*x.op.operands, *x.op.results).index(x)] == dtype:
+            written = self._targets[x.op].written(x.op) if x.op and node_of(x.op) else None
+            if name and x.op and (not written or written[(*x.op.operands, *x.op.results).index(x)] == dtype):
                 self._wanted[x] = name
         self._write_ops(block)
         graph.output.extend(_value_info(self._read(x, dtype, name), dtype, x) for name, x, dtype in named)
