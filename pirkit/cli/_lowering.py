@@ -95,7 +95,10 @@ def lower_to_onnx(
     from pirkit.formats.onnx_export import write_onnx, write_simplified
 
     if arguments.simplifies:
-        written = write_simplified(source.prog, path, source.op_counts, source.opset, source.metadata, external_data)
+        original = None if given_flags(arguments, ("shape", "constants", "rules", "external_data")) else arguments.model
+        written = write_simplified(
+            source.prog, path, source.op_counts, source.opset, source.metadata, external_data, original
+        )
     else:
         options = {name: getattr(arguments, name) for name in TARGET_FLAGS}
         options |= {"keep": kept_names(arguments), "shape": source.sizes_to_fix, "metadata": source.metadata}

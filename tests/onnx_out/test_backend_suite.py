@@ -19,7 +19,8 @@ REFUSED = {
     *(f"test_image_decoder_decode_{kind}" for kind in _IMAGES.split()),
 }
 """The cases that cannot be imported."""
-NEEDING_OTHER_OPS = set()
+NEEDING_OTHER_OPS = {"test_loop11", "test_optional_get_element_tensor"}
+"""A Loop with scan outputs is rebuilt, and an optional is imported as the tensor that it holds."""
 
 _SAMPLE_STRIDE = 16
 

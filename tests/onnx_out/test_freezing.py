@@ -139,6 +139,14 @@ def test_simplify_takes_any_model(body):
     assert len(lowered.nodes) <= len(source.graph.node) and not lowered.file.functions
 
 
+def test_simplify_leaves_a_model_that_it_would_make_larger():
+    source = model("""(float[4] x, int64 k, bool c) => (float[4] y, float[n,4] z) {
+        y, z = Loop(k, c, x) <body = l (int64 i, bool go, float[4] s) => (bool on, float[4] t, float[4] u) {
+            t = Relu(s)  u = Exp(s)  m = ReduceMax<keepdims=0>(t)  on = Cast<to=9>(m) }> }""")
+    lowered = simplify(source, feeds=[])
+    assert lowered.file == source and "unchanged" in lowered.report["notes"][0]
+
+
 @pytest.mark.parametrize(("line", "message"), [("in.onnx -o out.pir", ".onnx"), ("in.pir -o out.onnx", "pirkit lower")])
 def test_simplify_is_for_onnx_files(line, message):
     onnx.save(model(X + "{ y = Relu(x) }"), "in.onnx")

@@ -175,8 +175,9 @@ converts(_COPY)(lambda x: node("And", x, x))
 
 
 @converts(_COPY)
-def _as_initializer(x: Tensor) -> Tensor | None:
-    """The model's output may be an initializer, though not every backend expects that."""
-    op = x.value.op
-    is_stored = op and op.name == "constant" and replaced_op().block is target().prelude.entry
-    return constant(op.attributes["value"]) if op and is_stored else None
+def _as_constant(x: Tensor) -> Tensor | None:
+    """The model's output may be an initializer, though not every backend expects that. A subgraph's may not."""
+    if x.value.op is None or x.value.op.name != "constant":
+        return None
+    data = x.value.op.attributes["value"]
+    return constant(data) if replaced_op().block is target().prelude.entry else node("Constant", value=data)

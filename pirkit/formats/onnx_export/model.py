@@ -6,7 +6,7 @@ import functools
 import os
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import cast
 
@@ -22,6 +22,7 @@ from pir.dtypes import Array
 from pir.errors import ArgumentError
 from pir.rewrite import Transaction
 from pir.tensor_names import inner_names
+from pirkit.formats.atomic import replacing
 from pirkit.formats.dynamic_dims import with_fixed_sizes
 from pirkit.formats.exporting import NEXT, RANDOM_KEY
 from pirkit.formats.onnx_export.edges import DRAW_A_KEY, KEY_SOURCE
@@ -31,6 +32,7 @@ from pirkit.formats.onnx_export.target import OnnxTarget
 from pirkit.formats.onnx_export.writer import ModelWriter
 from pirkit.formats.onnx_limits import Description, OpList
 from pirkit.formats.onnx_nodes import SOURCE, all_nodes
+from pirkit.formats.onnx_parsing import data_locations
 from pirkit.formats.onnx_schemas import OLDEST_OPSET
 from pirkit.formats.onnx_writing import write_model
 
@@ -74,17 +76,25 @@ def write_onnx(
 def write_simplified(
     prog: Program,
     path: Path,
-    own_ops: Iterable[str],
+    own_ops: Counter[str],
     opset: int | None,
     metadata: Mapping[str, str],
     external_data: bool | None,
+    original: Path | None,
 ) -> ExportReport:
-    """Write an imported model in its own ops and opset, frozen. What those cannot do, any op may."""
+    """Write an imported model in its own ops and opset, frozen. What those cannot do, any op may.
+
+    If that takes more nodes than it had, as a rebuilt Loop can, the `original` file is copied, if it is all in one.
+    """
     goal = Goal(Description(frozenset(own_ops), {}, {}), max(opset or DEFAULT_OPSET, OLDEST_OPSET), is_pinned=False)
     export = Export(prog, goal, Options(own_rewrites(()), fallback=True, freeze=True), None, partitioned=False)
-    write_model(*export.model(metadata), path, external_data)
-    export.report.left_out.clear()
-    return export.report
+    written, has_grown = export.model(metadata), export.report.op_counts.total() > own_ops.total()
+    if original and has_grown and not data_locations(ModelProto.FromString(data := original.read_bytes())):
+        with replacing(path) as draft:
+            draft.write_bytes(data)
+        return ExportReport(own_ops, opset=opset or 0, notes=["the model is unchanged, as no smaller form was found"])
+    write_model(*written, path, external_data)
+    return replace(export.report, left_out=[])
 
 
 class Export:
