@@ -37,17 +37,8 @@ def suite_cases():
 def test_the_onnx_suite(tmp_path, share):
     cases = [case for case in suite_cases() if zlib.crc32(case.name.encode()) % share == 0]
     statuses = {case.name: lowered_and_checked(case, tmp_path) for case in cases}
-    assert not [name for name, status in statuses.items() if status == 1]
+    assert not [name for name, status in statuses.items() if status not in (0, None)]
     assert list(statuses.values()).count(0) > 0.9 * len(cases)
-
-
-def downloaded(repository, file):
-    def fetch(folder):
-        from huggingface_hub import hf_hub_download
-
-        return hf_hub_download(repository, file)
-
-    return fetch
 
 
 def float16_minilm(folder):
@@ -73,17 +64,11 @@ def qdq_resnet(folder):
 
 
 MODELS = [
-    pytest.param(downloaded("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"), id="int8 MiniLM"),
+    pytest.param(lambda folder: pretrained.int8_minilm(), id="int8 MiniLM"),
     pytest.param(float16_minilm, id="float16 MiniLM"),
     pytest.param(qdq_resnet, id="QDQ ResNet", marks=pytest.mark.slow),
-    pytest.param(
-        downloaded("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
-        id="piper",
-        marks=pytest.mark.slow,
-    ),
-    pytest.param(
-        downloaded("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"), id="Kokoro", marks=pytest.mark.slow
-    ),
+    pytest.param(lambda folder: pretrained.piper(), id="piper", marks=pytest.mark.slow),
+    pytest.param(lambda folder: pretrained.kokoro(), id="Kokoro", marks=pytest.mark.slow),
 ]
 
 
