@@ -11,18 +11,25 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from pir import Tensor, dims
+from pir.composite import COMPOSITE_TABLE
 from pir.dims import Dim, Shape
 from pir.ops import broadcast_to
 from pir.ops.movement import reshaped, transposed
 from pir.primitive import PRIMITIVE_TABLE
 from pir.primitives.reductions import REDUCTIONS
 from pir.tensor import emit
-from pir.types import reduction_axes
+from pir.types import as_shape, reduction_axes
 from prim_rules.reductions import mean
 from prim_rules.rewrites.axes import padded, sliced, touched_axes, with_rank
 from prim_rules.rewrites.registry import adapter, before_broadcast, result_type
 
 _RANKS = (4, 3, 2, 1, 5)
+
+OF_EACH_ELEMENT = (
+    "relu", "relu6", "hardtanh", "clip", "leaky_relu", "elu", "celu", "selu", "gelu", "sigmoid", "hardsigmoid",
+    "hardswish", "silu", "mish", "softplus", "softsign",
+)  # fmt: skip
+"""The composites of one tensor that backends have as ops, at some ranks."""
 
 _Groups = list[list[int]]
 
@@ -77,6 +84,28 @@ def _elementwise(name: str, rank: int, *operands: Tensor, **attributes: Any) -> 
         return emit(name, *(with_rank(reshaped(x, [x.size]), rank) for x in operands), **attributes)
     merged = [dims.product(shape[axis] for axis in group) for group in groups]
     return emit(name, *(broadcast_to(_merged(x, groups), merged) for x in sources), **attributes)
+
+
+@_at_each_rank(*OF_EACH_ELEMENT)
+def _activation(name: str, rank: int, x: Tensor, *others: Any) -> Tensor | None:
+    if not isinstance(x, Tensor) or rank == x.ndim or any(isinstance(each, Tensor) and each.ndim for each in others):
+        return None
+    kept = x.shape[max(x.ndim - rank + 1, 0) :]
+    merged = reshaped(x, [dims.product(x.shape[: x.ndim - len(kept)]), *kept])
+    result: Tensor = COMPOSITE_TABLE[name](with_rank(merged, rank), *others)
+    return result
+
+
+@_at_each_rank("layer_norm", "rms_norm", ranks=(4, 3, 2))
+def _trailing_norm(name: str, rank: int, x: Tensor, extents: Any, *others: Any) -> Tensor | None:
+    """The normalised axes become one."""
+    count = len(as_shape(extents))
+    if (rank, count) == (x.ndim, 1):
+        return None
+    rows = reshaped(x, [dims.product(x.shape[:-count]), dims.product(x.shape[-count:])])
+    factors = [reshaped(each, [each.size]) if isinstance(each, Tensor) and each.ndim else each for each in others]
+    result: Tensor = COMPOSITE_TABLE[name](with_rank(rows, rank), rows.shape[1:], *factors)
+    return result
 
 
 def _broadcast_in_steps(x: Tensor, shape: Shape, rank: int) -> Tensor | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from pir import Tensor, dims, dtypes
@@ -13,11 +14,7 @@ from pir.primitives.reductions import REDUCTIONS, identity_of
 from pir.tensor import emit
 from prim_rules.reductions import mean
 from prim_rules.rewrites.axes import is_static, padded, replaced, sliced
-from prim_rules.rewrites.registry import (
-    result_type,
-    rewrite,
-    stored,
-)
+from prim_rules.rewrites.registry import adapter, result_type, rewrite, stored
 from prim_rules.sorting import topk
 
 _LONGEST_HALF_MEAN = 2048
@@ -48,6 +45,14 @@ def filled_rows(x: Tensor, axes: Sequence[int], combine: str) -> Tensor:
 
 def _of_nothing(primitive: str, x: Tensor) -> Tensor:
     return full(result_type().shape, identity_of(REDUCTIONS[primitive], stored(x.dtype)), x.dtype)
+
+
+def _along_the_last_axis(name: str, x: Tensor, *, axes: tuple[int, ...]) -> Tensor | None:
+    return None if axes == (x.ndim - 1,) else emit(name, _as_rows(x, axes), axes=(x.ndim - len(axes),))
+
+
+for _name in REDUCTIONS:
+    adapter(_name, needs=[_name], label="axis -1")(functools.partial(_along_the_last_axis, _name))
 
 
 @rewrite("reduce_sum", needs=["mean"], label="mean times the count")

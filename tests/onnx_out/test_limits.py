@@ -104,6 +104,29 @@ def test_an_op_that_takes_one_rank():
     lower(source, toml("Add MatMul Reshape", "limits.Add.ranks = [4]", "limits.MatMul.ranks = [3]"))
 
 
+@pytest.mark.parametrize(
+    ("body", "limit"),
+    [
+        ("Relu(x)", "ranks = [4]"),
+        ("Gelu(x)", "ranks = [1]"),
+        ("Clip(x, low)", "ranks = [4]"),
+        ("LayerNormalization<axis=0>(x, square)", "attributes.axis = [-1]"),
+        ("LayerNormalization(x, b, b)", "ranks = [4]"),
+        ("Gemm(x, square, b)", "attributes.transB = [1]"),
+        ("Gemm<transB=1, alpha=2.0>(x, square, b)", "attributes.transB = [0]"),
+        ("ReduceMean<keepdims=0>(x, first)", "attributes.keepdims = [1]"),
+        ("ReduceMean(x, first)", "attributes.keepdims = [0]"),
+        ("ReduceMax<keepdims=0>(x, first)", "attributes.keepdims = [1]"),
+        ("ReduceSum(x, first)", "attributes.axes = [-1]"),
+    ],
+)
+def test_a_node_is_brought_within_its_limit_by_views_alone(body, limit):
+    result, op_type = "k" if "keepdims" in body else "k,m", body.replace("<", "(").partition("(")[0]
+    weights = {"square": (4, 4), "b": (4,), "low": np.float32(0.5), "first": np.array([0])}
+    source = model(f"(float[4,4] x) => (float[{result}] y) {{ y = {body} }}", 20, **weights)
+    assert lower(source, toml(f"{op_type} Reshape Transpose", f"limits.{op_type}.{limit}")).counts[op_type] == 1
+
+
 INTEGERS = [
     "(int64[2,3] i) => (float[2,3,4] y) { y = Gather(table, i) }",
     "(int64[2,3] i) => (int64[2,3] y) { a = Mul(i, three)  y = Add(a, i) }",

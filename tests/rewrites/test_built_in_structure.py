@@ -13,6 +13,7 @@ from pir.ops.stretching import stretched_to
 from pir.primitive import PRIMITIVE_TABLE
 from pir.tensor import emit
 from prim_rules.rewrites.catalogue import BUILT_IN
+from prim_rules.rewrites.ranks import OF_EACH_ELEMENT
 from tests.ir.programs import program_of
 from tests.rewrites.built_in import rewritten
 from tests.rewrites.elementwise import OPS, ways_of
@@ -183,6 +184,13 @@ CASES = {
         (convolved([1, 1], [(0, 0), (0, 0)], [1, 1]), [1, "n", 6, 2], ["m", "n", 5, 1]),
         (convolved([2, 1, 1], [(1, 1), (0, 1), (0, 0)], [2, 1, 1], 2), ["n", 2, "m", 2, 3], [4, 1, 2, 2, 2]),
     ],
+    **{name: [(getattr(pk, name), shape) for shape in (_FIVE, ["n", 3])] for name in OF_EACH_ELEMENT},
+    "clip": [(lambda x: pk.clip(x, -1, 2), shape) for shape in (_FIVE, [])],
+    "layer_norm": [
+        (lambda x, w, b: pk.layer_norm(x, [2, 3], w, b), ["n", 2, 2, 3], [2, 3], [2, 3]),
+        (lambda x: pk.layer_norm(x, 3), ["n", 3]),
+    ],
+    "rms_norm": [(lambda x, w: pk.rms_norm(x, [2, 3], w), ["n", 2, 2, 3], [2, 3])],
     "conv1d_transpose": [
         (lambda x, w, b: pk.conv1d_transpose(x, w, b, 2, [1, 0], 1, 2, 2), ["n", 4, "m"], [4, 3, 2], [6]),
         (pk.conv1d_transpose, [1, 2, "m"], [2, 3, 3]),

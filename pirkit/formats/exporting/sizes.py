@@ -90,7 +90,8 @@ def size(dim: Dim) -> Tensor:
     prelude, here = _target().prelude, scope.current_scope()
     if any(map(dims.is_fresh, dim.symbols)) or "broadcast(" in dim.text:
         known = prelude.sizes[dim].current() if dim in prelude.sizes else None
-        if not (known and here.before and known.op in itertools.islice(_ops_above(here.before), _FARTHEST_REUSE)):
+        above = itertools.islice(_ops_above(here.before), _FARTHEST_REUSE) if here.before else ()
+        if known is None or not any(op is known.op for op in above):
             known = prelude.sizes[dim] = _computed(dim).value
         return Tensor(known)
     start = prelude.end()

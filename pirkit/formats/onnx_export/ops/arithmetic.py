@@ -130,6 +130,15 @@ def _reduction(x: Tensor, *, axes: tuple[int, ...]) -> Tensor | None:
     return node(op_type, x, axes=axes, keepdims=0)
 
 
+@converts(*REDUCTIONS)
+def _reduction_with_its_axes(x: Tensor, *, axes: tuple[int, ...]) -> Tensor | None:
+    """For a target that limits keepdims."""
+    op_type, kept = _REDUCE[replaced_op().name], [1 if axis in axes else n for axis, n in enumerate(x.shape)]
+    if op_type not in target().limits or count_along(x, axes) == 0 or (x.dtype not in FLOATS and may_be_empty(x, axes)):
+        return None
+    return reshaped(node(op_type, x, axes=axes, keepdims=1, gives=x.type.with_shape(kept)), result_type().shape)
+
+
 @converts("reshape")
 def _kept_axes(x: Tensor, *, shape: Shape) -> Tensor | None:
     """A reduction's node can itself keep the axes that it reduces."""

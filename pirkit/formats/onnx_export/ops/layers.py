@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from pir import Tensor, dims, dtypes
 from pir.dims import Dim
 from pir.dtypes import FLOATS
 from pir.ops import constant, ones, pad_constant, zeros
-from pir.ops.movement import reshaped
+from pir.ops.movement import reshaped, transposed
 from pir.types import as_axes, as_shape
 from pirkit.formats.exporting.sizes import sizes
 from pirkit.formats.onnx_export.nodes import converts, node, target, whole
@@ -32,18 +33,23 @@ def _factor(given: Tensor | None, shape: Sequence[Dim], default: Any, x: Tensor)
     return default(shape, x.dtype) if given is None else reshaped(given, shape)
 
 
-@whole("Gemm", "linear")
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-    return node("Gemm", x, weight, bias) if x.ndim == 2 and bias is not None and x.dtype in FLOATS else None
-
-
-@whole("Gemm", "addmm")
-def _addmm(input: Tensor, x: Tensor, y: Tensor, beta: float, alpha: float) -> Tensor | None:
+def _gemm(flips: bool, input: Tensor, x: Tensor, y: Tensor, beta: Any = None, alpha: Any = None) -> Tensor | None:
+    """`flips` transposes y, for a target that takes only the other transB."""
     if x.dtype not in FLOATS:
         return None
     view = y.value.op
-    y, is_transposed = (Tensor(view.operands[0]), 1) if view and view.name == "transpose" else (y, None)
-    return node("Gemm", x, y, input if beta else zeros([1], x.dtype), alpha=alpha, beta=beta, transB=is_transposed)
+    y, is_transposed = (Tensor(view.operands[0]), True) if view and view.name == "transpose" else (y, False)
+    y, input = transposed(y, [1, 0]) if flips else y, zeros([1], x.dtype) if beta == 0 else input
+    return node("Gemm", x, y, input, alpha=alpha, beta=beta, transB=1 if is_transposed != flips else None)
+
+
+def _linear(flips: bool, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    return _gemm(flips, bias, x, weight) if x.ndim == 2 and bias is not None else None
+
+
+for _flips in (False, True):
+    whole("Gemm", "addmm")(functools.partial(_gemm, _flips))
+    whole("Gemm", "linear")(functools.partial(_linear, _flips))
 
 
 @converts("matmul")

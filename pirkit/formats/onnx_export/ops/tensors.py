@@ -31,6 +31,17 @@ def _reduced(op_type: str, x: Tensor, axis: Any, keepdim: bool) -> Tensor | None
     return node(op_type, x, axes=axes, keepdims=int(keepdim)) if axes and x.dtype in FLOATS else None
 
 
+@whole("ReduceMean", "mean")
+def _mean_with_other_axes(x: Tensor, axis: Any, keepdim: bool) -> Tensor | None:
+    """For a target that limits keepdims."""
+    axes = reduction_axes(None if axis == () else axis, x.ndim)
+    if "ReduceMean" not in target().limits or not axes or x.dtype not in FLOATS:
+        return None
+    other = [1 if place in axes else n for place, n in enumerate(x.shape) if not (keepdim and place in axes)]
+    y = node("ReduceMean", x, axes=axes, keepdims=int(not keepdim), gives=x.type.with_shape(other))
+    return reshaped(y, result_type().shape)
+
+
 @whole("ReduceL2", "p_norm", shared=True, by_name=True)
 @whole("ReduceL1", "p_norm", shared=True, by_name=True)
 def _norm(op_type: str, x: Tensor, porder: float, axis: Any, keepdim: bool, asvector: bool, **_: Any) -> Tensor | None:
