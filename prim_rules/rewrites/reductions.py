@@ -52,7 +52,7 @@ def _along_the_last_axis(name: str, x: Tensor, *, axes: tuple[int, ...]) -> Tens
 
 
 for _name in REDUCTIONS:
-    adapter(_name, needs=[_name], label="axis -1")(functools.partial(_along_the_last_axis, _name))
+    adapter(_name, needs=[_name], label="the same along the last axis")(functools.partial(_along_the_last_axis, _name))
 
 
 @rewrite("reduce_sum", needs=["mean"], label="mean times the count")

@@ -1,5 +1,6 @@
 """Real models in the ops of a small target, against the originals in onnxruntime."""
 
+import gc
 import json
 import subprocess
 import sys
@@ -150,6 +151,7 @@ def test_simplify_leaves_fewer_nodes_than_onnxslim(name, tmp_path, capsys):
     path = getattr(pretrained, name)()
     status, report = pirkit(capsys, "simplify", path, "-o", tmp_path / "simple.onnx", "--check")
     assert (status, report["verdict"]) == (0, "agree")
+    gc.collect()  # the programs and their weights, before onnxslim holds the model several times
     share = 1 if name in ("resnet50", "unet") else 0.8  # the others have arithmetic on dynamic shapes
     assert sum(report["op_counts"].values()) <= share * len(onnxslim.slim(str(path)).graph.node)
 

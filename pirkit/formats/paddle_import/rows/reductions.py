@@ -22,7 +22,6 @@ _REDUCTIONS: dict[str, Any] = {
 }
 
 direct("mean_all", mean_all)
-row("dist")(lambda node: rules.dist(*stretched_together(node.inputs), p=node["p"]))
 direct("p_norm", rules.p_norm, "porder", "axis", "epsilon", "keepdim", "asvector")
 row("frobenius_norm")(lambda node: rules.norm(node.input(0), "fro", _axes(node), node["keep_dim"]))
 row("cummax", "cummin")(lambda node: tuple(getattr(rules, node.op_type)(node.input(0), node["axis"], node.dtype())))
@@ -36,6 +35,12 @@ def _axes(node: Node) -> list[int] | None:
 @row(*_REDUCTIONS)
 def _reduction(node: Node) -> Tensor:
     return _REDUCTIONS[node.op_type](node.input(0), _axes(node), keepdim=node["keepdim"])
+
+
+@row("dist")
+def _dist(node: Node) -> Tensor:
+    x, y = stretched_together(node.inputs)
+    return rules.dist(x, y, node["p"])
 
 
 @row("mean")
