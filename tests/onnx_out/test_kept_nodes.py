@@ -276,10 +276,11 @@ def test_division_by_a_constant_is_exact_or_refused(divisor):
 
 
 @pytest.mark.parametrize("flags", ["", "--freeze"])
-def test_division_by_weights_is_a_product_unless_one_has_no_reciprocal(flags):
+def test_division_by_weights_is_a_product(flags):
     text = "(float[n,3,2] x) => (float[n,3,2] y) { y = Div(x, std) }"
     assert lower(model(text, std=floats([0.229], [0.224], [-3])), "Mul", f"--check {flags}").ops == ["Mul"]
-    assert "--allow-approximate" in refusal(model(text, std=floats([1], [1e-39], [3])), "Mul", flags)["error"]
+    feed = {"x": np.full((1, 3, 2), 1e-30, np.float32)}  # the reciprocal of 1e-39 overflows, and the quotient does not
+    lower(model(text, std=floats([1], [1e-39], [3])), "Mul", flags, [feed])
 
 
 @pytest.mark.parametrize("op_type", ["ReduceSum", "ReduceMax", "ReduceMin", "ReduceProd"])
