@@ -131,6 +131,18 @@ def is_off_note(model: Model) -> str:
     )
 
 
+def is_beyond_the_standard(model: Model, feed: _Arrays, results: _Arrays) -> bool:
+    """Whether onnxruntime alone has results of these shapes, as where it pools 1 pixel with a window of 2."""
+    if _interpreted(model, feed):
+        return False
+    model.close()
+    try:
+        reference = in_reference_evaluator(model).run(feed)
+    except PirError as error:
+        return not isinstance(error.__cause__, NotImplementedError)
+    return any(x.shape != reference.get(name, x).shape for name, x in results.items())
+
+
 def _is_worth_doubting(model: Model, trial: Trial, finding: Finding) -> bool:
     """A large model is read a second time only where onnxruntime is known to err."""
     if not model.in_onnxruntime or not model.file:

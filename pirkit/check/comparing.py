@@ -14,7 +14,7 @@ from typing import Any
 from pir import Program
 from pir.dtypes import Array
 from pir.errors import ArgumentError, UnsupportedError
-from pirkit.check.arbitration import in_reference_evaluator, is_off_note
+from pirkit.check.arbitration import in_reference_evaluator, is_beyond_the_standard, is_off_note
 from pirkit.check.divergence import first_divergence
 from pirkit.check.draws import RUNS, draw_alike, judge_distribution
 from pirkit.check.judge import Excuse, judge
@@ -166,8 +166,8 @@ class _Search:
             self._source.close()
         for run in runs:
             finding = self._judged(run)
-            if finding.has_failed and self._is_declined(run, trials):
-                report.coverage.skip(run.trial.label, f"{self._other.name} refuses sizes that pirkit assumed away")
+            if reason := self._why_no_fair_test(run, finding, trials):
+                report.coverage.skip(run.trial.label, reason, {str(symbol): size for symbol, size in run.sizes.items()})
             elif not self._take(run, finding):
                 report.coverage.trials = [trial.label for trial in report.trials]  # the source may have run ahead
                 if locates and not finding.has_failed:
@@ -234,10 +234,16 @@ class _Search:
         self._drawn += cost
         return True
 
-    def _is_declined(self, run: Run, trials: Trials) -> bool:
-        """Whether the other model fails on purpose, at generated sizes for which pirkit's reading does not hold."""
-        is_chosen = bool(self._report.trials) and not self._request.inputs
-        return is_chosen and self._other.is_written_by_pirkit and trials.chooser.breaks_an_assumption(run.sizes)
+    def _why_no_fair_test(self, run: Run, finding: Finding, trials: Trials) -> str | None:
+        """At generated sizes for which pirkit's reading does not hold, a difference may be no fault of the other."""
+        source, other = self._source, self._other
+        if finding.ok or not self._report.trials or self._request.inputs or trials.chooser.fits(run.sizes):
+            return None
+        if finding.has_failed and other.is_written_by_pirkit and trials.chooser.breaks_an_assumption(run.sizes):
+            return f"{other.name} refuses sizes that pirkit assumed away"
+        if source.in_onnxruntime and is_beyond_the_standard(source, run.trial.feed, run.expected):
+            return "only onnxruntime takes these sizes, not pirkit or onnx's reference evaluator"
+        return None
 
     def _take(self, run: Run, finding: Finding) -> bool:
         """Add a trial to the report, and say whether to go on."""

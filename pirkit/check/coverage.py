@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -41,7 +42,8 @@ class Rows:
 @dataclass
 class Coverage:
     trials: list[str] = field(default_factory=list)
-    sizes: dict[str, set[int]] = field(default_factory=dict)
+    sizes: dict[str, Counter[int]] = field(default_factory=dict)
+    """For each dim, how many trials had each size."""
     values: dict[str, tuple[float, float]] = field(default_factory=dict)
     """For each input, the lowest and the highest."""
     tables: dict[str, Rows] = field(default_factory=dict)
@@ -53,7 +55,7 @@ class Coverage:
     def add(self, label: str, feed: Mapping[str, Array], sizes: Mapping[str, int]) -> None:
         self.trials.append(label)
         for name, size in sizes.items():
-            self.sizes.setdefault(name, set()).add(size)
+            self.sizes.setdefault(name, Counter())[size] += 1
         for name, array in feed.items():
             if array.size:
                 numbers = np.append(as_real(array), self.values.get(name, ()))
@@ -61,10 +63,12 @@ class Coverage:
             if rows := self.tables.get(name):
                 rows.tried[array[(array >= 0) & (array < rows.tried.size)]] = True
 
-    def skip(self, label: str, reason: str) -> None:
+    def skip(self, label: str, reason: str, sizes: Mapping[str, int]) -> None:
         """Take back a trial that the source ran, but that was not judged."""
         self.trials.remove(label)
         self.skipped[label] = reason
+        for name, size in sizes.items():
+            self.sizes[name] -= Counter([size])
 
     def as_data(self) -> dict[str, Any]:
         return {

@@ -212,3 +212,15 @@ def test_pooling_that_sizes_of_1_leave_nothing_for(tmp_path):
     )
     report = pk.compare(source, lowered(source))
     assert report.ok, report
+
+
+def test_sizes_at_which_only_onnxruntime_pools(tmp_path):
+    text = "(float[1, 1, n] x) => (float[1, 1, ?] y) { y = MaxPool<kernel_shape = [2], strides = [2]>(x) }"
+    source = write(tmp_path / "a.onnx", text)
+    text = text.partition("{")[0] + "{ a = Slice(x, i0, last, i2, i2) b = Slice(x, i1, end, i2, i2) y = Max(a, b) }"
+    other = write(tmp_path / "b.onnx", text, i0=[0], i1=[1], i2=[2], last=[-1], end=[2**62])
+    for each in (other, lowered(source)):
+        report = pk.compare(source, each)
+        assert report.ok and "only onnxruntime" in report.coverage.skipped["sizes of 1"], report
+        assert 1 not in report.coverage.sizes["n"]
+    assert pk.compare(source, other, inputs={"x": normal(1, 1, 1)}).verdict == "differ"
