@@ -48,6 +48,43 @@ def distilgpt2():
     )
 
 
+def distilgpt2_with_cache():
+    """input_ids, position_ids [batch, new], attention_mask [batch, total], past0 to 11 -> logits, present0 to 11."""
+
+    def build():
+        import torch
+        import transformers
+
+        class Step(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                loader = transformers.AutoModelForCausalLM
+                self.model = loader.from_pretrained("distilbert/distilgpt2", attn_implementation="eager")
+
+            def forward(self, ids, positions, mask, *past):
+                cache = transformers.DynamicCache(zip(past[::2], past[1::2], strict=True))
+                logits = self.model(ids, cache, position_ids=positions, attention_mask=mask).logits
+                return logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))
+
+        return Step()
+
+    tokens = {0: "batch", 1: "new"}
+    axes = {"input_ids": tokens, "position_ids": tokens, "attention_mask": {0: "batch", 1: "total"}}
+    axes |= {f"past{i}": {0: "batch", 2: "past"} for i in range(12)}
+    present = {f"present{i}": {0: "batch", 2: "total"} for i in range(12)}
+    return _exported("distilgpt2-with-cache", build, cache_feed(3, 2, batch=2), axes, tokens, present)
+
+
+def cache_feed(past, new, batch=1):
+    rng = np.random.default_rng(past)
+    return {
+        "input_ids": rng.integers(1000, 20000, (batch, new)),
+        "position_ids": np.tile(np.arange(past, past + new), (batch, 1)),
+        "attention_mask": np.ones((batch, past + new), np.int64),
+        **{f"past{i}": rng.standard_normal((batch, 12, past, 64), np.float32) for i in range(12)},
+    }
+
+
 def resnet50():
     """pixel_values [batch, 3, height, width] -> logits."""
     axes = {0: "batch", 2: "height", 3: "width"}
@@ -201,7 +238,7 @@ def _transformer(repository, loader, example, input_axes, output_axes, **options
     return _exported(repository.replace("/", "--"), build, example, input_axes, output_axes)
 
 
-def _exported(name, build, example, input_axes, output_axes):
+def _exported(name, build, example, input_axes, output_axes, other_outputs=None):
     path = platformdirs.user_cache_path("pirkit-tests") / f"{name}-opset{OPSET}.onnx"
     if path.exists():
         return path
@@ -215,8 +252,8 @@ def _exported(name, build, example, input_axes, output_axes):
             tuple(map(torch.from_numpy, example.values())),
             str(temporary),
             input_names=list(example),
-            output_names=["logits"],
-            dynamic_axes={**input_axes, "logits": output_axes},
+            output_names=["logits", *(other_outputs or ())],
+            dynamic_axes={**input_axes, "logits": output_axes, **(other_outputs or {})},
             opset_version=OPSET,
             dynamo=False,
         )

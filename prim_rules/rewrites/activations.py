@@ -14,6 +14,7 @@ from pir.composite import COMPOSITE_TABLE
 from pir.dtypes import FLOATS, INTEGERS
 from pir.ops import abs, constant, exp, expm1, log, log1p, maximum, minimum, moveaxis, tanh
 from pir.ops.movement import reshaped
+from pir.tensor import emit
 from pir.types import as_axis
 from prim_rules.rewrites.axes import with_rank
 from prim_rules.rewrites.registry import (
@@ -27,6 +28,14 @@ from prim_rules.rewrites.registry import (
 def is_plain_softplus(x: Tensor, beta: float, threshold: float) -> bool:
     """Beyond such a threshold, softplus(x) rounds to x anyway."""
     return beta == 1 and threshold >= (37 if x.dtype == dtypes.FLOAT64 else 17)
+
+
+@rewrite("gelu", label="x * sigmoid, for the tanh form", last_resort=True)
+def gelu_by_logistic(x: Tensor, approximate: bool) -> Tensor | None:
+    """1 + tanh cancels for a negative x, and leaves the error of a backend's tanh."""
+    if not approximate or x.dtype not in FLOATS - dtypes.HALVES:
+        return None
+    return x * emit("logistic", math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
 
 
 def slopes_of(x: Tensor, weight: Tensor, data_format: str) -> Tensor:

@@ -185,6 +185,7 @@ CASES = {
         (convolved([2, 1, 1], [(1, 1), (0, 1), (0, 0)], [2, 1, 1], 2), ["n", 2, "m", 2, 3], [4, 1, 2, 2, 2]),
     ],
     **{name: [(getattr(pk, name), shape) for shape in (_FIVE, ["n", 3])] for name in OF_EACH_ELEMENT},
+    "gelu": [(pk.gelu, _FIVE), (lambda x: pk.gelu(x, approximate=True), ["n", 3])],
     "clip": [(lambda x: pk.clip(x, -1, 2), shape) for shape in (_FIVE, [])],
     "layer_norm": [
         (lambda x, w, b: pk.layer_norm(x, [2, 3], w, b), ["n", 2, 2, 3], [2, 3], [2, 3]),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from pir import dtypes
 from pir.dtypes import Array
 from pir.types import TensorType
 from pirkit.check.mlir.tools import Tools
+from pirkit.check.session import RunError
 from pirkit.formats.mlir.attributes import element_type
 from pirkit.formats.mlir.export import Signature
 
@@ -33,7 +35,13 @@ class Iree(Tools):
     def __init__(self, path: Path, signature: Signature, folder: Path) -> None:
         super().__init__(path, signature, folder)
         self._module = self.folder / "module.vmfb"
-        self.call("iree-compile", *FLAGS, self.path, "-o", self._module)
+        try:
+            self.call("iree-compile", *FLAGS, self.path, "-o", self._module)
+        except RunError as error:
+            if "undefined symbol" not in str(error) or not shutil.which("ld"):
+                raise
+            # IREE's own linker lacks functions of float64, which the system's finds in the C library.
+            self.call("iree-compile", *FLAGS, "--iree-llvmcpu-link-embedded=false", self.path, "-o", self._module)
 
     def run(self, arguments: Sequence[Array]) -> list[Array]:
         words = [f"--module={self._module}", "--device=local-task", f"--function={self.function}"]

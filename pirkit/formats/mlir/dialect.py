@@ -9,7 +9,7 @@ from passes.legalize.diagnostics import TargetError
 from passes.legalize.legalization import Options
 from passes.legalize.target import Refusal, Target
 from passes.legalize.walk import Walk
-from pir import Operation, Tensor, Value
+from pir import Operation, Program, Tensor, Value
 from pir.dtypes import DType
 from pir.rewrite import Rewrite
 from pir.types import TensorType
@@ -59,6 +59,10 @@ class Dialect(Target):
                     f"a {self.name} file cannot fail where this does not hold: {op.attributes['message']}"
                     + (f"; settle it with --shape {flags}" if flags else "")
                 ).at(op.location)
+
+    def notes(self, prog: Program) -> list[str]:
+        """What the user should know of the legal program."""
+        return []
 
     def element_type(self, dtype: DType) -> str:
         return element_type(dtype)

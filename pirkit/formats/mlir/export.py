@@ -85,7 +85,7 @@ class Export:
         defaults = prog.feedable.difference(prog.updates)
         with collector_paused():
             report = Legalization(self.prog, dialect, dialect.own_options(options), Transaction()).in_place()
-        self.report = MlirReport(**vars(report))
+        self.report = MlirReport(**vars(report), notes=dialect.notes(self.prog))
         if defaults:
             self.report.notes.append(f"MLIR has no optional inputs, so {len(defaults)} have their defaults built in")
         self._arguments, self._results = self._edges()

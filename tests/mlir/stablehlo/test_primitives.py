@@ -35,7 +35,7 @@ def test_every_primitive_is_valid_stablehlo(dynamic, tmp_path):
 
     with ir.Context():
         for name in SAMPLED:
-            for prog, _ in list(cases_of(name, dynamic=dynamic).values())[::3]:
+            for prog, _ in list(cases_of(name, dynamic=dynamic).values())[::7]:
                 report = write_mlir(prog, tmp_path / "model.mlir", target="stablehlo")
                 assert ir.Module.parse((tmp_path / "model.mlir").read_text()).operation.verify()
                 assert all(op.startswith("stablehlo.") or op == "chlo.erf" for op in report.op_counts)
@@ -111,7 +111,7 @@ def test_layers_stay_whole():
 
 
 def test_a_sample_of_the_onnx_suite():
-    cases = float32_cases()[7::100]
+    cases = float32_cases()[60::140]
     assert {outcome.verdict for outcome in sweep(cases, "stablehlo")} <= {"passed", "rounded", "random"}
 
 

@@ -63,6 +63,22 @@ def test_more_dynamic_sizes():
     )
 
 
+@pytest.mark.slow
+def test_what_iree_would_fail_on_in_the_plain_form():
+    image = normal(1, 2, 4, 8)
+    assert_match(
+        {
+            "a conv of one row": traced(lambda x, w: pk.conv2d(x, w, stride=3), image, normal(3, 2, 3, 3)),
+            "a pool of one row": traced(lambda x: pk.avg_pool2d(x, 3), image),
+            "a gather of one element": traced(pk.det, normal(2, 2)),
+            "a count of all": traced(lambda x: (x == x).astype("float32").sum(), np.arange(6).reshape(3, 2)),
+            "a long sort": traced(lambda x: pk.argsort(x, 0), normal(9000)),
+            "a float64 function": traced(pk.tanh, np.linspace(-2, 2, 5)),
+            "nothing": traced(lambda x: (x.sum(0), x.reshape([-1])), (["n", 3], normal(0, 3))),
+        }
+    )
+
+
 def training_step(batch):
     with pk.Program(seed=3) as prog:
         x, label = prog.input("x", [batch, 8], "float32"), prog.input("label", [batch], "int64")
@@ -95,6 +111,13 @@ def test_gradients():
             "any batch": training_step("batch"),
         }
     )
+
+
+def test_a_reduction_of_weights_is_folded():
+    with pk.Program() as prog:
+        mask = prog.buffer("mask", np.ones((3, 2), bool))
+        prog.output("y", prog.input("x", [3], "float32") / mask.astype("float32").sum(1))
+    assert op_counts(prog) == {"stablehlo.divide": 1}
 
 
 def test_dynamic_files_keep_to_what_iree_has():

@@ -8,11 +8,12 @@ from typing import Any
 
 from pir import Tensor
 from pir.dtypes import BOOL, FLOATS, INTEGERS, SIGNED, DType
-from pir.ops import broadcast_together, where
+from pir.ops import broadcast_together, full, where
 from pirkit.formats.exporting.guards import integer_quotient, saturated
 from pirkit.formats.mlir.attributes import Verbatim
 from pirkit.formats.mlir.dialect import mlir_op
 from pirkit.formats.mlir.stablehlo.ops import converts, hlo
+from prim_rules.rewrites.activations import gelu_by_logistic
 from prim_rules.rewrites.arithmetic import signed_power
 from prim_rules.rewrites.registry import replaced_op, result_type, splat_value
 
@@ -33,6 +34,7 @@ converts("minimum")(lambda x, y: hlo("and" if x.dtype == BOOL else "minimum", x,
 converts("shift_right")(lambda x, y: hlo(f"shift_right_{'arithmetic' if x.dtype in SIGNED else 'logical'}", x, y))
 converts("bitcast")(lambda x, *, dtype: hlo("bitcast_convert", x))
 converts("ceil")(lambda x: hlo("ceil", x) if _like_the_result(x) and x.dtype in FLOATS else None)
+converts("gelu")(gelu_by_logistic)
 # StableHLO leaves erf to CHLO, its companion for front ends, which XLA and IREE both take.
 converts("erf")(lambda x: mlir_op("chlo.erf", x))
 
@@ -43,6 +45,8 @@ def _like_the_result(*operands: Any) -> bool:
 
 @converts("eq", "ne", "lt", "le")
 def _compare(x: Tensor, y: Tensor) -> Tensor:
+    if x.value is y.value and x.dtype not in FLOATS:  # IREE would find this out itself, and then sum it wrongly
+        return full(x.shape, replaced_op().name in ("eq", "le"))
     direction = Verbatim(f"#stablehlo<comparison_direction {replaced_op().name.upper()}>")
     return hlo("compare", x, y, comparison_direction=direction)
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pir import Tensor, dims
-from pir.ops import broadcast_to, concatenate, expand_dims, full, gather_axes, iota, scatter_axes, where
+from pir.ops import broadcast_to, concatenate, constant, expand_dims, full, gather_axes, iota, scatter_axes, where
 from pir.ops.movement import inverse_permutation, reshaped, transposed
 from pir.primitives.indexing import gathered
 from pirkit.formats.exporting import emitted
@@ -16,11 +16,24 @@ from pirkit.formats.mlir.attributes import i64s
 from pirkit.formats.mlir.stablehlo.ops import combiner, converts, fields, hlo
 from prim_rules.rewrites.axes import is_static
 from prim_rules.rewrites.indexing import Table
-from prim_rules.rewrites.registry import result_type
+from prim_rules.rewrites.registry import before_broadcast, result_type
 
 
 def _from_the_front(x: Tensor, indices: Sequence[Tensor], axes: Sequence[int], wrap: bool) -> list[Tensor]:
     return [where(i < 0, i + x.shape[axis], i) if wrap else i for i, axis in zip(indices, axes, strict=True)]
+
+
+@converts("gather")
+def _dynamic_slice(x: Tensor, *indices: Tensor, axes: Sequence[int], batch: int, wrap: bool) -> Tensor | None:
+    """For one position, however often it is repeated."""
+    scalars = [before_broadcast(each) for each in indices]
+    if any(each.size != 1 for each in scalars) or not is_static(x.shape) or 0 in x.shape:
+        return None
+    positions = dict(zip(axes, _from_the_front(x, [reshaped(each, ()) for each in scalars], axes, wrap), strict=True))
+    starts = [positions[axis] if axis in axes else constant(0, indices[0].dtype) for axis in range(x.ndim)]
+    window = x.type.with_shape(1 if axis in axes else extent for axis, extent in enumerate(x.shape))
+    item = hlo("dynamic_slice", x, *starts, gives=window, slice_sizes=i64s(window.shape))
+    return broadcast_to(reshaped(item, gathered(x.shape, [1] * indices[0].ndim, axes, batch)), result_type().shape)
 
 
 @converts("gather")

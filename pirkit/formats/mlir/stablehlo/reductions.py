@@ -11,11 +11,12 @@ from pir.dims import Dim
 from pir.ops import broadcast_to, constant, expand_dims, full, iota, pad_constant, where, zeros
 from pir.ops.movement import reshaped
 from pir.primitives.reductions import REDUCTIONS, identity_of
+from pir.primitives.windows import window_count
 from pir.types import TensorType
 from pirkit.formats.exporting import emitted, region
-from pirkit.formats.mlir.attributes import Verbatim, i64s
+from pirkit.formats.mlir.attributes import DenseArray, Verbatim, i64s
 from pirkit.formats.mlir.stablehlo.ops import FULL_PRECISION, combiner, converts, fields, hlo, summed_in
-from prim_rules.rewrites.axes import is_static
+from prim_rules.rewrites.axes import is_static, sliced
 from prim_rules.rewrites.registry import replaced_op, result_type
 
 
@@ -50,6 +51,12 @@ def _convolution(
 ) -> Tensor | None:
     if not is_static((*x.shape[groups == 1 :], *w.shape)):  # the standard allows that, but IREE does not
         return None
+    padding = [  # IREE needs a lone window to fill its axis
+        (low, (length - 1) * dilation + 1 - low - extent if count == 1 else high)
+        for (low, high), extent, count, length, dilation in zip(
+            padding, x.shape[2:], result_type().shape[2:], w.shape[2:], dilations, strict=True
+        )
+    ]
     if not all(isinstance(amount, int) and amount >= 0 for pair in padding for amount in pair):
         x = pad_constant(x, [0, 0, *(low for low, _ in padding)], [0, 0, *(high for _, high in padding)])
         padding = [(0, 0)] * len(padding)
@@ -78,13 +85,23 @@ def _reduce(x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
     wide = summed_in(dtype) if combine in ("add", "mul") else dtype
     name, attributes = "stablehlo.reduce", {"dimensions": i64s(axes)}
     if (unfold := x.value.op) and _is_reduced_whole(unfold, axes):
-        x, name = Tensor(unfold.operands[0]), "stablehlo.reduce_window"
-        own_names = {"window": "window_dimensions", "strides": "window_strides", "dilations": "window_dilations"}
-        by_axis = {key: dict(zip(unfold.attributes["axes"], unfold.attributes[key], strict=True)) for key in own_names}
-        attributes = {own: i64s(by_axis[key].get(axis, 1) for axis in range(x.ndim)) for key, own in own_names.items()}
+        name, (x, attributes) = "stablehlo.reduce_window", _windows(Tensor(unfold.operands[0]), **unfold.attributes)
     operands = [x.astype(wide), constant(identity_of(combine, wide), wide)]
     (total,) = emitted(name, operands, [TensorType(wide, result_type().shape)], combiner(combine, wide), **attributes)
     return total.astype(dtype)
+
+
+def _windows(
+    x: Tensor, axes: Sequence[int], window: Sequence[int], strides: Sequence[int], dilations: Sequence[int]
+) -> tuple[Tensor, dict[str, DenseArray]]:
+    for axis, length, stride, dilation in zip(axes, window, strides, dilations, strict=True):
+        if window_count(x.shape[axis], length, stride, dilation) == 1:  # IREE needs a lone window to fill its axis
+            x = sliced(x, axis, 0, (length - 1) * dilation + 1)
+    given = {"window_dimensions": window, "window_strides": strides, "window_dilations": dilations}
+    return x, {
+        name: i64s(each[axes.index(axis)] if axis in axes else 1 for axis in range(x.ndim))
+        for name, each in given.items()
+    }
 
 
 def _is_reduced_whole(op: Operation, axes: tuple[int, ...]) -> bool:
