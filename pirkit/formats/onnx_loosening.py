@@ -7,10 +7,13 @@ from collections.abc import Sequence
 from passes.legalize.search import Legalizer
 from passes.legalize.ways import INLINE
 from pir import Operation, Value
+from pir.rewrite import uniform_value
 from pirkit.formats.onnx_nodes import SOURCE, SourceNode, coded_shape
 from prim_rules.rewrites.axes import is_static
 
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm")
+_NEUTRAL = {"Mul": (1, (0, 1)), "Div": (1, (1,)), "And": (1, (0, 1)), "Or": (0, (0, 1))}
+"""The number that changes nothing, and the inputs at which it may stand."""
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
 
@@ -26,6 +29,10 @@ def loosen(legalizer: Legalizer) -> None:
     constants, doomed = legalizer.progress.constants, dict[Operation | None, bool]()
     for op in legalizer.progress.prog.walk():
         if op.name != SOURCE or op.body is None:
+            continue
+        if same := _unchanged_operand(op):
+            legalizer.progress.edits.replace_uses(op.result, same)
+            legalizer.progress.edits.erase(op)
             continue
         varying = varying_inputs(op)
         before = varying[0].op if len(varying) == 1 or (varying and kind(op) in _RESHAPES) else None
@@ -58,6 +65,13 @@ def _is_foldable(op: Operation, varying: Sequence[Value]) -> bool:
     has_dynamic_padding = given.get("auto_pad", "").startswith("SAME") and not is_static(op.results[0].shape[2:])
     is_plain = given.get("alpha", 1) == given.get("beta", 1) == 1 and not has_dynamic_padding
     return source.op_type in _PRODUCTS and is_plain and list(varying) == [op.operands[0]]
+
+
+def _unchanged_operand(op: Operation) -> Value | None:
+    """The one that is also the result, since the other is neutral."""
+    neutral, places = _NEUTRAL.get(op.attributes["source"].op_type, (None, ()))
+    others = (op.operands[1 - place] for place in places if uniform_value(op.operands[place]) == neutral)
+    return next((x for x in others if x.type == op.result.type), None)
 
 
 def _is_per_channel(op: Operation) -> bool:

@@ -79,6 +79,8 @@ X = "(float[n,m,8] x) => (float[a,b,c] y)"
     [
         ("i = Identity(x)  d = Dropout(i)  c = Cast<to=1>(d)  y = Relu(c)", "Relu"),
         ("y = Identity(x)", "Identity"),
+        ("t = Constant<value=bool {1}>()  b = Cast<to=9>(x)  k = And(t, b)  y = Cast<to=1>(k)", "Cast Cast"),
+        ("o = Constant<value_float=1.0>()  m = Mul(o, x)  d = Div(m, o)  y = Relu(d)", "Relu"),
         ("r = Relu(x)  y = Identity(r)", "Relu"),
         ("a = Relu(x)  b = Relu(x)  y = Add(a, b)", "Relu Add"),
         ("dead = Exp(x)  y = Relu(x)", "Relu"),
