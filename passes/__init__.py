@@ -5,6 +5,7 @@ from passes.legalize import Target, legalize
 from passes.lowering import to_prim
 from passes.manager import PassManager
 from passes.pruning import prune
+from passes.raising import to_composite
 from passes.recomputation import recompute
 from passes.rewriting import apply_rewrites, register_rewrite, rewrite
 from passes.sharding import Partial, ProcessMesh, Replicate, Shard, reshard, shard_tensor, sharding_plan
@@ -28,5 +29,6 @@ __all__ = [
     "shard_tensor",
     "sharding_plan",
     "simplify",
+    "to_composite",
     "to_prim",
 ]

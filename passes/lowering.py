@@ -53,7 +53,7 @@ def to_prim(
     Tensors and Values stay valid, and a failure leaves the program as it was.
     """
     blocks = _outermost_blocks(target)
-    lowering = _Lowering(_names(blacklist, "blacklist"), _names(whitelist, "whitelist"), _replacements(rules))
+    lowering = _Lowering(op_names(blacklist, "to_prim: the blacklist"), op_names(whitelist, "to_prim: the whitelist"), _replacements(rules))
     lowering.check_names(blocks)
     covered, spared = [], []
     for block in blocks:
@@ -82,12 +82,12 @@ def _outermost_blocks(target: Any) -> list[Block]:
     return [block for block in blocks if not any(outer in blocks for outer in block.ancestors()[1:])]
 
 
-def _names(names: Any, what: str) -> frozenset[str]:
+def op_names(names: Any, what: str) -> frozenset[str]:
     several = isinstance(names, Iterable) and not isinstance(names, str)
     listed = list(names) if several else [names] if names else []
     found = [getattr(name, "op_name", name) for name in listed]  # an op's function stands for its name
     if not all(isinstance(name, str) for name in found):
-        raise ArgumentError(f"to_prim: the {what} must hold op names, but is {names!r}")
+        raise ArgumentError(f"{what} must hold op names, but is {names!r}")
     return frozenset(found)
 
 
@@ -95,7 +95,7 @@ def _replacements(rules: Any) -> dict[str, Composite]:
     rules = rules or {}
     if not isinstance(rules, Mapping) or not all(map(callable, rules.values())):
         raise ArgumentError(f"to_prim: rules must map op names to functions, but is {rules!r}")
-    return {name: Composite(name, rule) for op, rule in rules.items() for name in _names([op], "rules")}
+    return {name: Composite(name, rule) for op, rule in rules.items() for name in op_names([op], "to_prim: the rules")}
 
 
 def _covered_range(count: int, start_idx: int, backward_length: int) -> tuple[int, int]:

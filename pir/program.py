@@ -13,7 +13,7 @@ from pir.collector import collector_paused
 from pir.copying import Copier
 from pir.dims import Dim, SymDim
 from pir.dtypes import Array, DTypeLike
-from pir.errors import ArgumentError, DTypeError, ShapeError, TraceError
+from pir.errors import ArgumentError, DTypeError, Location, ShapeError, TraceError
 from pir.feed import as_array
 from pir.ir import Block, Operation, Value
 from pir.ops.operands import as_tensor, with_shape
@@ -40,6 +40,8 @@ class Program:
         """What the source model calls the results of its nodes. Read them with `pir.tensor_names.inner_names`."""
         self.feedable: set[str] = set()
         """The parameters and buffers that a feed may replace for one run, as ONNX's inputs with a default."""
+        self.initializers: set[str] = set()
+        """The weights that may as well be constants, since their format does not tell the two apart."""
         self._state = State(seed)
         self._arguments: dict[ArgumentRole, dict[str, Value]] = {"input": {}, "parameter": {}, "buffer": {}}
         self._state_names: dict[Value, str] = {}
@@ -196,7 +198,21 @@ class Program:
             self.frozen.discard(name)
             self._state_handles.pop(name, None)
             self.feedable.discard(name)
+            self.initializers.discard(name)
         self.entry.remove_arguments(removed)
+
+    def build_in(self, weights: Collection[Value]) -> list[str]:
+        """Make constants of weights whose numbers a pass has relied on, since assigning them would miss those uses."""
+        named = {name: x for x, name in self._state_names.items() if x in weights}
+        if named:
+            self.detach_state()  # what was compiled before goes on with the old one
+        with scope.insert_before(self.entry.terminator.next):
+            for name, weight in named.items():
+                if weight.users:
+                    with scope.at_location(Location(name)):
+                        weight.replace_uses(scope.append_primitive("constant", [], {"value": self.state[name]}).result)
+        self.remove_arguments(named)
+        return list(named)
 
     def detach_state(self) -> None:
         """Go on with a copy of the state, before an edit that whatever else runs on it must not see."""
@@ -280,6 +296,7 @@ def copy_program(program: Program, state: State, sizes: Mapping[SymDim, Dim] | N
         copier.block(program.entry, twin.entry)
     values = copier.values
     twin._state, twin.frozen, twin.feedable = state, set(program.frozen), set(program.feedable)
+    twin.initializers = set(program.initializers)
     twin._arguments = {role: {n: values[v] for n, v in table.items()} for role, table in program._arguments.items()}
     twin._state_names = {values[value]: name for value, name in program._state_names.items()}
     twin._result_positions = dict(program._result_positions)

@@ -15,9 +15,17 @@ from pir.ops import require
 from pir.tensor import emit
 
 
+class ChoiceError(ArgumentError):
+    """It carries the values that would have done, from which raising learns them."""
+
+    choices: Collection[Any] = ()
+
+
 def one_of(value: Any, choices: Collection[Any], what: str) -> None:
     if isinstance(value, Tensor | list) or value not in choices:
-        raise ArgumentError(f"{what} must be one of {', '.join(map(repr, choices))}, but is {value!r}")
+        error = ChoiceError(f"{what} must be one of {', '.join(map(repr, choices))}, but is {value!r}")
+        error.choices = choices
+        raise error
 
 
 def number(value: Any, what: str, *, at_least: float | None = None, above: float | None = None) -> float:

@@ -23,14 +23,14 @@ from prim_rules.shapes import narrow
 __all__ = ["attention", "cached_attention", "rotary_embedding", "scaled_dot_product_attention"]
 
 
-def _group_size(query: Tensor, key: Tensor) -> Dim:
+def group_size(query: Tensor, key: Tensor) -> Dim:
     """How many query heads share each head of the keys."""
     if query.ndim < 3 or query.shape[-3] in (key.shape[-3], 1) or key.shape[-3] == 1:
         return 1
     return divided(query.shape[-3], key.shape[-3], "attention: the number of query heads")
 
 
-def _grouped_product(x: Tensor, shared: Tensor, group: Dim) -> Tensor:
+def grouped_product(x: Tensor, shared: Tensor, group: Dim) -> Tensor:
     """x @ shared, where `group` neighbouring heads of x meet one head of `shared`, which is not copied."""
     if group == 1:
         return x @ shared
@@ -123,7 +123,7 @@ def attention(
     one_of(return_scores, (None, "scaled", "capped", "masked", "normalized"), "attention: return_scores")
     key = with_shape(key, [*key.shape[:-1], query.shape[-1]], "attention: key, to match query,")
     value = with_shape(value, [*value.shape[:-2], key.shape[-2], value.shape[-1]], "attention: value, to match key,")
-    group = _group_size(query, key)
+    group = group_size(query, key)
     key_batch = key.shape[:-2] if group == 1 else (*key.shape[:-3], 1)
     shape = (*broadcast_shapes([query.shape[:-2], key_batch], "attention"), query.shape[-2], key.shape[-2])
     mask = None if attn_mask is None else _fitted_mask(attn_mask, shape)
@@ -132,14 +132,14 @@ def attention(
         query, key = _only(visible.live, query), _without_unseen(key, visible, group)
 
     scale = dims.dim_max(query.shape[-1], 1) ** -0.5 if scale is None else scale
-    scaled = _grouped_product(query, swapaxes(key, -1, -2), group) * scale
+    scaled = grouped_product(query, swapaxes(key, -1, -2), group) * scale
     capped = softcap * tanh(scaled / softcap) if softcap else scaled
     biased = capped if mask is None or mask.dtype == dtypes.BOOL else capped + mask.astype(capped.dtype)
     # A row that is all hidden takes even weights rather than NaN, and is zeroed afterwards.
     hidden = -math.inf if visible.live is None else where(visible.live, -math.inf, zeros((), biased.dtype))
     weights = softmax(_only(visible.allowed, biased, hidden))
     kept = weights if dropout_p == 0 else dropout(weights, dropout_p)
-    y = _only(visible.live, _grouped_product(kept, _without_unseen(value, visible, group), group))
+    y = _only(visible.live, grouped_product(kept, _without_unseen(value, visible, group), group))
     if return_scores is None:
         return y
     masked, normalized = _only(visible.allowed, biased, -math.inf), _only(visible.live, weights)

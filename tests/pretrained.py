@@ -106,6 +106,28 @@ def whisper():
     )
 
 
+def t5():
+    """input_ids, attention_mask [batch, sequence], decoder_input_ids [batch, decoded] -> logits."""
+    example = token_feed(2, 5, GPT_INPUTS) | {"decoder_input_ids": token_feed(2, 3)["input_ids"]}
+    decoded = {0: "batch", 1: "decoded"}
+    axes = dict.fromkeys(GPT_INPUTS, {0: "batch", 1: "sequence"}) | {"decoder_input_ids": decoded}
+    return _transformer("google-t5/t5-small", "AutoModelForSeq2SeqLM", example, axes, decoded, use_cache=False)
+
+
+def vit():
+    """pixel_values [batch, 3, 224, 224] -> logits."""
+    axes = {0: "batch"}
+    loader = "AutoModelForImageClassification"
+    return _transformer("google/vit-base-patch16-224", loader, image_feed(2, 224), {"pixel_values": axes}, axes)
+
+
+def smollm():
+    """input_ids, attention_mask [batch, sequence] -> logits."""
+    axes, example = {0: "batch", 1: "sequence"}, token_feed(2, 5, GPT_INPUTS)
+    repository = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    return _transformer(repository, "AutoModelForCausalLM", example, dict.fromkeys(example, axes), axes, use_cache=False)
+
+
 def unet():
     """pixel_values [batch, 3, height, width] -> logits, with seeded random weights."""
 
@@ -228,7 +250,9 @@ def _transformer(repository, loader, example, input_axes, output_axes, **options
         class Logits(torch.nn.Module):
             def __init__(self):
                 super().__init__()
-                self.model = getattr(transformers, loader).from_pretrained(repository, attn_implementation="eager")
+                self.model = getattr(transformers, loader).from_pretrained(
+                    repository, attn_implementation="eager", dtype=torch.float32
+                )
 
             def forward(self, *inputs):
                 return self.model(**dict(zip(example, inputs, strict=True)), **options).logits

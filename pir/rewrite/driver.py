@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap, Counter, deque
-from collections.abc import Hashable, Iterable, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, MutableMapping, Sequence
 from typing import NamedTuple
 
 from pir.attributes import attribute_key
@@ -32,7 +32,7 @@ class Driver:
     """Visits ops in program order, an op's regions before itself, and what a rewrite builds straight away.
 
     With `cse`, an op that no rewrite takes is replaced by an equal one above it. With `erase_dead`, what a rewrite
-    leaves unused goes at once. With `once`, what a rewrite builds is not visited.
+    leaves unused goes at once. With `once`, what a rewrite builds is not visited. `accepts` may turn it down.
     """
 
     def __init__(
@@ -43,9 +43,10 @@ class Driver:
         cse: bool = False,
         erase_dead: bool = False,
         once: bool = False,
+        accepts: Callable[[Replacement], bool] | None = None,
     ) -> None:
         self.applied: Counter[Rewrite] = Counter()
-        self._rewrites, self._editor = RewriteSet(rewrites), editor or Editor()
+        self._rewrites, self._editor = RewriteSet(rewrites, accepts), editor or Editor()
         self._cse, self._erase_dead, self._once = cse, erase_dead, once
         self._reach = 0 if once else self._rewrites.reach
         self._settled: dict[Operation, _Origin | None] = {}

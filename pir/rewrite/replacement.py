@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from pir import dims, scope, trees
@@ -29,7 +29,8 @@ class Replacement(NamedTuple):
 class RewriteSet:
     """Rewrites in their order of preference, indexed by the ops at which they can apply. It serves one pass."""
 
-    def __init__(self, rewrites: Iterable[Rewrite]) -> None:
+    def __init__(self, rewrites: Iterable[Rewrite], accepts: Callable[[Replacement], bool] | None = None) -> None:
+        self._accepts = accepts
         self._all = [(each, matcher.roots, matcher) for each in rewrites for matcher in each.matchers]
         self._finders = [matcher.finder() for _, _, matcher in self._all]
         self.reach = max((matcher.reach for _, _, matcher in self._all), default=0)
@@ -71,7 +72,11 @@ class RewriteSet:
                 _check_order(new, added.ops(), match)
             if match.covered:
                 _keep_requirements(match.covered, () if match.given is None else needed_ops(added.ops(), new))
-            return Replacement(rewrite, match.values, new, added.ops())
+            replacement = Replacement(rewrite, match.values, new, added.ops())
+            if self._accepts and not self._accepts(replacement):
+                replacement.discard()
+                return None
+            return replacement
         except BaseException as error:
             _erase(added.ops())
             _raise_from_rewrite(error, rewrite.name, before.location)
@@ -147,19 +152,19 @@ def _precedes(first: Operation, second: Operation) -> bool:
 
 def _keep_requirements(old: Sequence[Operation], new: Sequence[Operation]) -> None:
     """The program must go on refusing the sizes that it refused, so state what the new ops do not."""
-    if needed := _requirements_of(old):
-        stated = _requirements_of(new)
+    if needed := requirements_of(old):
+        stated = requirements_of(new)
         for condition, requirement in needed.items():
             if condition not in stated or requirement.assumed:
                 scope.append_primitive("require", [], requirement.attributes)
 
 
-def _requirements_of(ops: Iterable[Operation]) -> dict[Requirement, Requirement]:
+def requirements_of(ops: Iterable[Operation]) -> dict[Requirement, Requirement]:
     """Each under itself without its message."""
     found: dict[Requirement, Requirement] = {}
     for op in ops:
         if op.body:
-            for condition, requirement in _requirements_of(op.body.block).items():
+            for condition, requirement in requirements_of(op.body.block).items():
                 if (dims.symbols(condition.left) | dims.symbols(condition.right)).isdisjoint(op.defines):
                     found.setdefault(condition, requirement)
         elif op.name in PRIMITIVE_TABLE and not op.defines:

@@ -100,7 +100,8 @@ def _import(
     restore_log_softmax(program)
     relied_on = importer.static.relied_on
     built_in = frozenset(program.feedable)
-    _make_constant(program, relied_on)
+    program.build_in(relied_on)
+    program.initializers = set(program.state)
     if keep_nodes:
         gather_nodes(program.entry, importer.static)
     specialised_on = frozenset(name for name, x in program.inputs.items() if x in relied_on)
@@ -109,17 +110,6 @@ def _import(
     return ImportedModel(
         program, specialised_on, metadata, built_in - program.feedable, nodes, opsets_of(model.opset_import).get("")
     )
-
-
-def _make_constant(program: Program, relied_on: Set[Value]) -> None:
-    """A weight whose numbers are built into the program leaves its state, where assigning it would do nothing."""
-    weights = {name: x for name, x in {**program.parameters, **program.buffers}.items() if x in relied_on}
-    with insert_before(next(iter(program.entry), program.entry.terminator)):
-        for name, weight in weights.items():
-            if weight.users:
-                with scope.at_location(Location(name)):
-                    weight.replace_uses(emit("constant", value=program.state[name]).value)
-    program.remove_arguments(weights)
 
 
 def _checked_output(declared: ValueInfoProto, item: Item) -> Tensor:

@@ -1,0 +1,58 @@
+"""The formulas by which each composite is recognised: its rule, and the other spellings of a built-in one."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+from passes.raising.canonical import ARITHMETIC, HOLE
+from passes.raising.raiser import Raiser
+from passes.raising.spellings import EXAMPLES, GUARDS, SPELLINGS
+from passes.raising.templates import Formula, Template
+from pir import Operation, Program
+from pir.composite import COMPOSITE_TABLE, Composite
+from pir.rewrite import Transaction
+
+_ALIASES = frozenset({"scaled_dot_product_attention", "mean_all", "squared_l2_norm", "addmm", "baddbmm"})
+"""Another rule finds what these would, under a more common name."""
+
+_BUILT_IN: dict[str, Formula] = {}
+
+
+def raiser_for(
+    prog: Program,
+    names: Collection[str] | None,
+    literals: Collection[str],
+    edits: Transaction,
+    accepts: Callable[[Operation, Sequence[Operation]], bool] = lambda op, covered: True,
+) -> Raiser:
+    """`literals` are the weights that may be taken for constants, unless a run can change them."""
+    changing = {*prog.updates, *prog.feedable}
+    weights = {
+        value: functools.cache(functools.partial(prog.state.__getitem__, name))
+        for name, value in {**prog.parameters, **prog.buffers}.items()
+        if name in literals and name not in changing
+    }
+    wanted = [name for name in COMPOSITE_TABLE if (name not in _ALIASES if names is None else name in names)]
+    formulas = [formula for name in wanted for formula in _formulas(COMPOSITE_TABLE[name])]
+    return Raiser(formulas, weights, edits, lambda template: names is not None or not _is_trivial(template), accepts)
+
+
+def _formulas(composite: Composite) -> Iterator[Formula]:
+    name = composite.name
+    if not composite.is_built_in:  # it may read anything, so nothing is remembered of it
+        yield Formula(name, composite)
+        return
+    if name not in _BUILT_IN or _BUILT_IN[name].rule is not composite:
+        _BUILT_IN[name] = Formula(name, composite, GUARDS.get(name), EXAMPLES.get(name, ()))
+    yield _BUILT_IN[name]
+    yield from SPELLINGS.get(name, ())
+
+
+def _is_trivial(template: Template) -> bool:
+    """Whether a built-in rule is here only a product, or a multiply-add. Those are raised only when they are named."""
+    outline = template.outline
+    root, cut = outline.root, outline.cuts[outline.root]
+    is_affine = [leaf.kind for leaf in cut.leaves] == [HOLE] and cut.monomials <= {(), (0,)}
+    is_one_op = root.kind in ("matmul", *ARITHMETIC) and {x.kind for x in root.operands} == {HOLE}
+    return template.formula.rule.is_built_in and (is_affine or (is_one_op and len(outline.holes) > 1))

@@ -1,0 +1,101 @@
+"""Arithmetic as polynomials, in which neither the order of operands nor the place of a constant matters."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+from passes.raising.canonical import ARITHMETIC, NUMBER, Node
+
+Monomial = tuple[int, ...]
+"""Its variables in order, each as often as its power says."""
+Polynomial = dict[Monomial, float]
+
+MOST_LEAVES = 6
+_MOST_MONOMIALS = 48
+_MOST_CUTS = 300
+_CANCELLED = 1e-12
+
+
+class TooLarge(Exception):
+    """The polynomial has more monomials than any rule is worth."""
+
+
+def expanded(node: Node, known: dict[Node, Polynomial], leaf: Callable[[Node], Polynomial] | None = None) -> Polynomial:
+    """Multiply out, as far as what is `known` and what is no arithmetic. `known` grows."""
+    if node not in known:
+        if node.kind == NUMBER:
+            known[node] = {(): node.number} if node.number else {}
+        elif node.kind in ARITHMETIC:
+            a, b = (expanded(x, known, leaf) for x in node.operands)
+            if node.kind == "add":
+                known[node] = _collected([*a.items(), *b.items()])
+            else:
+                known[node] = _collected([(tuple(sorted(m + n)), c * d) for m, c in a.items() for n, d in b.items()])
+        else:
+            assert leaf is not None
+            known[node] = leaf(node)
+    return known[node]
+
+
+def _collected(terms: Sequence[tuple[Monomial, float]]) -> Polynomial:
+    total: Polynomial = {}
+    for monomial, coefficient in terms:
+        total[monomial] = total.get(monomial, 0) + coefficient
+        if abs(total[monomial]) < _CANCELLED * abs(coefficient):
+            del total[monomial]
+    if len(total) > _MOST_MONOMIALS or any(len(monomial) > _MOST_MONOMIALS for monomial in total):
+        raise TooLarge
+    return total
+
+
+class Cut(NamedTuple):
+    """A node as a polynomial of some nodes above it, without the coefficients."""
+
+    leaves: tuple[Node, ...]
+    monomials: frozenset[Monomial]
+    """Of the leaves' positions."""
+    signature: Hashable
+    """Equal for cuts that may be the same but for the order of their leaves."""
+
+
+def _cut(root: Node, leaves: tuple[Node, ...]) -> Cut:
+    polynomial = expanded(root, {leaf: {(place,): 1.0} for place, leaf in enumerate(leaves)})
+    powers = (sorted(filter(None, (each.count(place) for each in polynomial))) for place in range(len(leaves)))
+    return Cut(leaves, frozenset(polynomial), (*sorted(map(len, polynomial)), *sorted(map(tuple, powers))))
+
+
+def whole_cut(root: Node) -> Cut:
+    """The cut that leaves no arithmetic above it."""
+    reached = {root: None}
+    pending = [root]
+    for node in pending:
+        for operand in node.operands if node.kind in ARITHMETIC else ():
+            pending += [operand] * (operand not in reached)
+            reached[operand] = None
+    return _cut(root, tuple(node for node in reached if node.kind not in ARITHMETIC and node.kind != NUMBER))
+
+
+def cuts(root: Node, most_leaves: int) -> dict[Hashable, list[Cut]]:
+    """The ways to see `root` as a polynomial, by signature, nearest first.
+
+    Leaves are opened from the last to the first, so each cut is reached once, and none has a leaf inside it.
+    """
+    found: dict[Hashable, list[Cut]] = {}
+    pending: deque[tuple[tuple[Node, ...], int]] = deque([((root,), root.serial + 1)])
+    for _ in range(_MOST_CUTS):
+        if not pending:
+            break
+        leaves, opened = pending.popleft()
+        if len(leaves) <= most_leaves:
+            try:
+                cut = _cut(root, leaves)
+            except TooLarge:
+                continue
+            found.setdefault(cut.signature, []).append(cut)
+        for leaf in leaves:
+            if leaf.kind in ARITHMETIC and leaf.serial < opened:
+                others = [x for x in dict.fromkeys((*leaves, *leaf.operands)) if x is not leaf and x.kind != NUMBER]
+                pending += [(tuple(others), leaf.serial)] * (len(others) <= most_leaves + 1)
+    return found
