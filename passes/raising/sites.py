@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -122,7 +123,9 @@ class Site:
             is_turned = choice.is_swapped or any(x.name == "transpose" for x in chained[: chained.index(choice.term)])
             return LARGE(choice.type.size), is_foreign, rank, is_turned != swaps
 
-        return sorted(found.values(), key=unlikeliness)
+        tiers = itertools.groupby(sorted(found.values(), key=unlikeliness), lambda choice: choice.type.size)
+        turns_taken = itertools.zip_longest(*(list(tier) for _, tier in tiers))  # the best of each size come first
+        return [choice for each in turns_taken for choice in each if choice]
 
     def tensor(self, choice: Choice) -> Tensor:
         """Build the operand. A view that only the body of a composite has is taken again."""
