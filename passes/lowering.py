@@ -53,7 +53,11 @@ def to_prim(
     Tensors and Values stay valid, and a failure leaves the program as it was.
     """
     blocks = _outermost_blocks(target)
-    lowering = _Lowering(op_names(blacklist, "to_prim: the blacklist"), op_names(whitelist, "to_prim: the whitelist"), _replacements(rules))
+    lowering = _Lowering(
+        op_names(blacklist, "to_prim: the blacklist"),
+        op_names(whitelist, "to_prim: the whitelist"),
+        _replacements(rules),
+    )
     lowering.check_names(blocks)
     covered, spared = [], []
     for block in blocks:

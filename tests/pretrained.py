@@ -110,7 +110,7 @@ def t5():
     """input_ids, attention_mask [batch, sequence], decoder_input_ids [batch, decoded] -> logits."""
     example = token_feed(2, 5, GPT_INPUTS) | {"decoder_input_ids": token_feed(2, 3)["input_ids"]}
     decoded = {0: "batch", 1: "decoded"}
-    axes = dict.fromkeys(GPT_INPUTS, {0: "batch", 1: "sequence"}) | {"decoder_input_ids": decoded}
+    axes = {name: {0: "batch", 1: "sequence"} for name in GPT_INPUTS} | {"decoder_input_ids": decoded}
     return _transformer("google-t5/t5-small", "AutoModelForSeq2SeqLM", example, axes, decoded, use_cache=False)
 
 
@@ -125,7 +125,9 @@ def smollm():
     """input_ids, attention_mask [batch, sequence] -> logits."""
     axes, example = {0: "batch", 1: "sequence"}, token_feed(2, 5, GPT_INPUTS)
     repository = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    return _transformer(repository, "AutoModelForCausalLM", example, dict.fromkeys(example, axes), axes, use_cache=False)
+    return _transformer(
+        repository, "AutoModelForCausalLM", example, dict.fromkeys(example, axes), axes, use_cache=False
+    )
 
 
 def unet():

@@ -23,10 +23,9 @@ from passes.legalize.target import Target
 from passes.legalize.walk import Walk, erase_dead
 from passes.legalize.ways import Ways
 from passes.pruning import remove_dead_ops
-from pir import Operation, Program, dtypes, insert_before
+from pir import Operation, Program, Value, dtypes
 from pir.dtypes import Array
 from pir.rewrite import ByName, Driver, Rewrite, RewriteSet, Transaction
-from pir.tensor import emit
 
 _HALF_BOUND = "11 bits of precision, and nothing beyond 65504"
 
@@ -36,6 +35,7 @@ class Options(NamedTuple):
     allow_approximate: bool = False
     fallback: bool = False
     freeze: bool = False
+    raising: bool = False
 
 
 class Legalization:
@@ -51,6 +51,7 @@ class Legalization:
         on_host = Legalizer(self.progress, self.host, Ways(ways.own, False)) if self.host else None
         self._walk = Walk(self._legalizer, on_host)
         self.report = LegalizeReport()
+        self._relied_on: set[Value] = set()
 
     def rewrite(self, undivided: Container[str] = ()) -> list[Unsupported]:
         """Gives the ops that are still illegal. See `Walk` for `undivided`."""
@@ -62,6 +63,8 @@ class Legalization:
             if self._options.freeze:
                 Driver(weight_folds(self.constants), edits, erase_dead=True).run(prog.entry.ops)
             self._apply_patterns()
+            if self._options.raising and (names := target.raisable()):
+                self._raise(names)
             self._walk.block(prog.entry)
             erase_dead(prog.entry, edits, target.keeps_requirements)
             if not any(gap.op.block for gap in self._walk.gaps):
@@ -79,6 +82,7 @@ class Legalization:
     def conclude(self, partitioned: bool = True) -> list[Operation]:
         """Fill in the report, and make the partitions."""
         prog, report = self.prog, self.report
+        prog.build_in(self._relied_on)
         report.op_counts = Counter(op.name for op in prog.walk())
         sources: dict[tuple[str, str, str], dict[str, None]] = {}
         live = {op.location.source for op in prog.walk()}
@@ -105,10 +109,10 @@ class Legalization:
             on_target = (op for op in prog.walk() if not self.host or _is_read_by(op, self.progress.settled, target))
             data = converted_constants(on_target, target)
             weights = {} if self.host else self._converted_weights()
-        if self._options.freeze or weights:
+        if weights:
             prog.detach_state()  # what was compiled before goes on with the old one
         if self._options.freeze:
-            self._make_constant()
+            prog.build_in(self.constants.weights)
         partitions = self.conclude()
         for op in partitions if target.conversions else ():
             convert_partition(op, target, data)
@@ -132,14 +136,14 @@ class Legalization:
             if x.dtype in target.conversions
         }
 
-    def _make_constant(self) -> None:
-        """Some of a frozen weight's uses are folded, so it leaves the state, where assigning it would miss those."""
-        prog = self.prog
-        with insert_before(next(iter(prog.entry), prog.entry.terminator)):
-            for weight, name in self.constants.weights.items():
-                if weight.users:
-                    weight.replace_uses(emit("constant", value=prog.state[name]).value)
-        prog.remove_arguments(self.constants.weights.values())
+    def _raise(self, names: Sequence[str]) -> None:
+        from passes.legalize.raising import raise_for  # slow to import, and most targets have nothing to raise
+
+        raiser = raise_for(self._legalizer, names)
+        self._relied_on = raiser.relied_on
+        self.report.raised.update(op.name for op in raiser.raised if op.block)
+        if raiser.raised:
+            self._apply_patterns()  # they may hold what has been raised
 
     def _check_edges(self) -> None:
         """The limits that no rewrite can help with, since they concern the program's inputs and all its numbers."""

@@ -47,6 +47,8 @@ class LegalizeReport:
 
     op_counts: Counter[str] = field(default_factory=Counter)
     """Of the result, with the ops inside partitions in place of those."""
+    raised: Counter[str] = field(default_factory=Counter)
+    """The composites that were recognised in smaller ops."""
     approximations: list[Approximation] = field(default_factory=list)
     overflows: list[str] = field(default_factory=list)
     """The nodes and weights whose numbers are beyond float16, where that stands in for float32."""
@@ -56,7 +58,9 @@ class LegalizeReport:
 
     def details(self) -> list[str]:
         overflows = [f"beyond float16: {source}" for source in self.overflows]
-        return [*map(str, self.approximations), *overflows, *map(str, self.partitions), *map(str, self.left_out)]
+        counts = ", ".join(f"{count} {name}" for name, count in self.raised.most_common())
+        raised = [f"raised {counts}"] if counts else []
+        return [*raised, *map(str, (*self.approximations, *overflows, *self.partitions, *self.left_out))]
 
     def __str__(self) -> str:
         counts = ", ".join(f"{name} {count}" for name, count in self.op_counts.most_common())

@@ -158,6 +158,10 @@ class Target:
         shapes = (value.type.shape for value in (*op.operands, *op.results))
         return OP_COST + max((math.prod(n if type(n) is int else _TYPICAL_SIZE for n in s) for s in shapes), default=0)
 
+    def raisable(self) -> list[str]:
+        """The composites that it takes whole, and that are therefore worth finding in smaller ops."""
+        return [name for name in self.ops or () if name in COMPOSITE_TABLE]
+
     def conversions_of(self, op: Operation) -> Sequence[Rewrite]:
         """The ways from the op to the format's own ops, which are tried in their order, before any other rewrite."""
         return ()

@@ -89,8 +89,11 @@ class Ways:
 
     def direct(self, op: Operation, target: Target) -> list[Tier]:
         """What makes the op one of the target's, or less."""
-        conversions = target.conversions_of(op)
-        return [Tier([*simplifications(op), *(conversions if conversions and self._is_built_in(op) else ())], True)]
+        return [Tier([*simplifications(op), *self.conversions(op, target)], True)]
+
+    def conversions(self, op: Operation, target: Target) -> list[Rewrite]:
+        """One that goes by an op's name holds only for the built-in rule of that name."""
+        return [way for way in target.conversions_of(op) if not isinstance(way, Lowering) or self._is_built_in(op)]
 
     def others(self, op: Operation, limits: Sequence[Refusal], needed_by: Lowering | None) -> Iterator[Tier]:
         """`limits` are those by which the target refuses the op. An op that is `needed_by` a rewrite stays itself."""

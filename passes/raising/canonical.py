@@ -182,7 +182,9 @@ class Canonical:
         is_lower = condition.operands[1] is chosen
         x = condition.operands[0 if is_lower else 1]
         is_clamped = other.kind == "clamp" and other.operands[0] is x
-        if other is not x and not (is_clamped and other.operands[1].number <= chosen.number <= other.operands[2].number):
+        if other is not x and not (
+            is_clamped and other.operands[1].number <= chosen.number <= other.operands[2].number
+        ):
             return None
         return self._clamp(other, chosen.number, math.inf) if is_lower else self._clamp(other, -math.inf, chosen.number)
 

@@ -36,7 +36,9 @@ class Evaluation:
         self._short = dict(zip(sorted(long - pinned), itertools.cycle(_SMALL_SIZES[::-1]), strict=False))
 
     def shape(self, term: Term) -> tuple[int, ...]:
-        return tuple(self._short.get(n, n) if isinstance(n, int) else dims.evaluate(n, self._sizes) for n in term.type.shape)
+        return tuple(
+            self._short.get(n, n) if isinstance(n, int) else dims.evaluate(n, self._sizes) for n in term.type.shape
+        )
 
     def run(self, terms: Sequence[Term], arrays: dict[Term, Array]) -> Array:
         """Add what `arrays` lacks, and give the last."""
@@ -77,7 +79,9 @@ def _rearranged(term: Term) -> list[object]:
 
 def evaluations(terms: Sequence[Term], leaves: Collection[Term]) -> Iterator[Evaluation]:
     """With the symbols unequal if the ops allow it, and then ever larger."""
-    symbols = sorted({s for term in terms for s in term.type.symbols | (term.op.mentioned_symbols() if term.op else set())}, key=str)
+    symbols = sorted(
+        {s for term in terms for s in term.type.symbols | (term.op.mentioned_symbols() if term.op else set())}, key=str
+    )
     yield Evaluation(terms, leaves, dict(zip(symbols, itertools.cycle(_SMALL_SIZES), strict=False)))
     traced = sorted({size for term in terms for size in term.type.shape if isinstance(size, int) and size > 1})
     for size in dict.fromkeys((4, 12, 32, *traced, 96, 384)) if symbols else ():  # an exporter may have fixed one
@@ -136,7 +140,9 @@ _STYLES: Sequence[Callable[[Array], Array]] = (lambda x: x, lambda x: 0.5 + 0.45
 """The later ones are for a function whose domain is narrow."""
 
 
-def _drawn(rng: np.random.Generator, shape: tuple[int, ...], dtype: dtypes.DType, style: Callable[[Array], Array]) -> Array:
+def _drawn(
+    rng: np.random.Generator, shape: tuple[int, ...], dtype: dtypes.DType, style: Callable[[Array], Array]
+) -> Array:
     if dtype not in dtypes.FLOATS:
         return rng.integers(0, 2, shape).astype(dtype)  # 0 and 1 index any table
     noise = rng.standard_normal(shape, np.float32)

@@ -93,7 +93,9 @@ def _contents(site: Site, mask: Tensor, queries: Dim, keys: Dim) -> list[Array] 
         sizes = dict(zip(symbols, numbers, strict=True))
         try:
             content = Evaluation([], (), sizes).run(terms, {})
-            found.append(np.broadcast_to(content, (*content.shape[:-2], *(dims.evaluate(n, sizes) for n in (queries, keys)))))
+            found.append(
+                np.broadcast_to(content, (*content.shape[:-2], *(dims.evaluate(n, sizes) for n in (queries, keys))))
+            )
         except (PirError, ValueError):
             return None
     site.computed.update(terms)

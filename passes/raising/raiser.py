@@ -96,7 +96,9 @@ class Raiser:
         viable = []
         for proposal in proposals:
             # The result of a composite is taken as it is, whatever views its body ends with.
-            if views <= proposal.template.last_views or (value.op and value.op.body and not _is_view(value, terms, canonical)):
+            if views <= proposal.template.last_views or (
+                value.op and value.op.body and not _is_view(value, terms, canonical)
+            ):
                 if (key := tuple(proposal.holes.items())) not in sites:
                     site = Site(terms, canonical, value, proposal.holes)
                     sites[key] = site if site.is_closed and done.isdisjoint(site.ops) and _is_worthwhile(site) else None
@@ -111,7 +113,9 @@ class Raiser:
     def _rank(self, site: Site, proposal: Proposal) -> tuple[int, ...]:
         """Among proposals of one size: a user's rule, one in the site's own primitives, one with few parameters."""
         formula = proposal.template.formula
-        own, used = ({x.name for x in terms if _computes(x)} for terms in (proposal.template.outline.trace.terms, site.covered))
+        own, used = (
+            {x.name for x in terms if _computes(x)} for terms in (proposal.template.outline.trace.terms, site.covered)
+        )
         is_built_in = COMPOSITE_TABLE[formula.name].is_built_in
         count = len(COMPOSITE_TABLE[formula.name].signature.parameters)
         return proposal.absorbed, is_built_in, own != used, count, self._order[formula]
@@ -160,7 +164,14 @@ class Raiser:
                 site.terms[replacement.new[0]] = site.root
             return constants is not None
 
-        covered = [*site.ops, *(x.op for x in site.values.values() if x.op and x.op not in site.ops and _is_view(x, site.terms, site.canonical))]
+        covered = [
+            *site.ops,
+            *(
+                x.op
+                for x in site.values.values()
+                if x.op and x.op not in site.ops and _is_view(x, site.terms, site.canonical)
+            ),
+        ]
         match = Match((site.value,), root, (), {}, covered)
         rewrite = Rewrite(build, [Custom(None, lambda _: [match])])
         rewrite.name = f"raise {formula.name}"
@@ -220,7 +231,9 @@ def _requirements_around(site: Site) -> Mapping[Any, Any]:
 
 def _only_measures(user: Operation, value: Value) -> bool:
     arguments = user.body.block.arguments if user.body else ()
-    return bool(arguments) and not any(own.user_count for own, x in zip(arguments, user.operands, strict=True) if x is value)
+    return bool(arguments) and not any(
+        own.user_count for own, x in zip(arguments, user.operands, strict=True) if x is value
+    )
 
 
 def _is_worthwhile(site: Site) -> bool:

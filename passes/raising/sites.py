@@ -152,7 +152,9 @@ class Site:
 
     def is_operand(self, term: Term) -> bool:
         """Whether the numerical check draws it."""
-        is_edge = any(term is chain[-1] for chain in self.chains.values()) or any(term in x.operands for x in self.computed)
+        is_edge = any(term is chain[-1] for chain in self.chains.values()) or any(
+            term in x.operands for x in self.computed
+        )
         return is_edge and term not in self.computed and self.canonical[term].kind != NUMBER
 
     def is_regrouped(self, op: Operation) -> bool:

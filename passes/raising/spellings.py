@@ -181,7 +181,9 @@ def _attention_with_added_masks(
     return _weighted(scores, value, is_safe)
 
 
-def _with_filled_scores(site: Site, flags: Tensor, fill: Tensor, before: Any, after: Any, hides: bool, **given: Any) -> Any:
+def _with_filled_scores(
+    site: Site, flags: Tensor, fill: Tensor, before: Any, after: Any, hides: bool, **given: Any
+) -> Any:
     filling = site.number_of(fill)
     if filling is None or not filling <= _HIDING:
         return None

@@ -150,7 +150,9 @@ class Formula:
         attributes = [each for each in required if not _may_be_tensor(each)]
         if not tensors:
             return
-        values = [[_real(place)] if "float" in _annotation(each) else [(_SIZE,), 2] for place, each in enumerate(attributes)]
+        values = [
+            [_real(place)] if "float" in _annotation(each) else [(_SIZE,), 2] for place, each in enumerate(attributes)
+        ]
         for types in _operand_types(len(tensors)):
             for chosen in itertools.product(*values):
                 named = zip((*tensors, *(each.name for each in attributes)), (*types, *chosen), strict=True)

@@ -26,7 +26,7 @@ class Term:
 
     __slots__ = ("attributes", "data", "key", "name", "op", "operands", "type", "weight")
 
-    def __init__(self, name: str, type: TensorType, operands: tuple[Term, ...] = (), op: Operation | None = None):
+    def __init__(self, name: str, type: TensorType, operands: tuple[Term, ...] = (), op: Operation | None = None) -> None:
         self.name, self.type, self.operands, self.op = name, type, operands, op
         self.attributes = op.attributes if op else {}
         self.data: Callable[[], Array] | None = None
@@ -81,7 +81,11 @@ class Terms:
             return [Term(OPAQUE, x.type) for x in op.results]
         array = op.attributes["value"] if op.name == "constant" else None
         is_large = array is not None and array.size > _LARGEST_COMPARED
-        key = op.name, op.results[0].type, id(array) if is_large else op.attributes and attribute_key(op.attributes) or 0
+        key = (
+            op.name,
+            op.results[0].type,
+            id(array) if is_large else (op.attributes and attribute_key(op.attributes)) or 0,
+        )
         if (term := self._shared.get((key, *operands))) is None:
             term = self._shared[key, *operands] = Term(op.name, op.results[0].type, tuple(operands), op)
             term.key, term.data = key, None if array is None else lambda: array

@@ -50,6 +50,7 @@ def add_target_arguments(parser: argparse._ActionsContainer) -> None:
         "--freeze", action="store_true", help="treat weights as constants: fold them, and drop unused ones"
     )
     parser.add_argument("--fallback", action="store_true", help="leave what the target cannot have to the host")
+    parser.add_argument("--no-raise", action="store_true", help="do not look for the target's large ops in small ones")
     parser.set_defaults(simplifies=False)
 
 
@@ -102,7 +103,9 @@ def lower_to_onnx(
     else:
         options = {name: getattr(arguments, name) for name in TARGET_FLAGS}
         options |= {"keep": kept_names(arguments), "shape": source.sizes_to_fix, "metadata": source.metadata}
+        options["raising"] = not arguments.no_raise
         written = write_onnx(source.prog, path, limits=limits, external_data=external_data, **options)
     listed = {name: list(map(asdict, getattr(written, name))) for name in ("approximations", "partitions", "left_out")}
     report = {"opset": written.opset, "op_counts": dict(written.op_counts), **listed, "overflows": written.overflows}
-    return Written(report | {"notes": [*source.notes, *written.notes]}, written.details())
+    report |= {"raised": dict(written.raised), "notes": [*source.notes, *written.notes]}
+    return Written(report, written.details())

@@ -54,7 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
         _check_target_flags(arguments)
         _write(_target_page(arguments), arguments.html)
         return 0
-    if flags := given_flags(arguments, (*TARGET_FLAGS, "keep", "shape")):
+    if flags := given_flags(arguments, (*TARGET_FLAGS, "keep", "shape", "no_raise")):
         raise ArgumentError(f"{flags} can only be used with --target")
     prog = load_model(arguments)
     if arguments.html:

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="OUT", help="an .onnx file")
     lower.add_shared_arguments(parser)
     parser.set_defaults(target=None, keep=[], opset=None, narrow=False, allow_approximate=False)
-    parser.set_defaults(fallback=False, freeze=True, simplifies=True)
+    parser.set_defaults(fallback=False, no_raise=True, freeze=True, simplifies=True)
 
 
 run = lower.run

@@ -148,7 +148,19 @@ class Blocks(nn.Module):
         return self.multihead(x, x, x, key_padding_mask=~keep, need_weights=False)[0]
 
 
-COMPOSITES = (
-    "layer_norm rms_norm group_norm gelu silu swiglu hardswish mish softmax log_softmax linear rotary_embedding attention"
-).split()
+COMPOSITES = [
+    "layer_norm",
+    "rms_norm",
+    "group_norm",
+    "gelu",
+    "silu",
+    "swiglu",
+    "hardswish",
+    "mish",
+    "softmax",
+    "log_softmax",
+    "linear",
+    "rotary_embedding",
+    "attention",
+]
 BLOCKS = {name: op for name in vars(Blocks) for op in COMPOSITES if name.startswith(op)}

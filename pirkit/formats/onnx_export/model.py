@@ -30,6 +30,7 @@ from pirkit.formats.onnx_export.nodes import node_of
 from pirkit.formats.onnx_export.options import DEFAULT_OPSET, Goal, check_onnx_options, goal_of
 from pirkit.formats.onnx_export.target import OnnxTarget
 from pirkit.formats.onnx_export.writer import ModelWriter
+from pirkit.formats.onnx_functions import LocalFunctions
 from pirkit.formats.onnx_limits import Description, OpList
 from pirkit.formats.onnx_nodes import SOURCE, all_nodes
 from pirkit.formats.onnx_parsing import data_locations
@@ -55,6 +56,7 @@ def write_onnx(
     allow_approximate: bool = False,
     freeze: bool = False,
     fallback: bool = False,
+    raising: bool = True,
     limits: Mapping[str, Callable[[Operation], object]] | None = None,
     metadata: Mapping[str, str] | None = None,
     external_data: bool | None = None,
@@ -65,9 +67,9 @@ def write_onnx(
     A composite stays whole if the target has an op that fits it. With `keep` and no target, only those named do.
     """
     switches = {"narrow": narrow, "allow_approximate": allow_approximate, "freeze": freeze, "fallback": fallback}
-    switches |= {} if external_data is None else {"external_data": external_data}
+    switches |= {"raising": raising} | ({} if external_data is None else {"external_data": external_data})
     check_onnx_options(unknown, shape, metadata, **switches)
-    options = Options(own_rewrites(()), allow_approximate, fallback, freeze)
+    options = Options(own_rewrites(()), allow_approximate, fallback, freeze, raising)
     export = Export(prog, goal_of(prog, target, opset, keep, narrow, limits, fallback), options, shape)
     write_model(*export.model(metadata or {}), Path(path), external_data)
     return export.report
@@ -107,6 +109,9 @@ class Export:
         self._fixed = functools.partial(with_fixed_sizes, prog, shape or {})
         with collector_paused():
             gaps = self._rewrite(goal.older) if goal.older and options.fallback else self._rewrite_rising()
+            if gaps and self.legalization.report.raised:  # the views around a raised op may be what the target lacks
+                self._options = options._replace(raising=False)
+                gaps = self._rewrite_rising()
             if gaps:
                 error = self.legalization.error(gaps)
                 if not goal.older or self._rewrite(goal.older):
@@ -161,7 +166,9 @@ class Export:
         inner = [(name, x and x.current()) for name, x in reversed(self._names.items()) if name not in outputs]
         kept = {x: name for name, x in inner if x}
         edge = cast(OnnxTarget, self.legalization.host or self._target)
-        writer = ModelWriter(self.legalization.progress.settled, edge, kept, taken)
+        plain = Goal(Description(None, {}, {}), report.opset, is_pinned=True)
+        local = LocalFunctions(lambda body: Export(body, plain, Options(), None).model({}))
+        writer = ModelWriter(self.legalization.progress.settled, edge, kept, taken, local)
         for name, x in prog.inputs.items():
             writer.add_argument(x, name, None, is_fed=True)
         for name, (x, stored_as) in weights.items():

@@ -19,6 +19,7 @@ from pir.rewrite.folding import constant_value
 from pir.rule_arguments import call_arguments
 from pir.types import TensorType
 from pirkit.formats.exporting import Converters, emitted
+from pirkit.formats.onnx_functions import Call
 from pirkit.formats.onnx_schemas import ELEMENTWISE, current_schema
 from prim_rules.rewrites.axes import with_rank
 from prim_rules.rewrites.registry import destination, replaced_op, result_type
@@ -45,6 +46,7 @@ class Node(NamedTuple):
     foreign: Mapping[str, Any] | None = None
     """For an op that pirkit has no rule for, the attributes of its `foreign` op."""
     only_if_named: bool = False
+    call: Call | None = None
 
 
 CONVERTERS = Converters()

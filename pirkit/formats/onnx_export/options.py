@@ -15,13 +15,16 @@ from pirkit.formats.exporting import check_options
 from pirkit.formats.onnx_export.nodes import WHOLE_AS
 from pirkit.formats.onnx_export.ops.source import written_ops
 from pirkit.formats.onnx_export.target import OnnxTarget
+from pirkit.formats.onnx_functions import user_rule
 from pirkit.formats.onnx_limits import Description, Limits, OpList, described, op_type_of
 from pirkit.formats.onnx_nodes import SOURCE
 from pirkit.formats.onnx_schemas import NEWEST_OPSET, OLDEST_OPSET, first_opset, standard_op
 
 DEFAULT_OPSET = 18
 
-_OPTIONS = "target opset keep shape narrow allow_approximate freeze fallback limits metadata external_data".split()  # noqa: SIM905
+_OPTIONS = (
+    "target opset keep shape narrow allow_approximate freeze fallback raising limits metadata external_data".split()
+)  # noqa: SIM905
 
 
 def check_onnx_options(unknown: Iterable[str], shape: object, metadata: object, **switches: object) -> None:
@@ -55,7 +58,7 @@ class Goal:
         notes = []
         for name, kinds in (self.keep or {}).items():
             first = min((later for each in kinds if (later := first_opset(each, opset))), default=opset)
-            if not any(each in written for each in kinds):
+            if not any(each.rpartition(".")[2] in written for each in kinds):
                 why = f"it needs opset {first}" if first > opset else "the model has no op that fits it"
                 notes.append(f"kept no {name}: {'the model has none' if self.present.isdisjoint(kinds) else why}")
         return notes
@@ -79,8 +82,8 @@ def goal_of(
     if predicates is not None and not (isinstance(predicates, Mapping) and all(map(callable, predicates.values()))):
         raise ArgumentError(f"limits must map op types to predicates, but is {predicates!r}")
     for name, predicate in (predicates or {}).items():
-        if op_type := op_type_of(name, own_types, "limits: "):
-            description.limits[op_type] = replace(description.limits.get(op_type, Limits()), predicate=predicate)
+        op_type = op_type_of(name, own_types, "limits: ")
+        description.limits[op_type] = replace(description.limits.get(op_type, Limits()), predicate=predicate)
     pinned = opset if opset is not None else next((version for domain, _, version in foreign if not domain), None)
     if pinned is not None and (type(pinned) not in (int, np.int64) or not OLDEST_OPSET <= pinned <= NEWEST_OPSET):
         raise ArgumentError(f"the opset must be from {OLDEST_OPSET} to {NEWEST_OPSET}, but is {pinned!r}")
@@ -112,6 +115,8 @@ def kept_op_types(keep: Iterable[str], own_types: Collection[str] = ()) -> dict[
             found[name] = WHOLE_AS[name.lower()]
         elif op_type := standard_op(name):
             found[name] = [op_type]
+        elif "." in (listed := name.replace("::", ".")) and user_rule(*listed.rsplit(".", 1)):
+            found[name] = [listed]
         elif name in COMPOSITE_TABLE:
             raise ArgumentError(f"cannot keep {name}: ONNX has no op for it")
         else:

@@ -14,6 +14,7 @@ from passes.legalize.target import RELUCTANT, Refusal, Target
 from passes.legalize.walk import Walk
 from passes.legalize.ways import Ways
 from pir import Operation, Tensor, Value, dims, dtypes
+from pir.composite import COMPOSITE_TABLE
 from pir.dtypes import BOOL, DType
 from pir.errors import DTypeError
 from pir.ops import slice_axes
@@ -21,8 +22,9 @@ from pir.rewrite import Rewrite
 from pir.types import TensorType
 from pirkit.formats.exporting.sizes import SIZE_TYPE, Prelude
 from pirkit.formats.onnx_export import edges
-from pirkit.formats.onnx_export.nodes import CONVERTERS, NODE, Node, node_of, nodes
-from pirkit.formats.onnx_export.ops.source import foreign_refusal
+from pirkit.formats.onnx_export.nodes import CONVERTERS, NODE, WHOLE_AS, Node, node_of, nodes
+from pirkit.formats.onnx_export.ops.source import AS_FUNCTION, foreign_refusal
+from pirkit.formats.onnx_functions import listed_composites
 from pirkit.formats.onnx_limits import Limits, spelt_out
 from pirkit.formats.onnx_loosening import loosen
 from pirkit.formats.onnx_nodes import SOURCE
@@ -70,6 +72,7 @@ class OnnxTarget(Target):
         super().__init__(ops, **on_every_tensor)
         self.opset, self.narrow, self.kept, self.limits = opset, narrow, kept, limits or {}
         self.conversions = {wide: self.stored(dtype) for wide, dtype in _NARROWED.items() if narrow} | self.conversions
+        self.listed = listed_composites(self.ops or kept or ())
         self.wished: set[int] = set()
         """The later opsets in which an op that the user named could stay whole."""
         self.missed: set[int] = set()
@@ -110,7 +113,10 @@ class OnnxTarget(Target):
         edges.give_results_nodes(walk)
 
     def conversions_of(self, op: Operation) -> Sequence[Rewrite]:
-        return CONVERTERS.get(op.name, ())
+        return [AS_FUNCTION] if op.body and op.name in self.listed else CONVERTERS.get(op.name, ())
+
+    def raisable(self) -> list[str]:
+        return [name for name in COMPOSITE_TABLE if name in self.listed or any(map(self.names, WHOLE_AS.get(name, ())))]
 
     def name_of(self, op: Operation) -> str:
         node = op.attributes["source"] if op.name == SOURCE else node_of(op)
@@ -157,8 +163,9 @@ class OnnxTarget(Target):
         if (node := node_of(op)) is None:
             return Refusal("")
         op_type = node.op_type
-        if node.foreign:
-            return foreign_refusal(node.foreign, self) or self._tensor_refusal(op, node, self.written(op))
+        if node.foreign or node.call:
+            lacking, written = node.foreign and foreign_refusal(node.foreign, self), self.written(op)
+            return lacking or self._tensor_refusal(op, node, written) or self._limit_refusal(op, node, None, written)
         if (schema := current_schema(op_type, self.opset)) is None:
             later = first_opset(op_type, self.opset)
             self.missed.update([later] if later and self.names(op_type) else ())
@@ -179,7 +186,7 @@ class OnnxTarget(Target):
         node, own = op.attributes[NODE], [x.dtype for x in (*op.operands, *op.results)]
         schema = current_schema(node.op_type, self.opset) if self.conversions and not node.foreign else None
         if schema is None:
-            return own
+            return list(map(self.stored, own)) if node.call else own
         pairs = zip(own, schema.formals(node.inputs, node.outputs), strict=True)
         return [self.stored(dtype) if self.stored(dtype) in formal.dtypes else dtype for dtype, formal in pairs]
 
@@ -201,10 +208,10 @@ class OnnxTarget(Target):
                 return Refusal(node.op_type, error.args[0])
         return None
 
-    def _limit_refusal(self, op: Operation, node: Node, schema: Schema, written: Sequence[DType]) -> Refusal | None:
+    def _limit_refusal(self, op: Operation, node: Node, schema: Schema | None, written: list[DType]) -> Refusal | None:
         if (limits := self.limits.get(op_type := node.op_type)) is None:
             return None
-        if limit := limits.broken_by(op, schema, node.inputs, written):
+        if limit := limits.broken_by(op_type, op, schema, node.inputs, written):
             return Refusal(op_type, limit)
         for position, x in zip(node.inputs, op.operands, strict=True):
             is_stored = x.op is None and x.block is self.prelude.entry and x not in self.constants.inputs

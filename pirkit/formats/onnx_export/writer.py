@@ -20,6 +20,7 @@ from pirkit.formats.onnx_export.edges import before_no_ops
 from pirkit.formats.onnx_export.nodes import NODE, Node, node_of
 from pirkit.formats.onnx_export.ops.source import written_ops
 from pirkit.formats.onnx_export.target import OnnxTarget
+from pirkit.formats.onnx_functions import LocalFunctions
 from pirkit.formats.onnx_nodes import PRODUCER, element_code, names_read
 from pirkit.formats.onnx_schemas import current_schema
 
@@ -30,12 +31,17 @@ _GRAPHS = {"If": ("then_branch", "else_branch"), "Loop": ("body",), "Scan": ("bo
 
 class ModelWriter:
     def __init__(
-        self, targets: Mapping[Operation, Any], edge: OnnxTarget, names: Mapping[Value, str], reserved: Iterable[str]
+        self,
+        targets: Mapping[Operation, Any],
+        edge: OnnxTarget,
+        names: Mapping[Value, str],
+        reserved: Iterable[str],
+        local: LocalFunctions,
     ) -> None:
         """`targets` says who takes each op, and `edge` whose dtypes the model's inputs and outputs have."""
         self.model = ModelProto(producer_name=PRODUCER)
         self.initializers: dict[str, Array] = {}
-        self._targets, self._edge, self._wanted = targets, edge, dict(names)
+        self._targets, self._edge, self._wanted, self._local = targets, edge, dict(names), local
         self._taken, self._node_names = {*reserved, *names.values()}, set[str]()
         self._numbers = itertools.count()
         self._domains = {"": edge.opset}
@@ -63,6 +69,7 @@ class ModelWriter:
             self._aliases.update(zip(op.results, op.body.block.results, strict=True) if op.body else ())
         self._wanted = {self._source(x): name for x, name in reversed(self._wanted.items())}
         self._fill(model.graph, "main", entry, outputs, self._edge)
+        model.functions.extend(self._local.functions)
         model.opset_import.extend(helper.make_opsetid(*each) for each in self._domains.items())
         for function in model.functions:
             function.opset_import.extend(each for each in model.opset_import if each.domain != PRODUCER)
@@ -100,6 +107,10 @@ class ModelWriter:
         inputs = _in_slots([self._read(x, next(written)) for x in op.operands], node.inputs)
         outputs = _in_slots([self._define(x, next(written), node.op_type) for x in op.results], node.outputs)
         proto = self._add_node(node.op_type, inputs, outputs, op.location, node)
+        if node.call:
+            self._local.bind(proto, node.call, goal.written(op))
+            self._domains.setdefault(proto.domain, 1)
+            return
         if node.foreign:
             proto.domain = node.foreign["domain"]
             for text in node.foreign["attributes"]:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
 from onnx import FunctionProto, ModelProto, NodeProto, OperatorSetIdProto
 
 import pirkit.formats.onnx_import.rows  # noqa: F401  (fills the table)
-from pir.composite import COMPOSITE_TABLE, Composite
+from pir.composite import Composite
 from pir.errors import FormatError, UnsupportedError
 from pirkit.formats.limits import MAX_NESTING, MAX_NODES
+from pirkit.formats.onnx_functions import user_rule
 from pirkit.formats.onnx_import.ordering import label
 from pirkit.formats.onnx_import.standard_bodies import has_standard_body
 from pirkit.formats.onnx_import.table import Row, find_row
@@ -53,7 +53,7 @@ class Meanings:
             return None
         if schema and (row := find_row(op_type, opsets[""])):
             return row
-        if meaning := _user_rule(domain, op_type) or self._functions.get((domain, op_type, node.overload)):
+        if meaning := user_rule(domain, op_type) or self._functions.get((domain, op_type, node.overload)):
             return meaning
         return schema if schema and has_standard_body(schema) else None
 
@@ -128,13 +128,3 @@ def unknown_ops_error(unknown: Iterable[tuple[NodeProto, int]], remark: str = ""
     ]
     advice = "To supply an op, register a composite under its name (on the command line, with --rules FILE)."
     return UnsupportedError("\n".join(["the model has unsupported ops:", *lines, remark + advice]))
-
-
-def _user_rule(domain: str, op_type: str) -> Composite | None:
-    """A built-in rule never counts: another domain's op may share its name and mean something else."""
-    snake_case = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", op_type).lower()
-    for name in (f"{domain}.{op_type}", f"{domain}::{op_type}", op_type, snake_case):
-        composite = COMPOSITE_TABLE.get(name)
-        if composite and not (getattr(composite.rule, "__module__", None) or "").startswith("prim_rules."):
-            return composite
-    return None

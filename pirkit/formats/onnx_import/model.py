@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Set
+from collections.abc import Collection, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,10 +12,9 @@ from typing import Any
 import onnx
 from onnx import ModelProto, ValueInfoProto
 
-from pir import Program, Tensor, Value, insert_before, scope
+from pir import Program, Tensor, scope
 from pir.dtypes import Array
 from pir.errors import FormatError, Location, UnsupportedError
-from pir.tensor import emit
 from pirkit.formats.file_errors import PathLike, naming
 from pirkit.formats.onnx_import.graph import Frame, Importer
 from pirkit.formats.onnx_import.idioms import restore_log_softmax

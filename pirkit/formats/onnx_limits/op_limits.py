@@ -29,12 +29,13 @@ class Limits:
     attributes: Mapping[str, list[Any]] = field(default_factory=dict)
     predicate: Callable[[Operation], object] | None = None
 
-    def broken_by(self, op: Operation, schema: Schema, places: Sequence[int], dtypes: Sequence[DType]) -> str:
+    def broken_by(
+        self, op_type: str, op: Operation, schema: Schema | None, places: Sequence[int], dtypes: Sequence[DType]
+    ) -> str:
         """Which of the limits on ranks, dtypes and attributes a node breaks, if any.
 
         Its operands are at `places` among its inputs, and they and then its results are written in `dtypes`.
         """
-        op_type = schema.definition.name
         for value in (*op.operands[:1], *(op.results if op_type in ELEMENTWISE or not op.operands else ())):
             if self.ranks is not None and value.ndim not in self.ranks:
                 return f"limits.{op_type}.ranks is {sorted(self.ranks)}, but {value.type} has rank {value.ndim}"
@@ -52,7 +53,7 @@ class Limits:
 
 
 @contextmanager
-def spelt_out(op: Operation, schema: Schema) -> Iterator[None]:
+def spelt_out(op: Operation, schema: Schema | None) -> Iterator[None]:
     """Inside this context the op has the attributes that it leaves at their defaults, for a predicate to read."""
     own, op.attributes = op.attributes, MappingProxyType(_with_defaults(op, schema))
     try:
@@ -61,8 +62,10 @@ def spelt_out(op: Operation, schema: Schema) -> Iterator[None]:
         op.attributes = own
 
 
-def _with_defaults(op: Operation, schema: Schema) -> dict[str, Any]:
-    defaults = {name: _plain(helper.get_attribute_value(each)) for name, each in schema.defaults.items()}
+def _with_defaults(op: Operation, schema: Schema | None) -> dict[str, Any]:
+    defaults = {
+        name: _plain(helper.get_attribute_value(each)) for name, each in (schema.defaults if schema else {}).items()
+    }
     return {**defaults, **op.attributes}
 
 
@@ -76,10 +79,12 @@ def _plain(value: Any) -> Any:
     )
 
 
-def _attribute(op: Operation, schema: Schema, places: Sequence[int], name: str) -> list[Any]:
+def _attribute(op: Operation, schema: Schema | None, places: Sequence[int], name: str) -> list[Any]:
     """Its elements, whether the node spells it out, leaves it at its default or has it as a constant input."""
     value = _with_defaults(op, schema).get(name)
-    inputs = {formal.name: x for formal, x in zip(schema.formals(places, ()), op.operands, strict=True)}
+    inputs = (
+        {formal.name: x for formal, x in zip(schema.formals(places, ()), op.operands, strict=True)} if schema else {}
+    )
     if name in inputs:
         maker = inputs[name].op
         value = maker.attributes["value"].ravel().tolist() if maker and maker.name == "constant" else float("nan")

@@ -52,8 +52,7 @@ def _from_table(table: dict[str, Any], also: Collection[str]) -> Description:
     ops = op_types(_listed(table["ops"], str, "ops"), also, "ops: ")
     limits = {}
     for name, given in _table(table.get("limits", {}), "limits").items():
-        if (op_type := op_type_of(name, also, "limits: ")) is None:
-            continue
+        op_type = op_type_of(name, also, "limits: ")
         if op_type not in ops:
             raise ArgumentError(f"limits.{name}: {op_type} is not among the ops")
         if op_type in limits:
@@ -132,7 +131,7 @@ def op_types(listed: OpList, also: Collection[str] = (), prefix: str = "") -> fr
             name = re.sub(_STANDARD_DOMAIN, "", word)
             if op_type := _op_type(word, also):
                 found.add(op_type)
-            elif not re.fullmatch(_OF_A_DOMAIN, name):  # one that the model lacks
+            else:
                 unknown.append(
                     f"{prefix}{place}{word[:60]!r} is no ONNX op{did_you_mean(name, standard_ops().values())}"
                 )
@@ -145,18 +144,18 @@ def op_types(listed: OpList, also: Collection[str] = (), prefix: str = "") -> fr
     return frozenset(found)
 
 
-def op_type_of(name: object, also: Collection[str], prefix: str) -> str | None:
-    """The op type that limits are given for. None for an op of another domain, which the model lacks."""
+def op_type_of(name: object, also: Collection[str], prefix: str) -> str:
+    """The op type that limits are given for."""
     if not isinstance(name, str) or not name or _SEPARATORS.search(name):
         raise ArgumentError(f"{prefix}each key must be one op type, but one is {name!r}")
-    is_absent = re.fullmatch(_OF_A_DOMAIN, re.sub(_STANDARD_DOMAIN, "", name)) and not _op_type(name, also)
-    return None if is_absent else min(op_types([name], also, prefix))
+    return min(op_types([name], also, prefix))
 
 
 def _op_type(word: str, also: Iterable[str]) -> str | None:
-    custom = re.split(r"\.|::", word.lower())[-1]
-    standard = standard_op(re.sub(_STANDARD_DOMAIN, "", word))
-    return standard or next((name for name in also if name.lower() == custom), None)
+    """An op of another domain that the model lacks keeps its domain: a user's composite may stand for it."""
+    name, custom = re.sub(_STANDARD_DOMAIN, "", word), re.split(r"\.|::", word.lower())[-1]
+    qualified = name.replace("::", ".") if re.fullmatch(_OF_A_DOMAIN, name) else None
+    return standard_op(name) or next((each for each in also if each.lower() == custom), qualified)
 
 
 def _lines_of(listed: OpList) -> tuple[list[tuple[str, str]], str]:

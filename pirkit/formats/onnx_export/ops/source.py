@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from passes.legalize.target import Refusal
-from pir import Tensor
+from pir import Operation, Tensor
+from pir.rewrite import Custom, Match, Rewrite
 from pirkit.formats.exporting import emitted, result_types
 from pirkit.formats.onnx_export.nodes import NODE, PREFIX, Node, converts, nodes, target
+from pirkit.formats.onnx_functions import Call
 from pirkit.formats.onnx_nodes import SOURCE, SourceNode
 from pirkit.formats.onnx_schemas import find_schema
 from prim_rules.rewrites.registry import replaced_op
@@ -38,6 +40,16 @@ def _passed_through(*operands: Tensor, **fields: Any) -> list[Tensor]:
     )
     node = Node(fields["op_type"], inputs, outputs, id(replaced_op()), True, fields)
     return emitted(PREFIX + node.op_type, operands, result_types(), defines=fields["defines"], **{NODE: node})
+
+
+def _as_function(op: Operation) -> list[Tensor]:
+    call = Call.of(op)
+    made = Node(target().listed[op.name], call.inputs, tuple(range(len(op.results))), op.body, call=call)
+    attributes = {**op.attributes, NODE: made, "defines": op.defines}
+    return emitted(PREFIX + made.op_type, [*map(Tensor, op.operands)], result_types(), **attributes)
+
+
+AS_FUNCTION = Rewrite(_as_function, [Custom(None, lambda op: (Match(op.results, op, (op,)),))], bitwise=True)
 
 
 def written_ops(foreign: Mapping[str, Any]) -> list[tuple[str, str, int]]:

@@ -1,0 +1,42 @@
+"""Raising, before the search, the composites that a target takes whole."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from passes.legalize.search import Legalizer
+from passes.raising.catalogue import raiser_for
+from passes.raising.raiser import Raiser
+from pir import Operation
+
+
+def raise_for(legalizer: Legalizer, names: Sequence[str]) -> Raiser:
+    progress, target = legalizer.progress, legalizer.target
+
+    def whole_as(op: Operation) -> str | None:
+        """The target's name for the op, if it takes it as it stands."""
+        if target.refusal(op) is None:
+            return op.name
+        for way in legalizer.ways.conversions(op, target):
+            savepoint = progress.edits.savepoint()
+            if replacement := legalizer.built(way, op):
+                finals = [each for each in replacement.ops if target.is_final(each)]
+                name = target.name_of(finals[-1]) if finals and not any(map(target.refusal, finals)) else None
+                replacement.discard()
+                progress.edits.roll_back(savepoint)
+                if name:
+                    return name
+        return None
+
+    def accepts(op: Operation, covered: Sequence[Operation]) -> bool:
+        """An op that the target takes stays as it is, rather than become another or swallow its neighbours."""
+        if (name := whole_as(op)) is None:
+            return False
+        before = [whole_as(each) for each in covered]
+        return None in before or (len(before) > 1 and name not in before)
+
+    prog, constants = progress.prog, progress.constants
+    literals = constants.weights.values() if constants.frozen else prog.initializers
+    raiser = raiser_for(prog, names, set(literals), progress.edits, accepts)
+    raiser.run(prog.entry)
+    return raiser
