@@ -26,7 +26,9 @@ class Term:
 
     __slots__ = ("attributes", "data", "key", "name", "op", "operands", "type", "weight")
 
-    def __init__(self, name: str, type: TensorType, operands: tuple[Term, ...] = (), op: Operation | None = None) -> None:
+    def __init__(
+        self, name: str, type: TensorType, operands: tuple[Term, ...] = (), op: Operation | None = None
+    ) -> None:
         self.name, self.type, self.operands, self.op = name, type, operands, op
         self.attributes = op.attributes if op else {}
         self.data: Callable[[], Array] | None = None

@@ -10,6 +10,7 @@ from pir.ops import broadcast_to, concatenate, expand_dims, swapaxes, zeros
 from pir.ops.movement import reshaped
 from pirkit.formats.onnx_export.nodes import node, nodes, whole
 from prim_rules.rewrites.axes import sliced
+from prim_rules.rewrites.registry import result_type
 
 _ACTIVATIONS = {"sigmoid": "Sigmoid", "tanh": "Tanh", "relu": "Relu"}
 
@@ -19,6 +20,10 @@ def _attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float, is_causal: bool, **options: Any
 ) -> Tensor | None:
     is_plain = options["window"] == (None, None) and options["return_scores"] is None and not dropout_p
+    if query.ndim < 4:  # the op wants a batch and heads
+        lift = (0, 1) if query.ndim == 2 else 1
+        query, key, value = (expand_dims(x, lift) for x in (query, key, value))
+        mask = expand_dims(mask, 1) if mask is not None and mask.ndim == 3 else mask
     shared_batch = query.ndim == 4 and query.shape[0] == key.shape[0] and key.shape[:2] == value.shape[:2]
     if not is_plain or not shared_batch or query.shape[1] % key.shape[1] != 0 or isinstance(options["offset"], Tensor):
         return None
@@ -29,7 +34,9 @@ def _attention(
         if mask.dtype not in (dtypes.BOOL, query.dtype):
             return None
         mask = broadcast_to(mask, (*mask.shape[:-2], query.shape[2], key.shape[2]))
-    return node("Attention", query, key, value, mask, is_causal=int(is_causal), scale=scale, softcap=options["softcap"])
+    attributes = {"is_causal": int(is_causal), "scale": scale, "softcap": options["softcap"]}
+    gives = query.type.with_shape((*query.shape[:3], value.shape[3]))
+    return reshaped(node("Attention", query, key, value, mask, gives=gives, **attributes), result_type().shape)
 
 
 @whole("RotaryEmbedding", "rotary_embedding")
