@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable
 
 from passes.legalize.report import LegalizeReport
@@ -47,7 +48,7 @@ def legalize(
         try:
             return legalization.in_place()
         except TargetError:
-            if not legalization.report.raised:
-                raise
-        # The views around a raised op may be what the target lacks.
-        return Legalization(prog, target, options._replace(raising=False), Transaction()).in_place()
+            if legalization.report.raised:  # the ops around a raised one may be what the target lacks
+                with contextlib.suppress(TargetError):
+                    return Legalization(prog, target, options._replace(raising=False), Transaction()).in_place()
+            raise

@@ -28,9 +28,10 @@ def raise_for(legalizer: Legalizer, names: Sequence[str]) -> Raiser:
                     return name
         return None
 
-    def accepts(op: Operation, covered: Sequence[Operation]) -> bool:
+    def accepts(new: Sequence[Operation], covered: Sequence[Operation]) -> bool:
         """An op that the target takes stays as it is, rather than become another or swallow its neighbours."""
-        if (name := whole_as(op)) is None:
+        name = whole_as(next(op for op in reversed(new) if op.name in names))
+        if name is None or not all(whole_as(op) for op in new if op.name == "transpose"):
             return False
         before = [whole_as(each) for each in covered]
         return None in before or (len(before) > 1 and name not in before)

@@ -82,7 +82,12 @@ class Canonical:
     def _node(self, kind: str, *operands: Node, number: float = 0, term: Term | None = None) -> Node:
         if kind in COMMUTATIVE and operands[0].serial > operands[1].serial:
             operands = operands[::-1]
-        key = kind, operands, repr(number), term and (term if kind == OPAQUE else term.key)
+        key = (
+            kind,
+            operands,
+            repr(number),
+            term and (term if kind == OPAQUE else (term.key, *(x.type for x in term.operands))),
+        )
         if key not in self._shared:
             self._shared[key] = Node(kind, operands, next(self._serials), number, term)
         return self._shared[key]
@@ -129,6 +134,9 @@ class Canonical:
         return self._node("add", x, self._of_neg(y))
 
     def _of_neg(self, x: Node) -> Node:
+        if x.kind == "clamp" and (inner := x.operands[0]).kind == "mul" and self._number(-1) in inner.operands:
+            negated = inner.operands[inner.operands[0].kind == NUMBER]  # -max(-x, c) is a minimum
+            return self._clamp(negated, -x.operands[2].number, -x.operands[1].number)
         return self._number(-x.number) if x.kind == NUMBER else self._node("mul", self._number(-1), x)
 
     def _inverse(self, x: Node) -> Node:
@@ -177,10 +185,17 @@ class Canonical:
         """A bound that is chosen where x is beyond it is a clamp. The other way round, NaN would not pass."""
         if condition.kind == NUMBER:
             return chosen if condition.number else other
-        if condition.kind not in ("lt", "le") or chosen.kind != NUMBER or chosen not in condition.operands:
+        if condition.kind not in ("lt", "le") or chosen.kind != NUMBER:
             return None
-        is_lower = condition.operands[1] is chosen
-        x = condition.operands[0 if is_lower else 1]
+        is_lower = condition.operands[1].kind == NUMBER
+        x, bound = condition.operands[:: 1 if is_lower else -1]
+        # A target that has no `le` compares with the next float instead.
+        inward = math.inf if is_lower else -math.inf
+        with np.errstate(all="ignore"):
+            beside = [np.nextafter(kind(chosen.number), kind(inward)) for kind in (np.float32, np.float64)]
+        is_next = condition.kind == "lt" and bound.number in map(float, beside)
+        if bound.kind != NUMBER or not (bound is chosen or is_next):
+            return None
         is_clamped = other.kind == "clamp" and other.operands[0] is x
         if other is not x and not (
             is_clamped and other.operands[1].number <= chosen.number <= other.operands[2].number

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 
 from passes.raising.canonical import ARITHMETIC, HOLE
-from passes.raising.raiser import Raiser
+from passes.raising.raiser import Accepts, Raiser
 from passes.raising.spellings import EXAMPLES, GUARDS, SPELLINGS
 from passes.raising.templates import Formula, Template
-from pir import Operation, Program
+from pir import Program
 from pir.composite import COMPOSITE_TABLE, Composite
 from pir.rewrite import Transaction
 
-_ALIASES = frozenset({"scaled_dot_product_attention", "mean_all", "squared_l2_norm", "addmm", "baddbmm"})
-"""Another rule finds what these would, under a more common name."""
+_ALIASES = frozenset({"scaled_dot_product_attention", "mean_all", "squared_l2_norm", "addmm", "baddbmm", "stanh"})
+"""These are raised only when named: what they would find has a more common name."""
 
 _BUILT_IN: dict[str, Formula] = {}
 
@@ -24,7 +24,7 @@ def raiser_for(
     names: Collection[str] | None,
     literals: Collection[str],
     edits: Transaction,
-    accepts: Callable[[Operation, Sequence[Operation]], bool] = lambda op, covered: True,
+    accepts: Accepts = lambda new, covered: True,
 ) -> Raiser:
     """`literals` are the weights that may be taken for constants, unless a run can change them."""
     changing = {*prog.updates, *prog.feedable}

@@ -77,15 +77,16 @@ def _rearranged(term: Term) -> list[object]:
     return [size for shape in shapes for size in shape]
 
 
-def evaluations(terms: Sequence[Term], leaves: Collection[Term]) -> Iterator[Evaluation]:
-    """With the symbols unequal if the ops allow it, and then ever larger."""
-    symbols = sorted(
-        {s for term in terms for s in term.type.symbols | (term.op.mentioned_symbols() if term.op else set())}, key=str
-    )
-    yield Evaluation(terms, leaves, dict(zip(symbols, itertools.cycle(_SMALL_SIZES), strict=False)))
-    traced = sorted({size for term in terms for size in term.type.shape if isinstance(size, int) and size > 1})
-    for size in dict.fromkeys((4, 12, 32, *traced, 96, 384)) if symbols else ():  # an exporter may have fixed one
-        yield Evaluation(terms, leaves, dict.fromkeys(symbols, size))
+def _sizes_to_try(terms: Sequence[Term]) -> Iterator[list[dict[SymDim, int]]]:
+    """Groups of sizes. Of each, the first at which the site runs is used."""
+    mentioned = (term.op.mentioned_symbols() for term in terms if term.op)
+    symbols = sorted(set[SymDim]().union(*(term.type.symbols for term in terms), *mentioned), key=str)
+    fixed = sorted({size for term in terms for size in term.type.shape if isinstance(size, int) and size > 1})
+    equal = dict.fromkeys((4, 12, 32, *fixed, 96, 384)) if symbols else ()  # an exporter may have fixed one size
+    unequal = dict(zip(symbols, itertools.cycle(_SMALL_SIZES), strict=False))
+    yield [unequal, *(dict.fromkeys(symbols, size) for size in equal)]
+    for symbol in symbols if any(term.name == "stretch" for term in terms) else ():
+        yield [dict.fromkeys(symbols, 4) | {symbol: 1}]
 
 
 class Confirmer:
@@ -107,33 +108,38 @@ class Confirmer:
 
 
 def _agree(before: Sequence[Term], after: Sequence[Term], drawn: Sequence[Term]) -> bool:
-    terms = [*before, *after]
-    width = min((x.type.dtype.itemsize for x in terms if x.type.dtype in dtypes.FLOATS), default=8)
-    for evaluation in evaluations(terms, drawn):
-        rng, has_numbers = np.random.default_rng(0), False
-        for style in _STYLES:
-            try:
-                if not all(0 < math.prod(evaluation.shape(term)) <= _MOST_ELEMENTS for term in (*drawn, before[-1])):
-                    break
-                arrays = {term: _drawn(rng, evaluation.shape(term), term.type.dtype, style) for term in drawn}
-                expected = evaluation.run(before, arrays)
-            except (PirError, ValueError, IndexError):  # the site does not run at these sizes
-                break
-            try:
-                given = evaluation.run(after, arrays)
-            except (PirError, ValueError, IndexError):
-                return False
-            expected, given = expected.astype(np.float64), given.astype(np.float64)
-            finite = np.isfinite(expected)
-            bound = _TOLERANCES[width] * np.abs(expected[finite]).max(initial=0)
-            if given.shape != expected.shape or not (np.abs(given[finite] - expected[finite]) <= bound).all():
-                return False
-            has_numbers |= bool(finite.any())
-            if finite.all():
-                return True
-        if has_numbers:
+    terms, verdicts = [*before, *after], []
+    for group in _sizes_to_try(terms):
+        trials = (_trial(Evaluation(terms, drawn, sizes), before, after, drawn) for sizes in group)
+        verdicts.append(next((verdict for verdict in trials if verdict is not None), None))
+    return bool(verdicts[0]) and False not in verdicts
+
+
+def _trial(evaluation: Evaluation, before: Sequence[Term], after: Sequence[Term], drawn: Sequence[Term]) -> bool | None:
+    """None if the site does not run at these sizes, or gives no number."""
+    width = min((x.type.dtype.itemsize for x in (*before, *after) if x.type.dtype in dtypes.FLOATS), default=8)
+    rng, verdict = np.random.default_rng(0), None
+    for style in _STYLES:
+        try:
+            counts = [math.prod(evaluation.shape(term)) for term in (*drawn, *before)]
+            if not counts[-1] or max(counts) > _MOST_ELEMENTS:
+                return None
+            arrays = {term: _drawn(rng, evaluation.shape(term), term.type.dtype, style) for term in drawn}
+            expected = evaluation.run(before, arrays).astype(np.float64)
+        except (PirError, ValueError, IndexError):
+            return None
+        try:
+            given = evaluation.run(after, arrays).astype(np.float64)
+        except (PirError, ValueError, IndexError):
+            return False
+        finite = np.isfinite(expected)
+        bound = _TOLERANCES[width] * np.abs(expected[finite]).max(initial=0)
+        if given.shape != expected.shape or not (np.abs(given[finite] - expected[finite]) <= bound).all():
+            return False
+        if finite.all():
             return True
-    return False
+        verdict = verdict or bool(finite.any()) or None
+    return verdict
 
 
 _STYLES: Sequence[Callable[[Array], Array]] = (lambda x: x, lambda x: 0.5 + 0.45 * np.tanh(x), lambda x: 1.1 + abs(x))

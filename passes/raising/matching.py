@@ -9,12 +9,14 @@ from typing import NamedTuple
 from passes.raising.canonical import HOLE, NUMBER, Node
 from passes.raising.polynomials import Cut, cuts
 from passes.raising.templates import Outline, Template
+from passes.raising.terms import OPAQUE
 from pir.rewrite.sketch import COMMUTATIVE
 
 _Bound = dict[Node, Node]
 
 _MOST_FITS = 12
 _MOST_STEPS = 5000
+_MOST_COVERED = 500
 
 
 class Proposal(NamedTuple):
@@ -46,7 +48,8 @@ class Matcher:
                     fits = itertools.islice(self._expression(outline, outline.root, root, {}), 4 * _MOST_FITS)
                     distinct = dict.fromkeys(tuple(bound[hole] for hole in outline.holes.values()) for bound in fits)
                     for nodes in itertools.islice(distinct, _MOST_FITS):
-                        yield Proposal(template, dict(zip(outline.holes, nodes, strict=True)), *_extent(root, nodes))
+                        if extent := _extent(root, nodes):
+                            yield Proposal(template, dict(zip(outline.holes, nodes, strict=True)), *extent)
 
     def _cuts_of(self, node: Node) -> dict[Hashable, list[Cut]]:
         if node not in self._cuts:
@@ -104,10 +107,13 @@ def _orders(own: Cut, cut: Cut, bound: _Bound) -> Iterator[Sequence[Node]]:
                 yield [cut.leaves[place] for place in places]
 
 
-def _extent(root: Node, holes: Sequence[Node]) -> tuple[int, int]:
+def _extent(root: Node, holes: Sequence[Node]) -> tuple[int, int] | None:
+    """None if a term that cancels leads away from the holes."""
     users: dict[Node, list[Node]] = {root: []}
     covered = [root]
     for node in covered:
+        if node.kind == OPAQUE or len(covered) > _MOST_COVERED:
+            return None
         for operand in node.operands:
             covered += [operand] * (operand not in users and operand not in holes and operand.kind != NUMBER)
             users.setdefault(operand, []).append(node)

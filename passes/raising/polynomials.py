@@ -16,6 +16,8 @@ MOST_LEAVES = 6
 _MOST_MONOMIALS = 48
 _MOST_CUTS = 300
 _CANCELLED = 1e-12
+_CANCELLING = 2
+"""How many leaves a quotient that cancels may add."""
 
 
 class TooLarge(Exception):
@@ -62,6 +64,10 @@ class Cut(NamedTuple):
 
 def _cut(root: Node, leaves: tuple[Node, ...]) -> Cut:
     polynomial = expanded(root, {leaf: {(place,): 1.0} for place, leaf in enumerate(leaves)})
+    if len(used := sorted({place for monomial in polynomial for place in monomial})) < len(leaves):
+        # What cancels is a correction for rounding, as in log1p by way of log.
+        polynomial = {tuple(map(used.index, monomial)): coefficient for monomial, coefficient in polynomial.items()}
+        leaves = tuple(leaves[place] for place in used)
     powers = (sorted(filter(None, (each.count(place) for each in polynomial))) for place in range(len(leaves)))
     return Cut(leaves, frozenset(polynomial), (*sorted(map(len, polynomial)), *sorted(map(tuple, powers))))
 
@@ -88,7 +94,7 @@ def cuts(root: Node, most_leaves: int) -> dict[Hashable, list[Cut]]:
         if not pending:
             break
         leaves, opened = pending.popleft()
-        if len(leaves) <= most_leaves:
+        if len(leaves) <= most_leaves + _CANCELLING * any(leaf.kind == "inverse" for leaf in leaves):
             try:
                 cut = _cut(root, leaves)
             except TooLarge:
@@ -97,5 +103,5 @@ def cuts(root: Node, most_leaves: int) -> dict[Hashable, list[Cut]]:
         for leaf in leaves:
             if leaf.kind in ARITHMETIC and leaf.serial < opened:
                 others = [x for x in dict.fromkeys((*leaves, *leaf.operands)) if x is not leaf and x.kind != NUMBER]
-                pending += [(tuple(others), leaf.serial)] * (len(others) <= most_leaves + 1)
+                pending += [(tuple(others), leaf.serial)] * (len(others) <= most_leaves + _CANCELLING + 1)
     return found

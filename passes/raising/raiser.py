@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
-from passes.raising.canonical import HOLE, NUMBER, Canonical, Node
+from passes.raising.canonical import NUMBER, Canonical, Node
 from passes.raising.confirming import Confirmer
 from passes.raising.matching import Matcher, Proposal
 from passes.raising.sites import Site
@@ -19,14 +19,18 @@ from pir import Block, Operation, PirError, Tensor, Value
 from pir.attributes import attribute_key
 from pir.composite import COMPOSITE_TABLE
 from pir.copying import Copier
-from pir.primitive import PRIMITIVE_TABLE
+from pir.primitives.reductions import REDUCTIONS
 from pir.rewrite import Custom, Driver, Match, Replacement, Rewrite, Transaction
 from pir.rewrite.replacement import needed_ops, requirements_of
 from pir.types import TensorType
 
-_MOST_SOLUTIONS = 6
+Accepts = Callable[[Sequence[Operation], Sequence[Operation]], bool]
+"""Has the last word on the ops of a raise, given those that they would replace."""
+
+_MOST_SOLUTIONS = 12
 _MOST_ROUNDS = 3
 _PRODUCTS = ("matmul", "conv")
+_HEAVY = frozenset({*_PRODUCTS, *REDUCTIONS, "unfold", "fold", "gather", "scatter", "argsort", "cumsum"})
 
 
 class Raiser:
@@ -36,9 +40,8 @@ class Raiser:
         literals: Literals,
         edits: Transaction,
         is_wanted: Callable[[Template], bool],
-        accepts: Callable[[Operation, Sequence[Operation]], bool] = lambda op, covered: True,
+        accepts: Accepts,
     ) -> None:
-        """`accepts` has the last word on a new op, given those that it would replace."""
         self._formulas, self._literals, self._edits = formulas, literals, edits
         self._is_wanted, self._accepts = is_wanted, accepts
         self._order = {formula: place for place, formula in enumerate(formulas)}
@@ -78,9 +81,9 @@ class Raiser:
                     self._raise_at(value, groups[size, node], terms, canonical, done)
 
     def _templates(self, kinds: set[str]) -> Iterator[Template]:
-        """Those whose ops the block has. A flag may change which functions a rule uses, but seldom its other ops."""
+        """Those whose ops the block has. A flag may change which functions a rule uses, but seldom its heavy ops."""
         for formula in self._formulas:
-            needs = [{kind for kind in outline.kinds if _is_structure(kind)} for _, outline in formula.bases]
+            needs = [outline.kinds & _HEAVY for _, outline in formula.bases]
             if not formula.rule.is_built_in or any(each <= kinds for each in needs):
                 yield from (each for each in formula.templates if each.outline.kinds <= kinds and self._is_wanted(each))
 
@@ -91,6 +94,8 @@ class Raiser:
         while viewed := canonical.viewed(term):
             views.add(term.name)
             term = viewed
+            if term.type.dtype.itemsize < value.dtype.itemsize:
+                return  # the result is rounded before this cast
         views -= {"identity", "cast"}
         sites: dict[Hashable, Site | None] = {}
         viable = []
@@ -153,8 +158,11 @@ class Raiser:
         def is_sound(replacement: Replacement) -> bool:
             ops = needed_ops(replacement.ops, replacement.new)
             op = next((each for each in reversed(ops) if each.name == formula.name), None)
-            is_stricter = not requirements_of(ops).keys() <= _requirements_around(site).keys()
-            if op is None or is_stricter or not self._accepts(op, [each for each, does in site.ops.items() if does]):
+            if (
+                op is None
+                or not site.implies(ops)
+                or not self._accepts(ops, [each for each, does in site.ops.items() if does])
+            ):
                 return False
             site.terms.add(replacement.ops)
             constants = self._confirmer.confirm(site.root, site.terms[replacement.new[0]], site.is_operand)
@@ -210,10 +218,6 @@ def _called(name: str, arguments: Mapping[str, Any]) -> Tensor:
     return result
 
 
-def _is_structure(kind: str) -> bool:
-    return kind in PRIMITIVE_TABLE and not PRIMITIVE_TABLE[kind].scalar and kind != HOLE
-
-
 def _computes(term: Term) -> bool:
     return bool(term.operands) and term.name not in ("reshape", "broadcast", "stretch", "identity", "cast", "transpose")
 
@@ -221,12 +225,6 @@ def _computes(term: Term) -> bool:
 def _is_view(value: Value, terms: Terms, canonical: Canonical) -> bool:
     node = canonical.nodes.get(terms[value])
     return bool(value.op) and any(canonical.nodes.get(terms[x]) is node for x in value.op.operands)  # type: ignore[union-attr]
-
-
-def _requirements_around(site: Site) -> Mapping[Any, Any]:
-    """What the program requires of the sizes here. The rule may not ask for more."""
-    views = (x.op for x in site.values.values() if x.op)
-    return requirements_of([*site.ops, *views]) | site.terms.required
 
 
 def _only_measures(user: Operation, value: Value) -> bool:

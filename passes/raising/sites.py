@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from passes.raising.canonical import GRADIENT_MARKS, LARGE, NUMBER, Canonical, Node
 from passes.raising.templates import Template
 from passes.raising.terms import OPAQUE, Term, Terms, cone, fingerprint
 from pir import Operation, Tensor, Value, dtypes
+from pir.dims import Dim
 from pir.ops import swapaxes
 from pir.ops.movement import reshaped
+from pir.requirement import Requirement
+from pir.rewrite.replacement import requirements_of
 from pir.tensor import emit
 from pir.types import TensorType
 
@@ -80,6 +83,15 @@ class Site:
         firsts = [listed.index(self.uses[node][0]) for node in self.holes.values()]
         return fingerprint(listed), *numbers, *firsts, *(term in self.values for term in chained)
 
+    def implies(self, ops: Iterable[Operation]) -> bool:
+        """Whether the program already requires of the sizes all that these ops do."""
+        return all(each in self._required or each in self.terms.required for each in requirements_of(ops))
+
+    @functools.cached_property
+    def _required(self) -> Container[Requirement]:
+        terms = (*self.covered, *itertools.chain(*self.chains.values()), *cone(self.numbers, lambda x: x.operands))
+        return requirements_of([*self.ops, *(term.op for term in terms if term.op)])
+
     @property
     def is_closed(self) -> bool:
         """Whether every operand is read, and nothing else is."""
@@ -123,14 +135,21 @@ class Site:
             is_turned = choice.is_swapped or any(x.name == "transpose" for x in chained[: chained.index(choice.term)])
             return LARGE(choice.type.size), is_foreign, rank, is_turned != swaps
 
-        tiers = itertools.groupby(sorted(found.values(), key=unlikeliness), lambda choice: choice.type.size)
+        # A batch that is stretched on the way to the result is stretched beforehand.
+        stretches = [(x.operands[0].type.shape[0], x.type.shape[0]) for x in self.covered if x.name == "stretch"]
+        batches = {own: wide for own, wide in stretches if own != wide and wide in self.root.type.shape[:1]}
+        listed = [_with_batch(choice, batches) for choice in sorted(found.values(), key=unlikeliness)]
+        tiers = itertools.groupby(listed, lambda choice: choice.term.type.size)
         turns_taken = itertools.zip_longest(*(list(tier) for _, tier in tiers))  # the best of each size come first
         return [choice for each in turns_taken for choice in each if choice]
 
     def tensor(self, choice: Choice) -> Tensor:
         """Build the operand. A view that only the body of a composite has is taken again."""
         x = self._viewed(choice.term)
-        return swapaxes(x, -1, -2) if choice.is_swapped else reshaped(x, choice.type.shape)
+        x = swapaxes(x, -1, -2) if choice.is_swapped else x
+        if x.size != choice.type.size:
+            return emit("stretch", x, shape=choice.type.shape)
+        return reshaped(x, choice.type.shape)
 
     def _viewed(self, term: Term) -> Tensor:
         if term in self.values:
@@ -174,6 +193,13 @@ def _is_swapped(template: Template, name: str) -> bool:
             if term.attributes["axes"] == (*range(rank - 2), rank - 1, rank - 2):
                 return True
     return False
+
+
+def _with_batch(choice: Choice, batches: Mapping[Dim, Dim]) -> Choice:
+    shape = choice.type.shape
+    if not shape or shape[0] not in batches or len(shape) != choice.term.type.ndim:
+        return choice
+    return choice._replace(type=choice.type.with_shape((batches[shape[0]], *shape[1:])))
 
 
 def _views_of(term: Term, swaps: bool) -> list[Choice]:

@@ -10,14 +10,16 @@ from typing import NamedTuple
 import ml_dtypes
 
 from passes.raising.attributes import candidates
-from passes.raising.canonical import GRADIENT_MARKS, LARGE, NUMBER, SMALL, Canonical, Point
+from passes.raising.canonical import ARITHMETIC, GRADIENT_MARKS, HOLE, LARGE, NUMBER, SMALL, Canonical, Point
 from passes.raising.forms import Forms, paired_numbers
 from passes.raising.polynomials import TooLarge
 from passes.raising.sites import Choice, Site
 from passes.raising.templates import Arguments, Template, Trace
+from passes.raising.terms import cone
 from pir import dtypes
 from pir.attributes import attribute_key
 from pir.dtypes import DType
+from pir.types import TensorType
 
 Pairs = list[tuple[float, float]]
 """The rule's numbers beside the site's."""
@@ -60,7 +62,7 @@ class Solver:
                     continue
                 if (solved := self._solved(arguments, chosen, pairs)) is None:
                     refuted.add(attribute_key(guessed))  # other views of the operands would give the same numbers
-                elif self._loses_nothing(solved, chosen):
+                elif self._loses_nothing(solved, chosen) and self._has_its_scalars(solved):
                     yield Solution(operands, {name: value for name, value in solved.items() if name not in chosen})
             except TooLarge:
                 return
@@ -77,7 +79,7 @@ class Solver:
     def _pairs(self, arguments: Arguments, chosen: Mapping[str, Choice], point: Point = LARGE) -> Pairs | None:
         """None unless the rule gives the site's type and shape of form."""
         trace = self._trace(arguments)
-        if trace is None or trace.result.type != self._site.root.type:
+        if trace is None or trace.result.type != self._site.root.type or not self._site.implies(trace.body.block):
             return None
         forms = self._forms_at(point)
         canonical = forms.canonical
@@ -121,6 +123,14 @@ class Solver:
         has_sizes = self._forms[LARGE].canonical.sized
         return None if has_sizes and self._differences(self._pairs(arguments, chosen, SMALL)) else arguments
 
+    def _has_its_scalars(self, arguments: Arguments) -> bool:
+        """Whether each number that stands in for a tensor is in the site. Otherwise any factor of 1 could be one."""
+        numbers = [abs(self._site.canonical.nodes[term].number) for term in self._site.numbers]
+        numbers += [1 / number for number in numbers if number]
+        (base, _), *_ = self._template.formula.bases
+        scalars = (x for name, x in arguments.items() if isinstance(base[name], TensorType) and isinstance(x, float))
+        return all(any(math.isclose(abs(x), each, rel_tol=self._tolerance) for each in numbers) for x in scalars)
+
     def _loses_nothing(self, arguments: Arguments, chosen: Mapping[str, Choice]) -> bool:
         """Whether the rule is as careful as the site, rounds no less at its edges, and stops the same gradients."""
         site, trace, forms = self._site, self._trace(arguments), self._forms[LARGE]
@@ -129,7 +139,10 @@ class Solver:
             {(term.name in GRADIENT_MARKS or term.name, forms[forms.canonical[term]].shape) for term in terms}
             for terms in (site.marks(), [x for x in trace.terms if x.name in (*GRADIENT_MARKS, "log1p", "expm1")])
         ]
-        if not self._template.formula.build and not marks[0] <= marks[1]:
+        nodes = cone([forms.canonical[site.root]], lambda node: node.operands)
+        kinds = {node.kind for node in nodes} - {*ARITHMETIC, HOLE, NUMBER, *self._template.outline.kinds}
+        is_careless = not marks[0] <= marks[1] or (kinds and not any(name == "log1p" for name, _ in marks[1]))
+        if is_careless and not self._template.formula.rule.is_built_in and not self._template.formula.build:
             return False
         if not {mark for mark in marks[0] if mark[0] is True} <= marks[1]:
             return False

@@ -34,11 +34,11 @@ def _floats(*shape: int) -> TensorType:
     return TensorType(dtypes.FLOAT32, shape)
 
 
-_HEADS = dict.fromkeys(("query", "key", "value"), _floats(2, 2, 4, 4))
+_HEADS = {"query": _floats(2, 4, 4, 4), "key": _floats(2, 2, 4, 4), "value": _floats(2, 2, 4, 4)}
 _FLAGS = TensorType(dtypes.BOOL, (4, 4))
 
 EXAMPLES: dict[str, Sequence[Arguments]] = {
-    "attention": [_HEADS, {**_HEADS, "query": _floats(2, 2, 1, 4)}],
+    "attention": [_HEADS, {**_HEADS, "query": _floats(2, 4, 1, 4)}],
     "rotary_embedding": [{"x": _floats(4, size), "cos": _floats(4, 2), "sin": _floats(4, 2)} for size in (4, 8)],
     "cross": [{"x": _floats(4, 3), "y": _floats(4, 3)}],
 }

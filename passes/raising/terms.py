@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import TypeVar
 
 from pir import Operation, Value
 from pir.attributes import attribute_key
@@ -19,6 +20,8 @@ Literals = Mapping[Value, Callable[[], Array]]
 """The weights that may be taken for constants, each with what reads it."""
 
 _LARGEST_COMPARED = 64
+
+_Vertex = TypeVar("_Vertex")
 
 
 class Term:
@@ -94,9 +97,9 @@ class Terms:
         return [term]
 
 
-def cone(roots: Iterable[Term], operands: Callable[[Term], Sequence[Term]]) -> list[Term]:
+def cone(roots: Iterable[_Vertex], operands: Callable[[_Vertex], Sequence[_Vertex]]) -> list[_Vertex]:
     """All that the roots reach, each after its operands."""
-    ordered: dict[Term, None] = {}
+    ordered: dict[_Vertex, None] = {}
     pending = list(roots)[::-1]
     while pending:
         if earlier := [x for x in operands(pending[-1]) if x not in ordered]:

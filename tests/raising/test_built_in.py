@@ -9,6 +9,8 @@ import pytest
 
 import pirkit as pk
 from pir.attributes import map_nested
+from pir.dims import dim_min
+from pir.ops import iota
 from tests.raising.raising import feed_for, lowered, names_of, program, raised
 from tests.rules.sample_table import samples_by_family
 
@@ -62,7 +64,7 @@ def scores(q, k):
 
 
 def positions(x, axis):
-    return pk.iota([x.shape[2], x.shape[2]], axis)
+    return iota([x.shape[2], x.shape[2]], axis)
 
 
 def turned(x):
@@ -127,7 +129,7 @@ NEAR_MISSES = {
     "not the last axis": ("rms_norm", lambda x: x * pk.rsqrt(mean(x * x, 0) + 1e-5), (512, 512)),
     "two axes": ("layer_norm", lambda x: (x - mean(x, 0)) * pk.rsqrt(mean((x - mean(x, 0)) ** 2) + 1e-5), (900, 900)),
     "a negative epsilon": ("rms_norm", lambda x: x * pk.rsqrt(mean(x * x) - 1e-9), ROWS),
-    "a capped count": ("mean", lambda x: x.sum(-1) / pk.dims.dim_min(x.shape[-1], 512), (3, "n")),
+    "a capped count": ("mean", lambda x: x.sum(-1) / dim_min(x.shape[-1], 512), (3, "n")),
     "a short root of 2": ("gelu", lambda x: 0.5 * x * (1 + pk.erf(x / 1.4142)), ROWS),
     "a short cubic": ("gelu", lambda x: 0.5 * x * (1 + pk.tanh(0.7978845608 * (x + 0.0447 * x**3))), ROWS),
     "another operand": ("silu", lambda x, y: x * pk.sigmoid(y), ROWS, ROWS),
@@ -200,7 +202,7 @@ def test_a_parameter_is_no_constant():
 def test_the_sizes_that_were_refused_stay_refused():
     prog = lowered(lambda x, w: pk.layer_norm(x, 8, w), ("n", "m"), ["k"])
     assert names_of(raised(prog, feeds=[feed_for(prog, m=8, k=8)])) == ["layer_norm"]
-    with pytest.raises(pk.ShapeError):
+    with pytest.raises(pk.PirError):
         pk.interpret(prog, feed_for(prog, m=8, k=7))
 
 
@@ -217,8 +219,8 @@ def test_the_gradient_is_the_same():
 
 @pytest.mark.parametrize(
     ("names", "message"),
-    [(["gleu"], "no rule has that name.*gelu"), (["exp"], "it is a primitive"), ([3], "names must hold op names")],
+    [(["gelo"], "no rule has that name.*gelu"), (["exp"], "it is a primitive"), ([3], "names must hold op names")],
 )
 def test_bad_names(names, message):
-    with pytest.raises(pk.ArgumentError, match=message):
+    with pytest.raises(pk.PirError, match=message):
         pk.to_composite(lowered(pk.gelu, ROWS), names)

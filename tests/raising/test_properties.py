@@ -71,7 +71,7 @@ def test_a_chain_comes_back_with_equal_values(seeds):
         respell(prog, rng)
         if (found := names_of(raised(prog, list(LINKS), tolerance=2e-4))) != chain:
             missed[seed] = chain, found
-    assert missed == {}
+    assert not missed, str(missed)
 
 
 def test_each_further_layer_takes_as_many_steps_as_the_last():

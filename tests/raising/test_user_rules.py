@@ -51,7 +51,7 @@ def test_axes_optional_operands_flags_and_words():
     def pooled(x, bias=None, axis=-1, squared=False, mode="sum"):
         x = x if bias is None else x + bias
         x = pk.sin(x * x if squared else x)
-        return x.sum(axis) if mode == "sum" else x.max(axis)
+        return x.max(axis) if mode == "max" else x.sum(axis)
 
     (op,) = raised(lowered(lambda x, b: pk.sin((b + x) ** 2).max(0), (6, 6), [6]))
     assert (op.name, len(op.operands)) == ("pooled", 2)
@@ -102,7 +102,7 @@ def test_a_listed_composite_is_one_node(name):
 def test_each_call_keeps_its_own_meaning():
     op = pk.register_composite("npu.AddRelu")(add_relu)
     prog = program(lambda x, y: op(op(op(x, y, 2.0), y, -3.0), y, 2.0)[::2] * op(x, y)[0], ROWS, ROWS)
-    pk.save(prog, "out.onnx", target=["npu.AddRelu", "Slice", "Mul", "Reshape", "Gather"])
+    pk.save(prog, "out.onnx", target=["npu.AddRelu", "Slice", "Mul", "Reshape", "Gather", "Shape", "Add", "Div"])
     file = onnx.load("out.onnx")
     onnx.checker.check_model(file, full_check=True)
     assert [node.attribute[0].f for node in file.graph.node if node.domain == "npu"] == [2, -3, 2, 1]
@@ -120,7 +120,7 @@ def test_sizes_that_are_formulas_gaps_in_the_operands_and_several_results():
         return pk.mean(x, axes), x.reshape([x.size]).max()
 
     prog = program(lambda x, b: moments(pk.concatenate([x, x, x[:1]]), shift=b), ROWS, [6])
-    pk.save(prog, "out.onnx", target=["npu.Moments", "Concat", "Slice"])
+    pk.save(prog, "out.onnx", target=["npu.Moments", "Concat", "Slice", "Shape", "Add", "Mul", "Max"])
     file, feed = onnx.load("out.onnx"), feed_for(prog)
     node = file.graph.node[-1]
     assert [bool(name) for name in node.input] == [True, False, True]
@@ -131,14 +131,14 @@ def test_sizes_that_are_formulas_gaps_in_the_operands_and_several_results():
 
 def test_an_attribute_that_onnx_cannot_hold():
     op = pk.register_composite("npu.Scale")(lambda x, table: x * table["a"])
-    with pytest.raises(pk.ArgumentError, match="npu.Scale as one node.*table="):
+    with pytest.raises(pk.PirError, match="npu.Scale as one node.*table="):
         pk.save(program(lambda x: op(x, {"a": 2.0}), ROWS), "out.onnx", target=["npu.Scale", "Mul"])
 
 
 def test_its_limits_and_the_targets_dtypes_hold():
     pk.register_composite("npu.AddRelu")(add_relu)
     limited = toml("npu.AddRelu Tanh", '[limits."npu.AddRelu"]', "ranks = [4]")
-    assert "Add" in refusal(SOURCE, limited)["missing"]
+    assert "Add" in refusal(SOURCE, limited)["add"]
     prog = program(COMPOSITE_TABLE["npu.AddRelu"], ROWS, ROWS, dtype="float64")
     pk.save(prog, "out.onnx", target=["npu.AddRelu"], narrow=True)
     feed = feed_for(prog)

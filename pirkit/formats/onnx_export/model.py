@@ -109,12 +109,10 @@ class Export:
         self._fixed = functools.partial(with_fixed_sizes, prog, shape or {})
         with collector_paused():
             gaps = self._rewrite(goal.older) if goal.older and options.fallback else self._rewrite_rising()
-            if gaps and self.legalization.report.raised:  # the views around a raised op may be what the target lacks
-                self._options = options._replace(raising=False)
-                gaps = self._rewrite_rising()
             if gaps:
-                error = self.legalization.error(gaps)
-                if not goal.older or self._rewrite(goal.older):
+                error, has_raised = self.legalization.error(gaps), bool(self.legalization.report.raised)
+                self._options = options._replace(raising=False)  # the target may lack the ops around a raised one
+                if (not has_raised or self._rewrite_rising()) and (not goal.older or self._rewrite(goal.older)):
                     raise error
             if partitioned and (divided := self._divided_nodes()):
                 self._rewrite(self._target.opset, divided)

@@ -22,9 +22,20 @@ from pirkit.formats.onnx_schemas import NEWEST_OPSET, OLDEST_OPSET, first_opset,
 
 DEFAULT_OPSET = 18
 
-_OPTIONS = (
-    "target opset keep shape narrow allow_approximate freeze fallback raising limits metadata external_data".split()
-)  # noqa: SIM905
+_OPTIONS = [
+    "target",
+    "opset",
+    "keep",
+    "shape",
+    "narrow",
+    "allow_approximate",
+    "freeze",
+    "fallback",
+    "raising",
+    "limits",
+    "metadata",
+    "external_data",
+]
 
 
 def check_onnx_options(unknown: Iterable[str], shape: object, metadata: object, **switches: object) -> None:
