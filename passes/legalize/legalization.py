@@ -139,10 +139,9 @@ class Legalization:
     def _raise(self, names: Sequence[str]) -> None:
         from passes.legalize.raising import raise_for  # slow to import, and most targets have nothing to raise
 
-        raiser = raise_for(self._legalizer, names)
-        self._relied_on = raiser.relied_on
-        self.report.raised.update(op.name for op in raiser.raised if op.block)
-        if raiser.raised:
+        raised, self._relied_on = raise_for(self._legalizer, names)
+        self.report.raised.update(op.name for op in raised)
+        if raised:
             self._apply_patterns()  # they may hold what has been raised
 
     def _check_edges(self) -> None:

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from passes.legalize.search import Legalizer
 from passes.raising.catalogue import raiser_for
-from passes.raising.raiser import Raiser
-from pir import Operation
+from pir import Operation, Value
 
 
-def raise_for(legalizer: Legalizer, names: Sequence[str]) -> Raiser:
+def raise_for(legalizer: Legalizer, names: Sequence[str]) -> tuple[list[Operation], set[Value]]:
+    """Gives the new composites, and the weights whose numbers they have built in."""
     progress, target = legalizer.progress, legalizer.target
 
     def whole_as(op: Operation) -> str | None:
@@ -39,5 +39,4 @@ def raise_for(legalizer: Legalizer, names: Sequence[str]) -> Raiser:
     prog, constants = progress.prog, progress.constants
     literals = constants.weights.values() if constants.frozen else prog.initializers
     raiser = raiser_for(prog, names, set(literals), progress.edits, accepts)
-    raiser.run(prog.entry)
-    return raiser
+    return raiser.run(prog.entry), raiser.replacer.relied_on

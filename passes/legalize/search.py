@@ -19,12 +19,12 @@ import numpy as np
 
 from passes.legalize.constants import Constants
 from passes.legalize.target import OP_COST, RELUCTANT, Refusal, Target
-from passes.legalize.ways import INLINE, Tier, Ways, is_last_resort, simplifications
+from passes.legalize.ways import Tier, Ways, is_last_resort, simplifications
 from pir import Operation, Program, Value
 from pir.attributes import attribute_key
 from pir.dtypes import Array
 from pir.errors import Location
-from pir.rewrite import Replacement, Rewrite, RewriteSet, Transaction, uniform_value
+from pir.rewrite import INLINE, Replacement, Rewrite, RewriteSet, Transaction, uniform_value
 from pir.types import TensorType
 from prim_rules.rewrites.logic import AS_FLAG
 from prim_rules.rewrites.registry import Lowering, contents, destination

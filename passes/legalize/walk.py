@@ -7,11 +7,10 @@ from collections.abc import Container, Sequence
 from passes.legalize.diagnostics import Unsupported, reason_of
 from passes.legalize.search import IllegalOp, Legalizer
 from passes.legalize.target import Refusal
-from passes.legalize.ways import INLINE
 from passes.pruning import holds_assumption
 from pir import Block, Operation
 from pir.dims import SymDim
-from pir.rewrite import Transaction
+from pir.rewrite import INLINE, Transaction
 from prim_rules.rewrites.catalogue import BUILT_IN
 
 

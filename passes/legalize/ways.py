@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,12 +12,10 @@ from passes.legalize.target import Refusal, Target
 from passes.rewrites import REWRITES, WIDEN_POSITIONS
 from pir import Operation, Tensor, Value, dtypes
 from pir.composite import COMPOSITE_TABLE
-from pir.copying import Copier
-from pir.errors import Location
 from pir.ir import RuleBody
 from pir.ops import full
 from pir.primitive import PRIMITIVE_TABLE
-from pir.rewrite import FOLD_CONSTANTS, Custom, Match, Rewrite, peephole, uniform_value
+from pir.rewrite import FOLD_CONSTANTS, INLINE, Custom, Match, Rewrite, peephole, uniform_value
 from pir.rule_arguments import call_arguments
 from pir.tensor import emit
 from prim_rules.rewrites.catalogue import BUILT_IN
@@ -43,19 +40,6 @@ def _of_any_op(function: Any) -> Rewrite:
     return Rewrite(function, [Custom(None, find)], bitwise=True)
 
 
-def _inlined(op: Operation) -> list[Value]:
-    assert op.body is not None and op.block is not None
-
-    def relocate(location: Location) -> Location:
-        return location if location.source else location.within(op.location, op.name)
-
-    copier = Copier(dict(zip(op.body.block.arguments, op.operands, strict=True)), relocate=functools.cache(relocate))
-    for inner in op.body.block.ops:
-        copier.op(inner, op.block, op)
-    return [copier.values[result] for result in op.body.block.results]
-
-
-INLINE = Rewrite(_inlined, [Custom(None, lambda op: (Match(op.results, op, (op,)),))], bitwise=True)
 _DROP = _of_any_op(lambda op: op.operands[: len(op.results)])
 _EMPTY = _of_any_op(lambda op: [full(x.shape, np.zeros((), x.dtype)) for x in op.results])
 

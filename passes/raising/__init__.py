@@ -49,6 +49,5 @@ def to_composite(prog: Program, names: Iterable[Any] | None = None) -> RaisingRe
         raise ArgumentError(f"to_composite cannot raise {name!r}: {reason}{did_you_mean(name, COMPOSITE_TABLE)}")
     with collector_paused(), Transaction() as edits:
         raiser = raiser_for(prog, wanted, prog.initializers, edits)
-        raiser.run(prog.entry)
-    built_in = prog.build_in(raiser.relied_on)
-    return RaisingReport(Counter(op.name for op in raiser.raised if op.block), built_in)
+        raised = raiser.run(prog.entry)
+    return RaisingReport(Counter(op.name for op in raised), prog.build_in(raiser.replacer.relied_on))

@@ -175,10 +175,12 @@ class Canonical:
         return next((self._clamp(a, -math.inf, b.number) for a, b in ((x, y), (y, x)) if b.kind == NUMBER), None)
 
     def _clamp(self, x: Node, low: float, high: float) -> Node:
-        if x.kind == "clamp":
-            joint = max(low, x.operands[1].number), min(high, x.operands[2].number)
-            if joint[0] <= joint[1]:
-                x, (low, high) = x.operands[0], joint
+        if x.kind == "clamp":  # a lower and an upper bound make one
+            inner_low, inner_high = (bound.number for bound in x.operands[1:])
+            if inner_high == math.inf == -low and inner_low < high:
+                x, low = x.operands[0], inner_low
+            elif inner_low == -math.inf == -high and low < inner_high:
+                x, high = x.operands[0], inner_high
         return self._node("clamp", x, self._number(low), self._number(high))
 
     def _of_select(self, condition: Node, chosen: Node, other: Node) -> Node | None:

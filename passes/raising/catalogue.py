@@ -6,7 +6,8 @@ import functools
 from collections.abc import Collection, Iterator
 
 from passes.raising.canonical import ARITHMETIC, HOLE
-from passes.raising.raiser import Accepts, Raiser
+from passes.raising.raiser import Raiser
+from passes.raising.replacing import Accepts, Replacer
 from passes.raising.spellings import EXAMPLES, GUARDS, SPELLINGS
 from passes.raising.templates import Formula, Template
 from pir import Program
@@ -35,7 +36,7 @@ def raiser_for(
     }
     wanted = [name for name in COMPOSITE_TABLE if (name not in _ALIASES if names is None else name in names)]
     formulas = [formula for name in wanted for formula in _formulas(COMPOSITE_TABLE[name])]
-    return Raiser(formulas, weights, edits, lambda template: names is not None or not _is_trivial(template), accepts)
+    return Raiser(formulas, lambda each: names is not None or not _is_trivial(each), weights, Replacer(edits, accepts))
 
 
 def _formulas(composite: Composite) -> Iterator[Formula]:

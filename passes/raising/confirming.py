@@ -51,17 +51,21 @@ class Evaluation:
     def _result(self, term: Term, operands: Sequence[Array]) -> Array:
         shape = self.shape(term)
         if term.data:
-            return np.broadcast_to(term.data()[(..., *map(slice, shape[len(shape) - term.data().ndim :]))], shape)
+            return np.broadcast_to(_cropped(term.data(), shape), shape)
         if term.name == "reshape":
             return operands[0].reshape(shape)
         if term.name in ("broadcast", "stretch", "assert_range", *GRADIENT_MARKS):
             return np.broadcast_to(operands[0], shape)
         assert term.op is not None
-        result = evaluate_primitive(term.op, operands, self._sizes)[0][(..., *map(slice, shape))]
+        result = _cropped(evaluate_primitive(term.op, operands, self._sizes)[0], shape)
         if term.name == "reduce_sum" and result.dtype in dtypes.FLOATS:  # so that a mean stays one
             lengths = (term.operands[0].type.shape[axis] for axis in term.attributes["axes"])
             result = result * math.prod(n / self._short[n] for n in lengths if isinstance(n, int) and n in self._short)
         return np.asarray(result, term.type.dtype)
+
+
+def _cropped(array: Array, shape: Sequence[int]) -> Array:
+    return np.asarray(array[tuple(map(slice, shape[len(shape) - array.ndim :]))])
 
 
 def _rearranged(term: Term) -> list[object]:

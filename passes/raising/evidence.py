@@ -115,7 +115,7 @@ def is_causal_mask(site: Site, mask: Tensor, queries: Dim, keys: Dim, hiding: fl
     """Whether it shows each query the keys up to its own position. A number up to `hiding` hides a key."""
     before = set(site.computed)
     for content in (contents := _contents(site, mask, queries, keys)) or ():
-        causal = np.tri(*content.shape[-2:], dtype=bool)
+        causal = np.tri(*content.shape[-2:], dtype=np.bool_)
         is_bool = content.dtype == dtypes.BOOL
         if not ((content != hides) == causal if is_bool else np.where(causal, content == 0, content <= hiding)).all():
             site.computed = before

@@ -7,9 +7,10 @@ import itertools
 from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from passes.raising.canonical import GRADIENT_MARKS, LARGE, NUMBER, Canonical, Node
+from passes.raising.canonical import GRADIENT_MARKS, LARGE, NUMBER, Node
+from passes.raising.graph import Graph
 from passes.raising.templates import Template
-from passes.raising.terms import OPAQUE, Term, Terms, cone, fingerprint
+from passes.raising.terms import OPAQUE, Term, cone, fingerprint
 from pir import Operation, Tensor, Value, dtypes
 from pir.dims import Dim
 from pir.ops import swapaxes
@@ -29,9 +30,12 @@ class Choice(NamedTuple):
 
 
 class Site:
-    def __init__(self, terms: Terms, canonical: Canonical, value: Value, holes: Mapping[str, Node]) -> None:
-        self.terms, self.canonical, self.value, self.holes = terms, canonical, value, holes
-        self.root = terms[value]
+    def __init__(self, graph: Graph, value: Value, holes: Mapping[str, Node], is_reshaped: bool) -> None:
+        """If it `is_reshaped`, a reshape with which the rule begins or ends may have merged with its neighbour's."""
+        self.is_reshaped = is_reshaped
+        self.graph, self.value, self.holes = graph, value, holes
+        self.terms, self.canonical = graph.terms, graph.canonical
+        self.root, canonical = self.terms[value], self.canonical
         bound = set(holes.values())
 
         def inside(term: Term) -> Sequence[Term]:
@@ -48,8 +52,9 @@ class Site:
         self.chains = {use: self._chain(use) for uses in self.uses.values() for use in uses}
         self.values: dict[Term, Value] = {}
         """Those of the terms that the program has as values."""
-        self.ops: dict[Operation, bool] = {}
-        """The ops that are covered, and whether each computes. None of them comes before one that it reads."""
+        self.ops: dict[Operation, None] = {}
+        self.computing: list[Operation] = []
+        """The covered ops that are no views."""
         self._find_ops()
         self.computed: set[Term] = set()
         """The terms beyond the operands on which a spelling relies. The numerical check computes them too."""
@@ -67,8 +72,8 @@ class Site:
             term = self.terms[value]
             self.values.setdefault(term, value)
             if value.op and term in covered:
-                sources = (self.canonical.nodes.get(self.terms[x]) for x in value.op.operands)
-                self.ops[value.op] = self.canonical.nodes[term] not in sources
+                self.computing += [value.op] * (value.op not in self.ops and not self.graph.is_view(value))
+                self.ops[value.op] = None
             for operand in value.op.operands if value.op and term.name != OPAQUE else ():
                 if operand not in seen and (self.terms[operand] in covered or self.terms[operand] in chained):
                     seen.add(operand)
@@ -81,11 +86,15 @@ class Site:
         numbers = [(self.canonical.nodes[term].number, term.type) for term in self.numbers]
         listed = list(dict.fromkeys([*self.numbers, *chained, *self.covered]))
         firsts = [listed.index(self.uses[node][0]) for node in self.holes.values()]
-        return fingerprint(listed), *numbers, *firsts, *(term in self.values for term in chained)
+        return self.is_reshaped, fingerprint(listed), *numbers, *firsts, *(term in self.values for term in chained)
+
+    def fits(self, result: TensorType) -> bool:
+        own = self.root.type
+        return result == own or (self.is_reshaped and (result.dtype, result.size) == (own.dtype, own.size))
 
     def implies(self, ops: Iterable[Operation]) -> bool:
         """Whether the program already requires of the sizes all that these ops do."""
-        return all(each in self._required or each in self.terms.required for each in requirements_of(ops))
+        return all(each in self._required or each in self.graph.required for each in requirements_of(ops))
 
     @functools.cached_property
     def _required(self) -> Container[Requirement]:
@@ -120,7 +129,7 @@ class Site:
             for place, term in enumerate(chain):
                 is_at_hand = any(each in self.values for each in chain[place:])
                 if is_at_hand and (term in common or not marked):
-                    for choice in _views_of(term, swaps):
+                    for choice in (*_views_of(term, swaps), *self._reshapes_of(term)):
                         found.setdefault((choice.type, choice.is_swapped, turns), choice)
                 if term.name in GRADIENT_MARKS and term in common:
                     break
@@ -142,6 +151,14 @@ class Site:
         tiers = itertools.groupby(listed, lambda choice: choice.term.type.size)
         turns_taken = itertools.zip_longest(*(list(tier) for _, tier in tiers))  # the best of each size come first
         return [choice for each in turns_taken for choice in each if choice]
+
+    def _reshapes_of(self, term: Term) -> list[Choice]:
+        """To the shapes that the site's own tensors suggest."""
+        shapes = [x.type.shape for x in reversed(self.covered)] if self.is_reshaped else []
+        shapes += [(*shape[:-1], *term.type.shape[-1:]) for shape in shapes]
+        shapes += [(*shape[:-2], shape[-2] * shape[-1]) for shape in shapes if len(shape) > 2]
+        types = (term.type.with_shape(shape) for shape in dict.fromkeys(shapes) if 1 not in shape)
+        return [Choice(term, each) for each in types if each.size == term.type.size]
 
     def tensor(self, choice: Choice) -> Tensor:
         """Build the operand. A view that only the body of a composite has is taken again."""

@@ -79,7 +79,7 @@ class Solver:
     def _pairs(self, arguments: Arguments, chosen: Mapping[str, Choice], point: Point = LARGE) -> Pairs | None:
         """None unless the rule gives the site's type and shape of form."""
         trace = self._trace(arguments)
-        if trace is None or trace.result.type != self._site.root.type or not self._site.implies(trace.body.block):
+        if trace is None or not self._site.fits(trace.result.type) or not self._site.implies(trace.body.block):
             return None
         forms = self._forms_at(point)
         canonical = forms.canonical

@@ -9,7 +9,6 @@ from pir import Operation, Value
 from pir.attributes import attribute_key
 from pir.dtypes import Array
 from pir.primitive import PRIMITIVE_TABLE
-from pir.requirement import Requirement
 from pir.rewrite import uniform_value
 from pir.types import TensorType
 
@@ -47,8 +46,6 @@ class Terms:
         self._literals = literals
         self._terms: dict[Value, Term] = {}
         self._shared: dict[Hashable, Term] = {}
-        self.required: dict[Requirement, Requirement] = {}
-        """What the block states of its sizes."""
         self.add(ops)
 
     def add(self, ops: Iterable[Operation]) -> None:

@@ -4,12 +4,14 @@ from pir.rewrite.definition import Exactness, Match, Matcher, Rewrite
 from pir.rewrite.driver import Driver
 from pir.rewrite.editing import Editor, Transaction
 from pir.rewrite.folding import FOLD_CONSTANTS, evaluated, uniform_value
+from pir.rewrite.inlining import INLINE
 from pir.rewrite.matchers import ByName, Custom, peephole
 from pir.rewrite.pattern import Pattern
 from pir.rewrite.replacement import Replacement, RewriteSet
 
 __all__ = [
     "FOLD_CONSTANTS",
+    "INLINE",
     "ByName",
     "Custom",
     "Driver",

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from passes.legalize.search import Legalizer
-from passes.legalize.ways import INLINE
 from pir import Operation, Value
-from pir.rewrite import uniform_value
+from pir.rewrite import INLINE, uniform_value
 from pirkit.formats.onnx_nodes import SOURCE, SourceNode, coded_shape
 from prim_rules.rewrites.axes import is_static
 
