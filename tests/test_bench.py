@@ -57,7 +57,7 @@ def test_simplifiers_are_counted_and_checked(tmp_path, monkeypatch, script, cell
     text = '<ir_version: 8, opset_import: ["" : 17]> main (float[2] x) => (float[2] y) { a = Identity(x) y = Neg(a) }'
     onnx.save(onnx.parser.parse_model(text), tmp_path / "model.onnx")
     script = f"import sys, onnx; model = onnx.load(sys.argv[1]); {script}"
-    monkeypatch.setitem(simplify._COMMANDS, simplify.PEER, lambda *files: ["-c", script, *files])
-    row = simplify.measure("tiny", tmp_path / "model.onnx", {"x": np.float32([1, 2])}, rounds=1)
+    monkeypatch.setitem(simplify.COMMANDS, simplify.PEER, lambda *files: ["-c", script, *files])
+    row = simplify.measure("tiny", tmp_path / "model.onnx", {"x": np.float32([1, 2])}, 1, simplify.COMMANDS)
     assert f"| tiny | 2 | 1 | {cell} |" in simplify.table([row])
     assert failure in row.outcomes[simplify.PEER].failure and ("×" in simplify.table([row])) == (not failure)
