@@ -1,4 +1,4 @@
-"""pirkit: write an op once, as a rule, and its shapes, gradient, sharding, fast kernel, export and recognition follow."""
+"""pirkit: write an op once, as a rule, and its shapes, gradient, sharding, kernel, export and recognition follow."""
 
 import importlib as _importlib
 import typing as _typing

@@ -8,6 +8,7 @@ from pathlib import Path
 import pirkit as pk
 from passes.legalize.report import LegalizeReport
 from passes.lowering import LoweringReport
+from passes.raising import RaisingReport
 from passes.rewriting import RewriteReport
 from passes.sharding.plan import Collective, ShardingPlan
 from pir.rewrite import Rewrite
@@ -40,8 +41,9 @@ MEMBERS = {
     Comparison: "verdict ok reasons feed as_data",
     LoweringReport: "lowered left",
     Rewrite: "name exactness error_bound",
+    RaisingReport: "raised built_in",
     RewriteReport: "applied approximations",
-    LegalizeReport: "op_counts approximations overflows partitions left_out",
+    LegalizeReport: "op_counts raised approximations overflows partitions left_out",
     pk.Target: "ops dtypes max_rank static_shapes",
     ShardingPlan: "placements state_bytes collectives replications",
     Collective: "kind dim_names nbytes sent description",
@@ -55,6 +57,7 @@ RETURNED = {
     "to_static": [StaticFunction],
     "to_prim": [LoweringReport],
     "rewrite": [Rewrite],
+    "to_composite": [RaisingReport],
     "apply_rewrites": [RewriteReport],
     "legalize": [LegalizeReport],
     "sharding_plan": [ShardingPlan, Collective],

@@ -13,6 +13,7 @@ _TOPICS = {
     "Programs": ("programs.md", "Program Tensor compile interpret parse PirError"),
     "Rules": ("rules.md", "register_composite op_check composites PRIMITIVES"),
     "Passes": ("passes.md", "to_prim prune simplify verify PassManager insert_before Value Operation Block"),
+    "Raising": ("raising.md", "to_composite"),
     "Rewrites": ("rewrites.md", "rewrite apply_rewrites register_rewrite"),
     "Legalising": ("legalize.md", "Target legalize"),
     "Training": ("training.md", "grad sgd adamw recompute"),
