@@ -127,7 +127,6 @@ MIXED = model(
 NARROW = toml("Add Sub Gather", 'dtypes = ["float32", "int32"]')
 
 
-@pytest.mark.xfail(reason="the check runs a whole partition on the hard values of its first node", strict=False)
 def test_the_check_takes_a_partitions_nodes_one_by_one():
     lower(MIXED, NARROW, "--fallback --check")
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +26,7 @@ _OLDEST_IR_VERSION = 4  # before it, every initializer had to be an input
 class OnnxGraph(Graph):
     suffix = ".onnx"
 
-    def __init__(self, file: OnnxFile) -> None:
+    def __init__(self, file: OnnxFile, opens_partitions: bool = False) -> None:
         self._file, graph = file, file.model.graph
         self._is_lowered = file.model.producer_name == PRODUCER
         self._functions = {(each.domain, each.name): each for each in file.model.functions}
@@ -34,7 +34,8 @@ class OnnxGraph(Graph):
         self._sparse = {tensor.values.name: tensor for tensor in graph.sparse_initializer}
         self._keys = {x.name: x for x in graph.input if x.name == RANDOM_KEY and self._is_lowered}
         self._protos = []
-        for proto in in_running_order(graph.node):
+        protos = [inner for proto in graph.node for inner in (self._opened(proto) if opens_partitions else [proto])]
+        for proto in in_running_order(protos):
             if (tensor := _constant_of(proto)) is None:
                 self._protos.append(proto)
             else:
@@ -42,6 +43,12 @@ class OnnxGraph(Graph):
         self.nodes = list(map(self._node, self._protos))
         self.outputs = [output.name for output in graph.output]
         self.weights = {*self._tensors, *self._sparse, *self._keys}
+
+    def _opened(self, proto: NodeProto) -> Sequence[NodeProto]:
+        """The nodes of a partition, whose tensors have the same names inside as outside; any other node itself."""
+        function = self._functions.get((PRODUCER, proto.op_type)) if proto.domain == PRODUCER else None
+        is_alike = function and (function.input, function.output) == (proto.input, proto.output)
+        return function.node if function and is_alike else [proto]
 
     def weight(self, name: str) -> Array | None:
         tensor = None if name in self._keys else self._tensors.get(name)

@@ -29,7 +29,7 @@ class Pair(NamedTuple):
 
 
 def graph_of(model: Model, role: str) -> Graph:
-    return OnnxGraph(model.file) if model.file else ProgramGraph(model.program(), role)
+    return OnnxGraph(model.file, opens_partitions=True) if model.file else ProgramGraph(model.program(), role)
 
 
 class Pairing:
