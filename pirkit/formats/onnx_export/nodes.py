@@ -127,6 +127,8 @@ def nodes(
         slots = sources if are_whole and is_spanned else slots
     made = (like or Node(op_type, (), tuple(range(len(gives)))))._replace(inputs=tuple(sorted(slots)))
     results = emitted(PREFIX + op_type, [slots[i] for i in made.inputs], gives, *regions, **attributes, **{NODE: made})
+    if (op := results[0].value.op) and op.defines:  # a gradient may need the size from far below
+        target().prelude.definers.update(dict.fromkeys(op.defines, op))
     if gives[0] != wanted:
         return [broadcast_to(stretched_to(results[0], wanted.shape), wanted.shape)]
     return results

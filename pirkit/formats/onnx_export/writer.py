@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import functools
 import itertools
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
@@ -82,9 +83,13 @@ class ModelWriter:
     ) -> None:
         outer, self._graph, self._tensors, graph.name = self._graph, graph, self._tensors.new_child(), name
         named = [(name, self._source(x), goal.stored(x.dtype)) for name, x in outputs]
+
+        @functools.cache
+        def given_by(op: Operation) -> dict[Value, DType]:
+            return dict(zip((*op.operands, *op.results), self._targets[op].written(op), strict=True))
+
         for name, x, dtype in named:
-            written = self._targets[x.op].written(x.op) if x.op and node_of(x.op) else None
-            if name and x.op and (not written or written[(*x.op.operands, *x.op.results).index(x)] == dtype):
+            if name and x.op and (not node_of(x.op) or given_by(x.op)[x] == dtype):
                 self._wanted[x] = name
         self._write_ops(block)
         graph.output.extend(_value_info(self._read(x, dtype, name), dtype, x) for name, x, dtype in named)
