@@ -150,9 +150,8 @@ class Legalization:
         for name, value in prog.inputs.items() if not options.fallback else ():
             if target.static_shapes and (symbols := {s for x in prog.inputs.values() for s in x.type.symbols}):
                 flags = ",".join(f"{symbol.name}=SIZE" for symbol in sorted(symbols, key=str))
-                raise TargetError(
-                    f"static_shapes is set, but the model has dynamic sizes; fix them with --shape {flags}"
-                )
+                dynamic = next(x.type for x in prog.inputs.values() if x.type.symbols)
+                raise TargetError(f"{target.broken_limit(dynamic)}; fix the model's sizes with --shape {flags}")
             if limit := target.broken_limit(value.type):
                 raise TargetError(f"the target cannot take the input {name!r}: {limit}")
         values = (*prog.entry.arguments, *(x for op in prog.walk() for x in op.results))

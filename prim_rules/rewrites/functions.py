@@ -138,7 +138,7 @@ _formula(
 )
 
 
-def _angle(y: Tensor, x: Tensor) -> Tensor:
+def _angle(y: Tensor, x: Tensor, atan: Callable[[Tensor], Tensor] = atan) -> Tensor:
     def is_negative(t: Tensor) -> Tensor:
         return t + 1 / t < 0  # true for -0.0 too
 
@@ -152,3 +152,17 @@ def _angle(y: Tensor, x: Tensor) -> Tensor:
 
 
 _formula("atan2", "atan and the quadrant", _angle, needs=["atan"])
+
+
+def _atan_by_series(x: Tensor) -> Tensor:
+    """The angle is measured from the nearest multiple of 45 degrees, so that its tangent is below 0.42."""
+    size, one = abs(x), constant(1, x.dtype)
+    is_low, is_high = size < math.tan(math.pi / 8), size > math.tan(3 * math.pi / 8)
+    rest = where(is_low, size, where(is_high, -one, size - 1) * (1 / where(is_high, size, size + 1)))
+    terms = 21 if stored(x.dtype) == dtypes.FLOAT64 else 9  # to the last bit
+    angle = rest * _polynomial(rest * rest, [(-1) ** n / (2 * n + 1) for n in range(terms)])
+    angle = angle + where(is_low, 0, where(is_high, one * (math.pi / 2), math.pi / 4))
+    return where(x < 0, -angle, angle)
+
+
+_formula("atan2", "a series and the quadrant", functools.partial(_angle, atan=_atan_by_series), last_resort=True)

@@ -30,7 +30,7 @@ def primitives(names, *operands):
 
 def test_functions_of_floats():
     cases = primitives("neg abs floor round exp expm1 log log1p sqrt rsqrt erf sin cos", FLOATS)
-    cases |= primitives("add sub mul div maximum minimum eq ne lt le", *pairs(FLOATS))
+    cases |= primitives("add sub mul div atan2 maximum minimum eq ne lt le", *pairs(FLOATS))
     cases |= {op.op_name: (op, FLOATS) for op in (pk.ceil, pk.trunc, pk.sign, pk.relu, pk.relu6, pk.reciprocal)}
     cases |= {f"over {c}": (lambda x, c=c: x / c, FLOATS) for c in (3, 0.0, 1e-40, 3e38)}
     cases |= {f"clip {b}": (lambda x, b=b: pk.clip(x, *b), FLOATS) for b in ((3, 1), (None, 0.1), (np.nan, 1))}

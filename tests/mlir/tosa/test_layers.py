@@ -26,11 +26,12 @@ def numbered(cases):
 def test_convs_stay_whole():
     filters, bias, last = normal(6, 4, 3, 2), normal(6), IMAGE.transpose(0, 2, 3, 1)
     plain = [
-        called(pk.conv2d, IMAGE, filters, bias, stride=stride, padding=padding, dilation=dilation)
-        for stride, padding, dilation in [(1, 0, 1), (2, 1, 1), ((3, 4), 0, 1), (2, "SAME", 2), (5, [4, 0, 1, 6], 1)]
+        (lambda x, geometry=geometry: pk.conv2d(x, pk.constant(filters), pk.constant(bias), *geometry), IMAGE)
+        for geometry in [(1, 0, 1), (2, 1, 1), ((3, 4), 0, 1), (2, "SAME", 2), (5, [4, 0, 1, 6], 1)]
     ]
     plain += [
         called(pk.conv2d, last, filters, data_format="NHWC"),
+        called(pk.conv2d, IMAGE, np.where(filters > 2, np.inf, filters), padding=2),
         called(pk.conv1d, IMAGE[:, :, 0], filters[..., 0], bias, stride=2, padding=1),
         (lambda x, w: conv(x, w, (2, 1), [(-1, 2), (1, -2)], (1, 1)), IMAGE, filters),
     ]
@@ -68,6 +69,7 @@ def test_layers_that_tosa_lacks():
         called(pk.conv2d_transpose, IMAGE, normal(4, 3, 2, 2), stride=2, groups=2, dilation=2),
         called(pk.conv2d_transpose, IMAGE, normal(4, 3, 2, 2), padding=2),
         called(pk.max_pool2d, IMAGE, kernel_size=2, dilation=2),
+        called(pk.lp_pool3d, IMAGE[None], norm_type=2, kernel_size=2),
         called(pk.avg_pool3d, IMAGE[None], kernel_size=2),
         called(pk.adaptive_avg_pool2d, IMAGE, output_size=5),
         called(pk.avg_pool1d, normal(1, 1, 9000), kernel_size=8500, stride=250),

@@ -36,7 +36,9 @@ REFUSED = {
     "scan": lambda x: pk.scan(lambda carry, y: (carry + y, carry), x, pk.arange(2000.0))[0],
     "cond": lambda x: pk.cond(x.sum() > 0, lambda: x[x[0].astype("int64")[:3]], lambda: x),
     "nonzero": lambda x: pk.nonzero(x)[0].sum(),
-    "atan2": pk.atan,
+    "bitcast": pk.signbit,
+    "mod.*--allow-approximate": lambda x: x % 3,
+    "cannot draw random numbers": lambda x: pk.dropout(x, 0.5),
     "no empty tensors": lambda x: x[:0],
     "ranks end at 6": lambda x: x.reshape([1, 1, 1, 1, 1, 3, 4]),
     "no uint32": lambda x: x.astype("uint32"),
@@ -49,7 +51,7 @@ REFUSED = {
 @pytest.mark.parametrize("words", REFUSED)
 def test_a_refusal_names_its_cause_and_writes_nothing(words, tmp_path):
     prog, _ = program_of({"y": (REFUSED[words], X)})
-    with pytest.raises((UnsupportedError, DTypeError), match=words):
+    with pytest.raises((UnsupportedError, DTypeError), match=f"(?s){words}"):
         pk.save(prog, tmp_path / "model.mlir", target="tosa")
     assert not list(tmp_path.iterdir())
 

@@ -54,4 +54,6 @@ def test_the_samples_of_a_rule(name):
         if (found := outputs_unless_refused(prog, feed)) is not None:
             for output, x in pk.interpret(prog, feed).items():
                 scale = np.abs(x[np.isfinite(x)].astype(float)).max(initial=1) * (x.dtype in dtypes.FLOATS)
-                np.testing.assert_allclose(found[output].astype(float), x.astype(float), 0, 1e-4 * scale, err_msg=output)
+                np.testing.assert_allclose(
+                    found[output].astype(float), x.astype(float), 0, 1e-4 * scale, err_msg=output
+                )

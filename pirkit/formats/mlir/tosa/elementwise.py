@@ -10,9 +10,11 @@ import numpy as np
 from pir import Tensor, dtypes
 from pir.dtypes import BOOL, FLOATS, INTEGERS, UNSIGNED, DType
 from pir.ops import floor, maximum, minimum, where
+from pir.ops.movement import reshaped
 from pirkit.formats.mlir.attributes import Scalar
+from pirkit.formats.mlir.tosa.limits import MAX_RANK
 from pirkit.formats.mlir.tosa.ops import INT32, KEEPS_NAN, converts, elementwise, known
-from prim_rules.elementwise import ceil
+from prim_rules.elementwise import ceil, reciprocal
 from prim_rules.rewrites.functions import expm1_by_series
 from prim_rules.rewrites.registry import replaced_op, result_type, stored
 
@@ -31,6 +33,9 @@ def _of_floats(name: str, *operands: Any) -> Tensor | None:
 
 for _name, _own in _OF_FLOATS.items():
     converts(_name)(functools.partial(_of_floats, _own))
+converts("reciprocal")(  # a composite has no rewrite to another rank
+    lambda x: reshaped(reciprocal(reshaped(x, [x.size])), x.shape) if result_type().ndim > MAX_RANK else None
+)
 converts("mul")(functools.partial(elementwise, "mul"))
 converts("select")(functools.partial(elementwise, "select"))
 converts("maximum", "minimum")(lambda x, y: elementwise(replaced_op().name, x, y, nan_mode=KEEPS_NAN))

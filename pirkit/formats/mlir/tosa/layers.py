@@ -88,6 +88,11 @@ def _weighted(
     return _channels_last(name, x, filters, bias, *constants, acc_type=accumulator(dtype), **rest)
 
 
+def _is_finite(weight: Tensor) -> bool:
+    numbers = known(weight)
+    return numbers is not None and bool(np.isfinite([numbers.min(), numbers.max()]).all())
+
+
 def _convolved(x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, groups: int) -> Tensor | None:
     rank, outputs, (image, filters) = x.ndim - 2, weight.shape[0], map(centred, (x, weight))
     if image is None or filters is None or not _fits_accumulator(filters, 0, bias):
@@ -101,6 +106,8 @@ def _convolved(x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, g
     reached = zip(window.covered(gives.shape[2:]), x.shape[2:], window.padding, strict=True)
     if any(int(min(used, size) + min(low, 0)) <= 0 for used, size, (low, _) in reached):
         return unfit("conv", "has to read some of its input", gives)
+    if x.dtype in FLOATS and window.is_padded and not _is_finite(weight):  # TOSA may skip the padding, and so 0 * inf
+        image, window = Centred(window.pad(x), 0), window.beyond(window)
     numbers, padding = _trimmed(image.numbers, window)
     if is_depthwise:
         taps = reshaped(transposed(filters.numbers, [2, 3, 0, 1]), [*window.sizes, groups, outputs // groups])

@@ -31,7 +31,7 @@ _LACKS = {
     "while": "TOSA's profiles have no loops, and this one's length depends on its data",
     "scan": "TOSA's profiles have no loops, and one is unrolled only up to 1,024 steps",
     "cond": "TOSA's profiles have no branches, and both can be run only if they give one shape and cannot fail",
-    "atan2": "TOSA has no inverse trigonometric function",
+    "random_bits": "TOSA cannot draw random numbers; export the model in evaluation mode",
     "bitcast": "TOSA cannot read the bits of a float",
 }
 
@@ -74,8 +74,8 @@ class Tosa(Dialect):
             return Refusal(op.name, op.attributes[UNFIT])
         is_own = self.is_final(op) or (op.name in MOVEMENTS and not op.mentioned_symbols() and MOVEMENTS[op.name](op))
         if not is_own:
-            dynamic = (x.type for x in (*op.operands, *op.results) if x.type.symbols)
-            return next((Refusal(op.name, self.broken_limit(each)) for each in dynamic), Refusal(""))
+            beyond = (x.type for x in (*op.operands, *op.results) if x.type.symbols or x.ndim > MAX_RANK)
+            return next((Refusal(op.name, self.broken_limit(each)) for each in beyond), Refusal(""))
         if refusal := Target.refusal(self, op):
             return refusal
         if limit := dtype_limit(op, self.stored):
@@ -118,7 +118,8 @@ class Tosa(Dialect):
 def _admit_float32(walk: Walk) -> None:
     """What is still computed in float64, now that constants are folded, is computed in float32."""
     progress = walk.progress
-    ops = (op for op in progress.prog.entry if op.name.startswith(PREFIX))
+    entry = progress.prog.entry
+    ops = (*(op for op in entry if op.name.startswith(PREFIX)), *(x.op for x in entry.results if x.op))
     places = {op.location.source: op.location for op in ops if op.result.dtype == dtypes.FLOAT64}
     if places and not walk.legalizer.ways.allow_approximate:
         raise TargetError(
