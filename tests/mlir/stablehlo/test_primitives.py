@@ -17,8 +17,7 @@ from tests.onnx_out.test_primitives import EDGES, ELEMENTWISE, SAMPLED, edge_ope
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 OTHERS = [name for name in SAMPLED if name not in ELEMENTWISE]
-# Where IREE's own functions are off: sin and cos far out, and atan2 at zeros and infinities.
-TAME = {"sin", "cos", "atan2"}
+TAME = {"sin", "cos"}  # IREE's are wrong far from 0
 
 
 def cases_of(name, dtype=dtypes.FLOAT32, dynamic=False):
@@ -64,7 +63,7 @@ def elementwise_case(dtype, arity):
     ]
 
     def applied(name, *operands):
-        return emit(name, *(pk.where((abs(x) < 100) & (x != 0), x, 1) if name in TAME else x for x in operands))
+        return emit(name, *(pk.where(abs(x) < 100, x, 1) if name in TAME else x for x in operands))
 
     operands = edge_operands("add" if arity == 2 else "neg", np.dtype(dtype))
     return traced(lambda *xs: [applied(name, *xs) for name in names], *operands)

@@ -57,6 +57,14 @@ def test_more_dynamic_sizes():
             "any image": traced(layer, (["b", 4, "h", "w"], image)),
             "any batch": traced(layer, (["b", 4, 8, 9], image)),
             "a scan": traced(recurrence, (["d"], normal(3)), (["n", "d"], normal(5, 3))),
+            "a row": traced(pk.matmul, ([1, "k"], normal(1, 5)), (["k", 3], normal(5, 3))),
+            "a sum over any length": traced(pk.matmul, ([2, 3, "k"], normal(2, 3, 5)), (["k", 4], normal(5, 4))),
+            "a column": traced(pk.matmul, (["m", "k"], normal(2, 5)), (["k", 1], normal(5, 1))),
+            "an outer product": traced(pk.matmul, ([2, "m", 1], normal(2, 5, 1)), normal(1, 3)),
+            "one query": traced(pk.matmul, normal(1, 3, 1, 4), ([1, 3, 4, "n"], normal(1, 3, 4, 5))),
+            "one row of scores": traced(
+                pk.matmul, ([1, 3, 1, "n"], normal(1, 3, 1, 5)), ([1, 3, "n", 4], normal(1, 3, 5, 4))
+            ),
             "a loop": traced(lambda x: counted(3, lambda y: y * x, x), (["n"], normal(5))),
             "a backward slice": traced(lambda x: x[::-2], (["n"], normal(5))),
         }

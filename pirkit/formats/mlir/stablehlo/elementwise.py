@@ -8,7 +8,7 @@ from typing import Any
 
 from pir import Tensor
 from pir.dtypes import BOOL, FLOATS, INTEGERS, SIGNED, DType
-from pir.ops import broadcast_together, full, where
+from pir.ops import broadcast_together, full, ones_like, where
 from pirkit.formats.exporting.guards import integer_quotient, saturated
 from pirkit.formats.mlir.attributes import Verbatim
 from pirkit.formats.mlir.dialect import mlir_op
@@ -19,7 +19,7 @@ from prim_rules.rewrites.registry import replaced_op, result_type, splat_value
 
 _SAME = {
     "add": "add", "sub": "subtract", "mul": "multiply", "div": "divide", "neg": "negate",
-    "atan2": "atan2", "floor": "floor", "round": "round_nearest_even", "sqrt": "sqrt", "rsqrt": "rsqrt",
+    "floor": "floor", "round": "round_nearest_even", "sqrt": "sqrt", "rsqrt": "rsqrt",
     "exp": "exponential", "expm1": "exponential_minus_one", "log": "log", "log1p": "log_plus_one", "tanh": "tanh",
     "logistic": "logistic", "sin": "sine", "cos": "cosine", "not": "not", "and": "and", "or": "or", "xor": "xor",
     "shift_left": "shift_left", "select": "select",
@@ -34,6 +34,8 @@ converts("minimum")(lambda x, y: hlo("and" if x.dtype == BOOL else "minimum", x,
 converts("shift_right")(lambda x, y: hlo(f"shift_right_{'arithmetic' if x.dtype in SIGNED else 'logical'}", x, y))
 converts("bitcast")(lambda x, *, dtype: hlo("bitcast_convert", x))
 converts("ceil")(lambda x: hlo("ceil", x) if _like_the_result(x) and x.dtype in FLOATS else None)
+# IREE's atan2 is NaN at 0 and at infinities, so the quadrant is left to a rewrite.
+converts("atan")(lambda x: hlo("atan2", x, ones_like(x)) if _like_the_result(x) else None)
 converts("gelu")(gelu_by_logistic)
 # StableHLO leaves erf to CHLO, its companion for front ends, which XLA and IREE both take.
 converts("erf")(lambda x: mlir_op("chlo.erf", x))

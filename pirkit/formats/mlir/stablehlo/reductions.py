@@ -21,12 +21,17 @@ from prim_rules.rewrites.registry import replaced_op, result_type
 
 
 @converts("matmul")
-def _dot_general(x: Tensor, y: Tensor) -> Tensor:
+def _dot_general(x: Tensor, y: Tensor) -> Tensor | None:
     shape = result_type().shape
     if x.shape[-1] == 0:
         return zeros(shape, x.dtype)
-    if x.ndim > y.ndim and not is_static((*x.shape, *y.shape)):  # without a batch axis, IREE would reshape x
-        x, y = expand_dims(x, 0), expand_dims(y, 0)
+    if not is_static((*x.shape, *y.shape)):  # in these cases IREE would reshape an operand, which it then cannot do
+        if x.shape[-1] == 1:
+            return None
+        if y.ndim == 2 and (x.ndim > 2 or 1 in shape):
+            x, y = expand_dims(x, 0), expand_dims(y, 0)
+        if y.shape[:-2] == (1,) and is_static(shape):
+            x, y = expand_dims(x, 0), expand_dims(y, 0)
     batch, gives = range(y.ndim - 2), TensorType(summed_in(x.dtype), (*x.shape[:-1], y.shape[-1]))
     numbers = fields(
         "dot",
