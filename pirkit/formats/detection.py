@@ -47,6 +47,8 @@ def detect_format(path: Path) -> Format:
         raise _old_paddle_format(path)
     if _TEXT_START.match(text):
         return "text"
+    if head.startswith(b'"builtin.module"'):
+        raise FormatError(f"{path}: pirkit writes MLIR, but does not read it; to check a file, use `lower --check`")
     if head[0] in _ONNX_TAGS:
         return "onnx"
     found = next((f"; it is {what}" for start, what in _LOOK_ALIKES.items() if head.startswith(start)), "")

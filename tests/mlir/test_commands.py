@@ -73,3 +73,9 @@ def test_rules_apply_and_are_checked(monkeypatch):
 def test_options_that_do_not_apply(line, message):
     status, printed = pirkit(line)
     assert status != 0 and message in printed and not list(Path().glob("out.*"))
+
+
+def test_a_written_file_is_not_taken_for_onnx():
+    pirkit(LOWER)
+    status, printed = pirkit("check in.onnx out.mlir")
+    assert status == 1 and "does not read it" in printed
