@@ -93,8 +93,8 @@ def _select(op: Operation, condition: Tensor, x: Tensor, y: Tensor) -> Tensor | 
 @_rewrites("cast")
 def _cast(op: Operation, x: Tensor, *, dtype: DType) -> Tensor | None:
     inner = _made_by(x, "cast")
-    if inner and inner.operands[0].dtype == dtype and dtypes.promote(dtype, x.dtype) == x.dtype:
-        widened_exactly = dtype.itemsize < x.dtype.itemsize
+    if inner and inner.operands[0].dtype == dtype and {dtype, x.dtype} <= dtypes.ALL:
+        widened_exactly = dtypes.promote(dtype, x.dtype) == x.dtype and dtype.itemsize < x.dtype.itemsize
         return Tensor(inner.operands[0]) if widened_exactly else None
     return x if x.dtype == dtype else None
 

@@ -1,4 +1,4 @@
-"""Element types: NumPy's dtypes, with bfloat16 from ml_dtypes."""
+"""Element types: NumPy's dtypes, with bfloat16 and the narrow types from ml_dtypes."""
 
 from __future__ import annotations
 
@@ -29,8 +29,18 @@ INTEGERS = SIGNED | UNSIGNED
 NUMBERS = INTEGERS | FLOATS
 BITS = INTEGERS | {BOOL}
 ALL = NUMBERS | {BOOL}
+"""All that ops compute in."""
 
-NAMES: dict[DType, str] = {dtype: dtype.name for dtype in ALL}  # `dtype.name` is slow
+FLOAT8_E8M0: DType = np.dtype(ml_dtypes.float8_e8m0fnu)
+NARROW_INTEGERS = frozenset(map(np.dtype, ("int2", "uint2", "int4", "uint4")))
+NARROW_FLOATS = frozenset(
+    np.dtype(f"float{name}") for name in ("4_e2m1fn", "8_e4m3fn", "8_e4m3fnuz", "8_e5m2", "8_e5m2fnuz", "8_e8m0fnu")
+)
+NARROW = NARROW_INTEGERS | NARROW_FLOATS
+"""Storage, which is only moved and cast. In an array each element has a byte, with its code in the low bits."""
+STORABLE = ALL | NARROW
+
+NAMES: dict[DType, str] = {dtype: dtype.name for dtype in STORABLE}  # `dtype.name` is slow
 BY_NAME: dict[str, DType] = {name: dtype for dtype, name in NAMES.items()}
 
 
@@ -44,7 +54,7 @@ def as_dtype(dtype: DTypeLike) -> DType:
         found = None
     if found is not None and not found.isnative:
         found = found.newbyteorder("=")
-    if found is None or found not in ALL:
+    if found is None or found not in STORABLE:
         hint = did_you_mean(str(dtype), BY_NAME) or f"; use one of {', '.join(sorted(BY_NAME))}"
         raise DTypeError(f"unsupported dtype {dtype!r}{hint}")
     return BY_NAME[NAMES[found]]
@@ -57,10 +67,32 @@ def describe(dtypes: frozenset[DType]) -> str:
     return " or ".join(whole or sorted(NAMES[dtype] for dtype in dtypes))
 
 
+def bits(dtype: DType) -> int:
+    """The width of an element where it is packed."""
+    if dtype not in NARROW:
+        return 8 * dtype.itemsize
+    return int((ml_dtypes.iinfo if dtype in NARROW_INTEGERS else ml_dtypes.finfo)(dtype).bits)
+
+
+def widened(dtype: DType) -> DType:
+    """For a narrow dtype, one that holds all its numbers and that ops compute in. Any other is itself."""
+    if dtype in NARROW_INTEGERS:
+        return BY_NAME["int8" if lowest(dtype) else "uint8"]
+    return FLOAT32 if dtype in NARROW_FLOATS else dtype
+
+
+def check_computable(*given: DType) -> None:
+    for dtype in given:
+        if dtype in NARROW:
+            remedy = f"cast it with .astype({widened(dtype).name!r}), or dequantise it"
+            raise DTypeError(f"{dtype} is only for storage, and has no arithmetic; {remedy}")
+
+
 def promote(a: DType, b: DType) -> DType:
     """NumPy's common dtype. bfloat16 promotes as float16 does, and the two meet in float32."""
     if a == b:
         return a
+    check_computable(a, b)
     if BFLOAT16 not in (a, b):
         return np.promote_types(a, b)
     other = b if a == BFLOAT16 else a
@@ -77,17 +109,24 @@ def to_float(dtype: DType) -> DType:
 
 def lowest(dtype: DType) -> Any:
     """The identity of `maximum`."""
-    return -np.inf if dtype in FLOATS else False if dtype == BOOL else int(np.iinfo(dtype).min)
+    check_computable(*{dtype} & NARROW_FLOATS)
+    return -np.inf if dtype in FLOATS else False if dtype == BOOL else int(ml_dtypes.iinfo(dtype).min)
 
 
 def highest(dtype: DType) -> Any:
     """The identity of `minimum`."""
-    return np.inf if dtype in FLOATS else True if dtype == BOOL else int(np.iinfo(dtype).max)
+    check_computable(*{dtype} & NARROW_FLOATS)
+    return np.inf if dtype in FLOATS else True if dtype == BOOL else int(ml_dtypes.iinfo(dtype).max)
 
 
 def convert(array: Array, dtype: DType) -> Array:
     """The `cast` primitive. C leaves a float outside an integer's range undefined; here it saturates and NaN is 0."""
     with np.errstate(all="ignore"):
+        if array.dtype in NARROW and array.dtype != dtype:
+            array = array.astype(widened(array.dtype))
+        if dtype in NARROW and array.dtype != dtype:
+            saturates, array = array.dtype in FLOATS and dtype in NARROW_INTEGERS, convert(array, widened(dtype))
+            return np.asarray(np.clip(array, lowest(dtype), highest(dtype)) if saturates else array).astype(dtype)
         if array.dtype in FLOATS and dtype in INTEGERS:
             wide = array.astype(FLOAT64)
             low, high = lowest(dtype), highest(dtype)

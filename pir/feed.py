@@ -30,6 +30,10 @@ def as_array(data: Any, dtype: DType | None, what: str) -> Array:
     if given == dtype:
         return _dense(array, dtype)
     converted = dtypes.convert(array.astype(given), dtype)
+    if {given, dtype} & dtypes.NARROW:  # few files and libraries have these, so any dtype serves that has the numbers
+        if not np.array_equal(converted.astype(np.float64), array.astype(np.float64), equal_nan=True):
+            raise DTypeError(f"{what} must be {dtype}, which cannot hold its values")
+        return _dense(converted, dtype)
     if typed and dtypes.promote(given, dtype) != dtype:
         raise DTypeError(f"{what} must be {dtype}, but is {given}; cast it with .astype({dtype.name!r})")
     if given in dtypes.FLOATS and dtype in dtypes.FLOATS:

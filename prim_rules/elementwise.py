@@ -113,7 +113,7 @@ def copysign(x: Tensor, y: Tensor) -> Tensor:
 def ceil(x: Tensor) -> Tensor:
     """Round up."""
     x = as_tensor(x)
-    return -floor(-x) if x.dtype in dtypes.FLOATS else x
+    return x if x.dtype in dtypes.BITS else -floor(-x)
 
 
 @register_composite("trunc")
@@ -221,14 +221,14 @@ def isnan(x: Tensor) -> Tensor:
 def isinf(x: Tensor) -> Tensor:
     """Whether x is infinite."""
     x = as_tensor(x)
-    return abs(x) == math.inf if x.dtype in dtypes.FLOATS else zeros_like(x, dtypes.BOOL)
+    return zeros_like(x, dtypes.BOOL) if x.dtype in dtypes.BITS else abs(x) == math.inf
 
 
 @register_composite("isfinite")
 def isfinite(x: Tensor) -> Tensor:
     """Whether x is neither infinite nor NaN."""
     x = as_tensor(x)
-    return abs(x) < math.inf if x.dtype in dtypes.FLOATS else ones_like(x, dtypes.BOOL)
+    return ones_like(x, dtypes.BOOL) if x.dtype in dtypes.BITS else abs(x) < math.inf
 
 
 @register_composite("isclose")
@@ -243,6 +243,7 @@ def isclose(x: Tensor, y: Operand, rtol: float = 1e-5, atol: float = 1e-8, equal
 @register_composite("nan_to_num")
 def nan_to_num(x: Tensor, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None) -> Tensor:
     """Replace NaN and the infinities, by default with 0 and the ends of the dtype's finite range."""
+    dtypes.check_computable(x.dtype)
     if x.dtype not in dtypes.FLOATS:
         return x
     largest = float(ml_dtypes.finfo(x.dtype).max)

@@ -77,6 +77,7 @@ def _combined(
 
 def _summable(x: Tensor) -> Tensor:
     """`x` in 64 bits, so that a sum cannot overflow where the mean does not."""
+    dtypes.check_computable(x.dtype)
     return cast(x, dtypes.FLOAT64 if x.dtype in dtypes.FLOATS else summed_in(x.dtype))
 
 

@@ -20,7 +20,7 @@ import numpy as np
 from passes.legalize.constants import Constants
 from passes.legalize.target import OP_COST, RELUCTANT, Refusal, Target
 from passes.legalize.ways import Tier, Ways, is_last_resort, simplifications
-from pir import Operation, Program, Value
+from pir import Operation, Program, Value, dtypes
 from pir.attributes import attribute_key
 from pir.dtypes import Array
 from pir.errors import Location
@@ -316,15 +316,16 @@ class Legalizer:
         if is_fixed and (is_limited or op.name in _VIEWS) and not _grows(op):
             yield Tier([None], True)  # type: ignore[list-item]
         yield from self.ways.others(op, limits, needed_by)
-        if is_fixed:
+        if is_fixed and not (needed_by and needed_by.role == "widening"):  # which is there to keep the op
             yield Tier([None], True)  # type: ignore[list-item]
 
     def _take(self, way: Rewrite | None, op: Operation, key: Hashable, budget: float, is_used: bool) -> int:
         results = op.results
         if way is None:
-            if not self._fold(op):
+            cost = RELUCTANT * _unpacks(op)
+            if (cost and cost >= budget) or not self._fold(op):
                 raise IllegalOp
-            return sum(OP_COST + int(x.type.size) for x in results)
+            return cost + sum(OP_COST + int(x.type.size) for x in results)
         cost = _APPROXIMATE * (way.exactness == "approximate") + RELUCTANT * is_last_resort(way)
         may_recur = way is INLINE or way in self.target.conversions_of(op) or way.exactness == "bitwise"
         if cost >= budget or (not may_recur and sum(step.way is way for step in self._steps_to(op)) >= _MOST_REENTRIES):
@@ -425,8 +426,13 @@ def _constant(array: Array, location: Location, may_be_strided: bool) -> Operati
     return Operation("constant", (), [TensorType(data.dtype, data.shape)], {"value": data}, (), location)
 
 
+def _unpacks(op: Operation) -> bool:
+    """Whether folding it would store a narrow weight in more than a byte."""
+    return any(x.dtype in dtypes.NARROW for x in op.operands) and any(x.dtype.itemsize > 1 for x in op.results)
+
+
 def _grows(op: Operation) -> bool:
-    return sum(int(x.type.size) for x in op.results) > sum(int(x.type.size) for x in op.operands)
+    return _unpacks(op) or sum(int(x.type.size) for x in op.results) > sum(int(x.type.size) for x in op.operands)
 
 
 def _user_names(op: Operation) -> frozenset[Hashable]:

@@ -94,6 +94,7 @@ class Ways:
         ways: list[Rewrite] = [*adapters, *identities] if is_limited else [*identities, *adapters]
         exact = [way for way in ways if way.exactness != "approximate"]
         yield Tier([way for way in own if way.exactness != "approximate"], True)
+        yield Tier([way for way in adapters if way.role == "widening" and way.needs], True)  # the op stays whole
         yield Tier([way for way in exact if not is_last_resort(way)] + [INLINE] * bool(op.body and not needed_by))
         yield Tier([way for way in exact if is_last_resort(way)])
         if op.body and not needed_by:

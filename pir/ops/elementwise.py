@@ -144,13 +144,13 @@ def logical_not(x: Operand) -> Tensor:
 def floor(x: Operand) -> Tensor:
     """Round down."""
     x = as_tensor(x)
-    return emit("floor", x) if x.dtype in dtypes.FLOATS else x.copy()
+    return x.copy() if x.dtype in dtypes.BITS else emit("floor", x)
 
 
 def round(x: Operand) -> Tensor:
     """Round to the nearest whole number, and a half to the even one."""
     x = as_tensor(x)
-    return emit("round", x) if x.dtype in dtypes.FLOATS else x.copy()
+    return x.copy() if x.dtype in dtypes.BITS else emit("round", x)
 
 
 @backs_method

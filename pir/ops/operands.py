@@ -44,6 +44,8 @@ def constant(value: Any, dtype: DTypeLike | None = None) -> Tensor:
 def _converted(value: Any, dtype: DType) -> Array:
     """Arrays and real numbers are cast. Python's ints are exact, and so have to fit."""
     if not hasattr(value, "dtype"):
+        if dtype in dtypes.NARROW_INTEGERS and all(type(item) is int for item in nested_items(value)):
+            return as_array(value, dtype, "a constant")
         exact = dtype if dtype in dtypes.INTEGERS else dtypes.FLOAT64
         try:
             value = np.asarray(value, exact if all(type(item) is int for item in nested_items(value)) else None)
@@ -76,7 +78,7 @@ def _weak_dtype(scalar: Any, like: DType | None) -> DType:
         return dtypes.BOOL if like is None else like
     if isinstance(scalar, int | SymDim):
         return dtypes.INT64 if like is None or like == dtypes.BOOL else like
-    return dtypes.FLOAT32 if like is None else dtypes.to_float(like)
+    return dtypes.FLOAT32 if like is None else like if like in dtypes.NARROW_FLOATS else dtypes.to_float(like)
 
 
 def as_tensor(x: Operand, like: DType | None = None) -> Tensor:
@@ -116,7 +118,7 @@ def require_fit(size: SymDim, dtype: DType) -> None:
 def cast(x: Operand, dtype: DTypeLike) -> Tensor:
     """Convert to `dtype`. A float becomes an integer by truncation; it saturates, and NaN gives 0."""
     dtype = dtypes.as_dtype(dtype)
-    x = as_tensor(x, like=dtype)
+    x = as_tensor(x, like=dtypes.widened(dtype) if isinstance(x, float | SymDim | SizeFormula) else dtype)
     return x.copy() if x.dtype == dtype else emit("cast", x, dtype=dtype)
 
 

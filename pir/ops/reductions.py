@@ -23,6 +23,7 @@ def _reduce(primitive: str, x: Tensor, axis: Any, keepdim: bool) -> Tensor:
 def _for_accumulation(x: Operand, dtype: DTypeLike | None) -> Tensor:
     """As in NumPy, bools and integers add up in 64 bits."""
     x = as_tensor(x)
+    dtypes.check_computable(x.dtype)
     if dtype is None and x.dtype not in dtypes.FLOATS:
         dtype = dtypes.UINT64 if x.dtype in dtypes.UNSIGNED else dtypes.INT64
     return x if dtype is None else cast(x, dtype)

@@ -25,6 +25,8 @@ def expect(condition: object, name: str, requirement: str, *actual: Any) -> None
 def expect_dtype(name: str, allowed: frozenset[DType], *operands: TensorType) -> None:
     """The operands have one dtype, which is among `allowed`."""
     dtype = operands[0].dtype
+    if dtype not in allowed:
+        dtypes.check_computable(dtype)
     if dtype not in allowed or any(operand.dtype != dtype for operand in operands):
         given = " and ".join(map(str, operands))
         raise DTypeError(f"{name}: operands must have one {dtypes.describe(allowed)} dtype, but got {given}")

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from pir import dtypes
-from pir.dtypes import ALL, BITS, BOOL, FLOATS, INTEGERS, NUMBERS, Array, DType
+from pir.dtypes import ALL, BITS, BOOL, FLOATS, INTEGERS, NUMBERS, STORABLE, Array, DType
+from pir.errors import DTypeError
 from pir.ops import cos, exp, floor_divide, log, sin, where
 from pir.primitive import Sample, define, same_axes
 from pir.primitives.checks import expect, expect_dtype
@@ -56,7 +57,7 @@ def _row(
         return np.asarray(function(*wide)).astype(dtype if gives is None else gives, copy=False)
 
     def samples(rng: np.random.Generator) -> Iterator[Sample]:
-        for dtype in sorted(takes, key=str):
+        for dtype in sorted(takes & ALL, key=str):
             yield Sample([_sample_array(rng, dtype, low) for _ in range(arity)])
 
     define(name, infer, evaluate, vjp=vjp, axes=same_axes, scalar=scalar, cost=cost, samples=samples)
@@ -107,8 +108,8 @@ def _atan2_vjp(g: Tensor, out: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor, Te
 
 
 # fmt: off
-_row("identity", ALL, lambda x: x, "{0}", lambda g, y, x: g, cost=0)
-_row("stop_gradient", ALL, lambda x: x, "{0}", cost=0)
+_row("identity", STORABLE, lambda x: x, "{0}", lambda g, y, x: g, cost=0)
+_row("stop_gradient", STORABLE, lambda x: x, "{0}", cost=0)
 _row("neg", NUMBERS, np.negative, "-{0}", lambda g, y, x: -g)
 _row("abs", ALL, np.abs, "absolute({0})", lambda g, y, x: where(x == 0, 0, where(x < 0, -g, g)))
 _row("not", BITS, np.invert, "~{0}")
@@ -151,20 +152,21 @@ _row("random_bits", frozenset({dtypes.UINT64}), _threefry, "threefry({0}, {1})",
 
 def _select_type(condition: TensorType, x: TensorType, y: TensorType) -> TensorType:
     expect_dtype("select", frozenset({BOOL}), condition)
-    expect_dtype("select", ALL, x, y)
+    expect_dtype("select", STORABLE, x, y)
     _expect_one_shape("select", condition, x, y)
     return x
 
 
 def _cast_type(x: TensorType, *, dtype: DType) -> TensorType:
-    expect(isinstance(dtype, np.dtype) and dtype in ALL, "cast", "dtype must be a supported dtype", dtype)
+    expect(isinstance(dtype, np.dtype) and dtype in STORABLE, "cast", "dtype must be a supported dtype", dtype)
     return TensorType(dtype, x.shape)
 
 
 def _bitcast_type(x: TensorType, *, dtype: DType) -> TensorType:
     result = _cast_type(x, dtype=dtype)
-    expect_dtype("bitcast", NUMBERS, x)
-    expect_dtype("bitcast", frozenset(d for d in NUMBERS if d.itemsize == x.dtype.itemsize), result)
+    expect_dtype("bitcast", NUMBERS | dtypes.NARROW, x)
+    if dtype == BOOL or dtypes.bits(dtype) != dtypes.bits(x.dtype):
+        raise DTypeError(f"bitcast: dtype must be a number of {dtypes.bits(x.dtype)} bits, as {x} has, but is {dtype}")
     return result
 
 

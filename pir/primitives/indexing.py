@@ -103,7 +103,8 @@ define(
 
 def _scatter_type(x: TensorType, updates: TensorType, *indices: TensorType, combine: str, **layout: Any) -> TensorType:
     expect(combine == "set" or combine in UFUNCS, "scatter", f"combine must be set or one of {list(UFUNCS)}", combine)
-    expect_dtype("scatter", dtypes.NUMBERS if combine in ("add", "mul") else dtypes.ALL, x, updates)
+    takes = dtypes.NUMBERS if combine in ("add", "mul") else dtypes.ALL if combine in ("maximum", "minimum") else None
+    expect_dtype("scatter", takes or dtypes.STORABLE, x, updates)
     wanted = _gather_type(x, *indices, **layout)
     expect(updates == wanted, "scatter", f"the updates must be {wanted}", updates)
     return x

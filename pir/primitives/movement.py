@@ -185,7 +185,7 @@ define(
 
 
 def _update_slice_type(x: TensorType, update: TensorType, *, starts: Shape, steps: Any) -> TensorType:
-    expect_dtype("update_slice", dtypes.ALL, x, update)
+    expect_dtype("update_slice", dtypes.STORABLE, x, update)
     expect(x.ndim == update.ndim, "update_slice", "the operands must have one rank", x, update)
     _slice_type(x, starts=starts, sizes=update.shape, steps=steps)
     return x
@@ -220,7 +220,7 @@ define(
 
 
 def _pad_type(x: TensorType, value: TensorType, *, low: Shape, high: Shape) -> TensorType:
-    expect_dtype("pad", dtypes.ALL, x, value)
+    expect_dtype("pad", dtypes.STORABLE, x, value)
     expect(not value.ndim, "pad", "the value must be 0-d", value)
     expect_dims("pad", x.ndim, low=low, high=high)
     return x.with_shape(a + size + b for a, size, b in zip(low, x.shape, high, strict=True))
@@ -260,7 +260,7 @@ define(
 
 
 def _concat_type(*parts: TensorType, axis: int) -> TensorType:
-    expect_dtype("concat", dtypes.ALL, *parts)
+    expect_dtype("concat", dtypes.STORABLE, *parts)
     expect_axes("concat", (axis,), min(part.ndim for part in parts))
     others = {(part.shape[:axis], part.shape[axis + 1 :]) for part in parts}
     expect(len(others) == 1, "concat", f"shapes may differ on axis {axis} only", *parts)

@@ -113,6 +113,7 @@ _LEAST_NAN = 0x7F800001
 
 
 def _argsort_type(x: TensorType, *, axis: int, descending: bool, dtype: DType = dtypes.INT64) -> TensorType:
+    dtypes.check_computable(x.dtype)
     expect_axes("argsort", (axis,), x.ndim)
     expect_flags("argsort", descending=descending)
     return TensorType(position_dtype("argsort", dtype), x.shape)

@@ -42,7 +42,7 @@ def _unfold_type(x: TensorType, *, axes: Any, window: Shape, strides: Any, dilat
 
 def unfold(x: Array, *, axes: Any, window: Any, strides: Any, dilations: Any) -> Array:
     spans = [(length - 1) * dilation + 1 for length, dilation in zip(window, dilations, strict=True)]
-    every = np.lib.stride_tricks.sliding_window_view(x, spans, axes)
+    every = np.lib.stride_tricks.sliding_window_view(x.view(f"u{x.itemsize}"), spans, axes).view(x.dtype)
     steps = [*_replaced([1] * x.ndim, axes, strides), *dilations]
     return every[tuple(slice(None, None, step) for step in steps)]
 

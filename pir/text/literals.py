@@ -150,13 +150,14 @@ class LiteralReader:
         try:
             if tokens.accept("stored"):
                 flat = self._stored[tokens.string()]
+                flat = flat.view(dtype) if dtype in dtypes.NARROW and flat.dtype == np.uint8 else flat
             elif tokens.accept("base64"):
                 flat = np.frombuffer(base64.b64decode(tokens.string(), validate=True), dtype)
             else:
-                listed = self.enclosed("()", self._scalar)
+                listed, is_real = self.enclosed("()", self._scalar), dtypes.widened(dtype) in dtypes.FLOATS
                 with np.errstate(all="ignore"):
-                    flat = np.array([float(x) for x in listed] if dtype in dtypes.FLOATS else listed, dtype)
-                if dtype not in dtypes.FLOATS and flat.tolist() != listed:
+                    flat = np.array([float(x) for x in listed] if is_real else listed, dtype)
+                if not is_real and flat.tolist() != listed:
                     raise ValueError(f"{dtype} cannot hold it")
             if flat.dtype != dtype or flat.size != math.prod(shape) or min(shape, default=0) < 0:
                 raise ValueError(f"it is {flat.size} elements of {flat.dtype}")

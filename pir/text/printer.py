@@ -133,7 +133,7 @@ class _Printer:
             return "{" + ", ".join(f"{_name(name)}={self._attribute(item)}" for name, item in value.items()) + "}"
         if isinstance(value, SymDim):
             return f"dim({self._dim(value)})"
-        if isinstance(value, np.dtype) and value in dtypes.ALL:
+        if isinstance(value, np.dtype) and value in dtypes.STORABLE:
             return dtypes.NAMES[value]
         if isinstance(value, np.ndarray):
             return self._array(value)
@@ -157,6 +157,8 @@ class _Printer:
 
 def _element(item: Any, dtype: dtypes.DType) -> str:
     """The shortest text that reads back as `item`."""
+    if dtype in dtypes.NARROW_FLOATS:
+        return repr(float(item))
     if dtype not in dtypes.FLOATS:
         return str(item)
     short = str(item if dtype == dtypes.FLOAT64 else np.float32(item))

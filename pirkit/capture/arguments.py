@@ -48,7 +48,7 @@ class GivenTensorError(Exception):
 
 
 def is_array(value: Any) -> bool:
-    return (type(value) in _ARRAY_TYPES or isinstance(value, np.generic)) and value.dtype in dtypes.ALL
+    return (type(value) in _ARRAY_TYPES or isinstance(value, np.generic)) and value.dtype in dtypes.STORABLE
 
 
 def refuse_gradient(value: Any) -> None:
@@ -66,7 +66,7 @@ def refuse_gradient(value: Any) -> None:
 def describe(value: Any, arrays: list[Any]) -> Any:
     """All that a trace may rely on in an argument, but for sizes and the insides of objects. Collects the arrays."""
     kind = type(value)
-    if kind in _ARRAY_TYPES and value.dtype in dtypes.ALL:
+    if kind in _ARRAY_TYPES and value.dtype in dtypes.STORABLE:
         arrays.append(value)
         return value.dtype, value.ndim
     if kind is tuple or kind is list or (isinstance(value, tuple) and hasattr(value, "_fields")):

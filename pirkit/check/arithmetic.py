@@ -121,8 +121,10 @@ class Shaken:
             moved = self._moved(_cast(x, precision), _amplitude(precision, 1))
             return self._in_range(dtypes.convert(moved, dtype), [x])
         self.has_jumps = True
+        if dtype in dtypes.NARROW_FLOATS:  # it rounds, so a number near a tie may go either way
+            return dtypes.convert(self._moved(x, _amplitude(self._narrowed.precision(x.dtype), 1)), dtype)
         result = dtypes.convert(x, dtype)
-        if dtype == dtypes.BOOL:
+        if dtype == dtypes.BOOL or dtype in dtypes.NARROW:
             return result
         wide = x.astype(np.float64)
         undefined = ~((wide > dtypes.lowest(dtype) - 1) & (wide < dtypes.highest(dtype) + 1))

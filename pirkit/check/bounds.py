@@ -47,7 +47,7 @@ class Bounds:
             if not isinstance(arithmetic, Shaken):
                 return {}
             outputs = source.run({name: arithmetic.input(x) for name, x in feed.items()})
-            return {name: x for name, x in outputs.items() if x.dtype in dtypes.ALL}
+            return {name: x for name, x in outputs.items() if x.dtype in dtypes.STORABLE}
 
         if any(x.dtype in dtypes.FLOATS for x in feed.values()) and not source.draws_freely:
             with suppress(PirError):
@@ -68,7 +68,7 @@ class Bounds:
             self.noise.refine()
 
     def difference(self, name: str, expected: Array, given: Array) -> Difference:
-        if not comparable(expected, given) or expected.dtype not in dtypes.ALL:
+        if not comparable(expected, given) or expected.dtype not in dtypes.STORABLE:
             found = difference(name, expected, given, np.zeros(()))
             is_unsteady = self.noise and self.noise.changes_shape(name) and expected.ndim == given.ndim
             if is_unsteady and expected.shape != given.shape:

@@ -73,7 +73,7 @@ def difference(name: str, expected: Array, given: Array, allowed: Array, toleran
     if not comparable(expected, given):
         types = [f"{x.dtype.name}{list(x.shape)}" for x in (expected, given)]
         return Difference(name, False, problem=f"the types differ, {types[0]} and {types[1]}")
-    if expected.dtype not in dtypes.ALL:  # strings
+    if expected.dtype not in dtypes.STORABLE:  # strings
         unlike = int(np.count_nonzero(expected != given))
         problem = f"{unlike} of {expected.size} elements differ" if unlike else None
         return Difference(name, not unlike, problem=problem, wrong=unlike, compared=expected.size)
@@ -84,7 +84,7 @@ def difference(name: str, expected: Array, given: Array, allowed: Array, toleran
 def _numeric_difference(name: str, expected: Array, given: Array, allowed: Array, bound: float | None) -> Difference:
     a, b = as_real(expected), as_real(given)
     errors = np.asarray(np.abs(a - b))
-    if expected.dtype not in dtypes.FLOATS:
+    if expected.dtype in dtypes.BITS:
         errors = np.maximum(errors, expected != given)  # float64 cannot tell large integers apart
     finite = np.isfinite(a) & np.isfinite(b)
     errors = np.where(finite, errors, np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.inf))

@@ -80,7 +80,7 @@ class _Draws:
 
     def varies(self, name: str) -> bool:
         first = self.first[name]
-        return first.dtype in dtypes.ALL and any(x.tobytes() != first.tobytes() for x in self.arrays(name))
+        return first.dtype in dtypes.STORABLE and any(x.tobytes() != first.tobytes() for x in self.arrays(name))
 
 
 def _difference(name: str, expected: list[Array], given: list[Array]) -> Difference:

@@ -15,7 +15,16 @@ from pir.types import TensorType
 from pirkit.check.coverage import Rows
 from pirkit.check.hints import Hints
 from pirkit.check.sizes import SizeChooser
-from pirkit.check.values import HARD_STYLES, padding_mask, real_values, whole_values, with_non_finite, within
+from pirkit.check.values import (
+    HARD_STYLES,
+    narrow_values,
+    numbers_of,
+    padding_mask,
+    real_values,
+    whole_values,
+    with_non_finite,
+    within,
+)
 
 TAME_STYLES = ("ordinary", "unit", "positive")
 TAMENESS = range(5)
@@ -87,6 +96,8 @@ class Feeder:
         return feed
 
     def _array(self, name: str, shape: list[int], dtype: DType, sizes: Sizes, style: str, tameness: int) -> Array:
+        if dtype in dtypes.NARROW:
+            return narrow_values(self.rng, shape, dtype, *self._ranges.get(name, ()))
         rng, is_real = self.rng, dtype in dtypes.FLOATS
         styled = real_values if is_real else whole_values
         if name in self._ranges and name not in self.tables:
@@ -168,7 +179,9 @@ def _range_of(name: str, pair: tuple[float, float], types: Mapping[str, TensorTy
         hint = did_you_mean(name, types) or f"; it has {', '.join(map(repr, types)) or 'none'}"
         raise ArgumentError(f"a range is given for {name!r}, but the model has no such input{hint}")
     (low, high), dtype = pair, types[name].dtype
-    if dtype in dtypes.FLOATS:
+    if dtype in dtypes.NARROW and not numbers_of(dtype, low, high).size:
+        raise ArgumentError(f"the input {name!r} is {dtype}, which has no value from {low} to {high}")
+    if dtype in dtypes.FLOATS | dtypes.NARROW:
         return pair
     is_open = dtype.itemsize > 2  # as in 0:inf, where small values should stay the usual ones
     low = low if low == -math.inf and is_open else math.ceil(max(low, dtypes.lowest(dtype)))

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 
+from pir import dtypes
 from pir.dtypes import Array
 from pir.errors import FormatError
 from pir.types import TensorType
@@ -20,6 +21,7 @@ from pirkit.formats.file_errors import loading, naming
 from pirkit.formats.onnx_import.tensors import ELEMENT_TYPES
 from pirkit.formats.onnx_import.weight_files import WeightFiles
 from pirkit.formats.onnx_nodes import subgraphs
+from pirkit.formats.onnx_packing import packed_size, unpacked
 
 _FEW_ELEMENTS = 1024  # onnxruntime must see such a tensor itself, which may be a shape
 
@@ -69,15 +71,19 @@ class OnnxFile:
         """A tensor of one of pirkit's dtypes, mapped from its file if it is in one."""
         if tensor.data_location != TensorProto.EXTERNAL:
             return numpy_helper.to_array(tensor)
-        path, offset, _ = self._place(tensor)
-        return np.asarray(np.memmap(path, ELEMENT_TYPES[tensor.data_type], "r", offset, tuple(tensor.dims)))
+        (path, offset, _), dtype, shape = self._place(tensor), ELEMENT_TYPES[tensor.data_type], tuple(tensor.dims)
+        if dtypes.bits(dtype) < 8:
+            data = np.memmap(path, np.uint8, "r", offset, packed_size(math.prod(shape), dtype))
+            return unpacked(data, math.prod(shape), dtype).reshape(shape)
+        return np.asarray(np.memmap(path, dtype, "r", offset, shape))
 
     def stored_weights(self) -> dict[str, StoredWeight]:
-        """Those of the main graph that lie in a file."""
+        """Those of the main graph that lie in a file, as an array does."""
         return {
             x.name: StoredWeight(*self._place(x)[:2], TensorType(ELEMENT_TYPES[x.data_type], tuple(x.dims)))
             for x in self.model.graph.initializer
             if x.data_location == TensorProto.EXTERNAL and x.data_type in ELEMENT_TYPES
+            if dtypes.bits(ELEMENT_TYPES[x.data_type]) >= 8
         }
 
     def whole(self) -> ModelProto:

@@ -65,6 +65,19 @@ def whole_values(
     return np.asarray(np.clip(x if low else np.abs(x), low, min(high, 2**62))).astype(dtype)
 
 
+def numbers_of(dtype: DType, low: float = -math.inf, high: float = math.inf) -> Array:
+    """The finite numbers of a narrow dtype in a range."""
+    every = np.arange(1 << dtypes.bits(dtype)).astype(np.uint8).view(dtype)
+    real = every.astype(np.float64)
+    return np.asarray(every[np.isfinite(real) & (real >= low) & (real <= high)])
+
+
+def narrow_values(rng: np.random.Generator, shape: Shape, dtype: DType, *bounds: float) -> Array:
+    """There are so few that one style has them all."""
+    numbers = numbers_of(dtype, *bounds)
+    return np.asarray(numbers[rng.integers(numbers.size, size=shape)])
+
+
 def within(rng: np.random.Generator, x: Array, low: float, high: float, is_ordinary: bool) -> Array:
     """`x`, with other values where it leaves the range. Ordinary ones are spread over it; hard ones meet its ends."""
     if x.dtype in dtypes.FLOATS:

@@ -42,4 +42,5 @@ def write_arrays(arrays: Mapping[str, Array], path: Path) -> None:
     with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, array, allow_pickle=False)
+                named = array.astype(dtypes.widened(array.dtype), copy=False)  # the format has no narrow dtypes
+                np.lib.format.write_array(member, named, allow_pickle=False)

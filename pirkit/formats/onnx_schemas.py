@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from onnx import AttributeProto, NodeProto, defs
+from onnx import AttributeProto, NodeProto, TensorProto, defs, helper
 
-from pir import dtypes
+from pir import Operation, dtypes
 from pir.dtypes import DType
 from pir.errors import FormatError, did_you_mean
 
@@ -20,7 +20,9 @@ ELEMENTWISE = frozenset(
     "Expm1 Floor Greater GreaterOrEqual Less LessOrEqual Log Log1p Max Min Mod Mul Neg Not Or Pow Reciprocal Round "
     "Sigmoid Sin Sqrt Sub Sum Tanh Where Xor".split()
 )
-DTYPES_BY_NAME = {**dtypes.BY_NAME, "float": dtypes.FLOAT32, "double": dtypes.FLOAT64}
+DTYPES_BY_NAME = dtypes.BY_NAME | {
+    TensorProto.DataType.Name(helper.np_dtype_to_tensor_dtype(dtype)).lower(): dtype for dtype in dtypes.STORABLE
+}
 """By pirkit's names and by ONNX's."""
 
 
@@ -104,6 +106,16 @@ def dtype_problem(formals: Iterable[Formal], given: Iterable[DType]) -> str:
         if formal.variable and (other := bound.setdefault(formal.variable, dtype)) != dtype:
             return f"cannot mix {other} and {dtype}"
     return ""
+
+
+def opset_for(ops: Sequence[Operation], oldest: int, allowed: Collection[DType] | None) -> int:
+    """The first opset from `oldest` on that has the narrow dtypes of these ops, as far as they are `allowed`."""
+    used = {x.dtype for op in ops for x in (*op.operands, *op.results)}
+    narrow = dtypes.NARROW.intersection(used, used if allowed is None else allowed)
+    if narrow and any(op.attributes.get("block_size") for op in ops if op.name.endswith("quantize_linear")):
+        oldest = max(oldest, 21)
+    casts = ((opset, find_schema("Cast", opset)) for opset in range(oldest, NEWEST_OPSET + 1))
+    return next(opset for opset, cast in casts if cast and narrow <= cast.inputs[0].dtypes)
 
 
 def is_too_old(op_type: str, opset: int) -> bool:

@@ -11,11 +11,13 @@ from pathlib import Path
 import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto
 
+from pir import dtypes
 from pir.dtypes import Array
 from pir.errors import ArgumentError
 from pirkit.formats.atomic import replacing
 from pirkit.formats.onnx_data_files import DataFiles
 from pirkit.formats.onnx_nodes import element_code
+from pirkit.formats.onnx_packing import packed, packed_size
 
 LARGEST_MESSAGE = 2**31 - 1
 """Protobuf's limit. A larger model keeps its weights in a second file."""
@@ -56,11 +58,15 @@ def write_model(
 
 def _is_large(array: Array) -> bool:
     """Shape inference reads small tensors, and only in the model's own file."""
-    return array.nbytes >= _SMALLEST_EXTERNAL
+    return _length(array) >= _SMALLEST_EXTERNAL
+
+
+def _length(array: Array) -> int:
+    return packed_size(array.size, array.dtype)
 
 
 def _data_chunks(arrays: Iterable[Array]) -> _Chunks:
-    return [chunk for array in arrays for chunk in (_raw(array), bytes(-array.nbytes % _ALIGNMENT))]
+    return [chunk for array in arrays for chunk in (_raw(array), bytes(-_length(array) % _ALIGNMENT))]
 
 
 def _external_tensors(initializers: Mapping[str, Array], location: str) -> list[_Chunks]:
@@ -71,10 +77,10 @@ def _external_tensors(initializers: Mapping[str, Array], location: str) -> list[
             continue
         header = _header(name, array)
         header.data_location = TensorProto.EXTERNAL
-        for key, value in (("location", location), ("offset", offset), ("length", array.nbytes)):
+        for key, value in (("location", location), ("offset", offset), ("length", _length(array))):
             header.external_data.add(key=key, value=str(value))
         tensors.append([header.SerializeToString()])
-        offset += array.nbytes + -array.nbytes % _ALIGNMENT
+        offset += _length(array) + -_length(array) % _ALIGNMENT
     return tensors
 
 
@@ -102,6 +108,7 @@ def _inline_tensor(name: str, array: Array) -> _Chunks:
 
 def _raw(array: Array) -> memoryview:
     flat = np.ascontiguousarray(array).reshape(-1)
+    flat = packed(flat) if dtypes.bits(flat.dtype) < 8 else flat
     return (flat if np.little_endian else flat.byteswap()).view(np.uint8).data
 
 

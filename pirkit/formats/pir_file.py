@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -14,7 +15,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from pir import Program, dtypes, verify
-from pir.dtypes import Array
+from pir.dtypes import Array, DType
 from pir.errors import FormatError, PirError, UnsupportedError
 from pir.state import State
 from pir.text.parser import parse_with_constants
@@ -24,7 +25,8 @@ from pirkit.formats.atomic import replacing
 from pirkit.formats.file_errors import accessing
 from pirkit.launch import has_other_ranks
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""It added the narrow dtypes. A program without them is written as version 1, which older releases read."""
 
 _BLOCK_BYTES = 1 << 20
 _MOST_HEADER_BYTES = 100_000_000  # safetensors' own limit
@@ -32,6 +34,8 @@ _CONSTANT_PREFIX = "pir.constant."
 _DTYPE_CODES = {dtype: f"{dtype.kind.upper()}{8 * dtype.itemsize}" for dtype in dtypes.NUMBERS}
 _DTYPE_CODES |= {dtypes.BOOL: "BOOL", dtypes.BFLOAT16: "BF16"}
 _DTYPES = {code: dtype for dtype, code in _DTYPE_CODES.items()}
+_DTYPE_CODES |= dict.fromkeys(dtypes.NARROW, "U8")  # safetensors lacks most of them; the text has the true dtype
+_NARROW_TYPE = re.compile(rf"\b({'|'.join(dtype.name for dtype in dtypes.NARROW)})\b")
 
 
 class _OnOtherRanks(Protocol):
@@ -68,7 +72,7 @@ def write_pir(prog: Program, path: Path) -> None:
         }
         metadata = {
             "format": "pir",
-            "format_version": str(FORMAT_VERSION),
+            "format_version": str(FORMAT_VERSION if _NARROW_TYPE.search(text) else 1),
             "program": text,
             "random_step": random_step,
             "checksums": json.dumps(checksums, separators=(",", ":")),
@@ -169,6 +173,8 @@ class _Reader:
 
     def __init__(self, file: Any) -> None:
         self._file = file
+        self._narrow: dict[str, DType] = {}
+        """The dtype of each piece of state that the file holds as bytes."""
         metadata = file.metadata() or {}
         _check_version(metadata)
         try:
@@ -193,6 +199,8 @@ class _Reader:
         prog.state.restart_random(prog.seed, self._random_step)
         for name, value in {**prog.parameters, **prog.buffers}.items():
             key = _state_key(name)
+            if value.dtype in dtypes.NARROW and key in self._checksums and self._type(key).dtype == np.uint8:
+                self._narrow[key] = value.dtype
             if (found := self._type(key) if key in self._checksums else "no data") != value.type:
                 raise FormatError(f"the program declares {name!r} as {value.type}, but the file holds {found} for it")
         return prog
@@ -215,7 +223,7 @@ class _Reader:
             return part
         rows, count = wanted[0], _rows_per_block(whole)
         for first in range(rows.start // count * count, rows.stop, count):
-            block = self._file.get_slice(key)[first : min(first + count, whole.shape[0])]
+            block = self._file.get_slice(key)[first : min(first + count, whole.shape[0])].view(whole.dtype)
             self._check(key, block, self._checksums[key][first // count :][:1])
             low, high = max(first, rows.start), min(first + count, rows.stop)
             part[low - rows.start : high - rows.start] = block[(slice(low - first, high - first), *wanted[1:])]
@@ -225,12 +233,12 @@ class _Reader:
         entry = self._file.get_slice(key)
         if entry.get_dtype() not in _DTYPES:
             raise FormatError(f"tensor {key!r} has the dtype {entry.get_dtype()}, which pirkit lacks")
-        return TensorType(_DTYPES[entry.get_dtype()], tuple(entry.get_shape()))
+        return TensorType(self._narrow.get(key, _DTYPES[entry.get_dtype()]), tuple(entry.get_shape()))
 
     def _tensor(self, key: str) -> Array:
         tensor_type = self._type(key)
         try:
-            array = self._file.get_tensor(key)
+            array = self._file.get_tensor(key).view(tensor_type.dtype)
         except (ValueError, OverflowError):
             raise FormatError(f"tensor {key!r} is {tensor_type}, which no array can be") from None
         self._check(key, array, self._checksums[key])
@@ -252,7 +260,7 @@ def _check_version(metadata: Mapping[str, str]) -> None:
             f"the file has format version {version[:20]}, newer than the {FORMAT_VERSION} that this pirkit reads; "
             "upgrade pirkit"
         )
-    if version != str(FORMAT_VERSION):
+    if version not in map(str, range(1, FORMAT_VERSION + 1)):
         raise FormatError(f"the file is corrupt: its format version is {version[:20]!r}")
 
 

@@ -13,6 +13,7 @@ from pir.dims import Dim
 from pir.dtypes import DType
 from pir.ops import broadcast_to, maximum, minimum
 from pir.tensor import emit
+from prim_rules.quantization import dequantize_linear
 from prim_rules.rewrites.reductions import count_along
 from prim_rules.rewrites.registry import adapter, before_broadcast, result_type, rewrite, stored
 
@@ -32,6 +33,8 @@ _OF_FLOATS = (
 def _wider(name: str, dtype: DType) -> DType | None:
     if dtype in dtypes.HALVES:
         return dtypes.FLOAT32
+    if dtype in dtypes.NARROW:
+        return dtypes.widened(dtype)
     if name == "pow" and dtype in dtypes.INTEGERS:
         return None  # it is meant to wrap, which a wide power, computed in floating point, would not do
     if dtype.itemsize < 4:
@@ -115,3 +118,23 @@ def _with_32_bit_indices(name: str, *operands: Tensor, **attributes: Any) -> Ten
 
 for _name in ("gather", "scatter"):
     adapter(_name, role="dtype", label="int32 indices")(functools.partial(_with_32_bit_indices, _name))
+
+
+@rewrite("cast", label="a narrow dtype by way of a byte or float32", takes_narrow=True)
+def _cast_in_two_steps(x: Tensor, *, dtype: DType) -> Tensor | None:
+    if x.dtype in dtypes.NARROW:
+        wide = dtypes.widened(x.dtype)
+        return None if wide == dtype else x.astype(wide).astype(dtype)
+    if x.dtype not in dtypes.FLOATS or dtype not in dtypes.NARROW_INTEGERS:
+        return None
+    inside = minimum(maximum(x.astype(dtypes.widened(dtype)), dtypes.lowest(dtype)), dtypes.highest(dtype))
+    return inside.astype(dtype)
+
+
+@rewrite("dequantize_linear", label="narrow integers as bytes", role="widening", needs=["dequantize_linear"])
+def _dequantized_from_bytes(x: Tensor, scale: Any, zero_point: Any, *others: Any) -> Tensor | None:
+    """A weight then stays quantised for a target that has only int8."""
+    if x.dtype not in dtypes.NARROW_INTEGERS or (zero_point is not None and zero_point.dtype != x.dtype):
+        return None
+    byte = dtypes.widened(x.dtype)
+    return dequantize_linear(x.astype(byte), scale, None if zero_point is None else zero_point.astype(byte), *others)

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from inspect import BoundArguments
 from typing import Any, Literal, Protocol, TypeVar
 
-from pir import Operation, Tensor, Value, scope
+from pir import Operation, Tensor, Value, dtypes, scope
 from pir.composite import COMPOSITE_TABLE
 from pir.dtypes import Array, DType
 from pir.rewrite import Custom, Match, Rewrite, uniform_value
@@ -47,8 +47,9 @@ class Lowering(Rewrite):
         last_resort: bool = False,
         label: str = "",
         bound: str = "",
+        takes_narrow: bool = True,
     ) -> None:
-        super().__init__(function, [Custom([op_name], _call_of)])
+        super().__init__(function, [Custom([op_name], _call_of if takes_narrow else _call_unless_narrow)])
         self.op_name, self.role = op_name, role
         self.needs = frozenset(needs)
         """Composites that it builds, and that it makes sense to build only for a target that has them."""
@@ -69,6 +70,10 @@ def _call_of(op: Operation) -> tuple[Match]:
     return (Match(op.results, op, call.args, call.kwargs, covered),)
 
 
+def _call_unless_narrow(op: Operation) -> tuple[Match, ...]:
+    return () if any(x.dtype in dtypes.NARROW for x in (*op.operands, *op.results)) else _call_of(op)
+
+
 BUILT_IN: dict[str, list[Lowering]] = {}
 
 
@@ -76,8 +81,10 @@ def rewrite(*names: str, label: str, role: Role = "identity", **details: Any) ->
     """Register an identity of real numbers that keeps finite results finite, and NaN and inf in place.
 
     The function is called as a composite's rule is, or with a primitive's operands and attributes. None declines.
-    `label` says what the op is written as, in reports and in the reference.
+    `label` says what the op is written as, in reports and in the reference. Since it may compute, it sees a
+    narrow dtype only if it `takes_narrow`, as those that change just a shape or widen do.
     """
+    details.setdefault("takes_narrow", role in ("shape", "widening"))
 
     def register(function: _Function) -> _Function:
         for name in names:

@@ -65,7 +65,7 @@ def test_no_flipped_bit_goes_unseen(refusal):
 @pytest.mark.parametrize(
     ("metadata", "cause"),
     [
-        ({"format_version": "2"}, "version 2, newer.*upgrade pirkit"),
+        ({"format_version": "3"}, "version 3, newer.*upgrade pirkit"),
         ({"format_version": "9" * 5000}, "newer"),
         ({"format_version": "one"}, "corrupt.*'one'"),
         ({"random_step": "5"}, "checksum"),

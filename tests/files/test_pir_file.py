@@ -172,3 +172,19 @@ def test_a_slice_checks_its_own_blocks_and_reads_no_others(tmp_path):
     assert InFile(path).part("w", [slice(0, 512)]).all()
     with pytest.raises(pk.PirError, match="'w' does not match its checksum"):
         InFile(path).part("w", [slice(511, 513)])
+
+
+def test_format_2_still_opens_and_means_the_same(run, tmp_path):
+    """Never write the file again."""
+    prog = pk.load(DATA / "format-2.pir")
+    assert prog.state["codes"].dtype.name == "int4"
+    outputs = run(prog, {"x": np.float32([0.3, -500])})
+    assert outputs["w"].tolist() == [[-4, -0.5, 3.5]]
+    assert outputs["table"].tolist() == [number % 16 for number in range(80)]
+    assert (outputs["y"].dtype.name, outputs["y"].tolist()) == ("float8_e4m3fn", [0.3125, -448])
+    source = InFile(DATA / "format-2.pir")
+    source.program()
+    assert_same_bits(source.part("codes", [slice(None), slice(1, 3)]), prog.state["codes"][:, 1:])
+    pk.save(prog, tmp_path / "again.pir")
+    with safe_open(tmp_path / "again.pir", "numpy") as file:
+        assert file.metadata()["format_version"] == "2"

@@ -22,6 +22,7 @@ from onnx import TensorProto, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import pirkit as pk
+from pir import dtypes
 from pir.errors import UnsupportedError
 from pirkit.formats.atomic import replacing
 from pirkit.formats.onnx_import import import_onnx
@@ -41,7 +42,7 @@ class Case(NamedTuple):
     rtol: float
     atol: float
     in_scope: bool
-    """It is in the default domain, and has only bool, integer, float16, float32 and float64 tensors."""
+    """It is in the default domain, and has only tensors of pirkit's dtypes, none of them bfloat16."""
 
 
 class Outcome(NamedTuple):
@@ -76,7 +77,8 @@ def _generate():
 @functools.cache
 def all_cases():
     """onnx computes its cases when they are first asked for, which is slow, so they are kept in the user's cache."""
-    path = platformdirs.user_cache_path("pirkit-tests") / f"onnx-{onnx.__version__}-numpy-{np.__version__}.pickle"
+    name = f"onnx-{onnx.__version__}-numpy-{np.__version__}-{len(PLAIN_TYPES)}-types.pickle"
+    path = platformdirs.user_cache_path("pirkit-tests") / name
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as temporary:
@@ -90,7 +92,7 @@ def _compare(case, actual, expected, values_too):
         assert (got.dtype, got.shape) == (want.dtype, want.shape), (
             f"{got.dtype}{list(got.shape)} in place of {want.dtype}{list(want.shape)}"
         )
-        if values_too and want.dtype.kind in "biu":
+        if values_too and (want.dtype.kind in "biu" or want.dtype in dtypes.NARROW_INTEGERS):
             np.testing.assert_array_equal(got, want)
         elif values_too:
             # As the suite's own runner does, give bfloat16 two units in the last place.

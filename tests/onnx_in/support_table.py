@@ -25,8 +25,9 @@ def support_table(cases, outcomes, compiled):
     lines = [
         "# ONNX support",
         "",
-        f"Of the node cases in onnx {onnx.__version__}, {len(cases):,} are in the default domain and have only bool,",
-        f"integer, float16, float32 and float64 tensors. On {'compiled kernels' if compiled else 'the interpreter'}:",
+        f"Of the node cases in onnx {onnx.__version__}, {len(cases):,} are in the default domain and have only tensors",
+        "of pirkit's dtypes. That counts int4 and float8, but leaves out bfloat16.",
+        f"On {'compiled kernels' if compiled else 'the interpreter'}:",
         "",
         *(f"- {counts[verdict]:,} {meaning}" for verdict, meaning in MEANINGS.items() if counts[verdict]),
         "",

@@ -23,8 +23,8 @@ def test_every_case_matches_or_is_refused():
     assert failed == {}
     cases = [case for case in all_cases() if case.in_scope]
     counts = Counter(outcomes()[case.name].verdict for case in cases)
-    assert len(cases) == 1937
-    assert counts["passed"] >= 1900
+    assert len(cases) == 2101
+    assert counts["passed"] >= 2064
     assert counts["random"] == 10
     assert counts["rounded"] <= 3
     for case in cases:

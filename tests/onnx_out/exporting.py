@@ -59,7 +59,7 @@ def run_onnxruntime(model, feed):
 def run(model, feed):
     """onnxruntime, or ONNX's reference evaluator for the floating-point dtypes and the opsets that that lacks."""
     kinds = {value.type.tensor_type.elem_type for value in (*model.graph.input, *model.graph.output)}
-    if onnx.TensorProto.BFLOAT16 not in kinds:
+    if max(kinds) < onnx.TensorProto.BFLOAT16:  # it passes neither that nor the narrow dtypes to NumPy
         try:
             return run_onnxruntime(model, feed)
         except onnxruntime.capi.onnxruntime_pybind11_state.NotImplemented:
@@ -75,7 +75,9 @@ def assert_same(given, expected, tolerance=None):
     for name, wanted in expected.items():
         got = np.asarray(given[name])
         assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), name
-        if wanted.dtype in dtypes.FLOATS:
+        if wanted.dtype in dtypes.NARROW:
+            np.testing.assert_array_equal(got.astype(float), wanted.astype(float), err_msg=name)
+        elif wanted.dtype in dtypes.FLOATS:
             limit = tolerance or _TOLERANCES[wanted.dtype.name]
             np.testing.assert_allclose(got.astype(float), wanted.astype(float), rtol=limit, atol=limit, err_msg=name)
         else:

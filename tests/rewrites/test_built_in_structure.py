@@ -90,7 +90,14 @@ CASES = {
         (pk.add, ["n"], []),
     ],
     "select": [(pk.where, Typed(["n", 1], "bool"), ["m"], [2, 1, 1])],
-    "cast": [(primitive("cast", dtype=dtypes.FLOAT64), ["n", "m"])],
+    "cast": [
+        (primitive("cast", dtype=dtypes.FLOAT64), ["n", "m"]),
+        (primitive("cast", dtype=dtypes.as_dtype("int2")), Typed(["n", "m"], "float32", -9, 9)),
+        (primitive("cast", dtype=dtypes.FLOAT16), Typed(["n", "m"], "int4", -8, 8)),
+    ],
+    "dequantize_linear": [
+        (pk.dequantize_linear, Typed(["n", 2], "int4", -8, 8), Typed([2], "float32", 1, 4), Typed([2], "int4", -8, 8))
+    ],
     "bitcast": [(primitive("bitcast", dtype=np.dtype("int8")), Typed(["n", "m"], "uint8", 100, 256))],
     "pow": [(primitive("pow"), Typed(["n", "m"], kind, 0, 6), Typed(["n", "m"], kind, 0, 9)) for kind in ("i2", "u2")],
     "reshape": [

@@ -85,7 +85,8 @@ class ExpressionEmitter:
         if dtype == dtypes.UINT64:  # seeds and the sites of random draws, each of which would make a kernel of its own
             word = int(value) - (int(value) >> 63 << 64)
             return self.writer.let("c", f"const(uint64, {self.writer.argument('n', word, (dtype, word))})")
-        number = float(value) if dtype in dtypes.FLOATS else bool(value) if dtype == dtypes.BOOL else int(value)
+        is_real = dtypes.widened(dtype) in dtypes.FLOATS
+        number = float(value) if is_real else bool(value) if dtype == dtypes.BOOL else int(value)
         return self.writer.let("c", f"const({dtype_name(dtype)}, {number!r})")
 
     def store(self, statement: Store, value: Code, past_cache: bool = False) -> None:

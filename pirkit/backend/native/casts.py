@@ -1,7 +1,13 @@
 """Conversions between dtypes."""
 
+import ml_dtypes
+import numpy as np
+
+from pir import dtypes
+
 from .cpu import host_cpu
 from .vectors import (
+    SIGNED,
     DType,
     Vec,
     bfloat16,
@@ -18,13 +24,18 @@ from .vectors import (
 
 _HARDWARE_HALF = DType("half", "float", 16, "half")
 _FLOAT32_INFINITY = 0x7F800000
+_FLOAT32_NAN = 0x7FC00000
 _REBIAS = (127 - 15) << 23  # float32's exponent bias less float16's, in float32's exponent field
 
 
 def cast(v: Vec, dtype: DType) -> Vec:
     if v.dtype == dtype:
         return v
-    v = widen(v)
+    v = _from_narrow(v) if v.dtype.kind == "narrow" else widen(v)
+    if v.dtype == dtype:
+        return v
+    if dtype.kind == "narrow":
+        return _to_narrow(v, dtype)
     if dtype == bool_:
         return v != 0
     if dtype == float16:
@@ -98,6 +109,60 @@ def _to_bfloat16(x: Vec) -> Vec:
     bits = x.view(uint32)
     quiet_nan = (bits >> 16) | 0x40
     return cast(select(x != x, quiet_nan, _shift_to_nearest_even(bits, 16)), uint16).view(bfloat16)
+
+
+def _from_narrow(v: Vec) -> Vec:
+    """As int8, uint8 or float32."""
+    own = dtypes.BY_NAME[v.dtype.name]
+    width = dtypes.bits(own)
+    if own in dtypes.NARROW_INTEGERS:
+        return (v.view(SIGNED[8] if dtypes.lowest(own) else uint8) << 8 - width) >> 8 - width
+    code, info = v.convert("zext", uint32), ml_dtypes.finfo(own)
+    if own == dtypes.FLOAT8_E8M0:
+        return select(code == 0, 1 << 22, select(code == 255, _FLOAT32_NAN, code << 23)).view(float32)
+    sign_bit, largest, overflow = 1 << width - 1, _code_of(float(info.max), own), _code_of(np.inf, own)
+    magnitude = code & sign_bit - 1
+    normal = (magnitude << 23 - info.nmant) + (126 + info.minexp << 23)
+    subnormal = (magnitude.convert("sitofp", float32) * float(info.smallest_subnormal)).view(uint32)
+    bits = select(magnitude < 1 << info.nmant, subnormal, select(magnitude > largest, _FLOAT32_NAN, normal))
+    if np.isinf(own.type(np.inf)):
+        bits = select(magnitude == overflow, _FLOAT32_INFINITY, bits)
+    bits = bits | (code & sign_bit) << 32 - width
+    return (select(code == sign_bit, _FLOAT32_NAN, bits) if overflow == sign_bit else bits).view(float32)
+
+
+def _to_narrow(v: Vec, dtype: DType) -> Vec:
+    own = dtypes.BY_NAME[dtype.name]
+    if own in dtypes.NARROW_FLOATS:
+        x = cast(v, float32)
+        return cast(_exponent_code(x) if own == dtypes.FLOAT8_E8M0 else _float_code(x, own), uint8).view(dtype)
+    if v.dtype.kind == "float":
+        low, high = dtypes.lowest(own), dtypes.highest(own)
+        v = select(v < low, low, select(v > high, high, v))
+    return (cast(v, SIGNED[8]) & (1 << dtypes.bits(own)) - 1).view(dtype)
+
+
+def _float_code(x: Vec, own: dtypes.DType) -> Vec:
+    info, width, magnitude = ml_dtypes.finfo(own), dtypes.bits(own), abs(x)
+    normal = _shift_to_nearest_even(magnitude.view(uint32) - (126 + info.minexp << 23), 23 - info.nmant)
+    carrier = constant(float32, x.lanes, float(info.smallest_subnormal) * 2**23)  # whose last place is that number
+    code = select(magnitude < 2.0**info.minexp, (magnitude + carrier).view(uint32) - carrier.view(uint32), normal)
+    code = select(code > _code_of(float(info.max), own), _code_of(np.inf, own), code)
+    signed = code | (x.view(uint32) >> 31) << width - 1
+    has_negative_zero = _code_of(-0.0, own) != 0
+    nan = select(signed == code, code.like(_code_of(np.nan, own)), _code_of(-np.nan, own))
+    return select(x != x, nan, signed if has_negative_zero else select(code == 0, 0, signed))
+
+
+def _exponent_code(x: Vec) -> Vec:
+    """The nearest power of two, as ml_dtypes finds it: a tie goes up, as does all between 2**-127 and 2**-126."""
+    bits = x.view(uint32)
+    nearest = select(bits <= 1 << 22, 0, (bits + (1 << 22)) >> 23)
+    return select((bits == 0) | (bits >= _FLOAT32_INFINITY), 255, nearest)
+
+
+def _code_of(number: float, own: dtypes.DType) -> int:
+    return int(dtypes.convert(np.array(number, np.float32), own).view(np.uint8))
 
 
 def _shift_to_nearest_even(bits: Vec, count: int) -> Vec:

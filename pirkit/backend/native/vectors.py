@@ -13,11 +13,13 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Literal
 
+from pir import dtypes
+
 
 @dataclass(frozen=True, repr=False)
 class DType:
     name: str
-    kind: Literal["bool", "signed", "unsigned", "half", "float"]
+    kind: Literal["bool", "signed", "unsigned", "half", "float", "narrow"]
     bits: int
     llvm: str
 
@@ -39,7 +41,8 @@ float32 = DType("float32", "float", 32, "float")
 float64 = DType("float64", "float", 64, "double")
 int32, int64 = SIGNED[32], SIGNED[64]
 uint8, uint16, uint32, uint64 = UNSIGNED.values()
-DTYPES = (bool_, *SIGNED.values(), *UNSIGNED.values(), float16, bfloat16, float32, float64)
+NARROW = [DType(dtype.name, "narrow", 8, "i8") for dtype in dtypes.NARROW]
+DTYPES = (bool_, *SIGNED.values(), *UNSIGNED.values(), float16, bfloat16, float32, float64, *NARROW)
 
 
 @dataclass

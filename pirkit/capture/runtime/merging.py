@@ -152,7 +152,7 @@ class Merger:
             return Slot("number", TensorType(numbers.number_dtype(value), ()))
         if isinstance(value, Tensor):
             return Slot("scalar" if self._capture.aliases.is_scalar(value) else "array", value.type)
-        if isinstance(value, np.ndarray | np.generic) and value.dtype in dtypes.ALL:
+        if isinstance(value, np.ndarray | np.generic) and value.dtype in dtypes.STORABLE:
             return Slot("array" if isinstance(value, np.ndarray) else "scalar", TensorType(value.dtype, value.shape))
         held = value.kind if isinstance(value, Nest) else type(value)
         raise _Conflict(f"is a {held.__name__} on one path and something else on another")

@@ -61,6 +61,6 @@ def _varied(
         x = models.feed[own := models.names[name]]
         is_data = name in first_operands or (x.shape in shapes and x.ndim > 0)
         is_narrowed = models.other.model.inputs[own].dtype != x.dtype  # only the trials tell what is within its reach
-        if is_data if x.dtype in dtypes.FLOATS else takes_integers and not is_narrowed:
+        if is_data if x.dtype in dtypes.FLOATS else takes_integers and not is_narrowed and x.dtype in dtypes.ALL:
             found[own] = x
     return found

@@ -15,6 +15,7 @@ import numpy as np
 from pir import dtypes
 from pir.attributes import parts_of
 from pir.dtypes import Array, DType
+from pir.errors import UnsupportedError
 
 _MOST_SPELT_OUT = 8
 
@@ -46,6 +47,8 @@ def i64s(values: Iterable[Any]) -> DenseArray:
 
 
 def element_type(dtype: DType) -> str:
+    if dtype in dtypes.NARROW:
+        raise UnsupportedError(f"{dtype} cannot be written as MLIR; store it as {dtypes.widened(dtype)}")
     if dtype in (dtypes.BOOL, dtypes.BFLOAT16):
         return "i1" if dtype == dtypes.BOOL else "bf16"
     return f"{'ui' if dtype.kind == 'u' else dtype.kind}{8 * dtype.itemsize}"

@@ -10,7 +10,7 @@ from passes.legalize.legalization import Options
 from passes.legalize.target import Refusal, Target
 from passes.legalize.walk import Walk
 from pir import Operation, Program, Tensor, Value
-from pir.dtypes import DType
+from pir.dtypes import NARROW, DType
 from pir.rewrite import Rewrite
 from pir.types import TensorType
 from pirkit.formats.exporting import Converters, emitted, shape_flags, violation_of
@@ -49,6 +49,9 @@ class Dialect(Target):
 
     def refusal(self, op: Operation) -> Refusal | None:
         return super().refusal(op) if self.is_final(op) else Refusal("")
+
+    def broken_limit(self, tensor: TensorType) -> str:
+        return f"pirkit writes no {tensor.dtype} as MLIR" if tensor.dtype in NARROW else super().broken_limit(tensor)
 
     def prepare(self, walk: Walk, freeze: bool) -> None:
         """No dialect has an assertion that every compiler keeps, so a file cannot rest on an assumption."""

@@ -18,7 +18,7 @@ from passes.legalize.report import LegalizeReport
 from passes.rewriting import own_rewrites
 from pir import Operation, Program
 from pir.collector import collector_paused
-from pir.dtypes import Array
+from pir.dtypes import NARROW, Array
 from pir.errors import ArgumentError
 from pir.rewrite import Transaction
 from pir.tensor_names import inner_names
@@ -171,7 +171,7 @@ class Export:
             writer.add_argument(x, name, None, is_fed=True)
         for name, (x, stored_as) in weights.items():
             is_fed = name in updates or name in prog.feedable
-            if is_fed or x.users or not self._options.freeze:
+            if is_fed or x.users or not (self._options.freeze or x.dtype in NARROW):  # which the opset may lack
                 writer.add_argument(x, stored_as, prog.state[name], is_fed)
         if updates:
             report.notes.append(f"each updated parameter or buffer is an optional input, and comes back as NAME{NEXT}")

@@ -18,7 +18,7 @@ from pirkit.formats.onnx_export.target import OnnxTarget
 from pirkit.formats.onnx_functions import user_rule
 from pirkit.formats.onnx_limits import Description, Limits, OpList, described, op_type_of
 from pirkit.formats.onnx_nodes import SOURCE
-from pirkit.formats.onnx_schemas import NEWEST_OPSET, OLDEST_OPSET, first_opset, standard_op
+from pirkit.formats.onnx_schemas import NEWEST_OPSET, OLDEST_OPSET, first_opset, opset_for, standard_op
 
 DEFAULT_OPSET = 18
 
@@ -107,7 +107,7 @@ def goal_of(
         return goal
     named = goal.target(DEFAULT_OPSET)
     staying = [(op, each) for op, each in sources if fallback or named.names(each.op_type)]
-    opset = max([DEFAULT_OPSET, *(each.version for _, each in staying)])
+    opset = max([opset_for(ops, DEFAULT_OPSET, named.dtypes), *(each.version for _, each in staying)])
     are_current = all(each.attributes_in(opset, op) is not None for op, each in staying)
     own = max([OLDEST_OPSET, *(each.version for _, each in sources)])
     return replace(goal, opset=opset, older=None if are_current else own)

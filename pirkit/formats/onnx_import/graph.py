@@ -133,6 +133,8 @@ class Frame:
         if schema:
             check_node(proto, attributes, schema)
         items = [self._look_up(name) if name else None for name in proto.input]
+        if schema:
+            _check_narrow_inputs(proto, items, schema)
         node, results = Node(proto, attributes, schema, items, self), list[Item]()
         is_standard = schema and meaning and not isinstance(meaning, Composite | FunctionProto)
         is_kept = self.importer.keeps_nodes and is_standard and not self.location and may_keep(node, items)
@@ -201,3 +203,13 @@ class Frame:
                 check_shape(result.shape, f"the output {name!r}")
                 result = result.copy()
             self._define(name, result)
+
+
+def _check_narrow_inputs(proto: NodeProto, items: Sequence[Item], schema: Schema) -> None:
+    """A converter may cast its inputs, and would so compute on what is only storage."""
+    for position, x in enumerate(items):
+        if isinstance(x, Tensor) and x.dtype in dtypes.NARROW:
+            (formal,) = schema.formals([position], [])
+            if x.dtype not in formal.dtypes:
+                remedy = "it is only for storage, so cast or dequantise it first"
+                raise FormatError(f"{proto.op_type}-{schema.definition.since_version} takes no {x.dtype}; {remedy}")

@@ -13,8 +13,9 @@ from pir.dtypes import Array, DType
 from pir.errors import FormatError, UnsupportedError
 from pirkit.formats.limits import check_shape
 from pirkit.formats.onnx_import.weight_files import WeightFiles
+from pirkit.formats.onnx_packing import packed_size, unpacked
 
-ELEMENT_TYPES: dict[int, DType] = {helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in dtypes.ALL}
+ELEMENT_TYPES: dict[int, DType] = {helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in dtypes.STORABLE}
 
 _MAX_SPARSE_ELEMENTS = 2**28  # a sparse tensor is made dense, and its file's size says nothing about that
 
@@ -31,7 +32,7 @@ def read_tensor(tensor: TensorProto, files: WeightFiles | None) -> Array:
     """The tensor's data, read-only, and copied no more than protobuf demands."""
     what = f"the tensor {tensor.name!r}" if tensor.name else "a tensor"
     dtype, shape = element_type(tensor.data_type, what), _checked_shape(tuple(tensor.dims), what)
-    size = math.prod(shape) * dtype.itemsize
+    size = packed_size(math.prod(shape), dtype)
     data: bytes | memoryview
     if tensor.data_location == TensorProto.EXTERNAL:
         data = _external_bytes(tensor, size, files, what)
@@ -46,6 +47,8 @@ def read_tensor(tensor: TensorProto, files: WeightFiles | None) -> Array:
         return array
     if len(data) != size:
         raise FormatError(f"{what} is {dtype}{list(shape)}, which takes {size} bytes, but holds {len(data)}")
+    if dtypes.bits(dtype) < 8:
+        return unpacked(np.frombuffer(data, np.uint8), math.prod(shape), dtype).reshape(shape)
     array = np.frombuffer(data, dtype) if np.little_endian else np.frombuffer(data, dtype).byteswap()
     return (array.view(np.uint8) != 0 if dtype == dtypes.BOOL else array).reshape(shape)
 

@@ -14,7 +14,7 @@ from pir import dtypes
 from pir.dtypes import Array, DType
 from pir.errors import UnsupportedError
 
-DTYPES: dict[Any, DType] = {getattr(torch, name): dtype for name, dtype in dtypes.BY_NAME.items()}
+DTYPES: dict[Any, DType] = {getattr(torch, dtype.name): dtype for dtype in dtypes.ALL}
 
 # `Tensor.numpy` is several times slower than a view of this, lacks bfloat16, and forbids resizing the tensor for good.
 _FIRST_ADDRESS = 1

@@ -86,7 +86,10 @@ def _saturating_cast(x: Tensor, *, dtype: DType) -> Tensor | None:
     return saturated(x, dtype, lambda inside: node("Cast", inside, to=dtype))
 
 
-converts("cast")(lambda x, *, dtype: node("Cast", x, to=dtype))
+@converts("cast")
+def _cast(x: Tensor, *, dtype: DType) -> Tensor | None:
+    is_other = dtype == dtypes.FLOAT8_E8M0 or (dtype in dtypes.NARROW_INTEGERS and x.dtype not in dtypes.BITS)
+    return None if is_other else node("Cast", x, to=dtype, saturate=0 if dtype in dtypes.NARROW_FLOATS else None)
 
 
 @converts("bitcast")

@@ -8,20 +8,21 @@ from typing import Any
 
 from pir import Tensor, dims, dtypes
 from pir.dtypes import FLOATS, INT64
-from pir.ops import broadcast_to, constant
+from pir.ops import constant
 from pir.ops.movement import reshaped
 from pir.types import TensorType, as_axis, reduction_axes
 from pirkit.formats.exporting import result_types
 from pirkit.formats.exporting.sizes import size, sizes
 from pirkit.formats.onnx_export.nodes import converts, node, nodes, target, whole
 from prim_rules.padding import pad_amounts
+from prim_rules.quantization import uniform_parameters
 from prim_rules.rewrites.axes import is_static
 from prim_rules.rewrites.registry import replaced_op, result_type
 from prim_rules.signal import dft_in
 
 _SCATTER_REDUCTIONS = {"assign": None, "add": "add", "mul": "mul", "amax": "max", "amin": "min"}
 _PAD_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
-_BYTES = frozenset(map(dtypes.as_dtype, ("int8", "uint8")))
+_CODES = frozenset(map(dtypes.as_dtype, ("int8", "uint8"))) | dtypes.NARROW
 
 
 @whole("ReduceMean", "mean", shared=True)
@@ -141,12 +142,8 @@ def _scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, axis: int, re
 @whole("DequantizeLinear", "dequantize_linear", shared=True)
 def _quantised(op_type: str, x: Tensor, scale: Any, zero_point: Any, axis: int, block_size: int, _: Any) -> Any:
     real, integer = (x.dtype, result_type().dtype) if op_type == "QuantizeLinear" else (result_type().dtype, x.dtype)
-    zero_point = constant(0, integer) if zero_point is None else zero_point
-    if not all(isinstance(each, Tensor) for each in (scale, zero_point)) or block_size or scale.ndim > 1:
-        return None
-    takes_it = integer in _BYTES or (integer == "int32" and op_type == "DequantizeLinear")
-    if not takes_it or (scale.dtype, real, zero_point.dtype) != (dtypes.FLOAT32, dtypes.FLOAT32, integer):
-        return None
-    if scale.size == zero_point.size == 1:
-        return node(op_type, x, reshaped(scale, ()), reshaped(zero_point, ()))
-    return node(op_type, x, scale, broadcast_to(zero_point, scale.shape), axis=axis) if scale.size != 1 else None
+    takes_it = integer in _CODES or (integer == "int32" and op_type == "DequantizeLinear")
+    is_usual = real == dtypes.FLOAT32 or integer in dtypes.NARROW or block_size
+    given = uniform_parameters(x, scale, zero_point, block_size, real, integer) if takes_it and is_usual else None
+    layout: Any = {"axis": axis, "block_size": block_size or None} if given and given[0].ndim else {}
+    return node(op_type, x, *given, **layout) if given else None

@@ -5,17 +5,29 @@ from __future__ import annotations
 import numpy as np
 
 from pir import Tensor, dtypes
+from pir.dtypes import DType
 from pir.ops import as_tensor, bitcast, broadcast_to, cast, constant, iota
 from pir.tensor import emit
 from pirkit.formats.onnx_import.table import Node, row
 from pirkit.formats.shape_conventions import range_of
 from pirkit.formats.source_node import Item
 from pirkit.formats.static_values import tensor_of
+from prim_rules.quantization import power_of_two, saturating_cast
 
-row("Cast")(lambda node: cast(node.input(0), node.dtype("to")))
-row("CastLike")(lambda node: cast(node.input(0), node.input(1).dtype))
+row("Cast")(lambda node: _cast(node, dtypes.as_dtype(node.dtype("to"))))
+row("CastLike")(lambda node: _cast(node, node.input(1).dtype))
 row("Shape")(lambda node: tensor_of(node.input(0).shape[node["start"] : node["end"]]))
 row("Size")(lambda node: as_tensor(node.input(0).size))
+
+
+def _cast(node: Node, dtype: DType) -> Tensor:
+    x = node.input(0)
+    if dtype in dtypes.NARROW_INTEGERS and dtypes.widened(x.dtype) in dtypes.FLOATS:
+        return cast(cast(x, "int32"), dtype)  # out of range it is undefined, and the standard's own cases wrap
+    if dtype == dtypes.FLOAT8_E8M0:
+        rounding = node.choice("round_mode", {mode: mode for mode in ("up", "down", "nearest")}, "up")
+        return power_of_two(x, rounding, bool(node["saturate"]))
+    return saturating_cast(x, dtype) if dtype in dtypes.NARROW_FLOATS and node["saturate"] else cast(x, dtype)
 
 
 @row("Identity")
@@ -43,7 +55,7 @@ def _constant_of_shape(node: Node) -> Tensor:
 @row("BitCast")
 def _bit_cast(node: Node) -> Tensor:
     x, dtype = node.input(0), dtypes.as_dtype(node.dtype("to"))
-    if x.dtype.itemsize != dtype.itemsize:
+    if dtypes.bits(x.dtype) != dtypes.bits(dtype):
         raise node.invalid(f"{x.dtype} and {dtype} differ in width")
     if dtypes.BOOL in (x.dtype, dtype):
         return cast(x, dtype)

@@ -27,7 +27,7 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Exp": ops.exp,
     "Expm1": ops.expm1,
     "Floor": ops.floor,
-    "IsNaN": elementwise.isnan,
+    "IsNaN": lambda x: elementwise.isnan(x.astype(dtypes.widened(x.dtype))),
     "Log": ops.log,
     "Log1p": ops.log1p,
     "Neg": ops.negative,
@@ -103,6 +103,7 @@ def _bit_shift(node: Node) -> Tensor:
 @row("IsInf")
 def _is_infinite(node: Node) -> Any:
     x, positive, negative = node.input(0), node["detect_positive"], node["detect_negative"]
+    x = x.astype(dtypes.widened(x.dtype))
     if positive and negative:
         return elementwise.isinf(x)
     if positive or negative:

@@ -7,7 +7,7 @@ from pir.ops import round
 from pir.ops.stretching import stretched_to
 from pirkit.formats.onnx_import.rows.windows import convolved
 from pirkit.formats.onnx_import.table import Node, row
-from prim_rules.quantization import dequantize_linear, dynamic_quantize_linear, quantize_linear, spread
+from prim_rules.quantization import dequantize_linear, dynamic_quantize_linear, quantize_linear, real_codes, spread
 
 
 def _for_each_slice(parameter: Tensor, x: Tensor, axis: int) -> Tensor:
@@ -28,11 +28,12 @@ def _parameters(node: Node) -> tuple[Tensor, Tensor | None]:
 @row("QuantizeLinear")
 def _quantize_linear(node: Node) -> Tensor:
     x, (scale, zero_point) = node.input(0), _parameters(node)
-    precision = node.dtype("precision") if node["precision"] else dtypes.to_float(scale.dtype)
-    layout = node.get("axis", 1), node.get("block_size", 0)
-    return quantize_linear(
-        x.astype(precision), scale.astype(precision), zero_point, *layout, node.dtype("output_dtype")
-    )
+    precision = node.dtype("precision") if node["precision"] else dtypes.to_float(dtypes.widened(scale.dtype))
+    arguments = x.astype(precision), scale.astype(precision), zero_point, node.get("axis", 1), node.get("block_size", 0)
+    dtype = node.dtype("output_dtype") if zero_point is None or node["output_dtype"] else zero_point.dtype
+    if dtype in dtypes.NARROW_FLOATS and not node["saturate"]:
+        return real_codes(*arguments).astype(dtype)
+    return quantize_linear(*arguments, node.dtype("output_dtype"))
 
 
 @row("DequantizeLinear")
@@ -73,6 +74,8 @@ row("ConvInteger")(lambda node: convolved(node, _centred(node, 0, 2, 1), _centre
 
 @row("QLinearMatMul")
 def _qlinear_matmul(node: Node) -> Tensor:
+    if any(node.input(position).dtype in dtypes.NARROW for position in (0, 3, 7)):
+        raise node.unsupported("a product of float8 tensors, which is arithmetic on them,")
     return _requantised(node, _centred(node, 0, 2, -2) @ _centred(node, 3, 5, -1), (-2, -1))
 
 
