@@ -187,7 +187,7 @@ def test_a_value_with_other_users_stays_but_no_product_is_done_twice():
 
 
 def test_what_is_a_composite_already_or_only_arithmetic_is_left():
-    prog = program(lambda x, w: pk.hardtanh(pk.gelu(pk.layer_norm(x, 8)), 0, 6) @ w * 2 + 1, ROWS, (8, 8))
+    prog = program(lambda x, w: pk.hardtanh(pk.gelu(pk.layer_norm(x, 8)), 0, 6) @ w * 2.75 + 1, ROWS, (8, 8))
     text = str(prog)
     assert raised(prog) == [] and str(prog) == text
 
