@@ -33,14 +33,21 @@ _MOST_ELEMENTS = 64
 _SMOOTH = VIEWS | {"add", "sub", "mul", "div", "neg", "pow", "sqrt", "rsqrt", "cast", "concat", "slice", "gather"}
 
 
-def _point(least: int, spread: int) -> Point:
-    def size(dim: Dim) -> int:
-        return dims.evaluate(dim, {s: least + zlib.crc32(str(s).encode()) % spread for s in dims.symbols(dim)})
-
-    return size
+def _pick(name: object, least: int, spread: int) -> int:
+    return least + zlib.crc32(str(name).encode()) % spread
 
 
-LARGE, SMALL = _point(1 << 17, 9973), _point(2, 5)
+def at_large(dim: Dim) -> int:
+    return dims.evaluate(dim, {symbol: _pick(symbol, 1 << 17, 9973) for symbol in dims.symbols(dim)})
+
+
+def at_small(dim: Dim) -> int:
+    """A maximum or a quotient counts as a variable of its own here, or max(n, 1) would pass for n."""
+
+    def number(atom: dims.Atom) -> int:
+        return _pick(atom.text, 2, 5) if atom.kind == "symbol" else _pick(atom.text, 11, 7)
+
+    return sum(factor * math.prod(map(number, monomial)) for monomial, factor in dims.terms(dim).items())
 
 
 class Node:
@@ -53,7 +60,7 @@ class Node:
 
 
 class Canonical:
-    def __init__(self, point: Point = LARGE) -> None:
+    def __init__(self, point: Point = at_large) -> None:
         self.point = point
         self.nodes: dict[Term, Node] = {}
         self.sized: set[Term] = set()
@@ -76,7 +83,7 @@ class Canonical:
 
     def viewed(self, term: Term) -> Term | None:
         """The operand that `term` is no more than a view of, if there is one."""
-        node = self.nodes[term]
+        node = self[term]
         return next((x for x in term.operands if self.nodes.get(x) is node), None)
 
     def _node(self, kind: str, *operands: Node, number: float = 0, term: Term | None = None) -> Node:

@@ -7,147 +7,126 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from passes.raising.canonical import GRADIENT_MARKS, VIEWS
-from passes.raising.terms import Term, cone, fingerprint
-from pir import PirError, dims, dtypes
+from passes.raising.canonical import Canonical
+from passes.raising.dependence import labels_of
+from passes.raising.evaluation import SMALL_SIZES, Evaluation
+from passes.raising.sites import Site
+from passes.raising.terms import Term, cone, fingerprint, symbols_of
+from pir import PirError, dtypes
 from pir.dims import SymDim
 from pir.dtypes import Array
-from pir.interpreter import evaluate_primitive
-from pir.primitive import PRIMITIVE_TABLE
 
-_SMALL_SIZES = (3, 5, 6, 7, 2, 4)
-_LARGEST_KEPT = 8
 _MOST_ELEMENTS = 1 << 27
+_FAR = (1 << 24) + 1
 _TOLERANCES = {2: 3e-2, 4: 2e-4, 8: 1e-9}
 """By the bytes of the narrowest float, over the largest result. A wrong axis is off by about 1."""
-
-
-class Evaluation:
-    """Terms at sizes of its own choice. A long axis that no op rearranges is made short."""
-
-    def __init__(self, terms: Sequence[Term], leaves: Collection[Term], sizes: Mapping[SymDim, int]) -> None:
-        self._leaves, self._sizes = leaves, dict(sizes)
-        pinned = {size for term in terms if term not in leaves for size in _rearranged(term)}
-        long = {size for term in terms for size in term.type.shape if isinstance(size, int) and size > _LARGEST_KEPT}
-        self._short = dict(zip(sorted(long - pinned), itertools.cycle(_SMALL_SIZES[::-1]), strict=False))
-
-    def shape(self, term: Term) -> tuple[int, ...]:
-        return tuple(
-            self._short.get(n, n) if isinstance(n, int) else dims.evaluate(n, self._sizes) for n in term.type.shape
-        )
-
-    def run(self, terms: Sequence[Term], arrays: dict[Term, Array]) -> Array:
-        """Add what `arrays` lacks, and give the last."""
-        with np.errstate(all="ignore"):
-            for term in terms:
-                if term not in arrays:
-                    arrays[term] = self._result(term, [arrays[x] for x in term.operands])
-        return arrays[terms[-1]]
-
-    def _result(self, term: Term, operands: Sequence[Array]) -> Array:
-        shape = self.shape(term)
-        if term.data:
-            return np.broadcast_to(_cropped(term.data(), shape), shape)
-        if term.name == "reshape":
-            return operands[0].reshape(shape)
-        if term.name in ("broadcast", "stretch", "assert_range", *GRADIENT_MARKS):
-            return np.broadcast_to(operands[0], shape)
-        assert term.op is not None
-        result = _cropped(evaluate_primitive(term.op, operands, self._sizes)[0], shape)
-        if term.name == "reduce_sum" and result.dtype in dtypes.FLOATS:  # so that a mean stays one
-            lengths = (term.operands[0].type.shape[axis] for axis in term.attributes["axes"])
-            result = result * math.prod(n / self._short[n] for n in lengths if isinstance(n, int) and n in self._short)
-        return np.asarray(result, term.type.dtype)
-
-
-def _cropped(array: Array, shape: Sequence[int]) -> Array:
-    return np.asarray(array[tuple(map(slice, shape[len(shape) - array.ndim :]))])
-
-
-def _rearranged(term: Term) -> list[object]:
-    """The sizes that the op's meaning depends on."""
-    shapes = [term.type.shape, *(x.type.shape for x in term.operands)]
-    if term.name in ("reshape", "slice", "concat"):
-        if term.name != "reshape":
-            return [size for sizes in zip(*shapes, strict=True) if len(set(sizes)) > 1 for size in sizes]
-        return [size for shape in shapes for size in shape if shapes[0].count(size) != shapes[1].count(size)]
-    is_uniform = term.name in VIEWS or term.name.startswith("reduce_") or term.name in ("matmul", "iota", "custom_vjp")
-    if is_uniform or term.data or PRIMITIVE_TABLE[term.name].scalar:
-        return []
-    return [size for shape in shapes for size in shape]
-
-
-def _sizes_to_try(terms: Sequence[Term]) -> Iterator[list[dict[SymDim, int]]]:
-    """Groups of sizes. Of each, the first at which the site runs is used."""
-    mentioned = (term.op.mentioned_symbols() for term in terms if term.op)
-    symbols = sorted(set[SymDim]().union(*(term.type.symbols for term in terms), *mentioned), key=str)
-    fixed = sorted({size for term in terms for size in term.type.shape if isinstance(size, int) and size > 1})
-    equal = dict.fromkeys((4, 12, 32, *fixed, 96, 384)) if symbols else ()  # an exporter may have fixed one size
-    unequal = dict(zip(symbols, itertools.cycle(_SMALL_SIZES), strict=False))
-    yield [unequal, *(dict.fromkeys(symbols, size) for size in equal)]
-    for symbol in symbols if any(term.name == "stretch" for term in terms) else ():
-        yield [dict.fromkeys(symbols, 4) | {symbol: 1}]
+_STYLES: Sequence[Callable[[Array], Array]] = (lambda x: x, lambda x: 0.5 + 0.45 * np.tanh(x), lambda x: 1.1 + abs(x))
+"""What is made of normal numbers. The later ones are for a function whose domain is narrow."""
+_FAILURES = (PirError, ValueError, IndexError)
 
 
 class Confirmer:
     def __init__(self) -> None:
         self._known: dict[Hashable, bool] = {}
 
-    def confirm(self, old: Term, new: Term, is_operand: Callable[[Term], bool]) -> list[Term] | None:
+    def confirm(self, site: Site, new: Term, is_respelt: bool) -> list[Term] | None:
         """If they agree, the constants that were read to show it. An operand that `new` does not read is computed."""
-        after = cone([new], lambda term: () if is_operand(term) else term.operands)
-        drawn = {term: None for term in after if is_operand(term)}
-        before = cone([old], lambda term: () if term in drawn else term.operands)
-        drawn |= {term: None for term in (*before, *after) if term.op is None and term.data is None}
+        after = cone([new], lambda term: () if site.is_operand(term) else term.operands)
+        drawn = {term: None for term in after if site.is_operand(term)}
+        before = cone([site.root], lambda term: () if term in drawn else term.operands)
         terms = list(dict.fromkeys([*before, *after]))
+        drawn |= {term: None for term in terms if term.op is None and term.data is None}
         constants = [term for term in terms if term.data and term not in drawn]
-        key = fingerprint(terms), terms.index(new), *(term for term in constants if term.type.size != 1 and not term.op)
+        tables = [x for x in constants if x.type.size != 1 and not x.op]  # a fingerprint lacks their numbers
+        key = fingerprint(terms), terms.index(new), is_respelt, *tables
         if key not in self._known:
-            self._known[key] = _agree(before, after, list(drawn))
+            self._known[key] = _Comparison(before, after, list(drawn), site.canonical, is_respelt).holds()
         return constants if self._known[key] else None
 
 
-def _agree(before: Sequence[Term], after: Sequence[Term], drawn: Sequence[Term]) -> bool:
-    terms, verdicts = [*before, *after], []
-    for group in _sizes_to_try(terms):
-        trials = (_trial(Evaluation(terms, drawn, sizes), before, after, drawn) for sizes in group)
-        verdicts.append(next((verdict for verdict in trials if verdict is not None), None))
-    return bool(verdicts[0]) and False not in verdicts
+@dataclass
+class _Comparison:
+    before: Sequence[Term]
+    after: Sequence[Term]
+    drawn: Sequence[Term]
+    canonical: Canonical
+    is_respelt: bool
+    """Whether the sides are two formulas, which agree only in their values."""
 
+    def holds(self) -> bool:
+        terms, verdicts = [*self.before, *self.after], []
+        for group in _sizes_to_try(terms):
+            trials = (self._verdict(Evaluation(terms, self.drawn, sizes)) for sizes in group)
+            verdicts.append(next((verdict for verdict in trials if verdict is not None), None))
+        return bool(verdicts[0]) and False not in verdicts
 
-def _trial(evaluation: Evaluation, before: Sequence[Term], after: Sequence[Term], drawn: Sequence[Term]) -> bool | None:
-    """None if the site does not run at these sizes, or gives no number."""
-    width = min((x.type.dtype.itemsize for x in (*before, *after) if x.type.dtype in dtypes.FLOATS), default=8)
-    rng, verdict = np.random.default_rng(0), None
-    for style in _STYLES:
+    def _verdict(self, evaluation: Evaluation) -> bool | None:
+        """None if the site does not run at these sizes, or gives no number."""
         try:
-            counts = [math.prod(evaluation.shape(term)) for term in (*drawn, *before)]
-            if not counts[-1] or max(counts) > _MOST_ELEMENTS:
-                return None
-            arrays = {term: _drawn(rng, evaluation.shape(term), term.type.dtype, style) for term in drawn}
-            expected = evaluation.run(before, arrays).astype(np.float64)
-        except (PirError, ValueError, IndexError):
+            counts = [math.prod(evaluation.shape(term)) for term in (*self.drawn, *self.before)]
+        except _FAILURES:
             return None
-        try:
-            given = evaluation.run(after, arrays).astype(np.float64)
-        except (PirError, ValueError, IndexError):
-            return False
-        finite = np.isfinite(expected)
-        bound = _TOLERANCES[width] * np.abs(expected[finite]).max(initial=0)
-        if given.shape != expected.shape or not (np.abs(given[finite] - expected[finite]) <= bound).all():
-            return False
-        if finite.all():
+        if not counts[-1] or max(counts) > _MOST_ELEMENTS:
+            return None
+        verdict = self._values_agree(evaluation, {})
+        if not verdict or self.is_respelt:
+            return verdict
+        return self._agree_far_apart(evaluation) and all(self._depend_alike(evaluation, x) for x in self.drawn)
+
+    def _values_agree(self, evaluation: Evaluation, given: dict[Term, Array]) -> bool | None:
+        floats = [x.type.dtype for x in (*self.before, *self.after) if x.type.dtype in dtypes.FLOATS]
+        tolerance = _TOLERANCES[min((dtype.itemsize for dtype in floats), default=8)]
+        rng, verdict = np.random.default_rng(0), None
+        for style in _STYLES:
+            try:
+                arrays = given | {x: _drawn(rng, evaluation.shape(x), x.type.dtype, style) for x in self.drawn}
+                expected = evaluation.run(self.before, arrays).astype(np.float64)
+            except _FAILURES:
+                return None
+            try:
+                actual = evaluation.run(self.after, arrays).astype(np.float64)
+            except _FAILURES:
+                return False
+            finite = np.isfinite(expected)
+            bound = tolerance * np.abs(expected[finite]).max(initial=0)
+            if actual.shape != expected.shape or not (np.abs(actual[finite] - expected[finite]) <= bound).all():
+                return False
+            if finite.all():
+                return True
+            verdict = True if finite.any() else verdict
+        return verdict
+
+    def _agree_far_apart(self, evaluation: Evaluation) -> bool:
+        """A short axis never reaches the hundredth diagonal, so positions are spread beyond any such number."""
+        iotas = [term for term in (*self.before, *self.after) if term.name == "iota" and term not in self.drawn]
+        if not iotas:
             return True
-        verdict = verdict or bool(finite.any()) or None
-    return verdict
+        with np.errstate(all="ignore"):
+            spread = {x: evaluation.primitive(x, []) * np.array(_FAR).astype(x.type.dtype) for x in iotas}
+        return self._values_agree(evaluation, spread) is not False
+
+    def _depend_alike(self, evaluation: Evaluation, operand: Term) -> bool:
+        old, new = (
+            labels_of(evaluation, self.canonical, [x for x in terms if x is operand or x not in self.drawn], operand)
+            for terms in (self.before, self.after)
+        )
+        return np.array_equal(old, new)
 
 
-_STYLES: Sequence[Callable[[Array], Array]] = (lambda x: x, lambda x: 0.5 + 0.45 * np.tanh(x), lambda x: 1.1 + abs(x))
-"""The later ones are for a function whose domain is narrow."""
+def _sizes_to_try(terms: Sequence[Term]) -> Iterator[list[dict[SymDim, int]]]:
+    """Groups of sizes. Of each, the first at which the site runs is used."""
+    symbols = sorted(symbols_of(terms), key=str)
+    fixed = sorted({size for term in terms for size in term.type.shape if isinstance(size, int) and size > 1})
+    equal = dict.fromkeys((4, 12, 32, *fixed, 96, 384)) if symbols else ()  # an exporter may have fixed one size
+    unequal = dict(zip(symbols, itertools.cycle(SMALL_SIZES), strict=False))
+    yield [unequal, *(dict.fromkeys(symbols, size) for size in equal)]
+    for symbol in symbols if any(term.name == "stretch" for term in terms) else ():
+        yield [dict.fromkeys(symbols, 4) | {symbol: 1}]
 
 
 def _drawn(

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from passes.raising.canonical import NUMBER, VIEWS
-from passes.raising.confirming import Evaluation
+from passes.raising.dependence import axis_map
+from passes.raising.evaluation import Evaluation
 from passes.raising.sites import Site
-from passes.raising.terms import Term, cone
+from passes.raising.terms import Term, cone, symbols_of
 from pir import PirError, Tensor, dims, dtypes
 from pir.dims import Dim
 from pir.dtypes import Array
-from pir.primitive import PRIMITIVE_TABLE
 
 _LONGEST_PROOF = 200
 _PROBED_SIZES = (1, 2, 5, 9)
@@ -63,10 +63,9 @@ def has_equal_pairs(site: Site, x: Tensor, interleaved: bool) -> bool:
 
 def _axes_behind(term: Term, axis: int) -> Iterator[tuple[Term, int]]:
     """The operands' axes that run together with this one of the result."""
-    axes = PRIMITIVE_TABLE[term.name].axes if term.op else None
-    mapping = axes(*(x.type for x in term.operands), **term.attributes) if axes else None
+    mapping = axis_map(term) if term.op else None
     if mapping and (label := mapping.result[axis]) is not None:
-        for operand, labels in zip(term.operands, mapping.operands, strict=True):
+        for operand, labels in zip(term.operands, mapping.operands, strict=False):
             yield from [(operand, labels.index(label))] if label in labels else ()
 
 
@@ -84,8 +83,7 @@ def _contents(site: Site, mask: Tensor, queries: Dim, keys: Dim) -> list[Array] 
     terms = cone([root], operands)
     if len(seen) >= _LONGEST_PROOF or any(term.op is None and term.data is None for term in terms):
         return None
-    mentioned = (term.op.mentioned_symbols() for term in terms if term.op)
-    symbols = sorted(dims.symbols(queries).union(dims.symbols(keys), *mentioned), key=str)
+    symbols = sorted(symbols_of(terms) | dims.symbols(queries) | dims.symbols(keys), key=str)
     if len(symbols) > 3 or (symbols and not all(map(_has_no_width, terms))):
         return None
     found = []

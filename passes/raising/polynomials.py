@@ -15,6 +15,7 @@ Polynomial = dict[Monomial, float]
 MOST_LEAVES = 6
 _MOST_MONOMIALS = 48
 _MOST_CUTS = 300
+_MOST_OPENED = 40
 _CANCELLED = 1e-12
 _CANCELLING = 2
 """How many leaves a quotient that cancels may add."""
@@ -89,7 +90,7 @@ def cuts(root: Node, most_leaves: int) -> dict[Hashable, list[Cut]]:
     Leaves are opened from the last to the first, so each cut is reached once, and none has a leaf inside it.
     """
     found: dict[Hashable, list[Cut]] = {}
-    pending: deque[tuple[tuple[Node, ...], int]] = deque([((root,), root.serial + 1)])
+    pending: deque[tuple[tuple[Node, ...], tuple[Node, ...]]] = deque([((root,), ())])
     for _ in range(_MOST_CUTS):
         if not pending:
             break
@@ -100,8 +101,9 @@ def cuts(root: Node, most_leaves: int) -> dict[Hashable, list[Cut]]:
             except TooLarge:
                 continue
             found.setdefault(cut.signature, []).append(cut)
-        for leaf in leaves:
-            if leaf.kind in ARITHMETIC and leaf.serial < opened:
+        for leaf in leaves if len(opened) < _MOST_OPENED else ():
+            if leaf.kind in ARITHMETIC and (not opened or leaf.serial < opened[-1].serial):
                 others = [x for x in dict.fromkeys((*leaves, *leaf.operands)) if x is not leaf and x.kind != NUMBER]
-                pending += [(tuple(others), leaf.serial)] * (len(others) <= most_leaves + _CANCELLING + 1)
+                if len(others) <= most_leaves + _CANCELLING + 1:
+                    pending.append((tuple(others), (*opened, leaf)))
     return found

@@ -60,7 +60,7 @@ class Raiser:
             for value in reversed(values):
                 self._raise_at(graph, value, proposals, False)
             self._raise_at(graph, values[0], [x for x in proposals if "reshape" in x.template.last_views], True)
-        respelt = {op.name for op in graph.raised if self._raised[op].rule is not COMPOSITE_TABLE[op.name]}
+        respelt = {op.name for op in graph.raised if self._raised[op].is_spelling}
         bodies = (each.outline.trace.body.block for each in tried if respelt and not each.formula.build)
         return not respelt.isdisjoint(composite_names(bodies))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from passes.raising.confirming import Confirmer
+from passes.raising.operands import built, choices
 from passes.raising.sites import Site
 from passes.raising.solving import Solution
 from passes.raising.templates import Template
@@ -35,7 +36,7 @@ class Replacer:
             if not site.implies(ops) or not self._accepts(ops, site.computing):
                 return False
             site.terms.add(replacement.ops)
-            constants = self._confirmer.confirm(site.root, site.terms[new], site.is_operand)
+            constants = self._confirmer.confirm(site, site.terms[new], template.formula.is_spelling)
             if constants is not None:
                 made.extend(op for op in ops if op.name == template.formula.name)
                 self.relied_on.update(term.weight for term in constants if term.weight)
@@ -56,7 +57,7 @@ class Replacer:
 
 def _composite(site: Site, template: Template, solution: Solution) -> Tensor | None:
     formula, arguments = template.formula, {**template.arguments, **solution.attributes}
-    arguments |= {name: site.tensor(site.choices(template, name)[place]) for name, place in solution.operands.items()}
+    arguments |= {name: built(site, choices(site, template, name)[place]) for name, place in solution.operands.items()}
     site.computed.clear()
     composite = COMPOSITE_TABLE[formula.name]
     try:

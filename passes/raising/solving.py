@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import heapq
+import itertools
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import ml_dtypes
 
 from passes.raising.attributes import candidates
-from passes.raising.canonical import ARITHMETIC, GRADIENT_MARKS, HOLE, LARGE, NUMBER, SMALL, Canonical, Point
+from passes.raising.canonical import ARITHMETIC, GRADIENT_MARKS, HOLE, NUMBER, Canonical, Point, at_large, at_small
 from passes.raising.forms import Forms, paired_numbers
+from passes.raising.operands import Choice, choices
 from passes.raising.polynomials import TooLarge
-from passes.raising.sites import Choice, Site
+from passes.raising.sites import Site
 from passes.raising.templates import Arguments, Template, Trace
-from passes.raising.terms import cone
+from passes.raising.terms import Term, cone
 from pir import dtypes
 from pir.attributes import attribute_key
 from pir.dtypes import DType
@@ -36,6 +39,14 @@ class Solution(NamedTuple):
     attributes: Arguments
 
 
+class _Effect(NamedTuple):
+    """When the attribute `name` grows by a step, the rule's number at `place` becomes `moved`."""
+
+    name: str
+    place: int
+    moved: float
+
+
 class Solver:
     def __init__(self, site: Site, template: Template, trace: Callable[[Arguments], Trace | None]) -> None:
         self._site, self._template, self._trace = site, template, trace
@@ -46,14 +57,14 @@ class Solver:
 
     def solutions(self) -> Iterator[Solution]:
         site, template = self._site, self._template
-        choices = {name: site.choices(template, name) for name in site.holes}
+        tensors = {name: choices(site, template, name) for name in site.holes}
         options = candidates(site, template)
         refuted: set[Hashable] = set()
-        guesses = _nearest_first([*map(len, choices.values()), *map(len, options.values())])
-        for _, places in zip(range(_MOST_GUESSES), guesses, strict=False):
-            operands = dict(zip(choices, places, strict=False))
-            chosen = {name: choices[name][place] for name, place in operands.items()}
-            guessed = {name: options[name][place] for name, place in zip(options, places[len(choices) :], strict=True)}
+        guesses = _nearest_first([*map(len, tensors.values()), *map(len, options.values())])
+        for places in itertools.islice(guesses, _MOST_GUESSES):
+            operands = dict(zip(tensors, places, strict=False))
+            chosen = {name: tensors[name][place] for name, place in operands.items()}
+            guessed = {name: options[name][place] for name, place in zip(options, places[len(tensors) :], strict=True)}
             if attribute_key(guessed) in refuted:
                 continue
             arguments = {**template.arguments, **guessed, **{name: choice.type for name, choice in chosen.items()}}
@@ -76,7 +87,7 @@ class Solver:
             self._forms[point] = Forms(canonical)
         return self._forms[point]
 
-    def _pairs(self, arguments: Arguments, chosen: Mapping[str, Choice], point: Point = LARGE) -> Pairs | None:
+    def _pairs(self, arguments: Arguments, chosen: Mapping[str, Choice], point: Point = at_large) -> Pairs | None:
         """None unless the rule gives the site's type and shape of form."""
         trace = self._trace(arguments)
         if trace is None or not self._site.fits(trace.result.type) or not self._site.implies(trace.body.block):
@@ -94,34 +105,41 @@ class Solver:
 
     def _solved(self, arguments: Arguments, chosen: Mapping[str, Choice], pairs: Pairs) -> Arguments | None:
         """With the real attributes that make the numbers equal. Each is its default if that will do."""
+
+        def misfit(tried: Arguments) -> tuple[float, bool]:
+            """Equal numbers beat close ones: a clip's bound of 50.25 is no bound of 50."""
+            found = self._pairs(tried, chosen)
+            return self._differences(found), any(a != b for a, b in found or ())
+
         unsolved = list(self._template.reals)
-        while unsolved and self._differences(pairs):
-            moved = {name: self._pairs({**arguments, name: arguments[name] * _STEP}, chosen) for name in unsolved}
-            effects = [
-                (name, place, after[place][0])
-                for name, after in moved.items()
-                if after and len(after) == len(pairs)
-                for place, (before, _) in enumerate(pairs)
-                if after[place][0] != before and math.isfinite(before)
-                if not math.isclose(after[place][0], before, rel_tol=1e-3 * (_STEP - 1))
-            ]
+        while self._differences(pairs):
+            effects = [each for name in unsolved for each in self._effects(name, arguments, chosen, pairs)]
             if not effects:
-                break
+                return None
             # The number that the fewest attributes go into tells the most.
-            name, place, after = min(effects, key=lambda effect: sum(other[1] == effect[1] for other in effects))
-            tried = [{**arguments, name: value} for value in _inverses(arguments[name], *pairs[place], after)]
-            arguments = min([*tried, arguments], key=lambda each: self._differences(self._pairs(each, chosen)))
+            shared = Counter(effect.place for effect in effects)
+            name, place, moved = min(effects, key=lambda effect: shared[effect.place])
+            tried = [{**arguments, name: value} for value in _inverses(arguments[name], *pairs[place], moved)]
+            arguments = min([*tried, arguments], key=misfit)
             pairs = self._pairs(arguments, chosen) or pairs
             unsolved.remove(name)
-        if self._differences(pairs):
-            return None
         for name in self._template.reals:
             parameter = self._template.formula.parameters[name]
             plain = {**arguments, name: parameter.default}
-            if parameter.default is not parameter.empty and not self._differences(self._pairs(plain, chosen)):
+            if parameter.default is not parameter.empty and misfit(plain) <= misfit(arguments):
                 arguments = plain
-        has_sizes = self._forms[LARGE].canonical.sized
-        return None if has_sizes and self._differences(self._pairs(arguments, chosen, SMALL)) else arguments
+        has_sizes = self._forms[at_large].canonical.sized
+        return None if has_sizes and self._differences(self._pairs(arguments, chosen, at_small)) else arguments
+
+    def _effects(self, name: str, arguments: Arguments, chosen: Mapping[str, Choice], pairs: Pairs) -> list[_Effect]:
+        after = self._pairs({**arguments, name: arguments[name] * _STEP}, chosen)
+        if not after or len(after) != len(pairs):
+            return []
+        return [
+            _Effect(name, place, new)
+            for place, ((old, _), (new, _)) in enumerate(zip(pairs, after, strict=True))
+            if math.isfinite(old) and not math.isclose(new, old, rel_tol=1e-3 * (_STEP - 1))
+        ]
 
     def _has_its_scalars(self, arguments: Arguments) -> bool:
         """Whether each number that stands in for a tensor is in the site. Otherwise any factor of 1 could be one."""
@@ -132,28 +150,40 @@ class Solver:
         return all(any(math.isclose(abs(x), each, rel_tol=self._tolerance) for each in numbers) for x in scalars)
 
     def _loses_nothing(self, arguments: Arguments, chosen: Mapping[str, Choice]) -> bool:
-        """Whether the rule is as careful as the site, rounds no less at its edges, and stops the same gradients."""
-        site, trace, forms = self._site, self._trace(arguments), self._forms[LARGE]
+        """Of what the normal form leaves out: stopped gradients, roundings, and care near 0."""
+        site, trace = self._site, self._trace(arguments)
         assert trace is not None
-        marks = [
-            {(term.name in GRADIENT_MARKS or term.name, forms[forms.canonical[term]].shape) for term in terms}
-            for terms in (site.marks(), [x for x in trace.terms if x.name in (*GRADIENT_MARKS, "log1p", "expm1")])
-        ]
-        nodes = cone([forms.canonical[site.root]], lambda node: node.operands)
-        kinds = {node.kind for node in nodes} - {*ARITHMETIC, HOLE, NUMBER, *self._template.outline.kinds}
-        is_careless = not marks[0] <= marks[1] or (kinds and not any(name == "log1p" for name, _ in marks[1]))
-        if is_careless and not self._template.formula.rule.is_built_in and not self._template.formula.build:
-            return False
-        if not {mark for mark in marks[0] if mark[0] is True} <= marks[1]:
-            return False
-        inside = _widths([x.type.dtype for x in (*site.covered, *site.chains) if x not in site.numbers])
-        edges = _widths([site.root.type.dtype, *(choice.type.dtype for choice in chosen.values())])
-        widest = max(_widths([x.type.dtype for x in trace.terms]), default=0)
-        return not inside or not edges or (min(edges) <= min(inside) and max(inside) <= max(widest, 4))
+        stopped = [self._shapes(x for x in terms if x.name in GRADIENT_MARKS) for terms in (site.inside, trace.terms)]
+        edges = {site.root.type.dtype, *(choice.type.dtype for choice in chosen.values())}
+        return stopped[0] <= stopped[1] and self._rounds_alike(trace, edges) and self._is_as_careful(trace)
 
+    def _shapes(self, terms: Iterable[Term]) -> set[int]:
+        forms = self._forms[at_large]
+        return {forms[forms.canonical[term]].shape for term in terms}
 
-def _widths(listed: Sequence[DType]) -> list[int]:
-    return [dtype.itemsize for dtype in listed if dtype in dtypes.FLOATS]
+    def _rounds_alike(self, trace: Trace, edges: set[DType]) -> bool:
+        """Whether both round to a float that no operand has at the same places, and the rule is wide enough."""
+        sides = [x for x in (*self._site.inside, *self._site.chains) if x not in self._site.numbers], trace.terms
+        narrowest = min((dtype.itemsize for dtype in edges & dtypes.FLOATS), default=4)
+        for dtype in (each for each in dtypes.FLOATS - edges if each.itemsize <= narrowest):
+            old, new = (self._shapes(x for x in terms if x.type.dtype == dtype) for terms in sides)
+            if old != new and (edges & dtypes.FLOATS or dtype in dtypes.HALVES):
+                return False
+        was_wide, is_wide = (any(x.type.dtype == dtypes.FLOAT64 for x in terms) for terms in sides)
+        return is_wide or not was_wide or dtypes.FLOAT32 not in edges or narrowest == 2
+
+    def _is_as_careful(self, trace: Trace) -> bool:
+        """A user's log(1 + x) replaces neither log1p(x) nor a spelling that corrects its rounding."""
+        formula, site = self._template.formula, self._site
+        if formula.rule.is_built_in or formula.build:
+            return True
+        for name in ("log1p", "expm1"):
+            old, new = (self._shapes(x for x in terms if x.name == name) for terms in (site.inside, trace.terms))
+            if not old <= new:
+                return False
+        nodes = cone([self._forms[at_large].canonical[site.root]], lambda node: node.operands)
+        cancelled = {node.kind for node in nodes} - {*ARITHMETIC, HOLE, NUMBER, *self._template.outline.kinds}
+        return not cancelled or any(term.name == "log1p" for term in trace.terms)
 
 
 def _epsilon(dtype: DType) -> float:
@@ -161,13 +191,14 @@ def _epsilon(dtype: DType) -> float:
 
 
 def _inverses(value: float, number: float, wanted: float, moved: float) -> list[float]:
-    """The attribute that gives `wanted`, if the number is a power of it or a line in it. `value` gave `number`."""
+    """The attributes that may give `wanted`, as a power of them or a line in them. `value` gave `number`."""
     found = []
     if number * moved > 0 and (degree := round(2 * math.log(moved / number, _STEP)) / 2) and (wanted or degree > 0):
         size = value * abs(wanted / number) ** (1 / degree)
         found += [_shortest(size, 6e-8), _shortest(-size, 6e-8), size, -size]
     on_line = value + (wanted - number) * value * (_STEP - 1) / (moved - number)
-    return list(dict.fromkeys(each for each in (*found, _shortest(on_line, 1e-5), on_line) if each == each))
+    found += [_shortest(on_line, 1e-5), on_line, wanted, -wanted]
+    return list(dict.fromkeys(each for each in found if not math.isnan(each)))
 
 
 def _shortest(number: float, tolerance: float) -> float:

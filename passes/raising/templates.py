@@ -19,7 +19,7 @@ from passes.raising.polynomials import MOST_LEAVES, Cut, TooLarge, whole_cut
 from passes.raising.terms import OPAQUE, Term, Terms, cone
 from pir import PirError, dtypes
 from pir.attributes import Slot
-from pir.composite import Composite
+from pir.composite import COMPOSITE_TABLE, Composite
 from pir.ir import RuleBody
 from pir.types import TensorType
 from prim_rules.arguments import ChoiceError
@@ -113,6 +113,10 @@ class Formula:
     """Takes the site and the function's arguments, and gives the composite or None. By default it is called alike."""
     examples: Sequence[Arguments] = ()
     """Operands that the function takes, if they are hard to guess."""
+
+    @property
+    def is_spelling(self) -> bool:
+        return self.rule is not COMPOSITE_TABLE[self.name]
 
     @functools.cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:

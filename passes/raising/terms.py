@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from pir import Operation, Value
 from pir.attributes import attribute_key
+from pir.dims import SymDim
 from pir.dtypes import Array
 from pir.primitive import PRIMITIVE_TABLE
 from pir.rewrite import uniform_value
@@ -104,6 +105,11 @@ def cone(roots: Iterable[_Vertex], operands: Callable[[_Vertex], Sequence[_Verte
         else:
             ordered[pending.pop()] = None
     return list(ordered)
+
+
+def symbols_of(terms: Sequence[Term]) -> set[SymDim]:
+    mentioned = (term.op.mentioned_symbols() for term in terms if term.op)
+    return set[SymDim]().union(*(term.type.symbols for term in terms), *mentioned)
 
 
 def fingerprint(terms: Sequence[Term]) -> Hashable:

@@ -126,6 +126,15 @@ def pipeline(case):
     case.assert_identical(_edited(case.lowered, pk.simplify, pk.prune))
 
 
+def raising(case):
+    _needs(case.recipe.exact)
+    prog = case.lowered.clone() if case.recipe.variant % 2 else _edited(case.lowered, pk.simplify)
+    _needs(pk.to_composite(prog).raised)
+    pk.verify(prog)
+    for actual, wanted in zip(case.runs(prog), case.expected, strict=True):
+        case.assert_agrees(actual, wanted)
+
+
 def window_writes(case):
     _needs(any(op.name in ("update_slice", "scatter") for op in case.lowered.walk()))
     case.assert_identical(_edited(case.lowered, lambda prog: merge_window_writes(prog.entry)))

@@ -17,6 +17,7 @@ class Group(NamedTuple):
 GROUPS = {
     "passes": Group(checks.PASSES, 20_000),
     "onnx": Group(checks.EXPORTS, 2_000),
+    "raising": Group([checks.raising], 2_000),
     "compiled": Group([checks.compiled], 2_000),
     "large": Group([large.compiled_network], 3_000, networks.random_recipe, networks.Network),
 }

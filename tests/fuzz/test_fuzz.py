@@ -16,7 +16,7 @@ from tests.fuzz.moves import NAMES
 from tests.fuzz.recipes import Step, random_recipe, shrunk
 
 
-@pytest.mark.parametrize(("group", "count"), [("passes", 80), ("onnx", 25), ("compiled", 25)])
+@pytest.mark.parametrize(("group", "count"), [("passes", 80), ("onnx", 25), ("raising", 12), ("compiled", 25)])
 def test_every_path_agrees_with_the_interpreter(group, count):
     assert fuzz(group, first=0, count=count, shrinks=False) == 0
 

@@ -9,7 +9,7 @@ import pytest
 
 import pirkit as pk
 from pir.attributes import map_nested
-from pir.dims import dim_min
+from pir.dims import dim_max, dim_min
 from pir.ops import iota
 from tests.raising.raising import feed_for, lowered, names_of, program, raised
 from tests.rules.sample_table import samples_by_family
@@ -130,6 +130,10 @@ NEAR_MISSES = {
     "two axes": ("layer_norm", lambda x: (x - mean(x, 0)) * pk.rsqrt(mean((x - mean(x, 0)) ** 2) + 1e-5), (900, 900)),
     "a negative epsilon": ("rms_norm", lambda x: x * pk.rsqrt(mean(x * x) - 1e-9), ROWS),
     "a capped count": ("mean", lambda x: x.sum(-1) / dim_min(x.shape[-1], 512), (3, "n")),
+    "a count of at least 1": ("mean", lambda x: x.sum(-1) / dim_max(x.shape[-1], 1), (3, "n")),
+    "an axis that epsilon hides": ("rms_norm", lambda x: x * pk.rsqrt(mean(x * x, 0) + 1e5), (6, 6)),
+    "a far diagonal": ("tril", lambda x: pk.where(iota(x.shape, 0) - iota(x.shape, 1) <= 100, x, 0), ("n", "n")),
+    "a rounded operand": ("silu", lambda x: x * pk.sigmoid(x.astype("float16").astype("float32")), ROWS),
     "a short root of 2": ("gelu", lambda x: 0.5 * x * (1 + pk.erf(x / 1.4142)), ROWS),
     "a short cubic": ("gelu", lambda x: 0.5 * x * (1 + pk.tanh(0.7978845608 * (x + 0.0447 * x**3))), ROWS),
     "another operand": ("silu", lambda x, y: x * pk.sigmoid(y), ROWS, ROWS),
@@ -161,6 +165,22 @@ def test_other_precisions(dtype):
     prog = lowered(lambda x, w: pk.gelu(pk.softmax(pk.layer_norm(x, 8, w))), ROWS, [8], dtype=dtype)
     ops = raised(prog, tolerance=0)
     assert names_of(ops) == ["layer_norm", "softmax", "gelu"] and len(prog.entry.ops) == 3
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_bound_is_kept_exactly_in_half_precision(dtype):
+    prog = lowered(lambda x: pk.minimum(pk.maximum(x * 100, -50), 50), ROWS, dtype=dtype)
+    assert len(raised(prog, tolerance=0)) == 1
+
+
+def test_half_precision_may_be_computed_in_float64():
+    def wide(x):
+        return pk.layer_norm(x.astype("float64"), 8).astype(x.dtype)
+
+    (op,) = raised(lowered(wide, ROWS, dtype="float16"), tolerance=1e-3)
+    assert (op.name, op.result.dtype) == ("layer_norm", np.float16)
+    (op,) = raised(lowered(wide, ROWS))
+    assert (op.name, op.result.dtype) == ("layer_norm", np.float64)
 
 
 def test_grouped_heads_are_not_repeated():

@@ -74,6 +74,24 @@ def test_a_careless_rule_does_not_replace_a_careful_formula():
     assert len(raised(lowered(lambda x: pk.log(pk.sin(x) ** 2 + 1), ROWS), ["log_after"])) == 1
 
 
+def test_a_rule_that_rounds_replaces_only_what_rounds():
+    def rounded(x):
+        return pk.sin(pk.cos(x).astype("float16").astype("float32"))
+
+    pk.register_composite("rounded")(rounded)
+    assert raised(lowered(lambda x: pk.sin(pk.cos(x)), ROWS), ["rounded"]) == []
+    assert len(raised(lowered(rounded, ROWS), ["rounded"])) == 1
+
+
+def test_a_branch_that_random_operands_never_take():
+    def guarded(x, other):
+        return pk.where(x > 20, other, pk.sin(x))
+
+    pk.register_composite("guarded")(lambda x: guarded(x, x))
+    assert raised(lowered(lambda x: guarded(x, pk.swapaxes(x, 0, 1)), (6, 6)), ["guarded"]) == []
+    assert len(raised(lowered(lambda x: guarded(x, x), (6, 6)), ["guarded"])) == 1
+
+
 def test_an_overridden_rule_is_not_taken_for_the_built_in_one(monkeypatch):
     prog = lowered(lambda x: (pk.exp(x) / pk.exp(x).sum(-1, keepdim=True), pk.sin(x) * x), ROWS)
     monkeypatch.setitem(COMPOSITE_TABLE, "softmax", COMPOSITE_TABLE["softmax"])
