@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from passes.legalize.constants import Constants
@@ -53,8 +53,13 @@ class Legalization:
         self.report = LegalizeReport()
         self._relied_on: set[Value] = set()
 
-    def rewrite(self, undivided: Container[str] = ()) -> list[Unsupported]:
-        """Gives the ops that are still illegal. See `Walk` for `undivided`."""
+    def rewrite(
+        self, undivided: Container[str] = (), starts_over: Callable[[], bool] = lambda: False
+    ) -> list[Unsupported]:
+        """Gives the ops that are still illegal. See `Walk` for `undivided`.
+
+        If raising finds that the caller `starts_over`, the work ends there, and the program is to be thrown away.
+        """
         self._walk.undivided = undivided
         prog, target, edits = self.prog, self.target, self._edits
         self._check_edges()
@@ -64,7 +69,9 @@ class Legalization:
                 Driver(weight_folds(self.constants), edits, erase_dead=True).run(prog.entry.ops)
             self._apply_patterns()
             if self._options.raising and (names := target.raisable()):
-                self._raise(names)
+                self._raise(names, starts_over)
+                if starts_over():
+                    return []
             self._walk.block(prog.entry)
             erase_dead(prog.entry, edits, target.keeps_requirements)
             if not any(gap.op.block for gap in self._walk.gaps):
@@ -136,10 +143,10 @@ class Legalization:
             if x.dtype in target.conversions
         }
 
-    def _raise(self, names: Sequence[str]) -> None:
+    def _raise(self, names: Sequence[str], starts_over: Callable[[], bool]) -> None:
         from passes.legalize.raising import raise_for  # slow to import, and most targets have nothing to raise
 
-        raised, self._relied_on = raise_for(self._legalizer, names)
+        raised, self._relied_on = raise_for(self._legalizer, names, starts_over)
         self.report.raised.update(op.name for op in raised)
         if raised:
             self._apply_patterns()  # they may hold what has been raised

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from passes.legalize.search import Legalizer
 from passes.raising.catalogue import raiser_for
 from pir import Operation, Value
 
 
-def raise_for(legalizer: Legalizer, names: Sequence[str]) -> tuple[list[Operation], set[Value]]:
-    """Gives the new composites, and the weights whose numbers they have built in."""
+def raise_for(
+    legalizer: Legalizer, names: Sequence[str], starts_over: Callable[[], bool]
+) -> tuple[list[Operation], set[Value]]:
+    """Gives the new composites, and the weights whose numbers they have built in.
+
+    It stops once the caller `starts_over`, as an export does in a later opset that has one of the ops.
+    """
     progress, target = legalizer.progress, legalizer.target
 
     def whole_as(op: Operation) -> str | None:
@@ -39,4 +44,4 @@ def raise_for(legalizer: Legalizer, names: Sequence[str]) -> tuple[list[Operatio
     prog, constants = progress.prog, progress.constants
     literals = constants.weights.values() if constants.frozen else prog.initializers
     raiser = raiser_for(prog, names, set(literals), progress.edits, accepts)
-    return raiser.run(prog.entry), raiser.replacer.relied_on
+    return raiser.run(prog.entry, starts_over), raiser.replacer.relied_on

@@ -37,16 +37,16 @@ class Raiser:
         self._traces: dict[Hashable, Trace | None] = {}
         self._solutions: dict[Hashable, Iterator[Solution]] = {}
 
-    def run(self, entry: Block) -> list[Operation]:
+    def run(self, entry: Block, stops: Callable[[], bool] = lambda: False) -> list[Operation]:
         """Gives the composites that it made."""
         for block in entry.nested_blocks():
             if not any(each.parent and each.parent.name == "custom_vjp" for each in block.ancestors()):
                 for _ in range(_MOST_ROUNDS):
-                    if not self._round(Graph(block, self._literals)):
+                    if not self._round(Graph(block, self._literals), stops):
                         break
         return [op for op in self._raised if op.block]
 
-    def _round(self, graph: Graph) -> bool:
+    def _round(self, graph: Graph, stops: Callable[[], bool]) -> bool:
         """Says whether another could find more: a rule may hold a composite that was spelt in another way."""
         kinds = {node.kind for node in graph.canonical.all_nodes()}
         tried = list(self._templates(kinds))
@@ -56,6 +56,8 @@ class Raiser:
             for proposal in matcher.proposals(node) if node.kind not in (NUMBER, OPAQUE) else ():
                 groups.setdefault((proposal.size, node), []).append(proposal)
         for size, node in sorted(groups, key=lambda group: (-group[0], -group[1].serial)):
+            if stops():
+                return False
             proposals, values = groups[size, node], graph.values[node]
             for value in reversed(values):
                 self._raise_at(graph, value, proposals, False)

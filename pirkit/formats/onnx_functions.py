@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import FunctionProto, ModelProto, NodeProto, helper, numpy_helper
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
 from pir import Operation, Program, Tensor, dims
 from pir.attributes import Slot, nested_items
@@ -19,7 +20,7 @@ from pir.errors import ArgumentError, PirError
 from pir.ir import RuleBody
 from pir.rule_arguments import tensor_parameters
 from pir.types import TensorType
-from pirkit.formats.onnx_nodes import element_code, subgraphs
+from pirkit.formats.onnx_nodes import PRODUCER, element_code, subgraphs
 from prim_rules.rewrites.control import called
 
 Export = Callable[[Program], tuple[ModelProto, Mapping[str, Array]]]
@@ -37,9 +38,8 @@ def rule_names(domain: str, op_type: str) -> tuple[str, ...]:
 
 def is_users(name: str) -> bool:
     """A built-in rule never stands for another domain's op, which may share its name and mean something else."""
-    return name not in COMPOSITE_TABLE or not (
-        getattr(COMPOSITE_TABLE[name].rule, "__module__", None) or ""
-    ).startswith("prim_rules.")
+    rule = COMPOSITE_TABLE[name].rule if name in COMPOSITE_TABLE else None
+    return not (getattr(rule, "__module__", None) or "").startswith("prim_rules.")
 
 
 def user_rule(domain: str, op_type: str) -> Composite | None:
@@ -80,10 +80,18 @@ class LocalFunctions:
         self._export = export
         self._overloads: dict[tuple[str, bytes], FunctionProto] = {}
         self._of_bodies: dict[tuple[RuleBody, tuple[DType, ...]], FunctionProto] = {}
+        self.notes: list[str] = []
 
-    @property
-    def functions(self) -> list[FunctionProto]:
-        return list(self._overloads.values())
+    def add_to(self, model: ModelProto) -> None:
+        """Inside a function onnxruntime runs the first overload, whichever is named. So such a caller is inlined."""
+        callers = {each.name: each for each in model.functions if _names_overload(each)}
+        if callers:
+            bodies = [callers.get(node.op_type) if node.domain == PRODUCER else None for node in model.graph.node]
+            parts = [each.node if each else [node] for each, node in zip(bodies, model.graph.node, strict=True)]
+            _replace(model.graph.node, [node for part in parts for node in part])  # the tensors' names are the same
+            _replace(model.functions, [each for each in model.functions if each.name not in callers])
+        self.notes += [f"{name} is no function, as onnxruntime would run the wrong overload in it" for name in callers]
+        model.functions.extend(self._overloads.values())
 
     def bind(self, node: NodeProto, call: Call, written: Sequence[DType]) -> None:
         """Complete a node whose op type still holds its domain. `written` are the dtypes of its inputs and outputs."""
@@ -102,6 +110,16 @@ class LocalFunctions:
             self._of_bodies[key] = self._overloads[text]
         if overload := self._of_bodies[key].overload:
             node.overload = overload
+
+
+def _names_overload(graph: FunctionProto | GraphProto) -> bool:
+    return any(node.overload or any(map(_names_overload, subgraphs(node))) for node in graph.node)
+
+
+def _replace(field: Any, messages: Iterable[Any]) -> None:
+    copies = [copy.deepcopy(each) for each in messages]
+    del field[:]
+    field.extend(copies)
 
 
 def _attribute(listed: str, name: str, value: Any) -> Any:

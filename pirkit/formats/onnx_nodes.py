@@ -105,10 +105,11 @@ def names_read(node: NodeProto) -> set[str]:
     return names - {""}
 
 
-def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
-    """Those of subgraphs too, and those of the local functions in place of their calls."""
-    functions = {(each.domain, each.name) for each in model.functions}
-    pending: list[Any] = [*model.functions, model.graph]
+def all_nodes(model: ModelProto, domain: str | None = None) -> Iterator[NodeProto]:
+    """Those of subgraphs too, and those of the local functions, or of one domain's, in place of their calls."""
+    pending: list[Any] = [each for each in model.functions if domain in (None, each.domain)]
+    functions = {(each.domain, each.name) for each in pending}
+    pending.append(model.graph)
     while pending:
         for node in pending.pop().node:
             pending += subgraphs(node)

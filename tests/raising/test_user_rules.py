@@ -114,7 +114,17 @@ def test_a_listed_composite_is_one_node(name):
     assert [(node.domain, node.op_type) for node in result.nodes] == [("npu", "AddRelu"), ("", "Tanh")]
     assert [(each.name, each.f) for each in result.nodes[0].attribute] == [("alpha", 1)]
     assert [(each.domain, each.name) for each in result.file.functions] == [("npu", "AddRelu")]
-    assert result.report["raised"] == {name: 1}
+    assert (result.report["raised"], result.report["op_counts"]) == ({name: 1}, {"AddRelu": 1, "Tanh": 1})
+
+
+def test_a_partition_runs_the_overload_that_it_names():
+    pk.register_composite("npu.AddRelu")(add_relu)
+    source = model(
+        "(float[n, 6] x) => (float[n, 6] y) { s = Add(x, b) r = Relu(s) e = Erf(r) t = Sub(e, x) y = Relu(t) }", b=(6,)
+    )
+    result = lower(source, "npu.AddRelu", "--fallback --check")
+    assert result.report["op_counts"] == {"AddRelu": 2, "Erf": 1}
+    assert [node.op_type for node in result.file.graph.node] == ["partition_0", "Erf", "AddRelu"]
 
 
 def test_each_call_keeps_its_own_meaning():

@@ -32,7 +32,7 @@ from pirkit.formats.onnx_export.target import OnnxTarget
 from pirkit.formats.onnx_export.writer import ModelWriter
 from pirkit.formats.onnx_functions import LocalFunctions
 from pirkit.formats.onnx_limits import Description, OpList
-from pirkit.formats.onnx_nodes import SOURCE, all_nodes
+from pirkit.formats.onnx_nodes import PRODUCER, SOURCE, all_nodes
 from pirkit.formats.onnx_parsing import data_locations
 from pirkit.formats.onnx_schemas import OLDEST_OPSET
 from pirkit.formats.onnx_writing import write_model
@@ -120,17 +120,17 @@ class Export:
             self.legalization.conclude(partitioned)
         self.report = ExportReport(**vars(self.legalization.report), opset=self._target.opset)
 
-    def _rewrite(self, opset: int, undivided: Container[str] = ()) -> list[Unsupported]:
+    def _rewrite(self, opset: int, undivided: Container[str] = (), may_rise: bool = False) -> list[Unsupported]:
         self.prog, self._target = self._fixed(), self._goal.target(opset)
         self._names = inner_names(self.prog)
         self._sources = {op.location.source for op in self.prog.walk() if op.name == SOURCE}
         self.legalization = Legalization(self.prog, self._target, self._options, Transaction())
-        return self.legalization.rewrite(undivided)
+        return self.legalization.rewrite(undivided, lambda: may_rise and bool(self._target.wished - {opset}))
 
     def _rewrite_rising(self) -> list[Unsupported]:
         opset = self._goal.opset
         while True:
-            gaps = self._rewrite(opset)
+            gaps = self._rewrite(opset, may_rise=not self._goal.is_pinned)
             versions = [gap.illegal.refusal.version or 0 for gap in gaps if gap.illegal.refusal]
             wanted = max([opset, *self._target.wished, *versions, *(self._target.missed if gaps else ())])
             if self._goal.is_pinned or wanted == opset:
@@ -185,6 +185,6 @@ class Export:
             )
         with collector_paused():
             model = writer.write(prog.entry, results, metadata)
-        report.op_counts = Counter(node.op_type for node in all_nodes(model))
-        report.notes += self._goal.unkept(report.op_counts, report.opset)
+        report.op_counts = Counter(node.op_type for node in all_nodes(model, PRODUCER))
+        report.notes += [*local.notes, *self._goal.unkept(report.op_counts, report.opset)]
         return model, writer.initializers

@@ -70,7 +70,7 @@ class ModelWriter:
             self._aliases.update(zip(op.results, op.body.block.results, strict=True) if op.body else ())
         self._wanted = {self._source(x): name for x, name in reversed(self._wanted.items())}
         self._fill(model.graph, "main", entry, outputs, self._edge)
-        model.functions.extend(self._local.functions)
+        self._local.add_to(model)
         model.opset_import.extend(helper.make_opsetid(*each) for each in self._domains.items())
         for function in model.functions:
             function.opset_import.extend(each for each in model.opset_import if each.domain != PRODUCER)
