@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from pir import Tensor, dims, register_composite
+from pir import Tensor, dims, dtypes, register_composite
 from pir.errors import ArgumentError, ShapeError
-from pir.ops import moveaxis, pad_constant, rsqrt, scan, sqrt, stop_gradient, sum_to, windows, with_shape
+from pir.ops import moveaxis, pad_constant, rsqrt, scan, sqrt, stop_gradient, sum_to, windows, with_shape, zeros_like
 from pir.ops.movement import reshaped
 from pir.types import as_axis, as_shape, shape_text
 from prim_rules.arguments import divided, number, static_int, whole
@@ -27,6 +27,14 @@ def _unit_square(x: Tensor, axes: Any, epsilon: float) -> Tensor:
 
 def _standardised(x: Tensor, axes: Any, epsilon: float) -> Tensor:
     return _unit_square(x - mean(x, axes, keepdim=True), axes, epsilon)  # two passes: E[x²] - E[x]² would cancel
+
+
+def norm_statistics(x: Tensor, axes: Any, epsilon: float, centred: bool = True) -> tuple[Tensor, Tensor]:
+    """What a layer norm subtracts and what it then multiplies by, in float32 at least. An RMS norm is not `centred`."""
+    x = x.astype(dtypes.promote(x.dtype, dtypes.FLOAT32))
+    centre = mean(x, axes, keepdim=True)
+    factor = rsqrt(mean((x - centre if centred else x) ** 2, axes, keepdim=True) + epsilon)
+    return centre if centred else zeros_like(centre), factor
 
 
 def _last_axes(x: Tensor, normalized_shape: Any, name: str) -> tuple[Tensor, tuple[int, ...]]:

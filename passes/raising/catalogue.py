@@ -16,6 +16,8 @@ from pir.rewrite import Transaction
 
 _ALIASES = frozenset({"scaled_dot_product_attention", "mean_all", "squared_l2_norm", "addmm", "baddbmm", "stanh"})
 """These are raised only when named: what they would find has a more common name."""
+_ALIASES |= {"dequantize_bits", "dequantize_gguf", "extend_cache", "gather_dequantized", "integer_matmul", "pack_codes"}
+_ALIASES |= {"padding_bias", "ragged_attention", "routed_experts", "unpack_codes"}
 
 _BUILT_IN: dict[str, Formula] = {}
 

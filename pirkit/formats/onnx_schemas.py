@@ -11,6 +11,7 @@ from onnx import AttributeProto, NodeProto, TensorProto, defs, helper
 from pir import Operation, dtypes
 from pir.dtypes import DType
 from pir.errors import FormatError, did_you_mean
+from pirkit.formats.onnxruntime_ops import DOMAIN, MS, SIGNATURES, definition_of
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = defs.onnx_opset_version()
@@ -56,7 +57,7 @@ def domain_of(name: str) -> str:
 @functools.lru_cache(1024)
 def find_schema(op_type: str, opset: int) -> Schema | None:
     try:
-        definition: Any = defs.get_schema(op_type, opset)
+        definition: Any = definition_of(op_type) if op_type in SIGNATURES else defs.get_schema(op_type, opset)
     except (defs.SchemaError, TypeError):
         return None
     attributes = definition.attributes
@@ -68,6 +69,19 @@ def find_schema(op_type: str, opset: int) -> Schema | None:
         list(map(_formal, definition.inputs)),
         list(map(_formal, definition.outputs)),
     )
+
+
+def full_type(node: NodeProto) -> str:
+    """What `find_schema` knows a node's op as. Empty if its domain has no schemas."""
+    if node.domain == DOMAIN:
+        return MS + node.op_type if MS + node.op_type in SIGNATURES else ""
+    return "" if domain_of(node.domain) or node.op_type.startswith(MS) else node.op_type
+
+
+def schema_of(node: NodeProto, opset: int) -> Schema | None:
+    """onnxruntime had LayerNormalization before the standard took it over, and still writes it in any opset."""
+    op_type = full_type(node)
+    return find_schema(op_type, max(opset, 17) if op_type == "LayerNormalization" else opset)
 
 
 def _formal(given: Any) -> Formal:

@@ -88,7 +88,8 @@ def write_simplified(
 
     If that takes more nodes than it had, as a rebuilt Loop can, the `original` file is copied, if it is all in one.
     """
-    goal = Goal(Description(frozenset(own_ops), {}, {}), max(opset or DEFAULT_OPSET, OLDEST_OPSET), is_pinned=False)
+    ops = frozenset(own_ops).union(op.attributes["source"].op_type for op in prog.walk() if op.name == SOURCE)
+    goal = Goal(Description(ops, {}, {}), max(opset or DEFAULT_OPSET, OLDEST_OPSET), is_pinned=False)
     export = Export(prog, goal, Options(own_rewrites(()), fallback=True, freeze=True), None, partitioned=False)
     written, has_grown = export.model(metadata), export.report.op_counts.total() > own_ops.total()
     if original and has_grown and not data_locations(ModelProto.FromString(data := original.read_bytes())):

@@ -19,6 +19,7 @@ from pirkit.formats.onnx_functions import user_rule
 from pirkit.formats.onnx_limits import Description, Limits, OpList, described, op_type_of
 from pirkit.formats.onnx_nodes import SOURCE
 from pirkit.formats.onnx_schemas import NEWEST_OPSET, OLDEST_OPSET, first_opset, opset_for, standard_op
+from pirkit.formats.onnxruntime_ops import onnxruntime_op
 
 DEFAULT_OPSET = 18
 
@@ -124,7 +125,7 @@ def kept_op_types(keep: Iterable[str], own_types: Collection[str] = ()) -> dict[
             found[name] = [own]
         elif name in WHOLE_AS or (not standard_op(name) and name.lower() in WHOLE_AS):
             found[name] = WHOLE_AS[name.lower()]
-        elif op_type := standard_op(name):
+        elif op_type := standard_op(name) or onnxruntime_op(name):
             found[name] = [op_type]
         elif "." in (listed := name.replace("::", ".")) and user_rule(*listed.rsplit(".", 1)):
             found[name] = [listed]

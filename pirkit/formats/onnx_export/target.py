@@ -29,32 +29,17 @@ from pirkit.formats.onnx_limits import Limits, spelt_out
 from pirkit.formats.onnx_loosening import loosen
 from pirkit.formats.onnx_nodes import SOURCE
 from pirkit.formats.onnx_schemas import Schema, current_schema, dtype_problem, first_opset
+from pirkit.formats.onnxruntime_ops import SELDOM_IMPLEMENTED, SIGNATURES
 
 _FIX_SIZES = "or fix the model's dynamic sizes with --shape DIM=SIZE"
 _USUAL_RANK = 4
 _NARROWED = {dtypes.INT64: dtypes.as_dtype("int32"), dtypes.FLOAT64: dtypes.FLOAT32}
 
-# The standard allows these, but onnxruntime has no kernel for them. They are used only where nothing else fits.
-_SELDOM_IMPLEMENTED = {
-    op_type: frozenset(map(dtypes.as_dtype, names.split()))
-    for op_types, names in {
-        "Where": "bool int16 uint16 uint64",
-        "Max Min Pad Clip": "int16 uint16",
-        "ReduceSum ReduceProd ReduceMean CumSum": "uint32 uint64",
-        "ReduceMax ReduceMin": "bool uint32 uint64",
-        "ArgMax ArgMin": "int16 uint16 uint32 uint64",
-        "TopK": "uint16 uint32 uint64",
-        "Conv": "float64",
-        "Relu": "int16 int64",
-        "Gemm Einsum": "int8 int16 int32 int64 uint8 uint16 uint32 uint64",
-    }.items()
-    for op_type in op_types.split()
-}
-
 
 class OnnxTarget(Target):
     keeps_requirements = False  # ONNX has no assertion; an assumption gets a check of its own
     folds_weights = True
+    is_host = False
 
     prelude: Prelude
     constants: Constants
@@ -84,6 +69,8 @@ class OnnxTarget(Target):
         return op_type in (self.ops or ()) or op_type in (self.kept or ())
 
     def keeps(self, op_type: str) -> bool:
+        if op_type in SIGNATURES:  # no target has these unless it says so, but a host runs the source's nodes
+            return self.names(op_type) or self.is_host
         return self.kept is None or op_type in self.kept
 
     def wish_for(self, op_type: str) -> None:
@@ -91,6 +78,7 @@ class OnnxTarget(Target):
 
     def host(self) -> OnnxTarget:
         self._host = OnnxTarget(None, self.opset, self.narrow)
+        self._host.is_host = True
         return self._host
 
     def prepare(self, walk: Walk, freeze: bool) -> None:
@@ -151,7 +139,7 @@ class OnnxTarget(Target):
     def cost(self, op: Operation) -> int:
         node: Node = op.attributes[NODE]
         data = op.operands[1:2] if node.op_type == "Where" else op.operands[:1]
-        seldom = () if node.is_source else _SELDOM_IMPLEMENTED.get(node.op_type, ())
+        seldom = () if node.is_source else SELDOM_IMPLEMENTED.get(node.op_type, ())
         is_seldom = any(self.stored(x.dtype) in seldom for x in data)
         allowed = limits.dtypes if (limits := self.limits.get(node.op_type)) else None
         # Whether indices count among an op's dtypes is not said, so they had better.

@@ -24,6 +24,7 @@ from pirkit.formats.onnx_export.target import OnnxTarget
 from pirkit.formats.onnx_functions import LocalFunctions
 from pirkit.formats.onnx_nodes import PRODUCER, element_code, names_read
 from pirkit.formats.onnx_schemas import current_schema
+from pirkit.formats.onnxruntime_ops import domain_and_type
 
 _OLDEST_IR_VERSION = 4  # before it, every initializer had to be an input
 _IR_VERSION_OF_TYPED_FUNCTIONS = 10
@@ -111,7 +112,11 @@ class ModelWriter:
         written = iter(goal.written(op))
         inputs = _in_slots([self._read(x, next(written)) for x in op.operands], node.inputs)
         outputs = _in_slots([self._define(x, next(written), node.op_type) for x in op.results], node.outputs)
-        proto = self._add_node(node.op_type, inputs, outputs, op.location, node)
+        domain, op_type = ("", node.op_type) if node.call else domain_and_type(node.op_type)
+        proto = self._add_node(op_type, inputs, outputs, op.location, node)
+        if domain:
+            proto.domain = domain
+            self._domains.setdefault(domain, 1)
         if node.call:
             self._local.bind(proto, node.call, goal.written(op))
             self._domains.setdefault(proto.domain, 1)

@@ -12,7 +12,7 @@ _ALL_OPERANDS = frozenset(
     "Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual Less LessOrEqual Max Mean Min "  # noqa: SIM905
     "Mod Mul Or Pow Sub Sum Where Xor".split()
 )
-_TO_THE_FIRST = frozenset({"PRelu", "LayerNormalization", "RMSNormalization"})
+_TO_THE_FIRST = frozenset({"PRelu", "LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"})
 _MATRICES_AT = {"MatMul": 1, "MatMulInteger": 1, "QLinearMatMul": 3}
 """The position of the second operand, whose batch axes broadcast against the first one's."""
 

@@ -30,7 +30,8 @@ from pirkit.formats.onnx_import.standard_bodies import standard_body
 from pirkit.formats.onnx_import.tensors import read_sparse_tensor, read_tensor
 from pirkit.formats.onnx_import.weight_files import WeightFiles
 from pirkit.formats.onnx_nodes import names_read
-from pirkit.formats.onnx_schemas import Schema, check_node, domain_of, find_schema
+from pirkit.formats.onnx_schemas import Schema, check_node, full_type, schema_of
+from pirkit.formats.onnxruntime_ops import SIGNATURES
 from pirkit.formats.source_node import Item, importing
 from pirkit.formats.static_values import StaticValues
 
@@ -128,7 +129,9 @@ class Frame:
 
     def _emit(self, proto: NodeProto) -> list[Item]:
         meaning = self.importer.meanings.find(proto, self.opsets)
-        schema = None if domain_of(proto.domain) else find_schema(proto.op_type, self.opsets[""])
+        is_standard = meaning and not isinstance(meaning, Composite | FunctionProto)
+        has_schema = is_standard or full_type(proto) not in SIGNATURES
+        schema = schema_of(proto, self.opsets.get("", 0)) if has_schema else None
         attributes = self._attributes(proto)
         if schema:
             check_node(proto, attributes, schema)
@@ -136,10 +139,9 @@ class Frame:
         if schema:
             _check_narrow_inputs(proto, items, schema)
         node, results = Node(proto, attributes, schema, items, self), list[Item]()
-        is_standard = schema and meaning and not isinstance(meaning, Composite | FunctionProto)
         is_kept = self.importer.keeps_nodes and is_standard and not self.location and may_keep(node, items)
         with marked(node, items, results) if is_kept else nullcontext():
-            node.items = stretched_operands(proto.op_type, items) if schema else items
+            node.items = stretched_operands(node.op_type, items) if schema else items
             given = self._meant(node, meaning)
             results += given if isinstance(given, tuple | list) else [given]
         return results

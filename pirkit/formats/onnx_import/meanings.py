@@ -16,7 +16,17 @@ from pirkit.formats.onnx_import.ordering import label
 from pirkit.formats.onnx_import.standard_bodies import has_standard_body
 from pirkit.formats.onnx_import.table import Row, find_row
 from pirkit.formats.onnx_nodes import subgraphs
-from pirkit.formats.onnx_schemas import NEWEST_OPSET, OLDEST_OPSET, Schema, domain_of, find_schema, is_too_old
+from pirkit.formats.onnx_schemas import (
+    NEWEST_OPSET,
+    OLDEST_OPSET,
+    Schema,
+    domain_of,
+    find_schema,
+    full_type,
+    is_too_old,
+    schema_of,
+)
+from pirkit.formats.onnxruntime_ops import SIGNATURES, unread_part
 
 Meaning: TypeAlias = Row | Composite | FunctionProto | Schema | None
 """A row of the table, a user's rule, a function of the model, or a schema that has a function body."""
@@ -48,12 +58,14 @@ class Meanings:
 
     def find(self, node: NodeProto, opsets: Mapping[str, int]) -> Meaning:
         domain, op_type = domain_of(node.domain), node.op_type
-        schema = None if domain else find_schema(op_type, opsets.get("", 0))
-        if schema and is_too_old(op_type, opsets[""]):
+        name, opset = full_type(node), opsets.get("", 0)
+        own = user_rule(domain, op_type) or self._functions.get((domain, op_type, node.overload))
+        if name in SIGNATURES:
+            return own or (None if unread_part(name, node) else find_row(name, 1))
+        schema = schema_of(node, opset)
+        if schema and is_too_old(op_type, opset):
             return None
-        if schema and (row := find_row(op_type, opsets[""])):
-            return row
-        if meaning := user_rule(domain, op_type) or self._functions.get((domain, op_type, node.overload)):
+        if meaning := (schema and find_row(op_type, opset)) or own:
             return meaning
         return schema if schema and has_standard_body(schema) else None
 
@@ -121,6 +133,8 @@ def unknown_ops_error(unknown: Iterable[tuple[NodeProto, int]], remark: str = ""
         title = f"{node.op_type} of the domain {domain}" if domain else f"{node.op_type} in opset {opset}"
         if not domain and find_schema(node.op_type, opset) and is_too_old(node.op_type, opset):
             title += f" (convert the model to opset {OLDEST_OPSET} or later)"
+        if full_type(node) in SIGNATURES:
+            title += f", with {unread_part(full_type(node), node)}"
         by_op.setdefault(title, []).append(label(node).removesuffix(f" ({node.op_type})"))
     lines = [
         f"  {title}: at {', '.join(nodes[:8])}" + (f" and {len(nodes) - 8} more" if len(nodes) > 8 else "")

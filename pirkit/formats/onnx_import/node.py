@@ -13,7 +13,7 @@ from pir.dtypes import Array, DType
 from pir.errors import UnsupportedError
 from pirkit.formats.dim_arithmetic import is_small
 from pirkit.formats.onnx_import.tensors import element_type, read_sparse_tensor, read_tensor
-from pirkit.formats.onnx_schemas import Schema
+from pirkit.formats.onnx_schemas import Schema, full_type
 from pirkit.formats.source_node import Item, SourceNode
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class Node(SourceNode):
         items: Sequence[Item],
         frame: Frame,
     ) -> None:
-        super().__init__(proto.op_type, items, frame.importer.static)
+        super().__init__(full_type(proto) if schema else proto.op_type, items, frame.importer.static)
         self.proto = proto
         self.opset = frame.opsets.get("", 0)
         self.attributes = attributes

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from pirkit.formats.onnx_import.node import Node
+from pirkit.formats.onnx_schemas import NEWEST_OPSET
+from pirkit.formats.source_node import Item
 
-__all__ = ["ROWS", "Node", "find_row", "row"]
+__all__ = ["ROWS", "Node", "as_standard", "find_row", "row"]
 
 Row = Callable[[Node], Any]
 _Row = TypeVar("_Row", bound=Row)
@@ -31,3 +34,11 @@ def row(*op_types: str, since: int = 1) -> Callable[[_Row], _Row]:
 def find_row(op_type: str, opset: int) -> Row | None:
     versions = ROWS.get(op_type, {})
     return versions.get(max((since for since in versions if since <= opset), default=0))
+
+
+def as_standard(op_type: str, node: Node, *inputs: Item, opset: int = NEWEST_OPSET) -> Any:
+    """What a standard op gives with the attributes of `node`, on `inputs` or else on the node's own."""
+    view, meaning = copy.copy(node), find_row(op_type, opset)
+    assert meaning is not None
+    view.op_type, view.opset, view.items = op_type, opset, inputs or node.items
+    return meaning(view)

@@ -17,6 +17,7 @@ from pir.errors import ArgumentError, FormatError, PirError, did_you_mean
 from pirkit.formats.detection import text_encoding
 from pirkit.formats.onnx_limits.op_limits import Limits
 from pirkit.formats.onnx_schemas import DTYPES_BY_NAME, standard_op, standard_ops
+from pirkit.formats.onnxruntime_ops import MS, SIGNATURES, definition_of, onnxruntime_op
 
 OpList: TypeAlias = "Iterable[str] | str | os.PathLike[str]"
 
@@ -69,6 +70,7 @@ def _limits(table: dict[str, Any], op_type: str, prefix: str) -> Limits:
         raise ArgumentError(f"there is no key {prefix}{key}; the target's own {key} must stand above the first table")
     _check_keys(table, ("ranks", "dtypes", "constant", "attributes"), prefix)
     schemas: list[Any] = [schema for schema in defs.get_all_schemas_with_history() if schema.name == op_type]
+    schemas += [definition_of(op_type)] if op_type in SIGNATURES else []
     attributes = _table(table.get("attributes", {}), f"{prefix}attributes")
     known = {name for schema in schemas for name in (*schema.attributes, *(x.name for x in schema.inputs))}
     _check_keys(attributes, known if schemas else attributes, f"{prefix}attributes.")
@@ -131,6 +133,8 @@ def op_types(listed: OpList, also: Collection[str] = (), prefix: str = "") -> fr
             name = re.sub(_STANDARD_DOMAIN, "", word)
             if op_type := _op_type(word, also):
                 found.add(op_type)
+                # A node of onnxruntime's that has parts which pirkit does not read is an unknown op.
+                found.update({op_type.removeprefix(MS)}.intersection(also))
             else:
                 unknown.append(
                     f"{prefix}{place}{word[:60]!r} is no ONNX op{did_you_mean(name, standard_ops().values())}"
@@ -155,7 +159,7 @@ def _op_type(word: str, also: Iterable[str]) -> str | None:
     """An op of another domain that the model lacks keeps its domain: a user's composite may stand for it."""
     name, custom = re.sub(_STANDARD_DOMAIN, "", word), re.split(r"\.|::", word.lower())[-1]
     qualified = name.replace("::", ".") if re.fullmatch(_OF_A_DOMAIN, name) else None
-    return standard_op(name) or next((each for each in also if each.lower() == custom), qualified)
+    return standard_op(name) or onnxruntime_op(name) or next((x for x in also if x.lower() == custom), qualified)
 
 
 def _lines_of(listed: OpList) -> tuple[list[tuple[str, str]], str]:

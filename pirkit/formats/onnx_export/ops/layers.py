@@ -62,6 +62,12 @@ def _matmul(x: Tensor, y: Tensor) -> Tensor:
     return node("MatMul", x, y)
 
 
+@whole("MatMulInteger", "integer_matmul")
+def _integer_matmul(x: Tensor, y: Tensor, x_zero: Tensor | None, y_zero: Tensor | None) -> Tensor | None:
+    is_usual = (x_zero is None or x_zero.shape in ((), (1,))) and (y_zero is None or y_zero.size == 1 or y.ndim == 2)
+    return node("MatMulInteger", x, y, x_zero, y_zero) if is_usual and (y_zero is None or y_zero.ndim < 2) else None
+
+
 def _conv_node(x: Tensor, weight: Tensor, bias: Tensor | None, *, padding: Any, groups: int, **steps: Any) -> Tensor:
     low, high = ([pair[side] for pair in padding] for side in (0, 1))
     if not is_static(low + high) or min(low + high) < 0:

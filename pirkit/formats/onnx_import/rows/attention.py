@@ -20,14 +20,14 @@ _SCORES = {0: "scaled", 1: "capped", 2: "masked", 3: "normalized"}
 _UPDATE_RULES = {"linear": (False, False), "gated": (True, False), "delta": (False, True), "gated_delta": (True, True)}
 
 
-def _unpacked(node: Node, x: Tensor, heads: Any) -> Tensor:
+def split_heads(node: Node, x: Tensor, heads: Any) -> Tensor:
     """[batch, length, heads * size] as [batch, length, heads, size]."""
     if x.ndim != 3 or heads is None or heads < 1:
         raise node.invalid(f"packed heads need an input of rank 3 and a count, but they are {x.type} and {heads}")
     return reshaped(x, [*x.shape[:2], heads, divided(x.shape[2], heads, f"{node.op_type}: the hidden size")])
 
 
-def _packed(x: Tensor) -> Tensor:
+def merged_heads(x: Tensor) -> Tensor:
     return reshaped(x, [*x.shape[:2], x.shape[2] * x.shape[3]])
 
 
@@ -63,7 +63,7 @@ def _attention(node: Node) -> Any:
     packed, past, lengths = query.ndim == 3, (node.optional(4), node.optional(5)), node.optional(6)
     if packed:
         counts = node["q_num_heads"], node["kv_num_heads"], node["kv_num_heads"]
-        query, key, value = (swapaxes(_unpacked(node, node.input(i), counts[i]), 1, 2) for i in range(3))
+        query, key, value = (swapaxes(split_heads(node, node.input(i), counts[i]), 1, 2) for i in range(3))
     if not query.ndim == key.ndim == value.ndim == 4:
         raise node.invalid(f"Q, K and V must have rank 3 or 4, but are {query.type}, {key.type} and {value.type}")
     if (past[0] is None) != (past[1] is None) or (past[0] is not None and lengths is not None):
@@ -86,7 +86,7 @@ def _attention(node: Node) -> Any:
         offset = 0 if lengths is None else expand_dims(lengths - query.shape[2], 1)
         result = attention(query, key, value, offset=offset, **options)
         y, *scores = result if node.wants(3) else [result]
-    y = _packed(swapaxes(y, 1, 2)) if packed else y
+    y = merged_heads(swapaxes(y, 1, 2)) if packed else y
     return y.astype(dtype), key, value, *(each.astype(dtype) for each in scores)
 
 
@@ -96,18 +96,18 @@ def _linear_attention(node: Node) -> Any:
     if _UPDATE_RULES.get(node["update_rule"]) != (decay is not None, beta is not None):
         raise node.invalid(f"the inputs decay and beta do not fit the update_rule {node['update_rule']!r}")
     counts = node["q_num_heads"], node["kv_num_heads"], heads
-    query, key, value = (_unpacked(node, node.input(i), counts[i]) for i in range(3))
-    decay = None if decay is None else _unpacked(node, decay, heads)
+    query, key, value = (split_heads(node, node.input(i), counts[i]) for i in range(3))
+    decay = None if decay is None else split_heads(node, decay, heads)
     y, *states = linear_attention(
         query, key, value, node.optional(3), decay, beta, node["scale"] or None, node.wants(2)
     )
-    return _packed(y), *states
+    return merged_heads(y), *states
 
 
 @row("RotaryEmbedding")
 def _rotary_embedding(node: Node) -> Tensor:
     original, positions = node.input(0), node.optional(3)
-    x = original if original.ndim == 4 else _unpacked(node, original, node["num_heads"])
+    x = original if original.ndim == 4 else split_heads(node, original, node["num_heads"])
     pairs = (node["rotary_embedding_dim"] or x.shape[-1]) // 2
 
     def angles(cache: Tensor) -> Tensor:
@@ -116,7 +116,7 @@ def _rotary_embedding(node: Node) -> Tensor:
         return expand_dims(cache, 1 if original.ndim == 4 else 2)
 
     y = rotary_embedding(x, angles(node.input(1)), angles(node.input(2)), bool(node["interleaved"]))
-    return y if original.ndim == 4 else _packed(y)
+    return y if original.ndim == 4 else merged_heads(y)
 
 
 row("Einsum")(lambda node: stretched_einsum(node["equation"], node.inputs))

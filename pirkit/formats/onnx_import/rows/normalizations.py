@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from pir import Tensor, dtypes
-from pir.ops import rsqrt
 from pir.ops.operands import broadcast
 from pir.types import as_axis
 from pirkit.formats.onnx_import.table import Node, row
@@ -18,10 +17,10 @@ from prim_rules.normalizations import (
     layer_norm,
     local_response_norm,
     mean_variance_norm,
+    norm_statistics,
     rms_norm,
 )
 from prim_rules.norms import normalize
-from prim_rules.reductions import mean
 from prim_rules.shapes import flip, repeat_interleave
 
 
@@ -38,10 +37,7 @@ def _layer_normalization(node: Node) -> Any:
     y = y.astype(node.input(0).dtype)
     if not node.wants(1) and not node.wants(2):
         return y
-    x = x.astype(dtypes.promote(x.dtype, dtypes.FLOAT32))
-    centre = mean(x, axes, keepdim=True)
-    inverse_deviation = rsqrt(mean((x - centre) ** 2, axes, keepdim=True) + epsilon)
-    return y, *(statistic.astype(node.dtype("stash_type")) for statistic in (centre, inverse_deviation))
+    return y, *(statistic.astype(node.dtype("stash_type")) for statistic in norm_statistics(x, axes, epsilon))
 
 
 @row("RMSNormalization")

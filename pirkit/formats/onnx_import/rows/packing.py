@@ -1,59 +1,35 @@
-"""Small codes, packed into words with the least significant bit first."""
+"""Packed codes, and GGUF's block formats."""
 
 from __future__ import annotations
 
-import numpy as np
-
-from pir import Tensor, dims, dtypes
-from pir.dims import Dim
-from pir.ops import cast, constant, moveaxis, pad_constant, require
+from pir import Tensor
 from pirkit.formats.onnx_import.table import Node, row
+from prim_rules.block_formats import GGUF_FORMATS, dequantize_gguf
+from prim_rules.packing import pack_codes, unpack_codes
 
 
 def _layout(node: Node) -> tuple[int, int, int]:
-    """The radix of the codes, how many make a group, and the bits that a group takes."""
+    """The radix of the codes, how many make a group, and the axis."""
     bits, radix, group = node["bits"], node["radix"], node["group_size"]
     if radix is None and group is None and bits in range(1, 9):
-        return 2**bits, 1, bits
-    if bits is not None or radix not in range(2, 257) or group not in range(1, 63) or radix**group >= 2**63:
-        raise node.invalid("it needs bits from 1 to 8, or else a radix and a group_size whose power fits in int64")
-    return radix, group, (radix**group - 1).bit_length()
+        return 2**bits, 1, node["axis"]
+    if bits is not None or radix is None or group is None:
+        raise node.invalid("it needs bits from 1 to 8, or else a radix and a group_size")
+    return radix, group, node["axis"]
 
 
-def _powers(radix: int, count: int) -> Tensor:
-    return constant(np.array([radix**place for place in range(count)], np.int64))
-
-
-def _digits(numbers: Tensor, radix: int, count: int) -> Tensor:
-    """The `count` digits of each number, in a row along the last axis."""
-    digits = numbers[..., None] // _powers(radix, count) % radix
-    return digits.reshape([*numbers.shape[:-1], numbers.shape[-1] * count])
-
-
-def _resized(x: Tensor, length: Dim) -> Tensor:
-    return pad_constant(x, [0] * x.ndim, [0] * (x.ndim - 1) + [length - x.shape[-1]])
-
-
-def _numbers(digits: Tensor, radix: int, count: int) -> Tensor:
-    """The inverse of `_digits`. The last number may lack its high digits."""
-    length = dims.ceil_divide(digits.shape[-1], count)
-    grouped = _resized(digits, length * count).reshape([*digits.shape[:-1], length, count])
-    return (grouped * _powers(radix, count)).sum(-1)
-
-
-@row("Pack")
-def _pack(node: Node) -> Tensor:
-    (radix, group, width), word = _layout(node), dtypes.as_dtype(node.dtype("output_type"))
-    codes = cast(moveaxis(node.input(0), node["axis"], -1), dtypes.INT64)
-    bits = _digits(_numbers(codes, radix, group), 2, width)
-    return moveaxis(cast(_numbers(bits, 2, 8 * word.itemsize), word), -1, node["axis"])
+row("Pack")(lambda node: pack_codes(node.input(0), *_layout(node), node.dtype("output_type")))
 
 
 @row("Unpack")
 def _unpack(node: Node) -> Tensor:
-    (radix, group, width), (count,) = _layout(node), node.dims(1)
-    words = moveaxis(node.input(0), node["axis"], -1)
-    word_bits, used_bits = 8 * words.dtype.itemsize, dims.ceil_divide(count, group) * width
-    require(words.shape[-1], "==", dims.ceil_divide(used_bits, word_bits), "Unpack: the words must hold `count` codes")
-    bits = _resized(_digits(cast(words, dtypes.INT64), 2, word_bits), used_bits)
-    return moveaxis(cast(_resized(_digits(_numbers(bits, 2, width), radix, group), count), "uint8"), -1, node["axis"])
+    (count,) = node.dims(1)
+    return unpack_codes(node.input(0), count, *_layout(node))
+
+
+@row("DequantizePacked")
+def _dequantize_packed(node: Node) -> Tensor:
+    family, _, name = (node["format"] or "").partition(":")
+    if family != "gguf" or name not in GGUF_FORMATS:
+        raise node.unsupported(f"the format {node['format']!r}")
+    return dequantize_gguf(node.input(0), name, node["shape"]).astype(node.dtype("output_dtype"))

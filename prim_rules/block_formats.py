@@ -1,15 +1,16 @@
-"""DequantizePacked: GGUF's block formats, but for those that need large codebooks."""
+"""GGUF's block formats, but for those that need large codebooks."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from pir import Tensor, dtypes
+from pir import Tensor, dtypes, register_composite
+from pir.errors import ArgumentError
 from pir.ops import bitcast, concatenate, constant, expand_dims, take, with_shape
-from pirkit.formats.onnx_import.table import Node, row
+from prim_rules.arguments import one_of
 
 _NONLINEAR = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]
 _TWICE_E2M1 = [sign * level for sign in (1, -1) for level in (0, 1, 2, 3, 4, 6, 8, 12)]
@@ -91,7 +92,7 @@ def _tq1_0(block: Tensor) -> Tensor:
     return _scaled(_real(block, 52), ((concatenate(shifted, 1) & 255) * 3 >> 8) - 1)
 
 
-_FORMATS: dict[str, tuple[int, int, Callable[[Tensor], Tensor]]] = {
+GGUF_FORMATS: dict[str, tuple[int, int, Callable[[Tensor], Tensor]]] = {
     "q1_0": (128, 18, lambda b: _scaled(_real(b, 0), 2 * _fields(b, 2, 18, 1, 1) - 1)),
     "q2_0": (64, 18, lambda b: _scaled(_real(b, 0), _fields(b, 2, 18, 2, 1) - 1)),
     "q4_0": (32, 18, lambda b: _scaled(_real(b, 0), _fields(b, 2, 18, 4, 16) - 8)),
@@ -124,14 +125,15 @@ _FORMATS: dict[str, tuple[int, int, Callable[[Tensor], Tensor]]] = {
 """For each format, a block's elements and bytes, and its decoder."""
 
 
-@row("DequantizePacked")
-def _dequantize_packed(node: Node) -> Tensor:
-    x, shape, (family, _, name) = node.input(0), node["shape"], (node["format"] or "").partition(":")
-    if family != "gguf" or name not in _FORMATS:
-        raise node.unsupported(f"the format {node['format']!r}")
-    elements, size, decode = _FORMATS[name]
+@register_composite("dequantize_gguf")
+def dequantize_gguf(x: Tensor, format: str, shape: Sequence[int]) -> Tensor:
+    """The float32 tensor of `shape` that a vector of bytes holds in one of GGUF's block formats, such as "q4_k"."""
+    one_of(format, GGUF_FORMATS, "dequantize_gguf: format")
+    elements, size, decode = GGUF_FORMATS[format]
     if x.dtype != "uint8" or not shape or min(shape) < 0 or shape[-1] % elements:
-        raise node.invalid(f"x must be uint8 and rows whole blocks of {elements}, but x is {x.type} and shape {shape}")
+        raise ArgumentError(
+            f"dequantize_gguf: x must be uint8 and rows whole blocks of {elements}, but x is {x.type} and shape {shape}"
+        )
     count = math.prod(shape) // elements
-    blocks = with_shape(x, [count * size], "DequantizePacked: x").reshape(count, size).astype("int32")
-    return decode(blocks).reshape(shape).astype(node.dtype("output_dtype"))
+    blocks = with_shape(x, [count * size], "dequantize_gguf: x").reshape(count, size).astype("int32")
+    return decode(blocks).reshape(shape)

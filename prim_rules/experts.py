@@ -1,0 +1,61 @@
+"""Mixtures of experts."""
+
+from __future__ import annotations
+
+from pir import Tensor, register_composite
+from pir.ops import expand_dims, iota, swapaxes, where, with_shape
+from prim_rules.activations import gelu, relu, silu, softmax, swish
+from prim_rules.arguments import divided, has_rank, one_of, static_int
+from prim_rules.elementwise import clip
+from prim_rules.precision import real_valued
+from prim_rules.sorting import topk
+
+_ACTIVATIONS = {"relu": relu, "gelu": lambda x: gelu(x, approximate=True), "silu": silu, "identity": lambda x: x}
+
+
+def _dense(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    y = x @ swapaxes(weight, 1, 2)
+    return y if bias is None else y + expand_dims(with_shape(bias, weight.shape[:2], "routed_experts: a bias"), 1)
+
+
+@register_composite("routed_experts")
+@real_valued
+def routed_experts(
+    x: Tensor,
+    logits: Tensor,
+    up_weight: Tensor,
+    up_bias: Tensor | None,
+    down_weight: Tensor,
+    down_bias: Tensor | None,
+    *,
+    k: int = 1,
+    normalize: bool = False,
+    activation: str = "relu",
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    limit: float | None = None,
+) -> Tensor:
+    """Two layers, with weights [experts, out, in], of the `k` experts that have a token's largest `logits`.
+
+    They are weighted by the softmax of all logits, or with `normalize` of theirs alone. For "swiglu" the first layer
+    gives gates and values in turn, and the activation is swish(gate, alpha) * (value + beta), both cut off at `limit`.
+    Every expert runs on every token of x[tokens, size], so that no size depends on data.
+    """
+    one_of(activation, (*_ACTIVATIONS, "swiglu"), "routed_experts: activation")
+    has_rank(x, (2,), "routed_experts: x")
+    for weight in (up_weight, down_weight):
+        has_rank(weight, (3,), "routed_experts: a weight")
+    experts, tokens = up_weight.shape[0], x.shape[0]
+    logits = with_shape(logits, [tokens, experts], "routed_experts: logits")
+    hidden = _dense(x, up_weight, up_bias)
+    if activation == "swiglu":
+        pairs = hidden.reshape([experts, tokens, divided(hidden.shape[2], 2, "routed_experts: the hidden size"), 2])
+        gate, value = clip(pairs[..., 0], None, limit), clip(pairs[..., 1], None if limit is None else -limit, limit)
+        hidden = swish(gate, alpha) * (value + beta)
+    else:
+        hidden = _ACTIVATIONS[activation](hidden)
+    _, chosen = topk(logits, static_int(k, "routed_experts: k", at_least=1))
+    is_chosen = (expand_dims(chosen, 0) == iota([experts, 1, 1], 0)).max(2, keepdim=True)
+    shares = where(is_chosen, expand_dims(softmax(logits).T, 2), 0)
+    shares = shares / shares.sum(0) if normalize else shares
+    return (where(is_chosen, _dense(hidden, down_weight, down_bias), 0) * shares).sum(0)

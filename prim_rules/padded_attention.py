@@ -1,0 +1,111 @@
+"""Attention over a batch whose sequences differ in length."""
+
+from __future__ import annotations
+
+import math
+
+from pir import Tensor, dtypes, register_composite
+from pir.dims import Dim
+from pir.dtypes import DTypeLike
+from pir.errors import ShapeError
+from pir.ops import (
+    as_tensor,
+    broadcast_to,
+    concatenate,
+    expand_dims,
+    gather_axes,
+    iota,
+    maximum,
+    pad_constant,
+    where,
+    with_shape,
+    zeros,
+)
+from pir.ops.movement import reshaped
+from prim_rules.arguments import has_dtype, has_rank, in_range, static_int, whole
+from prim_rules.attention import attention
+from prim_rules.shapes import narrow
+
+
+@register_composite("padding_bias")
+def padding_bias(mask: Tensor, batch: Dim, keys: Dim, fill: float, dtype: DTypeLike = "float32") -> Tensor:
+    """What hides the padding when it is added to scores [batch, heads, queries, keys]: `fill` there, else 0.
+
+    The integer `mask` is [batch, keys] or [batch, queries, keys], and positive where a key counts. Or it is a vector
+    that begins with the end of each sequence. If it has 2 * batch entries, the starts follow.
+    """
+    has_dtype(mask, dtypes.INTEGERS, "padding_bias: mask")
+    has_rank(mask, (1, 2, 3), "padding_bias: mask")
+    batch, keys = whole(batch, "padding_bias: batch"), whole(keys, "padding_bias: keys")
+    if mask.ndim > 1:
+        counts = expand_dims(mask, (1, 2) if mask.ndim == 2 else 1) > 0
+    else:
+        position, bounds = iota([1, 1, 1, keys], 3), expand_dims(mask, (1, 2, 3))
+        counts = position < narrow(bounds, 0, 0, batch)
+        if mask.size != batch:
+            starts = narrow(pad_constant(bounds, [0] * 4, [batch, 0, 0, 0]), 0, batch, batch)
+            counts = counts & (position >= where(as_tensor(mask.size) == 2 * batch, starts, 0))
+    return where(counts, zeros((), dtype), fill)
+
+
+def past_lengths(lengths: Tensor, new: Dim) -> Tensor:
+    """How many of each sequence's tokens were cached before. A first prompt is padded at its end, and has none."""
+    return maximum(lengths.astype(dtypes.INT64) - new, 0)
+
+
+@register_composite("extend_cache")
+def extend_cache(past: Tensor, new: Tensor, starts: Tensor, capacity: Dim) -> Tensor:
+    """A cache [batch, heads, capacity, size]: each sequence's `past` up to its start, then `new`, then zeros."""
+    has_rank(new, (4,), "extend_cache: new")
+    has_rank(past, (4,), "extend_cache: past")
+    (batch, heads, count, size), held = new.shape, past.shape[2]
+    past = with_shape(past, [batch, heads, held, size], "extend_cache: past, to match new,")
+    starts = in_range(with_shape(starts, [batch], "extend_cache: starts"), 0, held, "the number of cached tokens")
+    position, start = iota([1, whole(capacity, "extend_cache: capacity")], 1), expand_dims(starts, 1)
+    source = where(position < start, position, where(position < start + count, position - start, count) + held)
+    rows = concatenate([past, new, zeros([batch, heads, 1, size], new.dtype)], 2)
+    return gather_axes(rows, [source], [2], batch=1, wrap=False)
+
+
+@register_composite("ragged_attention")
+def ragged_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    lengths: Tensor,
+    bias: Tensor | None = None,
+    sinks: Tensor | None = None,
+    *,
+    is_causal: bool = True,
+    window: int | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+) -> Tensor:
+    """`attention` on [batch, heads, length, size], to caches of which only the first `lengths`[batch] rows are filled.
+
+    The queries are the last tokens of each sequence, or all of it and then padding. Each sees at most `window` keys,
+    its own included. `bias` is added to the scores, and may end where the longest sequence does. `sinks`[heads] are
+    the scores of one more key, which every query sees and whose value is 0.
+    """
+    if not query.ndim == key.ndim == value.ndim == 4:
+        raise ShapeError(f"ragged_attention: query, key and value must have rank 4, but query is {query.type}")
+    (batch, heads, queries, _), keys = query.shape, key.shape[2]
+    has_dtype(lengths, dtypes.INTEGERS, "ragged_attention: lengths")
+    lengths = in_range(with_shape(lengths, [batch], "ragged_attention: lengths"), 0, keys, "a sequence's length")
+    lengths = expand_dims(lengths, (1, 2, 3))
+    position, own = iota([1, 1, 1, keys], 3), past_lengths(lengths, queries) + iota([1, 1, queries, 1], 2)
+    mask = position < lengths
+    if is_causal:
+        mask = mask & (position <= own)
+    if window is not None:
+        mask = mask & (position > own - static_int(window, "ragged_attention: window", at_least=1))
+    if bias is not None:
+        has_rank(bias, (4,), "ragged_attention: bias")
+        mask = where(mask, pad_constant(bias, [0] * 4, [0, 0, 0, keys - bias.shape[3]]), -math.inf)
+    if sinks is not None:
+        mask = where(mask, zeros((), query.dtype), -math.inf) if bias is None else mask
+        sink = reshaped(with_shape(sinks, [heads], "ragged_attention: sinks"), [heads, 1, 1]).astype(mask.dtype)
+        mask = concatenate([broadcast_to(x, [batch, heads, queries, x.shape[-1]]) for x in (mask, sink)], 3)
+        key, value = (pad_constant(x, [0] * 4, [0, 0, 1, 0]) for x in (key, value))
+    y: Tensor = attention(query, key, value, mask, scale=scale, softcap=softcap)
+    return y

@@ -1,0 +1,229 @@
+"""A node of each of onnxruntime's own ops, in the forms that its CPU kernels take."""
+
+from typing import NamedTuple
+
+import numpy as np
+from onnx import helper, numpy_helper
+
+from pirkit.formats.onnxruntime_ops import DOMAIN, RMS_NORM
+
+rng = np.random.default_rng(0)
+
+
+class Fed(NamedTuple):
+    """An input of the model; any other array is an initializer. A letter names each axis, and "-" fixes it."""
+
+    array: np.ndarray
+    axes: str
+
+
+class Case(NamedTuple):
+    op_type: str
+    inputs: tuple
+    outputs: str
+    """A "y" for each output, or "-" if it is omitted."""
+    attributes: dict
+
+    @property
+    def feed(self):
+        return {f"x{i}": x.array for i, x in enumerate(self.inputs) if isinstance(x, Fed)}
+
+    def model(self, opset=17):
+        declared, weights = [], []
+        for i, x in enumerate(self.inputs):
+            if isinstance(x, Fed):
+                shape = [size if axis == "-" else axis for size, axis in zip(x.array.shape, x.axes, strict=True)]
+                code = helper.np_dtype_to_tensor_dtype(x.array.dtype)
+                declared.append(helper.make_tensor_value_info(f"x{i}", code, shape))
+            elif x is not None:
+                weights.append(numpy_helper.from_array(np.asarray(x), f"x{i}"))
+        inputs = ["" if x is None else f"x{i}" for i, x in enumerate(self.inputs)]
+        outputs = ["" if flag == "-" else f"y{i}" for i, flag in enumerate(self.outputs)]
+        domain = "" if self.op_type in (RMS_NORM, "LayerNormalization") else DOMAIN
+        node = helper.make_node(self.op_type, inputs, outputs, "fused", domain=domain, **self.attributes)
+        results = [helper.make_empty_tensor_value_info(name) for name in outputs if name]
+        opsets = [helper.make_opsetid("", opset), helper.make_opsetid(DOMAIN, 1)]
+        graph = helper.make_graph([node], "g", declared, results, weights)
+        return helper.make_model(graph, opset_imports=opsets, ir_version=10)
+
+
+CASES = []
+
+
+def case(op_type, *inputs, outputs="y", **attributes):
+    CASES.append(Case(op_type, inputs, outputs, attributes))
+
+
+def real(*shape, scale=1.0):
+    return np.asarray(rng.standard_normal(shape) * scale, np.float32)
+
+
+def codes(*shape, dtype="uint8", bound=None):
+    """A `bound` on the weights keeps onnxruntime's sums of two products from saturating, as they do on AVX2."""
+    limits = np.iinfo(dtype)
+    low, high = (limits.min, limits.max) if bound is None else (max(-bound, limits.min), bound)
+    return np.asarray(rng.integers(low, high + 1, shape), dtype)
+
+
+def scales(*shape):
+    return np.asarray(rng.uniform(0.01, 0.03, shape), np.float32)
+
+
+def int32(*values):
+    return np.array(values, np.int32)
+
+
+def tokens(size, length=3, batch=2, axis="s"):
+    return Fed(real(batch, length, size), f"b{axis}-")
+
+
+# Activations and norms
+for op_type in ("Gelu", "FastGelu", "QuickGelu"):
+    case(op_type, tokens(8))
+case("QuickGelu", tokens(8), alpha=1.0)
+case("FastGelu", tokens(8), real(8))
+case("BiasGelu", tokens(8), real(8))
+case(RMS_NORM, tokens(8), real(8))
+case(RMS_NORM, Fed(real(2, 3, 8), "b--"), real(3, 8), outputs="yy", axis=1, epsilon=0.5)
+case("SkipLayerNormalization", tokens(8), tokens(8), real(8))
+case("SkipLayerNormalization", tokens(8), tokens(8), real(8), real(8), real(8), outputs="y--y", epsilon=0.1)
+case("SkipLayerNormalization", tokens(8), Fed(real(3, 8), "s-"), real(8), real(8), outputs="yyyy")
+case("SkipSimplifiedLayerNormalization", tokens(8), Fed(real(1, 3, 8), "cs-"), real(8), real(8), outputs="yyyy")
+ids, segments, mask = (Fed(int32(*x), "bs") for x in ([[4, 0, 2]] * 2, [[0, 1, 1], [1, 0, 0]], [[1, 1, 1], [1, 1, 0]]))
+case("EmbedLayerNormalization", ids, None, real(5, 8), real(6, 8), None, real(8), real(8), outputs="yy")
+for places in (None, ids, Fed(int32([5, 1, 0]), "-s")):
+    tables = real(5, 8), real(6, 8), real(2, 8), real(8), real(8)
+    case("EmbedLayerNormalization", ids, segments, *tables, mask, places, outputs="yyy", epsilon=0.1)
+tables = codes(5, 8), codes(6, 8), codes(2, 8), codes(8), codes(8)
+case("QEmbedLayerNormalization", ids, segments, *tables, mask, *scales(5), *codes(5), outputs="yy")
+
+# Products
+image = Fed(real(2, 4, 5, 6), "b-hw")
+case("FusedConv", image, real(3, 4, 2, 2), activation="Relu", strides=[2, 1], auto_pad="SAME_UPPER")
+case("FusedConv", image, real(4, 2, 3, 3), real(4), image, activation="Tanh", pads=[1] * 4, group=2)
+for name, given in {"Clip": [-0.5, 1.0], "HardSigmoid": [0.3, 0.4], "LeakyRelu": [0.2]}.items():
+    case("FusedConv", image, real(3, 4, 1, 1), real(3), activation=name, activation_params=given)
+for name, given in {
+    "Relu": {}, "Sigmoid": {}, "Softplus": {}, "Softsign": {}, "Elu": {"alpha": 0.5}, "LeakyRelu": {"alpha": 0.3},
+    "ThresholdedRelu": {"alpha": 0.5}, "HardSigmoid": {"alpha": 0.3, "beta": 0.4},
+    "ScaledTanh": {"alpha": 2.0, "beta": 0.4}, "Selu": {"alpha": 1.5, "gamma": 0.7},
+}.items():  # fmt: skip
+    given = {f"activation_{key}": value for key, value in given.items()}
+    case("FusedGemm", Fed(real(3, 4), "b-"), real(5, 4), real(5), transB=1, alpha=0.5, activation=name, **given)
+case("FusedMatMul", tokens(4), tokens(4), transB=1, alpha=0.25)
+case("FusedMatMul", Fed(real(3, 2, 4, 5), "sb--"), Fed(real(5, 2, 4, 6), "-b--"), transBatchA=1, transBatchB=1)
+case(
+    "FusedMatMul",
+    Fed(real(3, 2, 4), "sb-"),
+    Fed(real(5, 2, 3), "-bs"),
+    transBatchA=1,
+    transBatchB=1,
+    transA=1,
+    transB=1,
+)
+case("TransposeMatMul", tokens(4), tokens(5), transA=1)
+for name, width in {"relu": 6, "gelu": 6, "silu": 6, "identity": 6, "swiglu": 12}.items():
+    layers = real(4, width, 8), real(4, width), real(4, 8, 6), real(4, 8)
+    gating = {"swiglu_fusion": 1, "swiglu_limit": 1.5, "activation_alpha": 1.7, "activation_beta": 1.0}
+    options = {"activation_type": name, "normalize_routing_weights": int(len(name) > 4)} | (gating if width > 6 else {})
+    case("MoE", tokens(8), Fed(real(6, 4), "t-"), *layers, k=2, **options)
+
+
+# Attention
+def cache(length, heads=2):
+    return Fed(real(2, heads, length, 16), "b-p-")
+
+
+def grouped(new, past, lengths, *more, total=None, packed=False, batch=2, **attributes):
+    qkv = (tokens(128, new, batch), None, None) if packed else (tokens(size, new, batch) for size in (64, 32, 32))
+    caches = (None if past is None else Fed(real(batch, 2, past, 16), "b-p-") for _ in "kv")
+    sizes = Fed(int32(*lengths) - 1, "b"), Fed(np.array(total or max(lengths), np.int32), "")
+    case("GroupQueryAttention", *qkv, *caches, *sizes, *more, outputs="yyy", num_heads=4, kv_num_heads=2, **attributes)
+
+
+angles = real(9, 8), real(9, 8)
+grouped(3, None, [3, 3])
+grouped(4, 0, [4, 2], *angles, do_rotary=1, packed=True)
+grouped(4, 6, [1, 4], *angles, do_rotary=1, rotary_interleaved=1, local_window_size=2)
+grouped(1, 4, [5, 2], *angles, do_rotary=1, scale=0.1, softcap=0.5)
+grouped(1, 7, [5, 3], local_window_size=3, smooth_softmax=1)
+grouped(3, 2, [5], *angles, do_rotary=1, batch=1)
+grouped(3, 2, [5], batch=1, causal=0)
+grouped(1, 4, [5, 3], *angles, Fed(np.array([[7], [1]]), "bs"), Fed(real(2, 1, 1, 5), "b-st"), real(4), do_rotary=1)
+grouped(3, 0, [3, 3], *angles, Fed(np.array([[2, 5, 4], [1, 0, 3]]), "bs"), do_rotary=1)
+grouped(3, 6, [3, 2], None, None, None, Fed(real(1, 4, 3, 3), "c-st"), softcap=2.0)
+case("RotaryEmbedding", tokens(32), Fed(np.array([[0, 1, 2], [8, 3, 3]]), "bs"), *angles)
+case("RotaryEmbedding", Fed(real(2, 2, 3, 16), "b-s-"), Fed(np.array([4]), "-"), *angles, interleaved=1)
+case("RotaryEmbedding", tokens(48), np.array([2]), *angles, num_heads=2, rotary_embedding_dim=16)
+
+masks = [
+    None,
+    mask,
+    Fed(int32(3, 1), "b"),
+    Fed(int32(3, 2, 1, 0), "m"),
+    Fed(codes(2, 3, 3, dtype="int32", bound=1), "bss"),
+]
+for each in masks:
+    case("Attention", tokens(8), real(8, 24), real(24), each, num_heads=2, mask_filter_value=-3.0)
+    if each is not masks[3]:
+        case("MultiHeadAttention", tokens(8), tokens(8), tokens(4), real(20), each, num_heads=2, scale=0.5)
+case("Attention", tokens(8), real(8, 20), real(20), mask, num_heads=2, qkv_hidden_sizes=[8, 8, 4], unidirectional=1)
+past, longer = Fed(real(2, 2, 2, 2, 4), "-b-p-"), Fed(int32([0, 1, 1, 1, 1], [1, 1, 1, 1, 0]), "bt")
+bias = Fed(real(1, 2, 3, 5), "c-st")
+case("Attention", tokens(8), real(8, 24), real(24), longer, past, outputs="yy", num_heads=2, unidirectional=1)
+case("Attention", tokens(8), real(8, 24), real(24), mask, None, Fed(real(1, 2, 3, 3), "c-ss"), num_heads=2)
+qkv = tokens(32), tokens(32), tokens(32)
+case("MultiHeadAttention", *qkv, None, longer, bias, cache(2), cache(2), outputs="yyy", num_heads=2, unidirectional=1)
+case("MultiHeadAttention", tokens(8), tokens(8, 5, axis="t"), tokens(8, 5, axis="t"), None, longer, num_heads=2)
+case("MultiHeadAttention", tokens(32), cache(4), cache(4), real(96), num_heads=2)
+
+# Packed weights: three blocks, of which the last is not full
+for bits in (2, 4, 8):
+    weight, zero_points = codes(5, 3, 2 * bits), codes(5, -(-3 * bits // 8))
+    layout = {"K": 41, "N": 5, "bits": bits, "block_size": 16}
+    case("MatMulNBits", tokens(41), weight, scales(5, 3), **layout)
+    case("MatMulNBits", tokens(41), weight, scales(15), zero_points.ravel(), None, real(5), **layout)
+    indices = Fed(np.array([[0, -1, 3], [4, 5, -6]]), "bs")
+    for zero in (None, zero_points):
+        case("GatherBlockQuantized", weight.reshape(5, -1), indices, scales(5, 3), zero, bits=bits, block_size=16)
+layout = {"K": 32, "N": 5, "block_size": 16}
+case("MatMulNBits", Fed(real(32), "-"), codes(5, 2, 8), scales(5, 2), real(5, 2), **layout)
+case("MatMulNBits", tokens(32), codes(5, 2, 8), scales(10), codes(5), codes(32, bound=1).astype(np.int32), **layout)
+case("MatMulNBits", tokens(32), codes(5, 0, 8), scales(0), None, None, real(5), **layout)
+
+
+# Quantised activations
+def quantized(*shape, axes, dtype="uint8"):
+    return Fed(codes(*shape, dtype=dtype), axes), scales(), codes(dtype=dtype)
+
+
+for dtype, columns in (("uint8", ()), ("int8", (24,))):
+    (x, scale, zero), weight = quantized(2, 3, 8, axes="bs-"), codes(8, 24, dtype=dtype, bound=60)
+    factor, offset = scales(*columns), codes(*columns, dtype=dtype, bound=3)
+    case("MatMulIntegerToFloat", x, weight, scale, factor, zero, offset, real(24))
+    case("DynamicQuantizeMatMul", tokens(8), weight, factor, offset, real(24))
+    case("QAttention", x, weight, real(24), scale, factor, longer, zero, offset, past, outputs="yy", num_heads=2)
+    rows, sums = quantized(3, 8, axes="b-"), codes(24, dtype="int32", bound=999)
+    case("QGemm", *rows, weight, factor, offset, sums, alpha=0.5)
+    case("QGemm", *rows, weight.T, factor, offset, sums, scales() * 9, codes(), transB=1)
+
+    x, result = quantized(2, 3, 4, 5, axes="b-hw", dtype=dtype), (scales() * 2, codes(dtype=dtype, bound=60))
+    other = quantized(3, 1, 5, axes="--w", dtype=dtype)
+    for op_type in ("QLinearAdd", "QLinearMul"):
+        case(op_type, *x, *other, *result)
+    case("QLinearWhere", Fed(real(4, 1) > 0, "h-"), *x, *other, *result)
+    case("QLinearConcat", *result, *x, *quantized(2, 1, 4, 5, axes="b-hw", dtype=dtype), axis=1)
+    case("QLinearLeakyRelu", *x, *result, alpha=0.3)
+    case("QLinearSigmoid", x[0], x[1], None, scales(), None)
+    last = int(dtype == "int8")
+    case("QLinearGlobalAveragePool", *x, *result, channels_last=last)
+    window = {"kernel_shape": [2, 3], "pads": [1, 1, 0, 1], "strides": [2, 2]}
+    case("QLinearAveragePool", *x, *result, channels_last=last, count_include_pad=last, **window)
+    case("NhwcMaxPool", x[0], **window)
+    case("QLinearSoftmax", *x, np.float32(1 / 256), np.array(np.iinfo(dtype).min, dtype), axis=2, opset=11 + 2 * last)
+    filters = codes(2, 5 if last else 3, 2, 2, dtype=dtype, bound=60), scales(2), np.zeros(2, dtype)
+    case("QLinearConv", *x, *filters, scales() * 9, result[1], int32(99, -99), channels_last=last)
+case("MatMulIntegerToFloat", quantized(2, 3, 8, axes="bs-")[0], codes(8, 4), scales(), scales())
+case("QuantizeLinear", tokens(4), scales(4) / 999, codes(4, dtype="int16"), axis=2)
+case("QuantizeLinear", tokens(4), scales(), codes())
+case("DequantizeLinear", Fed(codes(2, 3, dtype="uint16"), "b-"), scales(3), codes(3, dtype="uint16"), axis=1)
