@@ -188,7 +188,7 @@ for bits in (2, 4, 8):
         case("GatherBlockQuantized", weight.reshape(5, -1), indices, scales(5, 3), zero, bits=bits, block_size=16)
 layout = {"K": 32, "N": 5, "block_size": 16}
 case("MatMulNBits", Fed(real(32), "-"), codes(5, 2, 8), scales(5, 2), real(5, 2), **layout)
-case("MatMulNBits", tokens(32), codes(5, 2, 8), scales(10), codes(5), codes(32, bound=1).astype(np.int32), **layout)
+case("MatMulNBits", tokens(32), codes(5, 2, 8), scales(10), None, codes(32, bound=1).astype(np.int32), **layout)
 case("MatMulNBits", tokens(32), codes(5, 0, 8), scales(0), None, None, real(5), **layout)
 
 

@@ -67,7 +67,7 @@ def _group_query_attention(node: Node) -> Any:
         if positions is None:
             positions = expand_dims(starts, 1) + steps
         else:  # of those of a first prompt, only the first is read
-            positions = where(as_tensor(total) == new, positions[:1, :1] + steps, positions[:, :new])
+            positions = where(as_tensor(total) == new, positions[0, 0] + steps, narrow(positions, 1, 0, new))
         angles = _angles(node, 7, positions)
         query, key = (rotary_embedding(x, *angles, bool(node["rotary_interleaved"])) for x in (query, key))
 

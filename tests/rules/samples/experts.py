@@ -1,0 +1,31 @@
+import numpy as np
+
+from prim_rules.experts import routed_experts
+from tests.rules.sample_arrays import normal
+from tests.rules.sample_table import by_formula
+
+
+def formula(x, logits, up, up_bias, down, down_bias, k, normalize=False, activation="silu", alpha=1, beta=0):
+    y = np.zeros_like(x)
+    for token, scores in enumerate(np.exp(logits)):
+        chosen = np.argsort(-scores)[:k]
+        for expert in chosen:
+            hidden = up[expert] @ x[token] + (0 if up_bias is None else up_bias[expert])
+            gate, value = (hidden[::2], hidden[1::2] + beta) if activation == "swiglu" else (hidden, 1)
+            result = down[expert] @ (gate / (1 + np.exp(-alpha * gate)) * value)
+            share = scores[expert] / (scores[chosen] if normalize else scores).sum()
+            y[token] += share * (result + (0 if down_bias is None else down_bias[expert]))
+    return y
+
+
+x, logits, up = normal(2, 5), normal(2, 3), normal(3, 4, 5, scale=0.5)
+
+SAMPLES = [
+    by_formula(routed_experts, x, logits, up, None, normal(3, 5, 4), None, k=1, activation="silu", formula=formula),
+    by_formula(
+        routed_experts,
+        *(x, logits, up, normal(3, 4), normal(3, 5, 2), normal(3, 5)),
+        **{"k": 2, "normalize": True, "activation": "swiglu", "alpha": 1.7, "beta": 1.0},
+        formula=formula,
+    ),
+]

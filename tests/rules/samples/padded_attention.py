@@ -1,0 +1,47 @@
+import numpy as np
+
+from prim_rules import padded_attention as rules
+from tests.rules.sample_arrays import integers, normal
+from tests.rules.sample_table import Case, by_formula
+
+
+def padding_bias(mask, batch, keys, fill):
+    if mask.ndim > 1:
+        return np.where(mask > 0, 0, fill).astype("float32").reshape(batch, 1, -1, keys)
+    bias = np.full((batch, 1, 1, keys), fill, "float32")
+    for row in range(batch):
+        bias[row, ..., mask[batch + row] if len(mask) == 2 * batch else 0 : mask[row]] = 0
+    return bias
+
+
+def extend_cache(past, new, starts, capacity):
+    cache = np.zeros((*new.shape[:2], capacity, new.shape[3]), new.dtype)
+    for row, start in enumerate(starts):
+        cache[row, :, : start + new.shape[2]] = np.concatenate([past[row, :, :start], new[row]], 1)
+    return cache
+
+
+def ragged_attention(query, key, value, lengths, bias=None, sinks=None, window=99):
+    y = np.zeros_like(query)
+    for row, head, step in np.ndindex(query.shape[:3]):
+        end = max(lengths[row] - query.shape[2], 0) + step + 1
+        seen, shared = slice(max(end - window, 0), min(end, lengths[row])), head * key.shape[1] // query.shape[1]
+        scores = key[row, shared, seen] @ query[row, head, step] / query.shape[3] ** 0.5
+        weights = np.exp(scores + (0 if bias is None else bias[row, 0, step, seen]))
+        total = weights.sum() + (0 if sinks is None else np.exp(sinks[head]))
+        y[row, head, step] = weights @ value[row, shared, seen] / total
+    return y
+
+
+qkv = normal(2, 4, 3, 2), normal(2, 2, 5, 2), normal(2, 2, 5, 2, seed=1)
+
+SAMPLES = [
+    Case(rules.padding_bias, integers(0, 2, 2, 5), 2, 5, -9.0, reference=padding_bias),
+    Case(rules.padding_bias, np.array([4, 5, 0, 2]), 2, 5, -9.0, reference=padding_bias),
+    Case(rules.padding_bias, np.array([4, 1]), 2, 5, -9.0, reference=padding_bias),
+    Case(rules.extend_cache, normal(2, 1, 4, 3), normal(2, 1, 2, 3), np.array([4, 1]), 7, reference=extend_cache),
+    by_formula(rules.ragged_attention, *qkv, np.array([5, 2]), formula=ragged_attention),
+    by_formula(
+        rules.ragged_attention, *qkv, np.array([3, 4]), normal(2, 1, 3, 4), normal(4), window=2, formula=ragged_attention
+    ),
+]
