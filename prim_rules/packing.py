@@ -143,15 +143,16 @@ def gather_dequantized(
     indices = where(is_inside, indices, 0)
     entries = indices // size if axis == block_axis else indices
     codes = gather_axes(data, [indices], [axis], wrap=False)
-    scale, zero = (x if x is None else gather_axes(x, [entries], [axis], wrap=False) for x in (scale, zero_point))
+    scale = gather_axes(scale, [entries], [axis], wrap=False)
+    zero = None if zero_point is None else gather_axes(zero_point, [entries], [axis], wrap=False)
     if data.dtype == _UINT8:
         if block_axis != data.ndim - 1 or axis == block_axis:
             raise ArgumentError("gather_dequantized: the blocks of uint8 data must lie along its last axis alone")
         one_of(bits, (2, 4, 8), "gather_dequantized: bits")
         y = dequantize_bits(codes, scale, zero, count=data.shape[-1] * (8 // bits), bits=bits, block_size=size)
     elif axis == block_axis:  # each code has its own scale by now
-        flat = (x if x is None else reshaped(x, [x.size]) for x in (codes, scale, zero))
-        y = reshaped(dequantize_linear(*flat, 0), codes.shape)
+        zero = None if zero is None else zero.reshape([zero.size])
+        y = dequantize_linear(codes.reshape([codes.size]), scale.reshape([scale.size]), zero, 0).reshape(codes.shape)
     else:
         y = dequantize_linear(codes, scale, zero, block_axis + (indices.ndim - 1) * (block_axis > axis), size)
     return where(reshaped(is_inside, [*indices.shape, *[1] * (data.ndim - 1 - axis)]), y, 0)

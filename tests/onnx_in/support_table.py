@@ -1,5 +1,6 @@
 """The page docs/onnx-support.md, from the outcomes of ONNX's node cases."""
 
+import textwrap
 from collections import Counter
 
 import onnx
@@ -7,6 +8,7 @@ import onnx
 from pirkit.formats.onnx_import.standard_bodies import has_standard_body
 from pirkit.formats.onnx_import.table import find_row
 from pirkit.formats.onnx_schemas import NEWEST_OPSET, OLDEST_OPSET, find_schema
+from pirkit.formats.onnxruntime_ops import DOMAIN, MS, RMS_NORM, SIGNATURES
 
 COMMAND = "python -m tests.onnx_in.suite --compiled --processes 2 --table docs/onnx-support.md"
 MEANINGS = {
@@ -56,7 +58,16 @@ def support_table(cases, outcomes, compiled):
         verdicts = [outcome.verdict for case, outcome in results if op_type in case.op_types]
         tally = f"{verdicts.count('passed')} of {len(verdicts)}" if verdicts else "no case"
         lines.append(f"| {op_type} | {_opsets(op_type)} | {tally} |")
-    return "\n".join(lines) + "\n"
+    return "\n".join(lines) + "\n" + onnxruntime_section()
+
+
+def onnxruntime_section():
+    names = ", ".join(name.removeprefix(MS) for name in sorted(SIGNATURES) if name.startswith(MS))
+    text = (
+        f"LayerNormalization in any opset, {RMS_NORM}, and these of the domain `{DOMAIN}`: {names}. "
+        "[ONNX import](onnx-import.md#onnxruntimes-ops) says how they lower."
+    )
+    return f"\n## onnxruntime's ops\n\n{textwrap.fill(text, 120, break_on_hyphens=False)}\n"
 
 
 def _reason(outcome):

@@ -1,5 +1,7 @@
 """onnxruntime's own ops, against its kernels and its schemas."""
 
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
@@ -8,9 +10,13 @@ from onnxruntime.capi import _pybind_state
 import pirkit as pk
 from pirkit.formats.onnx_export import write_onnx
 from pirkit.formats.onnx_import import import_onnx
+from pirkit.formats.onnx_limits import op_types
 from pirkit.formats.onnxruntime_ops import DOMAIN, MS, RMS_NORM, SIGNATURES, definition_of, domain_and_type
 from tests.onnx_in.models import read_onnx, session_of
 from tests.onnx_in.onnxruntime_cases import CASES, Case, Fed, codes, real, scales, tokens
+from tests.onnx_in.support_table import onnxruntime_section
+
+SMALL_TARGET = Path(__file__).parents[2] / "examples" / "small_target.txt"
 
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.op_type)
 
@@ -63,17 +69,162 @@ def test_the_signature_is_onnxruntimes(name):
     def formals(listed):
         return [(each.name, each.option.name, set(each.types)) for each in listed]
 
-    def attributes(schema, default):
-        return {key: (each.type.name, each.required, default(each)) for key, each in schema.attributes.items()}
-
-    def parsed(attribute):
-        proto = onnx.AttributeProto.FromString(attribute._default_value)
-        return onnx.helper.get_attribute_value(proto) if proto.type else None
+    def described(attribute):
+        default = onnx.AttributeProto.FromString(attribute._default_value)
+        return attribute.type.name, attribute.required, default.i, default.f, default.s
 
     assert formals(ours.inputs) == formals(theirs.inputs) and formals(ours.outputs) == formals(theirs.outputs)
-    unset = {key: (kind, required, 0) for key, (kind, required, value) in attributes(theirs, parsed).items()}
-    for key, found in attributes(ours, parsed).items():
-        assert found == attributes(theirs, parsed)[key] or (
-            f"{key}!" in SIGNATURES[name].attributes and found == unset[key]
-        )
     assert ours.attributes.keys() == theirs.attributes.keys()
+    assert all(described(each) == described(theirs.attributes[key]) for key, each in ours.attributes.items())
+
+
+def test_the_support_page_lists_them():
+    assert (SMALL_TARGET.parents[1] / "docs" / "onnx-support.md").read_text().endswith(onnxruntime_section())
+
+
+def one_node(op_type, *inputs, outputs="y", **attributes):
+    return Case(op_type, inputs, outputs, attributes)
+
+
+def interpreted(case):
+    return list(pk.interpret(read_onnx(case.model()), case.feed).values())
+
+
+def in_onnxruntime(case, opset=17):
+    return session_of(case.model(opset)).run(None, case.feed)
+
+
+@pytest.mark.parametrize("opset", [11, 16])
+def test_layer_normalization_before_the_standard_had_it(opset, tmp_path):
+    case = one_node("LayerNormalization", tokens(8), real(8), real(8), outputs="yyy", epsilon=0.1)
+    expected = in_onnxruntime(case, opset)
+    assert_close(pk.interpret(read_onnx(case.model(opset)), case.feed).values(), expected)
+    for options in ({"target": ["LayerNormalization"]}, {"opset": opset}):
+        result = lowered(case.model(opset), tmp_path, **options)
+        onnx.checker.check_model(result, full_check=True)
+        assert_close(session_of(result).run(None, case.feed), expected)
+
+
+def test_those_without_a_cpu_kernel():
+    x, skip, gamma, beta, bias = real(2, 3, 3, 4), real(2, 4), real(4), real(4), real(4)
+
+    def normalised(x):
+        groups = x.reshape(2, 9, 2, 2)
+        centred = groups - groups.mean((1, 3), keepdims=True)
+        return (centred / np.sqrt(groups.var((1, 3), keepdims=True) + 1e-5)).reshape(x.shape) * gamma + beta
+
+    fed, total, first = Fed(x, "bhw-"), x + skip[:, None, None] + bias, Fed(np.moveaxis(x, 3, 1), "b-hw")
+    gate = in_onnxruntime(one_node("Gelu", Fed((x + bias)[..., 2:], "----")))[0]
+    filters = real(5, 2, 2, 4)
+    convolved = in_onnxruntime(one_node("FusedConv", first, np.moveaxis(filters, 3, 1), activation="Relu"))[0]
+    for case, *expected in (
+        (one_node("BiasAdd", fed, bias, fed), x + bias + x),
+        (one_node("BiasSplitGelu", fed, bias), (x + bias)[..., :2] * gate),
+        (one_node("GroupNorm", fed, gamma, beta, groups=2, activation=1), normalised(x) / (1 + np.exp(-normalised(x)))),
+        (
+            one_node("GroupNorm", first, gamma, beta, groups=2, activation=0, channels_last=0),
+            np.moveaxis(normalised(x), 3, 1),
+        ),
+        (
+            one_node("SkipGroupNorm", fed, gamma, beta, skip, bias, outputs="yy", groups=2, activation=0),
+            normalised(total),
+            total,
+        ),
+    ):
+        assert_close(interpreted(case), expected)
+    assert_close([np.maximum(interpreted(one_node("NhwcConv", fed, filters))[0], 0)], [np.moveaxis(convolved, 1, 3)])
+
+
+def test_forms_that_the_cpu_kernels_lack_equal_those_that_they_have():
+    qkv, weights = real(2, 3, 2, 3, 8), (real(8), real(8))
+    apart = [Fed(qkv[:, :, :, which].reshape(2, 3, 16), "bs-") for which in range(3)]
+    expected = in_onnxruntime(one_node("MultiHeadAttention", *apart, num_heads=2))
+    for inputs in ([Fed(qkv, "bs---")], [apart[0], Fed(qkv[:, :, :, 1:], "bs---")]):
+        assert_close(interpreted(one_node("MultiHeadAttention", *inputs, num_heads=2)), expected)
+
+    def grouped(*inputs, more=(), **attributes):
+        sizes = np.int32([2, 1]), np.int32(3)
+        inputs = *inputs, None, None, *sizes, *more
+        return one_node("GroupQueryAttention", *inputs, outputs="yyy", num_heads=2, kv_num_heads=2, **attributes)
+
+    def normalised(which, epsilon):
+        x = qkv[:, :, :, which]
+        return Fed((x / np.sqrt((x * x).mean(3, keepdims=True) + epsilon) * weights[which]).reshape(2, 3, 16), "bs-")
+
+    with_norms = grouped(*apart, more=(*[None] * 7, *weights), qk_norm_epsilon=0.1, k_norm_epsilon=0.5)
+    assert_close(interpreted(with_norms), in_onnxruntime(grouped(normalised(0, 0.1), normalised(1, 0.5), apart[2])))
+
+
+FOUR_BITS = one_node("MatMulNBits", tokens(64), codes(64, 2, 16), scales(64, 2), K=64, N=64, block_size=32)
+
+
+@pytest.mark.parametrize("options", [{}, {"freeze": True}, {"target": SMALL_TARGET, "freeze": True}])
+@pytest.mark.parametrize("op_type", ["MatMulNBits", "GatherBlockQuantized", "DynamicQuantizeMatMul", "QGemm"])
+def test_quantised_weights_stay_as_they_are(op_type, options, tmp_path):
+    case = next(each for each in CASES if each.op_type == op_type)
+    weight = max((x for x in case.inputs if isinstance(x, np.ndarray)), key=np.size)
+    result = lowered(case.model(), tmp_path, **options)
+    assert weight.tobytes() in [onnx.numpy_helper.to_array(x).tobytes() for x in result.graph.initializer]
+    assert_close(session_of(result).run(None, case.feed), in_onnxruntime(case))
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"target": ["Gelu"]}, ("", "Gelu")),
+        ({"target": ["Gelu", "com.microsoft::gelu"]}, (DOMAIN, "Gelu")),
+        ({"keep": [MS + "Gelu"]}, (DOMAIN, "Gelu")),
+    ],
+)
+def test_a_name_that_the_standard_has_too_means_the_standards_op(options, expected, tmp_path):
+    (node,) = lowered(one_node("Gelu", tokens(4)).model(), tmp_path, **options).graph.node
+    assert (node.domain, node.op_type) == expected
+
+
+def test_a_target_limits_them_like_any_op(tmp_path):
+    for bits, stays in ((4, True), (8, False)):
+        ops = [*op_types(SMALL_TARGET), "MatMulNBits"]
+        (tmp_path / "t.toml").write_text(f"ops = {ops}\n[limits.MatMulNBits.attributes]\nbits = [{bits}]")
+        result = lowered(FOUR_BITS.model(), tmp_path, target=tmp_path / "t.toml")
+        assert ("MatMulNBits" in [node.op_type for node in result.graph.node]) == stays
+
+
+@pytest.mark.parametrize("attribute", [{"weight_prepacked": 1}, {"from_a_later_release": 0}])
+def test_a_part_that_is_not_read_makes_an_unknown_op(attribute, tmp_path):
+    source = FOUR_BITS._replace(attributes=FOUR_BITS.attributes | attribute).model()
+    with pytest.raises(
+        pk.PirError, match=f"MatMulNBits of the domain com.microsoft, with the attribute '{min(attribute)}'"
+    ):
+        read_onnx(source)
+    source.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info("y0", onnx.TensorProto.FLOAT, [None] * 3))
+    for options in ({"target": ["MatMulNBits"]}, {"target": ["Add"], "keep": [MS + "MatMulNBits"]}):
+        assert lowered(source, tmp_path, **options).graph.node[0].attribute == source.graph.node[0].attribute
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"bits": 3}, "bits must be"), ({"K": 128}, "scale, one for each block"), ({"N": 60}, "reshape")],
+)
+def test_attributes_that_do_not_fit_the_weights(change, message):
+    with pytest.raises(pk.PirError, match=message):
+        read_onnx(FOUR_BITS._replace(attributes=FOUR_BITS.attributes | change).model())
+
+
+def test_a_sequence_that_is_longer_than_its_cache_is_an_error():
+    case = [each for each in CASES if each.op_type == "GroupQueryAttention"][3]
+    with pytest.raises(pk.PirError, match="cached tokens"):
+        pk.interpret(read_onnx(case.model()), case.feed | {"x5": np.int32([5, 1]), "x6": np.int32(6)})
+
+
+@pytest.mark.parametrize("op_type", [RMS_NORM, "SkipLayerNormalization", "GroupQueryAttention", "MatMulNBits"])
+def test_in_float16(op_type, tmp_path):
+    def halved(x):
+        if isinstance(x, Fed):
+            return x._replace(array=halved(x.array))
+        return x.astype(np.float16) if x is not None and x.dtype == np.float32 else x
+
+    case = next(each for each in CASES if each.op_type == op_type)
+    case = case._replace(inputs=tuple(map(halved, case.inputs)))
+    for given in (interpreted(case), session_of(lowered(case.model(), tmp_path)).run(None, case.feed)):
+        for got, want in zip(given, in_onnxruntime(case), strict=True):
+            np.testing.assert_allclose(got, want, rtol=4e-3, atol=4e-3, strict=True)

@@ -26,7 +26,9 @@ def dequantize_bits(packed, scale, zero_point=None, blocks=None, *, count, bits,
 
 def gather_dequantized(data, indices, scale, zero_point=None, *, block_size, axis=0, block_axis=-1, bits=8):
     if data.dtype == np.uint8:
-        table = dequantize_bits(data, scale, zero_point, count=data.shape[-1] * 8 // bits, bits=bits, block_size=block_size)
+        table = dequantize_bits(
+            data, scale, zero_point, count=data.shape[-1] * 8 // bits, bits=bits, block_size=block_size
+        )
     else:
         entry = np.arange(data.shape[block_axis]) // block_size
         table = (data.astype(scale.dtype) - zero_point.take(entry, block_axis)) * scale.take(entry, block_axis)
@@ -42,7 +44,9 @@ SAMPLES = [
     Case(rules.pack_codes, integers(0, 3, 2, 10, dtype="uint8"), 3, 5, reference=pack_codes),
     Case(rules.unpack_codes, packed, 16, 8, reference=lambda x, *_: fields(x, 3).astype("uint8")),
     Case(rules.dequantize_bits, packed, scales, count=11, bits=4, block_size=4, reference=dequantize_bits),
-    Case(rules.dequantize_bits, packed, scales, packed[:, :1], count=24, bits=2, block_size=8, reference=dequantize_bits),
+    Case(
+        rules.dequantize_bits, packed, scales, packed[:, :1], count=24, bits=2, block_size=8, reference=dequantize_bits
+    ),
     Case(
         rules.dequantize_bits,
         *(packed, scales, normal(3, 3), integers(0, 3, 6)),

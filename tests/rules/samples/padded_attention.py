@@ -42,6 +42,12 @@ SAMPLES = [
     Case(rules.extend_cache, normal(2, 1, 4, 3), normal(2, 1, 2, 3), np.array([4, 1]), 7, reference=extend_cache),
     by_formula(rules.ragged_attention, *qkv, np.array([5, 2]), formula=ragged_attention),
     by_formula(
-        rules.ragged_attention, *qkv, np.array([3, 4]), normal(2, 1, 3, 4), normal(4), window=2, formula=ragged_attention
+        rules.ragged_attention,
+        *qkv,
+        np.array([3, 4]),
+        normal(2, 1, 3, 4),
+        normal(4),
+        window=2,
+        formula=ragged_attention,
     ),
 ]

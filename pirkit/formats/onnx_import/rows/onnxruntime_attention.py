@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from pir import Tensor, dims
+from pir.dims import Dim
 from pir.ops import arange, as_tensor, concatenate, expand_dims, gather_axes, iota, swapaxes, where, with_shape, zeros
 from pir.ops.stretching import stretched_to
 from pirkit.formats.onnx_import.rows.attention import merged_heads, split_heads
@@ -19,17 +20,18 @@ from prim_rules.padded_attention import extend_cache, padding_bias, past_lengths
 from prim_rules.shapes import narrow, split, stack
 
 
-def _heads_first(node: Node, x: Tensor, heads: int) -> Tensor:
+def _heads_first(node: Node, x: Tensor, heads: Dim) -> Tensor:
     return swapaxes(split_heads(node, x, heads), 1, 2)
 
 
-def _angles(node: Node, cache_at: int, positions: Tensor, pairs: Any = None) -> list[Tensor]:
+def _angles(node: Node, cache_at: int, positions: Tensor, pairs: Dim | None = None) -> tuple[Tensor, Tensor]:
     """The cosines and the sines, as [batch, 1, length, pairs]."""
     caches = node.input(cache_at), node.input(cache_at + 1)
     if any(cache.ndim != 2 for cache in caches) or positions.ndim != 2:
         raise node.invalid(f"the caches and the positions must be matrices, but are {caches[0].type}, {positions.type}")
     rows = (gather_axes(cache, [positions], [0], wrap=False) for cache in caches)
-    return [expand_dims(narrow(x, 2, 0, pairs or x.shape[2]), 1) for x in rows]
+    cos, sin = (expand_dims(narrow(x, 2, 0, x.shape[2] if pairs is None else pairs), 1) for x in rows)
+    return cos, sin
 
 
 @row(MS + "RotaryEmbedding")
@@ -78,7 +80,7 @@ def _group_query_attention(node: Node) -> Any:
     key, value = present(key, node.optional(3)), present(value, node.optional(4))
     sinks, window = node.optional(11), node["local_window_size"]
     sinks = zeros(counts[:1], query.dtype) if sinks is None and node["smooth_softmax"] == 1 else sinks
-    options = {"is_causal": bool(node["causal"]), "window": window if window > 0 else None}
+    options: dict[str, Any] = {"is_causal": bool(node["causal"]), "window": window if window > 0 else None}
     options |= {"scale": node["scale"] or None, "softcap": node["softcap"] or None}
     y = ragged_attention(query, key, value, lengths, _bias(node, 10, query), sinks, **options)
     return merged_heads(swapaxes(y, 1, 2)), key, value
@@ -98,7 +100,7 @@ def _attended(node: Node, qkv: list[Tensor], past: Any, mask: Tensor | None, bia
         mask = stretched_to(mask, [query.shape[0], key.shape[2]]) if mask.ndim == 2 else mask
         hiding = padding_bias(mask, query.shape[0], key.shape[2], node.get("mask_filter_value", -10000.0), query.dtype)
         bias = hiding if bias is None else hiding + bias
-    options = {"scale": node["scale"] or None, "offset": 0 if past is None else past[0].shape[2]}
+    options: dict[str, Any] = {"scale": node["scale"] or None, "offset": 0 if past is None else past[0].shape[2]}
     y = attention(query, key, value, bias, is_causal=bool(node["unidirectional"]), **options)
     return [merged_heads(swapaxes(y, 1, 2)), key, value]
 
@@ -113,7 +115,7 @@ def self_attention(node: Node, projected: Tensor, mask: Tensor | None, past: Ten
 
 @row(MS + "Attention")
 def _attention(node: Node) -> Any:
-    projected = linear(*node.of_one_dtype(0, 1), node.optional(2))
+    projected = linear(node.of_one_dtype(0, 1)[0], node.input(1), node.optional(2))
     return self_attention(node, projected, node.optional(3), node.optional(4), 5)
 
 

@@ -83,7 +83,9 @@ def embedded(node: Node, look_up: Callable[[Tensor, int], Tensor], gamma: Tensor
 
 @row(MS + "EmbedLayerNormalization")
 def _embed_layer_normalization(node: Node) -> Any:
-    return embedded(node, lambda ids, at: embedding(ids, node.input(at)), *node.inputs[5:7], node.optional(8))
+    return embedded(
+        node, lambda ids, at: embedding(ids, node.input(at)), node.input(5), node.input(6), node.optional(8)
+    )
 
 
 @row(MS + "GroupNorm", MS + "SkipGroupNorm")

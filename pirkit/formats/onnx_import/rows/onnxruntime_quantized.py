@@ -27,9 +27,12 @@ def _matmul_nbits(node: Node) -> Tensor:
     x, columns = node.of_one_dtype(0, 2)[0], node["N"]
     if 0 in node.input(1).shape:  # a projection that is left out
         return plus(zeros([*x.shape[:-1], columns], x.dtype), node.optional(5), node)
-    rows = (each if each is None else each.reshape([columns, -1]) for each in map(node.optional, (1, 2, 3)))
+    packed, scale = (node.input(at).reshape([columns, -1]) for at in (1, 2))
+    zero = None if node.optional(3) is None else node.input(3).reshape([columns, -1])
     blocks = None if node.optional(4) is None else node.input(4)[: node["K"]]
-    weight = dequantize_bits(*rows, blocks, count=node["K"], bits=node["bits"], block_size=node["block_size"])
+    weight = dequantize_bits(
+        packed, scale, zero, blocks, count=node["K"], bits=node["bits"], block_size=node["block_size"]
+    )
     return linear(x, weight.T, node.optional(5))
 
 
