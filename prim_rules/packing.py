@@ -151,8 +151,9 @@ def gather_dequantized(
         one_of(bits, (2, 4, 8), "gather_dequantized: bits")
         y = dequantize_bits(codes, scale, zero, count=data.shape[-1] * (8 // bits), bits=bits, block_size=size)
     elif axis == block_axis:  # each code has its own scale by now
-        zero = None if zero is None else zero.reshape([zero.size])
-        y = dequantize_linear(codes.reshape([codes.size]), scale.reshape([scale.size]), zero, 0).reshape(codes.shape)
+        real = computed_in(scale.dtype)
+        levels = codes.astype(real) if zero is None else codes.astype(real) - zero.astype(real)
+        y = (levels * scale).astype(scale.dtype)
     else:
         y = dequantize_linear(codes, scale, zero, block_axis + (indices.ndim - 1) * (block_axis > axis), size)
     return where(reshaped(is_inside, [*indices.shape, *[1] * (data.ndim - 1 - axis)]), y, 0)

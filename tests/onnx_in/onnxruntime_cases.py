@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 from onnx import helper, numpy_helper
 
@@ -186,6 +187,12 @@ for bits in (2, 4, 8):
     indices = Fed(np.array([[0, -1, 3], [4, 5, -6]]), "bs")
     for zero in (None, zero_points):
         case("GatherBlockQuantized", weight.reshape(5, -1), indices, scales(5, 3), zero, bits=bits, block_size=16)
+for dtype, axes in (("int4", (0, 1)), ("uint4", (1, 0)), ("int4", (0, 0)), ("float8_e4m3fn", (0, 1))):
+    table = real(20, 20, scale=3).astype(getattr(ml_dtypes, dtype))
+    factor = np.moveaxis(scales(2, 20), 0, axes[1])
+    zero = None if "float" in dtype else (factor * 200).astype(table.dtype)
+    layout = {"gather_axis": axes[0], "quantize_axis": axes[1], "block_size": 16}
+    case("GatherBlockQuantized", table, Fed(int32([0, -1, 17], [4, 20, -6]), "bs"), factor, zero, **layout)
 layout = {"K": 32, "N": 5, "block_size": 16}
 case("MatMulNBits", Fed(real(32), "-"), codes(5, 2, 8), scales(5, 2), real(5, 2), **layout)
 case("MatMulNBits", tokens(32), codes(5, 2, 8), scales(10), None, codes(32, bound=1).astype(np.int32), **layout)
