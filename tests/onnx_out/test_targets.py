@@ -33,7 +33,8 @@ def no_rewrite_outlives_its_test():
 )
 def test_files_as_people_save_them(content, tmp_path):
     (tmp_path / "ops").write_bytes(content)
-    assert listed(tmp_path / "ops") == listed(str(tmp_path / "ops")) == {"Add", "MatMul", "ReduceSum"}
+    expected = {"Add", "MatMul", "ReduceSum", *["com.example.Unused"] * (b"Unused" in content)}
+    assert listed(tmp_path / "ops") == listed(str(tmp_path / "ops")) == expected
 
 
 @pytest.mark.parametrize(
