@@ -27,6 +27,31 @@ def checked_filters(weight: Tensor, x: Tensor, groups: int, name: str) -> tuple[
     return with_shape(weight, [groups * members, *weight.shape[1:]], f"{name}: weight"), groups
 
 
+def _conv(
+    name: str,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: int,
+    data_format: str,
+) -> Tensor:
+    """`x` has its channels first. `data_format` says only how to read `padding`."""
+    weight, groups = checked_filters(weight, x, groups, name)
+    window = Window.over(x.shape[2:], weight.shape[2:], stride, padding, dilation, name, data_format)
+    return with_bias(conv(x, weight, window.strides, window.padding, window.dilations, groups), bias, name)
+
+
+@rounded_once
+def conv_nd(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any, groups: int
+) -> Tensor:
+    """For more spatial axes than any target has an op for, so it is no composite."""
+    return _conv("conv", x, weight, bias, stride, padding, dilation, groups, "NCHW")
+
+
 def _conv_rule(rank: int) -> Rule:
     name = f"conv{rank}d"
 
@@ -48,10 +73,7 @@ def _conv_rule(rank: int) -> Rule:
         `padding` is "SAME", "VALID", an int, or for each spatial axis an int, two ints or a pair.
         """
         x = channels_first(x, data_format, name, rank)
-        weight, groups = checked_filters(weight, x, groups, name)
-        window = Window.over(x.shape[2:], weight.shape[2:], stride, padding, dilation, name, data_format)
-        y = conv(x, weight, window.strides, window.padding, window.dilations, groups)
-        return in_format(with_bias(y, bias, name), data_format)
+        return in_format(_conv(name, x, weight, bias, stride, padding, dilation, groups, data_format), data_format)
 
     return rule
 
@@ -75,7 +97,7 @@ def _transposed_sizes(window: Window, x: Tensor, output_padding: Any, output_siz
 
 
 def _conv_transpose(
-    rank: int,
+    rank: int | None,
     *,
     x: Tensor,
     weight: Tensor,
@@ -88,7 +110,7 @@ def _conv_transpose(
     output_size: Any,
     data_format: str,
 ) -> Tensor:
-    name = f"conv{rank}d_transpose"
+    name = f"conv{rank}d_transpose" if rank else "conv_transpose"
     x = channels_first(x, data_format, name, rank)
     weight, groups = checked_filters(weight, x, groups, name)
     (batch, _, *places), (channels, outputs, *kernel) = x.shape, weight.shape
@@ -102,6 +124,21 @@ def _conv_transpose(
     patches = swapaxes(conv_filters(weight, groups), -1, -2) @ columns
     y = window.overlap_add(reshaped(patches, [batch, groups * outputs, *kernel, *places]), sizes)
     return in_format(with_bias(y, bias, name), data_format)
+
+
+@real_or_whole
+def conv_nd_transpose(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Any,
+    padding: Any,
+    output_padding: Any,
+    dilation: Any,
+    groups: int,
+) -> Tensor:
+    """The adjoint of conv_nd."""
+    return _conv_transpose(None, **locals(), output_size=None, data_format="NCHW")
 
 
 # Paddle puts `groups` and `dilation` in another order for two axes, so these three are written out.

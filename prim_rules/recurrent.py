@@ -337,24 +337,32 @@ def rnn(
     """A stack of "LSTM", "GRU", "RNN_TANH" or "RNN_RELU" layers, with dropout between. Returns (y, the last states).
 
     `weights` has (weight_ih, weight_hh), with or without (bias_ih, bias_hh), for each direction of each layer.
-    The states, h or (h, c), are [layers * directions, batch, hidden].
+    The states, h or (h, c), are [layers * directions, batch, hidden]. For an LSTM, each group of weights may end in
+    the `weight_ho` that projects h.
     """
     one_of(mode, list(_LAYERS), "rnn: mode")
     _check_sequences(inputs, time_major, "rnn")
     dropout_p = share(dropout_p, "rnn: dropout_p")
     directions, count = 2 if bidirectional else 1, 2 if mode == "LSTM" else 1
-    complete = all(isinstance(each, tuple | list) and len(each) in (2, 4) for each in weights)
+    lengths = (2, 3, 4, 5) if mode == "LSTM" else (2, 4)
+    complete = all(isinstance(each, tuple | list) and len(each) in lengths for each in weights)
     if not weights or not complete or len(weights) % directions:
-        raise ArgumentError("rnn: weights must hold two or four tensors for each direction of each layer")
+        raise ArgumentError(
+            "rnn: weights must hold two or four tensors for each direction of each layer, and an LSTM's projection"
+        )
     stacked = [len(weights), inputs.shape[1 if time_major else 0]]
-    first = _initial(initial_states, stacked, [weights[0][1].shape[-1]] * count, inputs, "rnn")
+    sizes = [weights[0][1].shape[-1]] * count
+    if len(weights[0]) % 2:
+        sizes[1] = _hidden_size(weights[0][1], 4, "rnn")
+    first = _initial(initial_states, stacked, sizes, inputs, "rnn")
     y, last = inputs, []
     for layer in range(0, len(weights), directions):
         x, outputs = dropout(y, dropout_p, training=training) if layer and dropout_p else y, []
         for place in range(layer, layer + directions):
             options = {"sequence_length": sequence_length, "time_major": time_major, "is_reverse": place > layer}
-            start = [state[place] for state in first]
-            output, states = _LAYERS[mode](x, start if mode == "LSTM" else start[0], *weights[place], **options)
+            start, own = [state[place] for state in first], list(weights[place])
+            options |= {"weight_ho": own.pop()} if len(own) % 2 else {}
+            output, states = _LAYERS[mode](x, start if mode == "LSTM" else start[0], *own, **options)
             outputs.append(output)
             last.append(states if mode == "LSTM" else [states])
         y = concatenate(outputs, -1)

@@ -12,7 +12,20 @@ from typing import Any
 from pir import Tensor, dims, dtypes, register_composite
 from pir.dims import Dim
 from pir.errors import ArgumentError, ShapeError
-from pir.ops import arange, as_tensor, expand_dims, floor, gather_axes, maximum, minimum, require, round, where
+from pir.ops import (
+    arange,
+    as_tensor,
+    expand_dims,
+    floor,
+    gather_axes,
+    maximum,
+    minimum,
+    require,
+    round,
+    stop_gradient,
+    where,
+    with_shape,
+)
 from pir.ops.movement import reshaped
 from pir.types import as_axes
 from prim_rules.arguments import number, one_of, per_axis, whole
@@ -62,7 +75,7 @@ def as_ratio(scale: Any, what: str) -> Fraction:
     return next((ratio for ratio in ratios if abs(ratio - scale) <= scale * 2**-24), Fraction(scale))
 
 
-def _source_positions(size: Dim, count: Dim, ratio: tuple[Dim, Dim], coordinates: str, crop: Any) -> Tensor:
+def _source_positions(size: Dim, count: Dim, ratio: tuple[Any, Dim], coordinates: str, crop: Any) -> Tensor:
     """Where on the input each of `count` outputs lies. Each formula divides once, so exact ties stay exact."""
     index, (grown, base) = arange(count, dtype=dtypes.FLOAT64), ratio
     alone = as_tensor(count) == 1
@@ -82,12 +95,15 @@ def _source_positions(size: Dim, count: Dim, ratio: tuple[Dim, Dim], coordinates
 
 
 def _filtered(
-    x: Tensor, axis: int, source: Tensor, mode: str, a: float, shrink: tuple[Dim, Dim], exclude_outside: bool
+    x: Tensor, axis: int, source: Tensor, mode: str, a: float, shrink: tuple[Any, Dim], exclude_outside: bool
 ) -> Tensor:
     """Weighted sums around `source`, with a filter that is stretched by shrink[1] / shrink[0]."""
-    size, reach = x.shape[axis], dims.ceil_divide(RADIUS[mode] * shrink[1], dims.dim_max(shrink[0], 1))
+    size, is_data = x.shape[axis], isinstance(shrink[0], Tensor)
+    # A scale that is data is at least the one from which the output's size could have been rounded up.
+    top, bottom = (dims.dim_min(2 * source.shape[0] - 1, 2 * size), 2 * size) if is_data else shrink
+    reach = dims.ceil_divide(RADIUS[mode] * bottom, dims.dim_max(top, 1))
     taps = floor(source) + expand_dims(arange(1 - reach, reach + 1, dtype=dtypes.FLOAT64), 1)
-    stretched = shrink[0] != shrink[1]
+    stretched = is_data or shrink[0] != shrink[1]
     distance = abs(taps - source)
     weights = filter_weight(distance * shrink[0] / shrink[1] if stretched else distance, mode, a)
     if exclude_outside:
@@ -108,7 +124,7 @@ def resample(
     x: Tensor,
     axes: Sequence[int],
     sizes: Sequence[Dim] | None = None,
-    scales: Sequence[float] | None = None,
+    scales: Sequence[float | Tensor] | None = None,
     mode: str = "nearest",
     coordinates: str = "half_pixel",
     *,
@@ -124,6 +140,7 @@ def resample(
     `sizes` are floor(size * scale) by default, and `scales` follow from `sizes`. `coordinates` maps outputs to inputs:
     "half_pixel", "half_pixel_symmetric", "half_pixel_unshifted", "pytorch_half_pixel", "align_corners", "asymmetric",
     or "crop", which takes a (start, end) from 0 to 1 for each axis in `crop`, and gives `fill` outside the input.
+    Beside `sizes`, a scale may be a 0-d tensor.
     """
     axes = as_axes(axes, x.ndim)
     one_of(mode, ("nearest", *RADIUS), "resample: mode")
@@ -136,11 +153,17 @@ def resample(
     y = x if mode == "nearest" else x.astype(dtypes.promote(x.dtype, dtypes.FLOAT32))
     outside = []
     for place, axis in enumerate(axes):
-        size = x.shape[axis]
-        ratio: Any = None if scales is None else as_ratio(scales[place], "resample: a scale").as_integer_ratio()
+        size, scale = x.shape[axis], None if scales is None else scales[place]
+        ratio: Any = None
+        if is_data := isinstance(scale, Tensor):
+            if sizes is None:
+                raise ArgumentError("resample: a scale that is a tensor needs `sizes` beside it")
+            ratio = stop_gradient(with_shape(scale, [], "resample: a scale")).astype(dtypes.FLOAT64), 1
+        elif scale is not None:
+            ratio = as_ratio(scale, "resample: a scale").as_integer_ratio()
         count = size * ratio[0] // ratio[1] if sizes is None else whole(sizes[place], "resample: a size", at_least=0)
         ratio = ratio or (count, size)
-        if count == size and ratio[0] == ratio[1] and crop is None:
+        if not is_data and count == size and ratio[0] == ratio[1] and crop is None:
             continue
         require(size * count, ">=", count, "resample: an empty axis cannot grow")
         source = _source_positions(size, count, ratio, coordinates, None if crop is None else crop[place])
@@ -149,7 +172,7 @@ def resample(
         if mode == "nearest":
             y = gather_axes(y, [clamped_index(ROUNDINGS[rounding](source), size)], [axis], wrap=False)
         else:
-            shrink = (dims.dim_min(*ratio), ratio[1]) if antialias else (1, 1)
+            shrink: Any = ((minimum if is_data else dims.dim_min)(*ratio), ratio[1]) if antialias else (1, 1)
             y = _filtered(y, axis, source, mode, cubic_coefficient, shrink, exclude_outside)
     if outside:
         y = where(functools.reduce(operator.or_, outside), as_tensor(fill, y.dtype).astype(y.dtype), y)

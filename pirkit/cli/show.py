@@ -12,14 +12,16 @@ from pathlib import Path
 
 from pir import PRIMITIVES, Program, Value
 from pir.collector import collector_paused
-from pir.errors import ArgumentError
+from pir.errors import ArgumentError, UnsupportedError
 from pir.text.listing import readable
 from pir.text.printer import program_text
 from pirkit.cli._inputs import add_shape_argument, given_sizes
 from pirkit.cli._lowering import TARGET_FLAGS, add_target_arguments, given_flags, lower_to_onnx, read_source
-from pirkit.cli._models import add_model_arguments, given_limits, load_model, load_rules
+from pirkit.cli._models import add_model_arguments, given_constants, given_limits, load_model, load_rules
 from pirkit.cli._progress import working
+from pirkit.formats import read_model
 from pirkit.formats.atomic import replacing
+from pirkit.formats.file_errors import UnknownOpsError
 from pirkit.viewer.graphviz import dot_graph
 
 _STANDARD_OUTPUT = Path("-")
@@ -56,7 +58,34 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
     if flags := given_flags(arguments, (*TARGET_FLAGS, "keep", "shape", "no_raise")):
         raise ArgumentError(f"{flags} can only be used with --target")
-    prog = load_model(arguments)
+    try:
+        prog = load_model(arguments)
+    except UnknownOpsError as unknown:
+        return _show_with_unknown_ops(arguments, unknown)
+    return _show(prog, arguments)
+
+
+def _show_with_unknown_ops(arguments: argparse.Namespace, unknown: UnknownOpsError) -> int:
+    """They stand in the program if the model declares their types. Otherwise there are only the file's own nodes."""
+    from pirkit.viewer.onnx_listing import node_lines, read_nodes, summary_lines  # loads onnx
+
+    if arguments.html:
+        raise unknown  # the page shows kernels
+    try:
+        prog = read_model(arguments.model, given_constants(arguments), keep_unknown=True)
+    except UnsupportedError:
+        if arguments.dot:
+            raise
+        model = read_nodes(arguments.model)
+        nodes = [] if arguments.summary else list(node_lines(model.graph))
+        print("\n".join([*nodes, *(("# " if nodes else "") + line for line in summary_lines(model))]))
+    else:
+        _show(prog, arguments)
+    print(f"pirkit: note: {unknown}", file=sys.stderr)
+    return 0
+
+
+def _show(prog: Program, arguments: argparse.Namespace) -> int:
     if arguments.html:
         from pirkit.viewer.kernels import kernels_page  # loads the backend
 
@@ -67,7 +96,7 @@ def run(arguments: argparse.Namespace) -> int:
         _write(dot_graph(prog), arguments.dot)
     if arguments.summary:
         print("\n".join(_summary(prog)))
-    elif not files:
+    elif not (arguments.html or arguments.dot):
         # A person is spared the data of large constants. A file gets it all, and the summary as comments, so it loads.
         print(program_text(prog, store=(lambda array: "not shown") if sys.stdout.isatty() else None))
         print("\n".join(f"# {line}" for line in _summary(prog)))

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from pir.errors import ArgumentError, FormatError, PirError
+from pir.errors import ArgumentError, FormatError, PirError, UnsupportedError
 
 PathLike = str | os.PathLike[str]
 
@@ -23,6 +23,10 @@ class MissingFileError(FileError, FileNotFoundError):
 
 class ForbiddenFileError(FileError, PermissionError):
     """This user may not read or write a file."""
+
+
+class UnknownOpsError(UnsupportedError):
+    """A model has ops that pirkit has no meaning for."""
 
 
 _LONGEST_MESSAGE = 4000

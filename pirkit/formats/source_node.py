@@ -10,8 +10,11 @@ from pir import PirError, Tensor, scope
 from pir.errors import FormatError, Location, UnsupportedError
 from pirkit.formats.static_values import StaticValues
 
-Item: TypeAlias = Tensor | list[Tensor] | None
-"""What a name in a model stands for: a tensor, a sequence of them, or nothing, as an omitted input does."""
+Item: TypeAlias = Tensor | list[Tensor] | tuple[Tensor, ...] | None
+"""What a name in a model stands for: a tensor, a sequence of them, or nothing, as an omitted input does.
+
+A tuple is a sequence of dynamic length, in the form that its front end gives it.
+"""
 
 # What a row raises when a node's attributes or inputs make no sense.
 _SYMPTOMS = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError)
@@ -36,12 +39,14 @@ class SourceNode:
 
     def optional(self, position: int) -> Tensor | None:
         item = self.items[position] if position < len(self.items) else None
-        if isinstance(item, list):
+        if isinstance(item, list | tuple):
             raise self.invalid(f"input {position} must be a tensor, but is a sequence")
         return None if item is None else item.copy()
 
     def sequence(self, position: int) -> list[Tensor]:
         item = self.items[position]
+        if isinstance(item, tuple):
+            raise self.unsupported("a sequence whose length only a run can tell")
         if not isinstance(item, list):
             raise self.invalid(f"input {position} must be a sequence of tensors")
         return [tensor.copy() for tensor in item]

@@ -85,6 +85,10 @@ class StaticValues:
         """The elements of a small integer tensor: a dim where one is known, else a 0-d int64 tensor."""
         return [_element(item) if isinstance(item, Unknown) else item for item in self._items(x)]
 
+    def reals(self, x: Tensor) -> list[float | Tensor]:
+        """The elements of a small vector of floats: a number where one is known, else a 0-d tensor."""
+        return [item if isinstance(item, float) else x[place] for place, item in enumerate(self._items(x))]
+
     def dims(self, x: Tensor) -> list[Dim]:
         """The elements of a small integer tensor as sizes. One that depends on data becomes a new symbol."""
         return [self._read_dim(item) if isinstance(item, Unknown) else item for item in self._items(x)]

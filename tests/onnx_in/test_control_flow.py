@@ -119,7 +119,7 @@ def test_sequences_of_a_fixed_length():
     assert_like_onnxruntime(source, {"x": floats(5, 3), "at": -2})
 
 
-def test_a_loop_that_fills_a_sequence_needs_a_known_count():
+def test_a_loop_that_fills_a_sequence():
     text = """(float[n] x {}) => (float[?, n] y) {{
         empty = SequenceEmpty()
         full = Loop<body = step (int64 i, bool go, seq(float[n]) s) => (bool go, seq(float[n]) longer) {{
@@ -128,8 +128,7 @@ def test_a_loop_that_fills_a_sequence_needs_a_known_count():
         y = ConcatFromSequence<axis = 0, new_axis = 1>(full)
     }}"""
     assert_like_onnxruntime(model(text.format(""), count=np.array(3)), {"x": floats(2)})
-    with pytest.raises(pk.PirError, match="constants={'count'"):
-        read_onnx(model(text.format(", int64 count")))
+    assert_like_onnxruntime(model(text.format(", int64 count")), *({"x": floats(2), "count": n} for n in (1, 4)))
 
 
 def test_local_functions_with_attributes_defaults_and_locations():

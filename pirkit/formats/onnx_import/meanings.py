@@ -10,6 +10,7 @@ from onnx import FunctionProto, ModelProto, NodeProto, OperatorSetIdProto
 import pirkit.formats.onnx_import.rows  # noqa: F401  (fills the table)
 from pir.composite import Composite
 from pir.errors import FormatError, UnsupportedError
+from pirkit.formats.file_errors import UnknownOpsError
 from pirkit.formats.limits import MAX_NESTING, MAX_NODES
 from pirkit.formats.onnx_functions import user_rule
 from pirkit.formats.onnx_import.ordering import label
@@ -141,4 +142,4 @@ def unknown_ops_error(unknown: Iterable[tuple[NodeProto, int]], remark: str = ""
         for title, nodes in by_op.items()
     ]
     advice = "To supply an op, register a composite under its name (on the command line, with --rules FILE)."
-    return UnsupportedError("\n".join(["the model has unsupported ops:", *lines, remark + advice]))
+    return UnknownOpsError("\n".join(["the model has unsupported ops:", *lines, remark + advice]))

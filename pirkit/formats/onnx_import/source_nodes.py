@@ -30,7 +30,7 @@ _NOT_KEPT = (AttributeProto.GRAPH, AttributeProto.GRAPHS, AttributeProto.SPARSE_
 
 def may_keep(node: Node, items: Sequence[Item]) -> bool:
     is_plain = all(each.type not in _NOT_KEPT for each in node.attributes.values()) and node.op_type != "Constant"
-    return is_plain and not any(isinstance(item, list) for item in items) and "Optional" not in node.op_type
+    return is_plain and not any(isinstance(item, list | tuple) for item in items) and "Optional" not in node.op_type
 
 
 @contextmanager

@@ -19,7 +19,11 @@ def cell(name):
 def stacked(x, states, layers, mode="LSTM", bidirectional=False, sequence_length=None):
     module = {"LSTM": torch.nn.LSTM, "GRU": torch.nn.GRU, "RNN_TANH": torch.nn.RNN}[mode]
     depth, hidden = len(layers) // (1 + bidirectional), layers[0][1].shape[1]
-    net = module(x.shape[2], hidden, depth, batch_first=True, bidirectional=bidirectional, dtype=x.dtype)
+    options = {"batch_first": True, "bidirectional": bidirectional, "dtype": x.dtype}
+    if len(layers[0]) == 5:
+        options["proj_size"], hidden = hidden, len(layers[0][4])
+        layers = [[*each[:4], each[4].T] for each in layers]
+    net = module(x.shape[2], hidden, depth, **options)
     for parameter, tensor in zip(net.parameters(), trees.leaves(layers), strict=True):
         parameter.data.copy_(tensor)
     if sequence_length is None:
@@ -39,6 +43,10 @@ def layer(mode):
 step, sequence, lengths = normal(2, 4), normal(2, 3, 4), np.array([2, 3])
 h, c = normal(2, 5), normal(2, 5, seed=1)
 two_by_two = [weights(4, inputs, seed) for seed, inputs in enumerate((4, 4, 10, 10))]
+projected = [
+    [ih, hh[:, :2].copy(), *biases, normal(5, 2, seed=seed)]
+    for seed, (ih, hh, *biases) in enumerate([weights(4, 4), weights(4, 2, 1)])
+]
 
 SAMPLES = [
     Case(pk.simple_rnn_cell, step, h, *weights(1), reference=cell("rnn_tanh_cell")),
@@ -51,4 +59,5 @@ SAMPLES = [
     Case(pk.rnn, sequence, None, two_by_two, "LSTM", True, lengths, reference=in_torch(stacked)).checked_with(
         derivatives=1
     ),
+    Case(pk.rnn, sequence, None, projected, reference=in_torch(stacked)).checked_with(derivatives=1),
 ]

@@ -11,7 +11,10 @@ def as_torch(x, **options):
 
 
 def doubled_from_the_origin(x, axes, **_):
-    places = np.arange(2 * x.shape[-1]) / 2
+    return sampled(x, np.arange(2 * x.shape[-1]) / 2)
+
+
+def sampled(x, places):
     return np.apply_along_axis(lambda row: np.interp(places, np.arange(len(row)), row), -1, x).astype(x.dtype)
 
 
@@ -38,4 +41,14 @@ SAMPLES = [
     Case(
         pk.resample, line, [-1], scales=[2], mode="linear", coordinates="asymmetric", reference=doubled_from_the_origin
     ),
+    Case(
+        pk.resample,
+        line,
+        [-1],
+        [9],
+        [np.array(1.5, "float32")],
+        "linear",
+        "asymmetric",
+        reference=lambda x, axes, sizes, scales, *_: sampled(x, np.arange(9) / scales[0]),
+    ).checked_with(derivatives=0),
 ]

@@ -62,6 +62,8 @@ def _resize(x: Tensor, axes: Any, _: Any, scales: Any, mode: str, coordinates: s
     is_nearest, old, new, axes = mode == "nearest", sizes(x), sizes(result_type()), as_axes(axes, x.ndim)
     if mode == "cubic" or coordinates == "crop" or not (is_nearest or x.dtype in dtypes.FLOATS) or 0 in old:
         return None
+    if any(isinstance(scale, Tensor) for scale in scales or ()):
+        return None
     given = [None] * len(axes) if scales is None else [as_ratio(scale, "a scale") for scale in scales]
     ratios = {axis: ratio or Fraction(new[axis], old[axis]) for axis, ratio in zip(axes, given, strict=True)}
     space = sorted(axis for axis, ratio in ratios.items() if ratio != 1 or old[axis] != new[axis])

@@ -196,7 +196,7 @@ def _resize(
     # Runtimes interpolate only the last axes of an image or a volume.
     is_usual = mode == "nearest" or (x.ndim in ((4, 5) if mode == "linear" else (4,)) and min(changed, default=2) >= 2)
     has_coordinates = coordinates in _COORDINATES and target().opset >= _COORDINATES[coordinates]
-    if not has_coordinates or not is_usual or options["antialias"] or x.dtype not in FLOATS:
+    if not (has_coordinates and is_usual and x.dtype in FLOATS) or options["antialias"] or replaced_op().operands[1:]:
         return None
     factors = [1.0 if scales is None or axis not in axes else scales[axes.index(axis)] for axis in range(x.ndim)]
     if scales is not None and not all(map(_scales_exactly, x.shape, factors, shape)):

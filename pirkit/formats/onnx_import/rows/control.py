@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from onnx import GraphProto
 
-from pir import Block, Tensor, dims, dtypes
+from pir import Block, Tensor, dims, dtypes, scope, trees
 from pir.dims import Dim
 from pir.errors import ArgumentError, OutOfRangeError, ShapeError, UnsupportedError
 from pir.ops import (
@@ -28,6 +29,7 @@ from pir.ops.control import Region
 from pir.ops.random import BlockRandom
 from pir.types import TensorType
 from pirkit.formats.limits import MAX_SEQUENCE_LENGTH
+from pirkit.formats.onnx_import.ragged import Kind, Ragged, as_ragged, kind_of
 from pirkit.formats.onnx_import.table import Node, row
 from pirkit.formats.static_values import tensor_of
 from prim_rules.shapes import flip, stack
@@ -51,11 +53,25 @@ def _if(node: Node) -> Any:
     try:
         return cond(node.input(0), lambda: traced(True), lambda: traced(False))
     except (ShapeError, ArgumentError, OutOfRangeError, UnsupportedError):
+        kinds = list(map(_kind_if_lengths_differ, *finished)) if len(finished) == 2 else []
+        if any(kinds):
+            return cond(node.input(0), lambda: _of_kinds(branch(True), kinds), lambda: _of_kinds(branch(False), kinds))
         if (assumed := _assumed_condition(node)) is not None:
             return branch(assumed)
         if len(finished) < 2:
             raise
     raise node.unsupported(f"a choice by data between results of different ranks, {finished[0]} and {finished[1]},")
+
+
+def _kind_if_lengths_differ(a: Any, b: Any) -> Kind | None:
+    if isinstance(a, list) and isinstance(b, list):
+        return kind_of(a, b) if len(a) != len(b) else None
+    return kind_of(a, b) if {type(a), type(b)} == {list, Ragged} else None
+
+
+def _of_kinds(items: Sequence[Any], kinds: Sequence[Kind | None]) -> list[Any]:
+    """With each sequence ragged, so that its length may vary."""
+    return [as_ragged(item, kind) if kind else item for item, kind in zip(items, kinds, strict=True)]
 
 
 def _assumed_condition(node: Node) -> bool | None:
@@ -78,6 +94,10 @@ class _Step(NamedTuple):
     goes_on: Tensor
     carried: list[Any]
     scanned: list[Any]
+
+
+class _CannotUnroll(UnsupportedError):
+    pass
 
 
 class _Loop:
@@ -103,36 +123,42 @@ class _Loop:
         return _Step(goes_on.reshape(()), results[:count], scanned)
 
     def unrolled(self) -> list[Any]:
-        """A sequence's length is fixed at import, so a loop that carries one is written out."""
-        count = self.node.number(0)
+        """Written out, a loop leaves each tensor of the sequences that it carries its own type."""
+        is_listed = not any(isinstance(item, Ragged) for item in self.initial)
+        count = None if self.limit is None or not is_listed else self.node.static.numbers(self.limit)
         if count is None or count > MAX_SEQUENCE_LENGTH:
-            raise self.node.unsupported(f"carrying a sequence for more than {MAX_SEQUENCE_LENGTH} iterations")
+            raise _CannotUnroll
         step, history = _Step(as_tensor(True) if self.condition is None else self.condition, self.initial, []), []
         for iteration in range(count):
             if (goes_on := self.node.static.numbers(step.goes_on)) is None:
-                raise self.node.unsupported("carrying a sequence under a condition that only a run decides")
+                raise _CannotUnroll
             if not goes_on:
                 break
             step = self.step(as_tensor(iteration), step.carried)
             history.append(step.scanned)
         if not history and len(self.body.output) > 1 + len(self.initial):
-            raise self.node.unsupported("carrying a sequence for no iteration, with scan outputs,")
+            raise _CannotUnroll
         return [*step.carried, *map(stack, zip(*history, strict=True))]
 
-    def preview(self) -> tuple[bool, list[TensorType]]:
-        """Whether the loop is a scan, with a known count and steady shapes, and the types of its scan outputs."""
-        block = Block([TensorType(dtypes.INT64, ()), *(x.type for x in self.initial)])
+    def preview(self) -> tuple[bool, list[TensorType], list[Kind | None]]:
+        """Whether the loop is a scan, the types of its scan outputs, and the kind of each sequence that it carries.
+
+        A scan has a known count and steady shapes.
+        """
+        initial = _of_kinds(self.initial, list(map(kind_of, self.initial)))
+        block = Block([TensorType(dtypes.INT64, ()), *(x.type for x in trees.leaves(initial))])
         try:
             with Region(block, BlockRandom(block)).opened():
                 iteration, *carried = map(Tensor, block.arguments)
-                step = self.step(iteration, carried)
+                step = self.step(iteration, trees.rebuild(initial, carried))
                 never_stops = all(self._is_true(x) for x in (self.condition, step.goes_on) if x is not None)
                 varying = {symbol for op in block for symbol in op.defines}
         finally:
             block.discard()
-        steady = [x.type for x in step.carried] == [x.type for x in self.initial]
-        steady &= all(varying.isdisjoint(y.type.symbols) for y in step.scanned)
-        return self.limit is not None and never_stops and steady, [y.type for y in step.scanned]
+        kinds = [kind_of(*pair) for pair in zip(initial, step.carried, strict=True)]
+        steady = [x.type for x in trees.leaves(step.carried)] == [x.type for x in trees.leaves(initial)]
+        steady &= not any(kinds) and all(varying.isdisjoint(y.type.symbols) for y in step.scanned)
+        return self.limit is not None and never_stops and steady, [y.type for y in step.scanned], kinds
 
     def _is_true(self, x: Tensor) -> bool:
         content = self.node.static.peek(x.value)
@@ -149,7 +175,7 @@ class _Loop:
         carried, scanned = scan(lambda carried, i: self.step(i, carried)[1:], self.initial, arange(count))
         return [*carried, *scanned]
 
-    def as_while(self, scanned_types: Sequence[TensorType]) -> list[Any]:
+    def as_while(self, scanned_types: Sequence[TensorType], kinds: Sequence[Kind | None]) -> list[Any]:
         """Each scan output grows as a flat vector, and its shape is carried beside it."""
 
         def should_run(iteration: Tensor, goes_on: Tensor, *_: Any) -> Tensor:
@@ -158,12 +184,13 @@ class _Loop:
         def run(iteration: Tensor, _: Tensor, carried: list[Any], flats: list[Tensor], shapes: list[Tensor]) -> Any:
             step = self.step(iteration, carried)
             flats = [concatenate([flat, y.reshape([y.size])]) for flat, y in zip(flats, step.scanned, strict=True)]
-            return iteration + 1, step.goes_on, step.carried, flats, [tensor_of(y.shape) for y in step.scanned]
+            shapes = [tensor_of(y.shape) for y in step.scanned]
+            return iteration + 1, step.goes_on, _of_kinds(step.carried, kinds), flats, shapes
 
         start = (
             as_tensor(0),
             as_tensor(True) if self.condition is None else self.condition,
-            self.initial,
+            _of_kinds(self.initial, kinds),
             [zeros([0], each.dtype) for each in scanned_types],
             [tensor_of(0 if dims.symbols(size) else size for size in each.shape) for each in scanned_types],
         )
@@ -195,9 +222,10 @@ def _unflattened(count: Dim, flat: Tensor, sizes: Tensor, first: TensorType) -> 
 def _loop(node: Node) -> list[Any]:
     loop = _Loop(node)
     if not all(isinstance(item, Tensor) for item in loop.initial):
-        return loop.unrolled()
-    is_scan, scanned_types = loop.preview()
-    return loop.as_scan() if is_scan else loop.as_while(scanned_types)
+        with suppress(_CannotUnroll), scope.all_or_nothing():
+            return loop.unrolled()
+    is_scan, scanned_types, kinds = loop.preview()
+    return loop.as_scan() if is_scan else loop.as_while(scanned_types, kinds)
 
 
 def _scanned(node: Node, operands: Sequence[Tensor], backwards: Sequence[int]) -> tuple[list[Tensor], list[Tensor]]:

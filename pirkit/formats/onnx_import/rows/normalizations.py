@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from pir import Tensor, dtypes
+from pir.ops import rsqrt, zeros_like
 from pir.ops.operands import broadcast
 from pir.types import as_axis
 from pirkit.formats.onnx_import.table import Node, row
@@ -76,10 +77,11 @@ def _batch_normalization(node: Node) -> Any:
     y = y if y.shape == original.shape else y.reshape(original.shape)
     if not training:
         return y
-    if node.wants(3) or node.wants(4):
-        raise node.unsupported("the output saved_mean or saved_var, whose content the standard leaves open,")
-    updated = running_statistics(x, running_mean, running_var, node["momentum"])
-    return y, *(each.reshape(node.input(3).shape) for each in updated)
+    statistics = list(running_statistics(x, running_mean, running_var, node["momentum"]))
+    if node.wants(3) or node.wants(4):  # the standard leaves them open; these are onnxruntime's and cuDNN's
+        mean, variance = running_statistics(x, zeros_like(running_mean), zeros_like(running_var), 0.0)
+        statistics += [mean, rsqrt(variance + node["epsilon"])]
+    return y, *(each.reshape(node.input(3).shape) for each in statistics)
 
 
 @row("LRN")

@@ -2,27 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
 from fractions import Fraction
 from typing import Any
 
 from pir import Tensor, dtypes
 from pir.dims import Dim
-from pir.ops import arange, as_tensor, gather_axes, where
+from pir.ops import as_tensor, floor, gather_axes, maximum, minimum
 from pir.types import as_axes
+from pirkit.formats.onnx_import import nearest
 from pirkit.formats.onnx_import.table import Node, row
 from pirkit.formats.shape_conventions import scaled_size
-from prim_rules.resampling import ROUNDINGS, clamped_index, resample
+from prim_rules.resampling import ROUNDINGS, resample
 from prim_rules.sampling import affine_grid, grid_sample, roi_align, roi_pool
 from prim_rules.shuffles import depth_to_space, pixel_shuffle, pixel_unshuffle, space_to_depth
-
-_OFFSETS = {
-    "asymmetric": (0, 0),
-    "half_pixel": (0.5, 0.5),
-    "pytorch_half_pixel": (0.5, 0.5),
-    "tf_half_pixel_for_nn": (0.5, 0),
-}
-"""What is added to an output's index before it is divided by the scale, and what is subtracted afterwards."""
 
 
 def _is_given(node: Node, position: int) -> bool:
@@ -31,55 +24,61 @@ def _is_given(node: Node, position: int) -> bool:
     return tensor is not None and tensor.size != 0
 
 
-def _scaled_sizes(node: Node, x: Tensor, axes: Sequence[int], scales: Sequence[float]) -> list[Dim]:
-    return [
-        scaled_size(node.static, x.shape[axis], scale, dtypes.FLOAT32) for axis, scale in zip(axes, scales, strict=True)
-    ]
+def _scales(node: Node, position: int) -> list[Any]:
+    """Numbers, but 0-d tensors for those that only a run can tell, as when they are computed from Shape."""
+    if (scales := node.input(position)).ndim != 1 or scales.dtype != dtypes.FLOAT32:
+        raise node.invalid(f"scales must be a vector of float32, but is {scales.type}")
+    return node.static.reals(scales)
 
 
-def _is_exact(scale: float) -> bool:
-    return (scale * 256).is_integer()
+def _scaled_size(node: Node, size: Dim, scale: float | Tensor) -> Dim:
+    if isinstance(scale, Tensor):
+        return node.static.dims((scale * size).astype(dtypes.INT64))[0]
+    return scaled_size(node.static, size, scale, dtypes.FLOAT32)
 
 
-def _nearest_in_float32(
-    x: Tensor, axes: Sequence[int], sizes: Sequence[Dim], scales: Sequence[float], coordinates: str, rounding: str
-) -> Tensor:
-    """With a scale such as 1.3, it is float32's rounding that decides a tie between two pixels."""
-    before, after = _OFFSETS[coordinates]
-    for axis, size, scale in zip(axes, sizes, scales, strict=True):
-        if scale != 1:
-            source = (arange(size, dtype=dtypes.FLOAT32) + before) / scale - after
-            source = where(as_tensor(size) == 1, 0, source) if coordinates == "pytorch_half_pixel" else source
-            x = gather_axes(x, [clamped_index(ROUNDINGS[rounding](source), x.shape[axis])], [axis], wrap=False)
+def _changes(scale: float | Tensor) -> bool:
+    return isinstance(scale, Tensor) or scale != 1
+
+
+def _gathered(x: Tensor, resized: dict[int, nearest.Axis]) -> Tensor:
+    for axis, each in resized.items():
+        x = gather_axes(x, [each.pixels()], [axis], wrap=False)
     return x
 
 
 @row("Upsample", "Resize")
 def _upsample(node: Node) -> Tensor:
-    y, scales = node.input(0), node["scales"] or node.array(1).tolist()
+    y, scales = node.input(0), node["scales"] or _scales(node, 1)
     mode = node.choice("mode", {"nearest": "nearest", "linear": "linear", "bilinear": "linear"})
     if len(scales) != y.ndim:
         raise node.invalid(f"there must be a scale for each axis of {y.type}, but they are {scales}")
     # The standard does not say how to round here. onnxruntime rounds down when it enlarges, and else up.
-    for rounding in ("floor", "ceil"):
-        if axes := [axis for axis, scale in enumerate(scales) if scale != 1 and (scale > 1) == (rounding == "floor")]:
-            factors = [scales[axis] for axis in axes]
-            sizes = _scaled_sizes(node, y, axes, factors)
-            if mode == "nearest" and not all(map(_is_exact, factors)):
-                y = _nearest_in_float32(y, axes, sizes, factors, "asymmetric", rounding)
-            else:
-                y = resample(y, axes, sizes, factors, mode, "asymmetric", rounding=rounding)
+    groups: dict[str, dict[int, nearest.Axis]] = {"floor": {}, "ceil": {}, "by_scale": {}}
+    for axis, (size, scale) in enumerate(zip(y.shape, scales, strict=True)):
+        if _changes(scale):
+            rounding = "by_scale" if isinstance(scale, Tensor) else "floor" if scale > 1 else "ceil"
+            groups[rounding][axis] = nearest.Axis(size, _scaled_size(node, size, scale), scale, "asymmetric", rounding)
+    for rounding, resized in groups.items():
+        if mode == "nearest" and not all(each.is_exact() for each in resized.values()):
+            y = _gathered(y, resized)
+        elif resized:
+            _, sizes, factors, _, _ = map(list, zip(*resized.values(), strict=True))
+            options: Any = {"rounding": rounding} if rounding in ROUNDINGS else {}
+            y = resample(y, list(resized), sizes, factors, mode, "asymmetric", **options)
     return y
 
 
-def _with_aspect_ratio(node: Node, have: list[Any], wanted: list[Any]) -> tuple[list[Any], list[float] | None]:
+def _with_aspect_ratio(node: Node, have: list[Any], wanted: list[Any]) -> tuple[list[Any], list[Any] | None]:
     pick = node.choice("keep_aspect_ratio_policy", {"stretch": None, "not_larger": min, "not_smaller": max}, "stretch")
     if pick is None:
         return wanted, None
-    if not all(isinstance(size, int) and size > 0 for size in have + wanted):
-        raise node.unsupported("keep_aspect_ratio_policy with a dynamic or empty size")
-    scale = pick(map(Fraction, wanted, have))
-    return [int(size * scale + Fraction(1, 2)) for size in have], [float(scale)] * len(have)
+    if all(isinstance(size, int) and size > 0 for size in have + wanted):
+        exact = pick(map(Fraction, wanted, have))
+        return [int(size * exact + Fraction(1, 2)) for size in have], [float(exact)] * len(have)
+    ratios = (as_tensor(new, dtypes.FLOAT32) / old for new, old in zip(wanted, have, strict=True))
+    scale = functools.reduce(minimum if pick is min else maximum, ratios)
+    return [node.static.dims(floor(scale * size + 0.5).astype(dtypes.INT64))[0] for size in have], [scale] * len(have)
 
 
 @row("Resize", since=11)
@@ -88,17 +87,23 @@ def _resize(node: Node) -> Tensor:
     axes = as_axes(node["axes"] or range(x.ndim), x.ndim)
     if _is_given(node, 2) == _is_given(node, 3):
         raise node.invalid("exactly one of scales and sizes must be given")
-    given = node.array(2).tolist() if _is_given(node, 2) else node.dims(3)
+    given = _scales(node, 2) if _is_given(node, 2) else node.dims(3)
     if len(given) != len(axes):
         raise node.invalid(f"scales or sizes must have {len(axes)} entries, but has {len(given)}")
-    scales: list[float] | None
+    scales: list[Any] | None
     if _is_given(node, 2):
-        sizes, scales = _scaled_sizes(node, x, axes, given), given
+        sizes, scales = [_scaled_size(node, x.shape[a], scale) for a, scale in zip(axes, given, strict=True)], given
     else:
         sizes, scales = _with_aspect_ratio(node, [x.shape[axis] for axis in axes], given)
-    coordinates, crop = node["coordinate_transformation_mode"], None
-    if node["mode"] == "nearest" and _is_given(node, 2) and coordinates in _OFFSETS and not all(map(_is_exact, given)):
-        return _nearest_in_float32(x, axes, sizes, given, coordinates, node["nearest_mode"])
+    coordinates, rounding, crop = node["coordinate_transformation_mode"], node["nearest_mode"], None
+    if node["mode"] == "nearest" and coordinates in nearest.COORDINATES and rounding in ROUNDINGS:
+        resized = {
+            axis: nearest.Axis(x.shape[axis], size, scale, coordinates, rounding)
+            for axis, size, scale in zip(axes, sizes, scales or [None] * len(axes), strict=True)
+            if (size != x.shape[axis] if scale is None else _changes(scale))
+        }
+        if not all(each.is_exact() for each in resized.values()):
+            return _gathered(x, resized)
     if coordinates == "tf_crop_and_resize":
         if node.input(1).shape != (2 * len(axes),):
             raise node.invalid(f"roi must have a start and an end for each axis, but is {node.input(1).type}")
@@ -110,8 +115,8 @@ def _resize(node: Node) -> Tensor:
         sizes,
         scales,
         node["mode"],
-        "half_pixel_unshifted" if coordinates == "tf_half_pixel_for_nn" else coordinates,
-        rounding=node["nearest_mode"],
+        nearest.RULES_NAMES.get(coordinates, coordinates),
+        rounding=rounding,
         cubic_coefficient=node["cubic_coeff_a"],
         exclude_outside=bool(node["exclude_outside"]),
         antialias=bool(node["antialias"]) and node["mode"] != "nearest",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from pir import Tensor, dims
+from pir import Tensor, dims, trees
 from pir.dims import Dim
 from pir.ops import iota, scatter_axes, with_shape, zeros
 from pir.ops.movement import reshaped
@@ -23,6 +23,8 @@ def _for_rank(node: Node, family: Any, pattern: str, x: Tensor) -> Any:
     """The composite for as many spatial axes as `x` has."""
     if x.ndim < 3:
         raise node.invalid(f"the input must be [batch, channels, *space], but is {x.type}")
+    if x.ndim > 5 and family is convolution:
+        return getattr(family, pattern.format("_n"))
     if x.ndim > 5:
         raise node.unsupported(f"an input with {x.ndim - 2} spatial axes")
     return getattr(family, pattern.format(x.ndim - 2))
@@ -131,6 +133,20 @@ def _pool_options(node: Node, x: Tensor) -> dict[str, Any]:
     return {"kernel_size": kernel, "ceil_mode": ceil_mode, **_geometry(node, x, kernel)}
 
 
+def _pooled(pool: Any, x: Tensor, options: dict[str, Any], *arguments: Any, **more: Any) -> Any:
+    """An axis that is shorter than the window by less than a stride has one window, as it has with ceil_mode."""
+    window = _window_of(options)
+    counts = window.counts(x.shape[2:])
+    if options["ceil_mode"] or 0 not in counts:
+        return pool(x, *arguments, **options, **more)
+    kept = (slice(None), slice(None), *(slice(1 if count == 0 else count) for count in counts))
+    return trees.map_leaves(lambda y: y[kept], pool(x, *arguments, **options | {"ceil_mode": True}, **more))
+
+
+def _window_of(options: dict[str, Any]) -> Window:
+    return Window(*(tuple(options[name]) for name in ("kernel_size", "stride", "dilation", "padding")))
+
+
 def _in_column_major_order(position: Tensor, space: Sequence[Dim]) -> Tensor:
     result = zeros((), position.dtype)
     for size in reversed(space):
@@ -141,7 +157,7 @@ def _in_column_major_order(position: Tensor, space: Sequence[Dim]) -> Tensor:
 @row("MaxPool")
 def _max_pool(node: Node) -> Any:
     x = node.input(0)
-    result = _for_rank(node, pooling, "max_pool{}d", x)(x, return_mask=node.wants(1), **_pool_options(node, x))
+    result = _pooled(_for_rank(node, pooling, "max_pool{}d", x), x, _pool_options(node, x), return_mask=node.wants(1))
     if not node.wants(1):
         return result
     y, position = result
@@ -157,10 +173,10 @@ def _average_pool(node: Node) -> Any:
     if node["count_include_pad"] and options["ceil_mode"] and max(options["dilation"]) > 1:
         # Whether a window's overhang counts: ONNX's reference says yes, onnxruntime no. The standard points to
         # PyTorch, which says no, but has no dilated windows.
-        window = Window(*(tuple(options[name]) for name in ("kernel_size", "stride", "dilation", "padding")))
+        window = _window_of(options)
         if window.rounded_up(x.shape[2:]) != window:
             raise node.unsupported("count_include_pad for a dilated window that overhangs, on which runtimes disagree,")
-    return pool(x, exclusive=not node["count_include_pad"], **options)
+    return _pooled(pool, x, options, exclusive=not node["count_include_pad"])
 
 
 def _magnitudes(x: Tensor, p: int) -> Tensor:
@@ -170,7 +186,7 @@ def _magnitudes(x: Tensor, p: int) -> Tensor:
 @row("LpPool")
 def _lp_pool(node: Node) -> Any:
     x, p = node.input(0), node["p"]
-    return _for_rank(node, pooling, "lp_pool{}d", x)(_magnitudes(x, p), p, **_pool_options(node, x))
+    return _pooled(_for_rank(node, pooling, "lp_pool{}d", x), _magnitudes(x, p), _pool_options(node, x), p)
 
 
 @row("GlobalAveragePool")

@@ -17,27 +17,10 @@ def _layers(call: Call, x: Tensor, states: Any, weights: list[Tensor], *settings
     directions = 2 if bidirectional else 1
     count = len(weights) // (depth * directions)
     groups = [weights[start : start + count] for start in range(0, len(weights), count)]
-    if count == (4 if has_biases else 2):
-        y, last = pk.rnn(x, states, groups, mode, bidirectional, None, not batch_first, dropout_p, training)
-        return [y, *last] if mode == "LSTM" else [y, last]
-    # An LSTM with projections, which the rule of a whole stack has no place for.
-    finals = []
-    for layer in range(depth):
-        x = pk.dropout(x, dropout_p, training=training) if layer and dropout_p else x
-        outputs = []
-        for place in range(layer * directions, (layer + 1) * directions):
-            own: Any = groups[place][:-1]
-            projection = groups[place][-1]
-            options: dict[str, Any] = {
-                "time_major": not batch_first,
-                "is_reverse": place % directions == 1,
-                "weight_ho": projection.T,
-            }
-            y, last = pk.lstm(x, [state[place] for state in states], *own, **options)
-            outputs.append(y)
-            finals.append(last)
-        x = pk.concat(outputs, -1)
-    return [x, *(pk.stack(kind) for kind in zip(*finals, strict=True))]
+    if count != (4 if has_biases else 2):  # an LSTM with projections
+        groups = [[*group[:-1], group[-1].T] for group in groups]
+    y, last = pk.rnn(x, states, groups, mode, bidirectional, None, not batch_first, dropout_p, training)
+    return [y, *last] if mode == "LSTM" else [y, last]
 
 
 def _one_layer(x: Tensor, *operands: Tensor, is_reverse: bool, has_biases: bool) -> list[Tensor]:
