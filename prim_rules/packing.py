@@ -16,6 +16,13 @@ from prim_rules.precision import computed_in
 from prim_rules.quantization import dequantize_linear
 
 _UINT8 = dtypes.as_dtype("uint8")
+_CODEBOOKS = {
+    "fp4": [sign * level / 12 for sign in (1, -1) for level in (0, 1 / 16, 8, 12, 4, 6, 2, 3)],
+    "nf4": [
+        -1, -0.6961928, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.091050036, 0,
+        0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1,
+    ],
+}  # fmt: skip
 
 
 def _group_bits(radix: int, group: int, name: str) -> int:
@@ -114,6 +121,22 @@ def dequantize_bits(
 
     y = (levels - (2 ** (bits - 1) if zero is None else per_code(zero))) * per_code(factor)
     return _resized(y if blocks is not None else reshaped(y, [*rows, entries * size]), count).astype(scale.dtype)
+
+
+@register_composite("dequantize_codebook")
+def dequantize_codebook(packed: Tensor, scale: Tensor, codebook: str, count: Dim, block_size: int) -> Tensor:
+    """`count` numbers of bitsandbytes' 4-bit "fp4" or "nf4", a byte's high half first, with a scale for each block."""
+    one_of(codebook, _CODEBOOKS, "dequantize_codebook: codebook")
+    has_dtype(packed, frozenset([_UINT8]), "dequantize_codebook: the codes")
+    has_dtype(scale, dtypes.FLOATS, "dequantize_codebook: scale")
+    size = static_int(block_size, "dequantize_codebook: block_size", at_least=1)
+    blocks, entries = dims.ceil_divide(count, size), np.array(_CODEBOOKS[codebook], computed_in(scale.dtype))
+    packed = with_shape(packed, [dims.ceil_divide(count, 2)], "dequantize_codebook: the codes")
+    factor = expand_dims(with_shape(scale, [blocks], "dequantize_codebook: scale"), 1)
+    table = constant(entries[np.stack(np.divmod(np.arange(256), 16), 1)])
+    levels = reshaped(gather_axes(table, [packed.astype("int32")], [0], wrap=False), [2 * packed.shape[0]])
+    y = reshaped(_resized(levels, blocks * size), [blocks, size]) * factor
+    return _resized(reshaped(y, [blocks * size]), count).astype(scale.dtype)
 
 
 @register_composite("gather_dequantized")

@@ -18,6 +18,7 @@ from prim_rules import elementwise
 from prim_rules.activations import elu, hardsigmoid, leaky_relu, log1p_exp, relu, softsign, stanh, thresholded_relu
 from prim_rules.arguments import divided, has_dtype, in_range, number, one_of, share
 from prim_rules.precision import real_valued
+from prim_rules.quantization import dequantize_linear, dynamic_quantize_linear
 from prim_rules.random import dropout
 from prim_rules.shapes import narrow, stack
 
@@ -311,6 +312,35 @@ def lstm(
     weights = weight_ih, weight_hh, bias_ih, bias_hh
     cell = _lstm("lstm", weights, weight_ho, peepholes, activations, clip, input_forget)
     return cell.over_time(inputs, initial_states, sequence_length, time_major, is_reverse)
+
+
+@register_composite("quantizing_lstm")
+@real_valued
+def quantizing_lstm(
+    inputs: Tensor,
+    initial_states: Sequence[Tensor | None] | None,
+    weight_ih: Tensor,
+    weight_hh: Tensor,
+    bias_ih: Tensor | None = None,
+    bias_hh: Tensor | None = None,
+    sequence_length: Tensor | None = None,
+    time_major: bool = False,
+    is_reverse: bool = False,
+    *,
+    peepholes: Tensor | None = None,
+    activations: Any = ("sigmoid", "tanh", "tanh"),
+    clip: float | None = None,
+    input_forget: bool = False,
+) -> tuple[Tensor, _States]:
+    """`lstm`, whose products see all the inputs, and each step's h, rounded to 256 levels over their range."""
+
+    def rounded(x: Tensor) -> Tensor:
+        return dequantize_linear(*dynamic_quantize_linear(x))
+
+    weights = weight_ih, weight_hh, bias_ih, bias_hh
+    exact = _lstm("quantizing_lstm", weights, None, peepholes, activations, clip, input_forget)
+    cell = exact._replace(step=lambda driven, states: exact.step(driven, (rounded(states[0]), states[1])))
+    return cell.over_time(rounded(inputs), initial_states, sequence_length, time_major, is_reverse)
 
 
 _LAYERS: dict[str, Callable[..., Any]] = {

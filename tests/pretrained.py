@@ -1,6 +1,8 @@
 """Real models as ONNX files, for the tests marked `models` and for bench/. Each is fetched or exported once."""
 
 import functools
+import subprocess
+import sys
 import warnings
 from pathlib import Path
 
@@ -197,7 +199,22 @@ def int8_resnet50():
     return path
 
 
-def quantize_statically(source, path, feeds, **options):
+def smollm2(precision):
+    """By onnxruntime-genai's builder, in "int4" or "fp32".
+
+    input_ids, attention_mask, past_key_values.N.key and .value -> logits, present.N.key and .value.
+    """
+    folder = platformdirs.user_cache_path("pirkit-tests") / f"smollm2-135m-{precision}"
+    if not (folder / "genai_config.json").exists():  # it is written after the model
+        from huggingface_hub.constants import HF_HUB_CACHE
+
+        command = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-p", precision, "-e", "cpu"]
+        places = ["-m", "HuggingFaceTB/SmolLM2-135M-Instruct", "-o", folder, "-c", HF_HUB_CACHE]
+        subprocess.run([*command, *places, "--extra_options", "hf_token=false"], check=True, capture_output=True)
+    return folder / "model.onnx"
+
+
+def quantize_statically(source, path, feeds, form="QDQ", **options):
     """By onnxruntime's quantiser."""
     from onnxruntime import quantization
 
@@ -207,7 +224,7 @@ def quantize_statically(source, path, feeds, **options):
         def get_next(self):
             return next(self.rest, None)
 
-    quantization.quantize_static(source, path, Feeds(), quantization.QuantFormat.QDQ, **options)
+    quantization.quantize_static(source, path, Feeds(), quantization.QuantFormat[form], **options)
 
 
 def token_feed(batch, length, names=("input_ids", "attention_mask", "token_type_ids"), seed=0):

@@ -16,8 +16,12 @@ from pir.rewrite import Transaction
 
 _ALIASES = frozenset({"scaled_dot_product_attention", "mean_all", "squared_l2_norm", "addmm", "baddbmm", "stanh"})
 """These are raised only when named: what they would find has a more common name."""
-_ALIASES |= {"dequantize_bits", "dequantize_gguf", "extend_cache", "gather_dequantized", "integer_matmul", "pack_codes"}
-_ALIASES |= {"padding_bias", "ragged_attention", "routed_experts", "unpack_codes"}
+
+_OF_A_FORMAT = frozenset({
+    "dequantize_bits", "dequantize_codebook", "dequantize_gguf", "extend_cache", "gather_dequantized", "integer_matmul",
+    "pack_codes", "padding_bias", "quantizing_lstm", "ragged_attention", "routed_experts", "unpack_codes",
+})  # fmt: skip
+"""So are these, which only a front end calls."""
 
 _BUILT_IN: dict[str, Formula] = {}
 
@@ -36,7 +40,8 @@ def raiser_for(
         for name, value in {**prog.parameters, **prog.buffers}.items()
         if name in literals and name not in changing
     }
-    wanted = [name for name in COMPOSITE_TABLE if (name not in _ALIASES if names is None else name in names)]
+    unnamed = _ALIASES | _OF_A_FORMAT
+    wanted = [name for name in COMPOSITE_TABLE if (name not in unnamed if names is None else name in names)]
     formulas = [formula for name in wanted for formula in _formulas(COMPOSITE_TABLE[name])]
     return Raiser(formulas, lambda each: names is not None or not _is_trivial(each), weights, Replacer(edits, accepts))
 

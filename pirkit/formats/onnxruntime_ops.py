@@ -77,6 +77,13 @@ _OF_THE_DOMAIN = {
     "DequantizeLinear": Signature(
         "x:Q x_scale x_zero_point:Q? -> y", {"T": _USUAL_REAL, "Q": _CODES + " int32"}, {"axis": _INT}
     ),
+    "DynamicQuantizeLSTM": Signature(
+        "X W:Q R:Q B? sequence_lens:int32? initial_h? initial_c? P? W_scale W_zero_point:Q R_scale R_zero_point:Q "
+        "-> Y? Y_h? Y_c?",
+        {"T": "float", "Q": _BYTE},
+        {"direction": "forward", "hidden_size": _INT, "input_forget": 0, "clip": _FLOAT}
+        | {"activations": _Kind.STRINGS, "activation_alpha": _FLOATS, "activation_beta": _FLOATS},
+    ),
     "DynamicQuantizeMatMul": Signature("A B:Q b_scale b_zero_point:Q? bias? -> Y", {"T": "float", "Q": _BYTE}),
     "EmbedLayerNormalization": Signature(
         "input_ids:int32 segment_ids:int32? word_embedding position_embedding segment_embedding? gamma beta "
@@ -120,6 +127,12 @@ _OF_THE_DOMAIN = {
         | {"sliding_window_cache!": 0, "k_quant_type!": "NONE", "v_quant_type!": "NONE"},
         "num_heads kv_num_heads",
     ),
+    "MatMulBnb4": Signature(
+        "A B:uint8 absmax -> Y",
+        {"T": _REAL},
+        dict.fromkeys(("K", "N", "block_size", "quant_type"), _INT) | {"transB!": 1, "training_mode": 0},
+        "K N block_size quant_type",
+    ),
     "MatMulIntegerToFloat": Signature(
         "A:P B:Q a_scale b_scale a_zero_point:P? b_zero_point:Q? bias? -> Y", {"T": _USUAL_REAL, "P": _BYTE, "Q": _BYTE}
     ),
@@ -131,7 +144,7 @@ _OF_THE_DOMAIN = {
     ),
     "MoE": Signature(
         "input router_probs fc1_experts_weights fc1_experts_bias? fc2_experts_weights fc2_experts_bias? "
-        "fc3_experts_weights? fc3_experts_bias? -> output",
+        "fc3_experts_weights! fc3_experts_bias! -> output",
         {"T": _REAL},
         _EXPERTS,
     ),
@@ -194,6 +207,16 @@ _OF_THE_DOMAIN = {
     "QLinearWhere": Signature(
         "condition:bool X x_scale:float x_zero_point Y y_scale:float y_zero_point z_scale:float z_zero_point -> Z",
         {"T": _BYTE},
+    ),
+    "QMoE": Signature(
+        "input router_probs fc1_experts_weights:Q fc1_scales:S? fc1_experts_bias? fc2_experts_weights:Q fc2_scales:S? "
+        "fc2_experts_bias? fc3_experts_weights:Q! fc3_scales:S! fc3_experts_bias! fc1_zero_points:Q? "
+        "fc2_zero_points:Q? fc3_zero_points:Q! router_weights! fc1_global_scale:float! fc2_global_scale:float! "
+        "fc1_act_scale:float! fc2_act_scale:float! fc1_act_block_scale:S! fc2_act_block_scale:S! -> output",
+        {"T": _REAL, "Q": "uint8 float8e4m3fn", "S": _REAL + " float8e8m0 float8e4m3fn"},
+        _EXPERTS
+        | {"expert_weight_bits": 4, "block_size": _INT, "accuracy_level": 0, "weights_prepacked": -1}
+        | {"quant_type!": "int", **{f"fc{layer}_expert_weight_bits": _INT for layer in (1, 2, 3)}},
     ),
     "QuantizeLinear": Signature("x y_scale y_zero_point:Q? -> y:Q", {"T": _USUAL_REAL, "Q": _CODES}, {"axis": _INT}),
     "QuickGelu": Signature("X -> Y", {"T": _ANY_REAL}, {"alpha": 1.702}),

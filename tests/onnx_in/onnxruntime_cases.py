@@ -234,3 +234,21 @@ case("MatMulIntegerToFloat", quantized(2, 3, 8, axes="bs-")[0], codes(8, 4), sca
 case("QuantizeLinear", tokens(4), scales(4) / 999, codes(4, dtype="int16"), axis=2)
 case("QuantizeLinear", tokens(4), scales(), codes())
 case("DequantizeLinear", Fed(codes(2, 3, dtype="uint16"), "b-"), scales(3), codes(3, dtype="uint16"), axis=1)
+
+for codebook in (0, 1):
+    layout = {"K": 17, "N": 17, "block_size": 16, "quant_type": codebook}
+    case("MatMulBnb4", tokens(17), codes(145), real(19), **layout)
+for bits, blocks in ((4, ()), (8, ()), (4, (2,)), (2, (2,))):
+    first, second = (
+        (codes(3, rows, 4 * bits), scales(3, rows, *blocks) / 2**bits * 16, real(3, rows)) for rows in (64, 32)
+    )
+    zero_points = (None, None, None, codes(3, 64, 1), codes(3, 32, 1)) if blocks else ()
+    options = {"activation_type": "swiglu", "swiglu_fusion": 1, "expert_weight_bits": bits, "k": 2}
+    options |= {"block_size": 16, "normalize_routing_weights": 1} if blocks else {}
+    case("QMoE", tokens(32), Fed(real(6, 3), "t-"), *first, *second, *zero_points, **options)
+for direction, count, columns in (("forward", 1, ()), ("bidirectional", 2, (16,))):
+    weights = codes(count, 5, 16, bound=120), codes(count, 4, 16, bound=120)
+    parameters = [x for zero in (55, 65) for x in (scales(count, *columns), np.full((count, *columns), zero, np.uint8))]
+    states = Fed(real(count, 2, 4), "-b-"), None, real(count, 12)
+    inputs = Fed(real(3, 2, 5), "sb-"), *weights, real(count, 32), None, *states, *parameters
+    case("DynamicQuantizeLSTM", *inputs, outputs="yyy", hidden_size=4, direction=direction)

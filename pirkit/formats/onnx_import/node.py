@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Container, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -39,6 +40,12 @@ class Node(SourceNode):
         self.attributes = attributes
         self.schema = schema
         self.frame = frame
+
+    def as_op(self, op_type: str, items: Sequence[Item], opset: int) -> Node:
+        """The node's attributes and outputs, for another op's converter to read with other inputs."""
+        view = copy.copy(self)
+        view.op_type, view.items, view.opset = op_type, items, opset
+        return view
 
     def of_one_dtype(self, *positions: int) -> list[Tensor]:
         """Inputs, by default all, that must share a dtype. ONNX never promotes."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -38,7 +37,6 @@ def find_row(op_type: str, opset: int) -> Row | None:
 
 def as_standard(op_type: str, node: Node, *inputs: Item, opset: int = NEWEST_OPSET) -> Any:
     """What a standard op gives with the attributes of `node`, on `inputs` or else on the node's own."""
-    view, meaning = copy.copy(node), find_row(op_type, opset)
+    meaning = find_row(op_type, opset)
     assert meaning is not None
-    view.op_type, view.opset, view.items = op_type, opset, inputs or node.items
-    return meaning(view)
+    return meaning(node.as_op(op_type, inputs or node.items, opset))

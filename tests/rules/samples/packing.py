@@ -37,10 +37,18 @@ def gather_dequantized(data, indices, scale, zero_point=None, *, block_size, axi
     return padded.take(np.where((indices >= -length) & (indices < length), indices % length, length), axis)
 
 
+def dequantize_fp4(packed, scale, _, count, block_size):
+    """A sign, and the magnitudes in bitsandbytes' order."""
+    codes = fields(packed, 4).reshape(-1, 2)[:, ::-1].ravel()[:count]
+    magnitudes = np.array([0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4])[codes & 7]
+    return (np.where(codes & 8, -1, 1) * magnitudes * np.repeat(scale, block_size)[:count]).astype(scale.dtype)
+
+
 packed, scales = integers(0, 256, 3, 6, dtype="uint8"), between(0.1, 1, 3, 3)
 signed, indices = integers(-99, 99, 3, 6, dtype="int8"), np.array([[2, -1], [7, 0]])
 
 SAMPLES = [
+    Case(rules.dequantize_codebook, packed[0], scales[0], "fp4", 11, 4, reference=dequantize_fp4),
     Case(rules.pack_codes, integers(0, 3, 2, 10, dtype="uint8"), 3, 5, reference=pack_codes),
     Case(rules.unpack_codes, packed, 16, 8, reference=lambda x, *_: fields(x, 3).astype("uint8")),
     Case(rules.dequantize_bits, packed, scales, count=11, bits=4, block_size=4, reference=dequantize_bits),

@@ -2,9 +2,11 @@ import numpy as np
 
 import pirkit as pk
 from pir import trees
+from prim_rules.recurrent import quantizing_lstm
 from tests.rules.layer_references import in_torch, torch
 from tests.rules.sample_arrays import normal
 from tests.rules.sample_table import Case
+from tests.rules.samples.quantization import dynamic_quantize_linear
 
 
 def weights(gates, inputs=4, seed=0):
@@ -40,6 +42,20 @@ def layer(mode):
     return in_torch(reference)
 
 
+def quantizing(x, states, weight_ih, weight_hh, bias_ih, bias_hh):
+    def rounded(x):
+        codes, scale, zero_point = dynamic_quantize_linear(x)
+        return (codes.astype(x.dtype) - zero_point) * scale
+
+    (h, c), outputs = states, []
+    for now in rounded(x).swapaxes(0, 1):
+        gates = now @ weight_ih.T + bias_ih + rounded(h) @ weight_hh.T + bias_hh
+        (admit, forget, _, show), new = np.split(1 / (1 + np.exp(-gates)), 4, 1), np.tanh(np.split(gates, 4, 1)[2])
+        c = forget * c + admit * new
+        outputs.append(h := show * np.tanh(c))
+    return np.stack(outputs, 1), (h, c)
+
+
 step, sequence, lengths = normal(2, 4), normal(2, 3, 4), np.array([2, 3])
 h, c = normal(2, 5), normal(2, 5, seed=1)
 two_by_two = [weights(4, inputs, seed) for seed, inputs in enumerate((4, 4, 10, 10))]
@@ -55,6 +71,7 @@ SAMPLES = [
     Case(pk.simple_rnn, sequence, h, *weights(1), reference=layer("RNN_TANH")),
     Case(pk.gru, sequence, h, *weights(3), sequence_length=lengths, reference=layer("GRU")),
     Case(pk.lstm, sequence, (h, c), *weights(4), reference=layer("LSTM")),
+    Case(quantizing_lstm, sequence, (h, c), *weights(4), reference=quantizing).checked_with(derivatives=0),
     Case(pk.rnn, sequence, normal(1, 2, 5), [weights(1)], "RNN_TANH", reference=in_torch(stacked)),
     Case(pk.rnn, sequence, None, two_by_two, "LSTM", True, lengths, reference=in_torch(stacked)).checked_with(
         derivatives=1

@@ -149,13 +149,18 @@ def _nhwc_conv(node: Node) -> Tensor:
 row(MS + "NhwcMaxPool")(lambda node: moveaxis(as_standard("MaxPool", node, moveaxis(node.input(0), -1, 1)), 1, -1))
 
 
-@row(MS + "MoE")
-def _mixture_of_experts(node: Node) -> Tensor:
+def experts(node: Node, normalize: bool, *layers: Any) -> Tensor:
+    """`layers` are the weights and the bias of the first layer, then those of the second."""
     x, activation = node.input(0), node["activation_type"]
-    if node.optional(6) is not None or (activation == "swiglu" and node["swiglu_fusion"] != 1):
+    if activation == "swiglu" and node["swiglu_fusion"] != 1:
         raise node.unsupported("a gate that is not interleaved with its values, which onnxruntime's CPU kernel lacks,")
-    options = {"k": node["k"], "normalize": bool(node["normalize_routing_weights"]), "limit": node["swiglu_limit"]}
+    options = {"k": node["k"], "normalize": normalize, "limit": node["swiglu_limit"]}
     options |= {"activation": activation, "alpha": node["activation_alpha"], "beta": node["activation_beta"]}
     tokens = x.reshape([dims.product(x.shape[:-1]), x.shape[-1]])
-    layers = node.input(2), node.optional(3), node.input(4), node.optional(5)
     return routed_experts(tokens, node.input(1), *layers, **options).reshape(x.shape)
+
+
+@row(MS + "MoE")
+def _mixture_of_experts(node: Node) -> Tensor:
+    layers = node.input(2), node.optional(3), node.input(4), node.optional(5)
+    return experts(node, bool(node["normalize_routing_weights"]), *layers)

@@ -9,13 +9,16 @@ from pir import Tensor
 from pir.ops import concatenate, gather_axes, moveaxis, where, zeros
 from pir.ops.stretching import stretched_together
 from pirkit.formats.onnx_import.rows.onnxruntime_attention import self_attention
-from pirkit.formats.onnx_import.rows.onnxruntime_layers import embedded, plus
+from pirkit.formats.onnx_import.rows.onnxruntime_layers import embedded, experts, plus
+from pirkit.formats.onnx_import.rows.recurrent import lstm_layers
 from pirkit.formats.onnx_import.table import Node, as_standard, row
 from pirkit.formats.onnxruntime_ops import MS
 from prim_rules.dense import linear
 from prim_rules.integer_products import integer_matmul
-from prim_rules.packing import dequantize_bits, gather_dequantized
+from prim_rules.packing import dequantize_bits, dequantize_codebook, gather_dequantized
 from prim_rules.quantization import dequantize_linear, dynamic_quantize_linear, quantize_linear
+from prim_rules.recurrent import quantizing_lstm
+from prim_rules.shapes import stack
 
 row(MS + "QuantizeLinear")(lambda node: as_standard("QuantizeLinear", node))
 row(MS + "DequantizeLinear")(lambda node: as_standard("DequantizeLinear", node))
@@ -34,6 +37,39 @@ def _matmul_nbits(node: Node) -> Tensor:
         packed, scale, zero, blocks, count=node["K"], bits=node["bits"], block_size=node["block_size"]
     )
     return linear(x, weight.T, node.optional(5))
+
+
+@row(MS + "MatMulBnb4")
+def _matmul_bnb4(node: Node) -> Tensor:
+    x, scale = node.of_one_dtype(0, 2)
+    codebook, shape = node.choice("quant_type", {0: "fp4", 1: "nf4"}), (node["N"], node["K"])
+    weight = dequantize_codebook(node.input(1), scale, codebook, shape[0] * shape[1], node["block_size"]).reshape(shape)
+    return linear(x, weight.T)
+
+
+@row(MS + "QMoE")
+def _quantized_experts(node: Node) -> Tensor:
+    def weight(layer: int, at: int) -> Tensor:
+        packed, scale, zero = node.input(at), node.input(at + 1), node.optional(10 + layer)
+        bits = node.get(f"fc{layer}_expert_weight_bits", node["expert_weight_bits"])
+        count = packed.shape[-1] * 8 // bits
+        if scale.ndim == 2 and zero is not None:
+            raise node.unsupported("a zero point without blocks")
+        scale, block_size = (scale[..., None], count) if scale.ndim == 2 else (scale, node["block_size"])
+        return dequantize_bits(packed, scale, zero, count=count, bits=bits, block_size=block_size)
+
+    # The CPU kernel normalises whatever normalize_routing_weights says.
+    return experts(node, True, weight(1, 2), node.optional(4), weight(2, 5), node.optional(7))
+
+
+@row(MS + "DynamicQuantizeLSTM")
+def _quantized_lstm(node: Node) -> list[Tensor]:
+    def weight(at: int, scale_at: int) -> Tensor:
+        codes, scale, zero = node.input(at), node.input(scale_at), node.input(scale_at + 1)
+        return stack([dequantize_linear(codes[i], scale[i], zero[i]).T for i in range(codes.shape[0])])
+
+    inputs = [node.input(0), weight(1, 8), weight(2, 10), *node.inputs[3:8]]
+    return lstm_layers(node.as_op("LSTM", inputs, node.opset), quantizing_lstm)
 
 
 @row(MS + "GatherBlockQuantized")

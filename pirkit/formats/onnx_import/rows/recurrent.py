@@ -107,10 +107,10 @@ def _gru(node: Node) -> list[Tensor]:
 
 
 @row("LSTM")
-def _lstm(node: Node) -> list[Tensor]:
+def lstm_layers(node: Node, rule: Callable[..., Any] = lstm) -> list[Tensor]:
     def layer(direction: int, activations: Any, *arguments: Any) -> Any:
         peepholes = None if node.optional(7) is None else _reordered(node.input(7)[direction], [0, 2, 1])
         options = {"activations": activations, "clip": node["clip"], "input_forget": bool(node["input_forget"])}
-        return lstm(*arguments, peepholes=peepholes, **options)
+        return rule(*arguments, peepholes=peepholes, **options)
 
     return _layers(node, [0, 2, 3, 1], ["Sigmoid", "Tanh", "Tanh"], layer)  # from input, output, forget, cell
