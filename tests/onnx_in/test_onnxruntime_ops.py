@@ -213,7 +213,9 @@ def test_attributes_that_do_not_fit_the_weights(change, message):
 def test_a_sequence_that_is_longer_than_its_cache_is_an_error():
     case = [each for each in CASES if each.op_type == "GroupQueryAttention"][3]
     with pytest.raises(pk.PirError, match="cached tokens"):
-        pk.interpret(read_onnx(case.model()), case.feed | {"x5": np.int32([5, 1]), "x6": np.int32(6)})
+        pk.interpret(read_onnx(case.model()), case.feed | {"x5": np.int32([5, 1]), "x6": np.int32(5)})
+    with pytest.raises(pk.PirError, match="must have room"):
+        pk.interpret(read_onnx(case.model()), case.feed | {"x6": np.int32(6)})
 
 
 @pytest.mark.parametrize("op_type", [RMS_NORM, "SkipLayerNormalization", "GroupQueryAttention", "MatMulNBits"])

@@ -69,9 +69,8 @@ class OnnxTarget(Target):
         return op_type in (self.ops or ()) or op_type in (self.kept or ())
 
     def keeps(self, op_type: str) -> bool:
-        if op_type in SIGNATURES:  # no target has these unless it says so, but a host runs the source's nodes
-            return self.names(op_type) or self.is_host
-        return self.kept is None or op_type in self.kept
+        is_on_offer = op_type not in SIGNATURES or self.is_host or self.names(op_type)  # onnxruntime's go by name
+        return is_on_offer and (self.kept is None or op_type in self.kept)
 
     def wish_for(self, op_type: str) -> None:
         self.wished.add(first_opset(op_type, self.opset) or self.opset)

@@ -6,7 +6,20 @@ from typing import Any
 
 from pir import Tensor, dims
 from pir.dims import Dim
-from pir.ops import arange, as_tensor, concatenate, expand_dims, gather_axes, iota, swapaxes, where, with_shape, zeros
+from pir.ops import (
+    arange,
+    as_tensor,
+    concatenate,
+    expand_dims,
+    gather_axes,
+    iota,
+    minimum,
+    require,
+    swapaxes,
+    where,
+    with_shape,
+    zeros,
+)
 from pir.ops.stretching import stretched_to
 from pirkit.formats.onnx_import.rows.attention import merged_heads, split_heads
 from pirkit.formats.onnx_import.rows.onnxruntime_layers import plus
@@ -58,6 +71,9 @@ def _group_query_attention(node: Node) -> Any:
         query, key, value = (_heads_first(node, node.input(i), counts[i]) for i in range(3))
     batch, _, new, size = query.shape
     lengths, (total,) = node.input(5).reshape([batch]) + 1, node.dims(6)
+    require(total, ">=", new, f"{node.op_type}: total_sequence_length must count the new tokens")
+    is_first_prompt = as_tensor(total) == new
+    lengths = where(is_first_prompt, minimum(lengths.astype("int64"), new), lengths)
     starts = past_lengths(lengths, new)
     if node.optional(14) is not None or node.optional(15) is not None:
         query, key = (
@@ -69,13 +85,16 @@ def _group_query_attention(node: Node) -> Any:
         if positions is None:
             positions = expand_dims(starts, 1) + steps
         else:  # of those of a first prompt, only the first is read
-            positions = where(as_tensor(total) == new, positions[0, 0] + steps, narrow(positions, 1, 0, new))
+            positions = where(is_first_prompt, positions[0, 0] + steps, narrow(positions, 1, 0, new))
         angles = _angles(node, 7, positions)
         query, key = (rotary_embedding(x, *angles, bool(node["rotary_interleaved"])) for x in (query, key))
 
     def present(x: Tensor, past: Tensor | None) -> Tensor:
         past = narrow(x, 2, 0, 0) if past is None else past
-        return extend_cache(past, x, starts, dims.dim_max(total, past.shape[2]))
+        capacity = dims.dim_max(total, held := past.shape[2])
+        message = f"{node.op_type}: the cache must have room for total_sequence_length, or grow by the new tokens"
+        require((capacity - held) * (capacity - held - new), "==", 0, message)
+        return extend_cache(past, x, starts, capacity)
 
     key, value = present(key, node.optional(3)), present(value, node.optional(4))
     sinks, window = node.optional(11), node["local_window_size"]
