@@ -18,6 +18,10 @@ from prim_rules.diagonals import *
 from prim_rules.distances import *
 from prim_rules.einsum import *
 from prim_rules.elementwise import *
+from prim_rules.factorizations import *
+from prim_rules.floats import *
+from prim_rules.frequencies import *
+from prim_rules.gamma import *
 from prim_rules.gathering import *
 from prim_rules.indexing import *
 from prim_rules.linear_algebra import *
@@ -36,6 +40,7 @@ from prim_rules.selection import *
 from prim_rules.shapes import *
 from prim_rules.shuffles import *
 from prim_rules.sorting import *
+from prim_rules.special import *
 from prim_rules.statistics import *
 from prim_rules.trigonometry import *
 

@@ -9,25 +9,22 @@ from pir import Tensor, dims, dtypes, register_composite
 from pir.dims import Dim
 from pir.dtypes import DType, DTypeLike
 from pir.errors import ArgumentError, ShapeError
-from pir.ops import arange, cast, cos, full, moveaxis, require, sin, swapaxes, where, windows, with_shape
+from pir.ops import arange, cast, cos, full, moveaxis, require, swapaxes, where, windows, with_shape, zeros_like
 from pir.types import as_axis
 from prim_rules.arguments import has_dtype, has_rank, static_int, whole
+from prim_rules.fourier import Complex, fft, padded, roots_of_unity
 from prim_rules.precision import rounded_once
 from prim_rules.shapes import narrow, stack
 
 __all__: list[str] = []
 
-
-def _waves(rows: Dim, columns: Dim, period: Dim, dtype: DType) -> tuple[Tensor, Tensor]:
-    """The cosines and sines of 2 pi row * column / period. Whole turns are removed first, exactly."""
-    turns = arange(rows)[:, None] * arange(columns) % period
-    angles = cast(turns, dtype if turns.type.symbols else dtypes.FLOAT64) * (2 * math.pi) / period
-    return cast(cos(angles), dtype), cast(sin(angles), dtype)
+_LONGEST_PRODUCT = 512
+"""Up to this length one matrix product is the faster transform."""
 
 
 @register_composite("dft")
 def dft(x: Tensor, length: Dim | None = None, axis: int = -2, inverse: bool = False, onesided: bool = False) -> Tensor:
-    """The discrete Fourier transform along `axis`, cut or padded to `length`, as a matrix product in float64.
+    """The discrete Fourier transform along `axis`, cut or padded to `length`, in float64 and n log n steps.
 
     With `onesided` the spectrum is the first half of a real signal's: the result, or with `inverse` the input.
     """
@@ -35,7 +32,7 @@ def dft(x: Tensor, length: Dim | None = None, axis: int = -2, inverse: bool = Fa
 
 
 def dft_in(dtype: DType, x: Tensor, length: Dim | None, axis: int, inverse: bool, onesided: bool) -> Tensor:
-    """`dft`, with the product in `dtype`."""
+    """`dft`, computed in `dtype`."""
     has_dtype(x, dtypes.FLOATS, "dft: x")
     axis = as_axis(axis, x.ndim)
     if x.shape[-1] not in (1, 2) or axis == x.ndim - 1:
@@ -47,14 +44,19 @@ def dft_in(dtype: DType, x: Tensor, length: Dim | None, axis: int, inverse: bool
     half = period // 2 + 1
     used = dims.dim_min(size, half if to_real else period)
     signal = cast(moveaxis(narrow(x, axis, 0, used), axis, -2), dtype)
-    cosines, sines = _waves(used, half if onesided and not inverse else period, period, dtype)
-    cosines, sines = (cosines / period, sines / period) if inverse else (cosines, -sines)
     if to_real:  # a frequency that has a mirror image counts for both
         signal = where(2 * arange(used)[:, None] % period == 0, signal, 2 * signal)
-    real, imaginary = signal[..., 0] @ cosines, signal[..., 0] @ sines
-    if x.shape[-1] == 2:
-        real, imaginary = real - signal[..., 1] @ sines, imaginary + signal[..., 1] @ cosines
-    return cast(moveaxis(stack([real] if to_real else [real, imaginary], -1), -2, axis), x.dtype)
+    count = half if onesided and not inverse else period
+    real, imag = signal[..., 0], signal[..., 1] if x.shape[-1] == 2 else None
+    if isinstance(period, int) and period <= _LONGEST_PRODUCT:
+        roots = roots_of_unity(arange(used)[:, None] * arange(count), period, dtype)
+        roots = roots.conj().map(lambda part: part / period) if inverse else roots
+        y = roots.map(lambda part: real @ part) if imag is None else Complex(real, imag) @ roots
+    else:
+        y = Complex(real, zeros_like(real) if imag is None else imag).map(lambda part: padded(part, period))
+        y = fft(y.conj()).conj().map(lambda part: part / period) if inverse else fft(y)
+        y = y.map(lambda part: narrow(part, part.ndim - 1, 0, count))
+    return cast(moveaxis(stack([y.real] if to_real else [y.real, y.imag], -1), -2, axis), x.dtype)
 
 
 @register_composite("stft")

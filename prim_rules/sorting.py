@@ -48,7 +48,7 @@ def topk(
     return take_along_axis(x, positions, axis), positions
 
 
-def _lexical_order(rows: Tensor) -> Tensor:
+def lexical_order(rows: Tensor) -> Tensor:
     if rows.shape[1] == 1:
         return argsort(rows[:, 0])
 
@@ -83,7 +83,7 @@ def unique(
     slices = moveaxis(x, axis, 0)
     size = slices.shape[0]
     rows = slices.reshape([size, dims.product(slices.shape[1:])])
-    order, place = _lexical_order(rows), arange(size)
+    order, place = lexical_order(rows), arange(size)
     this = take(rows, order, 0)
     previous = take(this, maximum(place - 1, 0), 0)
     is_new = ((this != previous) & ((this == this) | (previous == previous))).any(1) | (place == 0)

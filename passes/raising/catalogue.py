@@ -23,6 +23,9 @@ _OF_A_FORMAT = frozenset({
 })  # fmt: skip
 """So are these, which only a front end calls."""
 
+_NUMERICAL = frozenset(f"prim_rules.{name}" for name in ("factorizations", "floats", "frequencies", "gamma", "special"))
+"""These families are numerical methods, most of them loops. They are slow to trace, and no exporter spells them so."""
+
 _BUILT_IN: dict[str, Formula] = {}
 
 
@@ -50,6 +53,8 @@ def _formulas(composite: Composite) -> Iterator[Formula]:
     name = composite.name
     if not composite.is_built_in:  # it may read anything, so nothing is remembered of it
         yield Formula(name, composite)
+        return
+    if composite.rule.__module__ in _NUMERICAL:
         return
     if name not in _BUILT_IN or _BUILT_IN[name].rule is not composite:
         _BUILT_IN[name] = Formula(name, composite, GUARDS.get(name), EXAMPLES.get(name, ()))

@@ -28,12 +28,13 @@ _TOPICS = {
 
 _FAMILIES = {
     "Creation": "creation operands",
-    "Elementwise": "elementwise",
+    "Elementwise": "elementwise floats",
     "Trigonometry": "trigonometry",
+    "Special functions": "gamma special",
     "Shapes": "movement shapes padding diagonals",
     "Indexing": "indexing gathering selection sorting",
-    "Reductions": "reductions statistics cumulative",
-    "Matrices": "linear linear_algebra einsum",
+    "Reductions": "reductions statistics cumulative frequencies",
+    "Matrices": "linear linear_algebra factorizations einsum",
     "Norms and distances": "norms distances",
     "Random numbers": "random",
     "Control flow and sizes": "control dims",

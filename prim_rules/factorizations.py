@@ -1,0 +1,265 @@
+"""Factorisations of the matrices in the last two axes, and what they solve. Each is a loop over columns."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from pir import Tensor, dims, dtypes, register_composite
+from pir.dims import Dim, Shape
+from pir.ops import (
+    abs,
+    arange,
+    broadcast_to,
+    concatenate,
+    floor,
+    log,
+    max,
+    maximum,
+    moveaxis,
+    read_dim,
+    scan,
+    sqrt,
+    stop_gradient,
+    sum,
+    swapaxes,
+    take,
+    take_along_axis,
+    where,
+    with_shape,
+    zeros,
+)
+from pir.ops.operands import broadcast_shapes, promoted
+from prim_rules.arguments import has_matrices
+from prim_rules.creation import eye
+from prim_rules.diagonals import tril, triu
+from prim_rules.elementwise import signbit
+from prim_rules.precision import real_valued
+from prim_rules.reductions import argmax
+from prim_rules.shapes import narrow
+
+__all__ = ["cholesky", "lu_factor", "matrix_exp", "qr", "solve", "solve_triangular"]
+
+
+def mirrored(x: Tensor) -> Tensor:
+    return swapaxes(x, -1, -2)
+
+
+def corner(x: Tensor, rows: Dim, columns: Dim) -> Tensor:
+    return narrow(narrow(x, x.ndim - 2, 0, rows), x.ndim - 1, 0, columns)
+
+
+def _square(x: Tensor, name: str) -> Tensor:
+    has_matrices(x, f"{name}: x")
+    return with_shape(x, (*x.shape[:-1], x.shape[-2]), f"{name}: x, of square matrices,")
+
+
+def _places(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The number of each row, as a column, and of each column."""
+    return arange(x.shape[-2])[:, None], arange(x.shape[-1])
+
+
+def _row(x: Tensor, k: Tensor) -> Tensor:
+    return take(x, k.reshape([1]), -2)
+
+
+def _column(x: Tensor, k: Tensor) -> Tensor:
+    return take(x, k.reshape([1]), -1)
+
+
+def _right_sides(x: Tensor, y: Tensor, name: str) -> Tensor:
+    """`y`, with a row for each of x's, and the batch of both."""
+    has_matrices(y, f"{name}: y")
+    y = with_shape(y, (*y.shape[:-2], x.shape[-2], y.shape[-1]), f"{name}: for x of {x.type}, y")
+    return broadcast_to(y, (*broadcast_shapes([x.shape[:-2], y.shape[:-2]], name), *y.shape[-2:]))
+
+
+def summed_to(gradient: Tensor, x: Tensor) -> Tensor:
+    """The gradient of `x`, from that of its broadcast."""
+    shape: Shape = (1,) * (gradient.ndim - x.ndim) + x.shape
+    axes = [axis for axis, size in enumerate(shape) if size == 1]
+    return (sum(gradient, axes) if axes else gradient).reshape(x.shape).astype(x.dtype)
+
+
+def _triangle(x: Tensor, upper: bool, strict: bool = False) -> Tensor:
+    return triu(x, int(strict)) if upper else tril(x, -int(strict))
+
+
+def _solve_triangular_vjp(g: Tensor, solved: Tensor, x: Tensor, y: Tensor, upper: bool, unitriangular: bool) -> Any:
+    back = solve_triangular(mirrored(x), g, not upper, unitriangular)
+    return summed_to(_triangle(-back @ mirrored(solved), upper, unitriangular), x), summed_to(back, y)
+
+
+@register_composite("solve_triangular", vjp=_solve_triangular_vjp)
+@real_valued
+def solve_triangular(x: Tensor, y: Tensor, upper: bool = True, unitriangular: bool = False) -> Tensor:
+    """The z of x @ z = y. Only one triangle of x is read, and with `unitriangular` its diagonal counts as ones."""
+    x, y = promoted(_square(x, "solve_triangular"), y)
+    rows = _places(x)[0]
+
+    def substitute(rest: Tensor, k: Tensor) -> tuple[Tensor, None]:
+        is_open, column = rows < k if upper else rows > k, _column(x, k)
+        known = _row(rest, k) if unitriangular else _row(rest, k) / _row(column, k)
+        return where(is_open, rest - where(is_open, column, 0) * known, where(rows == k, known, rest)), None
+
+    solved: Tensor = scan(substitute, _right_sides(x, y, "solve_triangular"), arange(x.shape[-1]), reverse=upper)[0]
+    return solved
+
+
+def _cholesky_vjp(g: Tensor, factor: Tensor, x: Tensor) -> Tensor:
+    inner = mirrored(factor) @ tril(g)
+    half = solve_triangular(mirrored(factor), tril(inner) + mirrored(tril(inner, -1)))
+    whole = solve_triangular(mirrored(factor), mirrored(half))
+    return (tril(whole) + tril(whole, -1)) / 2
+
+
+@register_composite("cholesky", vjp=_cholesky_vjp)
+@real_valued
+def cholesky(x: Tensor) -> Tensor:
+    """The lower triangular L of x = L @ L.T, from x's lower triangle. If x is not positive definite, L holds NaN."""
+    x = _square(x, "cholesky")
+    rows, columns = _places(x)
+
+    def eliminate(rest: Tensor, k: Tensor) -> tuple[Tensor, None]:
+        column = _column(rest, k)
+        column = where(rows >= k, column, 0) / sqrt(_row(column, k))
+        return where(columns > k, rest - column * mirrored(column), where(columns == k, column, rest)), None
+
+    return tril(scan(eliminate, x, arange(x.shape[-1]))[0])
+
+
+def _swapped(places: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    return where(places == first, second, where(places == second, first, places))
+
+
+@register_composite("lu_factor")
+@real_valued
+def lu_factor(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Gaussian elimination with row pivots: L, without its unit diagonal, and U in one matrix, and the pivots.
+
+    Step k swapped row k with row `pivots[k]`, counted from 0.
+    """
+    has_matrices(x, "lu_factor: x")
+    (rows, columns), steps = _places(x), dims.dim_min(*x.shape[-2:])
+    if steps == 0:
+        return x.copy(), zeros([*x.shape[:-2], 0], dtypes.INT64)
+
+    def eliminate(rest: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        best = argmax(where(rows >= k, abs(_column(rest, k)), -1), -2, keepdim=True)
+        rest = take_along_axis(rest, _swapped(rows, k, best), -2)
+        row, column = _row(rest, k), _column(rest, k)
+        factors = column / where(_column(row, k) == 0, 1, _column(row, k))
+        below = where(columns > k, rest - factors * row, where(columns == k, factors, rest))
+        return where(rows > k, below, rest), best.reshape(x.shape[:-2])
+
+    factors, pivots = scan(eliminate, x, arange(steps))
+    return factors, moveaxis(pivots, 0, -1)
+
+
+def row_order(pivots: Tensor, count: Dim) -> Tensor:
+    """Which of `count` rows stands in each place after the swaps of `lu_factor`."""
+    places = broadcast_to(arange(count), (*pivots.shape[:-1], count))
+
+    def swap(order: Tensor, k: Tensor) -> tuple[Tensor, None]:
+        return take_along_axis(order, _swapped(places, k, _column(pivots, k)), -1), None
+
+    order: Tensor = scan(swap, places, arange(pivots.shape[-1]))[0]
+    return order
+
+
+def reordered(y: Tensor, order: Tensor) -> Tensor:
+    """The rows of `y` in that order. The batches broadcast."""
+    shape = (*broadcast_shapes([y.shape[:-2], order.shape[:-1]], "solve"), *y.shape[-2:])
+    return take_along_axis(broadcast_to(y, shape), broadcast_to(order[..., None], shape), -2)
+
+
+def lu_solve(factors: Tensor, order: Tensor, y: Tensor) -> Tensor:
+    return solve_triangular(factors, solve_triangular(factors, reordered(y, order), False, True))
+
+
+def _solve_vjp(g: Tensor, solved: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    back = solve(mirrored(x), g)
+    return summed_to(-back @ mirrored(solved), x), summed_to(back, y)
+
+
+@register_composite("solve", vjp=_solve_vjp)
+@real_valued
+def solve(x: Tensor, y: Tensor) -> Tensor:
+    """The z of x @ z = y, for matrices y. A singular x gives inf or NaN."""
+    x, y = promoted(_square(x, "solve"), y)
+    factors, pivots = lu_factor(x)
+    return lu_solve(factors, row_order(pivots, x.shape[-1]), _right_sides(x, y, "solve"))
+
+
+def householder_factor(x: Tensor) -> tuple[Tensor, Tensor]:
+    """As LAPACK's geqrf: R, with the vector of a reflection below each diagonal element, and their scales."""
+    rows, columns = _places(x)
+
+    def reflect(rest: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        column = where(rows >= k, _column(rest, k), 0)
+        head, is_done = _row(column, k), sum((rows > k) & (column != 0), -2, keepdim=True) == 0
+        unit = where(is_done, 1, stop_gradient(max(abs(column), -2, keepdim=True)))
+        length = unit * sqrt(where(is_done, 1, sum((column / unit) ** 2, -2, keepdim=True)))
+        diagonal = where(signbit(head), length, -length)
+        vector, scale = where(rows == k, 1, column / (head - diagonal)), where(is_done, 0, 1 - head / diagonal)
+        stored = where(rows > k, vector, where((rows == k) & ~is_done, diagonal, rest))
+        rest = where(columns > k, _reflected(rest, vector, scale), where(columns == k, stored, rest))
+        return rest, scale.reshape(x.shape[:-2])
+
+    if (steps := dims.dim_min(*x.shape[-2:])) == 0:
+        return x.copy(), zeros([*x.shape[:-2], 0], x.dtype)
+    factors, scales = scan(reflect, x, arange(steps))
+    return factors, moveaxis(scales, 0, -1)
+
+
+def _reflected(y: Tensor, vector: Tensor, scale: Tensor) -> Tensor:
+    return y - scale * vector * (mirrored(vector) @ y)
+
+
+def householder_multiply(factors: Tensor, scales: Tensor, y: Tensor, transposed: bool = False) -> Tensor:
+    """Q @ y, for the Q that the results of `householder_factor` stand for."""
+    rows = _places(factors)[0]
+
+    def reflect(y: Tensor, k: Tensor) -> tuple[Tensor, None]:
+        vector = where(rows > k, _column(factors, k), (rows == k).astype(y.dtype))
+        return _reflected(y, vector, _column(scales, k)[..., None]), None
+
+    product: Tensor = scan(reflect, _right_sides(factors, y, "qr"), arange(scales.shape[-1]), reverse=not transposed)[0]
+    return product
+
+
+def _qr_vjp(g: tuple[Tensor, Tensor], output: tuple[Tensor, Tensor], x: Tensor) -> Tensor:
+    """The loop's own derivative is wrong where a column needs no reflection. Columns beyond a square only follow Q."""
+    (q, r), rank = output, output[0].shape[-1]
+    is_beyond = _places(x)[1] >= rank
+    of_q, of_r = g[0] + x @ mirrored(where(is_beyond, g[1], 0)), triu(corner(g[1], rank, rank))
+    inner = corner(r, rank, rank) @ mirrored(of_r) - mirrored(of_q) @ q
+    within = solve_triangular(corner(r, rank, rank), mirrored(of_q + q @ (tril(inner) + mirrored(tril(inner, -1)))))
+    return mirrored(within) @ eye(rank, x.shape[-1], x.dtype) + q @ where(is_beyond, g[1], 0)
+
+
+@register_composite("qr", vjp=_qr_vjp)
+@real_valued
+def qr(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Q with orthonormal columns and upper triangular R, of x = Q @ R: the reduced form, with LAPACK's signs."""
+    has_matrices(x, "qr: x")
+    factors, scales = householder_factor(x)
+    rank = scales.shape[-1]
+    q = householder_multiply(factors, scales, eye(x.shape[-2], rank, x.dtype))
+    return q, triu(corner(factors, rank, x.shape[-1]))
+
+
+@register_composite("matrix_exp")
+@real_valued
+def matrix_exp(x: Tensor) -> Tensor:
+    """The matrix exponential, in float64: Taylor's series of a small fraction of x, squared until it is whole."""
+    x = _square(x, "matrix_exp").astype(dtypes.FLOAT64)
+    size = stop_gradient(sum(abs(x), (-2, -1), keepdim=True))
+    halvings = floor(log(maximum(where(size < 1e300, size, 0), 0.4)) / math.log(2) + 2)
+    small, unit = x / 2**halvings, eye(x.shape[-1], dtype=x.dtype)
+    orders = arange(1, 16).astype(x.dtype)
+    series = scan(lambda y, k: (unit + small @ y / k, None), broadcast_to(unit, x.shape), orders, reverse=True)[0]
+    most = max(concatenate([halvings.reshape([halvings.size]), zeros([1], x.dtype)]))
+    steps = arange(read_dim(most.astype(dtypes.INT64))).astype(x.dtype)
+    power: Tensor = scan(lambda y, k: (where(k < halvings, y @ y, y), None), series, steps)[0]
+    return power

@@ -1,0 +1,34 @@
+import itertools
+
+import numpy as np
+import scipy.stats
+
+import pirkit as pk
+from tests.rules.sample_arrays import floats, integers, normal
+from tests.rules.sample_table import Case, by_formula
+
+
+def mode(x):
+    values = scipy.stats.mode(x, -1).mode
+    return values, np.array([np.flatnonzero(row == value)[-1] for row, value in zip(x, values, strict=True)])
+
+
+def runs(x):
+    values, counts = np.array([(value, len(list(run))) for value, run in itertools.groupby(x)]).T
+    return values, np.repeat(np.arange(len(counts)), counts), counts
+
+
+def histogram(x, edges, weights, density):
+    return np.histogram(x, edges, weights=weights, density=density)[0]
+
+
+def histc(x, bins, low, high):
+    return np.histogram(x, bins, (low, high))[0]
+
+
+SAMPLES = [
+    Case(pk.mode, integers(0, 4, 3, 7), reference=mode),
+    Case(pk.unique_consecutive, integers(0, 2, 9), reference=runs),
+    by_formula(pk.histc, normal(9), 3, np.array(-1, "float32"), np.array(2, "float32"), formula=histc),
+    by_formula(pk.histogram, normal(9), floats(-1, 0, 0.4, 2), abs(normal(9, seed=1)), True, formula=histogram),
+]
