@@ -14,9 +14,10 @@ from pir.dims import Dim, SymDim
 from pir.errors import UnsupportedError
 from pir.ops.movement import inverse_permutation, transposed
 from pir.types import TensorType
-from pirkit.formats.torch_import.graph import NUMBER_DTYPES, GraphImporter
+from pirkit.formats.torch_import.graph import NUMBER_DTYPES, GraphImporter, has_complex
 from pirkit.formats.torch_import.keys import KeyedRandom, drawing_from
 from pirkit.formats.torch_import.sizes import SizeTable
+from pirkit.formats.torch_import.table import FASTER_IN_PYTORCH
 from pirkit.formats.torch_import.tensors import dtype_of, is_dense, is_known, memory_order
 from pirkit.torch_backend import ports
 from pirkit.torch_backend.runner import ProgramRunner
@@ -41,6 +42,11 @@ class Stretch:
 
     def add(self, node: Node) -> None:
         """Raises a PirError, and takes nothing, if the node cannot be imported."""
+        if node.target in FASTER_IN_PYTORCH or has_complex((node.args, node.kwargs, node)):
+            reason = (
+                "torch.compile leaves complex numbers and matrix factorisations to PyTorch; pk.from_torch takes them"
+            )
+            raise UnsupportedError(reason)
         with self._program, drawing_from(self._random):
             for used in node.all_input_nodes:  # first, so that a failure leaves no value whose op is gone
                 if used.op != "get_attr":

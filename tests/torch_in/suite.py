@@ -18,6 +18,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import pirkit as pk
+from pirkit.formats.torch_import.table import ROWS, aten_op
 from pirkit.formats.torch_import.tensors import DTYPES
 from tests.torch_in.further_calls import further_calls
 from tests.torch_in.recorded_calls import calls_of, through_table
@@ -33,6 +34,10 @@ REFUSALS = {
     "resize with align_corners": "an antialiased resize with `align_corners`, to size 1 or on dynamic sizes",
 }
 """Any other refusal counts as a failure."""
+LONG_TAIL = ("complex_numbers", "frequencies", "linear_algebra", "special")
+"""The families of rows that opinfo.py checks instead, whole: only some of their results are specified."""
+_LONG_TAIL_OPS = {op for op, function in ROWS.items() if function.__module__.rpartition(".")[2] in LONG_TAIL}
+_LONG_TAIL_OPS |= set(map(aten_op, ("_trilinear", "addbmm", "index_reduce", "nonzero_static", "put")))
 LARGEST_SAMPLE = 10_000
 
 
@@ -65,7 +70,8 @@ def chosen_calls(dtypes, samples_each, calls_each):
     """The further calls, and for each op up to `calls_each` that differ in their shapes, dtypes or attributes."""
     by_op = defaultdict(dict)
     for call in sampled_calls(dtypes, samples_each):
-        if _are_small_and_held((call.args, call.kwargs, call.result)) and _is_well_posed(call):
+        is_held = _are_small_and_held((call.args, call.kwargs, call.result))
+        if is_held and call.op not in _LONG_TAIL_OPS and _is_well_posed(call):
             by_op[call.op].setdefault(str(call), call)
     pick = random.Random(0).sample
     picked = [call for calls in by_op.values() for call in pick(list(calls.values()), min(calls_each, len(calls)))]

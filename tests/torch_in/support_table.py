@@ -41,7 +41,7 @@ def support_table(outcomes, refusals):
         "",
         f"PyTorch {torch.__version__.partition('+')[0]} has {len(core)} Core ATen ops on real dtypes, and pirkit "
         f"supports {len(supported)}. `_fft_r2c` and `_fft_c2r` are complex,",
-        "and run in PyTorch. [PyTorch](pytorch.md) says how to use the front end.",
+        "and only `from_torch` takes them. [PyTorch](pytorch.md) says how to use the front end.",
         "",
         "Each op is compared with eager PyTorch, mostly on the calls that PyTorch's own OpInfo samples lead to,",
         f"forward and backward, in float32, float64, bfloat16, int64, uint8 and bool. Of {total.total():,} calls on",

@@ -249,8 +249,16 @@ def double_in_place(x: torch.Tensor) -> None:
     x.mul_(2)
 
 
+@torch.library.custom_op("pirkit_tests::lgamma", mutates_args=[])
+def foreign_lgamma(x: torch.Tensor) -> torch.Tensor:
+    return x.lgamma()
+
+
+foreign_lgamma.register_fake(torch.empty_like)
+
+
 def with_foreign_ops(x):
-    y = torch.lgamma(torch.lgamma(x.exp() + 3) + 1).t()
+    y = foreign_lgamma(foreign_lgamma(x.exp() + 3) + 1).t()
     z = y + 1
     double_in_place(z)
     return torch.fft.rfft(y).abs() + x.sum(), z * x.shape[0]
@@ -262,23 +270,23 @@ def test_an_op_that_we_lack_runs_in_pytorch_with_one_warning(interpreted):
         for x in (torch.randn(3, 4), torch.randn(5, 6), torch.randn(1, 2)):
             assert_close(ours(x), with_foreign_ops(x))
     messages = [str(warning.message) for warning in caught]
-    for name in ("aten.lgamma", "aten._fft_r2c", "pirkit_tests.double_in_place"):
+    for name in ("pirkit_tests.lgamma", "aten._fft_r2c", "pirkit_tests.double_in_place"):
         assert sum(name in message for message in messages) == 1
 
 
 def test_strict_refuses_it():
-    with pytest.raises(pk.PirError, match=r"(?s)aten\.lgamma.*test_compile\.py"):
+    with pytest.raises(pk.PirError, match=r"(?s)pirkit_tests\.lgamma.*test_compile\.py"):
         compiled(with_foreign_ops)(torch.randn(3, 4))
 
 
 def test_gradients_pass_through_a_fallback(interpreted):
     class Model(nn.Linear):
         def forward(self, x):
-            return torch.lgamma(super().forward(x).exp()).sin()
+            return torch.fft.rfft(super().forward(x).exp()).abs().sin()
 
     model = Model(3, 3)
     twin = copy.deepcopy(model)
-    with pytest.warns(UserWarning, match="gamma"):
+    with pytest.warns(UserWarning, match="complex numbers"):
         assert_same_step(model, torch.randn(2, 3), twin=twin, ours=compiled(twin, strict=False))
 
 

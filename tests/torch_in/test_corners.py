@@ -63,5 +63,5 @@ def test_a_lazily_negated_view_is_read_with_its_sign():
 
 
 def test_an_op_with_a_side_effect_is_named():
-    with pytest.raises(pk.PirError, match="aten._linalg_check_errors"):
-        pk.from_torch(Function(torch.linalg.inv), (torch.eye(3),))
+    with pytest.raises(pk.PirError, match="aten._print"):
+        pk.from_torch(Function(lambda x: (torch.ops.aten._print("seen"), x + 1)[1]), (torch.eye(3),))

@@ -199,7 +199,7 @@ def test_a_write_to_an_input_is_an_output():
 @pytest.mark.parametrize(
     ("module", "cause"),
     [
-        (Function(torch.lgamma), "aten.lgamma"),
+        (Function(lambda x: torch.linalg.eigvals(x.diag())), "aten.linalg_eig"),
         (Function(lambda x: x if x.sum() > 0 else -x), "torch.export cannot capture"),
         (torch.relu, "torch.nn.Module"),
     ],

@@ -10,7 +10,7 @@ from torch._decomp import core_aten_decompositions, get_decompositions
 
 from pirkit.formats.torch_import.foreach import foreach_decompositions
 from pirkit.formats.torch_import.table import ROWS
-from pirkit.formats.torch_import.value_checks import VALUE_CHECKS, checking_first
+from pirkit.formats.torch_import.value_checks import LINALG_CHECK, VALUE_CHECKS, checking_first, no_step_failed
 
 _BEYOND_PYTORCHS_DEFAULTS = (
     "_batch_norm_no_update", "_batch_norm_with_update_functional", "_euclidean_dist", "_log_softmax_backward_data",
@@ -33,4 +33,4 @@ def for_compile() -> dict[Any, Any]:
 
 def for_export() -> dict[Any, Any]:
     """An op that is left out of this table stays whole, even one that eager PyTorch composes of others."""
-    return _without_rows(torch.export.default_decompositions().materialize())
+    return _without_rows(torch.export.default_decompositions().materialize() | {LINALG_CHECK: no_step_failed})

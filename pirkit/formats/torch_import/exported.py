@@ -26,6 +26,7 @@ from pirkit.formats.torch_import.stand_ins import keeping_lengths_dynamic
 from pirkit.formats.torch_import.tensors import is_dense
 from pirkit.formats.torch_import.unknown_gradients import mark_hooked_parameters, marking_hooks
 from pirkit.formats.torch_import.untracked import marking_untracked_ops, spell_out_gradients
+from pirkit.formats.torch_import.value_checks import decomposing_linalg_checks
 
 _SETTING_DATA = torch.ops.aten._has_compatible_shallow_copy_type.default  # all that the graph shows of `x.data = y`
 
@@ -128,6 +129,7 @@ def _functional(exported: Any, has_function_marks: bool) -> tuple[Any, list[str]
     with (
         _as_error(UnsupportedError, "PyTorch cannot bring the model to functional ATen ops"),
         keeping_lengths_dynamic(),
+        decomposing_linalg_checks(),
     ):
         functional = exported.run_decompositions(decompositions.for_export())
     return functional, list(dict.fromkeys([*guards, *functional._guards_code]))

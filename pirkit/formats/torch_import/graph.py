@@ -19,8 +19,9 @@ from pir.ops import read_dim, with_shape
 from pirkit import ops as pk
 from pirkit.formats.torch_import.gradient_marks import UNKNOWN_GRADIENT, without_gradient
 from pirkit.formats.torch_import.sizes import SizeTable
-from pirkit.formats.torch_import.table import ROWS, Call
-from pirkit.formats.torch_import.tensors import copied, dtype_of, is_known
+from pirkit.formats.torch_import.table import COMPLEX_ROWS, ROWS, Call
+from pirkit.formats.torch_import.tensors import copied, is_complex, is_known, paired, part_dtype_of, unpaired
+from prim_rules.fourier import Complex
 
 NUMBER_DTYPES = {torch.SymInt: dtypes.INT64, torch.SymFloat: dtypes.FLOAT64, torch.SymBool: dtypes.BOOL}
 NUMBER_DTYPES |= {int: dtypes.INT64, float: dtypes.FLOAT64, bool: dtypes.BOOL}
@@ -43,7 +44,7 @@ class GraphImporter:
         if node not in self.values:
             if node.op == "get_attr":
                 held = attribute(node)
-                return pk.constant(copied(held)) if isinstance(held, torch.Tensor) else held
+                return standing_for(held, pk.constant(copied(held))) if isinstance(held, torch.Tensor) else held
             assert self._outside is not None, f"{node} is used before it is defined"
             self.values[node] = self._outside(node)
         return self.values[node]
@@ -61,18 +62,18 @@ class GraphImporter:
 
     def call(self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], example: Any) -> Any:
         """Apply the row of `target` to arguments as a graph has them."""
-        if target not in ROWS:
-            raise UnsupportedError("it has no counterpart in pirkit")
+        table = COMPLEX_ROWS if has_complex((args, kwargs, example)) else ROWS
+        if target not in table:
+            kind = " for complex numbers" * (table is COMPLEX_ROWS)
+            raise UnsupportedError(f"it has no counterpart in pirkit{kind}")
         if isinstance(target, torch._ops.OpOverload):
             args, kwargs = _by_schema(target._schema, args, kwargs)
         for result in tree_leaves(example):
             if isinstance(result, torch.Tensor):
-                dtype_of(result)
-        if any(isinstance(argument, complex) for argument in (*args, *kwargs.values())):
-            raise UnsupportedError("pirkit has no complex numbers")
+                part_dtype_of(result)
         values, keywords = torch.fx.node.map_arg((tuple(args), dict(kwargs)), self.value)
         plain = [list(value) if isinstance(value, list) else value for value in values]  # a graph's lists are frozen
-        return ROWS[target](Call(self, args, example), *plain, **keywords)
+        return table[target](Call(self, args, example), *plain, **keywords)
 
     def add_all(self, graph: Any) -> Any:
         """Import a graph whose placeholders have values, and give those of its results."""
@@ -83,9 +84,10 @@ class GraphImporter:
                 except PirError as error:
                     raise refusal(node, error) from error
             for mark in [user for user in node.users if user.target is UNKNOWN_GRADIENT and user.args[0] is node]:
-                inputs = [self.values[x] for x in mark.args[1] if x in self.values]
                 with scope.at_location(location(node)):
-                    self.values[node] = without_gradient(self.value(node), inputs, mark.args[2])
+                    inputs = [paired(self.values[x]) for x in mark.args[1] if x in self.values]
+                    marked = without_gradient(paired(self.value(node)), inputs, mark.args[2])
+                    self.values[node] = standing_for(node.meta.get("val"), marked)
         return torch.fx.node.map_arg(graph.output_node().args[0], self.value)
 
     def inline(self, module: Any, operands: Sequence[Any]) -> list[Any]:
@@ -102,11 +104,13 @@ class GraphImporter:
             return value
         if isinstance(example, tuple | list):
             return [self.conformed(*pair) for pair in zip(value, example, strict=True)]
+        if isinstance(value, Complex):
+            return value.map(lambda part: self.conformed(part, example))
         if isinstance(example, torch.Tensor):
             shape = [self.sizes.settle(*pair) for pair in zip(example.shape, value.shape, strict=False)]
             if example.ndim != value.ndim:
                 raise UnsupportedError(f"the result must have rank {example.ndim}, but is {value.type}")
-            return with_shape(pk.cast(value, dtype_of(example)), shape, "the result")
+            return with_shape(pk.cast(value, part_dtype_of(example)), shape, "the result")
         if isinstance(example, torch.SymInt) and isinstance(value, SymDim):
             return self.sizes.settle(example, value)
         if not isinstance(value, Tensor):
@@ -115,6 +119,17 @@ class GraphImporter:
             size = self.sizes.find(example)
             return self.sizes.settle(example, read_dim(pk.cast(value, dtypes.INT64))) if size is None else size
         return pk.cast(value, NUMBER_DTYPES[type(example)])
+
+
+def has_complex(arguments: Any) -> bool:
+    """Whether a complex number is among these examples, or those of these nodes."""
+    examples = [each.meta.get("val") if isinstance(each, Node) else each for each in tree_leaves(arguments)]
+    return any(map(is_complex, tree_leaves(examples)))
+
+
+def standing_for(example: Any, x: Tensor) -> Tensor | Complex:
+    """The value of a node, from a tensor at the Program's edge."""
+    return unpaired(x) if is_complex(example) else x
 
 
 def _by_schema(schema: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:

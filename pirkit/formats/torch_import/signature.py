@@ -18,11 +18,11 @@ from pir.errors import UnsupportedError
 from pir.ops import assume
 from pir.types import TensorType
 from pirkit import ops as pk
-from pirkit.formats.torch_import.graph import NUMBER_DTYPES, GraphImporter
+from pirkit.formats.torch_import.graph import NUMBER_DTYPES, GraphImporter, standing_for
 from pirkit.formats.torch_import.guards import assume_guards, assume_no_departure, assume_ranges
 from pirkit.formats.torch_import.sizes import SizeTable
 from pirkit.formats.torch_import.small_sizes import Comparison
-from pirkit.formats.torch_import.tensors import copied, dtype_of
+from pirkit.formats.torch_import.tensors import copied, paired, part_dtype_of
 
 _STATE_KINDS = (InputKind.PARAMETER, InputKind.BUFFER)
 _UPDATE_KINDS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
@@ -57,15 +57,24 @@ def _declare_state(prog: Program, exported: Any, specs: dict[Node, Any], importe
     by_memory: dict[Any, Tensor] = {}
     for node, spec in specs.items():
         if spec.kind == InputKind.CONSTANT_TENSOR:
-            importer.values[node] = pk.constant(_data(spec.target, held))
+            importer.values[node] = standing_for(held[spec.target], pk.constant(_data(spec.target, held)))
         elif spec.kind in _STATE_KINDS:
             tensor = held[spec.target]
-            memory = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()) if tensor.numel() else node
+            memory: Any = (
+                tensor.data_ptr(),
+                tensor.dtype,
+                tensor.shape,
+                tensor.stride(),
+                tensor.is_conj(),
+                tensor.is_neg(),
+            )
+            memory = memory if tensor.numel() else node
             if memory not in by_memory:
                 data, is_weight = _data(spec.target, held), spec.kind == InputKind.PARAMETER
                 declared = TensorType(data.dtype, data.shape), data, tensor.requires_grad or not is_weight
                 by_memory[memory] = prog.declare("parameter" if is_weight else "buffer", spec.target, *declared)
-            importer.values[node] = state[spec.target] = by_memory[memory]
+            state[spec.target] = by_memory[memory]
+            importer.values[node] = standing_for(tensor, by_memory[memory])
         elif spec.kind == InputKind.TOKEN:  # it orders the ops that have effects, which the error should name
             effects = sorted({str(call.args[1]) for call in node.users if call.op == "call_function"})
             raise UnsupportedError(f"pirkit cannot take {', '.join(effects)}: it has a side effect")
@@ -123,7 +132,8 @@ def _declare_inputs(
     for node, name in nodes.items():
         example = node.meta.get("val")
         if node in tensors:
-            importer.values[node] = prog.input(name, [_found(size, sizes) for size in example.shape], dtype_of(example))
+            shape = [_found(size, sizes) for size in example.shape] + [2] * example.is_complex()
+            importer.values[node] = standing_for(example, prog.input(name, shape, part_dtype_of(example)))
         elif isinstance(example, torch.SymInt | torch.SymFloat | torch.SymBool):
             importer.values[node] = importer.conformed(prog.input(name, [], NUMBER_DTYPES[type(example)]), example)
         else:  # export has fixed it
@@ -150,7 +160,7 @@ def _declare_results(
     prog: Program, exported: Any, values: Sequence[Any], state: Mapping[str, Tensor], inputs: Mapping[str, str]
 ) -> None:
     names = iter(_output_names(exported.call_spec.out_spec))
-    for spec, value in zip(exported.graph_signature.output_specs, values, strict=True):
+    for spec, value in zip(exported.graph_signature.output_specs, map(paired, values), strict=True):
         if spec.kind in _UPDATE_KINDS:
             prog.update(state[spec.target], pk.cast(value, state[spec.target].dtype))
         elif spec.kind == OutputKind.USER_INPUT_MUTATION:

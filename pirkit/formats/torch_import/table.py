@@ -22,7 +22,7 @@ from pir.errors import ArgumentError, UnsupportedError
 from pir.ops import read_dim
 from pir.ops.movement import reshaped
 from pirkit import ops as pk
-from pirkit.formats.torch_import.tensors import dtype_of
+from pirkit.formats.torch_import.tensors import part_dtype_of
 from prim_rules.precision import computed_in
 
 if TYPE_CHECKING:
@@ -32,6 +32,10 @@ Row = Callable[..., Any]
 _Row = TypeVar("_Row", bound=Row)
 
 ROWS: dict[Any, Row] = {}
+COMPLEX_ROWS: dict[Any, Row] = {}
+"""For the calls that take or give a complex number."""
+FASTER_IN_PYTORCH: set[Any] = set()
+"""The ops that `torch.compile` leaves to LAPACK, although they have a row."""
 
 
 def aten_op(name: str) -> Any:
@@ -40,17 +44,20 @@ def aten_op(name: str) -> Any:
     return getattr(getattr(torch.ops.aten, packet), overload or "default")
 
 
-def row(*targets: Any) -> Callable[[_Row], _Row]:
+def row(*targets: Any, table: dict[Any, Row] = ROWS) -> Callable[[_Row], _Row]:
     """Register the meaning of some ATen ops, given by name, or of other functions that a graph calls."""
 
     def register(function: _Row) -> _Row:
         for target in targets:
             target = aten_op(target) if isinstance(target, str) else target
-            assert target not in ROWS, f"{target} has two rows"
-            ROWS[target] = function
+            assert target not in table, f"{target} has two rows"
+            table[target] = function
         return function
 
     return register
+
+
+complex_row = functools.partial(row, table=COMPLEX_ROWS)
 
 
 def plain(rule: Callable[..., Any]) -> Row:
@@ -75,8 +82,8 @@ class Call:
 
     @property
     def dtype(self) -> DType:
-        """Of the first result."""
-        return dtype_of(self.first_example)
+        """Of the first result, or of its parts."""
+        return part_dtype_of(self.first_example)
 
     @property
     def shape(self) -> Shape:

@@ -10,26 +10,54 @@ import numpy as np
 import torch
 from torch.fx.experimental.symbolic_shapes import optimization_hint, statically_known_true
 
-from pir import dtypes
+from pir import Tensor, dtypes
 from pir.dtypes import Array, DType
 from pir.errors import UnsupportedError
+from prim_rules.fourier import Complex
+from prim_rules.shapes import stack
 
 DTYPES: dict[Any, DType] = {getattr(torch, dtype.name): dtype for dtype in dtypes.ALL}
+_PART_DTYPES = {torch.complex64: dtypes.FLOAT32, torch.complex128: dtypes.FLOAT64}
 
 # `Tensor.numpy` is several times slower than a view of this, lacks bfloat16, and forbids resizing the tensor for good.
 _FIRST_ADDRESS = 1
 _MEMORY = memoryview((ctypes.c_char * (sys.maxsize - 1)).from_address(_FIRST_ADDRESS)).toreadonly()
 
 
-def dtype_of(tensor: Any) -> DType:
-    """The dtype of a tensor that pirkit can hold."""
+def _check_memory(tensor: Any) -> None:
     if tensor.device.type != "cpu":
         raise UnsupportedError(f"a tensor is on {tensor.device}, and pirkit runs on the CPU")
     if tensor.layout != torch.strided or tensor.is_nested:
         raise UnsupportedError("pirkit has no sparse or nested tensors")
+
+
+def dtype_of(tensor: Any) -> DType:
+    """The dtype of a tensor that pirkit can hold."""
+    _check_memory(tensor)
     if tensor.dtype not in DTYPES:
         raise UnsupportedError(f"pirkit has no dtype {tensor.dtype}")
     return DTYPES[tensor.dtype]
+
+
+def part_dtype_of(tensor: Any) -> DType:
+    """Like `dtype_of`, but a complex tensor has that of its two parts."""
+    if tensor.dtype in _PART_DTYPES:
+        _check_memory(tensor)
+        return _PART_DTYPES[tensor.dtype]
+    return dtype_of(tensor)
+
+
+def is_complex(example: Any) -> bool:
+    return isinstance(example, complex) or (isinstance(example, torch.Tensor) and example.is_complex())
+
+
+def paired(value: Any) -> Any:
+    """A value as it is at a Program's edges: a complex one has a last axis of 2."""
+    return stack([value.real, value.imag], -1) if isinstance(value, Complex) else value
+
+
+def unpaired(x: Tensor) -> Complex:
+    return Complex(x[..., 0], x[..., 1])
 
 
 def borrowed(tensor: Any, dtype: DType) -> Array:
@@ -42,10 +70,10 @@ def borrowed(tensor: Any, dtype: DType) -> Array:
 
 
 def copied(tensor: Any) -> Array:
-    """The elements of a tensor, in a C-ordered array of their own."""
-    dtype = dtype_of(tensor)
-    dense = tensor.detach().resolve_neg().contiguous()
-    return borrowed(dense, dtype).copy()
+    """The elements of a tensor, in a C-ordered array of their own. Complex ones get a last axis of 2."""
+    dtype = part_dtype_of(tensor)
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    return borrowed(torch.view_as_real(dense) if dense.is_complex() else dense, dtype).copy()
 
 
 def adopted(array: Array) -> Any:

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch._higher_order_ops.effects import _get_effect, _register_effectful_op
 
 from pirkit.formats.torch_import.table import aten_op
+
+LINALG_CHECK = aten_op("_linalg_check_errors")
 
 
 def _quantiles_in_range(x: Any, q: Any, *_: Any, **__: Any) -> None:
@@ -34,3 +38,20 @@ VALUE_CHECKS: dict[Any, Callable[..., None]] = {
 def checking_first(op: Any, decomposition: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     VALUE_CHECKS[op](*args, **kwargs)
     return decomposition(*args, **kwargs)
+
+
+def no_step_failed(info: Any, name: str, is_matrix: bool) -> None:
+    """The decomposition of `LINALG_CHECK`."""
+    demanded = "be positive definite" if "cholesky" in name else "not be singular"
+    torch._assert_async((info == 0).all(), f"{name}: the matrix must {demanded}")
+
+
+@contextmanager
+def decomposing_linalg_checks() -> Iterator[None]:
+    """PyTorch would order `LINALG_CHECK` as a side effect, before any decomposition sees it."""
+    effect = _get_effect(LINALG_CHECK)
+    _register_effectful_op(LINALG_CHECK, None)
+    try:
+        yield
+    finally:
+        _register_effectful_op(LINALG_CHECK, effect)

@@ -59,6 +59,21 @@ def scatter_add(call: Call, x: Tensor, axis: int, index: Tensor, source: Tensor)
     return scatter(call, x, axis, index, source, "sum")
 
 
+@row("index_reduce")
+def index_reduce(
+    call: Call, x: Tensor, axis: int, index: Tensor, source: Tensor, reduce: str, include_self: bool
+) -> Tensor:
+    source = with_an_axis(source)
+    index = index.reshape([index.size if each == axis % source.ndim else 1 for each in range(source.ndim)])
+    return scatter(call, x, axis, pk.broadcast_to(index, source.shape), source, reduce, include_self)
+
+
+@row("put")
+def put(call: Call, x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
+    x, index, source = (each.reshape([each.size]) for each in (x, index, source))
+    return call.shaped(index_put(call, x, [index], source, accumulate))
+
+
 def _is_mask(index: Tensor | None) -> bool:
     return index is not None and index.dtype.name in ("bool", "uint8")
 
@@ -97,6 +112,12 @@ def index_put(call: Call, x: Tensor, indices: list[Tensor | None], values: Tenso
 @row("nonzero")
 def nonzero(call: Call, x: Tensor) -> Tensor:
     return pk.stack(pk.nonzero(x), 1)[:, : x.ndim]
+
+
+@row("nonzero_static")
+def nonzero_static(call: Call, x: Tensor, size: Dim, fill_value: int) -> Tensor:
+    padded = pk.concat([nonzero(call, x), pk.full(call.shape, fill_value, dtypes.INT64)])
+    return slice_axes(padded, [0, 0], call.shape)
 
 
 row("masked_select")(lambda call, x, mask: pk.masked_select(x, mask))

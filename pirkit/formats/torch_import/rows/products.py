@@ -23,6 +23,25 @@ def scaled_product(call: Call, *operands: Tensor, beta: Any, alpha: Any) -> Tens
     return rule(*operands, *factors)
 
 
+@row("addbmm")
+def summed_products(call: Call, input: Tensor, x: Tensor, y: Tensor, **factors: Any) -> Tensor:
+    depth = x.shape[0] * x.shape[2]
+    x, y = pk.swapaxes(x, 0, 1).reshape([x.shape[1], depth]), y.reshape([depth, y.shape[2]])
+    return scaled_product(call, input, x, y, **factors)
+
+
+@row("_trilinear")
+def trilinear(call: Call, *arguments: Any) -> Tensor:
+    """Each operand lacks the axes that are listed for it."""
+    operands, lacking, summed = arguments[:3], arguments[3:6], arguments[6]
+    rank = operands[0].ndim + len(lacking[0])
+
+    def letters(without: list[int]) -> str:
+        return "".join(chr(ord("a") + axis) for axis in range(rank) if axis not in [each % rank for each in without])
+
+    return pk.einsum(f"{','.join(map(letters, lacking))}->{letters(summed)}", *operands)
+
+
 @row("_cdist_backward")
 def cdist_backward(call: Call, cotangent: Tensor, x: Tensor, y: Tensor, p: float, _: Tensor) -> Tensor | None:
     return pull_back(lambda x: pk.cdist(x, y, p), cotangent, pk.broadcast_to(x, call.shape))[0]

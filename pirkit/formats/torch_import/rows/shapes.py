@@ -166,9 +166,17 @@ def unfold(call: Call, x: Tensor, axis: int, size: Dim, step: int) -> Tensor:
 
 
 @row("unfold_backward")
-def unfold_backward(call: Call, cotangent: Tensor, sizes: Any, *geometry: Any) -> Tensor | None:
-    ahead = Call(call.importer, call.arguments, call.argument_example(0))
-    return pull_back(lambda x: unfold(ahead, x, *geometry), cotangent, pk.zeros(call.shape, call.dtype))[0]
+def unfold_backward(call: Call, cotangent: Tensor, sizes: Any, axis: int, size: Dim, step: int) -> Tensor | None:
+    """`istft` gives a cotangent that has yet to be broadcast."""
+    blank = with_an_axis(pk.zeros(call.shape, call.dtype))
+    if size == 0:
+        return call.shaped(blank)
+
+    def framed(x: Tensor) -> Tensor:
+        return windows(x, [axis], [size], [step], [1])
+
+    (total,) = pull_back(framed, pk.broadcast_to(cotangent, framed(blank).shape), blank)
+    return None if total is None else call.shaped(total)
 
 
 @row("resize")
