@@ -58,6 +58,10 @@ class Node:
         self.term = term
         """The primitive whose attributes it has, if it has any."""
 
+    @property
+    def scales(self) -> bool:
+        return self.kind == "mul" and any(operand.kind == NUMBER for operand in self.operands)
+
 
 class Canonical:
     def __init__(self, point: Point = at_large) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -25,11 +26,12 @@ class Proposal(NamedTuple):
     size: int
     """How many nodes it covers."""
     absorbed: int
-    """How many more only scale an operand for all of its uses. The operand is better taken after them."""
+    """How many more only scale an operand, for several uses. The operand is better taken after them."""
 
 
 class Matcher:
-    def __init__(self, templates: Iterable[Template]) -> None:
+    def __init__(self, templates: Iterable[Template], nodes: Iterable[Node]) -> None:
+        self._uses = Counter(operand for node in nodes for operand in node.operands)
         self._by_root: dict[Hashable, list[Template]] = {}
         self._most_leaves = 1
         for template in templates:
@@ -48,7 +50,7 @@ class Matcher:
                     fits = itertools.islice(self._expression(outline, outline.root, root, {}), 4 * _MOST_FITS)
                     distinct = dict.fromkeys(tuple(bound[hole] for hole in outline.holes.values()) for bound in fits)
                     for nodes in itertools.islice(distinct, _MOST_FITS):
-                        if extent := _extent(root, nodes):
+                        if extent := _extent(root, nodes, self._uses):
                             yield Proposal(template, dict(zip(outline.holes, nodes, strict=True)), *extent)
 
     def _cuts_of(self, node: Node) -> dict[Hashable, list[Cut]]:
@@ -73,7 +75,8 @@ class Matcher:
         if bound.get(wanted) is node or wanted.kind == NUMBER:
             yield bound
         elif wanted.kind == HOLE:
-            yield from [{**bound, wanted: node}] * (wanted not in bound)
+            if wanted not in bound:
+                yield {**bound, wanted: node}
         elif len(wanted.operands) == len(node.operands):
             for operands in (node.operands, node.operands[::-1])[: 1 + (node.kind in COMMUTATIVE)]:
                 pairs = list(zip(wanted.operands, operands, strict=True))
@@ -107,24 +110,21 @@ def _orders(own: Cut, cut: Cut, bound: _Bound) -> Iterator[Sequence[Node]]:
                 yield [cut.leaves[place] for place in places]
 
 
-def _extent(root: Node, holes: Sequence[Node]) -> tuple[int, int] | None:
-    """None if a term that cancels leads away from the holes."""
+def _extent(root: Node, holes: Sequence[Node], uses: Mapping[Node, int]) -> tuple[int, int] | None:
+    """A proposal's `size` and `absorbed`. None if a term that cancels leads away from the holes."""
     users: dict[Node, list[Node]] = {root: []}
     covered = [root]
     for node in covered:
         if node.kind == OPAQUE or len(covered) > _MOST_COVERED:
             return None
         for operand in node.operands:
-            covered += [operand] * (operand not in users and operand not in holes and operand.kind != NUMBER)
+            if operand not in users and operand not in holes and operand.kind != NUMBER:
+                covered.append(operand)
             users.setdefault(operand, []).append(node)
     absorbed = 0
     for hole in holes:
-        chain, node = 0, hole
-        while len(users.get(node, ())) == 1 and _scales(users[node][0]):
-            chain, node = chain + 1, users[node][0]
-        absorbed += chain * (len(users.get(node, ())) > 1)
+        scaled = [hole]
+        while len(users.get(scaled[-1], ())) == 1 and (user := users[scaled[-1]][0]).scales and user is not root:
+            scaled.append(user)
+        absorbed += max((steps for steps, node in enumerate(scaled) if uses[node] > 1), default=0)
     return len(covered) - absorbed, absorbed
-
-
-def _scales(node: Node) -> bool:
-    return node.kind == "mul" and any(operand.kind == NUMBER for operand in node.operands)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from passes.raising.canonical import ARITHMETIC, NUMBER, Node
+from passes.raising.terms import cone
 
 Monomial = tuple[int, ...]
 """Its variables in order, each as often as its power says."""
@@ -75,12 +76,7 @@ def _cut(root: Node, leaves: tuple[Node, ...]) -> Cut:
 
 def whole_cut(root: Node) -> Cut:
     """The cut that leaves no arithmetic above it."""
-    reached = {root: None}
-    pending = [root]
-    for node in pending:
-        for operand in node.operands if node.kind in ARITHMETIC else ():
-            pending += [operand] * (operand not in reached)
-            reached[operand] = None
+    reached = cone([root], lambda node: node.operands if node.kind in ARITHMETIC else ())
     return _cut(root, tuple(node for node in reached if node.kind not in ARITHMETIC and node.kind != NUMBER))
 
 

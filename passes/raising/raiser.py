@@ -51,7 +51,7 @@ class Raiser:
         kinds = {node.kind for node in graph.canonical.all_nodes()}
         tried = list(self._templates(kinds))
         templates = [each for each in tried if each.outline.kinds <= kinds]
-        matcher, groups = Matcher(templates), dict[tuple[int, Node], list[Proposal]]()
+        matcher, groups = Matcher(templates, graph.canonical.all_nodes()), dict[tuple[int, Node], list[Proposal]]()
         for node in graph.values if templates else ():
             for proposal in matcher.proposals(node) if node.kind not in (NUMBER, OPAQUE) else ():
                 groups.setdefault((proposal.size, node), []).append(proposal)

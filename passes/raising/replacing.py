@@ -9,6 +9,7 @@ from passes.raising.operands import built, choices
 from passes.raising.sites import Site
 from passes.raising.solving import Solution
 from passes.raising.templates import Template
+from passes.raising.terms import cone
 from pir import Operation, PirError, Tensor, Value
 from pir.composite import COMPOSITE_TABLE
 from pir.ops.movement import reshaped
@@ -77,18 +78,18 @@ def is_worthwhile(site: Site) -> bool:
     computing = site.computing
     if not computing or (len(computing) == 1 and computing[0].body and not site.is_regrouped(computing[0])):
         return False
-    staying = {
-        op: None
-        for op in site.ops
-        for x in op.results
-        if x is not site.value and any(user not in site.ops and not _only_measures(user, x) for user in x.users)
-    }
-    pending = list(staying)
-    for op in pending:
-        for source in (x.op for x in op.operands if x.op and x.op in site.ops and x.op not in staying):
-            staying[source] = None
-            pending.append(source)
-    kept = [op for op in computing if op in staying]
-    return 2 * len(kept) <= len(computing) and not any(
-        site.graph.node(x).kind in _PRODUCTS for op in kept for x in op.results
-    )
+    staying = _staying(site)
+    work = [op for op in computing if not all(site.graph.node(x).scales for x in op.results)]
+    kept = [op for op in work if op in staying]
+    repeats_product = any(site.graph.node(x).kind in _PRODUCTS for op in kept for x in op.results)
+    return 2 * len(kept) <= len(work) and not repeats_product
+
+
+def _staying(site: Site) -> list[Operation]:
+    """The covered ops that something else needs."""
+
+    def is_used_outside(value: Value) -> bool:
+        return any(user not in site.ops and not _only_measures(user, value) for user in value.users)
+
+    used = [op for op in site.ops if any(x is not site.value and is_used_outside(x) for x in op.results)]
+    return cone(used, lambda op: [x.op for x in op.operands if x.op and x.op in site.ops])

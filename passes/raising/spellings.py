@@ -10,12 +10,14 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import ml_dtypes
+
 from passes.raising.evidence import has_equal_pairs, is_causal_mask, is_filled_with, sees_some_key
 from passes.raising.sites import Site
 from passes.raising.templates import Arguments, Formula
 from pir import Tensor, dtypes
 from pir.composite import COMPOSITE_TABLE, Composite
-from pir.ops import abs, concatenate, exp, expand_dims, log, log1p, maximum, swapaxes, tanh, where, zeros
+from pir.ops import abs, concatenate, exp, expand_dims, log, log1p, maximum, rsqrt, swapaxes, tanh, where, zeros
 from pir.ops.movement import reshaped
 from pir.types import TensorType
 from prim_rules.activations import below_largest, softmax, softplus
@@ -23,8 +25,10 @@ from prim_rules.attention import attention, group_size, grouped_product, rotary_
 from prim_rules.dense import linear
 from prim_rules.elementwise import isnan
 from prim_rules.layouts import per_channel
-from prim_rules.normalizations import group_norm, instance_norm
-from prim_rules.reductions import logsumexp
+from prim_rules.normalizations import group_norm, instance_norm, layer_norm
+from prim_rules.reductions import logsumexp, mean
+
+_Function = Callable[..., Tensor]
 
 _HIDING = -1e9
 """No score comes near this, so it hides a key whether it is added or put in the score's place."""
@@ -41,6 +45,11 @@ EXAMPLES: dict[str, Sequence[Arguments]] = {
     "attention": [_HEADS, {**_HEADS, "query": _floats(2, 4, 1, 4)}],
     "rotary_embedding": [{"x": _floats(4, size), "cos": _floats(4, 2), "sin": _floats(4, 2)} for size in (4, 8)],
     "cross": [{"x": _floats(4, 3), "y": _floats(4, 3)}],
+    "tril": [{"x": _floats(4, size)} for size in (4, 3)],
+    "triu": [{"x": _floats(4, size)} for size in (4, 3)],
+    "masked_fill": [{"x": _floats(4, 4), "mask": _FLAGS, "value": 0.5}],
+    "weight_norm": [{"v": _floats(4, 4), "g": _floats(4)}],
+    "dequantize_linear": [{"x": TensorType(dtypes.as_dtype("int8"), (4, 4)), "scale": _floats(4)}],
 }
 """Operands for the rules that take none of the usual guesses, or whose outline depends on their sizes."""
 
@@ -54,15 +63,16 @@ SPELLINGS: dict[str, list[Formula]] = {}
 
 def _spelling(
     name: str, build: Callable[..., Tensor | None] | None = None, *examples: Arguments, **fixed: Any
-) -> Callable[[Callable[..., Tensor]], None]:
+) -> Callable[[_Function], _Function]:
     """Without `build`, the composite is called with the formula's arguments and `fixed`."""
 
     def called(site: Site, **arguments: Any) -> Tensor:
         result: Tensor = COMPOSITE_TABLE[name](**arguments, **fixed)
         return result
 
-    def register(formula: Callable[..., Tensor]) -> None:
+    def register(formula: _Function) -> _Function:
         SPELLINGS.setdefault(name, []).append(Formula(name, Composite(name, formula), build or called, examples))
+        return formula
 
     return register
 
@@ -93,10 +103,45 @@ def _log_of_softmax(x: Tensor, axis: int = -1) -> Tensor:
     return log(softmax(x, axis))
 
 
-for _softplus in (lambda x: log1p(exp(x)), lambda x: maximum(x, 0) + log1p(exp(-abs(x)))):
-    _spelling("softplus", threshold=math.inf)(_softplus)
-    _spelling("mish")((lambda smooth: lambda x: x * tanh(smooth(x)))(_softplus))
-_spelling("mish")(lambda x: x * tanh(softplus(x)))  # beyond the threshold, tanh is 1 either way
+@_spelling("softplus", threshold=math.inf)
+def _plain_softplus(x: Tensor) -> Tensor:
+    return log1p(exp(x))
+
+
+@_spelling("softplus", threshold=math.inf)
+def _stable_softplus(x: Tensor) -> Tensor:
+    return maximum(x, 0) + log1p(exp(-abs(x)))
+
+
+@_spelling("mish")
+def _mish_by_plain_softplus(x: Tensor) -> Tensor:
+    return x * tanh(_plain_softplus(x))
+
+
+@_spelling("mish")
+def _mish_by_stable_softplus(x: Tensor) -> Tensor:
+    return x * tanh(_stable_softplus(x))
+
+
+@_spelling("mish")
+def _mish_with_threshold(x: Tensor) -> Tensor:
+    return x * tanh(softplus(x))  # beyond the threshold, tanh is 1 either way
+
+
+def _normalized(site: Site, x: Tensor, is_clamped: bool, **arguments: Any) -> Tensor:
+    return layer_norm(x, x.shape[-1:], **arguments)
+
+
+@_spelling("layer_norm", _normalized)
+def _layer_norm_in_one_pass(
+    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, epsilon: float = 1e-5, is_clamped: bool = False
+) -> Tensor:
+    """The variance is E[x²] - E[x]², which Flax also keeps from falling below 0."""
+    centre = mean(x, -1, keepdim=True)
+    variance = mean(x * x, -1, keepdim=True) - centre * centre
+    y = (x - centre) * rsqrt((maximum(variance, 0) if is_clamped else variance) + epsilon)
+    y = y if weight is None else y * weight
+    return y if bias is None else y + bias
 
 
 def _grouped(site: Site, x: Tensor, groups: int, epsilon: float, weight: Any, bias: Any, **inner: Tensor) -> Any:
@@ -150,15 +195,18 @@ def _weighted(scores: Tensor, value: Tensor, is_safe: bool = False) -> Tensor:
     return grouped_product(where(isnan(weights), 0, weights) if is_safe else weights, value, group_size(scores, value))
 
 
-def _attend(site: Site, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any) -> Any:
-    if mask is not None and is_causal_mask(site, mask, query.shape[-2], key.shape[-2], _HIDING):
-        return attention(query, key, value, is_causal=True, **options)
-    return attention(query, key, value, mask, **options)
+def _hiding(query: Tensor) -> float:
+    """float16 ends long before -1e9, so its least number hides a key too."""
+    return max(_HIDING, float(ml_dtypes.finfo(query.dtype).min))
 
 
-def _with_added_masks(site: Site, mask: Any, bias: Any, is_safe: bool, **arguments: Any) -> Any:
+def _with_added_masks(site: Site, mask: Any, bias: Any, is_safe: bool, **given: Any) -> Any:
     terms = [x for x in (mask, bias) if x is not None]
-    return _attend(site, mask=functools.reduce(Tensor.__add__, terms) if terms else None, **arguments)
+    total = functools.reduce(Tensor.__add__, terms) if terms else None
+    query, key = given["query"], given["key"]
+    if total is not None and is_causal_mask(site, total, query.shape[-2], key.shape[-2], _HIDING):
+        return attention(**given, is_causal=True)
+    return attention(**given, attn_mask=total)
 
 
 @_spelling("attention", _with_added_masks, _HEADS)
@@ -184,18 +232,18 @@ def _attention_with_added_masks(
 def _with_filled_scores(
     site: Site, flags: Tensor, fill: Tensor, before: Any, after: Any, hides: bool, **given: Any
 ) -> Any:
-    filling = site.number_of(fill)
-    if filling is None or not filling <= _HIDING:
+    query, filling = given["query"], site.number_of(fill)
+    if filling is None or not filling <= _hiding(query):
         return None
-    seen = ~flags if hides else flags
-    if filling != -math.inf and not sees_some_key(site, flags, hides, given["query"].shape[-2], given["key"].shape[-2]):
+    seen, lengths = ~flags if hides else flags, (query.shape[-2], given["key"].shape[-2])
+    if filling != -math.inf and not sees_some_key(site, flags, hides, *lengths):
         # A query that sees no key has equal scores, whatever it is.
-        given["query"] = where(seen.max(-1, keepdim=True), given["query"], 0)
+        given["query"] = where(seen.max(-1, keepdim=True), query, 0)
     elif before is None and after is None:
-        if is_causal_mask(site, flags, given["query"].shape[-2], given["key"].shape[-2], _HIDING, hides):
+        if is_causal_mask(site, flags, *lengths, _HIDING, hides):
             return attention(**given, is_causal=True)
         return attention(**given, attn_mask=seen)
-    mask = where(seen, zeros((), given["query"].dtype) if before is None else before, filling)
+    mask = where(seen, zeros((), query.dtype) if before is None else before, filling)
     return attention(**given, attn_mask=mask if after is None else mask + after)
 
 

@@ -41,17 +41,21 @@ class Trace(NamedTuple):
     terms: Sequence[Term]
 
 
+def _body(rule: Composite, arguments: Arguments) -> RuleBody:
+    types = {name: value for name, value in arguments.items() if isinstance(value, TensorType)}
+    slots = {name: Slot(place) for place, name in enumerate(types)}
+    return rule.trace({**arguments, **slots}, list(types.values())).body
+
+
 def traced(rule: Composite, arguments: Arguments) -> Trace | None:
     """None if the rule refuses the arguments, or gives what cannot be raised: several results, a draw or a loop."""
-    tensors = [name for name, value in arguments.items() if isinstance(value, TensorType)]
-    slots = {**arguments, **{name: Slot(place) for place, name in enumerate(tensors)}}
     try:
-        body = rule.trace(slots, [arguments[name] for name in tensors]).body
+        body = _body(rule, arguments)
     except PirError:
         return None
     if body.takes_key or len(body.block.results) != 1:
         return None
-    terms = Terms(body.block.ops, {})
+    terms, tensors = Terms(body.block.ops, {}), [name for name, x in arguments.items() if isinstance(x, TensorType)]
     operands = dict(zip(tensors, map(terms.__getitem__, body.block.arguments), strict=True))
     needed = cone([terms[body.block.results[0]]], lambda term: term.operands)
     is_closed = {term for term in needed if term.name == OPAQUE} == set(operands.values())
@@ -77,6 +81,7 @@ class Outline:
             term = viewed
 
     def _key(self, node: Node, known: dict[Node, int]) -> int:
+        """Equal for graphs that differ only in their numbers. It fills `cuts`."""
         if node not in known:
             cut = self.cuts[node] = whole_cut(node)
             leaves = [hash((x.kind, x.number, *(self._key(y, known) for y in x.operands))) for x in cut.leaves]
@@ -149,6 +154,7 @@ class Formula:
         return None
 
     def _guesses(self, defaults: Arguments) -> Iterator[Arguments]:
+        """Calls with the usual ranks; then, for a user's rule, with random ones."""
         required = [each for each in self.parameters.values() if each.default is each.empty]
         tensors = [each.name for each in required if _may_be_tensor(each)]
         attributes = [each for each in required if not _may_be_tensor(each)]
@@ -176,19 +182,22 @@ class Formula:
 
     def _variants(self, base: Arguments, outline: Outline) -> Iterator[Template]:
         """Each parameter is varied by itself, and those that change the outline are then varied together."""
-        forks: dict[str, list[Any]] = {}
-        options: dict[str, list[Any]] = {}
+        forks: dict[str, list[Any]] = {}  # a value for each outline
+        options: dict[str, list[Any]] = {}  # the values that keep the base's outline
         reals, last_views = {}, set(outline.last_views)
         for place, (name, parameter) in enumerate(self.parameters.items()):
             outlines = {outline.key: base[name]}
             for group in self._alternatives(parameter, place, base):
-                value, other = next(((v, o) for v in group if (o := self._outline({**base, name: v}))), (None, None))
-                if other and isinstance(value, float) and not value.is_integer():
+                working = ((each, made) for each in group if (made := self._outline({**base, name: each})))
+                if (first := next(working, None)) is None:
+                    continue
+                value, other = first
+                if isinstance(value, float) and not value.is_integer():
                     reals[name] = outlines[other.key] = value
-                elif other and other.key == outline.key and isinstance(value, bool | str):
+                elif other.key == outline.key and isinstance(value, bool | str):
                     options.setdefault(name, [base[name]]).append(value)
                     last_views |= other.last_views
-                elif other:
+                else:
                     outlines.setdefault(other.key, value)
             forks[name] = list(outlines.values())
         for values in itertools.islice(itertools.product(*forks.values()), _MOST_VARIANTS):
@@ -207,7 +216,7 @@ class Formula:
         elif isinstance(given, str):
             yield from ([choice] for choice in self._choices(parameter, base) if choice != given)
         elif given is None and "Tensor" in (annotation or "Tensor"):
-            for dtype in (first.dtype, *[dtypes.BOOL] * ("mask" in parameter.name)):
+            for dtype in (first.dtype, dtypes.BOOL) if "mask" in parameter.name else (first.dtype,):
                 shapes = [(_SIZE,), first.shape[-1:], first.shape[1:2], first.shape, first.shape[-2:], ()]
                 yield [TensorType(dtype, shape) for shape in dict.fromkeys(shapes)]
         is_real = "float" in annotation or "Operand" in annotation or not annotation or isinstance(given, float)
@@ -219,13 +228,12 @@ class Formula:
 
     def _choices(self, parameter: inspect.Parameter, base: Arguments) -> Sequence[Any]:
         """What the rule says that it takes when it is given nonsense; otherwise the strings in its code."""
-        tensors = [name for name, value in base.items() if isinstance(value, TensorType)]
-        call = {**base, **{name: Slot(place) for place, name in enumerate(tensors)}, parameter.name: "?"}
         try:
-            self.rule.trace(call, [base[name] for name in tensors])
-        except PirError as error:
-            if isinstance(error, ChoiceError):
-                return list(error.choices)
+            _body(self.rule, {**base, parameter.name: "?"})
+        except ChoiceError as error:
+            return list(error.choices)
+        except PirError:
+            pass
         code = getattr(inspect.unwrap(self.rule.rule), "__code__", None)
         words = [x for each in getattr(code, "co_consts", ()) for x in (each if isinstance(each, tuple) else [each])]
         return [word for word in words if isinstance(word, str) and word.isidentifier()]

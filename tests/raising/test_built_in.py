@@ -81,6 +81,9 @@ SPELLINGS = [
     ("layer_norm", {"epsilon": 0}, lambda x: centred(x) * pk.rsqrt(mean(centred(x) ** 2)), ROWS),
     ("layer_norm", {}, lambda x, w, b: b + centred(x) * (w * pk.rsqrt(1e-5 + mean(centred(x) ** 2))), ROWS, [8], [8]),
     ("layer_norm", {}, lambda x: centred(x) / pk.sqrt(mean(centred(x) ** 2) + 1e-5), ("n", "t")),
+    ("layer_norm", {"epsilon": 0.1}, lambda x: centred(x) * pk.rsqrt(mean(x * x) - mean(x) ** 2 + 0.1), ROWS),
+    ("layer_norm", {}, lambda x, w: centred(x) * (pk.rsqrt(pk.relu(mean(x * x) - mean(x) ** 2) + 1e-6) * w), ROWS, [8]),
+    ("triu", {"diagonal": 2}, lambda x: pk.triu(x, 2), HEADS),
     ("rms_norm", {"epsilon": 0.5}, lambda x: x * 8**0.5 / pk.sqrt((x * x).sum(-1, keepdim=True) + 4), ROWS),
     ("gelu", {"approximate": False}, lambda x: x * (0.5 + pk.erf(x / 2**0.5) / 2), ROWS),
     ("gelu", {"approximate": True}, lambda x: x / 2 + x / 2 * pk.tanh(x * (0.7978845608 + 0.0356774081 * x * x)), ROWS),
@@ -173,6 +176,13 @@ def test_a_bound_is_kept_exactly_in_half_precision(dtype):
     assert len(raised(prog, tolerance=0)) == 1
 
 
+def test_the_least_float16_hides_a_key():
+    def masked(q, k, v, m):
+        return attend(pk.where(m, scores(q, k), -65504.0), v)
+
+    assert names_of(raised(lowered(masked, *QKV, ("t", "t", "bool"), dtype="float16"), tolerance=1e-2)) == ["attention"]
+
+
 def test_half_precision_may_be_computed_in_float64():
     def wide(x):
         return pk.layer_norm(x.astype("float64"), 8).astype(x.dtype)
@@ -244,3 +254,12 @@ def test_the_gradient_is_the_same():
 def test_bad_names(names, message):
     with pytest.raises(pk.PirError, match=message):
         pk.to_composite(lowered(pk.gelu, ROWS), names)
+
+
+def test_a_long_chain_of_arithmetic_is_left_alone():
+    def chain(x):
+        for _ in range(600):
+            x = x + 0.25
+        return pk.maximum(x, 0)
+
+    assert names_of(raised(program(chain, ROWS), ["relu"], tolerance=1e-3)) == ["relu"]

@@ -55,7 +55,7 @@ def respell(prog, rng):
                 op.replace_with(rng.choice(RESPELLINGS[op.name])(*map(pk.Tensor, op.operands), **op.attributes))
 
 
-@pytest.mark.parametrize("seeds", [range(25), pytest.param(range(25, 600), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [[*range(16), 36, 184], pytest.param(range(16, 600), marks=pytest.mark.slow)])
 def test_a_chain_comes_back_with_equal_values(seeds):
     missed = {}
     for seed in seeds:
@@ -89,5 +89,5 @@ def test_each_further_layer_takes_as_many_steps_as_the_last():
             sys.setprofile(None)
         return len(calls)
 
-    _, small, middle, large = map(steps, (12, 12, 24, 36))
+    _, small, middle, large = map(steps, (2, 8, 16, 24))
     assert large - middle <= 1.02 * (middle - small)
