@@ -32,6 +32,9 @@ def grad(y: Any, xs: Iterable[Tensor | Value] | Tensor | Value, cotangent: Any =
     with scope.at_location(scope.current_location()):
         sources = _sources(_real_values(y, "y"), _listed(xs))
         found = gradients(y, sources, cotangent)
+        if sources and (block := sources[0].block) and (prog := block.program) and prog.initializers:
+            trained = set(sources)  # so they are no constants, whatever their file said
+            prog.initializers -= {name for name, x in prog.parameters.items() if x in trained}
         return [zeros_like(x) if gradient is None else gradient for x, gradient in zip(sources, found, strict=True)]
 
 

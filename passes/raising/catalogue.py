@@ -14,9 +14,10 @@ from pir import Program
 from pir.composite import COMPOSITE_TABLE, Composite
 from pir.rewrite import Transaction
 
-_ALIASES = frozenset(
-    {"scaled_dot_product_attention", "mean_all", "squared_l2_norm", "addmm", "baddbmm", "stanh", "masked_fill"}
-)
+_ALIASES = {
+    "addmm", "baddbmm", "label_smooth", "masked_fill", "mean_all", "scaled_dot_product_attention", "squared_l2_norm",
+    "stanh",
+}  # fmt: skip
 """These are raised only when named: what they would find has a more common name."""
 
 _OF_A_FORMAT = frozenset({

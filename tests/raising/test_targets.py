@@ -49,6 +49,14 @@ def test_an_initializer_that_is_built_in_leaves_the_state():
     assert names_of(raised(prog)) == ["gelu"] and not prog.state
 
 
+def test_one_that_has_a_gradient_is_not_built_in():
+    lower(GELU, SMALL)
+    with pk.load("in.onnx") as prog:
+        prog.output("g", pk.grad(pk.Tensor(prog.outputs["y"]).sum(), [pk.Tensor(prog.parameters["half"])])[0])
+    pk.to_composite(prog)
+    assert "half" in prog.state
+
+
 def test_one_that_can_be_fed_is_not_built_in():
     source = model(
         "(float[n] x, float beta) => (float[n] y) { a = Mul(x, beta) b = Sigmoid(a) y = Mul(x, b) }", beta=np.float32(1)
