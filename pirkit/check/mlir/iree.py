@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -51,12 +52,21 @@ class Iree(Tools):
         types = [each for _, each in self.signature.results]
         files = [self.folder / f"result{n}.{'bin' if _is_raw(each) else 'npy'}" for n, each in enumerate(types)]
         self.call("iree-run-module", *words, *(f"--output=@{path}" for path in files))
+        shapes = iter(self._raw_shapes(words, types))
         return [
-            np.fromfile(path, each.dtype).reshape([size if isinstance(size, int) else -1 for size in each.shape])
+            np.fromfile(path, each.dtype).reshape(next(shapes))
             if _is_raw(each)
             else np.load(path).view(each.dtype)  # IREE's integers have no sign
             for path, each in zip(files, types, strict=True)
         ]
+
+    def _raw_shapes(self, words: Sequence[str], types: Sequence[TensorType]) -> list[list[int]]:
+        """A raw file does not say its shape, so a dynamic one takes another run, which prints it."""
+        raw = list(filter(_is_raw, types))
+        if not any(each.symbols for each in raw):
+            return [list(map(int, each.shape)) for each in raw]
+        printed = self.call("iree-run-module", *words, "--output_max_element_count=1")
+        return [list(map(int, sizes.split("x")[:-1])) for sizes in re.findall(r"^((?:\d+x)*)bf16=", printed, re.M)]
 
 
 def _is_raw(result: TensorType) -> bool:
