@@ -25,7 +25,9 @@ def _from_the_front(x: Tensor, indices: Sequence[Tensor], axes: Sequence[int], w
 
 @converts("gather")
 def _dynamic_slice(x: Tensor, *indices: Tensor, axes: Sequence[int], batch: int, wrap: bool) -> Tensor | None:
-    """For one position, however often it is repeated."""
+    """For one position that is repeated, or that gives one element. IREE fails on those as a gather."""
+    if indices[0].size == 1 and result_type().size != 1:
+        return None
     scalars = [before_broadcast(each) for each in indices]
     if any(each.size != 1 for each in scalars) or not is_static(x.shape) or 0 in x.shape:
         return None
