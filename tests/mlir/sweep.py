@@ -50,11 +50,14 @@ BATCHED = {"stablehlo": iree_in_one_module}
 
 
 def float32_cases():
-    """Those that read or write float32, and no other floats. A function's expansion is left out beside the function."""
+    """Those that read or write float32, and besides only bools and whole-byte integers.
+
+    A function's expansion is left out beside the function.
+    """
 
     def floats(case):
         inputs, outputs = case.data_sets[0]
-        return {x.dtype.name for x in (*inputs, *outputs) if x.dtype.kind == "f"}
+        return {x.dtype.name for x in (*inputs, *outputs) if x.dtype.kind not in "biu"}
 
     return [c for c in all_cases() if c.in_scope and "_expanded" not in c.name and floats(c) == {"float32"}]
 
