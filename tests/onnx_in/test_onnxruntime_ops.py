@@ -1,5 +1,6 @@
 """onnxruntime's own ops, against its kernels and its schemas."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from onnxruntime.capi import _pybind_state
 
 import pirkit as pk
+from pirkit.cli import main
 from pirkit.formats.onnx_export import write_onnx
 from pirkit.formats.onnx_import import import_onnx
 from pirkit.formats.onnx_limits import op_types
@@ -208,6 +210,21 @@ def test_a_part_that_is_not_read_makes_an_unknown_op(attribute, tmp_path):
 def test_attributes_that_do_not_fit_the_weights(change, message):
     with pytest.raises(pk.PirError, match=message):
         read_onnx(FOUR_BITS._replace(attributes=FOUR_BITS.attributes | change).model())
+
+
+def test_a_check_finds_sizes_at_which_onnxruntime_runs_a_decoder(tmp_path, capsys):
+    decoder = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 18, "com.microsoft": 1]>
+        decoder (float[batch, new, 32] qkv, int64[batch, total] mask, float[batch, 1, past, 8] key,
+                 float[batch, 1, past, 8] value) => (float[batch, new, 16] y) <int64[1] one = {1}> {
+            count = ReduceSum<keepdims = 0>(mask, one)  last = Sub(count, one)  lengths = Cast<to = 6>(last)
+            size = Shape<start = 1>(mask)  whole = Cast<to = 6>(size)
+            y, keys, values = com.microsoft.GroupQueryAttention<num_heads = 2, kv_num_heads = 1>(
+                qkv, "", "", key, value, lengths, whole)
+        }""")
+    onnx.save(decoder, tmp_path / "in.onnx")
+    assert main(["lower", str(tmp_path / "in.onnx"), "-o", str(tmp_path / "out.onnx"), "--check"]) == 0
+    assert re.search(r"onnxruntime \S+ ran the source", capsys.readouterr().out)
 
 
 def test_a_sequence_that_is_longer_than_its_cache_is_an_error():

@@ -103,7 +103,8 @@ def four_bits(source, path, feeds, form="QOperator"):
     from onnxruntime.quantization import QuantFormat, matmul_nbits_quantizer
 
     options = {"quant_format": QuantFormat[form], "op_types_to_quantize": ("MatMul", "Gather")[: 1 + (form != "QDQ")]}
-    quantizer = matmul_nbits_quantizer.MatMulNBitsQuantizer(onnx.load(source), block_size=32, **options)
+    model = onnx.version_converter.convert_version(onnx.load(source), 21)  # the quantiser would only relabel it
+    quantizer = matmul_nbits_quantizer.MatMulNBitsQuantizer(model, block_size=32, **options)
     quantizer.process()
     quantizer.model.save_model_to_file(str(path))
 

@@ -72,6 +72,9 @@ def _group_query_attention(node: Node) -> Any:
     batch, _, new, size = query.shape
     lengths, (total,) = node.input(5).reshape([batch]) + 1, node.dims(6)
     require(total, ">=", new, f"{node.op_type}: total_sequence_length must count the new tokens")
+    # onnxruntime's own limit. Stating it lets a check choose sizes at which onnxruntime can run the source.
+    message = f"{node.op_type}: several tokens can follow a cache only in a batch of 1"
+    require(dims.dim_max(batch - 1, 0) * dims.dim_max(new - 1, 0) * (total - new), "==", 0, message)
     is_first_prompt = as_tensor(total) == new
     lengths = where(is_first_prompt, minimum(lengths.astype("int64"), new), lengths)
     starts = past_lengths(lengths, new)
