@@ -19,6 +19,7 @@ from pir.interpreter import run_observed
 from pirkit.backend.preparation import lowered_copy
 from tests.fuzz.generator import Generator
 from tests.onnx_out.exporting import exported, with_key
+from tests.raising.raising import only_built_in_rules
 
 _TOLERANCES = {dtypes.BFLOAT16: 3e-2, dtypes.FLOAT16: 4e-3, dtypes.FLOAT32: 2e-5, dtypes.FLOAT64: 1e-12}
 
@@ -129,7 +130,8 @@ def pipeline(case):
 def raising(case):
     _needs(case.recipe.exact)
     prog = case.lowered.clone() if case.recipe.variant % 2 else _edited(case.lowered, pk.simplify)
-    _needs(pk.to_composite(prog).raised)
+    with only_built_in_rules():
+        _needs(pk.to_composite(prog).raised)
     pk.verify(prog)
     for actual, wanted in zip(case.runs(prog), case.expected, strict=True):
         case.assert_agrees(actual, wanted)

@@ -1,9 +1,21 @@
 """Building a program from a function, raising it, and holding it to what it gave before."""
 
+import contextlib
+from unittest import mock
+
 import numpy as np
 
 import pirkit as pk
 from pir import dims
+from pir.composite import COMPOSITE_TABLE
+
+
+@contextlib.contextmanager
+def only_built_in_rules():
+    """Other tests register rules, which raising would find too."""
+    built_in = {name: composite for name, composite in COMPOSITE_TABLE.items() if composite.is_built_in}
+    with mock.patch.dict(COMPOSITE_TABLE, built_in, clear=True):
+        yield
 
 
 def program(function, *shapes, dtype="float32"):

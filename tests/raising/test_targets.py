@@ -16,11 +16,6 @@ GELU = model(
 )
 
 
-@pytest.fixture(autouse=True)
-def in_tmp_path(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def test_lower_raises_and_says_so():
     result = lower(GELU, f"{SMALL},Gelu", "--check")
     assert (result.ops, result.report["raised"], result.report["opset"]) == (["Gelu", "Add"], {"gelu": 1}, 20)

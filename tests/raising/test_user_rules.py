@@ -12,15 +12,6 @@ from tests.raising.raising import feed_for, lowered, names_of, program, raised
 ROWS = ("n", 6)
 
 
-@pytest.fixture(autouse=True)
-def own_rules(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    known = set(COMPOSITE_TABLE)
-    yield
-    for name in COMPOSITE_TABLE.keys() - known:
-        del COMPOSITE_TABLE[name]
-
-
 def bump(x, y, gain=2.0, shift=0.5):
     return pk.tanh(gain * x + shift) * (y - 1) / 4
 
