@@ -70,12 +70,15 @@ def write_pir(prog: Program, path: Path) -> None:
             "program": _program_checksum(text, random_step),
             "tensors": {key: block_checksums(tensor(key)) for key in types},
         }
+        marks = {"initializers": json.dumps(sorted(prog.initializers))} if prog.initializers else {}
+        checksums |= {key: zlib.crc32(listed.encode()) for key, listed in marks.items()}
         metadata = {
             "format": "pir",
             "format_version": str(FORMAT_VERSION if _NARROW_TYPE.search(text) else 1),
             "program": text,
             "random_step": random_step,
             "checksums": json.dumps(checksums, separators=(",", ":")),
+            **marks,
         }
         if is_writer:
             _write_safetensors({key: types[key] for key in order}, map(tensor, order), metadata, path)
@@ -182,6 +185,9 @@ class _Reader:
             checksums = json.loads(metadata["checksums"])
             self._checksums = {key: list(blocks) for key, blocks in checksums["tensors"].items()}
             intact = checksums["program"] == _program_checksum(self._text, metadata["random_step"])
+            listed = metadata.get("initializers", "")
+            intact &= checksums.get("initializers", 0) == zlib.crc32(listed.encode())
+            self._initializers = set(json.loads(listed or "[]"))
         except (KeyError, ValueError, TypeError, AttributeError, RecursionError):
             raise FormatError("the file is corrupt: its metadata is incomplete or malformed") from None
         if not intact:
@@ -197,6 +203,7 @@ class _Reader:
         except PirError as error:
             raise FormatError(f"in the program's text, {error}") from None
         prog.state.restart_random(prog.seed, self._random_step)
+        prog.initializers = self._initializers & {*prog.parameters, *prog.buffers}
         for name, value in {**prog.parameters, **prog.buffers}.items():
             key = _state_key(name)
             if value.dtype in dtypes.NARROW and key in self._checksums and self._type(key).dtype == np.uint8:

@@ -52,6 +52,12 @@ def test_one_that_has_a_gradient_is_not_built_in():
     assert "half" in prog.state
 
 
+def test_a_pir_file_remembers_its_initializers():
+    lower(GELU, SMALL)
+    assert pirkit("lower in.onnx -o lowered.pir")[0] == 0
+    assert names_of(raised(pk.load("lowered.pir"))) == ["gelu"]
+
+
 def test_one_that_can_be_fed_is_not_built_in():
     source = model(
         "(float[n] x, float beta) => (float[n] y) { a = Mul(x, beta) b = Sigmoid(a) y = Mul(x, b) }", beta=np.float32(1)
