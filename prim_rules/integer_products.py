@@ -1,11 +1,16 @@
-"""Products of quantised matrices, summed exactly."""
+"""Products and sums of quantised tensors."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from pir import Tensor, dtypes, register_composite
+from pir.errors import ArgumentError
+from pir.ops import ones, zeros
 from pir.ops.movement import reshaped
 from pir.ops.operands import broadcast
 from prim_rules.arguments import has_dtype
+from prim_rules.quantization import quantize_linear
 
 _BYTES = frozenset(map(dtypes.as_dtype, ("int8", "uint8")))
 
@@ -23,3 +28,22 @@ def _centred(x: Tensor, zero_point: Tensor | None, name: str) -> Tensor:
 def integer_matmul(x: Tensor, y: Tensor, x_zero: Tensor | None = None, y_zero: Tensor | None = None) -> Tensor:
     """(x - x_zero) @ (y - y_zero) in int32, for 8-bit operands. Each zero point broadcasts to its operand."""
     return _centred(x, x_zero, "x") @ _centred(y, y_zero, "y")
+
+
+@register_composite("quantized_add")
+def quantized_add(x: Tensor, y: Tensor, scales: Sequence[Tensor], zero_points: Sequence[Tensor]) -> Tensor:
+    """The codes of x + y. There is one scale and one zero point for each of x, y and the result.
+
+    It counts in the result's steps, as integer kernels do: dequantising first would break exact ties at random.
+    """
+    has_dtype(x, _BYTES, "quantized_add: x")
+    has_dtype(y, frozenset([x.dtype]), "quantized_add: y")
+    if not len(scales) == len(zero_points) == 3:
+        raise ArgumentError("quantized_add: scales and zero_points must each have three entries")
+    x_scale, y_scale, step, x_zero, y_zero, zero = (
+        each.reshape(()).astype("float32") for each in (*scales, *zero_points)
+    )
+    x_ratio, y_ratio = x_scale / step, y_scale / step
+    offset = zero - (x_ratio * x_zero + y_ratio * y_zero)
+    steps = x.astype("float32") * x_ratio + (y.astype("float32") * y_ratio + offset)
+    return quantize_linear(steps, ones((), "float32"), zeros((), x.dtype))

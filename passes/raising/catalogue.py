@@ -22,7 +22,8 @@ _ALIASES = {
 
 _OF_A_FORMAT = frozenset({
     "dequantize_bits", "dequantize_codebook", "dequantize_gguf", "extend_cache", "gather_dequantized", "integer_matmul",
-    "pack_codes", "padding_bias", "quantizing_lstm", "ragged_attention", "routed_experts", "unpack_codes",
+    "pack_codes", "padding_bias", "quantized_add", "quantizing_lstm", "ragged_attention", "routed_experts",
+    "unpack_codes",
 })  # fmt: skip
 """So are these, which only a front end calls."""
 

@@ -233,6 +233,8 @@ for dtype, columns in (("uint8", ()), ("int8", (24,))):
     case("QLinearConv", *x, *filters, scales() * 9, result[1], int32(99, -99), channels_last=last)
 case("MatMulIntegerToFloat", quantized(2, 3, 8, axes="bs-")[0], codes(8, 4), scales(), scales())
 case("QuantizeLinear", tokens(4), scales(4) / 999, codes(4, dtype="int16"), axis=2)
+halves = np.float32(1 / 255), np.uint8(0), np.float32(2 / 255), np.uint8(3)  # every other sum is a tie
+case("QLinearAdd", Fed(codes(64, bound=99), "n"), np.float32(2 / 255), np.uint8(9), Fed(codes(64), "n"), *halves)
 case("QuantizeLinear", tokens(4), scales(), codes())
 case("DequantizeLinear", Fed(codes(2, 3, dtype="uint16"), "b-"), scales(3), codes(3, dtype="uint16"), axis=1)
 

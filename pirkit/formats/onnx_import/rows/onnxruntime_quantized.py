@@ -14,7 +14,7 @@ from pirkit.formats.onnx_import.rows.recurrent import lstm_layers
 from pirkit.formats.onnx_import.table import Node, as_standard, row
 from pirkit.formats.onnxruntime_ops import MS
 from prim_rules.dense import linear
-from prim_rules.integer_products import integer_matmul
+from prim_rules.integer_products import integer_matmul, quantized_add
 from prim_rules.packing import dequantize_bits, dequantize_codebook, gather_dequantized
 from prim_rules.quantization import dequantize_linear, dynamic_quantize_linear, quantize_linear
 from prim_rules.recurrent import quantizing_lstm
@@ -152,10 +152,17 @@ def _quantized_softmax(node: Node) -> Tensor:
     return _quantized(node, as_standard("Softmax", node, _real(node, 0), opset=max(node["opset"], 1)), 3)
 
 
-@row(MS + "QLinearAdd", MS + "QLinearMul")
-def _quantized_binary(node: Node) -> Tensor:
+@row(MS + "QLinearAdd")
+def _quantized_add(node: Node) -> Tensor:
+    a, b = stretched_together([node.input(0), node.input(3)])
+    zero_points = [zeros((), a.dtype) if x is None else x for x in map(node.optional, (2, 5, 7))]
+    return quantized_add(a, b, [node.input(at) for at in (1, 4, 6)], zero_points)
+
+
+@row(MS + "QLinearMul")
+def _quantized_mul(node: Node) -> Tensor:
     a, b = stretched_together([_real(node, 0), _real(node, 3)])
-    return _quantized(node, a + b if node.op_type.endswith("Add") else a * b, 6)
+    return _quantized(node, a * b, 6)
 
 
 @row(MS + "QLinearWhere")
