@@ -50,15 +50,22 @@ def greedy_tokens(run, steps=12):
     return tokens
 
 
-@needs_builder
-@pytest.mark.parametrize("precision", ["int4", "fp32"])
-def test_smollm2_generates_onnxruntimes_tokens(precision):
-    path, options = pretrained.smollm2(precision), onnxruntime.SessionOptions()
+def tokens_in_onnxruntime(path):
+    options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.disable_prepacking", "1")  # or it rounds the activations to int8
     session = onnxruntime.InferenceSession(path, options)
     names = [output.name for output in session.get_outputs()]
-    expected = greedy_tokens(lambda feed: dict(zip(names, session.run(None, feed), strict=True)))
+    return greedy_tokens(lambda feed: dict(zip(names, session.run(None, feed), strict=True)))
+
+
+@needs_builder
+@pytest.mark.parametrize("precision", ["int4", "fp32"])
+def test_smollm2_generates_onnxruntimes_tokens(precision, tmp_path):
+    path, lowered = pretrained.smollm2(precision), tmp_path / "lowered.onnx"
+    expected = tokens_in_onnxruntime(path)
     assert greedy_tokens(pk.compile(pk.load(path))) == expected
+    assert main(["lower", str(path), "-o", str(lowered), "--target", ",".join(SMALL_TARGET)]) == 0
+    assert tokens_in_onnxruntime(lowered) == expected
 
 
 @needs_builder
