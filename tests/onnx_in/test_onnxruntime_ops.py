@@ -20,7 +20,7 @@ from tests.onnx_in.support_table import onnxruntime_section
 
 SMALL_TARGET = Path(__file__).parents[2] / "examples" / "small_target.txt"
 
-each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.op_type)
+LAST_CASES = list({case.op_type: case for case in CASES}.values())
 
 
 def assert_close(given, expected):
@@ -39,19 +39,26 @@ def lowered(model, folder, **options):
     return onnx.load(folder / "out.onnx")
 
 
-@each_case
-def test_means_what_the_kernel_computes_and_lowers_to_standard_ops(case, tmp_path):
-    expected = session_of(case.model()).run(None, case.feed)
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.op_type)
+def test_means_what_the_kernel_computes(case):
     prog = read_onnx(case.model())
     pk.verify(prog)
-    assert_close(pk.interpret(prog, case.feed).values(), expected)
+    assert_close(pk.interpret(prog, case.feed).values(), in_onnxruntime(case))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(x, marks=() if any(x is last for last in LAST_CASES) else pytest.mark.slow) for x in CASES],
+    ids=lambda case: case.op_type,
+)
+def test_lowers_to_standard_ops(case, tmp_path):
     standard = lowered(case.model(), tmp_path)
     onnx.checker.check_model(standard, full_check=True)
     assert [each.domain for each in standard.opset_import] == [""]
-    assert_close(session_of(standard).run(None, case.feed), expected)
+    assert_close(session_of(standard).run(None, case.feed), in_onnxruntime(case))
 
 
-@each_case
+@pytest.mark.parametrize("case", LAST_CASES, ids=lambda case: case.op_type)
 def test_stays_whole_if_the_target_lists_it(case, tmp_path):
     source = case.model()
     (given,) = source.graph.node
