@@ -20,6 +20,7 @@ ABSOLUTE = {"tanh", "logistic", "cos"}
 """Their formulas subtract from 1, so the last place is that of 1."""
 UNDERFLOWING = {"softplus", "mish", "celu"}
 """A factor magnifies the rounding of a tiny result or of a large argument, as it does in their rules."""
+NARROW_CAST = next(way for way in BUILT_IN["cast"] if "narrow" in way.name)
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -101,7 +102,7 @@ def test_every_elementwise_primitive_with_a_formula_has_cases():
 
 @pytest.mark.parametrize("name", OPS)
 def test_each_rewrite_takes_a_case_and_keeps_to_its_class(name):
-    used = set()
+    used = {NARROW_CAST}  # it has a test of its own
     for case in cases(name, DTYPES):
         operands = case.operands()
         truth = case.truth(operands)
@@ -109,6 +110,20 @@ def test_each_rewrite_takes_a_case_and_keeps_to_its_class(name):
             used.add(way)
             check(case, way, prog, operands, truth)
     assert [way.name for way in ways_of(name) if way not in used] == []
+
+
+@pytest.mark.parametrize("narrow", sorted(dtypes.NARROW, key=str), ids=str)
+def test_a_narrow_cast_in_two_steps(narrow):
+    """From every value of the dtype; to an integer one, from every finite float16 value."""
+    values = np.arange(2 ** (ml_dtypes.iinfo if narrow in dtypes.NARROW_INTEGERS else ml_dtypes.finfo)(narrow).bits)
+    casts = [(values.astype(np.uint8).view(narrow), dtype) for dtype in ("float16", "float64")]
+    halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    casts += [(halves[np.isfinite(halves)], narrow)] * (narrow in dtypes.NARROW_INTEGERS)
+    for x, dtype in casts:
+        with pk.Program() as prog:
+            prog.output("y", prog.input("x", x.shape, x.dtype).astype(dtype))
+        found, wanted = (pk.interpret(each, {"x": x})["y"] for each in (rewritten(prog, NARROW_CAST), prog))
+        np.testing.assert_array_equal(found.astype(float), wanted.astype(float))
 
 
 def check_float32(name, stride, chunk=2**20):
