@@ -173,8 +173,7 @@ def resident_bytes():
         return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
-@pytest.mark.parametrize(("sizes", "calls"), [(3, 100_000), (10**9, 12_000)], ids=["few sizes", "ever new sizes"])
-def test_many_calls_do_not_grow_memory(sizes, calls):
+def growth_of_memory(sizes, calls):
     with pk.Program() as prog:
         x, total = prog.input("x", ["n", "m"], "float32"), prog.buffer("total", np.zeros((), "float32"))
         total += 1
@@ -191,6 +190,15 @@ def test_many_calls_do_not_grow_memory(sizes, calls):
     warm = memory_after(range(calls // 3))
     blocks, resident = memory_after(range(calls // 3, calls)) - warm
     assert prog.state["total"] == calls
+    return blocks, resident
+
+
+@pytest.mark.parametrize(("sizes", "calls"), [(3, 100_000), (10**9, 12_000)], ids=["few sizes", "ever new sizes"])
+def test_many_calls_do_not_grow_memory(sizes, calls):
+    # In a process of its own: on a heap that other tests have left, free pages become resident as they are reused.
+    script = f"import runpy, sys; print(*runpy.run_path(sys.argv[1])['growth_of_memory']({sizes}, {calls}))"
+    done = subprocess.run([sys.executable, "-c", script, __file__], capture_output=True, text=True, check=True)
+    blocks, resident = map(int, done.stdout.split())
     assert blocks < calls // 3 and resident < 2**21
 
 
