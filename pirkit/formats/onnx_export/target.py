@@ -103,7 +103,9 @@ class OnnxTarget(Target):
         return [AS_FUNCTION] if op.body and op.name in self.listed else CONVERTERS.get(op.name, ())
 
     def raisable(self) -> list[str]:
-        return [name for name in COMPOSITE_TABLE if name in self.listed or any(map(self.names, WHOLE_AS.get(name, ())))]
+        """To a backend a quantisation node marks an integer kernel, so none is made of plain arithmetic."""
+        names = (name for name in COMPOSITE_TABLE if not name.endswith("quantize_linear"))
+        return [name for name in names if name in self.listed or any(map(self.names, WHOLE_AS.get(name, ())))]
 
     def name_of(self, op: Operation) -> str:
         node = op.attributes["source"] if op.name == SOURCE else node_of(op)
