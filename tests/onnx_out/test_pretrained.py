@@ -145,7 +145,7 @@ def test_what_depends_on_no_input_is_folded(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", pretrained.FEEDS)
+@pytest.mark.parametrize("name", ["minilm", "int8_minilm", "distilgpt2", "resnet50", "whisper", "unet"])
 def test_simplify_leaves_fewer_nodes_than_onnxslim(name, tmp_path, capsys):
     onnxslim = pytest.importorskip("onnxslim")
     path = getattr(pretrained, name)()
