@@ -2,11 +2,13 @@
 
 import gc
 import tracemalloc
+from collections import Counter
 
 import numpy as np
 import pytest
 
 import pirkit as pk
+from pirkit.backend.runtime import arena, memory
 from tests.onnx_in.models import model, read_onnx
 
 MIB = 2**20
@@ -138,3 +140,23 @@ def test_the_cases_of_a_broadcasting_model_share_one_budget():
     for each in feeds:
         np.testing.assert_array_equal(run(each)["y"], each["x"] + each["b"])
     assert MIB < most_held(run, feeds) <= 3 * MIB
+
+
+def test_a_cache_that_grows_at_every_call_is_seldom_planned_or_allocated_again(monkeypatch):
+    with pk.Program() as prog:
+        y = prog.input("new", [1, WIDTH], "float32")
+        for number in range(4):
+            cache = pk.concatenate([prog.input(f"past{number}", ["n", WIDTH], "float32"), y])
+            prog.output(f"past{number}", cache)
+            y = (pk.softmax(cache - cache.mean(0)) * cache).max(0, keepdim=True)
+    run, given = pk.compile(prog), {f"past{number}": feed(100)["x"] for number in range(4)}
+    calls = Counter()
+    for module, name in ((arena, "_pack"), (memory.ArrayPool, "_allocate")):
+        original = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *a, name=name, call=original: calls.update([name]) or call(*a))
+    for _ in range(100):
+        last = given | {"new": feed(1)["x"]}
+        given = run(last)
+    for name, array in pk.interpret(prog, last).items():
+        np.testing.assert_allclose(given[name], array, atol=1e-5)
+    assert 1 <= calls["_pack"] <= 6 and 1 <= calls["_allocate"] <= 12

@@ -1,8 +1,7 @@
-"""Where buffers live: packed into one arena if they die within a native call, else in arrays of their own."""
+"""The memory of a run: one arena for what dies within a native call, and a pool of arrays for the rest."""
 
 from __future__ import annotations
 
-import bisect
 import math
 import sys
 from collections import defaultdict, deque
@@ -22,44 +21,17 @@ RECYCLED_BYTES = 1 << 14
 _BYTE = np.dtype(np.uint8)
 _SPARE_SHARE, _LEAST_SPARE_BYTES = 4, 4 << 20
 
-Request = tuple[Any, Hashable, tuple[int, ...], DType, int]
-"""An array's key, kind, shape, dtype and size in bytes. Arrays of one kind have one size within a run."""
+Request = tuple[Sequence[Any], Hashable, tuple[int, ...], DType, int]
+"""The keys of some arrays, then their kind, shape, dtype and size in bytes. A kind has one size within a run."""
 
 
 def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-def pack(sizes: Sequence[int], events: Iterable[tuple[bool, int]]) -> tuple[list[int], int]:
-    """An offset for each buffer, and the arena's size. An event is the birth (True) or the death of a buffer."""
-    offsets, top = [0] * len(sizes), 0
-    gaps: list[tuple[int, int]] = []  # (start, end), in order
-    for is_birth, buffer in events:
-        size = aligned(sizes[buffer])
-        if size <= 0:
-            continue
-        if not is_birth:
-            _release(gaps, offsets[buffer], offsets[buffer] + size)
-            continue
-        fitting = [(end - start, place) for place, (start, end) in enumerate(gaps) if end - start >= size]
-        if fitting:
-            place = min(fitting)[1]
-            start, end = gaps[place]
-            gaps[place : place + 1] = [(start + size, end)] if start + size < end else []
-        else:
-            start = gaps.pop()[0] if gaps and gaps[-1][1] == top else top
-            top = start + size
-        offsets[buffer] = start
-    return offsets, top
-
-
-def _release(gaps: list[tuple[int, int]], start: int, end: int) -> None:
-    first = last = bisect.bisect(gaps, (start, end))
-    if last < len(gaps) and gaps[last][0] == end:
-        end, last = gaps[last][1], last + 1
-    if first and gaps[first - 1][1] == start:
-        start, first = gaps[first - 1][0], first - 1
-    gaps[first:last] = [(start, end)]
+def with_room(size: int) -> int:
+    """What grows from run to run, as a cache of keys does, then finds room for a while."""
+    return size + size // 4
 
 
 class _Allocation:
@@ -86,15 +58,15 @@ class ArrayPool:
     """
 
     def __init__(self) -> None:
-        self._spare_bytes: int | None = None
+        self.spare_bytes: int | None = None
         self._kinds: defaultdict[Hashable, deque[_Allocation]] = defaultdict(deque)
         self._run = self._held = self._most_needed = self._limit = 0
 
     def begin_run(self, spare_bytes: int | None = None) -> None:
         """With `spare_bytes`, no more than that is spare, and no array gets more memory than it needs."""
         self._run += 1
-        if self._held > self._limit or spare_bytes != self._spare_bytes:  # earlier results may have come back
-            self._spare_bytes = spare_bytes
+        if self._held > self._limit or spare_bytes != self.spare_bytes:  # earlier results may have come back
+            self.spare_bytes = spare_bytes
             self._make_room(0)
 
     def new(self, shape: tuple[int, ...], dtype: DType, kind: Hashable) -> Array:
@@ -102,7 +74,7 @@ class ArrayPool:
         if size < RECYCLED_BYTES:
             return np.empty(shape, dtype)
         arrays: dict[None, Array] = {}
-        self.fill(arrays, [(None, kind, shape, dtype, size)])
+        self.fill(arrays, [([None], kind, shape, dtype, size)])
         return arrays[None]
 
     def copy(self, array: Array, kind: Hashable) -> Array:
@@ -113,42 +85,42 @@ class ArrayPool:
         return copy
 
     def fill(self, arrays: dict[Any, Array], requests: Iterable[Request]) -> None:
-        """Put a new array under each request's key."""
-        missed: dict[Hashable, list[Request]] = {}
-        for request in requests:
-            key, kind, shape, dtype, size = request
-            allocations, largest = self._kinds[kind], 2 * size if self._spare_bytes is None else size
-            # The search goes on from where the last one ended, so it mostly takes one step.
-            for _ in () if missed and kind in missed else range(len(allocations)):
-                allocation = allocations[0]
-                allocations.rotate(-1)
-                if size <= allocation.size <= largest and allocation.references() == _UNREFERENCED:
+        """Put a new array under each of the requests' keys."""
+        missed: list[Request] = []
+        for keys, kind, shape, dtype, size in requests:
+            allocations, largest = self._kinds[kind], 2 * size if self.spare_bytes is None else size
+            found = seen = 0
+            for seen, allocation in enumerate(allocations, 1):  # noqa: B007
+                if size <= allocation.size <= largest and sys.getrefcount(allocation.memory) == _UNREFERENCED:
                     allocation.last_run = self._run
-                    arrays[key] = np.ndarray(shape, dtype, allocation.memory, allocation.skipped)
-                    break
+                    arrays[keys[found]] = np.ndarray(shape, dtype, allocation.memory, allocation.skipped)
+                    found += 1
+                    if found == len(keys):
+                        break
             else:
-                missed.setdefault(kind, []).append(request)
+                missed.append((keys[found:], kind, shape, dtype, size))
+            allocations.rotate(-seen)  # the next search goes on from here, so it mostly wastes no step
         if missed:
-            self._allocate(arrays, [request for of_kind in missed.values() for request in of_kind])
+            self._allocate(arrays, missed)
 
     def _allocate(self, arrays: dict[Any, Array], requests: Sequence[Request]) -> None:
         sizes = [self._size_to_allocate(kind, size) for _, kind, _, _, size in requests]
-        self._make_room(sum(sizes))
-        for (key, kind, shape, dtype, _), size in zip(requests, sizes, strict=True):
-            allocation = _Allocation(size)
-            allocation.last_run = self._run
-            self._held += size
-            self._kinds[kind].append(allocation)
-            arrays[key] = np.ndarray(shape, dtype, allocation.memory, allocation.skipped)
+        self._make_room(sum(size * len(request[0]) for size, request in zip(sizes, requests, strict=True)))
+        for (keys, kind, shape, dtype, _), size in zip(requests, sizes, strict=True):
+            for key in keys:
+                allocation = _Allocation(size)
+                allocation.last_run = self._run
+                self._held += size
+                self._kinds[kind].append(allocation)
+                arrays[key] = np.ndarray(shape, dtype, allocation.memory, allocation.skipped)
 
     def _size_to_allocate(self, kind: Hashable, size: int) -> int:
-        """An array that grows from run to run, as a cache of keys does, finds room for a while."""
-        is_growing = self._spare_bytes is None and any(each.size < size for each in self._kinds[kind])
-        return size + size // 4 if is_growing else size
+        is_growing = self.spare_bytes is None and any(each.size < size for each in self._kinds[kind])
+        return with_room(size) if is_growing else size
 
     def _make_room(self, size: int) -> None:
         """What the caller keeps of earlier runs' results is the caller's, and is soon forgotten."""
-        unused, needed, dropped = [], size, set()
+        unused, needed, lent, dropped = [], size, 0, set()
         for allocations in self._kinds.values():
             for allocation in allocations:
                 if allocation.references() == _UNREFERENCED:
@@ -157,10 +129,14 @@ class ArrayPool:
                     needed += allocation.size
                 elif allocation.last_run < self._run - 1:
                     dropped.add(allocation)
+                else:
+                    lent += allocation.size
         self._most_needed = max(self._most_needed, needed)
         spare = max(self._most_needed // _SPARE_SHARE, _LEAST_SPARE_BYTES)
-        self._limit = self._most_needed + (spare if self._spare_bytes is None else min(spare, self._spare_bytes))
+        self._limit = self._most_needed + (spare if self.spare_bytes is None else min(spare, self.spare_bytes))
         excess = needed + sum(allocation.size for allocation in unused) - self._limit
+        if self.spare_bytes is None:  # a caller that feeds each run's results to the next always holds one set
+            self._limit += lent
         for allocation in sorted(unused, key=lambda each: each.last_run) if excess > 0 else ():
             if excess > 0:
                 dropped.add(allocation)
@@ -179,13 +155,13 @@ class Slab(ArrayPool):
         self._slab, self._used = _Allocation(sum(map(aligned, sizes))), 0
 
     def fill(self, arrays: dict[Any, Array], requests: Iterable[Request]) -> None:
-        for request in requests:
-            key, _, shape, dtype, size = request
-            if self._used + size > self._slab.size:
-                super().fill(arrays, [request])
-            else:
-                arrays[key] = np.ndarray(shape, dtype, self._slab.memory, self._slab.skipped + self._used)
-                self._used += aligned(size)
+        for keys, kind, shape, dtype, size in requests:
+            for key in keys:
+                if self._used + size > self._slab.size:
+                    super().fill(arrays, [([key], kind, shape, dtype, size)])
+                else:
+                    arrays[key] = np.ndarray(shape, dtype, self._slab.memory, self._slab.skipped + self._used)
+                    self._used += aligned(size)
 
 
 class Workspace:
@@ -195,6 +171,8 @@ class Workspace:
         self.threads, self.pool = threads, pool
         self.arena = _Allocation(0)
         self.bindings: dict[Hashable, Any] = {}
+        self.latest: dict[Hashable, Any] = {}
+        """Of each segment, the binding that was made last. The next keeps what it can of that."""
         self.undo: list[Any] = []
         """Functions that restore what this run overwrote in the program's state."""
         self.timings: dict[Any, list[float]] | None = None
@@ -206,5 +184,9 @@ class Workspace:
 
 
 def bytes_of(value: Value) -> Dim:
-    """It is the kind of the value's array too."""
     return value.type.size * value.dtype.itemsize
+
+
+def kind_of(value: Value) -> Hashable:
+    """That of its array in the pool. A text is quicker to look up than a dim."""
+    return str(bytes_of(value))

@@ -60,7 +60,7 @@ class OverBudget(Exception):
 
 
 def planned_peak(runner: Runner, sizes: Sizes, threads: int) -> Peak:
-    arena = max((segment.bind(sizes, threads).arena_bytes for segment in runner.segments()), default=0)
+    arena = max((segment.arena_bytes(sizes, threads) for segment in runner.segments()), default=0)
     return _array_peak(runner, dims.evaluator(sizes))._replace(arena=arena)
 
 

@@ -15,7 +15,7 @@ from pir.dtypes import Array
 from pir.interpreter import evaluate_primitive
 from pir.primitive import PRIMITIVE_TABLE
 from pir.primitives.control import bind_defined
-from pirkit.backend.runtime.memory import Workspace, bytes_of
+from pirkit.backend.runtime.memory import Workspace, bytes_of, kind_of
 from pirkit.backend.runtime.plan import Backup, Kernels, Plan
 from pirkit.backend.runtime.segment import Segment
 from pirkit.backend.runtime.sorting import argsort_into
@@ -91,7 +91,7 @@ class _Reader:
     """Gives a value's array, in its own shape rather than that of its buffer."""
 
     def __init__(self, value: Value, plan: Plan) -> None:
-        self._buffer, self._kind = plan.buffer(value), bytes_of(value)
+        self._buffer, self._kind = plan.buffer(value), kind_of(value)
         self._shape = None if value.shape == self._buffer.shape and 0 not in value.shape else value.shape
 
     def read(self, values: Values, sizes: Sizes) -> Array:
@@ -143,7 +143,7 @@ class HostOp:
             else:
                 start = time.perf_counter()
                 if op.name == "argsort":
-                    results = [workspace.pool.new(arrays[0].shape, op.result.dtype, bytes_of(op.result))]
+                    results = [workspace.pool.new(arrays[0].shape, op.result.dtype, kind_of(op.result))]
                     argsort_into(results[0], arrays[0], **op.attributes)
                 else:
                     results = evaluate_primitive(op, arrays, sizes)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import math
+import itertools
 import operator
 import time
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,14 +13,18 @@ from typing import Any
 import numpy as np
 
 from pir import Operation, PirError, Value, dims
-from pir.dims import Dim, Sizes, SymDim
+from pir.dims import Sizes, SymDim
 from pir.dtypes import Array
 from pir.primitives.indexing import index_error
+from pir.requirement import Requirement
+from pir.types import TensorType
 from pirkit.backend.codegen.kernels import Routine, generate
-from pirkit.backend.loops.ir import BLOCK_SIZES, Kernel
+from pirkit.backend.loops.ir import Kernel
 from pirkit.backend.native import Fault, StepTable, host_cpu, load_kernels, with_polls
-from pirkit.backend.runtime.launch import Launch, Words
-from pirkit.backend.runtime.memory import RECYCLED_BYTES, Request, Workspace, bytes_of, pack
+from pirkit.backend.runtime.arena import Layout, lay_out
+from pirkit.backend.runtime.formulas import formula, numbered, symbols_in
+from pirkit.backend.runtime.launch import Launch, LaunchGroup, Words
+from pirkit.backend.runtime.memory import RECYCLED_BYTES, Request, Workspace, bytes_of, kind_of
 from pirkit.backend.runtime.plan import Kernels, Plan
 from pirkit.backend.verifier import is_verifying, verify_kernels
 
@@ -30,20 +35,18 @@ _MOST_BINDINGS = 1024
 class Binding:
     """A segment at one set of sizes. The arena starts with each thread's scratch."""
 
+    sizes: tuple[int, ...]
     cells: Array
-    offsets: Array
-    arena_bytes: int
+    layout: Layout
+    words: list[Words]
+    """For each group of launches, without their cells."""
     scratch_bytes: int
+    arena_bytes: int
     small_arrays: list[Request]
     large_arrays: list[Request]
-    long_launches: set[int]
-    """The first cell of each launch that needs its kernel `with_polls`."""
+    long_launches: list[Launch]
     table: StepTable | None = None
     arena_address: int = 0
-
-
-def _symbols_in(sizes: Iterable[Dim]) -> list[SymDim]:
-    return list(frozenset().union(*map(dims.symbols, sizes)).difference(BLOCK_SIZES))
 
 
 def _getter(buffers: Sequence[Value]) -> Callable[[Mapping[Value, Array]], Sequence[Array]]:
@@ -63,26 +66,39 @@ class Segment:
         made = [buffer for buffer in buffers if buffer in written and buffer not in existing]
         self.created = [buffer for buffer in made if buffer in needed_later]
         self._transient = [buffer for buffer in made if buffer not in needed_later]
-        self._transient_bytes = list(map(bytes_of, self._transient))
         own = set(made)
         self._arrays = [*(buffer for buffer in buffers if buffer not in own), *self.created]
         self._arrays_in = _getter(self._arrays)
-        self._created_bytes = list(map(bytes_of, self.created))
         self._routines = list(
             {a: None for source in self.generated for a in source.arguments if isinstance(a, Routine)}
         )
         addressed = [*self._transient, *self._arrays, *self._routines]
         self._address_cells = {thing: cell for cell, thing in enumerate(addressed)}
         self._events = self._lifetimes(plan)
-        self._launches: dict[Launch, int] = {}
-        self._calls = self._lay_out_calls(plan)
-        sizes = [size for launch in self._launches for size in launch.dims]
-        sizes += [size for buffer in made for size in buffer.shape]
-        sizes += [side for requirement in self._requirements for side in (requirement.left, requirement.right)]
-        self._symbols = _symbols_in(sizes)
-        # A decoder meets a new length at every token, and most of its launches do not depend on that.
-        self._static_launches = {cell for launch, cell in self._launches.items() if not _symbols_in(launch.dims)}
-        self._static_words: dict[tuple[int, int], Words] = {}
+        self._launches = [Launch.of(*pair) for pair in zip(self.kernels, self.generated, strict=True)]
+        kinds = {size: kind for kind, size in enumerate(dict.fromkeys(map(bytes_of, self._transient)))}
+        self._kinds = [kinds[bytes_of(buffer)] for buffer in self._transient]
+        alike: defaultdict[TensorType, list[Value]] = defaultdict(list)
+        for buffer in self.created:
+            alike[buffer.type].append(buffer)
+        self._alike = [(group, kind_of(group[0]), each.dtype) for each, group in alike.items()]
+        margins = tuple({margin for requirement in self._requirements for margin in requirement.margins})
+        needs = tuple(kinds), tuple((tuple(each.shape), bytes_of(group[0])) for each, group in alike.items())
+        by_symbols: defaultdict[frozenset[SymDim], list[Launch]] = defaultdict(list)
+        for launch in dict.fromkeys(self._launches):
+            by_symbols[launch.symbols].append(launch)
+        self._symbols = numbered(symbols_in((margins, needs)).union(*by_symbols))
+        self._margins_at, self._needs_at = formula(margins, self._symbols), formula(needs, self._symbols)
+        self._groups: list[tuple[LaunchGroup, frozenset[int], slice]] = []
+        first_cells, self._cell_count = {}, len(addressed)
+        for symbols, launches in by_symbols.items():
+            start = self._cell_count
+            for launch in launches:
+                first_cells[launch] = self._cell_count
+                self._cell_count += launch.cell_count
+            places = frozenset(self._symbols[symbol] for symbol in symbols)
+            self._groups.append((LaunchGroup(launches, self._symbols), places, slice(start, self._cell_count)))
+        self._calls = self._lay_out_calls(plan, first_cells)
         self._addresses: Mapping[str, int] = {}
         self._table: StepTable
 
@@ -94,21 +110,15 @@ class Segment:
         self._addresses = addresses
         self._table = self._table_for(range(len(self.kernels)), ())
 
-    def _table_for(self, numbers: Iterable[int], long_launches: Container[int]) -> StepTable:
+    def _table_for(self, numbers: Iterable[int], long_launches: Container[Launch]) -> StepTable:
         steps = []
         for number in numbers:
             source, call = self.generated[number].text, self._calls[number]
-            (address,) = load_kernels([with_polls(source)]) if call[0] in long_launches else [self._addresses[source]]
+            is_long = self._launches[number] in long_launches
+            (address,) = load_kernels([with_polls(source)]) if is_long else [self._addresses[source]]
             steps.append((address, *call))
         first = len(self._transient)
         return StepTable(steps, range(first, first + len(self._arrays)))
-
-    def _linked(self, binding: Binding) -> Binding:
-        if binding.long_launches:
-            binding.table = self._table_for(range(len(self.kernels)), binding.long_launches)
-            for routine in self._routines:
-                (binding.cells[self._address_cells[routine]],) = load_kernels([with_polls(routine.source)])
-        return binding
 
     def run(self, values: dict[Value, Array], sizes: Sizes, workspace: Workspace) -> None:
         key = (self, *map(sizes.get, self._symbols)) if self._symbols else self
@@ -116,18 +126,17 @@ class Segment:
         if binding is None:
             if len(workspace.bindings) >= _MOST_BINDINGS:
                 workspace.bindings.clear()
-            self._check(sizes)
-            if is_verifying():
-                verify_kernels(self.kernels, self._in_place, sizes, workspace.threads)
-            binding = workspace.bindings[key] = self._linked(self.bind(sizes, workspace.threads))
+            binding = workspace.bindings[key] = workspace.latest[self] = self._new_binding(sizes, workspace)
         if binding.arena_bytes > workspace.arena.size:
             workspace.grow(binding.arena_bytes)
         address = workspace.arena.address
         if binding.arena_address != address:
-            binding.cells[: len(binding.offsets)] = binding.offsets + address
+            offsets = binding.layout.offsets
+            binding.cells[: len(offsets)] = offsets + (address + binding.scratch_bytes * workspace.threads)
             binding.arena_address = address
-        for buffer, _, shape, dtype, _ in binding.small_arrays:
-            values[buffer] = np.empty(shape, dtype)
+        for buffers, _, shape, dtype, _ in binding.small_arrays:
+            for buffer in buffers:
+                values[buffer] = np.empty(shape, dtype)
         if binding.large_arrays:
             workspace.pool.fill(values, binding.large_arrays)
         arrays = self._arrays_in(values)
@@ -149,37 +158,58 @@ class Segment:
             timings.setdefault(kernel, []).append(time.perf_counter() - start)
         return None
 
-    def _check(self, sizes: Sizes) -> None:
-        size_of = dims.evaluator(sizes)
-        for requirement, op in self._requirements.items():
-            if any(size_of(margin) < 0 for margin in requirement.margins):
-                try:
-                    requirement.check(sizes)
-                except PirError as error:
-                    raise error.at(op.location) from None
+    def arena_bytes(self, sizes: Sizes, threads: int) -> int:
+        return self._bind(self._numbers(sizes), threads, None).arena_bytes
 
-    def bind(self, sizes: Sizes, threads: int) -> Binding:
-        size_of = dims.evaluator(sizes)
-        cells = [0] * (len(self._address_cells) - len(self._routines))
-        cells += [self._addresses.get(routine.source, 0) for routine in self._routines]
-        scratch, long_launches = 0, set()
-        for launch, first_cell in self._launches.items():
-            words = self._static_words.get((first_cell, threads)) or launch.words(sizes, threads)
-            if first_cell in self._static_launches:
-                self._static_words[first_cell, threads] = words
-            cells += words.cells
+    def _numbers(self, sizes: Sizes) -> tuple[int, ...]:
+        try:
+            return tuple(map(sizes.__getitem__, self._symbols))
+        except KeyError:
+            return tuple(dims.evaluate(symbol, sizes) for symbol in self._symbols)  # it names the one that is missing
+
+    def _new_binding(self, sizes: Sizes, workspace: Workspace) -> Binding:
+        numbers = self._numbers(sizes)
+        if min(self._margins_at(numbers), default=0) < 0:
+            _check(self._requirements, sizes)
+        if is_verifying():
+            verify_kernels(self.kernels, self._in_place, sizes, workspace.threads)
+        is_exact = workspace.pool.spare_bytes is not None
+        binding = self._bind(numbers, workspace.threads, None if is_exact else workspace.latest.get(self))
+        sources = [routine.source for routine in self._routines]
+        first = len(self._address_cells) - len(sources)
+        if binding.long_launches:
+            binding.table = self._table_for(range(len(self.kernels)), binding.long_launches)
+            binding.cells[first : first + len(sources)] = load_kernels(list(map(with_polls, sources)))
+        elif sources:
+            binding.cells[first : first + len(sources)] = [self._addresses[source] for source in sources]
+        return binding
+
+    def _bind(self, sizes: tuple[int, ...], threads: int, earlier: Binding | None) -> Binding:
+        """A decoder meets a new length at every token, and little of an `earlier` binding depends on that."""
+        cells = earlier.cells.copy() if earlier else np.zeros(self._cell_count, np.int64)
+        changed = {place for place, size in enumerate(sizes) if size != earlier.sizes[place]} if earlier else set()
+        all_words, scratch, long_launches = [], 0, []
+        for number, (group, places, own_cells) in enumerate(self._groups):
+            if earlier and changed.isdisjoint(places):
+                words = earlier.words[number]
+            else:
+                words = group.words(sizes, threads)
+                cells[own_cells] = words.cells
+                words.cells.clear()
+            all_words.append(words)
             scratch = max(scratch, words.scratch_bytes)
-            if words.is_long:
-                long_launches.add(first_cell)
-        offsets, top = pack([size_of(size) for size in self._transient_bytes], self._events)
+            long_launches += words.long_launches
+        buffer_sizes, arrays = self._needs_at(sizes)
+        if earlier and earlier.layout.suits(buffer_sizes):
+            layout = earlier.layout
+        else:
+            layout = lay_out(buffer_sizes, self._kinds, self._events, earlier.layout if earlier else None)
         small: list[Request] = []
         large: list[Request] = []
-        for buffer, kind in zip(self.created, self._created_bytes, strict=True):
-            shape = tuple(map(size_of, buffer.shape))
-            size = math.prod(shape) * buffer.dtype.itemsize
-            (small if size < RECYCLED_BYTES else large).append((buffer, kind, shape, buffer.dtype, size))
-        placed = np.array(offsets, np.int64) + scratch * threads
-        return Binding(np.array(cells, np.int64), placed, scratch * threads + top, scratch, small, large, long_launches)
+        for (buffers, kind, dtype), (shape, size) in zip(self._alike, arrays, strict=True):
+            (small if size < RECYCLED_BYTES else large).append((buffers, kind, shape, dtype, size))
+        arena_bytes = scratch * threads + layout.size
+        return Binding(sizes, cells, layout, all_words, scratch, arena_bytes, small, large, long_launches)
 
     def _lifetimes(self, plan: Plan) -> list[tuple[bool, int]]:
         """The births and deaths of the arena's buffers, in order."""
@@ -194,20 +224,24 @@ class Segment:
         events += [(number, 1, cell) for cell, number in last.items()]
         return [(not is_death, cell) for _, is_death, cell in sorted(events)]
 
-    def _lay_out_calls(self, plan: Plan) -> list[tuple[int, int, list[int]]]:
+    def _lay_out_calls(self, plan: Plan, first_cells: Mapping[Launch, int]) -> list[tuple[int, int, list[int]]]:
         """For each kernel, the cells of its units, its units per task and its arguments."""
-        calls, free = [], len(self._address_cells)
-        for kernel, source in zip(self.kernels, self.generated, strict=True):
-            launch = Launch.of(kernel, source)
-            if launch not in self._launches:
-                self._launches[launch] = free
-                free += 2 + len(launch.numbers)
-            own = iter(range(self._launches[launch], free))
+        calls = []
+        for launch, source in zip(self._launches, self.generated, strict=True):
+            own = itertools.count(first_cells[launch])
             units, grain = next(own), next(own)
             things = [plan.buffer(thing) if isinstance(thing, Value) else thing for thing in source.arguments]
             cells = [self._address_cells[t] if isinstance(t, Value | Routine) else next(own) for t in things]
             calls.append((units, grain, cells))
         return calls
+
+
+def _check(requirements: Mapping[Requirement, Operation], sizes: Sizes) -> None:
+    for requirement, op in requirements.items():
+        try:
+            requirement.check(sizes)
+        except PirError as error:
+            raise error.at(op.location) from None
 
 
 def _index_error(kernel: Kernel, fault: Fault, sizes: Sizes) -> PirError:
