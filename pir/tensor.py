@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -95,6 +95,16 @@ class View:
     strides: Shape
     index: Hashable = None
     """The `index_key` of the index that made it, if one did."""
+    root: Tensor = field(init=False)
+    """Where the chain of views ends. While it still has `root_seen`, no view of the chain needs a look."""
+    root_seen: Value = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.root = root_of(self.base)
+        self.saw(self.seen)
+
+    def saw(self, base: Value) -> None:
+        self.seen, self.root_seen = base, self.root.value
 
 
 class Tensor:
@@ -118,17 +128,28 @@ class Tensor:
     @property
     def value(self) -> Value:
         """The present IR Value."""
-        view = self._view
-        if view is None or (base := view.base.value) is view.seen:
+        if self._view is None:
+            return self._value
+        stale, handle = [], self
+        while (view := handle._view) and view.root.value is not view.root_seen:
+            stale.append((handle, view))
+            handle = view.base
+        value = handle._value
+        for handle, view in reversed(stale):
+            value = handle._read_again(view, value)
+        return value
+
+    def _read_again(self, view: View, base: Value) -> Value:
+        if base is view.seen:
             return self._value
         current = scope.open_scope()
         if current is None and base.block:
             with scope.insert_before(base.block.terminator):
-                return self.value
+                return self._read_again(view, base)
         value = view.read(Tensor(base)).value
         if current and self._serial >= current.first_serial:  # what a region computes must not outlive it
             self._move_to(value)
-            view.seen = base
+            view.saw(base)
         else:
             self._earlier.append(value)
         return value
@@ -164,7 +185,7 @@ class Tensor:
     @property
     def inplace_version(self) -> int:
         """How many writes this tensor, or the one that it views, has had."""
-        return self._view.base.inplace_version if self._view else self._version
+        return root_of(self)._version
 
     @property
     def _strides(self) -> Shape:
@@ -172,7 +193,7 @@ class Tensor:
 
     def _write(self, value: Value) -> None:
         if self._view is not None:
-            return self._write_through(self._view, value)
+            return self._write_through(value)
         current = scope.current_scope()
         if self._serial < current.first_serial:
             current.outer_writes.setdefault(self, (self._value, self._version))
@@ -183,17 +204,22 @@ class Tensor:
         if host := current_host.get():
             host.wrote(self)
 
-    def _write_through(self, view: View, value: Value) -> None:
-        if view.write is None:
-            raise TraceError(
-                "this tensor is a view of another, and a write cannot be passed on through it; "
-                "write to the original, or to a .copy()"
-            ).at(scope.current_location())
-        view.base._write(view.write(Tensor(view.base.value), Tensor(value)).value)
-        if self._serial >= scope.current_scope().first_serial:
-            self._move_to(value)
-            view.seen = view.base.value
-        self._version += 1
+    def _write_through(self, value: Value) -> None:
+        written, handle = [], self
+        while view := handle._view:
+            if view.write is None:
+                raise TraceError(
+                    "this tensor is a view of another, and a write cannot be passed on through it; "
+                    "write to the original, or to a .copy()"
+                ).at(scope.current_location())
+            written.append((handle, view, value))
+            handle, value = view.base, view.write(Tensor(view.base.value), Tensor(value)).value
+        handle._write(value)
+        for handle, view, value in reversed(written):
+            if handle._serial >= scope.current_scope().first_serial:
+                handle._move_to(value)
+                view.saw(view.base.value)
+            handle._version += 1
 
     def copy(self) -> Tensor:
         """A handle on the same content that later writes do not share."""
@@ -341,9 +367,7 @@ def index_key(index: Any) -> Hashable:
 
 def root_of(handle: Tensor) -> Tensor:
     """The Tensor that `handle` views, through any chain of views; itself if it is no view."""
-    while handle._view:
-        handle = handle._view.base
-    return handle
+    return handle._view.root if handle._view else handle
 
 
 def history(handle: Tensor) -> list[Value]:

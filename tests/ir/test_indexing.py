@@ -163,6 +163,20 @@ def test_a_write_through_a_broadcast_is_refused(view):
         computed(lambda x: view(pk.broadcast_to(x, [3, 2, 2])).__setitem__(0, 1), numbered((2, 2)))
 
 
+def test_a_chain_of_views_may_be_longer_than_pythons_stack():
+    def function(x):
+        views = [x]
+        for _ in range(1500):
+            views.append(views[-1].T)
+        x += 100
+        views[-1][0] = -1
+        views[701][2] = -2
+        return x, views[-1], views[1]
+
+    for each, expected in zip(computed(function, numbered((2, 3))), function(numbered((2, 3))), strict=True):
+        assert_same(each, expected)
+
+
 def test_inplace_version_counts_writes():
     with pk.Program() as prog:
         x = prog.input("x", [3, 3], "float32")
