@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from types import MappingProxyType
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pir import dims, dtypes, scope
 from pir.collector import collector_paused
@@ -23,6 +23,9 @@ from pir.tensor import Tensor
 from pir.text.notebook import program_html
 from pir.text.printer import program_text
 from pir.types import TensorType, as_shape
+
+if TYPE_CHECKING:
+    from pir.variants import Variants
 
 ArgumentRole = Literal["input", "parameter", "buffer"]
 ResultRole = Literal["output", "update"]
@@ -42,6 +45,8 @@ class Program:
         """The parameters and buffers that a feed may replace for one run, as ONNX's inputs with a default."""
         self.initializers: set[str] = set()
         """The weights that may as well be constants, since their format does not tell the two apart."""
+        self.variants: Variants | None = None
+        """Set if the source model means another program at some sizes."""
         self._state = State(seed)
         self._arguments: dict[ArgumentRole, dict[str, Value]] = {"input": {}, "parameter": {}, "buffer": {}}
         self._state_names: dict[Value, str] = {}
@@ -296,7 +301,7 @@ def copy_program(program: Program, state: State, sizes: Mapping[SymDim, Dim] | N
         copier.block(program.entry, twin.entry)
     values = copier.values
     twin._state, twin.frozen, twin.feedable = state, set(program.frozen), set(program.feedable)
-    twin.initializers = set(program.initializers)
+    twin.initializers, twin.variants = set(program.initializers), program.variants
     twin._arguments = {role: {n: values[v] for n, v in table.items()} for role, table in program._arguments.items()}
     twin._state_names = {values[value]: name for value, name in program._state_names.items()}
     twin._result_positions = dict(program._result_positions)

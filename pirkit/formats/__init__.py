@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +57,9 @@ def _read(
         case "onnx":
             from pirkit.formats.onnx_import import import_onnx
 
-            return import_onnx(file, constants, keep_unknown, example=only_feed, also_return=also_return).program
+            read = partial(import_onnx, file, constants, keep_unknown, example=only_feed, also_return=also_return)
+            imported = read()
+            return (read(exact_shapes=True) if only_feed and not imported.holds_for(only_feed) else imported).program
         case "paddle":
             from pirkit.formats.paddle_import import read_paddle
 

@@ -1,6 +1,8 @@
 """Files that onnxruntime runs, and that a program with fixed ranks and sizes does not take as a matter of course."""
 
+import copy
 import itertools
+import shutil
 
 import numpy as np
 import onnx
@@ -30,16 +32,82 @@ def test_a_dynamic_size_of_1(body):
     assert_like_onnxruntime(source, {"x": floats(1, 2), "z": floats(3, 2)})
 
 
+RANKS = model(
+    """(float[n, 2] x, float[m, 2] other) => (float[] y, float[] z, float[] u) {
+    s = Squeeze(x)  scaled = Mul(s, w)  y = Softmax<axis = 0>(scaled)
+    shape = Shape(other)  rows = Gather(shape, zero)  alone = Equal(rows, one)
+    z = If(alone) <
+        then_branch = t () => (float[] p) <float[2] b = {1, 2}> { r = Squeeze(other, first)  p = Add(r, b) },
+        else_branch = e () => (float[] q) <float[2] b = {3, 4}> { q = Add(other, b) }>
+    u = Add(x, other) }""",
+    **{"zero": np.array(0), "one": np.array(1), "first": np.array([0]), "w": floats(2)},
+)
+RANK_FEEDS = [{"x": floats(n, 2), "other": floats(m, 2)} for n, m in [(3, 3), (1, 3), (3, 1), (1, 1), (1, 4), (2, 2)]]
+
+
+def assert_runs_like(source, run, feeds=RANK_FEEDS):
+    for feed in feeds:
+        for got, want in zip(run(feed), session_of(source).run(None, feed), strict=True):
+            np.testing.assert_allclose(got, want, 1e-5, strict=True)
+
+
 def test_the_backend_interface_specialises_where_a_size_of_1_changes_a_rank():
-    text = """(float[n, 2] x) => (float[] y, float[] z) {
-        y = Squeeze(x)  shape = Shape(x)  rows = Gather(shape, zero)  alone = Equal(rows, one)
-        z = If(alone) <then_branch = t () => (float[] p) { p = Squeeze(x, first) },
-                       else_branch = e () => (float[] q) { q = Neg(x) }> }"""
-    source = model(text, zero=np.array(0), one=np.array(1), first=np.array([0]))
-    prepared = onnx_backend.prepare(source)
-    for x in (floats(3, 2), floats(1, 2)):
-        for got, want in zip(prepared.run([x]), session_of(source).run(None, {"x": x}), strict=True):
-            np.testing.assert_array_equal(got, want, strict=True)
+    assert_runs_like(RANKS, onnx_backend.prepare(RANKS).run, RANK_FEEDS[:2])
+
+
+def test_compile_does_so_too_without_the_file_and_on_the_programs_weights(tmp_path):
+    source = copy.deepcopy(RANKS)
+    onnx.save(copy.deepcopy(source), tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)
+    prog = pk.load(tmp_path / "m.onnx").clone()
+    shutil.rmtree(tmp_path)
+    run = pk.compile(prog)
+    assert_runs_like(source, lambda feed: run(feed).values())
+    prog.state.update({"w": [5, 6], "b.1": [7, 8]})
+    source.graph.initializer[-1].CopyFrom(onnx.numpy_helper.from_array(np.float32([5, 6]), "w"))
+    source.graph.node[-2].attribute[1].g.initializer[0].float_data[:] = [7, 8]
+    assert_runs_like(source, lambda feed: run(feed).values())
+
+
+def test_a_weight_that_only_the_other_rank_builds_in_can_be_assigned():
+    def source(factor):
+        text = """(float[n, 2] x) => (float[] y) { n = Size(x)  f = Cast<to = 1>(n)  least = Mul(f, w)
+            s = Squeeze(x)  y = Clip(s, least) }"""
+        return model(text, w=np.array(factor, np.float32))
+
+    run = pk.compile(prog := read_onnx(source(2)))
+    for factor in (2, 3):
+        prog.state["w"] = factor
+        assert_runs_like(source(factor), lambda feed: run(feed).values(), [{"x": floats(n, 2)} for n in (1, 2)])
+
+
+def test_an_edited_program_is_not_replaced_by_its_model():
+    prog = read_onnx(RANKS)
+    with prog:
+        prog.set_result("output", "y", (-pk.Tensor(prog.outputs["y"])).value)
+    with pytest.raises(pk.PirError, match="Squeeze names no axes"):
+        pk.compile(prog)(RANK_FEEDS[1])
+
+
+def test_a_size_of_1_at_which_the_model_itself_fails():
+    source = model("(float[n, 2] x) => (float[] y) { s = Squeeze(x)  [turn] y = Transpose<perm = [1, 0]>(s) }")
+    with pytest.raises(pk.PirError, match="turn"):
+        pk.compile(read_onnx(source))({"x": floats(1, 2)})
+
+
+@pytest.mark.parametrize("command", ["run", "profile"])
+def test_commands_take_the_rank_that_their_inputs_give(command, tmp_path):
+    onnx.save(RANKS, tmp_path / "m.onnx")
+    np.savez(tmp_path / "feed.npz", **RANK_FEEDS[3])
+    status, printed = pirkit(f"{command} {tmp_path}/m.onnx --input {tmp_path}/feed.npz")
+    assert status == 0 and (command != "run" or "y: float32[2]" in printed), printed
+
+
+@pytest.mark.parametrize("pool", ["MaxPool", "AveragePool"])
+def test_a_dynamic_axis_that_is_shorter_than_its_window(pool):
+    op = f"{pool}<kernel_shape = [3], strides = [3]>"
+    source = model(f"(float[n, 2, w] x) => (float[] y) {{ h = {op}(x)  y = {op}(h) }}")
+    run = pk.compile(read_onnx(source))
+    assert_runs_like(source, lambda feed: run(feed).values(), [{"x": floats(2, 2, width)} for width in (10, 7, 2)])
 
 
 @pytest.mark.parametrize("pool", ["MaxPool<", "AveragePool<", "AveragePool<count_include_pad = 1,", "LpPool<p = 3,"])

@@ -160,3 +160,12 @@ def test_a_dynamic_number_of_values_is_put_under_a_mask(values, tmp_path):
     prog = pk.load(model.save(tmp_path, model.op("index_put", x, index, model.input("v", [-1]), accumulate=False)))
     feed = {"x": np.float32([1, 2, 3]), "mask": [True, False, True], "v": np.float32(values)}
     assert pk.interpret(prog, feed)["y0"].tolist() == [7, 2, values[-1]]
+
+
+@pytest.mark.parametrize("axes", [(), (0,)])
+def test_compile_follows_a_squeeze_that_depends_on_a_size(axes, tmp_path):
+    model = Builder()
+    scaled = model.op("multiply", model.input("x", [-1, 2]), model.parameter("w", [2]))
+    (tmp_path / "model.pdiparams").write_bytes(record(np.array([2, 3])))
+    run = pk.compile(pk.load(model.save(tmp_path, model.op("squeeze", scaled, model.ints(*axes)))))
+    assert [run({"x": np.ones((n, 2), np.float32)})["y0"].tolist() for n in (1, 2)] == [[2, 3], [[2, 3], [2, 3]]]

@@ -13,6 +13,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 
 from pir import Program, Tensor, dtypes, scope
 from pir.composite import Composite
+from pir.dims import Dim
 from pir.dtypes import Array
 from pir.errors import FormatError, Location
 from pir.program import ArgumentRole
@@ -39,8 +40,13 @@ from pirkit.formats.static_values import StaticValues
 class Importer:
     """What all the graphs of one model share."""
 
-    def __init__(self, model: ModelProto, files: WeightFiles | None) -> None:
+    def __init__(self, model: ModelProto, files: WeightFiles | None, stored: Mapping[str, Array]) -> None:
+        """`stored` has the weights of an earlier import, whose names this one is to keep."""
         self.files = files
+        self.stored = dict(stored)
+        self.margins: list[Dim] = []
+        """Sizes that a node was taken to keep at 0 or more. Its op fails otherwise, but the model has a meaning."""
+        self._main = model.graph
         self.keeps_nodes = False
         self.program = Program()
         self.static = StaticValues()
@@ -53,7 +59,9 @@ class Importer:
         check_node_count(self._nodes_visited)
 
     def initializers(self, graph: GraphProto) -> Iterator[tuple[str, Array]]:
-        yield from ((tensor.name, read_tensor(tensor, self.files)) for tensor in graph.initializer)
+        known = self.stored if graph is self._main else {}
+        for tensor in graph.initializer:
+            yield tensor.name, known[tensor.name] if tensor.name in known else read_tensor(tensor, self.files)
         yield from ((each.values.name, read_sparse_tensor(each, self.files)) for each in graph.sparse_initializer)
 
     def weight(self, name: str, array: Array, may_be_constant: bool) -> Tensor:
@@ -67,13 +75,13 @@ class Importer:
             role: ArgumentRole = "parameter" if array.dtype in dtypes.FLOATS else "buffer"
             self._weights[name] = self.program.declare(role, name, TensorType(array.dtype, array.shape), array)
             self.static.assume(self._weights[name].value, array)
+            self.stored[name] = array
         return self._weights[name]
 
     def _can_hold(self, name: str, array: Array) -> bool:
         """Whether a weight's name is free, or stands for these very bits."""
-        if name not in self._weights:
+        if (held := self.stored.get(name)) is None or held is array:
             return name not in self.program.inputs
-        held = self.program.state[name]
         return (held.dtype, held.shape) == (array.dtype, array.shape) and held.tobytes() == array.tobytes()
 
 

@@ -2,28 +2,34 @@
 
 from __future__ import annotations
 
+import copy
 from collections import Counter
-from collections.abc import Collection, Mapping
-from contextlib import closing
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import onnx
-from onnx import ModelProto, ValueInfoProto
+from onnx import ModelProto, TensorProto, ValueInfoProto, numpy_helper
 
 from pir import Program, Tensor, scope
+from pir.dims import Dim
 from pir.dtypes import Array
-from pir.errors import FormatError, Location, UnsupportedError
+from pir.errors import FormatError, Location, PirError, UnsupportedError
+from pir.feed import bind_sizes
+from pir.state import State
+from pir.variants import Reader, Variants, assumed_margins, sizes_that_break
 from pirkit.formats.file_errors import PathLike, naming
 from pirkit.formats.onnx_import.graph import Frame, Importer
 from pirkit.formats.onnx_import.idioms import restore_log_softmax
 from pirkit.formats.onnx_import.inputs import Bindings, add_inputs
 from pirkit.formats.onnx_import.meanings import opsets_of
 from pirkit.formats.onnx_import.source_nodes import gather_nodes
-from pirkit.formats.onnx_import.tensors import element_type
+from pirkit.formats.onnx_import.tensors import element_type, read_tensor
 from pirkit.formats.onnx_import.weight_files import WeightFiles
-from pirkit.formats.onnx_nodes import all_nodes
+from pirkit.formats.onnx_nodes import all_nodes, subgraphs
 from pirkit.formats.source_node import Item
 
 
@@ -38,6 +44,16 @@ class ImportedModel:
     op_counts: Counter[str]
     """Of the model's nodes."""
     opset: int | None
+    margins: Sequence[Dim]
+    """Sizes that are all at least 0 where the program means what the model does."""
+
+    def holds_for(self, feed: Mapping[str, Array]) -> bool:
+        """True of a feed that does not fit the inputs, which is for a run to report."""
+        types = {name: x.type for name, x in self.program.inputs.items()}
+        try:
+            return not sizes_that_break(self.margins, bind_sizes(types, [feed[name].shape for name in types]))
+        except (KeyError, PirError):
+            return True
 
 
 def import_onnx(
@@ -70,14 +86,19 @@ def import_onnx(
 
 
 def _import(
-    model: ModelProto, files: WeightFiles | None, bindings: Bindings, keep_unknown: bool, keep_nodes: bool
+    model: ModelProto,
+    files: WeightFiles | None,
+    bindings: Bindings,
+    keep_unknown: bool = False,
+    keep_nodes: bool = False,
+    stored: Mapping[str, Array] | None = None,
 ) -> ImportedModel:
     graph = model.graph
     if not graph.output:
         raise FormatError("the model has no graph with outputs")
     if model.ir_version > onnx.IR_VERSION:
         raise UnsupportedError(f"the model has IR version {model.ir_version}; the newest known is {onnx.IR_VERSION}")
-    importer = Importer(model, files)
+    importer = Importer(model, files, stored or {})
     importer.keeps_nodes = keep_nodes
     frame = Frame(importer, opsets_of(model.opset_import))
     importer.meanings.check_all_known(model, frame.opsets, keep_unknown)
@@ -106,9 +127,35 @@ def _import(
     specialised_on = frozenset(name for name, x in program.inputs.items() if x in relied_on)
     nodes = Counter(node.op_type for node in all_nodes(model))
     metadata = {each.key: each.value for each in model.metadata_props}
-    return ImportedModel(
-        program, specialised_on, metadata, built_in - program.feedable, nodes, opsets_of(model.opset_import).get("")
-    )
+    margins = assumed_margins(program.walk(), importer.margins)
+    if margins and not (bindings.example or keep_nodes):
+        program.variants = Variants(program, margins, _reader(model, importer, bindings))
+    opset = opsets_of(model.opset_import).get("")
+    return ImportedModel(program, specialised_on, metadata, built_in - program.feedable, nodes, opset, margins)
+
+
+def _reader(model: ModelProto, importer: Importer, bindings: Bindings) -> Reader:
+    """It needs no file, and holds no second copy of the main graph's weights: those come from the state."""
+    in_state = importer.program.state.keys() & {tensor.name for tensor in model.graph.initializer}
+    if importer.files:
+        for tensor in chain((x for x in model.graph.initializer if x.name not in in_state), _inner_tensors(model)):
+            if tensor.data_location == TensorProto.EXTERNAL:
+                with suppress(PirError):  # it is of a branch that nothing has needed so far
+                    tensor.CopyFrom(numpy_helper.from_array(read_tensor(tensor, importer.files), tensor.name))
+    others = {name: importer.stored[name] for name in importer.program.state if name not in in_state}
+    bindings = bindings._replace(constants=copy.deepcopy(dict(bindings.constants)))
+
+    def read(sizes: Mapping[str, int], state: State) -> Program:
+        stored = others | {name: state.share(name) for name in in_state}
+        return _import(model, None, bindings._replace(sizes={**bindings.sizes, **sizes}), stored=stored).program
+
+    return read
+
+
+def _inner_tensors(model: ModelProto) -> Iterator[TensorProto]:
+    for node in all_nodes(model):
+        yield from (tensor for each in node.attribute for tensor in (each.t, *each.tensors))
+        yield from (tensor for graph in subgraphs(node) for tensor in graph.initializer)
 
 
 def _checked_output(declared: ValueInfoProto, item: Item) -> Tensor:

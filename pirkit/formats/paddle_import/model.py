@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import copy
 from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pirkit.formats.paddle_import.rows  # noqa: F401  (fills the table)
 from pir import Program, Tensor, dims, dtypes, scope
 from pir.collector import collector_paused
+from pir.dtypes import Array
 from pir.errors import FormatError, Location, UnsupportedError
 from pir.ops import constant
 from pir.types import TensorType
+from pir.variants import Variants, assumed_margins
 from pirkit.formats.constant_inputs import constant_arrays
 from pirkit.formats.file_errors import naming
 from pirkit.formats.paddle_import.syntax import Model, Op, Parameter, parse_model
@@ -29,7 +33,8 @@ def read_paddle(path: Path, constants: Mapping[str, Any] | None = None) -> Progr
     with naming(path), collector_paused():
         model = parse_model(path)
         _check_all_known(model)
-        return _import(model, path.with_suffix(".pdiparams"), constants or {})
+        weights = read_weights(path.with_suffix(".pdiparams"), _state_types(model))
+        return _import(model, constants or {}, {}, weights)
 
 
 def _check_all_known(model: Model) -> None:
@@ -40,10 +45,12 @@ def _check_all_known(model: Model) -> None:
         raise UnsupportedError(f"the model has ops that are not supported: {listed}")
 
 
-def _import(model: Model, weights: Path, constants: Mapping[str, Any]) -> Program:
+def _import(
+    model: Model, constants: Mapping[str, Any], sizes: Mapping[str, int], weights: Mapping[str, Array]
+) -> Program:
     frame = Frame(Walk(model))
     with Program() as program, scope.at_location(Location()):
-        _add_inputs(program, frame, [op for op in model.main.ops if op.name in _INPUTS], constants)
+        _add_inputs(program, frame, [op for op in model.main.ops if op.name in _INPUTS], constants, sizes)
         state = _add_state(program, frame, model, weights)
         fetched: list[tuple[Op, list[Item]]] = []
         for op in model.main.ops:
@@ -57,6 +64,8 @@ def _import(model: Model, weights: Path, constants: Mapping[str, Any]) -> Progra
             if not isinstance(final, Tensor) or final.value is not declared.value:
                 program.update(declared, final)
     frame.walk.static.fold(program.entry)
+    if margins := assumed_margins(program.walk()):
+        program.variants = Variants(program, margins, partial(_import, model, copy.deepcopy(dict(constants))))
     return program
 
 
@@ -67,16 +76,19 @@ def _name(op: Op) -> str:
     return name
 
 
-def _input_type(op: Op) -> TensorType:
+def _input_type(op: Op, sizes: Mapping[str, int]) -> TensorType:
     """Paddle does not name dynamic dims, so each is a symbol of its own."""
     name = _name(op)
     (declared,) = op.declared
-    shape = (size if size >= 0 else dims.symbol(f"{name.lstrip('$')}_{i}") for i, size in enumerate(declared.shape))
+    names = [f"{name.lstrip('$')}_{axis}" for axis in range(len(declared.shape))]
+    shape = (n if n >= 0 else sizes.get(dim, dims.symbol(dim)) for n, dim in zip(declared.shape, names, strict=True))
     return TensorType(declared.dtype(f"the input {name!r}"), tuple(shape))
 
 
-def _add_inputs(program: Program, frame: Frame, ops: list[Op], constants: Mapping[str, Any]) -> None:
-    types = {_name(op): _input_type(op) for op in ops}
+def _add_inputs(
+    program: Program, frame: Frame, ops: list[Op], constants: Mapping[str, Any], sizes: Mapping[str, int]
+) -> None:
+    types = {_name(op): _input_type(op, sizes) for op in ops}
     if len(types) != len(ops):
         raise FormatError("the model has two inputs of one name")
     arrays, _ = constant_arrays(constants, types)
@@ -92,13 +104,17 @@ def _state_type(parameter: Parameter) -> TensorType:
     return TensorType(parameter.declared.dtype(what), parameter.declared.shape)
 
 
-def _add_state(program: Program, frame: Frame, model: Model, weights: Path) -> dict[int, Tensor]:
-    """The file does not tell a buffer from a frozen parameter: floats become parameters, and the rest buffers."""
+def _state_types(model: Model) -> dict[str, TensorType]:
     stored = [parameter for parameter in model.parameters if parameter.is_stored]
     types = {parameter.name: _state_type(parameter) for parameter in stored}
     if len(types) != len(stored):
         raise FormatError("the model has two parameters of one name")
-    arrays = read_weights(weights, types)
+    return types
+
+
+def _add_state(program: Program, frame: Frame, model: Model, arrays: Mapping[str, Array]) -> dict[int, Tensor]:
+    """The file does not tell a buffer from a frozen parameter: floats become parameters, and the rest buffers."""
+    stored, types = [parameter for parameter in model.parameters if parameter.is_stored], _state_types(model)
     state = {}
     for parameter in reversed(stored):  # the file lists the newest first
         name = parameter.name

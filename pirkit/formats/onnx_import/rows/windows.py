@@ -133,14 +133,23 @@ def _pool_options(node: Node, x: Tensor) -> dict[str, Any]:
     return {"kernel_size": kernel, "ceil_mode": ceil_mode, **_geometry(node, x, kernel)}
 
 
-def _pooled(pool: Any, x: Tensor, options: dict[str, Any], *arguments: Any, **more: Any) -> Any:
+def _pooled(node: Node, pool: Any, x: Tensor, options: dict[str, Any], *arguments: Any, **more: Any) -> Any:
     """An axis that is shorter than the window by less than a stride has one window, as it has with ceil_mode."""
     window = _window_of(options)
     counts = window.counts(x.shape[2:])
+    if not options["ceil_mode"]:
+        axes = zip(counts, window.strides, window.counts([1] * len(counts)), strict=True)
+        node.frame.importer.margins += [
+            count - 1 for count, stride, least in axes if dims.symbols(count) and stride > 1 and _may_be_none(least)
+        ]
     if options["ceil_mode"] or 0 not in counts:
         return pool(x, *arguments, **options, **more)
     kept = (slice(None), slice(None), *(slice(1 if count == 0 else count) for count in counts))
     return trees.map_leaves(lambda y: y[kept], pool(x, *arguments, **options | {"ceil_mode": True}, **more))
+
+
+def _may_be_none(count: Dim) -> bool:
+    return isinstance(count, int) and count < 1  # it is symbolic only by auto_pad, which leaves a window
 
 
 def _window_of(options: dict[str, Any]) -> Window:
@@ -157,7 +166,9 @@ def _in_column_major_order(position: Tensor, space: Sequence[Dim]) -> Tensor:
 @row("MaxPool")
 def _max_pool(node: Node) -> Any:
     x = node.input(0)
-    result = _pooled(_for_rank(node, pooling, "max_pool{}d", x), x, _pool_options(node, x), return_mask=node.wants(1))
+    result = _pooled(
+        node, _for_rank(node, pooling, "max_pool{}d", x), x, _pool_options(node, x), return_mask=node.wants(1)
+    )
     if not node.wants(1):
         return result
     y, position = result
@@ -176,7 +187,7 @@ def _average_pool(node: Node) -> Any:
         window = _window_of(options)
         if window.rounded_up(x.shape[2:]) != window:
             raise node.unsupported("count_include_pad for a dilated window that overhangs, on which runtimes disagree,")
-    return _pooled(pool, x, options, exclusive=not node["count_include_pad"])
+    return _pooled(node, pool, x, options, exclusive=not node["count_include_pad"])
 
 
 def _magnitudes(x: Tensor, p: int) -> Tensor:
@@ -186,7 +197,7 @@ def _magnitudes(x: Tensor, p: int) -> Tensor:
 @row("LpPool")
 def _lp_pool(node: Node) -> Any:
     x, p = node.input(0), node["p"]
-    return _pooled(_for_rank(node, pooling, "lp_pool{}d", x), _magnitudes(x, p), _pool_options(node, x), p)
+    return _pooled(node, _for_rank(node, pooling, "lp_pool{}d", x), _magnitudes(x, p), _pool_options(node, x), p)
 
 
 @row("GlobalAveragePool")
