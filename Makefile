@@ -22,7 +22,7 @@ test-models: $(VENV)/.installed-test $(TOSA)/.installed
 fuzz: $(VENV)/.installed-test
 	$(BIN)/python -m tests.fuzz $(ARGS)
 
-bench: $(VENV)/.installed-bench
+bench: $(VENV)/.installed-bench $(VENV)/.peers
 	$(BIN)/python -m bench $(or $(ARGS),--write-docs)
 
 lint: $(VENV)/.installed-lint
@@ -45,6 +45,11 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 $(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
 	$(INSTALL) '.[$*]'
 	@touch $@ $(VENV)/.installed
+
+# Without their dependencies, which for OpenVINO are NumPy and a telemetry package. The builder exports SmolLM2.
+$(VENV)/.peers: | $(BIN)/pip
+	$(BIN)/python -m pip install --disable-pip-version-check --quiet --no-deps openvino onnxruntime-genai
+	@touch $@
 
 # TOSA's validator and reference model pin other versions of NumPy and ml_dtypes, so they get their own environment.
 $(TOSA)/.installed: | $(BIN)/pip

@@ -1,4 +1,4 @@
-"""Measure pirkit beside onnxruntime, PyTorch eager, Inductor and jax.jit, and check that their outputs agree."""
+"""Measure pirkit beside onnxruntime, OpenVINO, PyTorch eager, Inductor and jax.jit, and check that outputs agree."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from pirkit.backend.native import default_threads
 
 _ROOT = Path(__file__).parents[1]
 _RESULTS = _ROOT / "bench" / "results"
-_PACKAGES = ("pirkit", "numba", "onnxruntime", "torch", "jax", "paddlepaddle")
+_PACKAGES = ("pirkit", "numba", "onnxruntime", "openvino", "torch", "jax", "paddlepaddle")
 _AVX2 = {
     "NUMBA_CPU_NAME": "haswell",
     "NUMBA_CPU_FEATURES": "",

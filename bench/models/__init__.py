@@ -1,4 +1,4 @@
-"""Pretrained models. pirkit, onnxruntime and JAX run one ONNX file; PyTorch runs the model that it came from."""
+"""Pretrained models. pirkit, onnxruntime, OpenVINO and JAX run one ONNX file; PyTorch runs its source."""
 
 from bench.models import gpt2, minilm, minilm_training, vision
 

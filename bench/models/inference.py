@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from bench.harness.case import Call, Case
-from bench.harness.libraries import inductor, jax_call, onnxruntime_call, pirkit_call, torch_call
+from bench.harness.libraries import inductor, jax_call, onnxruntime_call, openvino_call, pirkit_call, torch_call
 from pirkit.formats.atomic import replacing
 from tests.pretrained import OPSET
 
@@ -33,6 +33,9 @@ class Inference:
     def onnxruntime(self) -> Call:
         return onnxruntime_call(self.onnx_file(), self.feed())
 
+    def openvino(self) -> Call:
+        return openvino_call(self.onnx_file(), self.feed())
+
     def eager(self) -> Call:
         return torch_call(self.torch_forward(), list(self.feed().values()))
 
@@ -47,7 +50,8 @@ class Inference:
         return jax_call(function, [self.feed()], weights)
 
     def case(self, name: str, must_reach: float, **details: Any) -> Case:
-        setups = {library: getattr(self, library) for library in ("pirkit", "onnxruntime", "eager", "inductor", "jax")}
+        libraries = ("pirkit", "onnxruntime", "openvino", "eager", "inductor", "jax")
+        setups = {library: getattr(self, library) for library in libraries}
         return Case(name, "Models", setups, must_reach, fetch=self.onnx_file, **details)
 
 
