@@ -36,8 +36,8 @@ def prune(prog: Program, outputs: Iterable[str] | None = None, *, keep_state: bo
 def remove_dead_ops(block: Block) -> set[SymDim]:
     """Erase the ops that the block's results do not need. For a region, return the outer sizes that the rest use.
 
-    An op is needed for a result, for a size that it finds in its data, or because it is a `require`, holds an
-    assumption or places an argument on a mesh.
+    An op is needed for a result, for a size that it finds in its data, or because it is a `require`, prints, holds
+    an assumption or places an argument on a mesh.
     """
     sizes: set[SymDim] = set()
     ops = block.ops
@@ -72,7 +72,7 @@ def holds_assumption(op: Operation) -> bool:
 
 
 def _is_declaration(op: Operation) -> bool:
-    return op.name == "require" or is_home_mark(op) or holds_assumption(op)
+    return op.name == "require" or is_home_mark(op) or holds_assumption(op) or op.prints
 
 
 def _is_only_marked(value: Value) -> bool:
@@ -132,7 +132,7 @@ def _rebuilt(op: Operation, operands: Sequence[Value], live: Sequence[int], chan
 
 
 def _needed_arguments(loop: Operation, live: set[int], carried: int) -> set[int]:
-    """The positions of the loop's arguments that its live results, its condition and its requirements depend on."""
+    """The positions of the loop's arguments that its live results, condition, requirements and prints depend on."""
     body = loop.regions[-1]
     positions = {value: position for region in loop.regions for position, value in enumerate(region.arguments)}
     definers: dict[SymDim, Operation | Value] = {s: op for region in loop.regions for op in region for s in op.defines}
@@ -140,7 +140,7 @@ def _needed_arguments(loop: Operation, live: set[int], carried: int) -> set[int]
     pending: list[Operation | Value] = [body.results[position] for position in live]
     pending += [body.arguments[position] for position in live if position < carried]
     pending += [result for test in loop.regions[:-1] for result in test.results]
-    pending += [op for region in loop.regions for op in region if op.name == "require" or holds_assumption(op)]
+    pending += [op for region in loop.regions for op in region if _is_declaration(op)]
     seen: set[Operation | Value] = set()
     while pending:
         item = pending.pop()

@@ -9,6 +9,7 @@ from passes.pruning import remove_dead_ops
 from pir import Block, Operation, Tensor, Value, dtypes, scope, trees
 from pir.copying import Copier
 from pir.errors import ArgumentError
+from pir.silencing import silence
 from pir.tensor import root_of
 
 
@@ -64,6 +65,7 @@ def _outlined(ops: Sequence[Operation], outputs: Sequence[Value]) -> tuple[Block
     for op in ops:
         copier.op(op, block)
     block.results = [copier.values[output] for output in outputs]
+    silence(block.ops)
     remove_dead_ops(block)
     inputs = [value for value in outer if copier.values[value].users]
     block.remove_arguments([argument for argument in block.arguments if not argument.users])

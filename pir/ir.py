@@ -115,6 +115,10 @@ class RuleBody:
         """The symbols whose sizes its ops find in their data."""
         return tuple({symbol: None for op in self.block for symbol in op.defines})
 
+    @cached_property
+    def prints(self) -> bool:
+        return any(op.prints for op in self.block)
+
 
 class Operation:
     """One op: a primitive if its name is in `PRIMITIVES`, else a composite."""
@@ -188,6 +192,15 @@ class Operation:
     def defines(self) -> tuple[SymDim, ...]:
         """The symbols whose sizes this op finds in its data."""
         return self.body.defines if self.body else self.attributes.get("defines", ())
+
+    @property
+    def prints(self) -> bool:
+        """Whether it is or holds a debug_print, and so must run exactly once, whatever becomes of its results."""
+        if self.body:
+            return self.body.prints
+        if self.regions and self.name != "custom_vjp":  # whose region does not run
+            return any(op.prints for region in self.regions for op in region)
+        return self.name == "debug_print"
 
     def mentioned_symbols(self) -> set[SymDim]:
         """The symbols in this op's attributes and result types."""

@@ -54,7 +54,7 @@ def gradients(y: Any, xs: Sequence[Value], cotangent: Any = None) -> list[Tensor
                 reached = [x for x in xs if x in sweep.cotangents]
                 draft.block.results = [sweep.cotangents[x].value for x in reached]
             remove_dead_ops(draft.block)
-            found = dict(zip(reached, replay(draft.block).results, strict=True))
+            found = dict(zip(reached, replay(draft.block, prints=True).results, strict=True))
     finally:
         draft.block.discard()
     return [Tensor(found[x]) if x in found else None for x in xs]

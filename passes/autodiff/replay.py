@@ -8,6 +8,7 @@ from typing import NamedTuple
 from pir import Block, Operation, Tensor, Value, scope
 from pir.copying import Copier
 from pir.dims import Dim, SymDim
+from pir.silencing import silence
 
 
 class Replay(NamedTuple):
@@ -19,8 +20,13 @@ class Replay(NamedTuple):
         return [Tensor(result) for result in self.results]
 
 
-def replay(block: Block, arguments: Sequence[Value | Tensor] = (), within: Operation | None = None) -> Replay:
-    """Copy the ops of `block`, with `arguments` for its own. `within` is the composite whose body it is."""
+def replay(
+    block: Block, arguments: Sequence[Value | Tensor] = (), within: Operation | None = None, *, prints: bool = False
+) -> Replay:
+    """Copy the ops of `block`, with `arguments` for its own. `within` is the composite whose body it is.
+
+    The copy `prints` only if the block itself never runs.
+    """
     values = [argument.value if isinstance(argument, Tensor) else argument for argument in arguments]
     # The sizes that a loop changes are symbols of that loop alone.
     sizes: dict[SymDim, Dim] = {
@@ -34,4 +40,4 @@ def replay(block: Block, arguments: Sequence[Value | Tensor] = (), within: Opera
         copier.relocate = lambda location: location.within(within.location, within.name)
     current = scope.current_scope()
     ops = [copier.op(op, current.block, current.before) for op in block.ops]
-    return Replay(ops, [copier.values.get(result, result) for result in block.results])
+    return Replay(ops if prints else silence(ops), [copier.values.get(result, result) for result in block.results])

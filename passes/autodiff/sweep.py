@@ -115,5 +115,5 @@ class Sweep:
             self.run([*fences, *again.ops], again.results, cotangents)
         else:
             filled = [zeros_like(y) if g is None else g for y, g in zip(op.results, cotangents, strict=True)]
-            gradients = replay(region, [*filled, *op.results, *inputs]).results
+            gradients = replay(region, [*filled, *op.results, *inputs], prints=True).results
             self._add((x, Tensor(g)) for x, g in zip(inputs, gradients, strict=True) if uniform_value(g) != 0)

@@ -26,6 +26,7 @@ from passes.pruning import remove_dead_ops
 from pir import Operation, Program, Value, dtypes
 from pir.dtypes import Array
 from pir.rewrite import ByName, Driver, Rewrite, RewriteSet, Transaction
+from pir.silencing import silence
 
 _HALF_BOUND = "11 bits of precision, and nothing beyond 65504"
 
@@ -62,6 +63,9 @@ class Legalization:
         """
         self._walk.undivided = undivided
         prog, target, edits = self.prog, self.target, self._edits
+        if any(op.prints for op in prog.entry):
+            silence(prog.entry.ops, edits)
+            erase_dead(prog.entry, edits, keeps_requirements=True)  # what only the prints needed
         self._check_edges()
         with self._legalizer.active():
             target.prepare(self._walk, self._options.freeze)
@@ -73,6 +77,7 @@ class Legalization:
                 if starts_over():
                     return []
             self._walk.block(prog.entry)
+            silence(prog.entry.ops, edits)  # a rewrite may have called a rule that prints
             erase_dead(prog.entry, edits, target.keeps_requirements)
             if not any(gap.op.block for gap in self._walk.gaps):
                 Driver([], edits, cse=True).run(prog.entry.ops)

@@ -168,7 +168,7 @@ class Legalizer:
 
     def _legalize(self, op: Operation, budget: float, is_used: bool, needed_by: Lowering | None) -> int:
         """The cost, which is below `budget`. After an IllegalOp the caller takes back the edits."""
-        if op.block is None or op in self._settled or op.name == "constant":
+        if op.block is None or op in self._settled or op.name in ("constant", "debug_print"):
             return 0
         if self._constants.is_worth_folding(op) and self._fold(op):
             return 0

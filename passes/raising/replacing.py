@@ -15,6 +15,7 @@ from pir.composite import COMPOSITE_TABLE
 from pir.ops.movement import reshaped
 from pir.rewrite import INLINE, Custom, Driver, Match, Replacement, Rewrite, Transaction
 from pir.rewrite.replacement import needed_ops
+from pir.silencing import silence
 
 Accepts = Callable[[Sequence[Operation], Sequence[Operation]], bool]
 """Has the last word on the ops of a raise, given those that they would replace."""
@@ -65,6 +66,8 @@ def _composite(site: Site, template: Template, solution: Solution) -> Tensor | N
         result = formula.build(site, **arguments) if formula.build else composite.apply(composite, arguments)
     except PirError:  # the composite may ask more of its operands than a spelling does
         return None
+    if result is not None and result.value.op:
+        silence([result.value.op])  # the program has its own prints, if it is meant to have any
     return reshaped(result, site.value.shape) if result is not None and site.fits(result.type) else None
 
 

@@ -8,6 +8,7 @@ from pir.ops.indexing import gather_axes, nonzero, read_dim, scatter_axes, slice
 from pir.ops.linear import conv, matmul
 from pir.ops.movement import *
 from pir.ops.operands import as_tensor, assume, broadcast_together, cast, constant, full, require, with_shape
+from pir.ops.printing import debug_print
 from pir.ops.random import random_uniform
 from pir.ops.reductions import argsort, cumsum, max, min, prod, sum
 
@@ -20,5 +21,5 @@ __all__ = [
     "min", "minimum", "moveaxis", "multiply", "negative", "nonzero", "not_equal", "ones", "ones_like", "power", "prod",
     "remainder", "require", "reshape", "right_shift", "round", "rsqrt", "scan", "sin", "sqrt", "stop_gradient",
     "subtract", "sum", "swapaxes", "take", "take_along_axis", "tanh", "transpose", "where", "while_loop", "zeros",
-    "zeros_like",
+    "zeros_like", "debug_print",
 ]  # fmt: skip

@@ -117,7 +117,7 @@ class Driver:
 
 
 def _is_dead(op: Operation) -> bool:
-    return is_unused(op) and not op.defines and not is_home_mark(op)
+    return is_unused(op) and not op.defines and not is_home_mark(op) and not op.prints
 
 
 def _available_inside(op: Operation, outside: _Available) -> _Available:
@@ -128,7 +128,7 @@ def _available_inside(op: Operation, outside: _Available) -> _Available:
 
 def _twin(op: Operation, available: _Available) -> Operation | None:
     """An equal op above this one. If there is none, this one is available from now on."""
-    if op.regions or op.name in ("barrier", "foreign"):
+    if op.regions or op.name in ("barrier", "foreign") or op.prints:
         # Regions are not worth comparing op by op, a barrier exists to stop sharing, and a foreign op may draw.
         return None
     key: tuple[Hashable, ...]

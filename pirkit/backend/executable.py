@@ -13,6 +13,7 @@ from pir.collector import collector_paused
 from pir.dims import Sizes
 from pir.dtypes import Array
 from pir.errors import ArgumentError
+from pir.primitives.printing import muted
 from pir.program import copy_program
 from pirkit.backend import progress
 from pirkit.backend.loops.printer import kernel_text
@@ -111,7 +112,8 @@ class Executable:
             workspace.pool.begin_run(spare_bytes=0)
             try:
                 largest = LargestSizes(sizes, self._unknown_sizes, self._check_budget)
-                self._run(values, largest, workspace)
+                with muted():
+                    self._run(values, largest, workspace)
             except OverBudget as error:
                 return error.peak
             sizes = largest.seen

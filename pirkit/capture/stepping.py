@@ -18,6 +18,7 @@ from pir.dims import SymDim
 from pir.dtypes import Array
 from pir.errors import PirError, TraceError
 from pir.feed import as_array
+from pir.silencing import silence
 from pir.tensor import current_host, root_of
 from pirkit.capture.arguments import Arguments, refuse_gradient
 from pirkit.capture.breaks import Break, GraphBreakError, here
@@ -296,8 +297,9 @@ class Stepper(Capture):
         # What defines a size is kept for good, since running it again would define that size twice.
         spare = [value for value in live if value.op in fresh] + [r for op in pending if op.defines for r in op.results]
         unknown = [value for value in dict.fromkeys(wanted + spare) if value.op and value not in self._known]
-        if unknown or any(op.defines or op.name == "require" for op in pending):
+        if unknown or any(op.defines or op.name == "require" or op.prints for op in pending):
             run, sources = self._with_earlier_ops(pending, unknown)
+            silence(op for op in run if op not in fresh)  # they have run before
             token = current_host.set(None)
             try:
                 given = {value: self._array(value) for value in sources}

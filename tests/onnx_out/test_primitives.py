@@ -31,7 +31,7 @@ def sample_program(name, sample, dtype=None, dynamic=False):
 
 
 def test_every_primitive_has_a_way_out():
-    written_directly = {"constant", "read_dim", "require", *ANNOTATIONS}
+    written_directly = {"constant", "read_dim", "require", "debug_print", *ANNOTATIONS}
     collectives = {name for name in PRIMITIVE_TABLE if name.startswith("mesh_")}  # only in a rank's private program
     assert PRIMITIVE_TABLE.keys() - CONVERTERS.keys() - BUILT_IN.keys() - written_directly - collectives == set()
 

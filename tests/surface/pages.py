@@ -38,6 +38,7 @@ _FAMILIES = {
     "Norms and distances": "norms distances",
     "Random numbers": "random",
     "Control flow and sizes": "control dims",
+    "Debugging": "printing",
     "Activations": "activations",
     "Dense layers": "dense bags",
     "Normalisation": "normalizations batch_norm",

@@ -16,6 +16,7 @@ from pir.composite import COMPOSITE_TABLE
 from pir.dtypes import Array
 from pir.errors import ArgumentError, did_you_mean
 from pir.feed import bind_sizes
+from pir.primitives.printing import muted
 from pir.rewrite import Rewrite
 from pirkit.check.rule_check.call import Call, Mismatch, Shapes
 from pirkit.check.rule_check.derivatives import check_derivatives, narrowest_rounding
@@ -62,7 +63,9 @@ def op_check(
         reference = reference or (composite and composite.reference)
         if reference is None and not built_in:
             raise Mismatch("it has no reference to compare with; pass reference= here or to register_composite")
-    if unchecked := check_call(call, reference, rtol=rtol, atol=atol, thorough=True, needs_symbols=not built_in):
+    with muted():
+        unchecked = check_call(call, reference, rtol=rtol, atol=atol, thorough=True, needs_symbols=not built_in)
+    if unchecked:
         problem = f"is not smooth in {', '.join(unchecked)} near this sample, so those derivatives went unchecked"
         warnings.warn(f"op_check: {call} {problem}", stacklevel=2)
 
