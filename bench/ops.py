@@ -10,7 +10,15 @@ from typing import Any
 import numpy as np
 
 from bench.harness.case import Call, Case
-from bench.harness.libraries import inductor, normal, onnx_model, onnxruntime_call, pirkit_call, torch_call
+from bench.harness.libraries import (
+    inductor,
+    normal,
+    onnx_model,
+    onnxruntime_call,
+    openvino_call,
+    pirkit_call,
+    torch_call,
+)
 
 Draw = Callable[[int], np.ndarray]
 """Makes an array from a seed."""
@@ -81,6 +89,7 @@ class Op:
             setups |= {"eager": lambda: self._in_torch(False), "inductor": lambda: self._in_torch(True)}
         if self.onnx:
             setups |= {"onnxruntime": lambda: onnxruntime_call(self.model(), self.feed)}
+            setups |= {"openvino": lambda: openvino_call(self.model(), self.feed)}
         return Case(self.name, "Single ops", {k: v for k, v in setups.items() if k not in self.without}, must_reach=0.7)
 
 

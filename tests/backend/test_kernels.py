@@ -141,16 +141,6 @@ def test_a_product_whose_block_ends_inside_a_tile():
     assert_compiles_right(*built(attention, *arrays))
 
 
-@pytest.mark.parametrize("descending", [False, True])
-def test_a_long_sort_keeps_ties_in_order(descending):
-    x = np.random.default_rng(0).choice([-np.inf, -2, -1e-45, -0.0, 0.0, 1e-45, 3, np.inf, np.nan, -np.nan], (200, 3))
-    prog, feed = built(lambda x: pk.argsort(x, 0, descending), x.astype("float32"))
-    ranks = np.unique(x, return_inverse=True)[1].reshape(x.shape)
-    np.testing.assert_array_equal(
-        pk.compile(prog)(feed)["y0"], np.argsort(-ranks if descending else ranks, 0, "stable")
-    )
-
-
 @pytest.mark.parametrize("length", [40, "length"])
 def test_grouped_causal_attention_stores_no_scores(length):
     arrays = normal(2, 6, 40, 8), normal(2, 2, 40, 8), normal(2, 2, 40, 8) + 1

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import pirkit as pk
-from pirkit.backend.runtime import launch, sorting
+from pirkit.backend.runtime import launch
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
@@ -246,15 +246,6 @@ def test_kernels_that_poll_give_the_same_bits(monkeypatch):
     monkeypatch.setattr(launch, "_LONG_WORK", 0)
     monkeypatch.setattr(launch, "_LONG_PRODUCT_WORK", 0)
     np.testing.assert_equal(pk.compile(prog, threads=2)(feed), plain)
-
-
-@pytest.mark.parametrize(("shape", "axis"), [((50, 3000), 1), ((3, 700, 90), 1), ((40_000, 2), 0)])
-def test_sorts_in_blocks_and_in_the_background(shape, axis, monkeypatch):
-    monkeypatch.setattr(sorting, "_LONG_ROW", 10_000)
-    x = np.random.default_rng(0).integers(0, 99, shape).astype("float32")
-    with pk.Program() as prog:
-        prog.output("order", pk.argsort(prog.input("x", shape, "float32"), axis, descending=True))
-    np.testing.assert_array_equal(pk.compile(prog)({"x": x})["order"], np.argsort(-x, axis, kind="stable"))
 
 
 INTERRUPTED_IMPORTS = """

@@ -27,7 +27,7 @@ def with_regions():
     with pk.Program() as prog:
         x = prog.input("x", [4], "float32")
         _, grown = pk.while_loop(lambda i, h: i < 3, lambda i, h: (i + 1, pk.tanh(h) + x), [0, x])
-        prog.output("y", pk.argsort(pk.cond(x.sum() > 0, pk.exp, pk.sin, grown)))
+        prog.output("y", pk.nonzero(pk.cond(x.sum() > 0, pk.exp, pk.sin, grown))[0])
     return prog
 
 

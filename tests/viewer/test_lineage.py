@@ -44,7 +44,7 @@ def test_regions_and_host_ops_are_traced():
     steps = Lineage(with_regions()).steps
     kinds = {op.name: step.name.split()[0] for step in steps for op in step.sources}
     assert [kinds[name] for name in ("while", "cond", "tanh", "exp", "sin")] == ["host"] * 2 + ["kernel"] * 3
-    assert any(step.name.startswith("host") and step.work.name == "argsort" for step in steps)
+    assert any(step.name.startswith("host") and step.work.name == "nonzero" for step in steps)
 
 
 def test_an_error_still_names_the_users_line():

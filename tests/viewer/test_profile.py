@@ -19,7 +19,7 @@ def model(tmp_path, monkeypatch):
     with pk.Program() as prog:
         table = prog.parameter("table", np.eye(2, 8, dtype="float32"))
         rows = pk.softmax(table[prog.input("ids", ["batch", "length"], "int64")])
-        prog.output("order", pk.argsort(rows))
+        prog.output("order", pk.nonzero(rows > 0.125)[0])
     pk.save(prog, "model.pir")
 
 
@@ -38,7 +38,7 @@ def test_generated_inputs_are_valid_and_have_the_given_sizes(capsys):
     by_op = {source["op"]: kernel for kernel in report["kernels"] for source in kernel["sources"]}
     assert "exp" in by_op["softmax"]["primitives"]
     assert all(source["location"].startswith("test_profile.py:") for source in by_op["softmax"]["sources"])
-    assert any(kernel["name"].startswith("host") and "argsort" in kernel["primitives"] for kernel in by_op.values())
+    assert any(kernel["name"].startswith("host") and "nonzero" in kernel["primitives"] for kernel in by_op.values())
 
 
 def test_the_table_names_the_sources_and_the_sizes_that_were_left_open(capsys):

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 from pir.primitives.reductions import accumulator_dtype, identity_of
-from pirkit.backend.codegen import product, transposition
+from pirkit.backend.codegen import product, selection, transposition
 from pirkit.backend.codegen.expressions import UNIT_DEPTH, ExpressionEmitter, Lanes, dtype_name
 from pirkit.backend.codegen.lookahead import lookahead, streamed
 from pirkit.backend.codegen.vectors import VectorPass, vector_passes
@@ -21,6 +21,7 @@ from pirkit.backend.loops.ir import (
     Load,
     Product,
     Reduce,
+    Select,
     Stage,
     Store,
     Temporary,
@@ -99,6 +100,9 @@ class _KernelEmitter:
             with self._loops(stage.loops[kept:-1]):
                 for _ in self._innermost_versions(stage, passes):
                     for statement in stage.statements:
+                        if isinstance(statement, Select):
+                            self._select(statement)
+                            continue
                         for expression in expressions_in([statement]):
                             self.expressions.value(expression)
                         if isinstance(statement, Reduce):
@@ -146,6 +150,16 @@ class _KernelEmitter:
             row_stride=self._size(BLOCK_SIZES[1], "block"),
         )
         self._call(Routine(transposition.SOURCE), words)
+
+    def _select(self, select: Select) -> None:
+        words = selection.Arguments(
+            keys=self._byte_address(select.value.buffer, select.value.index),
+            length=self._size(select.length, (select, "length")),
+            count=self._size(select.count, (select, "count")),
+            result=self._byte_address(select.buffer, select.index),
+            room=self.expressions.pointer(select.room),
+        )
+        self._call(Routine(selection.routine_source(select.value.dtype, self.cpu)), words)
 
     def _call(self, routine: Routine, words: Sequence[Any]) -> None:
         writer = self.writer

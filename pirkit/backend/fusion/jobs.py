@@ -18,6 +18,7 @@ from pirkit.backend.fusion.tracing import MustStore, Tracer
 from pirkit.backend.loops.index import ZERO, Axis, Index, Position, exact_quotient
 from pirkit.backend.loops.ir import Expression, Literal, Load, Product
 from pirkit.backend.rewriting.panels import PANEL_PRODUCT
+from pirkit.backend.rewriting.selection import SELECTION
 
 
 class Frame(NamedTuple):
@@ -206,6 +207,14 @@ class RunningTotal(Job):
         return Element(position.flat, tracer.element(self.op.operands[0], position))
 
 
+class Selection(Job):
+    """Its elements are the keys, and their place is where the row's result starts."""
+
+    def trace(self, tracer: Tracer, loops: Loops) -> Element:
+        start = Position.over(loops.before).flat * self.target.shape[-1]
+        return Element(start, tracer.element(self.op.operands[0], loops.position))
+
+
 def jobs_for(op: Operation) -> list[Job]:
     """The jobs that fill the op's result, in order."""
     whole, attributes = Frame(op.result.type.size), op.attributes
@@ -215,6 +224,8 @@ def jobs_for(op: Operation) -> list[Job]:
         return [PanelProduct(op, Frame(dims.product(op.result.shape[:-1]), 1, op.result.shape[-1]))]
     if op.name == "cumsum":
         return [RunningTotal(op, Frame.around(op.result.shape, attributes["axis"], attributes["axis"]), "add")]
+    if op.name == SELECTION:
+        return [Selection(op, Frame(dims.product(op.result.shape[:-1]), op.operands[0].shape[-1]))]
     if op.name == "concat":
         return _concat_pieces(op)
     if op.name == "update_slice":

@@ -9,7 +9,7 @@ from pir.dims import Dim
 from pir.dtypes import DType
 from pir.primitives.reductions import accumulator_dtype, identity_of
 from pirkit.backend.fusion.group import Group, Traced
-from pirkit.backend.fusion.jobs import Element, Fill, Reduction, RunningTotal
+from pirkit.backend.fusion.jobs import Element, Fill, Reduction, RunningTotal, Selection
 from pirkit.backend.loops.index import ZERO, Axis, Index, Position, Start
 from pirkit.backend.loops.ir import (
     BLOCK_SIZES,
@@ -21,6 +21,7 @@ from pirkit.backend.loops.ir import (
     Load,
     Product,
     Reduce,
+    Select,
     Stage,
     Statement,
     Store,
@@ -81,6 +82,9 @@ class _Staging:
                 place = Position.over([*self.group.before, *inner, *self.group.after]).flat
                 yield Stage([*self.blocked, *inner], [Store(first.job.target, place, product)])
             return
+        if isinstance(first.job, Selection):
+            yield from self._selection(first, inner)
+            return
         along = Stage([*self.blocked, *inner], [], reduced=len(inner))
         for member in members:
             along.statements += self._statements(member, inner)
@@ -88,6 +92,13 @@ class _Staging:
             yield along
         else:
             yield from self._across(members, inner)
+
+    def _selection(self, member: Traced, inner: list[Axis]) -> Iterator[Stage]:
+        assert isinstance(member.result, Element)
+        (place, key), target, length = member.result, member.job.target, member.job.frame.width
+        keys, row = self._temporary(key.dtype, length), self._row_in_block() * length
+        yield Stage([*self.blocked, *inner], [*member.checks, Store(keys, row + Position.over(inner).flat, key)])
+        yield Stage(self.blocked, [Select(target, place, Load(keys, row), length, target.shape[-1])], sequential=True)
 
     def _statements(self, member: Traced, inner: list[Axis]) -> list[Statement]:
         job, element = member.job, member.result

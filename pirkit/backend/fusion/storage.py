@@ -9,6 +9,7 @@ from pir import Block, Operation, Value
 from pir.primitive import PRIMITIVE_TABLE
 from pir.primitives.reductions import REDUCTIONS
 from pirkit.backend.rewriting.panels import PANEL_PRODUCT
+from pirkit.backend.rewriting.selection import SELECTION
 
 WRITES = frozenset({"update_slice", "scatter"})
 
@@ -17,7 +18,7 @@ _STRIDED_VIEWS = frozenset({"reshape", "transpose", "broadcast", "slice", "unfol
 _VIEWS = _STRIDED_VIEWS | {"pad"}
 _SELECTIONS = frozenset({"slice", "pad", "unfold", "gather"})
 _SOURCES = frozenset({"constant", "iota", "dim_value"})
-_OWN_LOOP = frozenset({*REDUCTIONS, *WRITES, "cumsum", "concat", "fold", PANEL_PRODUCT})
+_OWN_LOOP = frozenset({*REDUCTIONS, *WRITES, "cumsum", "concat", "fold", SELECTION, PANEL_PRODUCT})
 _IN_KERNELS = ALIASES | _VIEWS | _SOURCES | _OWN_LOOP | {"gather", "require"}
 
 _MOST_INLINED_OPS = 64

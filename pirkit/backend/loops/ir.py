@@ -19,6 +19,8 @@ from pirkit.backend.loops.index import Axis, Index
 BLOCK_SIZES = (dims.symbol("$block0"), dims.symbol("$block1"))
 """The block size of each blocked axis. It is chosen when the sizes are known, and changes no result."""
 
+_ORDERING_COST = 400  # of one element, which takes no vectors
+
 
 @dataclass(eq=False)
 class Temporary:
@@ -98,6 +100,20 @@ class Reduce(Store):
     """Combine `value` over the stage's reduced loops, and store the total."""
 
     combine: str
+
+
+@dataclass(eq=False)
+class Select(Store):
+    """Of `length` keys from `value` on, store the positions of the `count` least, in order. It uses the keys up."""
+
+    DIGITS: ClassVar[int] = 256
+
+    value: Load
+    length: Dim
+    count: Dim
+
+    def __post_init__(self) -> None:
+        self.room = Temporary(INT64, self.DIGITS + 3 * self.length)  # counts, two lists of positions and one of keys
 
 
 Statement: TypeAlias = Store | Checked
@@ -203,10 +219,11 @@ def accesses_in(statements: list[Statement]) -> list[Load | Store]:
     return [*loads, *(statement for statement in statements if type(statement) is Store)]
 
 
-def cost_of(stage: Stage) -> int:
+def cost_of(stage: Stage) -> Dim:
     """Roughly the instructions that one iteration takes."""
     applied = (expression for expression in expressions_in(stage.statements) if isinstance(expression, Apply))
-    return sum(PRIMITIVE_TABLE[each.primitive].cost for each in applied) + 4 * (1 + len(accesses_in(stage.statements)))
+    cost = sum(PRIMITIVE_TABLE[each.primitive].cost for each in applied) + 4 * (1 + len(accesses_in(stage.statements)))
+    return cost + sum(_ORDERING_COST * each.count for each in stage.statements if isinstance(each, Select))
 
 
 def is_scattered(index: Index, axis: Axis) -> bool:

@@ -18,6 +18,7 @@ from pirkit.backend.loops.ir import (
     Number,
     Product,
     Reduce,
+    Select,
     Stage,
     Store,
     Temporary,
@@ -58,7 +59,10 @@ class _Printer:
             if not isinstance(expression, Literal):
                 yield f"  {self._name(expression)} = {self._expression(expression)}"
         for statement in stage.statements:
-            if isinstance(statement, Store):
+            if isinstance(statement, Select):
+                keys = f"{statement.length} from {self._name(statement.value)} on"
+                yield f"  {self._access(statement)} = positions of the {statement.count} least of {keys}"
+            elif isinstance(statement, Store):
                 sign = f"{statement.combine}=" if isinstance(statement, Reduce) else "="
                 yield f"  {self._access(statement)} {sign} {self._name(statement.value)}"
 

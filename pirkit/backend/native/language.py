@@ -121,6 +121,8 @@ _FUNCTIONS = [
     Builtin("lane_ids", memory.lane_ids, literals=(0,)),
     Builtin("first_lanes", memory.first_lanes, literals=(1,)),
     Builtin("lane_excess", memory.lane_excess, literals=(2,)),
+    Builtin("lane_bits", memory.lane_bits, plain_result=True),
+    Builtin("trailing_zeros", memory.trailing_zeros, plain_result=True),
     Builtin("integer", _integer, plain_result=True),
     Builtin("cast", cast),
     Builtin("bitcast", bitcast),

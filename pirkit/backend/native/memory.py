@@ -47,6 +47,16 @@ def lane_excess(first: Vec, bound: Vec, lanes: int) -> Vec:
     return integers(int32, range(lanes)) + splat(cast(clamped, int32), lanes)
 
 
+def lane_bits(mask: Vec) -> Vec:
+    """A bit for each lane of the mask, the first lane's lowest."""
+    packed = instruction(f"bitcast {require(mask, 'a mask', bool_)} to i{mask.lanes}")
+    return emit(int64, 1, f"{'zext' if mask.lanes < 64 else 'bitcast'} i{mask.lanes} {packed} to i64")
+
+
+def trailing_zeros(bits: Vec) -> Vec:
+    return emit(int64, 1, f"call i64 @llvm.cttz({require(bits, 'the bits', int64, 1)}, i1 false)")
+
+
 def word(address: Vec, index: Vec) -> Vec:
     return load(int64, 1, address, index)
 

@@ -19,6 +19,7 @@ from pirkit.backend.rewriting.fixed import FixedValues
 from pirkit.backend.rewriting.invariants import pack_before_loops
 from pirkit.backend.rewriting.panels import Products
 from pirkit.backend.rewriting.reductions import in_two_steps
+from pirkit.backend.rewriting.selection import by_selection
 
 
 def rewrite_for_speed(entry: Block, fixed_arguments: Iterable[Value], cpu: Cpu) -> None:
@@ -39,6 +40,7 @@ def rewrite_for_speed(entry: Block, fixed_arguments: Iterable[Value], cpu: Cpu) 
         return layouts.restored(Permuted(result, order))
 
     Driver([in_panels, channels_last, layouts.propagation(), in_two_steps], once=True).run(entry.ops)
+    Driver([by_selection], once=True).run(entry.ops)
     pack_before_loops(entry)
     remove_dead_ops(entry)
 

@@ -11,7 +11,6 @@ from pir.dims import Dim, Sizes, SymDim
 from pirkit.backend.runtime.memory import bytes_of
 from pirkit.backend.runtime.runner import BackupStep, HostOp, Runner
 from pirkit.backend.runtime.segment import Segment
-from pirkit.backend.runtime.sorting import temporary_bytes
 
 
 class LargestSizes(dict[SymDim, int]):
@@ -89,15 +88,12 @@ def _array_peak(runner: Runner, size_of: Callable[[Dim], int]) -> Peak:
 def _is_pooled(op: Operation, result: Value) -> bool:
     if op.name == "scan":  # it stacks its ys by itself
         return op.results.index(result) < op.attributes["carried"]
-    return bool(op.regions) or op.name == "argsort"
+    return bool(op.regions)
 
 
 def _host_peak(step: HostOp, size_of: Callable[[Dim], int]) -> Peak:
     """What the op holds while it runs, besides its results."""
     op = step.op
-    if op.name == "argsort":
-        x = op.operands[0]
-        return Peak(fresh=temporary_bytes(size_of(x.type.size), size_of(x.shape[op.attributes["axis"]])))
     if op.name == "nonzero":  # NumPy gives the indices first for each axis apart
         return Peak(fresh=size_of(bytes_of(op.result)))
     return functools.reduce(Peak.joined, (_array_peak(region, size_of) for region in step.regions), Peak())

@@ -18,7 +18,6 @@ from pir.primitives.control import bind_defined
 from pirkit.backend.runtime.memory import Workspace, bytes_of, kind_of
 from pirkit.backend.runtime.plan import Backup, Kernels, Plan
 from pirkit.backend.runtime.segment import Segment
-from pirkit.backend.runtime.sorting import argsort_into
 from pirkit.backend.verifier import is_verifying, verify_order
 
 Values = dict[Value, Array]
@@ -126,7 +125,7 @@ class HostOp:
     def unshared(self) -> Sequence[Value]:
         """The results that never lie in the memory of another value."""
         op = self.op
-        if op.name in ("argsort", "nonzero"):
+        if op.name == "nonzero":
             return op.results
         stacks = op.results[op.attributes["carried"] :] if op.name == "scan" else ()
         return [*(op.results[place] for place in self._overwritten), *stacks]
@@ -142,11 +141,7 @@ class HostOp:
                 results = execute(op, arrays, regions, sizes)
             else:
                 start = time.perf_counter()
-                if op.name == "argsort":
-                    results = [workspace.pool.new(arrays[0].shape, op.result.dtype, kind_of(op.result))]
-                    argsort_into(results[0], arrays[0], **op.attributes)
-                else:
-                    results = evaluate_primitive(op, arrays, sizes)
+                results = evaluate_primitive(op, arrays, sizes)
                 if workspace.timings is not None:
                     workspace.timings.setdefault(op, []).append(time.perf_counter() - start)
         except PirError as error:

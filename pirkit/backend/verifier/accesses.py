@@ -18,6 +18,7 @@ from pirkit.backend.loops.ir import (
     Load,
     Product,
     Reduce,
+    Select,
     Stage,
     Store,
     Transposition,
@@ -57,6 +58,10 @@ class Accesses:
         extents = [self._size_of(axis.extent) for axis in stage.loops]
         seen: set[Expression] = set()
         for statement in stage.statements:
+            if isinstance(statement, Select):
+                yield Access(statement.value.buffer, self._footprint(statement.value.index + _run(statement.length)))
+                yield Access(statement.buffer, self._footprint(statement.index + _run(statement.count)), is_write=True)
+                continue
             for load in expressions_in([statement]) if all(extents) else ():
                 if isinstance(load, Load) and load not in seen:
                     seen.add(load)
