@@ -150,9 +150,20 @@ def test_grouped_causal_attention_stores_no_scores(length):
     assert any(sum(op.name == "panel_product" for op in kernel.ops) == 2 for kernel in kernels_of(prog))
 
 
-@pytest.mark.parametrize("columns", [1024, 1021])
-def test_a_result_that_is_written_past_the_cache(columns):
-    prog, feed = built(lambda x: pk.rms_norm(x, [columns]), normal(3200, columns))
+@pytest.mark.parametrize(("rows", "columns"), [(3200, 1021), ("rows", 1024)])
+def test_a_result_that_is_written_past_the_cache(rows, columns):
+    prog, feed = built(lambda x: pk.rms_norm(x, [columns]), normal(3200, columns), shapes=[(rows, columns)])
     run, x = pk.compile(prog, threads=2), feed["x0"].astype("float64")
     assert "stream(" in run.source()
     np.testing.assert_allclose(run(feed)["y0"], x / np.sqrt((x * x).mean(1, keepdims=True) + 1e-5), rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "bfloat16"])
+def test_layers_that_differ_in_a_number_share_their_kernel(dtype):
+    x, sources = normal(40, dtype=dtype), set()
+    for number in (0.3, -7.25, 3e-5, 1024):
+        prog, feed = built(lambda x, number=number: (x * number, x / 8), x)
+        run = pk.compile(prog)
+        np.testing.assert_equal(run(feed), pk.interpret(prog, feed))
+        sources.add("".join(line for line in run.source().splitlines() if not line.startswith("#")))
+    assert len(sources) == 1

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from pir import dtypes
+from pir.dims import Dim
 from pir.dtypes import DType
 from pir.primitive import PRIMITIVE_TABLE
 from pirkit.backend.codegen.writer import Code, Writer
@@ -55,6 +59,7 @@ _ONE = Code("1")
 CACHE_LINE = 64
 _COMPARISONS = ("eq", "ne", "lt", "le")
 _INT32 = dtypes.as_dtype("int32")
+_FOLDED = (0, 1, -1, 2, 0.5, -0.5)  # LLVM has cheaper instructions for these, such as a root for a power
 
 
 def dtype_name(dtype: DType) -> str:
@@ -82,23 +87,29 @@ class ExpressionEmitter:
         return self.writer.let("temp", f"scratch + {self.writer.argument('at', buffer, buffer)}")
 
     def literal(self, dtype: DType, value: Any) -> Code:
-        if dtype == dtypes.UINT64:  # seeds and the sites of random draws, each of which would make a kernel of its own
-            word = int(value) - (int(value) >> 63 << 64)
-            return self.writer.let("c", f"const(uint64, {self.writer.argument('n', word, (dtype, word))})")
+        """Numbers in which otherwise equal kernels differ are arguments: most floats, and the seeds of random draws."""
+        if dtype == dtypes.UINT64 or (dtype in dtypes.FLOATS and math.isfinite(value) and value not in _FOLDED):
+            word = int(np.array(value, dtype).view(f"i{dtype.itemsize}"))
+            bits = f"const(int{8 * dtype.itemsize}, {self.writer.argument('n', word, (dtype, word))})"
+            return self.writer.let("c", f"bitcast({bits}, {dtype_name(dtype)})")
         is_real = dtypes.widened(dtype) in dtypes.FLOATS
         number = float(value) if is_real else bool(value) if dtype == dtypes.BOOL else int(value)
         return self.writer.let("c", f"const({dtype_name(dtype)}, {number!r})")
 
-    def store(self, statement: Store, value: Code, past_cache: bool = False) -> None:
+    def store(self, statement: Store, value: Code, past_cache: Dim = 0) -> None:
+        """`past_cache` is 1 at the sizes at which the buffer is streamed."""
         pointer, address = self.pointer(statement.buffer), self.address(statement.index)
         mask = _optional(self.lanes.live)
         fills_lines = address.is_contiguous and self.lanes.width * statement.buffer.dtype.itemsize >= CACHE_LINE
-        if past_cache and fills_lines and not mask:
-            self.writer.line(f"stream({pointer}, {address.first}, {self.all_lanes(value)})")
+        if past_cache != 0 and fills_lines and not mask:
+            self.writer.line(f"stream({pointer}, {address.first}, {self.all_lanes(value)}, {self.flag(past_cache)})")
         elif address.is_contiguous or not address.is_vector:
             self.writer.line(f"store({pointer}, {address.first}, {self.all_lanes(value)}{mask})")
         else:
             self.writer.line(f"scatter({pointer}, {self._each_lane(address)}, {value}{mask})")
+
+    def flag(self, condition: Dim) -> Code:
+        return self.writer.argument("flag", condition, ("flag", condition))
 
     def prefetch(self, buffer: Buffer, index: Index) -> None:
         pointer, size = self.pointer(buffer), buffer.dtype.itemsize
@@ -146,6 +157,8 @@ class ExpressionEmitter:
         match expression:
             case Literal():
                 return self.literal(expression.dtype, expression.value)
+            case Apply("div", (x, Literal(dtype, divisor))) if _has_exact_inverse(dtype, divisor):
+                return self.apply("mul", [self.value(x), self.literal(dtype, 1 / divisor)], dtype)
             case Apply():
                 operands = [self.value(operand) for operand in expression.operands]
                 if expression.primitive in _COMPARISONS:
@@ -215,6 +228,10 @@ class ExpressionEmitter:
         if inside and live and (for_vector or inside.is_vector):
             return self.writer.let("mask", f"{inside} & {live}", inside, live)
         return inside or (live if for_vector else None)
+
+
+def _has_exact_inverse(dtype: DType, number: float) -> bool:
+    return dtype not in dtypes.HALVES and abs(math.frexp(number)[0]) == 0.5 and 2**-126 <= abs(number) <= 2**126
 
 
 def _optional(mask: Code | None) -> str:

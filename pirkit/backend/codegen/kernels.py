@@ -88,7 +88,9 @@ class _KernelEmitter:
                     writer.remember(axis, place)
             yield
         if self._streamed:
-            writer.line("fence()")
+            flags = dict.fromkeys(self.expressions.flag(flag).text for flag in self._streamed.values())
+            with writer.scope(f"if {' | '.join(flags)}:"):
+                writer.line("fence()")
 
     def stage(self, stage: Stage) -> None:
         kept = len(stage.loops) - stage.reduced
@@ -109,7 +111,7 @@ class _KernelEmitter:
                             self._add_to_total(statement, totals[statement], lanes)
                         elif isinstance(statement, Store):
                             value = self.expressions.value(statement.value)
-                            self.expressions.store(statement, value, statement.buffer in self._streamed)
+                            self.expressions.store(statement, value, self._streamed.get(statement.buffer, 0))
             for reduction, total in totals.items():
                 text = f"cast({_ACROSS_LANES[reduction.combine]}({total}), {dtype_name(reduction.buffer.dtype)})"
                 self.expressions.store(reduction, Code(text))

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from pir import Value
+from collections.abc import Container
+
+from pir import Value, dims
+from pir.dims import Dim
 from pirkit.backend.codegen.vectors import LONG_FORMULA, slowest_primitive
 from pirkit.backend.loops.index import Index
-from pirkit.backend.loops.ir import BLOCK_SIZES, Kernel, Load, Stage, accesses_in, data_in
+from pirkit.backend.loops.ir import BLOCK_SIZES, Buffer, Kernel, Load, Stage, accesses_in, data_in
 
 Wanted = dict[Stage, list[tuple[Value, Index]]]
 
@@ -14,29 +17,30 @@ _LONG_COLUMN = 256
 _OUTGROWS_CACHE = 12 << 20
 
 
-def lookahead(kernel: Kernel, past_cache: set[Value]) -> Wanted:
+def lookahead(kernel: Kernel, past_cache: Container[Buffer]) -> Wanted:
     """The elements that each iteration of a stage should prefetch. `past_cache` is what `streamed` gave."""
     if len(kernel.blocked) != 1 or not all(isinstance(stage, Stage) for stage in kernel.stages):
         return {}
     return _down_columns(kernel, past_cache) | _along_rows(kernel)
 
 
-def streamed(kernel: Kernel) -> set[Value]:
-    """Large results of a kernel that is bound by memory. Their lines need not be read before they are overwritten."""
+def streamed(kernel: Kernel) -> dict[Buffer, Dim]:
+    """Large results of a kernel that is bound by memory. Their lines need not be read before they are overwritten.
+
+    Each comes with a size that is 1 in the runs in which it is large, and 0 in the others.
+    """
     stages = [stage for stage in kernel.stages if isinstance(stage, Stage)]
-    large = {
-        v for v in kernel.writes if isinstance(v.type.size, int) and v.type.size * v.dtype.itemsize >= _OUTGROWS_CACHE
-    }
-    if not large or len(stages) < len(kernel.stages) or len(kernel.blocked) != 1:
-        return set()
+    outgrown = {value: value.type.size * value.dtype.itemsize // _OUTGROWS_CACHE for value in kernel.writes}
+    if all(times == 0 for times in outgrown.values()) or len(stages) < len(kernel.stages) or len(kernel.blocked) != 1:
+        return {}
     deepest = max(len(stage.loops) for stage in stages)
     if any(slowest_primitive(stage) >= LONG_FORMULA for stage in stages if len(stage.loops) == deepest):
-        return set()
-    accesses = [access for stage in stages for access in accesses_in(stage.statements)]
-    return large.difference(access.buffer for access in accesses if isinstance(access, Load))
+        return {}
+    read = {access.buffer for stage in stages for access in accesses_in(stage.statements) if isinstance(access, Load)}
+    return {value: dims.dim_min(times, 1) for value, times in outgrown.items() if times != 0 and value not in read}
 
 
-def _down_columns(kernel: Kernel, past_cache: set[Value]) -> Wanted:
+def _down_columns(kernel: Kernel, past_cache: Container[Buffer]) -> Wanted:
     """A strip of columns is a short run of each row, too short for the hardware to learn."""
     wanted: Wanted = {}
     for stage in kernel.stages:

@@ -85,11 +85,11 @@ def store(pointer: Vec, offset: Vec, v: Vec, mask: Vec | None = None) -> None:
         statement(f"call void @llvm.masked.store({_as_vector(v)}, ptr align 1 {address}, {live})")
 
 
-def stream(pointer: Vec, offset: Vec, v: Vec) -> None:
-    """Store whole cache lines without first reading them, if `v` starts one. Other threads see them after `fence`."""
+def stream(pointer: Vec, offset: Vec, v: Vec, flag: Vec) -> None:
+    """If `flag` is 1 and `v` starts a cache line, store it unread. Other threads see such lines after `fence`."""
     v, (lined_up, astride, done) = to_stored(v), (fresh_name() for _ in range(3))
     address = element_address(v.dtype, pointer, require(offset, "the offset", int64, 1))
-    branch((emit(int64, 1, f"ptrtoint ptr {address} to i64") & 63) == 0, lined_up, astride)
+    branch((emit(int64, 1, f"ptrtoint ptr {address} to i64") & 63) < flag, lined_up, astride)
     start_block(lined_up)
     statement(f"store {v}, ptr {address}, align 64, " + "!nontemporal !{{i32 1}}")
     statement(f"br label {done}")
