@@ -78,6 +78,15 @@ def to_prim(
     return lowering.report
 
 
+def lower_with_rules(ops: Sequence[Operation], rules: Mapping[str, Callable[..., Any]]) -> None:
+    """`to_prim(rules=)` for some ops of a block that is still being built."""
+    lowering = _Lowering(frozenset(), frozenset(), _replacements(rules))
+    for op in ops:
+        lowering.rehearse(op, 0)
+    for op in ops:
+        lowering.lower(op)
+
+
 def _outermost_blocks(target: Any) -> list[Block]:
     given = [target.entry] if isinstance(target, Program) else target if isinstance(target, Sequence) else [target]
     if not given or not all(isinstance(block, Block) and block.program for block in given):

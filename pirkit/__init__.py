@@ -7,17 +7,18 @@ import passes as _passes
 import pir as _pir
 from passes import *
 from pir import *
-from pirkit import check, formats, ops, training
+from pirkit import check, formats, ops, torch_ops, training
 from pirkit.check import *
 from pirkit.compile import compile  # the function takes the name from its module
 from pirkit.formats import *
 from pirkit.ops import *
+from pirkit.torch_ops import *
 from pirkit.training import *
 
 # `capture` is loaded on first use, since it is slow to import and the commands do without it.
 _OF_CAPTURE = "BatchNorm Conv2D Dropout Embedding InputSpec Layer LayerNorm Linear Sequential to_static".split()  # noqa: SIM905
 
-__all__ = [name for part in (_pir, _passes, check, formats, ops, training) for name in part.__all__]
+__all__ = [name for part in (_pir, _passes, check, formats, ops, torch_ops, training) for name in part.__all__]
 __all__ += [*_OF_CAPTURE, "compile"]
 
 if _typing.TYPE_CHECKING:

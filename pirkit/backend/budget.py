@@ -110,8 +110,7 @@ class BudgetedExecutable:
             if sum(peak := earlier.planned(feed)) <= self._budget:
                 return earlier, peak
         known: Sizes = defaultdict(lambda: 1, sizes)  # a size that depends on data is not known yet
-        costs = Costs(functools.partial(_memory, sizes=known), functools.partial(_work, sizes=known))
-        for variant in recomputing_variants(self._lowered, costs):
+        for variant in recomputing_variants(self._lowered, costs_at(known)):
             executable = Executable(variant, self.threads, self._budget)
             least = min(least, sum(peak := executable.planned(feed)))
             if least <= self._budget:
@@ -123,6 +122,10 @@ class BudgetedExecutable:
             f"{plain_peak:,} bytes{more}, and the least that recomputing reaches is {least:,}{more}; "
             "raise the budget, or use a smaller batch"
         )
+
+
+def costs_at(sizes: Sizes) -> Costs:
+    return Costs(functools.partial(_memory, sizes=sizes), functools.partial(_work, sizes=sizes))
 
 
 def _count(size: Dim, sizes: Sizes) -> int:

@@ -58,8 +58,8 @@ def refuse_gradient(value: Any) -> None:
         raise ArgumentError(
             "a to_static function was given a PyTorch tensor that requires a gradient, which its NumPy results cannot "
             "carry. Pass tensor.detach() if no gradient is wanted. For one, use pk.grad inside the function, or write "
-            'it in PyTorch under torch.compile(backend="pirkit"); pk.torch_op, which will make a rule a '
-            "differentiable PyTorch op, is not in this version"
+            'it in PyTorch under torch.compile(backend="pirkit"), or make a differentiable PyTorch op of it with '
+            "pk.torch_op"
         )
 
 

@@ -25,16 +25,21 @@ def rule_guards(tracer: Capture, guards: Guards, call: RuleCall, trace: Trace) -
 
     A size that the rule inspects counts as inspected by the `tracer`'s own function.
     """
+    found = followed_guards(tracer, guards, call, trace)
+    return [lambda: guards.add_test(functools.partial(still_gives, call, trace))] if found is None else found
+
+
+def followed_guards(tracer: Capture, guards: Guards, call: RuleCall, trace: Trace) -> list[Callable[[], None]] | None:
+    """`rule_guards`, or None if what the rule reads cannot be followed."""
     reader = _Reader(tracer, guards)
     try:
         with reader.running():
-            is_followed = reader.run_rule(call).is_like(trace)
+            return reader.found if reader.run_rule(call).is_like(trace) else None
     except (Abandon, PirError):
-        is_followed = False
-    return reader.found if is_followed else [lambda: guards.add_test(functools.partial(_still_gives, call, trace))]
+        return None
 
 
-def _still_gives(call: RuleCall, trace: Trace) -> bool:
+def still_gives(call: RuleCall, trace: Trace) -> bool:
     try:
         return call.trace().is_like(trace)
     except PirError:

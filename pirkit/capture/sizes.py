@@ -47,7 +47,7 @@ class Sizes:
 
     def fix(self, symbols: Iterable[SymDim]) -> bool:
         """Give inferred symbols their present sizes. Says whether there were any."""
-        return self._replace({symbol: self.inferred[symbol] for symbol in symbols if symbol in self.inferred})
+        return self.replace({symbol: self.inferred[symbol] for symbol in symbols if symbol in self.inferred})
 
     def fix_more(self, keep_specs: bool) -> bool:
         """After a trace has failed: fix the inner sizes, or else the leading ones, or else those of the specs."""
@@ -59,7 +59,8 @@ class Sizes:
         self.shapes = list(self._given)
         return True
 
-    def _replace(self, replacements: dict[SymDim, Dim]) -> bool:
+    def replace(self, replacements: dict[SymDim, Dim]) -> bool:
+        """Put ints or other symbols in place of inferred ones. Says whether there were any."""
         self.shapes = [tuple(dims.substitute(size, replacements) for size in shape) for shape in self.shapes]
         for symbol in replacements:
             del self.inferred[symbol]
@@ -83,7 +84,7 @@ class Sizes:
         derived = {size for size in derived if self._is_inferred(size)}
         doubtful: list[Dim] = [size for size in derived if dims.evaluate(size, self.inferred) == 1]
         doubtful += [m for each in needed if not self._holds(each, self.inferred) for m in each.margins]
-        if self._replace(merged) or self.fix({symbol for size in doubtful for symbol in dims.symbols(size)}):
+        if self.replace(merged) or self.fix({symbol for size in doubtful for symbol in dims.symbols(size)}):
             return True
         self._requirements, self._never_one = needed, derived | set(self.inferred)
         return False

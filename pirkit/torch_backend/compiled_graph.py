@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import operator
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -43,9 +43,10 @@ class CompiledGraph:
         frozen: bool = False,
         written: Collection[int] = (),
         overridden: Collection[str] = (),
+        rules: Mapping[str, Any] | None = None,
     ) -> None:
         """Only whole ops may use the rules in `overridden`, since the others have PyTorch's gradient formulas."""
-        self._overridden = overridden
+        self._overridden, self._rules = overridden, rules
         self._module, self._strict, self._frozen, self._written = module, strict, frozen, written
         self._run: Callable[..., Any] | None = None
         self._turns = ForkSafe()
@@ -64,7 +65,7 @@ class CompiledGraph:
                     for place, node in enumerate(graph.find_nodes(op="placeholder"))
                     if self._frozen and place not in self._written and can_be_frozen(arguments[place])
                 }
-                self._run = _host_function(graph, _cut(graph, weights, self._strict, self._overridden))
+                self._run = _host_function(graph, _cut(graph, weights, self._strict, self._overridden, self._rules))
         return self._run
 
 
@@ -91,9 +92,11 @@ def _given_sizes(graph: Any) -> dict[Any, Source]:
     return sources
 
 
-def _cut(graph: Any, frozen: Collection[Node], strict: bool, overridden: Collection[str]) -> list[_Step]:
+def _cut(
+    graph: Any, frozen: Collection[Node], strict: bool, overridden: Collection[str], rules: Mapping[str, Any] | None
+) -> list[_Step]:
     sizes = _given_sizes(graph)
-    stretch = Stretch(sizes, frozen)
+    stretch = Stretch(sizes, frozen, rules)
     steps: list[_Step] = [stretch]
     for node in graph.nodes:
         if node.op != "call_function" or _is_part(node):
@@ -106,7 +109,7 @@ def _cut(graph: Any, frozen: Collection[Node], strict: bool, overridden: Collect
             if strict or _needs_pytorchs_forward(node):
                 raise refusal(node, error) from error
             _warn_once(node, error)
-            stretch = Stretch(sizes, frozen)
+            stretch = Stretch(sizes, frozen, rules)
             steps += [node, *_parts(node), stretch]
         else:
             for part in _parts(node):

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Node
 
-import pirkit as pk
+from passes import prune, to_prim
+from pirkit import ops as pk
 from pir import Operation, Program, Tensor, Value, dims, dtypes
 from pir.dims import Dim, SymDim
 from pir.errors import UnsupportedError
@@ -29,13 +30,15 @@ Source = tuple[Node, int | None]
 class Stretch:
     """Takes nodes one by one. What they use from before the stretch becomes an input when it is first needed."""
 
-    def __init__(self, given_sizes: dict[Any, Source], frozen: Collection[Node]) -> None:
+    def __init__(
+        self, given_sizes: dict[Any, Source], frozen: Collection[Node], rules: Mapping[str, Any] | None = None
+    ) -> None:
         self.nodes: list[Node] = []
         self.has_checks = False
         self._program, self._frozen = Program(), frozen
         sizes = SizeTable({symbol: dims.symbol(symbol.name) for symbol in given_sizes})
         self._size_sources = {sizes.known[symbol]: source for symbol, source in given_sizes.items()}
-        self._importer = GraphImporter(sizes, self._declare)
+        self._importer = GraphImporter(sizes, self._declare, rules)
         self._inputs: dict[str, tuple[Source, ports.Reader]] = {}
         self._key: Value | None = None
         self._random = KeyedRandom(self._declared_key)
@@ -64,7 +67,9 @@ class Stretch:
         with program:
             writers = {node.name: self._output(node) for node in results}
             layouts = {node.name: name for node in results if (name := self._layout_output(node))}
-        pk.prune(program)
+        if self._importer.rules:
+            to_prim(program, rules=self._importer.rules)
+        prune(program)
         arguments = {**program.inputs, **program.parameters}
         unused = [name for name in self._inputs if not arguments[name].users and not arguments[name].type.symbols]
         program.remove_arguments(unused)

@@ -20,7 +20,8 @@ from torch.fx import Node
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-import pirkit as pk
+from passes import grad
+from pirkit import ops as pk
 from pir import Tensor, dtypes
 from pirkit.formats.torch_import.keys import KeyedRandom, drawing_from
 from pirkit.formats.torch_import.stand_ins import is_composed, standing_in
@@ -121,8 +122,9 @@ class _WholeOp:
         # Values of their own, or the gradient of one primal would include what reaches it through another.
         primals = [pk.stop_gradient(arguments[place]) for place in wanted]
         ahead = Call(call.importer, call.arguments[3:], examples[0])
-        results = self._original_row(ahead, seed, *_replaced(arguments, wanted, primals))
-        return pk.grad(_reached(results, cotangents), primals, _reached(cotangents, cotangents))
+        with call.importer.replacing_rules():
+            results = self._original_row(ahead, seed, *_replaced(arguments, wanted, primals))
+        return grad(_reached(results, cotangents), primals, _reached(cotangents, cotangents))
 
 
 def _reached(results: Any, cotangents: Sequence[Any]) -> list[Any]:

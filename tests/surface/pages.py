@@ -21,7 +21,8 @@ _TOPICS = {
         "capture.md",
         "to_static InputSpec Layer Linear Embedding Conv2D LayerNorm BatchNorm Dropout Sequential",
     ),
-    "Files": ("file-format.md", "load save from_torch"),
+    "Files": ("file-format.md", "load save"),
+    "PyTorch": ("pytorch.md", "from_torch torch_op"),
     "Checking": ("checking.md", "compare extract"),
     "Sharding": ("sharding.md", "ProcessMesh Shard Replicate Partial shard_tensor reshard sharding_plan"),
 }

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import logging
+import re
 import warnings
+import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,6 +22,7 @@ from pirkit.formats.torch_import import decompositions
 from pirkit.formats.torch_import.autograd_functions import keeping_function_calls, marking_function_calls
 from pirkit.formats.torch_import.graph import location
 from pirkit.formats.torch_import.rows.strided import addressed_memory
+from pirkit.formats.torch_import.rule_calls import OP_NAME, rule_op
 from pirkit.formats.torch_import.signature import program_of
 from pirkit.formats.torch_import.small_sizes import export_with_departures
 from pirkit.formats.torch_import.stand_ins import keeping_lengths_dynamic
@@ -77,11 +80,21 @@ def read_pt2(path: Path) -> Program:
     was_disabled, log.disabled = log.disabled, True
     try:
         with _as_error(FormatError, f"{path}: PyTorch cannot read this .pt2 file"), path.open("rb") as file:
+            _define_rule_ops(path)
             exported = torch.export.load(file)
     finally:
         log.disabled = was_disabled
     functional, guards = _functional(exported, has_function_marks=False)
     return program_of(functional, [], guards, [])
+
+
+def _define_rule_ops(path: Path) -> None:
+    """PyTorch reads a graph only if it knows each op. Those of rules carry their meaning with them."""
+    with zipfile.ZipFile(path) as archive:
+        for entry in archive.namelist():
+            if entry.endswith(".json"):
+                for found in re.finditer(rf'"torch\.ops\.pirkit\.({OP_NAME.pattern})\.'.encode(), archive.read(entry)):
+                    rule_op(found[1].decode())
 
 
 @contextmanager

@@ -5,13 +5,15 @@ from __future__ import annotations
 import operator
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
+from passes.lowering import lower_with_rules
 from pir import PirError, Tensor, dtypes, scope
 from pir.dims import SymDim
 from pir.errors import Location, UnsupportedError
@@ -33,10 +35,12 @@ _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 
 
 class GraphImporter:
-    """`outside` gives the value of a node that this importer has not seen."""
+    """`outside` gives the value of a node that this importer has not seen. `rules` is as for `to_prim`."""
 
-    def __init__(self, sizes: SizeTable, outside: Callable[[Node], Any] | None = None) -> None:
-        self.sizes = sizes
+    def __init__(
+        self, sizes: SizeTable, outside: Callable[[Node], Any] | None = None, rules: Mapping[str, Any] | None = None
+    ) -> None:
+        self.sizes, self.rules = sizes, rules
         self.values: dict[Node, Any] = {}
         self._outside = outside
 
@@ -75,6 +79,14 @@ class GraphImporter:
         plain = [list(value) if isinstance(value, list) else value for value in values]  # a graph's lists are frozen
         return table[target](Call(self, args, example), *plain, **keywords)
 
+    @contextmanager
+    def replacing_rules(self) -> Iterator[None]:
+        """Around ops that are about to be differentiated, whose gradient has to follow `rules`."""
+        with scope.all_or_nothing() as added:
+            yield
+        if self.rules:
+            lower_with_rules(added.ops(), self.rules)
+
     def add_all(self, graph: Any) -> Any:
         """Import a graph whose placeholders have values, and give those of its results."""
         for node in graph.nodes:
@@ -92,7 +104,7 @@ class GraphImporter:
 
     def inline(self, module: Any, operands: Sequence[Any]) -> list[Any]:
         """The results of a branch or of a loop's body."""
-        inner = GraphImporter(SizeTable(self.sizes.known))
+        inner = GraphImporter(SizeTable(self.sizes.known), rules=self.rules)
         for node, operand in zip(module.graph.find_nodes(op="placeholder"), operands, strict=True):
             inner.values[node] = inner.conformed(operand, node.meta.get("val"))
         results = inner.add_all(module.graph)

@@ -24,6 +24,10 @@ _FIRST_ADDRESS = 1
 _MEMORY = memoryview((ctypes.c_char * (sys.maxsize - 1)).from_address(_FIRST_ADDRESS)).toreadonly()
 
 
+def torch_dtype(dtype: DType) -> Any:
+    return getattr(torch, dtypes.NAMES[dtype])
+
+
 def _check_memory(tensor: Any) -> None:
     if tensor.device.type != "cpu":
         raise UnsupportedError(f"a tensor is on {tensor.device}, and pirkit runs on the CPU")

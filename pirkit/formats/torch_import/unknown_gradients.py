@@ -15,6 +15,7 @@ from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
 from pirkit.formats.torch_import.gradient_marks import UNKNOWN_GRADIENT
+from pirkit.formats.torch_import.rule_calls import calls_rule
 
 _FRAME = re.compile(r'File "([^"]+)", line \d+, in (\S+)\n?((?! *File ").*)')
 _PYTORCHS_FRAME = re.compile(r"[/\\]torch[/\\](nn|_dynamo)[/\\]|^<eval_with_key>")
@@ -92,7 +93,7 @@ def is_in_function(node: Node) -> bool:
 
 def _has_own_gradient(node: Node) -> bool:
     """A custom op that PyTorch will replace by its definition, though it has a gradient formula."""
-    if not isinstance(node.target, torch._ops.OpOverload) or node.target.namespace == "aten":
+    if not isinstance(node.target, torch._ops.OpOverload) or node.target.namespace == "aten" or calls_rule(node):
         return False
     keys = ("Autograd", "AutogradCPU")
     return any(torch._C._dispatch_has_kernel_for_dispatch_key(node.target.name(), key) for key in keys)

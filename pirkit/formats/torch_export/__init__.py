@@ -1,0 +1,1 @@
+"""PyTorch out: a Program as a module of ATen ops."""
