@@ -9,12 +9,12 @@ import torch
 from torch.fx import Node
 
 from passes import prune, to_prim
-from pirkit import ops as pk
 from pir import Operation, Program, Tensor, Value, dims, dtypes
 from pir.dims import Dim, SymDim
 from pir.errors import UnsupportedError
 from pir.ops.movement import inverse_permutation, transposed
 from pir.types import TensorType
+from pirkit import ops as pk
 from pirkit.formats.torch_import.graph import NUMBER_DTYPES, GraphImporter, has_complex
 from pirkit.formats.torch_import.keys import KeyedRandom, drawing_from
 from pirkit.formats.torch_import.sizes import SizeTable

@@ -21,8 +21,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from passes import grad
-from pirkit import ops as pk
 from pir import Tensor, dtypes
+from pirkit import ops as pk
 from pirkit.formats.torch_import.keys import KeyedRandom, drawing_from
 from pirkit.formats.torch_import.stand_ins import is_composed, standing_in
 from pirkit.formats.torch_import.table import ROWS, Call, aten_op, row
