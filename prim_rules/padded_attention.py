@@ -61,10 +61,12 @@ def extend_cache(past: Tensor, new: Tensor, starts: Tensor, capacity: Dim) -> Te
     (batch, heads, count, size), held = new.shape, past.shape[2]
     past = with_shape(past, [batch, heads, held, size], "extend_cache: past, to match new,")
     starts = in_range(with_shape(starts, [batch], "extend_cache: starts"), 0, held, "the number of cached tokens")
-    position, start = iota([1, whole(capacity, "extend_cache: capacity")], 1), expand_dims(starts, 1)
-    source = where(position < start, position, where(position < start + count, position - start, count) + held)
-    rows = concatenate([past, new, zeros([batch, heads, 1, size], new.dtype)], 2)
-    return gather_axes(rows, [source], [2], batch=1, wrap=False)
+    capacity, start = whole(capacity, "extend_cache: capacity"), expand_dims(starts, 1)
+    position = iota([1, capacity], 1)
+    source = where((position >= start) & (position < start + count), position - start, count)
+    fresh = gather_axes(pad_constant(new, [0] * 4, [0, 0, 1, 0]), [source], [2], batch=1, wrap=False)
+    kept = pad_constant(past, [0] * 4, [0, 0, capacity - held, 0])
+    return where(expand_dims(position < start, (1, 3)), kept, fresh)
 
 
 @register_composite("ragged_attention")

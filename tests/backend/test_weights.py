@@ -64,20 +64,21 @@ def test_a_packed_weight_is_let_go_of_and_reads_as_before(function, x_shape, w_s
 
 
 @pytest.mark.parametrize(
-    "function",
+    ("function", "stays"),
     [
-        lambda x, w: x @ w + w[:3],
-        lambda x, w: x @ (w * 2),
-        lambda x, w: x @ w @ w.T,
-        lambda x, w: x[:, 1:] @ w[1:],
+        (lambda x, w: x @ w + w[:3], False),
+        (lambda x, w: x @ w @ w.T, False),
+        (lambda x, w: x @ w + w[x[:, 0].argmax()], True),
+        (lambda x, w: x @ (w * 2), True),
+        (lambda x, w: x[:, 1:] @ w[1:], True),
     ],
 )
-def test_a_weight_that_is_more_than_rearranged_stays(function):
+def test_a_weight_stays_if_runs_read_it_or_no_packed_form_gives_it_back(function, stays):
     with pk.Program() as prog:
         prog.output("y", function(prog.input("x", [3, 160], "float32"), prog.parameter("w", normal(160, 160))))
     run, feed = pk.compile(prog), {"x": normal(3, 160)}
     run(feed)
-    assert prog.state.held("w")[0] is not None
+    assert (prog.state.held("w")[0] is not None) == stays
     prog.state["w"] = np.ones((160, 160), "float32")
     np.testing.assert_allclose(run(feed)["y"], pk.interpret(prog, feed)["y"], rtol=1e-4, atol=1e-3)
 

@@ -66,6 +66,12 @@ def dtype_name(dtype: DType) -> str:
     return "bool_" if dtype == dtypes.BOOL else dtypes.NAMES[dtype]
 
 
+def literal_text(dtype: DType, value: Any) -> str:
+    is_real = dtypes.widened(dtype) in dtypes.FLOATS
+    number = float(value) if is_real else bool(value) if dtype == dtypes.BOOL else int(value)
+    return f"const({dtype_name(dtype)}, {number!r})"
+
+
 class ExpressionEmitter:
     """Sizes and strides are arguments, but for strides of 1, so that one kernel serves every shape."""
 
@@ -92,9 +98,7 @@ class ExpressionEmitter:
             word = int(np.array(value, dtype).view(f"i{dtype.itemsize}"))
             bits = f"const(int{8 * dtype.itemsize}, {self.writer.argument('n', word, (dtype, word))})"
             return self.writer.let("c", f"bitcast({bits}, {dtype_name(dtype)})")
-        is_real = dtypes.widened(dtype) in dtypes.FLOATS
-        number = float(value) if is_real else bool(value) if dtype == dtypes.BOOL else int(value)
-        return self.writer.let("c", f"const({dtype_name(dtype)}, {number!r})")
+        return self.writer.let("c", literal_text(dtype, value))
 
     def store(self, statement: Store, value: Code, past_cache: Dim = 0) -> None:
         """`past_cache` is 1 at the sizes at which the buffer is streamed."""

@@ -6,10 +6,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
+from pir import dtypes
 from pir.primitives.reductions import accumulator_dtype, identity_of
-from pirkit.backend.codegen import product, selection, transposition
+from pirkit.backend.codegen import products, selection, transposition
 from pirkit.backend.codegen.expressions import UNIT_DEPTH, ExpressionEmitter, Lanes, dtype_name
 from pirkit.backend.codegen.lookahead import lookahead, streamed
+from pirkit.backend.codegen.products.calls import Block, Routine, call_lines
 from pirkit.backend.codegen.vectors import VectorPass, vector_passes
 from pirkit.backend.codegen.writer import Code, Writer
 from pirkit.backend.loops.index import Axis, Index, Start
@@ -32,12 +34,6 @@ from pirkit.backend.loops.ir import (
 from pirkit.backend.native import Cpu
 
 _ACROSS_LANES = {"add": "reduce_add", "mul": "reduce_mul", "maximum": "reduce_max", "minimum": "reduce_min"}
-
-
-class Routine(NamedTuple):
-    """Another kernel, which this one calls."""
-
-    source: str
 
 
 class KernelSource(NamedTuple):
@@ -117,27 +113,29 @@ class _KernelEmitter:
                 self.expressions.store(reduction, Code(text))
 
     def product(self, stage: Product) -> None:
-        """List where the block's rows start, and leave the rest to the routine that all products share."""
-        writer, expressions, itemsize = self.writer, self.expressions, stage.result.dtype.itemsize
+        """List where the block's rows start, and leave the rest to the routine of the product's form."""
+        writer, expressions = self.writer, self.expressions
         (first_row, last_row), (first_column, last_column) = self._range(stage.rows), self._range(stage.columns)
-        starts = expressions.pointer(Temporary(product.ADDRESS, BLOCK_SIZES[0]))
+        starts = expressions.pointer(Temporary(dtypes.INT64, BLOCK_SIZES[0]))
         with self._loops([stage.rows]):
             row, left = writer.recall(stage.rows), self._byte_address(stage.left.buffer, stage.left.index)
             writer.line(f"set_word({starts}, {row} - {first_row}, {left})")
-        depth, tap_count = self._size(stage.depth, (stage, "depth")), self._size(stage.tap_count, (stage, "taps"))
-        right = self._byte_address(stage.right.buffer, stage.right.index)
-        words = product.Arguments(
+        block = Block(
             row_starts=starts,
-            rows=f"{last_row} - {first_row}",
-            panels=f"{right} + {first_column} * {tap_count} * {depth} * {itemsize}",
-            columns=f"{last_column} - {first_column}",
+            rows=f"({last_row} - {first_row})",
             taps=expressions.pointer(stage.taps) if stage.taps else 0,
-            tap_count=tap_count,
-            depth=depth,
+            tap_count=self._size(stage.tap_count, (stage, "taps")),
+            depth=self._size(stage.depth, (stage, "depth")),
             result=expressions.pointer(stage.result),
             row_stride=self._size(stage.row_stride, (stage, "stride")),
+            columns=f"({last_column} - {first_column})",
+            first_column=first_column,
+            all_rows=self._size(stage.all_rows, (stage, "rows")),
+            room=expressions.pointer(Temporary(stage.result.dtype, stage.room)) if stage.room != 0 else 0,
+            stride=self._size(stage.stride, (stage, "right")),
         )
-        self._call(Routine(product.routine_source(stage.result.dtype, stage.panel_width, self.cpu)), words)
+        rights = [self._byte_address(load.buffer, load.index) for load in stage.right]
+        self._call(*products.call_for(stage.form, stage.result.dtype, block, rights, self.cpu))
 
     def transposition(self, stage: Transposition) -> None:
         (first_row, last_row), (first_column, last_column) = self._range(stage.rows), self._range(stage.columns)
@@ -165,10 +163,9 @@ class _KernelEmitter:
 
     def _call(self, routine: Routine, words: Sequence[Any]) -> None:
         writer = self.writer
-        call = writer.let("call", f"stack_words({len(words)})")
-        for place, word in enumerate(words):
-            writer.line(f"set_word({call}, {place}, {word})")
-        writer.line(f"call_kernel({writer.argument('routine', routine, routine)}, {call}, 0, 0, 0)")
+        callee, *words = (writer.argument("routine", w, w) if isinstance(w, Routine) else w for w in (routine, *words))
+        for line in call_lines(callee, writer.let("call", f"stack_words({len(words)})"), words):
+            writer.line(line)
 
     def _byte_address(self, buffer: Buffer, index: Index) -> str:
         """Of the first element: an axis that no loop here runs over is the routine's, and starts at 0."""

@@ -50,8 +50,8 @@ class Writer:
     def source(self) -> str:
         return "\n".join([HEADER, *_indented(self._scopes[0].lines), ""])
 
-    def line(self, text: str) -> None:
-        self._scopes[-1].lines.append(text)
+    def line(self, text: str, depth: int = -1) -> None:
+        self._scopes[depth].lines.append(text)
 
     @contextmanager
     def scope(self, header: str) -> Iterator[None]:

@@ -72,8 +72,8 @@ class Group:
     def of_whole_rows(jobs: Sequence[Job]) -> Group | None:
         """A group that starts with a product and holds whole rows of it, so that they can be reduced."""
         *matrices, rows = _product_rows(jobs[0])
-        # The rows may be split, as when grouped heads are stacked in one matrix and each has the same mask.
-        group = Group([*matrices, Axis(rows.extent)], [])._with_jobs(jobs)
+        # Grouped heads are stacked in one matrix, and each has the same mask. Apart, each would read the keys anew.
+        group = Group([*matrices, Axis(rows.extent, divided=True)], [])._with_jobs(jobs)
         run = group.before[-1].extent if group else 0
         return group if run == rows.extent or not isinstance(run, int) or run >= _SHORTEST_RUN else None
 
@@ -170,8 +170,9 @@ class Group:
         traced.result = job.trace(tracer, Loops(self.before, self.phases[phase], self.after))
         traced.checks, traced.ops = tracer.checks, list({**tracer.ops, job.op: None})
         if isinstance(job, PanelProduct):
-            operands = job.op.operands if job.is_conv else job.op.operands[1:]
-            whole = [job.storage.home(operand) for operand in operands]
+            assert isinstance(traced.result, Product)
+            whole = [load.buffer for load in traced.result.right if isinstance(load.buffer, Value)]
+            whole += map(job.storage.home, (job.op.operands[0], *job.op.operands[-2:]) if job.is_conv else ())
             if any(value in self.members for value in whole):
                 raise _DoesNotFit
             traced.outer_reads += whole
@@ -212,7 +213,7 @@ def _extent(axes: Sequence[Axis]) -> Dim:
 def _product_rows(job: Job) -> list[Axis]:
     """The axes over the matrices and over the rows of each. With one right matrix for all, the rows are one run."""
     shape = job.target.shape
-    batch_rank = job.op.operands[1].ndim - 3
+    batch_rank = job.op.attributes["batch_rank"]
     return [*_axes(dims.product(shape[:batch_rank])), Axis(dims.product(shape[batch_rank:-1]), rigid=True)]
 
 

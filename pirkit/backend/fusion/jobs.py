@@ -6,7 +6,7 @@ independent; together these two are the job's *rows*.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple
 
 from pir import Operation, Value, dims
@@ -15,9 +15,9 @@ from pir.primitives.reductions import REDUCTIONS
 from pirkit.backend.fusion.positions import run_sizes, unfolded_position, window_position
 from pirkit.backend.fusion.storage import Storage
 from pirkit.backend.fusion.tracing import MustStore, Tracer
-from pirkit.backend.loops.index import ZERO, Axis, Index, Position, exact_quotient
+from pirkit.backend.loops.forms import PANEL_PRODUCT, Bytes, Decoded, InPlace
+from pirkit.backend.loops.index import Axis, Index, Position, exact_quotient
 from pirkit.backend.loops.ir import Expression, Literal, Load, Product
-from pirkit.backend.rewriting.panels import PANEL_PRODUCT
 from pirkit.backend.rewriting.selection import SELECTION
 
 
@@ -110,27 +110,57 @@ class PanelProduct(Job):
 
     @property
     def is_conv(self) -> bool:
-        return len(self.op.operands) > 2
+        return "depth" in self.op.attributes
 
     @property
-    def is_batched(self) -> bool:
-        """Whether there are several right matrices."""
-        return self.op.operands[1].ndim > 3
+    def batch_rank(self) -> int:
+        """The number of axes over which there are several right matrices."""
+        return int(self.op.attributes["batch_rank"])
 
     def trace(self, tracer: Tracer, loops: Loops) -> Product:
-        x, panels, *tables = self.op.operands
+        (x, *others), form = self.op.operands, self.op.attributes["form"]
         rows, (columns,) = loops.before[-1], loops.inner or loops.after
-        *batch, count, depth, width = panels.shape
-        runs = exact_quotient(dims.product(self.target.shape[len(batch) : -1]), rows.extent)
+        batch = dims.product(self.target.shape[: self.batch_rank])
+        all_rows = dims.product(self.target.shape[self.batch_rank : -1])
+        runs = exact_quotient(all_rows, rows.extent)
         assert runs is not None
-        matrix = Position.over(loops.before[:-1]).cut([dims.product(batch), runs])[0].flat if batch else ZERO
-        right = Load(tracer.storage.home(panels), matrix * (count * depth * width))
-        assert isinstance(width, int)
-        if not self.is_conv:
-            return Product(rows, columns, self._first_of_row(tracer, loops), right, depth, width)
-        row_offsets, taps = map(tracer.storage.home, tables)
-        left = Load(tracer.storage.home(x), Index.of(Load(row_offsets, Position.over(loops.before).flat)))
-        return Product(rows, columns, left, right, self.op.attributes["depth"], width, taps, taps.type.size)
+        matrix = Position.over(loops.before[:-1]).cut([batch, runs])[0] if self.batch_rank else Position(())
+        group = form.group if isinstance(form, Bytes) else 1
+        if self.is_conv:
+            row_offsets, taps = map(tracer.storage.home, (others.pop(-2), others.pop()))
+            left = Load(tracer.storage.home(x), Index.of(Load(row_offsets, Position.over(loops.before).flat)))
+            product = Product(rows, columns, left, [], self.op.attributes["depth"] // group, form, all_rows)
+            product.taps, product.tap_count = taps, taps.type.size
+        else:
+            product = Product(
+                rows, columns, self._first_of_row(tracer, loops), [], x.shape[-1] // group, form, all_rows
+            )
+        if isinstance(form, InPlace):
+            self._read_in_place(tracer, matrix, product, *others)
+            return product
+        for operand in others:
+            size = operand.type.size if isinstance(form, Decoded) else dims.product(operand.shape[self.batch_rank :])
+            product.right.append(Load(tracer.storage.home(operand), matrix.flat * size + Index.of(Axis(size))))
+        return product
+
+    def _read_in_place(
+        self, tracer: Tracer, matrix: Position, product: Product, y: Value, mask: Value | None = None
+    ) -> None:
+        """The right matrix must lie in memory without gaps in its rows, or else in its columns."""
+        down, across = (Axis(size, rigid=True) for size in y.shape[-2:])
+        load = _in_memory(tracer, y, Position.joined([matrix, Position.over([down, across])]))
+        is_transposed = not _is_dense(load, across)
+        if is_transposed and not _is_dense(load, down):
+            raise MustStore(y)
+        assert isinstance(product.form, InPlace)
+        product.form = replace(product.form, is_transposed=is_transposed)
+        product.stride = load.index.stride(across if is_transposed else down)
+        product.right.append(load)
+        if mask:
+            along = Axis(mask.shape[-1], rigid=True)
+            product.right.append(_in_memory(tracer, mask, Position.joined([matrix, Position.over([along])])))
+            if not _is_dense(product.right[-1], along):
+                raise MustStore(mask)
 
     def _first_of_row(self, tracer: Tracer, loops: Loops) -> Load:
         """A row of the left matrix must lie in memory, without gaps."""
@@ -144,9 +174,27 @@ class PanelProduct(Job):
             raise MustStore(x) from None
         if not isinstance(load, Load) or load.guard or tracer.checks:
             raise MustStore(x)
-        if depth.extent != 1 and load.index.stride(depth) != 1:
+        if not _is_dense(load, depth):
             raise MustStore(x)
         return load
+
+
+def _in_memory(tracer: Tracer, value: Value, position: Position) -> Load:
+    """Where an element lies, through views. It is in memory as a whole, not in a temporary of the same kernel."""
+    own = Tracer(tracer.storage, Load)
+    try:
+        home = own.storage.home(value)
+        load = Load(home, position.flat) if home in own.storage else own.element(value, position)
+    except MustStore:
+        raise MustStore(value) from None
+    if not isinstance(load, Load) or load.guard or own.checks:
+        raise MustStore(value)
+    tracer.ops |= own.ops
+    return load
+
+
+def _is_dense(load: Load, axis: Axis) -> bool:
+    return axis.extent == 1 or load.index.stride(axis) == 1
 
 
 @dataclass(eq=False)

@@ -43,6 +43,6 @@ def _gains_from_whole_rows(first: PanelProduct, last: PanelProduct) -> bool:
     middle, ends = first.frame.after, (first.op.operands[0].shape[-1], last.frame.after)
     if first.is_conv or last.is_conv:
         return False
-    if first.is_batched or not isinstance(middle, int):
+    if first.batch_rank or not isinstance(middle, int):
         return True
     return all(isinstance(end, int) and 2 * end <= middle for end in ends)

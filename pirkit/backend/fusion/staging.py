@@ -160,7 +160,7 @@ class _Staging:
         return [(target, member.result.place)] if target in self.writes else []
 
     def _give_product_room(self, value: Value, product: Product) -> None:
-        padded = dims.ceil_divide(self.group.row_size(value), product.panel_width) * product.panel_width
+        padded = dims.ceil_divide(self.group.row_size(value), product.form.width) * product.form.width
         row_size = 1 if product.columns in self.blocked else padded
         product.row_stride = BLOCK_SIZES[1] if product.columns in self.blocked else padded
         product.result = Temporary(value.dtype, (BLOCK_SIZES[0] + Product.SPARE_ROWS) * product.row_stride)

@@ -8,7 +8,7 @@ from collections import Counter
 from pir import Block, Operation, Value
 from pir.primitive import PRIMITIVE_TABLE
 from pir.primitives.reductions import REDUCTIONS
-from pirkit.backend.rewriting.panels import PANEL_PRODUCT
+from pirkit.backend.loops.forms import PANEL_PRODUCT, InPlace
 from pirkit.backend.rewriting.selection import SELECTION
 
 WRITES = frozenset({"update_slice", "scatter"})
@@ -128,10 +128,12 @@ class Storage:
         for op in ops:
             if op.name == PANEL_PRODUCT:
                 follows_product.add(op.result)
-                left, *packed = op.operands
-                while len(packed) == 1 and left.op and left.op.name in _STRIDED_VIEWS and left not in self:
-                    left = left.op.operands[0]
-                for operand in (left, *packed):
+                for number, operand in enumerate(op.operands):
+                    takes_views = isinstance(op.attributes["form"], InPlace) or (
+                        "depth" not in op.attributes and not number
+                    )
+                    while takes_views and operand.op and operand.op.name in _STRIDED_VIEWS and operand not in self:
+                        operand = operand.op.operands[0]
                     self._store(operand)
             elif not follows_product.isdisjoint(op.operands):
                 if op.name == "reshape" or is_elementwise(op):

@@ -8,10 +8,10 @@ from typing import Any
 
 from pir import Operation, Value, dims
 from pir.dims import Dim, Shape
-from pir.dtypes import BOOL
+from pir.dtypes import BOOL, INT64
 from pirkit.backend.fusion.positions import split_axes, split_runs, unfolded_position, window_position
 from pirkit.backend.fusion.storage import Storage, is_elementwise
-from pirkit.backend.loops.index import ZERO, Index, NotAffine, Position
+from pirkit.backend.loops.index import ZERO, Digit, Index, NotAffine, Position, SplitNeeded
 from pirkit.backend.loops.ir import Apply, AtLeastZero, Checked, Expression, Literal, Number
 
 Guard = Expression | None
@@ -92,7 +92,11 @@ class Tracer:
 
     def _broadcast(self, position: Position, guard: Guard, result: Shape, x: Value, *, shape: Shape) -> Expression:
         own = (1,) * (len(shape) - x.ndim) + x.shape
-        runs = split_runs(position, shape, [axis for axis, size in enumerate(own) if size != shape[axis]])
+        new = [axis for axis, size in enumerate(own) if size != shape[axis]]
+        try:
+            runs = split_runs(position, shape, new)
+        except SplitNeeded as split:
+            runs = split_runs(_divided(position, split), shape, new)
         return self.element(x, Position.joined(part for is_new, part in runs if not is_new), guard)
 
     def _slice(
@@ -140,6 +144,19 @@ class Tracer:
             self.checks.append(Checked(wanted, shape[axis], layout["wrap"], guard))
             parts += [Position.at(Index.of(self.checks[-1]), shape[axis]), gap]
         return Position.joined(parts)
+
+
+def _divided(position: Position, split: SplitNeeded) -> Position:
+    """With a quotient and a remainder in place of the axis, if it is one that is `divided`."""
+    whole, digits = Digit(Index.of(split.axis), split.axis.extent), list(position.digits)
+    if not split.axis.divided or whole not in digits:
+        raise split
+    place, operands = digits.index(whole), (Number(whole.place), Number(ZERO + split.inner))
+    digits[place : place + 1] = (
+        Digit(Index.of(Checked(Apply(name, operands, INT64), size, False, None)), size)
+        for name, size in (("floordiv", whole.size // split.inner), ("mod", split.inner))
+    )
+    return Position(digits)
 
 
 def _both(a: Guard, b: Guard) -> Guard:

@@ -13,10 +13,14 @@ from pir.dims import Dim
 
 @dataclass(eq=False)
 class Axis:
-    """A loop's variable, from 0 to `extent`. A `rigid` one cannot be split."""
+    """A loop's variable, from 0 to `extent`. A `rigid` one cannot be split.
+
+    For a broadcast's sake one that is `divided` is not split either: each iteration divides instead.
+    """
 
     extent: Dim
     rigid: bool = False
+    divided: bool = False
 
 
 class Start(NamedTuple):

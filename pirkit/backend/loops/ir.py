@@ -14,6 +14,7 @@ from pir import Operation, Value, dims
 from pir.dims import Dim
 from pir.dtypes import BOOL, INT64, DType
 from pir.primitive import PRIMITIVE_TABLE
+from pirkit.backend.loops.forms import Decoded, Form, InPlace
 from pirkit.backend.loops.index import Axis, Index
 
 BLOCK_SIZES = (dims.symbol("$block0"), dims.symbol("$block1"))
@@ -134,9 +135,10 @@ class Stage:
 
 @dataclass(eq=False)
 class Product:
-    """A stage that multiplies the block's rows of a matrix by its columns of another, which is stored in panels.
+    """A stage that multiplies the block's rows of a matrix by its columns of another, in one of the forms.
 
-    A row of the left matrix is `depth` elements from each of `tap_count` places: `left` plus each of `taps`.
+    A row of the left matrix is `depth` elements from each of `tap_count` places: `left` plus each of `taps`. A word
+    of bytes counts as one element. Each index in `right` has axes of its own, which span all that is read.
     """
 
     SPARE_ROWS: ClassVar[int] = 3
@@ -145,13 +147,24 @@ class Product:
     rows: Axis
     columns: Axis
     left: Load
-    right: Load
+    right: list[Load]
     depth: Dim
-    panel_width: int
+    form: Form
+    all_rows: Dim
+    """That meet one right matrix."""
+    stride: Dim = 0
+    """Of a right matrix that is read in place: between its rows, or between its columns if it is transposed."""
     taps: Value | None = None
     tap_count: Dim = 1
     result: Temporary = field(init=False)
     row_stride: Dim = field(init=False)
+
+    @property
+    def room(self) -> Dim:
+        """The elements in which the routine prepares a panel."""
+        if isinstance(self.form, Decoded):
+            return self.depth * self.tap_count * self.form.width
+        return InPlace.CHUNK * self.form.width if isinstance(self.form, InPlace) else 0
 
 
 @dataclass(eq=False)

@@ -49,8 +49,9 @@ class _Printer:
 
     def _product(self, stage: Product) -> Iterator[str]:
         yield f"product over {self._name(stage.rows)}, {self._name(stage.columns)}:"
-        left, right = self._access(stage.left), self._access(stage.right)
-        yield f"  {self._name(stage.result)} = {left} @ panels {right}, {stage.tap_count * stage.depth} deep"
+        left, right = self._access(stage.left), ", ".join(map(self._access, stage.right))
+        form = type(stage.form).__name__
+        yield f"  {self._name(stage.result)} = {left} @ {form}({right}), {stage.tap_count * stage.depth} deep"
 
     def _stage(self, stage: Stage, blocked: list[Axis]) -> Iterator[str]:
         ranges = [self._name(axis) + (" in block" if axis in blocked else f" < {axis.extent}") for axis in stage.loops]

@@ -16,6 +16,9 @@ _PROBE = """
 define <16 x float> @probe(<16 x float> %x, half %h, ptr %out) {
   %wide = fpext half %h to float
   store float %wide, ptr %out
+  %bits = bitcast <16 x float> %x to <16 x i32>
+  %shifted = lshr <16 x i32> splat (i32 -1), %bits
+  store volatile <16 x i32> %shifted, ptr %out
   %square = fmul <16 x float> %x, %x
   ret <16 x float> %square
 }
@@ -32,6 +35,10 @@ class Cpu:
     vector_bytes: int
     vector_registers: int
     converts_float16: bool
+    permutes: bool = False
+    """Whether one instruction looks each lane up in a register."""
+    dots_bytes: bool = False
+    """Whether one instruction adds four products of bytes to each lane, exactly."""
 
 
 @cache
@@ -52,7 +59,10 @@ def host_cpu() -> Cpu:
     # A CPU's name implies features that only LLVM knows, so see which instructions it picks.
     assembly = target_machine(triple, name, features).emit_assembly(llvm.parse_assembly(_PROBE))
     vector_bytes = 64 if "zmm" in assembly else 32 if "ymm" in assembly else 16
-    return Cpu(triple, name, features, vector_bytes, 32 if vector_bytes == 64 else 16, "vcvt" in assembly)
+    has_avx2 = "vpsrlv" in assembly and vector_bytes > 16
+    has_vnni = has_avx2 and ("+avx512vnni" if vector_bytes == 64 else "+avxvnni") in features.split(",")
+    registers = 32 if vector_bytes == 64 else 16
+    return Cpu(triple, name, features, vector_bytes, registers, "vcvt" in assembly, has_avx2, has_vnni)
 
 
 def _host_features() -> str:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
-from . import arithmetic, elementary, memory, system
+from . import arithmetic, elementary, memory, products, system
 from .casts import bitcast, cast, widen
 from .vectors import DTYPES, DType, Vec, bool_, broadcast, int64, require, select, splat
 
@@ -151,6 +151,8 @@ _FUNCTIONS = [
     *(Builtin(name, _elementwise(arithmetic.rounding(name))) for name in ("floor", "ceil", "rint")),
     *(Builtin(name, _floating(formula)) for name, formula in elementary.FUNCTIONS.items()),
     # Across lanes.
+    Builtin("dot", products.dot),
+    Builtin("lookup", products.lookup, literals=(1,)),
     Builtin("low_half", lambda v: v.halves()[0]),
     Builtin("high_half", lambda v: v.halves()[1]),
     Builtin("reduce_add", arithmetic.reduction(operator.add)),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,10 +12,9 @@ from pir import Block, Operation, Tensor, Value
 from pir.ops.movement import transposed
 from pir.rewrite import Driver, peephole
 from pir.tensor import emit
-from pirkit.backend.codegen.product import panel_width
 from pirkit.backend.native import Cpu
 from pirkit.backend.rewriting.fixed import FixedValues
-from pirkit.backend.rewriting.invariants import pack_before_loops
+from pirkit.backend.rewriting.invariants import is_invariant, pack_before_loops
 from pirkit.backend.rewriting.panels import Products
 from pirkit.backend.rewriting.reductions import in_two_steps
 from pirkit.backend.rewriting.selection import by_selection
@@ -27,16 +25,16 @@ def rewrite_for_speed(entry: Block, fixed_arguments: Iterable[Value], cpu: Cpu) 
     merge_window_writes(entry)
     Driver([_swap_transposed_product], once=True).run(entry.ops)
     by_weights = _products_by_weights(entry, fixed_arguments)
-    products, layouts = Products(functools.partial(panel_width, cpu=cpu)), Layouts()
+    products, layouts = Products(cpu), Layouts()
 
     @peephole("matmul", keeps_requirements=True)
     def in_panels(op: Operation, x: Tensor, y: Tensor) -> Tensor:
-        return products.matmul(x, y, is_packed_once=op in by_weights)
+        return products.matmul(x, y, op in by_weights, is_reused=is_invariant(y.value, op))
 
     @peephole("conv", keeps_requirements=True)
     def channels_last(op: Operation, x: Tensor, w: Tensor, **geometry: Any) -> Tensor:
         order = (0, *range(2, x.ndim), 1)
-        result = products.conv(layouts.in_order(x.value, order), w, op.result.shape[2:], **geometry)
+        result = products.conv(layouts.in_order(x.value, order), w, op.result.shape[2:], op in by_weights, **geometry)
         return layouts.restored(Permuted(result, order))
 
     Driver([in_panels, channels_last, layouts.propagation(), in_two_steps], once=True).run(entry.ops)
@@ -58,8 +56,8 @@ def _swap_transposed_product(op: Operation, x: Tensor, *, axes: tuple[int, ...])
 
 
 def _products_by_weights(entry: Block, fixed_arguments: Iterable[Value]) -> set[Operation]:
-    """The matmuls whose right operand is the same at every run."""
+    """The products whose right operand is the same at every run."""
     fixed, ops = FixedValues(entry, fixed_arguments), list(entry.walk())
     for op in ops:
         fixed.note(op)
-    return {op for op in ops if op.name == "matmul" and op.operands[1] in fixed}
+    return {op for op in ops if op.name in ("matmul", "conv") and op.operands[1] in fixed}

@@ -41,7 +41,8 @@ class FixedValues:
     def is_worth_keeping(self, value: Value) -> bool:
         """Whether it takes work to compute, and not much more room than what it is made of."""
         is_repetition = value.op is not None and value.op.name in ("broadcast", "reshape")
-        return value in self._computed and not is_repetition and _size(value) <= max(_SMALL, 4 * self._data[value])
+        words = _size(value) * min(value.dtype.itemsize, 4) // 4
+        return value in self._computed and not is_repetition and words <= max(_SMALL, 4 * self._data[value])
 
     def is_computed(self, value: Value) -> bool:
         return value in self._computed

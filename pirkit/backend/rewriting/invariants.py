@@ -5,7 +5,7 @@ from __future__ import annotations
 from pir import Block, Operation, Value
 from pir.copying import Copier
 from pir.primitive import requirements
-from pirkit.backend.rewriting.panels import PANEL_PRODUCT
+from pirkit.backend.loops.forms import PANEL_PRODUCT
 
 _PACKING = frozenset({"constant", "cast", "pad", "reshape", "transpose"})
 
@@ -23,6 +23,14 @@ def pack_before_loops(entry: Block) -> None:
             reads_outside = all(operand in copies or operand.block is not body for operand in op.operands)
             if reads_outside and _only_rearranges(op) and varying.isdisjoint(op.mentioned_symbols()):
                 outside.op(op, loop.block, loop)
+
+
+def is_invariant(matrix: Value, product: Operation) -> bool:
+    """Whether the product stands in a loop, before which its matrix can be packed."""
+    body = product.block
+    while matrix.block is body and matrix.op and matrix.op.name in _PACKING and matrix.op.operands:
+        matrix = matrix.op.operands[0]
+    return bool(body and body.parent and body.parent.name in ("while", "scan") and matrix.block is not body)
 
 
 def _only_rearranges(op: Operation) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -12,63 +12,76 @@ from pir import Block, Operation, Value
 from pir.copying import Copier
 from pir.dtypes import Array
 from pir.ops.movement import inverse_permutation
+from pir.rewrite import uniform_value
 from pirkit.backend.rewriting.fixed import Prelude
 
 _LEAST_ELEMENTS = 1 << 14  # a smaller weight is not worth a prelude of its own
 
 
 def with_rearrangements_apart(prelude: Prelude) -> list[Prelude]:
-    """A prelude for each large source that is only rearranged, with its `inverse`, and last one for all the rest."""
+    """First a prelude for all the rest, then one for each large source that is rearranged, with its `inverse`."""
     block, parts = prelude.block, []
     sources = dict(zip(block.arguments, prelude.sources, strict=True))
     products = dict(zip(block.results, prelude.products, strict=True))
-    for argument, source in sources.items():
-        ops = _rearranging_ops(argument)
-        is_only_rearranged = ops and not source.users and ops[-1].result.users == [block.terminator]
-        if is_only_rearranged and source.type.size >= _LEAST_ELEMENTS:
+    unread = {argument for argument, source in sources.items() if not source.users}
+    for result in block.results:
+        ops = _rearranging_ops(result)
+        if ops and (argument := ops[0].operands[0]) in unread and argument.type.size >= _LEAST_ELEMENTS:
+            unread.remove(argument)
             own = _block_of(ops)
-            inverse = functools.partial(_undone, [op for op in own.ops if op.operands])
-            parts.append(Prelude(own, [source], [products.pop(ops[-1].result)], inverse))
+            inverse = functools.partial(_undone, own.results[0])
+            parts.append(Prelude(own, [sources[argument]], [products.pop(result)], inverse))
     block.results = list(products)
     remove_dead_ops(block)
     block.remove_arguments([argument for argument in block.arguments if not argument.users])
-    return [*parts, Prelude(block, [sources[argument] for argument in block.arguments], list(products.values()))]
+    return [Prelude(block, [sources[argument] for argument in block.arguments], list(products.values())), *parts]
 
 
 def _rearranging_ops(value: Value) -> list[Operation]:
-    """The chain from `value` on in which each op is the only user of the last, and keeps every element."""
-    ops = []
-    while len(value.users) == 1 and _keeps_every_element(op := value.users[0]) and op.operands[0] is value:
-        ops.append(op)
-        value = op.result
+    """The chain of ops that ends in `value`, each of which keeps every element."""
+    ops: list[Operation] = []
+    while value.op and _keeps_every_element(value.op):
+        ops.insert(0, value.op)
+        value = value.op.operands[0]
     return ops
 
 
 def _keeps_every_element(op: Operation) -> bool:
-    if op.name == "pad":
-        fill, amounts = op.operands[1].op, op.attributes["low"] + op.attributes["high"]
-        return fill is not None and fill.name == "constant" and all(amount >= 0 for amount in amounts)
-    return op.name in ("reshape", "transpose")
+    if op.name not in _UNDONE or any(uniform_value(operand) is None for operand in op.operands[1:]):
+        return False
+    return op.name != "pad" or all(amount >= 0 for amount in op.attributes["low"] + op.attributes["high"])
 
 
 def _block_of(ops: Sequence[Operation]) -> Block:
     block, argument = Block(), ops[0].operands[0]
     copier = Copier({argument: block.add_argument(argument.type)})
-    for op in ops:
-        for fill in filter(None, (operand.op for operand in op.operands[1:])):
-            copier.op(fill, block)
+
+    def copy(op: Operation) -> None:
+        for operand in op.operands:
+            if operand.op and operand not in copier.values:
+                copy(operand.op)
         copier.op(op, block)
+
+    copy(ops[-1])
     block.results = [copier.values[ops[-1].result]]
     return block
 
 
-def _undone(ops: Sequence[Operation], array: Array) -> Array:
-    for op in reversed(ops):
-        shape = op.operands[0].shape
-        if op.name == "transpose":
-            array = array.transpose(inverse_permutation(op.attributes["axes"]))
-        elif op.name == "pad":
-            array = array[tuple(slice(low, low + size) for low, size in zip(op.attributes["low"], shape, strict=True))]
-        else:
-            array = array.reshape(shape)
+def _undone(result: Value, array: Array) -> Array:
+    for op in reversed(_rearranging_ops(result)):
+        array = _UNDONE[op.name](op, array)
     return np.array(array, order="C")
+
+
+def _unpadded(op: Operation, array: Array) -> Array:
+    ends = zip(op.attributes["low"], op.operands[0].shape, strict=True)
+    return array[tuple(slice(low, low + size) for low, size in ends)]
+
+
+_UNDONE: dict[str, Callable[[Operation, Array], Array]] = {
+    "reshape": lambda op, array: array.reshape(op.operands[0].shape),
+    "transpose": lambda op, array: array.transpose(inverse_permutation(op.attributes["axes"])),
+    "pad": _unpadded,
+    "bitcast": lambda op, array: array.view(op.operands[0].dtype),
+    "xor": lambda op, array: array ^ uniform_value(op.operands[1]),
+}

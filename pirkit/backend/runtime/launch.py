@@ -8,7 +8,8 @@ from typing import NamedTuple
 from pir import Value
 from pir.dims import Dim, SymDim
 from pirkit.backend.codegen.blocks import Workload
-from pirkit.backend.codegen.kernels import KernelSource, Routine
+from pirkit.backend.codegen.kernels import KernelSource
+from pirkit.backend.codegen.products.calls import Routine
 from pirkit.backend.loops.ir import BLOCK_SIZES, Kernel, Product, Temporary
 from pirkit.backend.runtime.formulas import formula, symbols_in
 from pirkit.backend.runtime.memory import aligned

@@ -18,7 +18,8 @@ from pir.dtypes import Array
 from pir.primitives.indexing import index_error
 from pir.requirement import Requirement
 from pir.types import TensorType
-from pirkit.backend.codegen.kernels import Routine, generate
+from pirkit.backend.codegen.kernels import generate
+from pirkit.backend.codegen.products.calls import Routine
 from pirkit.backend.loops.ir import Kernel
 from pirkit.backend.native import Fault, StepTable, host_cpu, load_kernels, with_polls
 from pirkit.backend.runtime.arena import Layout, lay_out

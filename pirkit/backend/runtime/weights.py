@@ -45,11 +45,14 @@ class Weights:
         return arrays
 
     def _by_slab(self, stale: Sequence[Prelude]) -> list[list[Prelude]]:
-        """Any product keeps its whole slab alive, so weights share one only when all are packed anew."""
+        """Any product keeps its whole slab alive, so weights share one only when all are packed anew.
+
+        Packing comes last, since the others may read what it lets go of.
+        """
         packing = [each for each in stale if each.inverse]
         if len(packing) < sum(1 for each in self.runners if each.inverse):
             return [[each] for each in stale]
-        return [packing, *([each] for each in stale if not each.inverse)]
+        return [*([each] for each in stale if not each.inverse), packing]
 
     def _check_type(self, value: Value, name: str) -> None:
         if (array := self._state.peek(name)).shape != value.shape or array.dtype != value.dtype:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from pir import dims
 from pir.dims import Dim
+from pirkit.backend.loops.forms import Bytes
 from pirkit.backend.loops.index import Axis, Index, Start
 from pirkit.backend.loops.ir import (
     BLOCK_SIZES,
@@ -82,9 +83,11 @@ class Accesses:
         else:
             units = {*self._kernel.outer, stage.rows, Start(stage.rows)}
             start = Index({v: by for v, by in stage.left.index.terms.items() if v in units}, stage.left.index.offset)
-            yield Access(stage.left.buffer, self._footprint(start + _run(stage.depth)))
-        panels = _whole_panels(stage, stage.columns.extent) * stage.depth * stage.tap_count
-        yield Access(stage.right.buffer, self._footprint(stage.right.index + _run(panels)))
+            yield Access(
+                stage.left.buffer,
+                self._footprint(start + _run(stage.depth * (stage.form.group if isinstance(stage.form, Bytes) else 1))),
+            )
+        yield from (Access(load.buffer, self._footprint(load.index)) for load in stage.right)
         rows, columns = self._in_unit(stage.rows), self._in_unit(stage.columns)
         height, width = (self._footprint(index).points for index in (rows, columns))
         room = _run(height + Product.SPARE_ROWS) * stage.row_stride + _run(_whole_panels(stage, width))
@@ -119,7 +122,7 @@ def _run(length: Dim) -> Index:
 
 
 def _whole_panels(stage: Product, columns: Dim) -> Dim:
-    return dims.ceil_divide(columns, stage.panel_width) * stage.panel_width
+    return dims.ceil_divide(columns, stage.form.width) * stage.form.width
 
 
 def _margins(guard: Expression | None) -> list[Index]:

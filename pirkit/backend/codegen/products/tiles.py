@@ -1,7 +1,4 @@
-"""The routine behind every matmul and conv: a tile of the result stays in registers while the depth runs by.
-
-The right matrix comes in *panels*, each a few vectors wide and stored row after row, so it is read in order.
-"""
+"""The routine behind every matmul and conv: a tile of the result stays in registers while the depth runs by."""
 
 from __future__ import annotations
 
@@ -9,14 +6,12 @@ import textwrap
 from functools import cache
 from typing import Any, NamedTuple
 
-from pir import dtypes
 from pir.dims import Dim
 from pir.dtypes import DType
 from pirkit.backend.codegen.expressions import CACHE_LINE, dtype_name
 from pirkit.backend.codegen.writer import routine_head
 from pirkit.backend.native import Cpu
 
-ADDRESS = dtypes.INT64
 ROW_MULTIPLE = 24
 """Every tile's height divides it."""
 
@@ -27,17 +22,45 @@ _FLAT_VECTORS = 8
 
 
 class Arguments(NamedTuple):
-    """The routine's words. A row of the left matrix is `depth` elements from each tap, or from its start alone."""
+    """The routine's words. A row of the left matrix is `depth` elements from each tap, or from its start alone.
+
+    Each `Multiply.group` elements count as one.
+    """
 
     row_starts: Any
     rows: Any
-    panels: Any
-    columns: Any
     taps: Any
     tap_count: Any
     depth: Any
     result: Any
     row_stride: Any
+    columns: Any
+    panels: Any
+    line: Any
+    """The bytes from one row of a panel to the next."""
+    panel_bytes: Any
+    adds: Any = 0
+    """Whether to add to what the result holds."""
+    zero_points: Any = 0
+
+
+class Multiply(NamedTuple):
+    """The innermost step: `function` adds to a total the products of `group` elements from either side."""
+
+    dtype: DType
+    group: int = 1
+
+    @property
+    def function(self) -> str:
+        return "fma" if self.group == 1 else "dot"
+
+    @property
+    def right_bytes(self) -> int:
+        return self.dtype.itemsize if self.group == 1 else self.group
+
+    def right(self, lanes: int, pointer: str, offset: int) -> str:
+        name = dtype_name(self.dtype) if self.group == 1 else "int8"
+        return f"load({name}, {lanes * self.group}, {pointer}, {offset * self.group})"
 
 
 def panel_width(dtype: DType, columns: Dim, cpu: Cpu) -> int:
@@ -48,19 +71,19 @@ def panel_width(dtype: DType, columns: Dim, cpu: Cpu) -> int:
 
 
 @cache
-def routine_source(dtype: DType, width: int, cpu: Cpu) -> str:
-    lanes = cpu.vector_bytes // dtype.itemsize
+def source(multiply: Multiply, width: int, cpu: Cpu) -> str:
+    lanes = cpu.vector_bytes // multiply.dtype.itemsize
     vectors = width // lanes
-    tall = _Tile(dtype, lanes, vectors, 8 if cpu.vector_registers >= 32 and vectors == 2 else 6)
-    flat = _Tile(dtype, lanes, vectors, 1, panels=_FLAT_VECTORS // vectors)
+    tall = _Tile(multiply, lanes, vectors, 8 if cpu.vector_registers >= 32 and vectors == 2 else 6)
+    flat = _Tile(multiply, lanes, vectors, 1, panels=_FLAT_VECTORS // vectors)
     return f"""{routine_head(Arguments._fields)}
-    zero = splat(const({dtype_name(dtype)}, 0), {lanes})
-    panel_bytes = tap_count * depth * {tall.line}
+    zero = splat(const({dtype_name(multiply.dtype)}, 0), {lanes})
     chunks = max(1, (depth + {_CHUNK - 1}) // {_CHUNK})
     chunk = max(1, (depth + chunks - 1) // chunks)
     tap_step = max(1, {_CHUNK} // max(1, depth))
 {_one_row(flat)}
 {_many_rows(tall)}
+{_less_zero_points(multiply.group, lanes) if multiply.group > 1 else ""}
 """
 
 
@@ -78,7 +101,7 @@ def _one_row(tile: _Tile) -> str:
             last_tap = min(first_tap + tap_step, tap_count)
             for low in range(0, max(1, depth), chunk):
                 high = min(low + chunk, depth)
-                panel = panels + column // {tile.width} * panel_bytes + (first_tap * depth + low) * {tile.line}
+                panel = panels + column // {tile.width} * panel_bytes + (first_tap * depth + low) * line
 {tile.source(indent=16)}"""
 
 
@@ -90,8 +113,8 @@ def _many_rows(tall: _Tile) -> str:
         last_tap = min(first_tap + tap_step, tap_count)
         for low in range(0, max(1, depth), chunk):
             high = min(low + chunk, depth)
-            top = (first_tap * depth + low) * {tall.line}
-            bottom = ((last_tap - 1) * depth + high) * {tall.line}
+            top = (first_tap * depth + low) * line
+            bottom = ((last_tap - 1) * depth + high) * line
             for column in range(flat, columns, {tall.width}):
                 panel = panels + column // {tall.width} * panel_bytes + top
                 ahead = panel + panel_bytes
@@ -114,10 +137,29 @@ while row < rows:
         row += {_LOW_TILE}"""
 
 
+def _less_zero_points(group: int, lanes: int) -> str:
+    """Each column loses its zero point times the sum of the row. Most weights have zero points of 0, and skip this."""
+    return f"""\
+    any_point = zero
+    for column in range(0, columns if zero_points else 0, {lanes}):
+        any_point = any_point | absolute(load(int32, {lanes}, zero_points, column))
+    for row in range(rows if reduce_max(any_point) > const(int32, 0) else 0):
+        sums = zero
+        for tap in range(tap_count):
+            left = word(row_starts, row) + (word(taps, tap) * {4 // group} if taps else 0)
+            for k in range(0, depth, {lanes}):
+                words = load(int32, {lanes}, left, k, first_lanes(depth - k, {lanes}))
+                sums = dot(words, splat(const(int8, 1), {lanes * group}), sums)
+        total = reduce_add(sums)
+        for column in range(0, columns, {lanes}):
+            at = row * row_stride + column
+            store(result, at, load(int32, {lanes}, result, at) - total * load(int32, {lanes}, zero_points, column))"""
+
+
 class _Tile(NamedTuple):
     """`height` rows by `panels` panels. Rows past the last repeat it, and the result has room for them."""
 
-    dtype: DType
+    multiply: Multiply
     lanes: int
     vectors: int
     height: int
@@ -128,13 +170,8 @@ class _Tile(NamedTuple):
         """Of one panel, in elements."""
         return self.vectors * self.lanes
 
-    @property
-    def line(self) -> int:
-        """The bytes in a row of one panel."""
-        return self.width * self.dtype.itemsize
-
     def source(self, indent: int) -> str:
-        size, lanes = self.dtype.itemsize, self.lanes
+        dtype, lanes = self.multiply.dtype, self.lanes
         cells = {
             f"c{r}_{v}": f"corner, {r} * row_stride + {v * lanes}"
             for r in range(self.height)
@@ -146,30 +183,29 @@ class _Tile(NamedTuple):
             *(f"right{p} = panel + {p} * panel_bytes" for p in range(self.panels)),
             f"unrolled = high - (high - low) % {unroll}",
             "for tap in range(first_tap, last_tap):",
-            f"    shift = word(taps, tap) * {size} if taps else 0",
+            f"    shift = word(taps, tap) * {dtype.itemsize // self.multiply.group} if taps else 0",
             *(f"    left{r} = word(row_starts, min(row + {r}, rows - 1)) + shift" for r in range(self.height)),
             *self._loop("low", "unrolled", unroll),
             *(self._loop("unrolled", "high", 1) if unroll > 1 else ()),
-            f"corner = result + (row * row_stride + column) * {size}",
-            "if first_tap + low > 0:",
-            *(f"    {cell} += load({dtype_name(self.dtype)}, {lanes}, {place})" for cell, place in cells.items()),
+            f"corner = result + (row * row_stride + column) * {dtype.itemsize}",
+            "if adds + first_tap + low > 0:",
+            *(f"    {cell} += load({dtype_name(dtype)}, {lanes}, {place})" for cell, place in cells.items()),
             *(f"store({place}, {cell})" for cell, place in cells.items()),
         ]
         return textwrap.indent("\n".join(lines), " " * indent)
 
     def _loop(self, start: str, stop: str, count: int) -> list[str]:
-        advance = count * self.line
         body = [line for k in range(count) for line in self._step(k)]
         if self.height > 1:
-            body += ["prefetch(ahead, 0)", "ahead += fetch_step"] * (advance // CACHE_LINE)
-        body += [f"right{p} += {advance}" for p in range(self.panels)]
+            lines_read = count * self.width * self.multiply.right_bytes // CACHE_LINE
+            body += ["prefetch(ahead, 0)", "ahead += fetch_step"] * lines_read
         return [f"    for k in range({start}, {stop}, {count}):", *(f"        {line}" for line in body)]
 
     def _step(self, k: int) -> list[str]:
-        name, lanes = dtype_name(self.dtype), self.lanes
-        places = [(p, (k * self.vectors + v) * lanes) for p in range(self.panels) for v in range(self.vectors)]
-        lines = [f"b{v} = load({name}, {lanes}, right{p}, {offset})" for v, (p, offset) in enumerate(places)]
+        multiply, lanes = self.multiply, self.lanes
+        places = [(p, v * lanes) for p in range(self.panels) for v in range(self.vectors)]
+        lines = [f"b{v} = {multiply.right(lanes, f'right{p}', offset)}" for v, (p, offset) in enumerate(places)]
         for r in range(self.height):
-            lines.append(f"a = splat(load({name}, 1, left{r}, k + {k}), {lanes})")
-            lines += [f"c{r}_{v} = fma(a, b{v}, c{r}_{v})" for v in range(len(places))]
-        return lines
+            lines.append(f"a = splat(load({dtype_name(multiply.dtype)}, 1, left{r}, k + {k}), {lanes})")
+            lines += [f"c{r}_{v} = {multiply.function}(a, b{v}, c{r}_{v})" for v in range(len(places))]
+        return lines + [f"right{p} += line" for p in range(self.panels)]

@@ -1,0 +1,94 @@
+"""A product with a matrix of 32-bit elements that was not packed, such as a cache of keys.
+
+Few rows read it where it lies. For more, or if it is transposed, each chunk of a panel is copied just before its use.
+"""
+
+from __future__ import annotations
+
+import textwrap
+from functools import cache
+from typing import Any, NamedTuple
+
+from pirkit.backend.codegen import transposition
+from pirkit.backend.codegen.products import tiles
+from pirkit.backend.codegen.products.calls import WORDS, Block, call_lines
+from pirkit.backend.codegen.writer import routine_head
+from pirkit.backend.loops.forms import InPlace
+
+FEW_ROWS = 12
+_STREAMS = 16  # rows of a wide matrix that are read side by side: the hardware prefetches no more
+
+
+class Arguments(NamedTuple):
+    """The words after the Block's."""
+
+    matrix: Any
+    mask: Any
+    tiled: Any
+    turn: Any
+
+
+@cache
+def source(form: InPlace) -> str:
+    width, line = form.width, 4 * form.width
+    if form.is_transposed:
+        start = "first_column * stride + low"
+        is_direct = "False"
+    else:
+        start = "low * stride + first_column"
+        is_direct = f"all_rows <= {FEW_ROWS} or 0 <= stride <= {2 * width}"
+    chunk = {"depth": "count", "taps": "shift", "adds": "min(low, 1)"}
+    direct = WORDS.tiles("corner", "stride * 4", line, columns="whole", **chunk)
+    copied = WORDS.tiles("room", line, 0, columns="span", result="result + column * 4", **chunk)
+    return f"""{routine_head([*Block._fields, *Arguments._fields])}
+    call = stack_words({len(tiles.Arguments._fields)})
+    shift = stack_words(1)
+    is_direct = {is_direct}
+    chunk = {_STREAMS} if is_direct and stride > {4 * width} else {InPlace.CHUNK}
+    for low in range(0, max(1, depth), chunk):
+        count = min(chunk, depth - low)
+        set_word(shift, 0, low)
+        corner = matrix + ({start}) * 4
+{_indented(_count_hidden(form), 8)}
+        whole = columns // {width} * {width} if is_direct and hidden == 0 else 0
+        if whole:
+{_indented(call_lines("tiled", "call", direct), 12)}
+        for column in range(whole, columns, {width}):
+            span = min({width}, columns - column)
+            live = first_lanes(span, {width})
+{_indented(_copy(form), 12)}
+{_indented(call_lines("tiled", "call", copied), 12)}
+"""
+
+
+def _count_hidden(form: InPlace) -> list[str]:
+    if not form.has_mask:
+        return ["hidden = 0"]
+    first, count = ("first_column", "columns") if form.masks_columns else ("low", "count")
+    return [
+        "hidden = 0",
+        f"for k in range(0, {count}, 64):",
+        f"    inside = first_lanes({count} - k, 64)",
+        f"    hidden += integer(reduce_max(cast(inside & ~load(bool_, 64, mask, {first} + k, inside), uint8)))",
+    ]
+
+
+def _copy(form: InPlace) -> list[str]:
+    """The chunk of one panel into `room`, with 0 for what is hidden or past the last column."""
+    width, kept = form.width, "live"
+    if form.has_mask:
+        place = f"{width}, mask, first_column + column, live" if form.masks_columns else "1, mask, low + k"
+        kept = f"live & load(bool_, {place})"
+    if not form.is_transposed:
+        row = f"load(int32, {width}, corner, k * stride + column, {kept})"
+        return ["for k in range(count):", f"    store(room, k * {width}, {row})"]
+    turned = transposition.Arguments("corner + column * stride * 4", "stride", "count", "span", "room", width)
+    return [
+        *call_lines("turn", "call", turned),
+        f"for k in range(count if hidden or span < {width} else 0):",
+        f"    store(room, k * {width}, load(int32, {width}, room, k * {width}, {kept}))",
+    ]
+
+
+def _indented(lines: list[str], count: int) -> str:
+    return textwrap.indent("\n".join(lines), " " * count)

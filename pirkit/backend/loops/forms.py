@@ -1,0 +1,101 @@
+"""The forms of a product: how its right matrix lies in memory. `codegen/products` has a routine for each.
+
+A *panel* is `width` columns of that matrix, row after row, so that a tile of the result reads it in order.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+from pir.dtypes import DType
+
+PANEL_PRODUCT = "panel_product"
+"""The backend's op for matmul and conv. Its operands are x, those that its `form` lists, and a conv's two tables."""
+
+
+@dataclass(frozen=True)
+class Packed:
+    """panels[..., count, depth, width], of x's dtype."""
+
+    width: int
+
+
+@dataclass(frozen=True)
+class Bytes:
+    """int8 panels[..., count, depth / group, width, group], then perhaps int32 zero_points[..., count * width].
+
+    The result is x @ (matrix - zero_points) in int32. `group` unsigned elements of x make a word of 32 bits.
+    """
+
+    width: int
+    group: int
+
+
+@dataclass(frozen=True)
+class InPlace:
+    """The matrix[..., depth, columns] as it lies, then perhaps a bool mask[..., n] of the rows that are not 0.
+
+    The mask may be one of columns instead. Whether the matrix lies column by column is found out in fusion.
+    """
+
+    CHUNK: ClassVar[int] = 128
+    """The rows of a panel that are copied at a time."""
+
+    width: int
+    has_mask: bool = False
+    masks_columns: bool = False
+    is_transposed: bool = False
+
+
+class Place(NamedTuple):
+    """offset, plus strides times the decoder's counters, plus strides times the values of earlier steps."""
+
+    offset: int
+    by_loop: tuple[tuple[int, int], ...] = ()
+    by_step: tuple[tuple[int, int], ...] = ()
+
+
+class Step(NamedTuple):
+    """One value of a decoder. `operands` are the numbers of earlier steps.
+
+    | name | value |
+    | --- | --- |
+    | "literal" | `detail` |
+    | "place" | `place` |
+    | "scalar" | the element at `place` of the source numbered `detail` |
+    | "row" | the row at `place` of that source's panel |
+    | "lookup" | in the table at `place` of a source, each lane's entry; `detail` is the source and the table's size |
+    | a primitive's | that primitive |
+    """
+
+    name: str
+    dtype: DType
+    operands: tuple[int, ...] = ()
+    detail: Any = None
+    place: Place | None = None
+
+
+class Row(NamedTuple):
+    """The step whose value is the row at `place` of a panel."""
+
+    step: int
+    place: Place
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """Sources in narrow dtypes, from which `steps` compute float32 rows, once for each point of the `loops`.
+
+    A format may pack neighbouring columns together. Then each panel of a source decodes to one for each *phase*.
+    """
+
+    width: int
+    loops: tuple[int, ...]
+    steps: tuple[Step, ...]
+    phases: tuple[tuple[Row, ...], ...]
+    panel_bytes: tuple[int, ...]
+    """Of each source; 0 if all columns share it."""
+
+
+Form: TypeAlias = Packed | Bytes | InPlace | Decoded

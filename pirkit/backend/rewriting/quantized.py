@@ -1,0 +1,103 @@
+"""Seeing that a product's operand is bytes, less a zero point and times a scale."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pir import Tensor, Value, dtypes
+from pir.dtypes import DType
+from pir.ops import bitcast
+from pir.ops.movement import reshaped, transposed
+from pir.ops.operands import cast, constant
+from pir.rewrite import uniform_value
+from pir.tensor import emit
+
+INT8, UINT8, INT32 = map(dtypes.as_dtype, ("int8", "uint8", "int32"))
+_EXACT = frozenset(map(dtypes.as_dtype, ("int16", "int32", "int64", "float32", "float64")))
+"""They hold any difference of two bytes."""
+
+
+class Quantized(NamedTuple):
+    """(codes - zero) * scale. The last two have the rank of the codes, and a size of 1 where they do not vary."""
+
+    codes: Tensor
+    zero: Tensor | None = None
+    """In int32, and within the range of the codes."""
+    scale: Tensor | None = None
+
+    def varies_along(self, *axes: int) -> bool:
+        return any(x is not None and x.shape[axis] != 1 for x in self[1:] for axis in axes)
+
+    def as_dtype(self, dtype: DType) -> Quantized:
+        """The same numbers from signed bytes in place of unsigned ones, or the reverse."""
+        if self.codes.dtype == dtype:
+            return self
+        flipped = bitcast(self.codes, dtype) ^ constant(np.uint8(128).view(dtype), dtype)
+        shift = reshaped(constant(128 if dtype == UINT8 else -128, INT32), [1] * flipped.ndim)
+        return Quantized(flipped, shift if self.zero is None else self.zero + shift, self.scale)
+
+
+def quantized(value: Value) -> Quantized | None:
+    op = value.op
+    if value.dtype in (INT8, UINT8):
+        return Quantized(Tensor(value))
+    if op is None or value.dtype not in _EXACT:
+        return None
+    if op.name in ("mul", "add", "sub"):
+        for x, other in [op.operands, op.operands[::-1]][: 1 if op.name == "sub" else 2]:
+            if (small := unbroadcast(other)) is not None and (found := _inner(x)) and found.scale is None:
+                return _scaled(found, small) if op.name == "mul" else _shifted(found, small, op.name == "add")
+        return None
+    if op.name not in ("cast", "transpose", "reshape", "slice") or not (found := quantized(op.operands[0])):
+        return None
+    if op.name == "cast":
+        return found if found.scale is None else None
+    if op.name == "transpose":
+        return Quantized(*(None if x is None else transposed(x, op.attributes["axes"]) for x in found))  # type: ignore[arg-type]
+    if found.varies_along(*range(found.codes.ndim)):
+        return None
+    scalars = (None if x is None else reshaped(x, [1] * value.ndim) for x in found[1:])
+    return Quantized(emit(op.name, found.codes, **op.attributes), *scalars)
+
+
+def _inner(value: Value) -> Quantized | None:
+    """So that a long chain of arithmetic is not followed to its start."""
+    op = value.op
+    is_shift = op and op.name in ("add", "sub") and any(x.op and x.op.name == "cast" for x in op.operands)
+    return quantized(value) if op and (is_shift or op.name in ("cast", "transpose", "reshape")) else None
+
+
+def unbroadcast(value: Value) -> Tensor | None:
+    """What `value` is a broadcast of, with its rank."""
+    small = value
+    while small.op and small.op.name == "broadcast":
+        small = small.op.operands[0]
+    return None if small is value else reshaped(Tensor(small), (1,) * (value.ndim - small.ndim) + small.shape)
+
+
+def _scaled(found: Quantized, scale: Tensor) -> Quantized | None:
+    return found._replace(scale=scale) if scale.dtype == dtypes.FLOAT32 else None
+
+
+def _shifted(found: Quantized, shift: Tensor, is_added: bool) -> Quantized | None:
+    dtype, number = found.codes.dtype, uniform_value(shift.value)
+    if found.zero is not None:
+        return None
+    if number is not None:
+        zero = -float(number) if is_added else float(number)
+        if not zero.is_integer() or not dtypes.lowest(dtype) <= zero <= dtypes.highest(dtype):
+            return None
+        return found._replace(zero=reshaped(constant(int(zero), INT32), [1] * shift.ndim) if zero else None)
+    return None if is_added or not _is_made_of(shift.value, dtype) else found._replace(zero=cast(shift, INT32))
+
+
+def _is_made_of(value: Value, dtype: DType) -> bool:
+    """Whether its elements are numbers of that dtype."""
+    while value.op and value.op.name in ("cast", "reshape", "transpose") and value.dtype in _EXACT:
+        value = value.op.operands[0]
+    if value.op and value.op.name == "constant":
+        array = value.op.attributes["value"]
+        return bool(np.array_equal(dtypes.convert(array, dtype), array))
+    return value.dtype == dtype

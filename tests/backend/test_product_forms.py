@@ -1,0 +1,272 @@
+"""Each form of product against NumPy in float64 or int64, and that the primitives around a product choose it."""
+
+import os
+import subprocess
+import sys
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import pirkit as pk
+from pirkit.backend.loops.forms import Bytes, Decoded, InPlace, Packed
+from pirkit.backend.loops.ir import Product
+from pirkit.backend.native import host_cpu
+from prim_rules.block_formats import GGUF_FORMATS, dequantize_gguf
+from prim_rules.packing import dequantize_bits, dequantize_codebook, unpack_codes
+from tests.backend.programs import built, kernels_of, normal
+
+DEPTH, COLUMNS = 320, 136
+
+
+def forms_of(prog):
+    return [type(stage.form) for kernel in kernels_of(prog) for stage in kernel.stages if isinstance(stage, Product)]
+
+
+def codes(dtype, *shape, below=None):
+    limits = np.iinfo(dtype)
+    low, high = (limits.min, limits.max) if below is None else (0, below - 1)
+    return np.random.default_rng(shape).integers(low, high, shape, dtype, endpoint=True)
+
+
+def with_weights(function, x_shape, x_dtype, *weights):
+    with pk.Program() as prog:
+        x = prog.input("x", x_shape, x_dtype)
+        prog.output("y", function(x, *(prog.parameter(f"w{n}", weight) for n, weight in enumerate(weights))))
+    return prog
+
+
+def assert_close(actual, expected, tolerance=2e-6):
+    assert actual.shape == expected.shape
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * np.abs(expected).max(initial=0))
+
+
+def fields(words, bits, count):
+    shifts = pk.constant(np.arange(0, bits * count, bits).astype(words.dtype))
+    return words[..., None] >> shifts & 2**bits - 1
+
+
+def grouped(levels, scale):
+    """levels[columns, depth] times scale[columns, groups], as a matrix to multiply by."""
+    columns, groups = scale.shape
+    return (
+        (levels.astype("float32").reshape(columns, groups, -1) * scale.astype("float32")[..., None])
+        .reshape(columns, -1)
+        .T
+    )
+
+
+def three_bits_in_two_planes(low, high, scale):
+    return grouped((fields(low, 2, 4).reshape(COLUMNS, -1) | fields(high, 1, 8).reshape(COLUMNS, -1) << 2), scale)
+
+
+def three_bits_across_bytes(packed, scale):
+    a, b, c = (packed.reshape(COLUMNS, -1, 3)[..., n].astype("int64") for n in range(3))
+    return grouped(fields(a + b * 256 + c * 65536, 3, 8) - 4, scale)
+
+
+def gptq(words, zeros, scale, group):
+    levels = fields(words, 4, 8).transpose([0, 2, 1]).reshape(DEPTH, COLUMNS)
+    return (levels - pk.take(zeros, group, 0)).astype("float32") * pk.take(scale, group, 0)
+
+
+_SCALE = normal(COLUMNS, DEPTH // 32)
+_HALF_BYTES = codes("uint8", COLUMNS, DEPTH // 2)
+FORMATS = {
+    "float16": (lambda w: w.astype("float32"), normal(DEPTH, COLUMNS, dtype="float16")),
+    "bfloat16, transposed": (lambda w: w.astype("float32").T, normal(COLUMNS, DEPTH, dtype=ml_dtypes.bfloat16)),
+    "float8": (lambda w: w.astype("float32") * 0.3, normal(DEPTH, COLUMNS, dtype=ml_dtypes.float8_e4m3fn)),
+    "int8 by column": (pk.dequantize_linear, codes("int8", DEPTH, COLUMNS), normal(COLUMNS), codes("int8", COLUMNS)),
+    "int4 in blocks": (
+        lambda w, scale: pk.dequantize_linear(w, scale, axis=0, block_size=32),
+        (codes("int8", DEPTH, COLUMNS) >> 4).astype(ml_dtypes.int4),
+        _SCALE.T.copy(),
+    ),
+    "4 bits with packed zero points": (
+        lambda w, scale, zero: dequantize_bits(w, scale, zero, count=DEPTH, bits=4, block_size=64).T,
+        _HALF_BYTES,
+        normal(COLUMNS, 5),
+        codes("uint8", COLUMNS, 3),
+    ),
+    "nf4": (
+        lambda w, scale: dequantize_codebook(w, scale, "nf4", DEPTH * COLUMNS, 32).reshape(COLUMNS, DEPTH).T,
+        _HALF_BYTES.ravel(),
+        _SCALE.ravel(),
+    ),
+    "halves side by side": (
+        lambda w, scale: grouped(pk.concatenate([w & 15, w >> 4], 1), scale),
+        _HALF_BYTES,
+        _SCALE.astype("float16"),
+    ),
+    "ten in a word": (
+        lambda w, scale: grouped(fields(w, 3, 10) - 4, scale),
+        codes("int32", COLUMNS, DEPTH // 10),
+        _SCALE,
+    ),
+    "a last word that is not full": (
+        lambda w, scale: grouped(fields(w, 5, 6).reshape(COLUMNS, -1)[:, :DEPTH] - 16, scale),
+        codes("int32", COLUMNS, DEPTH // 6 + 1),
+        _SCALE,
+    ),
+    "two planes": (
+        three_bits_in_two_planes,
+        codes("uint8", COLUMNS, DEPTH // 4),
+        codes("uint8", COLUMNS, DEPTH // 8),
+        _SCALE,
+    ),
+    "across bytes": (three_bits_across_bytes, codes("uint8", COLUMNS, DEPTH * 3 // 8), _SCALE),
+    "bit by bit": (
+        lambda w, scale: grouped(unpack_codes(w, DEPTH, 8), scale),
+        codes("uint8", COLUMNS, DEPTH * 3 // 8),
+        _SCALE,
+    ),
+    "packed along the columns": (
+        lambda w, scale: (fields(w, 4, 8).reshape(DEPTH, COLUMNS * 4).astype("float32") - 8) * scale,
+        codes("uint32", DEPTH, COLUMNS // 2),
+        normal(COLUMNS * 4),
+    ),
+    "shuffled groups": (
+        gptq,
+        codes("int32", DEPTH // 8, COLUMNS),
+        codes("int32", 5, COLUMNS, below=16),
+        normal(5, COLUMNS),
+        codes("int32", DEPTH, below=5),
+    ),
+    **{
+        f"codebook of {size}": (
+            lambda w, book: pk.take(book, w, 0),
+            codes("uint8", DEPTH, COLUMNS, below=size),
+            normal(size),
+        )
+        for size in (5, 16, 40, 256)
+    },
+    "codebook of vectors": (
+        lambda w, book: pk.take(book, w, 0).reshape(COLUMNS, DEPTH).T.astype("float32"),
+        codes("int16", COLUMNS, DEPTH // 4) >> 6,
+        normal(512, 4, dtype="float16"),
+    ),
+}
+
+
+def assert_decodes(decode, *weights):
+    matrix = pk.interpret(*built(decode, *weights))["y0"].astype("float64")
+    prog = with_weights(lambda x, *w: x @ decode(*w), ["rows", len(matrix)], "float32", *weights)
+    assert forms_of(prog) == [Decoded]
+    run = pk.compile(prog)
+    for rows in (1, 3, 29):
+        x = normal(rows, len(matrix))
+        assert_close(run({"x": x})["y"], x @ matrix)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_each_width_decodes_weights_in_registers(name):
+    assert_decodes(*FORMATS[name])
+
+
+@pytest.mark.parametrize("name", ["q4_0", "q4_k", "iq4_nl"])
+def test_gguf_blocks_are_decoded_in_registers(name):
+    elements, size, _ = GGUF_FORMATS[name]
+    content = codes("uint8", 64 * 512 // elements * size) & 0xB7  # so that no scale is inf or NaN
+    assert_decodes(lambda w: dequantize_gguf(w, name, [64, 512]).T, content)
+
+
+def test_a_code_past_the_codebook_is_an_error():
+    decode, w, book = FORMATS["codebook of 5"]
+    prog = with_weights(lambda x, *w: x @ decode(*w), [1, DEPTH], "float32", w, book)
+    run, feed = pk.compile(prog), {"x": normal(1, DEPTH)}
+    run(feed)
+    prog.state["w0"] = np.where(np.arange(COLUMNS) == 77, 5, w).astype("uint8")
+    with pytest.raises(IndexError, match="5"):
+        run(feed)
+
+
+def test_narrow_weights_can_be_assigned_and_read_back():
+    decode, w, scale = FORMATS["ten in a word"]
+    prog = with_weights(lambda x, *w: x @ decode(*w), [1, DEPTH], "float32", w.copy(), scale.copy())
+    run, feed = pk.compile(prog), {"x": normal(1, DEPTH)}
+    first = run(feed)["y"]
+    prog.state["w1"] = 2 * scale
+    np.testing.assert_array_equal(run(feed)["y"], 2 * first)
+    np.testing.assert_array_equal(prog.state["w0"], w)
+
+
+@pytest.mark.parametrize(("x_dtype", "w_dtype"), [("uint8", "int8"), ("int8", "uint8")])
+@pytest.mark.parametrize("has_zero_points", [False, True])
+def test_each_width_multiplies_bytes_exactly(x_dtype, w_dtype, has_zero_points):
+    w, zeros = codes(w_dtype, 1003, 70), codes(w_dtype, 70) * has_zero_points
+    w[:, :2] = np.iinfo(w_dtype).min, np.iinfo(w_dtype).max  # pairs of such products saturate 16 bits
+    zero = np.array(3, x_dtype)
+
+    def product(x, w, zeros, zero):
+        return (x.astype("int32") - zero.astype("int32")) @ (w.astype("int32") - zeros.astype("int32"))
+
+    prog = with_weights(product, ["rows", 1003], x_dtype, w, zeros, zero)
+    assert forms_of(prog) == [Bytes]
+    for rows in (1, 5, 31):
+        x = codes(x_dtype, rows, 1003)
+        x[0] = np.iinfo(x_dtype).max
+        np.testing.assert_array_equal(pk.compile(prog)({"x": x})["y"], product(x, w, zeros, zero))
+
+
+@pytest.mark.parametrize(
+    ("channels", "window", "geometry"),
+    [(3, 5, {"stride": 2, "padding": 2}), (8, 1, {}), (16, 3, {"groups": 2, "padding": 1, "dilation": 2})],
+)
+def test_each_width_convolves_dequantised_bytes_in_integers(channels, window, geometry):
+    def conv(x, w, scales, zeros, zero):
+        real = pk.dequantize_linear(x, pk.constant(np.float32(0.1)), zero)
+        return pk.conv2d(real, pk.dequantize_linear(w, scales, zeros, axis=0), **geometry)
+
+    x, w = codes("int8", 2, channels, 9, 11), codes("int8", 20, channels // geometry.get("groups", 1), window, window)
+    prog = with_weights(conv, x.shape, "int8", w, normal(20), codes("int8", 20), np.array(-7, "int8"))
+    assert forms_of(prog) == [Bytes]
+    assert_close(pk.compile(prog)({"x": x})["y"], pk.interpret(prog, {"x": x})["y"])
+
+
+def test_scales_along_the_depth_stay_out_of_an_integer_product():
+    x, w, scales = codes("uint8", 20, 64), codes("int8", 64, 40), normal(64)
+    prog = with_weights(lambda x, w, s: (x.astype("float32") * s) @ w.astype("float32"), x.shape, "uint8", w, scales)
+    assert forms_of(prog) == [Packed]
+    assert_close(pk.compile(prog)({"x": x})["y"], (x * scales.astype("float64")) @ w)
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize("hides", [None, 0, 1])
+def test_each_width_reads_an_input_in_place(is_transposed, hides):
+    def product(x, y, mask, where=pk.where):
+        y = y if hides is None else where(mask[:, :, None] if hides == 0 else mask[:, None], y, 0)
+        return x @ (y.transpose([0, 2, 1]) if is_transposed else y)
+
+    lengths = ["columns", "depth"] if is_transposed else ["depth", "columns"]
+    shapes = [[2, "rows", "depth"], [2, *lengths], [2, lengths[hides or 0]]]
+    prog, _ = built(product, normal(1), normal(1), np.ones(1, bool), shapes=shapes)
+    assert forms_of(prog) == [InPlace]
+    runs = [pk.compile(prog, threads=threads) for threads in (1, 3)]
+    for rows, depth, columns in [(1, 1, 1), (2, 0, 3), (1, 300, 64), (6, 45, 700), (150, 131, 90), (3, 64, 201)]:
+        x, y = normal(2, rows, depth), normal(2, *((columns, depth) if is_transposed else (depth, columns)))
+        mask = np.arange(y.shape[1 + (hides or 0)]) % [[200], [7]] != 5
+        if hides is not None:
+            np.moveaxis(y, 1 + hides, 1)[~mask] = np.nan
+        one, three = (run({"x0": x, "x1": y, "x2": mask})["y0"] for run in runs)
+        assert_close(one, product(x.astype("float64"), y, mask, np.where))
+        np.testing.assert_array_equal(one, three)
+
+
+def test_repeated_heads_are_not_copied():
+    def scores(q, k):
+        return q @ pk.broadcast_to(k[:, None], [2, 3, *k.shape[1:]]).reshape(6, -1, 16).transpose([0, 2, 1])
+
+    q, k = normal(6, 1, 16), normal(2, 50, 16)
+    prog, feed = built(scores, q, k, shapes=[[6, "new", 16], [2, "keys", 16]])
+    assert len(kernels_of(prog)) == 1
+    assert_close(pk.compile(prog)(feed)["y0"], q.astype("float64") @ k.repeat(3, 0).transpose(0, 2, 1))
+
+
+@pytest.mark.parametrize("cpu", ["haswell", "generic"])
+def test_narrower_vectors(cpu):
+    if cpu == "haswell" and "+avx2" not in host_cpu().features:
+        pytest.skip("this CPU lacks AVX2")
+    environment = {**os.environ, "NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": ""}
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "each_width"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout
