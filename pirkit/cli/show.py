@@ -12,7 +12,7 @@ from pathlib import Path
 
 from pir import PRIMITIVES, Program, Value
 from pir.collector import collector_paused
-from pir.errors import ArgumentError, UnsupportedError
+from pir.errors import ArgumentError, ShapeError, UnsupportedError
 from pir.text.listing import readable
 from pir.text.printer import program_text
 from pirkit.cli._inputs import add_shape_argument, given_sizes
@@ -67,22 +67,26 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _show_with_unknown_ops(arguments: argparse.Namespace, unknown: UnknownOpsError) -> int:
     """They stand in the program if the model declares their types. Otherwise there are only the file's own nodes."""
-    from pirkit.viewer.onnx_listing import node_lines, read_nodes, summary_lines  # loads onnx
-
-    if arguments.html:
-        raise unknown  # the page shows kernels
     try:
-        prog = read_model(arguments.model, given_constants(arguments), keep_unknown=True)
-    except UnsupportedError:
-        if arguments.dot:
-            raise
-        model = read_nodes(arguments.model)
-        nodes = [] if arguments.summary else list(node_lines(model.graph))
-        print("\n".join([*nodes, *(("# " if nodes else "") + line for line in summary_lines(model))]))
-    else:
-        _show(prog, arguments)
+        _show(read_model(arguments.model, given_constants(arguments), keep_unknown=True), arguments)
+    except (UnsupportedError, ShapeError):  # an op may need a size that an unknown one hides
+        _show_nodes(arguments)
     print(f"pirkit: note: {unknown}", file=sys.stderr)
     return 0
+
+
+def _show_nodes(arguments: argparse.Namespace) -> None:
+    from pirkit.viewer.onnx_listing import node_lines, nodes_graph, nodes_page, read_nodes, summary_lines  # loads onnx
+
+    model = read_nodes(arguments.model)
+    if arguments.html:
+        _write(nodes_page(model, arguments.model.name), arguments.html)
+    if arguments.dot:
+        _write(nodes_graph(model), arguments.dot)
+    if arguments.summary:
+        print("\n".join(summary_lines(model)))
+    elif not (arguments.html or arguments.dot):
+        print("\n".join([*node_lines(model.graph), *(f"# {line}" for line in summary_lines(model))]))
 
 
 def _show(prog: Program, arguments: argparse.Namespace) -> int:

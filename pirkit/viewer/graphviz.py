@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 
 from pir import Block, Program, Value
 from pir.text.listing import readable, types_text
@@ -21,21 +21,43 @@ _FILLS = {
 
 def dot_graph(prog: Program) -> str:
     """A node for each op, argument and result; a cluster for each region; an edge for each use of a value."""
-    return _Graph().text(prog)
+    dot = _ProgramGraph()
+    return dot.text(dot.lines(prog))
 
 
-class _Graph:
+class DotGraph:
+    """An edge leads from the node that made something to each node that used it."""
+
     def __init__(self) -> None:
-        self._makers: dict[Value, str] = {}
+        self._makers: dict[Hashable, str] = {}
+        self._uses: list[tuple[Hashable, str]] = []
         self._node_count = 0
-        # Edges come last, since one inside a cluster would pull an outer node into it.
         self._edges: list[str] = []
 
-    def text(self, prog: Program) -> str:
+    def node(
+        self, kind: str, title: str, used: Iterable[Hashable] = (), made: Iterable[Hashable] = (), types: str = ""
+    ) -> str:
+        node = f"n{self._node_count}"
+        self._node_count += 1
+        self._makers |= dict.fromkeys(made, node)
+        self._uses += [(each, node) for each in used]
+        label = "\\n".join(_escaped(line) for line in (readable(title), types) if line)
+        return f'{node} [label="{label}", fillcolor="{_FILLS[kind]}"];'
+
+    def text(self, nodes: Iterable[str]) -> str:
         lines = [
             'node [shape=box, style="rounded,filled", color="#94a3b8", fontname="Helvetica", fontsize=11];',
             'edge [color="#64748b", arrowsize=0.7];',
+            *nodes,
         ]
+        # Edges come last, since one inside a cluster would pull an outer node into it.
+        lines += [f"{self._makers[each]} -> {node};" for each, node in self._uses if each in self._makers]
+        return "".join(["digraph program {\n", *(f"  {line}\n" for line in lines + self._edges), "}\n"])
+
+
+class _ProgramGraph(DotGraph):
+    def lines(self, prog: Program) -> list[str]:
+        lines = []
         arguments = {"input": prog.inputs, "parameter": prog.parameters, "buffer": prog.buffers}
         for role, table in arguments.items():
             lines += [self._node(role, f"{role} {name}", made=(value,)) for name, value in table.items()]
@@ -44,7 +66,7 @@ class _Graph:
         lines += self._ops(prog.entry)
         for role, table in (("output", prog.outputs), ("update", prog.updates)):
             lines += [self._node(role, f"{role} {name}", used=(value,)) for name, value in table.items()]
-        return "".join(["digraph program {\n", *(f"  {line}\n" for line in lines + self._edges), "}\n"])
+        return lines
 
     def _ops(self, block: Block) -> Iterator[str]:
         for op in block:
@@ -63,12 +85,7 @@ class _Graph:
         yield self._node("region", "yield", used=region.results)
 
     def _node(self, kind: str, title: str, used: tuple[Value, ...] = (), made: tuple[Value, ...] = ()) -> str:
-        node = f"n{self._node_count}"
-        self._node_count += 1
-        self._makers |= dict.fromkeys(made, node)
-        self._edges += [f"{self._makers[value]} -> {node};" for value in used]
-        label = "\\n".join(_escaped(line) for line in (readable(title), types_text(made)) if line)
-        return f'{node} [label="{label}", fillcolor="{_FILLS[kind]}"];'
+        return self.node(kind, title, used, made, types_text(made))
 
 
 def _escaped(text: str) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
+from onnx import ModelProto, NodeProto
 
 from passes.legalize.report import Approximation
 from pir import Program
@@ -18,6 +18,7 @@ from pirkit.formats.detection import detect_format
 from pirkit.formats.onnx_import.ordering import label
 from pirkit.formats.onnx_nodes import origin_of, subgraphs
 from pirkit.formats.onnx_parsing import parse_model
+from pirkit.viewer.onnx_listing import data_flow, declared_types, node_items, type_text
 from pirkit.viewer.page import filled_page, op_item
 
 _Item = dict[str, Any]
@@ -31,8 +32,8 @@ def target_page(source: Path, prog: Program, lowered: Path, report: Mapping[str,
     fed = [each for each in model.graph.input if each.name in prog.inputs]
     data = {
         "title": readable(source.name),
-        "inputs": [readable(f"{each.name}: {_type_text(each)}") for each in fed],
-        "outputs": [readable(f"{each.name}: {_type_text(each)}") for each in model.graph.output],
+        "inputs": [readable(f"{each.name}: {type_text(each)}") for each in fed],
+        "outputs": [readable(f"{each.name}: {type_text(each)}") for each in model.graph.output],
         "sources": sources,
         "primitives": columns.nodes,
         "steps": columns.steps,
@@ -69,7 +70,7 @@ class _Columns:
             self._left_out[_one_line(each["source"])].append(each)
         graph, functions = model.graph, {each.name: each for each in model.functions}
         partitions = {each["name"] for each in report["partitions"]}.intersection(functions)
-        types = _declared_types(graph)
+        types = declared_types(graph)
         if not partitions and not self._left_out:
             inputs, outputs = ([each.name for each in values] for values in (graph.input, graph.output))
             self._add_nodes(graph.node, types, self._add_partition("the whole model", inputs, outputs, types))
@@ -77,14 +78,14 @@ class _Columns:
         for node in graph.node:
             if node.op_type in partitions:
                 step = self._add_partition(node.op_type, node.input, node.output, types)
-                self._add_nodes(functions[node.op_type].node, _declared_types(functions[node.op_type]), step)
+                self._add_nodes(functions[node.op_type].node, declared_types(functions[node.op_type]), step)
             else:
                 self._add_nodes([node], types, self._host_step(origin_of(node).source, node))
         for source in self._left_out:  # one that equals another has no node of its own
             self._host_step(source)
 
     def _add_partition(self, name: str, inputs: Iterable[str], outputs: Iterable[str], types: Mapping[str, str]) -> int:
-        self.steps.append({"name": readable(name), "kind": "partition", **_data_flow(inputs, outputs, types)})
+        self.steps.append({"name": readable(name), "kind": "partition", **data_flow(inputs, outputs, types)})
         return len(self.steps) - 1
 
     def _host_step(self, source: str, node: NodeProto | None = None) -> int:
@@ -102,7 +103,7 @@ class _Columns:
 
     def _add_nodes(self, nodes: Iterable[NodeProto], types: Mapping[str, str], step: int) -> None:
         is_on_host = self.steps[step]["kind"] == "host"
-        for node, item in _node_items(nodes, types):
+        for node, item in node_items(nodes, types):
             source, rules = origin_of(node).source, origin_of(node).rules
             item["step"] = self._host_step(source) if is_on_host and source in self._left_out else step
             item |= {"label": readable(node.name), "rules": readable(" > ".join(rules))}
@@ -122,7 +123,7 @@ def _source_items(source: Path, prog: Program) -> Iterator[tuple[str, _Item]]:
         yield from ((row.op.location.source, op_item(row)) for row in rows_of(prog))
         return
     types = {name: str(value.type) for name, value in (inner_names(prog) | dict(prog.outputs)).items() if value}
-    for node, item in _node_items(_parsed(source).graph.node, types):
+    for node, item in node_items(_parsed(source).graph.node, types):
         yield label(node), item | {"location": readable(label(node)), "composite": False}
 
 
@@ -136,35 +137,6 @@ def _remarks(report: Mapping[str, Any], origins: _Origins) -> list[list[str]]:
         if (number := origins.find(source)) is not None:
             remarks[number].append(readable(remark))
     return remarks
-
-
-def _node_items(
-    nodes: Iterable[NodeProto], types: Mapping[str, str], depth: int = 0
-) -> Iterator[tuple[NodeProto, _Item]]:
-    """Each node, before those of its subgraphs."""
-    for node in nodes:
-        attributes = readable(", ".join(str(helper.printable_attribute(each)) for each in node.attribute))
-        item = {"name": readable(node.op_type), "depth": depth, "attributes": attributes}
-        yield node, item | _data_flow(node.input, node.output, types)
-        for graph in subgraphs(node):
-            yield from _node_items(graph.node, _declared_types(graph), depth + 1)
-
-
-def _data_flow(inputs: Iterable[str], outputs: Iterable[str], types: Mapping[str, str]) -> _Item:
-    outputs = list(outputs)
-    lists = {"operands": inputs, "results": outputs, "types": [types[name] for name in outputs if name in types]}
-    return {key: readable(", ".join(map(str, texts))) for key, texts in lists.items()}
-
-
-def _declared_types(graph: GraphProto | FunctionProto) -> dict[str, str]:
-    outputs = graph.output if isinstance(graph, GraphProto) else ()
-    return {each.name: _type_text(each) for each in (*graph.value_info, *outputs) if each.type.tensor_type.elem_type}
-
-
-def _type_text(value: ValueInfoProto) -> str:
-    tensor = value.type.tensor_type
-    sizes = (dim.dim_value if dim.HasField("dim_value") else dim.dim_param or "?" for dim in tensor.shape.dim)
-    return f"{helper.tensor_dtype_to_np_dtype(tensor.elem_type).name}[{', '.join(map(str, sizes))}]"
 
 
 def _one_line(source: str) -> str:

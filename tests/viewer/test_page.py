@@ -10,7 +10,9 @@ from pir import scope
 from pir.errors import Location
 from pirkit.cli import main
 from pirkit.viewer.kernels import kernels_page
+from pirkit.viewer.onnx_listing import nodes_page
 from tests import pretrained
+from tests.onnx_in.models import model
 from tests.viewer.programs import MARKUP, layers, named, with_a_gap, with_regions
 
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
@@ -208,3 +210,12 @@ def test_resnet(opened, tmp_path):
     click_last(page, "sources", "conv2d")
     assert "conv" in in_view(page, "primitives")
     assert any("conv2d" in text for text in in_view(page, "steps", part=".call"))
+
+
+def test_an_unknown_op_leads_to_its_nodes(opened):
+    text = "(float[n] x) => (float[n] y) { a = custom.Mystery(x)  b = Relu(a)  y = custom.Mystery(b) }"
+    page = opened(nodes_page(model(text), "odd.onnx"))
+    click_last(page, "steps", "custom.Mystery")
+    assert in_view(page, "sources", part=".results") == ["a", "y"]
+    click_last(page, "sources", "Relu")
+    assert in_view(page, "steps") == []
