@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import re
 import shutil
 
 import numpy as np
@@ -228,6 +229,12 @@ LOOPS = {
                             else_branch = e () => (seq(float) q) { q = Identity(so_far) }>""",
         JOINED,
     ),
+    "that is mapped": looped(
+        "longer = SequenceInsert(so_far, rows)",
+        """sums, flipped = SequenceMap<body = each (float[?, 3] p, float[n, 3] q, float[?, 3] r)
+            => (float[] s, float[] f) { t = Transpose(q)  s = MatMul(p, t)  f = Transpose(r) }>(built, x, built)
+        a = ConcatFromSequence<axis = 0>(sums)  b = ConcatFromSequence<axis = 1>(flipped)  y = MatMul(b, a)""",
+    ),
     "from a split": looped(
         """t = Transpose(x)  parts = SplitToSequence<axis = 1, keepdims = 0>(t)  e = SequenceAt(parts, i)
         longer = SequenceInsert(so_far, e)""",
@@ -270,6 +277,18 @@ def test_a_misused_sequence_is_an_error(source, rows, cause):
         pk.interpret(read_onnx(source), {"x": floats(rows, 3)})
 
 
+@pytest.mark.parametrize("directions", ["0, 0", "1, 0"])
+def test_a_scan_of_sequences_with_their_own_lengths(directions):
+    text = f"""(int64[b] lengths, float[b, 2] start, float[b, n, 2] x, float[b, n, 2] z) => (float[] last, float[] y) {{
+        last, y = Scan<num_scan_inputs = 2, directions = [{directions}],
+            body = step (float[2] s, float[2] p, float[2] q) => (float[2] t, float[2] u) {{
+                m = Mul(s, p)  t = Add(m, q)  u = Neg(t) }}>(lengths, start, x, z) }}"""
+    feed = {"lengths": [4, 1, 2], "start": floats(3, 2), "x": floats(3, 4, 2), "z": floats(3, 4, 2) + 1}
+    prog = assert_like_onnxruntime(model(text, 8), feed)
+    with pytest.raises(pk.PirError, match="sequence_lens"):
+        pk.interpret(prog, feed | {"lengths": [5, 1, 2]})
+
+
 @pytest.mark.parametrize(("declared", "line"), [("<float[n] h>", "= foreign("), ("", "h = custom.Mystery(x)")])
 def test_show_opens_a_model_with_an_unknown_op(tmp_path, declared, line):
     text = f"(float[n] x) => (float[n] y) {declared} {{ h = custom.Mystery(x)  y = Relu(h) }}"
@@ -278,3 +297,8 @@ def test_show_opens_a_model_with_an_unknown_op(tmp_path, declared, line):
     assert status == 0 and line in printed and "Mystery of the domain custom" in printed
     status, printed = pirkit(f"show {path} --summary")
     assert status == 0 and line not in printed and "1 relu" in printed.lower()
+    status, printed = pirkit(f"show {path} --html {tmp_path}/page.html --dot {tmp_path}/graph.dot")
+    assert status == 0 and line not in printed
+    page, graph = ((tmp_path / name).read_text() for name in ("page.html", "graph.dot"))
+    assert "Mystery" in page and ("Fused kernels" if declared else "Unknown ops") in page
+    assert re.findall(r"n(\d) -> n(\d)", graph) == [("0", "1"), ("1", "2"), ("2", "3")]

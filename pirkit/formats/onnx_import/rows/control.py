@@ -1,9 +1,9 @@
-"""If, Loop and Scan."""
+"""If, Loop, Scan and SequenceMap."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from onnx import GraphProto
@@ -20,6 +20,7 @@ from pir.ops import (
     maximum,
     moveaxis,
     read_dim,
+    require,
     scan,
     while_loop,
     with_shape,
@@ -32,7 +33,8 @@ from pirkit.formats.limits import MAX_SEQUENCE_LENGTH
 from pirkit.formats.onnx_import.ragged import Kind, Ragged, as_ragged, kind_of
 from pirkit.formats.onnx_import.table import Node, row
 from pirkit.formats.static_values import tensor_of
-from prim_rules.shapes import flip, stack
+from prim_rules.arguments import in_range
+from prim_rules.shapes import flip, narrow, stack
 
 _TYPICAL_SIZE = 1009  # a large prime, which a model is unlikely to treat apart
 
@@ -100,6 +102,17 @@ class _CannotUnroll(UnsupportedError):
     pass
 
 
+@contextmanager
+def _trial_iteration(carried: Iterable[TensorType] = ()) -> Iterator[Block]:
+    """A body that is built only to see its types. Its first argument is the counter."""
+    block = Block([TensorType(dtypes.INT64, ()), *carried])
+    try:
+        with Region(block, BlockRandom(block)).opened():
+            yield block
+    finally:
+        block.discard()
+
+
 class _Loop:
     def __init__(self, node: Node) -> None:
         self.node = node
@@ -146,15 +159,11 @@ class _Loop:
         A scan has a known count and steady shapes.
         """
         initial = _of_kinds(self.initial, list(map(kind_of, self.initial)))
-        block = Block([TensorType(dtypes.INT64, ()), *(x.type for x in trees.leaves(initial))])
-        try:
-            with Region(block, BlockRandom(block)).opened():
-                iteration, *carried = map(Tensor, block.arguments)
-                step = self.step(iteration, trees.rebuild(initial, carried))
-                never_stops = all(self._is_true(x) for x in (self.condition, step.goes_on) if x is not None)
-                varying = {symbol for op in block for symbol in op.defines}
-        finally:
-            block.discard()
+        with _trial_iteration(x.type for x in trees.leaves(initial)) as block:
+            iteration, *carried = map(Tensor, block.arguments)
+            step = self.step(iteration, trees.rebuild(initial, carried))
+            never_stops = all(self._is_true(x) for x in (self.condition, step.goes_on) if x is not None)
+            varying = {symbol for op in block for symbol in op.defines}
         kinds = [kind_of(*pair) for pair in zip(initial, step.carried, strict=True)]
         steady = [x.type for x in trees.leaves(step.carried)] == [x.type for x in trees.leaves(initial)]
         steady &= not any(kinds) and all(varying.isdisjoint(y.type.symbols) for y in step.scanned)
@@ -250,13 +259,20 @@ def _flipped(sequences: Sequence[Tensor], backwards: Sequence[int] | None) -> li
 
 @row("Scan")
 def _scan_each_of_a_batch(node: Node) -> list[Tensor]:
-    if node.optional(0) is not None:
-        raise node.unsupported("sequence_lens")
+    first = len(node.items) - 1 - node["num_scan_inputs"]
 
-    def one_example(_: None, operands: list[Tensor]) -> tuple[None, Any]:
+    def whole(_: None, operands: list[Tensor]) -> tuple[None, Any]:
         return None, _scanned(node, operands, node["directions"])
 
-    states, outputs = scan(one_example, None, node.inputs[1:])[1]
+    def padded(_: None, example: list[Tensor]) -> tuple[None, Any]:
+        longest, operands = example[-1].shape[0], example[1:]
+        length = read_dim(in_range(example[0], 0, longest, "Scan: each of sequence_lens"))
+        operands[first:] = [narrow(x, 0, 0, length) for x in operands[first:]]
+        states, outputs = _scanned(node, operands, node["directions"])
+        return None, (states, [concatenate([y, zeros([longest - length, *y.shape[1:]], y.dtype)]) for y in outputs])
+
+    one_example, operands = (whole, node.inputs[1:]) if node.optional(0) is None else (padded, node.inputs)
+    states, outputs = scan(one_example, None, operands)[1]
     return [*states, *outputs]
 
 
@@ -268,3 +284,28 @@ def _scan(node: Node) -> list[Tensor]:
     states, outputs = _scanned(node, operands, node["scan_input_directions"])
     outputs, axes = _flipped(outputs, node["scan_output_directions"]), node["scan_output_axes"] or [0] * len(outputs)
     return [*states, *(moveaxis(y, 0, axis) for y, axis in zip(outputs, axes, strict=True))]
+
+
+@row("SequenceMap")
+def _sequence_map(node: Node) -> list[Any]:
+    body = node["body"]
+    if not any(isinstance(item, Ragged) for item in node.items):
+        rounds = [
+            node.frame.run_subgraph(body, [item[place] if isinstance(item, list) else item for item in node.items])
+            for place in range(len(node.sequence(0)))
+        ]
+        return [[outputs[position] for outputs in rounds] for position in range(len(body.output))]
+    items = _of_kinds(node.items, list(map(kind_of, node.items)))
+    count, *others = (item.length for item in items if isinstance(item, Ragged))
+    for length in others:
+        require(length, "==", count, "SequenceMap: the sequences must have one length")
+
+    def mapped(place: Tensor) -> list[Any]:
+        return node.frame.run_subgraph(body, [x.at(place) if isinstance(x, Ragged) else x for x in items], place)
+
+    def step(place: Tensor, so_far: list[Ragged]) -> tuple[Tensor, list[Ragged]]:
+        return place + 1, [sequence.inserted(y, None) for sequence, y in zip(so_far, mapped(place), strict=True)]
+
+    with _trial_iteration() as block:
+        kinds = [Kind(y.dtype, y.ndim) for y in mapped(Tensor(block.arguments[0]))]
+    return list(while_loop(lambda place, _: place < count, step, (as_tensor(0), [as_ragged([], k) for k in kinds]))[1])

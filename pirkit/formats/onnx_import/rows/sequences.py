@@ -112,18 +112,6 @@ def _parts(node: Node) -> list[Tensor] | Ragged:
     return split(x, [min(part, extent - start) for start in range(0, extent, part)], axis)
 
 
-@row("SequenceMap")
-def _sequence_map(node: Node) -> list[Item]:
-    body = node["body"]
-    if any(isinstance(item, Ragged) for item in node.items):
-        raise node.unsupported("a sequence whose length only a run can tell")
-    rounds = [
-        node.frame.run_subgraph(body, [item[place] if isinstance(item, list) else item for item in node.items])
-        for place in range(len(node.sequence(0)))
-    ]
-    return [[outputs[position] for outputs in rounds] for position in range(len(body.output))]  # type: ignore[misc]
-
-
 @row("OptionalGetElement")
 def _optional_get_element(node: Node) -> tuple[Item]:
     if node.items[0] is None:
