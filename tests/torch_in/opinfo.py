@@ -37,7 +37,8 @@ class FunctionModule(torch.nn.Module):
 
 
 def _tensors(values):
-    return [torch.as_tensor(x) for x in tree_leaves(values) if isinstance(x, torch.Tensor | int | float)]
+    numbers = (x for x in tree_leaves(values) if isinstance(x, torch.Tensor | int | float))
+    return [torch.as_tensor(x, dtype=torch.float64 if isinstance(x, float) else None) for x in numbers]
 
 
 def assert_matches(function, *tensors, dynamic_shapes=None, gradients=False, values=True, tolerance=1e-4):

@@ -37,6 +37,10 @@ def test_an_op_without_a_complex_form_is_refused_by_name():
         pk.from_torch(FunctionModule(torch.atanh), (torch.ones(2, dtype=torch.complex64),))
 
 
+def test_a_mask_may_select_more_elements_than_its_input_has():
+    assert_matches(torch.masked_select, drawn(4), drawn(5, 4) > -1, gradients=True)
+
+
 def test_fourier_transforms():
     def function(x, window):
         spectrum = torch.stft(x, 8, 2, window=window, return_complex=True)

@@ -25,7 +25,7 @@ from pirkit.formats.torch_import.rows.strided import addressed_memory
 from pirkit.formats.torch_import.rule_calls import OP_NAME, rule_op
 from pirkit.formats.torch_import.signature import program_of
 from pirkit.formats.torch_import.small_sizes import export_with_departures
-from pirkit.formats.torch_import.stand_ins import keeping_lengths_dynamic
+from pirkit.formats.torch_import.stand_ins import broadcasting_before_selecting, keeping_lengths_dynamic
 from pirkit.formats.torch_import.tensors import is_dense
 from pirkit.formats.torch_import.unknown_gradients import mark_hooked_parameters, marking_hooks
 from pirkit.formats.torch_import.untracked import marking_untracked_ops, spell_out_gradients
@@ -55,6 +55,7 @@ def import_module(module: Any, example_args: Any, dynamic_shapes: Any) -> Progra
             _as_error(TraceError, f"torch.export cannot capture {type(module).__name__}"),
             torch.enable_grad(),
             keeping_lengths_dynamic(),
+            broadcasting_before_selecting(),
             marking_function_calls(),
             marking_hooks(module),
             marking_untracked_ops(),
@@ -142,6 +143,7 @@ def _functional(exported: Any, has_function_marks: bool) -> tuple[Any, list[str]
     with (
         _as_error(UnsupportedError, "PyTorch cannot bring the model to functional ATen ops"),
         keeping_lengths_dynamic(),
+        broadcasting_before_selecting(),
         decomposing_linalg_checks(),
     ):
         functional = exported.run_decompositions(decompositions.for_export())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -62,3 +62,8 @@ def _recurrent_examples(composed: Callable[..., Any], x: Any, states: Any, *rest
     step, *last = composed(x.narrow(time_axis, 0, 1), states, *rest)
     y = step.new_empty([x.shape[time_axis], x.shape[1 - time_axis], step.shape[2]])
     return y.transpose(0, 1) if time_axis else y, *last
+
+
+def broadcasting_before_selecting() -> AbstractContextManager[None]:
+    """Export asserts that `masked_select` gives no more elements than its input has, even under a larger mask."""
+    return standing_in({aten_op("masked_select"): lambda select, x, mask: select(*torch.broadcast_tensors(x, mask))})
