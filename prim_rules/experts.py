@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from pir import Tensor, register_composite
-from pir.ops import expand_dims, iota, swapaxes, where, with_shape
+from pir.ops import expand_dims, gather_axes, iota, swapaxes, where, with_shape
 from prim_rules.activations import gelu, relu, silu, softmax, swish
 from prim_rules.arguments import divided, has_rank, one_of, static_int
 from prim_rules.elementwise import clip
-from prim_rules.precision import real_valued
+from prim_rules.precision import real_or_whole, real_valued
 from prim_rules.sorting import topk
 
 _ACTIVATIONS = {"relu": relu, "gelu": lambda x: gelu(x, approximate=True), "silu": silu, "identity": lambda x: x}
@@ -16,6 +16,19 @@ _ACTIVATIONS = {"relu": relu, "gelu": lambda x: gelu(x, approximate=True), "silu
 def _dense(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     y = x @ swapaxes(weight, 1, 2)
     return y if bias is None else y + expand_dims(with_shape(bias, weight.shape[:2], "routed_experts: a bias"), 1)
+
+
+@register_composite("grouped_linear")
+@real_or_whole
+def grouped_linear(x: Tensor, weights: Tensor, chosen: Tensor, bias: Tensor | None = None) -> Tensor:
+    """[tokens, k, out]: x[tokens, in] by each of the weights[groups, in, out] that chosen[tokens, k] names."""
+    for operand, rank, name in ((x, 2, "x"), (weights, 3, "weights"), (chosen, 2, "chosen")):
+        has_rank(operand, (rank,), f"grouped_linear: {name}")
+    products = swapaxes(x @ weights, 0, 1)  # of every group: a copy of the weights for each choice would cost more
+    if bias is not None:
+        products = products + with_shape(bias, products.shape[1:], "grouped_linear: bias")
+    chosen = with_shape(chosen, (x.shape[0], chosen.shape[1]), "grouped_linear: chosen")
+    return gather_axes(products, [chosen], [1], batch=1, wrap=False)
 
 
 @register_composite("routed_experts")

@@ -25,7 +25,8 @@ from pir.ops import (
     with_shape,
     zeros,
 )
-from prim_rules.arguments import has_rank, whole
+from pir.types import as_axis
+from prim_rules.arguments import has_rank, static_int, whole
 from prim_rules.cumulative import cummax
 from prim_rules.precision import real_valued
 from prim_rules.reductions import argmax
@@ -90,3 +91,12 @@ def histogram(x: Tensor, edges: Tensor, weights: Tensor | None = None, density: 
     weights = ones_like(x) if weights is None else with_shape(weights, x.shape, "histogram: weights, like x,")
     totals = _totals(sum(edges <= x[..., None], -1) - 1, (x >= edges[0]) & (x <= edges[-1]), weights, count)
     return totals / sum(totals) / (narrow(edges, 0, 1, count) - narrow(edges, 0, 0, count)) if density else totals
+
+
+@register_composite("count_ngrams")
+def count_ngrams(tokens: Tensor, grams: Tensor, stride: int = 1) -> Tensor:
+    """[..., count]: how often each of grams[count, n] occurs in tokens[..., length], its members `stride` apart."""
+    has_rank(grams, [2], "count_ngrams: grams")
+    stride, n = static_int(stride, "count_ngrams: stride", at_least=1), grams.shape[1]
+    starts = arange(dims.dim_max(tokens.shape[as_axis(-1, tokens.ndim)] - (n - 1) * stride, 0))
+    return sum((take(tokens, starts[:, None, None] + arange(n) * stride, -1) == grams).all(-1), -2)

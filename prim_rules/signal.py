@@ -9,7 +9,23 @@ from pir import Tensor, dims, dtypes, register_composite
 from pir.dims import Dim
 from pir.dtypes import DType, DTypeLike
 from pir.errors import ArgumentError, ShapeError
-from pir.ops import arange, cast, cos, full, moveaxis, require, swapaxes, where, windows, with_shape, zeros_like
+from pir.ops import (
+    arange,
+    cast,
+    cos,
+    expm1,
+    floor,
+    full,
+    log1p,
+    moveaxis,
+    require,
+    stop_gradient,
+    swapaxes,
+    where,
+    windows,
+    with_shape,
+    zeros_like,
+)
 from pir.types import as_axis
 from prim_rules.arguments import has_dtype, has_rank, static_int, whole
 from prim_rules.fourier import Complex, fft, padded, roots_of_unity
@@ -20,6 +36,7 @@ __all__: list[str] = []
 
 _LONGEST_PRODUCT = 512
 """Up to this length one matrix product is the faster transform."""
+_MEL_KNEE_HERTZ = 700
 
 
 @register_composite("dft")
@@ -83,3 +100,22 @@ def cosine_window(
     for order, coefficient in enumerate(coefficients[1:], 1):
         window = window + (-1) ** order * coefficient * cos(order * angles)
     return cast(window, dtype)
+
+
+@register_composite("mel_filters")
+def mel_filters(
+    rate: Tensor, lowest: Tensor, highest: Tensor, bands: Dim, length: Dim, dtype: DTypeLike = "float32"
+) -> Tensor:
+    """[length // 2 + 1, bands]: for each band, a triangle over the bins of a `dft` of `length` samples.
+
+    The corners are evenly spaced in mel, from `lowest` hertz to a step short of `highest`, and rounded down to bins.
+    """
+    bands, length = whole(bands, "mel_filters: bands", at_least=0), whole(length, "mel_filters: length", at_least=0)
+    rate, lowest, highest = (cast(x, dtypes.FLOAT64).reshape(()) for x in (rate, lowest, highest))
+    low, high = log1p(lowest / _MEL_KNEE_HERTZ), log1p(highest / _MEL_KNEE_HERTZ)
+    hertz = _MEL_KNEE_HERTZ * expm1(low + arange(bands + 2, dtype=dtypes.FLOAT64) * (high - low) / (bands + 2))
+    corners = stop_gradient(floor((length + 1) * hertz / rate))
+    left, peak, right = (narrow(corners, 0, start, bands) for start in range(3))
+    bins = arange(length // 2 + 1, dtype=dtypes.FLOAT64)[:, None]
+    slopes = where(bins < peak, (bins - left) / (peak - left), (right - bins) / (right - peak))
+    return cast(where((bins == peak) & (left <= peak), 1, where((left < bins) & (bins < right), slopes, 0)), dtype)

@@ -1,7 +1,7 @@
 import numpy as np
 
-from prim_rules.experts import routed_experts
-from tests.rules.sample_arrays import normal
+from prim_rules.experts import grouped_linear, routed_experts
+from tests.rules.sample_arrays import integers, normal
 from tests.rules.sample_table import by_formula
 
 
@@ -18,9 +18,14 @@ def formula(x, logits, up, up_bias, down, down_bias, k, normalize=False, activat
     return y
 
 
+def by_groups(x, weights, chosen, bias=None):
+    return np.einsum("ti,tkio->tko", x, weights[chosen]) + (0 if bias is None else bias[chosen])
+
+
 x, logits, up = normal(2, 5), normal(2, 3), normal(3, 4, 5, scale=0.5)
 
 SAMPLES = [
+    by_formula(grouped_linear, x, normal(3, 5, 4), integers(0, 3, 2, 6), normal(3, 4), formula=by_groups),
     by_formula(routed_experts, x, logits, up, None, normal(3, 5, 4), None, k=1, activation="silu", formula=formula),
     by_formula(
         routed_experts,

@@ -4,6 +4,7 @@ import numpy as np
 import scipy.stats
 
 import pirkit as pk
+from prim_rules import frequencies as rules
 from tests.rules.sample_arrays import floats, integers, normal
 from tests.rules.sample_table import Case, by_formula
 
@@ -31,4 +32,16 @@ SAMPLES = [
     Case(pk.unique_consecutive, integers(0, 2, 9), reference=runs),
     by_formula(pk.histc, normal(9), 3, np.array(-1, "float32"), np.array(2, "float32"), formula=histc),
     by_formula(pk.histogram, normal(9), floats(-1, 0, 0.4, 2), abs(normal(9, seed=1)), True, formula=histogram),
+]
+
+
+def count_ngrams(tokens, grams, stride=1):
+    span = (grams.shape[1] - 1) * stride + 1
+    found = [[tuple(row[at : at + span : stride]) for at in range(len(row) - span + 1)] for row in tokens]
+    return np.array([[row.count(tuple(gram)) for gram in grams] for row in found])
+
+
+SAMPLES += [
+    Case(rules.count_ngrams, integers(0, 2, 3, 9), integers(0, 2, 4, 2), stride, reference=count_ngrams)
+    for stride in (1, 3)
 ]

@@ -36,3 +36,13 @@ SAMPLES = [
     Case(rules.cosine_window, 9, (0.42, 0.5, 0.08), reference=cosine_window),
     Case(rules.cosine_window, 8, (0.54, 0.46), periodic=False, reference=cosine_window),
 ]
+
+
+def mel_filters(rate, lowest, highest, bands, length):
+    mels = np.linspace(*(2595 * np.log10(1 + float(x) / 700) for x in (lowest, highest)), bands + 2, endpoint=False)
+    corners = (length + 1) * 700 * (10 ** (mels / 2595) - 1) // rate
+    triangles = [np.interp(np.arange(length // 2 + 1), corners[band : band + 3], [0, 1, 0]) for band in range(bands)]
+    return np.stack(triangles, 1).astype(np.float32)
+
+
+SAMPLES += [Case(rules.mel_filters, np.array(8000), np.array(100), np.array(4000), 4, 64, reference=mel_filters)]

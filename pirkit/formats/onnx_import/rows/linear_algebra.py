@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from pir import Tensor, dtypes
-from pir.ops import gather_axes, matmul, swapaxes, with_shape, zeros
+from pir import Tensor
+from pir.ops import matmul, swapaxes, zeros
 from pir.ops.operands import broadcast
 from pir.ops.stretching import stretched_to
 from pirkit.formats.onnx_import.table import Node, row
+from prim_rules.experts import grouped_linear
 from prim_rules.linear_algebra import addmm, det
 from prim_rules.shapes import flatten
 
@@ -37,15 +38,5 @@ def _as_rows(x: Tensor) -> Tensor:
 
 @row("GroupedMatMul")
 def _grouped_matmul(node: Node) -> Tensor:
-    """Every group's product, and then the chosen ones: a copy of the weights for each choice would cost more."""
-    (x, weights), chosen, bias = node.of_one_dtype(0, 1), node.input(2), node.optional(3)
-    if (x.ndim, weights.ndim, chosen.ndim) != (2, 3, 2):
-        raise node.invalid(f"the inputs must have ranks 2, 3 and 2, but are {x.type}, {weights.type} and {chosen.type}")
-    dtype = x.dtype
-    if dtype in dtypes.HALVES:
-        x, weights = x.astype(dtypes.FLOAT32), weights.astype(dtypes.FLOAT32)
-    products = swapaxes(x @ (swapaxes(weights, 1, 2) if node["transB"] else weights), 0, 1)
-    if bias is not None:
-        products = products + with_shape(bias, products.shape[1:], "GroupedMatMul: bias")
-    chosen = with_shape(chosen, (x.shape[0], chosen.shape[1]), "GroupedMatMul: group_indices")
-    return gather_axes(products, [chosen], [1], batch=1, wrap=False).astype(dtype)
+    x, weights = node.of_one_dtype(0, 1)
+    return grouped_linear(x, swapaxes(weights, -1, -2) if node["transB"] else weights, node.input(2), node.optional(3))

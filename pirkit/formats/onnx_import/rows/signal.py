@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from pir import Tensor, dtypes
-from pir.ops import arange, cast, expm1, floor, log1p, where
+from pir import Tensor
 from pirkit.formats.onnx_import.table import Node, row
-from prim_rules.signal import cosine_window, dft, stft
+from prim_rules.signal import cosine_window, dft, mel_filters, stft
 
 _WINDOWS = {"HannWindow": (0.5, 0.5), "HammingWindow": (25 / 46, 21 / 46), "BlackmanWindow": (0.42, 0.5, 0.08)}
-_MEL_KNEE_HERTZ = 700
 
 
 @row("DFT")
@@ -34,14 +32,5 @@ def _window(node: Node) -> Tensor:
 
 @row("MelWeightMatrix")
 def _mel_weight_matrix(node: Node) -> Tensor:
-    """A triangle over the spectrum's bins for each band. The corners are evenly spaced in mel, and rounded down."""
     (bands,), (length,) = node.dims(0), node.dims(1)
-    rate, lowest, highest = (cast(node.input(position), dtypes.FLOAT64).reshape(()) for position in (2, 3, 4))
-    low, high = log1p(lowest / _MEL_KNEE_HERTZ), log1p(highest / _MEL_KNEE_HERTZ)
-    hertz = _MEL_KNEE_HERTZ * expm1(low + arange(bands + 2, dtype=dtypes.FLOAT64) * (high - low) / (bands + 2))
-    corners = floor((length + 1) * hertz / rate)
-    left, peak, right = corners[:bands], corners[1 : bands + 1], corners[2:]
-    bins = arange(length // 2 + 1, dtype=dtypes.FLOAT64)[:, None]
-    slopes = where(bins < peak, (bins - left) / (peak - left), (right - bins) / (right - peak))
-    weights = where((bins == peak) & (left <= peak), 1, where((left < bins) & (bins < right), slopes, 0))
-    return cast(weights, node.dtype("output_datatype"))
+    return mel_filters(node.input(2), node.input(3), node.input(4), bands, length, node.dtype("output_datatype"))

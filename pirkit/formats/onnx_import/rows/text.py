@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from pir import Tensor, dims, dtypes
-from pir.ops import arange, cast, constant, minimum, scatter_axes, take, zeros
+from pir import Tensor, dtypes
+from pir.ops import cast, constant, minimum, scatter_axes, zeros
 from pirkit.formats.limits import MAX_SEQUENCE_LENGTH
 from pirkit.formats.onnx_import.table import Node, row
+from prim_rules.frequencies import count_ngrams
 
 
 @row("TfIdfVectorizer")
@@ -25,17 +26,9 @@ def _tf_idf_vectorizer(node: Node) -> Tensor:
         targets, first = constant(columns[first : first + len(grams)]), first + len(grams)
         if len(grams) and node["min_gram_length"] <= n <= node["max_gram_length"]:
             for stride in range(1, node["max_skip_count"] + 2) if n > 1 else [1]:
-                counts = scatter_axes(
-                    counts, _occurrences(tokens, grams, stride), [targets], [tokens.ndim - 1], combine="add"
-                )
+                found = cast(count_ngrams(tokens, constant(grams), stride), dtypes.FLOAT32)
+                counts = scatter_axes(counts, found, [targets], [tokens.ndim - 1], combine="add")
     if node["mode"] == "TF":
         return counts
     counts = minimum(counts, 1) if node["mode"] == "IDF" else counts
     return counts * constant(node["weights"]) if node["weights"] else counts
-
-
-def _occurrences(tokens: Tensor, grams: dtypes.Array, stride: int) -> Tensor:
-    offsets = np.arange(grams.shape[1]) * stride
-    starts = arange(dims.dim_max(tokens.shape[-1] - int(offsets[-1]), 0))
-    found = take(tokens, starts[:, None, None] + offsets, -1) == grams
-    return cast(found.all(-1), dtypes.FLOAT32).sum(-2)
