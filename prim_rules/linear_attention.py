@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pir import Tensor, dtypes, register_composite
+from pir import Tensor, dims, dtypes, register_composite
 from pir.dims import Dim
 from pir.errors import ShapeError
 from pir.ops import broadcast_to, exp, expand_dims, scan, swapaxes, with_shape, zeros
@@ -44,7 +44,7 @@ def linear_attention(
         )
     (batch, length, heads, width), depth = value.shape, key.shape[-1]
     wide, of_state = computed_in(query.dtype), (query if state is None else state).dtype
-    if query.shape[2] == key.shape[2]:
+    if query.shape[2] == key.shape[2] or dims.is_nonnegative(heads - 1 - query.shape[2]):
         query = _repeated_heads(query, heads)
     group = divided(query.shape[2], heads, "linear_attention: the number of query heads")
     query = with_shape(query, [batch, length, heads * group, depth], "linear_attention: query")

@@ -60,6 +60,10 @@ _EXPERTS = {
     "k": 1, "normalize_routing_weights": 0, "use_sparse_mixer!": 0, "activation_type": "relu", "activation_alpha": 1.0,
     "activation_beta": 0.0, "swiglu_fusion": 0, "swiglu_limit": _FLOAT, "swiglu_limit_after_activation!": 0,
 }  # fmt: skip
+_ROTARY = {
+    "num_heads": _INT, "rotary_embedding_dim": _INT, "interleaved": _INT, "is_packed_batching!": 0, "scale": _FLOAT,
+}  # fmt: skip
+_ROTARY_FORMALS = "input position_ids:int64 cos_cache sin_cache -> output"
 _SKIP_OUTPUTS = "output mean:float? inv_std_var:float? input_skip_bias_sum?"
 _QUANTIZED_UNARY = "X X_scale:float X_zero_point? Y_scale:float Y_zero_point? -> Y"
 _QUANTIZED_BINARY = "A A_scale:float A_zero_point? B B_scale:float B_zero_point? C_scale:float C_zero_point? -> C"
@@ -74,6 +78,13 @@ _OF_THE_DOMAIN = {
     "BiasAdd": Signature("X bias skip -> Y", {"T": _USUAL_REAL}),
     "BiasGelu": Signature("A B -> C", {"T": _ANY_REAL}),
     "BiasSplitGelu": Signature("X bias -> Y", {"T": _USUAL_REAL}),
+    "CausalConvWithState": Signature(
+        "input weight bias? past_state? -> output present_state state_update!",
+        {"T": _REAL},
+        {"activation": "none", "dilation": 1, "channels_last": 0, "ndim!": 1, "state_channels_last!": -1}
+        | {f"{name}!": 0 for name in ("state_window", "state_length", "state_update_capacity")}
+        | {"input_channel_offset!": 0, "input_channels!": 0},
+    ),
     "DequantizeLinear": Signature(
         "x:Q x_scale x_zero_point:Q? -> y", {"T": _USUAL_REAL, "Q": _CODES + " int32"}, {"axis": _INT}
     ),
@@ -103,6 +114,8 @@ _OF_THE_DOMAIN = {
         | dict.fromkeys(("activation_alpha", "activation_beta", "activation_gamma"), _FLOAT),
     ),
     "FusedMatMul": Signature("A B -> Y", {"T": _ANY_REAL}, _PRODUCT | {"transBatchA": 0, "transBatchB": 0}),
+    "GatedAdd": Signature("X Y gate gate_weight! -> output", {"T": _REAL}),
+    "GatedRMSNorm": Signature("X scale gate -> Y", {"T": _REAL}, {"activation": "silu", "epsilon": 1e-5}),
     "GatherBlockQuantized": Signature(
         "data:Q indices:I scales zero_points:Q? -> output",
         {
@@ -126,6 +139,17 @@ _OF_THE_DOMAIN = {
         | {"causal": 1, "local_window_size": -1, "smooth_softmax": -1, "qk_norm_epsilon": 1e-6, "qk_output!": 0}
         | {"sliding_window_cache!": 0, "k_quant_type!": "NONE", "v_quant_type!": "NONE"},
         "num_heads kv_num_heads",
+    ),
+    "LinearAttention": Signature(
+        "query key value past_state:S? decay? beta? -> output present_state:S",
+        {"T": _REAL, "S": _REAL},
+        dict.fromkeys(("q_num_heads", "kv_num_heads"), _INT)
+        | {"update_rule": "gated_delta", "scale": 0.0, "chunk_size": 64, "state_window!": 0},
+        "q_num_heads kv_num_heads",
+    ),
+    "LinearAttentionGate": Signature("a dt_bias:float decay_scale:float b? -> decay beta?", {"T": _REAL}),
+    "MRotaryEmbedding": Signature(
+        _ROTARY_FORMALS, {"T": _REAL}, _ROTARY | {"mrope_section": _INTS, "mrope_layout": _INT}, "mrope_section"
     ),
     "MatMulBnb4": Signature(
         "A B:uint8 absmax -> Y",
@@ -220,12 +244,7 @@ _OF_THE_DOMAIN = {
     ),
     "QuantizeLinear": Signature("x y_scale y_zero_point:Q? -> y:Q", {"T": _USUAL_REAL, "Q": _CODES}, {"axis": _INT}),
     "QuickGelu": Signature("X -> Y", {"T": _ANY_REAL}, {"alpha": 1.702}),
-    "RotaryEmbedding": Signature(
-        "input position_ids:int64 cos_cache sin_cache -> output",
-        {"T": _REAL},
-        dict.fromkeys(("num_heads", "rotary_embedding_dim", "interleaved"), _INT)
-        | {"is_packed_batching!": 0, "scale": _FLOAT},
-    ),
+    "RotaryEmbedding": Signature(_ROTARY_FORMALS, {"T": _REAL}, _ROTARY),
     "SkipGroupNorm": Signature(
         "X gamma:M beta:M skip bias? -> Y S?", {"T": _USUAL_REAL, "M": _USUAL_REAL}, _GROUP_NORM, "activation groups"
     ),

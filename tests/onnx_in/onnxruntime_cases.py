@@ -255,3 +255,25 @@ for direction, count, columns in (("forward", 1, ()), ("bidirectional", 2, (16,)
     states = Fed(real(count, 2, 4), "-b-"), None, real(count, 12)
     inputs = Fed(real(3, 2, 5), "sb-"), *weights, real(count, 32), None, *states, *parameters
     case("DynamicQuantizeLSTM", *inputs, outputs="yyy", hidden_size=4, direction=direction)
+
+# Hybrid and multimodal language models
+places = Fed(rng.integers(0, 9, (3, 2, 3)), "-bs")
+case("MRotaryEmbedding", tokens(32), places, *angles, mrope_section=[2, 5, 1], num_heads=2, scale=0.5)
+case("MRotaryEmbedding", Fed(real(2, 2, 3, 16), "b-s-"), places, *angles, mrope_section=[1, 4, 3], mrope_layout=1)
+partial = {"num_heads": 2, "rotary_embedding_dim": 16, "interleaved": 1}
+case("MRotaryEmbedding", tokens(48), places, *angles, mrope_section=[5, 2, 1], mrope_layout=1, **partial)
+case("GatedAdd", tokens(8), tokens(8), tokens(1))
+case("GatedRMSNorm", tokens(8), real(8), tokens(8), activation="sigmoid", epsilon=0.5)
+case("GatedRMSNorm", tokens(8), real(4), tokens(8))
+case("LinearAttentionGate", tokens(4), real(4), real(4))
+case("LinearAttentionGate", tokens(4), real(4), real(4), tokens(4), outputs="yy")
+sequences, states = (Fed(real(2, size, 2, 3), axes) for size, axes in ((5, "bs--"), (4, "b---")))
+case("CausalConvWithState", sequences, real(6, 1, 3), None, states, outputs="yy", channels_last=1, dilation=2)
+sequences, states = Fed(real(2, 6, 2), "b-s"), Fed(real(2, 6, 3), "b--")
+case("CausalConvWithState", sequences, real(6, 1, 4), real(6), states, outputs="yy", activation="silu", ndim=1)
+for update_rule, queries, keys, decays, rates in [
+    ("linear", 4, 2, 0, 0), ("gated", 2, 2, 8, 0), ("delta", 1, 1, 0, 1), ("gated_delta", 1, 2, 2, 2),
+]:  # fmt: skip
+    gates = (Fed(real(2, 3, size, scale=0.3), "bs-") if size else None for size in (decays, rates))
+    inputs = tokens(4 * queries), tokens(4 * keys), tokens(6), Fed(real(2, 2, 4, 3), "b---"), *gates
+    case("LinearAttention", *inputs, outputs="yy", q_num_heads=queries, kv_num_heads=2, update_rule=update_rule)

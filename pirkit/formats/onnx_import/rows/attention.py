@@ -91,11 +91,11 @@ def _attention(node: Node) -> Any:
 
 
 @row("LinearAttention")
-def _linear_attention(node: Node) -> Any:
+def recurrent_attention(node: Node, key_heads: Dim | None = None) -> Any:
     heads, decay, beta = node["v_num_heads"] or node["kv_num_heads"], node.optional(4), node.optional(5)
     if _UPDATE_RULES.get(node["update_rule"]) != (decay is not None, beta is not None):
         raise node.invalid(f"the inputs decay and beta do not fit the update_rule {node['update_rule']!r}")
-    counts = node["q_num_heads"], node["kv_num_heads"], heads
+    counts = node["q_num_heads"], key_heads or node["kv_num_heads"], heads
     query, key, value = (split_heads(node, node.input(i), counts[i]) for i in range(3))
     decay = None if decay is None else split_heads(node, decay, heads)
     y, *states = linear_attention(

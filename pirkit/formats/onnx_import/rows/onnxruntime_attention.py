@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from pir import Tensor, dims
@@ -47,19 +48,51 @@ def _angles(node: Node, cache_at: int, positions: Tensor, pairs: Dim | None = No
     return cos, sin
 
 
-@row(MS + "RotaryEmbedding")
-def _rotary_embedding(node: Node) -> Tensor:
-    original, positions, width = node.input(0), node.input(1), node["rotary_embedding_dim"]
-    x = original
+def _rotated(node: Node, angles: Callable[[Tensor, Dim], tuple[Tensor, Tensor]]) -> Tensor:
+    """`angles` takes the input with its heads first, and the number of pairs."""
+    x = original = node.input(0)
+    width = node["rotary_embedding_dim"]
     if x.ndim != 4:
         size = 2 * node.input(2).shape[-1]
         heads = node["num_heads"] if width else divided(x.shape[-1], size, f"{node.op_type}: the hidden size")
         x = _heads_first(node, x, heads)
-    if positions.ndim < 2:  # the first one
-        positions = positions.reshape([1, 1]) + arange(x.shape[2])
-    positions = stretched_to(positions, [x.shape[0], None])
-    y = rotary_embedding(x, *_angles(node, 2, positions, (width or x.shape[3]) // 2), bool(node["interleaved"]))
+    y = rotary_embedding(x, *angles(x, (width or x.shape[3]) // 2), bool(node["interleaved"]))
     return y if original.ndim == 4 else merged_heads(swapaxes(y, 1, 2))
+
+
+@row(MS + "RotaryEmbedding")
+def _rotary_embedding(node: Node) -> Tensor:
+    def angles(x: Tensor, pairs: Dim) -> tuple[Tensor, Tensor]:
+        positions = node.input(1)
+        if positions.ndim < 2:  # the first one
+            positions = positions.reshape([1, 1]) + arange(x.shape[2])
+        return _angles(node, 2, stretched_to(positions, [x.shape[0], None]), pairs)
+
+    return _rotated(node, angles)
+
+
+@row(MS + "MRotaryEmbedding")
+def _multimodal_rotary_embedding(node: Node) -> Tensor:
+    """A token has a position in time, one in height and one in width. Each pair of features turns by one of them."""
+    sections, takes_turns = node["mrope_section"], node.choice("mrope_layout", {None: False, 0: False, 1: True})
+
+    def angles(x: Tensor, pairs: Dim) -> tuple[Tensor, Tensor]:
+        if len(sections) != 3 or min(sections) < 0 or sum(sections) != pairs:
+            raise node.invalid(f"mrope_section must be 3 counts that add up to {pairs}, but is {sections}")
+        positions = with_shape(node.input(1), [3, x.shape[0], x.shape[2]], f"{node.op_type}: position_ids")
+        pair = arange(pairs)
+        takes = [
+            (pair % 3 == axis) & (pair < 3 * sections[axis]) if takes_turns else pair >= sum(sections[:axis])
+            for axis in (1, 2)
+        ]
+        cos, sin = (
+            where(takes[1], width, where(takes[0], height, time))
+            for time, height, width in zip(*(_angles(node, 2, each, pairs) for each in positions), strict=True)
+        )
+        scale = node.get("scale", 1)
+        return (cos, sin) if scale == 1 else (cos * scale, sin * scale)
+
+    return _rotated(node, angles)
 
 
 @row(MS + "GroupQueryAttention")
