@@ -9,7 +9,7 @@ A model is imported at its first run. Where an input decides a shape, it is impo
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,7 @@ from pir.feed import as_array
 from pir.forks import ForkSafe
 from pirkit.compile import compile
 from pirkit.formats.onnx_import import import_onnx
+from pirkit.formats.onnx_import.containers import Lengths, assembled, members_of, tensor_inputs
 from pirkit.formats.onnx_import.inputs import fed_inputs, input_dtype
 from pirkit.formats.onnx_import.meanings import Meanings, opsets_of
 from pirkit.formats.onnx_schemas import NEWEST_OPSET
@@ -32,19 +33,29 @@ __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device
 _MAX_VERSIONS = 16
 
 
+class _Call(NamedTuple):
+    feed: Mapping[str, Array]
+    constants: Mapping[str, Array]
+    """The initializers that it overrides."""
+    lengths: Lengths
+    unranked: Collection[str]
+    """Those in `feed` whose rank the model does not declare."""
+
+
 class _Version(NamedTuple):
     """The model, compiled for the runs whose inputs have certain values and shapes."""
 
     run: Callable[[Mapping[str, Array]], Mapping[str, Array]]
+    outputs: Mapping[str, Any]
     constants: Mapping[str, Array]
-    """The initializers that a run has overridden."""
+    lengths: Lengths
     values: Mapping[str, Array]
     shapes: Mapping[str, tuple[int, ...]]
 
-    def fits(self, feed: Mapping[str, Array], constants: Mapping[str, Array]) -> bool:
-        given = {**feed, **constants}
+    def fits(self, call: _Call) -> bool:
+        given = {**call.feed, **call.constants}
         return (
-            self.constants.keys() == constants.keys()
+            (self.constants.keys(), self.lengths) == (call.constants.keys(), call.lengths)
             and all(given[name].shape == shape for name, shape in self.shapes.items())
             and all(np.array_equal(given[name], array) for name, array in {**self.values, **self.constants}.items())
         )
@@ -54,7 +65,9 @@ class PreparedModel(BackendRep):
     def __init__(self, model: ModelProto, threads: int | None) -> None:
         Meanings(model).check_all_known(model, opsets_of(model.opset_import), keep_unknown=False)
         self._model, self._threads = model, threads
-        self._required = {value.name: input_dtype(value) for value in fed_inputs(model)}
+        self._required = {value.name: value for value in fed_inputs(model)}
+        for value in self._required.values():
+            input_dtype(*tensor_inputs(value, {}))
         self._declared = {value.name: value for value in model.graph.input}
         self._output_names = [value.name for value in model.graph.output]
         self._outputs = namedtupledict("Outputs", self._output_names)
@@ -63,19 +76,20 @@ class PreparedModel(BackendRep):
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Take arrays in the order of the model's inputs, or by name; give the outputs, by position or name."""
-        given = self._arrays(inputs)
-        feed = {name: given.pop(name) for name in self._required}
-        version = self._version(feed, given, exact_shapes=False)
+        call = self._call(inputs)
+        version = self._version(call, exact_shapes=False)
         try:
-            results = version.run(feed)
+            results = version.run(call.feed)
         except ShapeError:
-            if version.shapes.keys() == feed.keys():
+            if version.shapes.keys() == call.feed.keys():
                 raise
             # A size of 1 may change a rank, which a program follows only where it knows the size.
-            results = self._version(feed, given, exact_shapes=True).run(feed)
-        return self._outputs(*(results[name] for name in self._output_names))
+            version = self._version(call, exact_shapes=True)
+            results = version.run(call.feed)
+        outputs: list[Any] = [assembled(version.outputs[name], results) for name in self._output_names]
+        return self._outputs(*outputs)
 
-    def _arrays(self, inputs: Any) -> dict[str, Array]:
+    def _call(self, inputs: Any) -> _Call:
         if not isinstance(inputs, Mapping):
             items = inputs if isinstance(inputs, list | tuple) else [inputs]
             if len(items) != len(self._required):
@@ -83,31 +97,39 @@ class PreparedModel(BackendRep):
             inputs = dict(zip(self._required, items, strict=True))
         if not self._required.keys() <= inputs.keys() <= self._declared.keys():
             raise ArgumentError(f"the model takes the inputs {list(self._required)}, but was given {list(inputs)}")
-        return {
-            name: as_array(_plain(data), input_dtype(self._declared[name]), f"input {name!r}")
-            for name, data in inputs.items()
-        }
+        feed, constants, lengths, unranked = dict[str, Array](), dict[str, Array](), dict[str, int | None](), []
+        for name, given in inputs.items():
+            members, length = members_of(self._declared[name], given)
+            lengths |= length
+            for value, data in zip(tensor_inputs(self._declared[name], length), members, strict=True):
+                array = as_array(_plain(data), input_dtype(value), f"input {value.name!r}")
+                (feed if name in self._required else constants)[value.name] = array
+                if name in self._required and not value.type.tensor_type.HasField("shape"):
+                    unranked.append(value.name)
+        return _Call(feed, constants, lengths, unranked)
 
-    def _version(self, feed: Mapping[str, Array], constants: Mapping[str, Array], exact_shapes: bool) -> _Version:
+    def _version(self, call: _Call, exact_shapes: bool) -> _Version:
         with self._turns.lock:
             for version in self._versions:
-                if version.fits(feed, constants) and (version.shapes.keys() == feed.keys() or not exact_shapes):
+                if version.fits(call) and (version.shapes.keys() == call.feed.keys() or not exact_shapes):
                     return version
             try:
-                version = self._compile(feed, constants, exact_shapes)
+                version = self._compile(call, exact_shapes)
             except (ShapeError, UnsupportedError):
                 if exact_shapes:
                     raise
-                version = self._compile(feed, constants, exact_shapes=True)
+                version = self._compile(call, exact_shapes=True)
             self._versions.appendleft(version)
             return version
 
-    def _compile(self, feed: Mapping[str, Array], constants: Mapping[str, Array], exact_shapes: bool) -> _Version:
-        model = import_onnx(self._model, constants, example=feed, exact_shapes=exact_shapes)
-        unranked = [name for name in feed if not self._declared[name].type.tensor_type.HasField("shape")]
+    def _compile(self, call: _Call, exact_shapes: bool) -> _Version:
+        feed, constants, lengths, unranked = call
+        model = import_onnx(self._model, constants, example=feed, exact_shapes=exact_shapes, lengths=lengths)
         return _Version(
             compile(model.program, threads=self._threads),
+            model.outputs,
             {name: array.copy() for name, array in constants.items()},
+            lengths,
             {name: feed[name].copy() for name in model.specialised_on},
             {name: feed[name].shape for name in (feed if exact_shapes else unranked)},
         )

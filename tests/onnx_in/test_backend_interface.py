@@ -1,10 +1,14 @@
+import functools
+
 import numpy as np
+import onnx
 import pytest
 from onnx import helper
 
 import pirkit as pk
 from pirkit import onnx_backend
-from tests.onnx_in.models import floats, model
+from tests.onnx_in.models import floats, model, read_onnx, session_of
+from tests.onnx_in.suite import all_cases
 
 
 @pytest.fixture
@@ -54,3 +58,48 @@ def test_what_it_supports():
     assert not onnx_backend.is_compatible(unknown)
     with pytest.raises(pk.PirError, match="Odd"):
         onnx_backend.prepare(unknown)
+
+
+def assert_alike(got, want):
+    if isinstance(want, list):
+        assert isinstance(got, list)
+        for pair in zip(got, want, strict=True):
+            assert_alike(*pair)
+    elif want is None:
+        assert got is None
+    else:
+        np.testing.assert_allclose(got, want, 1e-5, strict=True)
+
+
+def test_sequences_and_optionals_at_a_models_edges(compilations):
+    source = model("""(seq(float) parts, optional(float[2]) more, float[n, 2] x) => (seq(float) all, seq(float) rows) {
+        given = OptionalHasElement(more)
+        all = If(given) <
+            then_branch = t () => (seq(float) p) { m = OptionalGetElement(more)  p = SequenceInsert(parts, m) },
+            else_branch = e () => (seq(float) q) { q = Identity(parts) }>
+        rows = SplitToSequence(x) }""")
+    prepared = onnx_backend.prepare(source)
+    for parts, more, rows in [
+        ([floats(3), floats(1, 2)], floats(2), 3),
+        ([floats(3)], None, 1),
+        ([floats(3)], None, 2),
+    ]:
+        feed = {"parts": parts, "more": more, "x": floats(rows, 2)}
+        assert_alike(list(prepared.run(feed)), session_of(source).run(None, feed))
+    assert len(compilations) == 2
+    with pytest.raises(pk.PirError, match="'parts' is a sequence and takes a list"):
+        prepared.run([floats(3), None, floats(1, 2)])
+    with pytest.raises(pk.PirError, match="onnx_backend takes it"):
+        read_onnx(source)
+
+
+def test_the_standards_cases_of_sequences_and_optionals(monkeypatch):
+    monkeypatch.setattr(onnx_backend, "compile", lambda prog, threads: functools.partial(pk.interpret, prog))
+    count = 0
+    for case in (case for case in all_cases() if not case.in_scope):
+        source = onnx.ModelProto.FromString(case.model)
+        kinds = {value.type.WhichOneof("value") for value in (*source.graph.input, *source.graph.output)}
+        for inputs, outputs in case.data_sets if kinds & {"sequence_type", "optional_type"} else ():
+            assert_alike(list(onnx_backend.run_model(source, inputs)), outputs)
+            count += 1
+    assert count >= 20

@@ -17,6 +17,7 @@ from pirkit.formats.constant_inputs import check_are_inputs
 from pirkit.formats.dim_arithmetic import MAX_DIMS
 from pirkit.formats.dynamic_dims import declared_dim, sizes_by_symbol
 from pirkit.formats.limits import check_shape
+from pirkit.formats.onnx_import.containers import Lengths, tensor_inputs
 from pirkit.formats.onnx_import.graph import Frame, Importer
 from pirkit.formats.onnx_import.tensors import element_type
 
@@ -26,6 +27,7 @@ class Bindings(NamedTuple):
     sizes: Mapping[str, int]
     example: Mapping[str, Array]
     exact_shapes: bool
+    lengths: Lengths | None
 
 
 def fed_inputs(model: ModelProto) -> list[ValueInfoProto]:
@@ -40,7 +42,9 @@ def input_dtype(value: ValueInfoProto) -> DType:
     if kind is None:
         raise FormatError(f"the input {value.name!r} has no type")
     if kind != "tensor_type":
-        raise UnsupportedError(f"the input {value.name!r} is of {kind.replace('_', ' ')}, and only tensors can be fed")
+        remedy = "; pirkit.onnx_backend takes it" * (kind in ("sequence_type", "optional_type"))
+        what = f"the input {value.name!r} is of {kind.replace('_', ' ')}"
+        raise UnsupportedError(f"{what}, and only tensors can be fed{remedy}")
     return element_type(value.type.tensor_type.elem_type, f"the input {value.name!r}")
 
 
@@ -53,6 +57,8 @@ def add_inputs(frame: Frame, model: ModelProto, bindings: Bindings) -> None:
         for name, data in bindings.constants.items()
     }
     used = [declared[name] for name in arrays] + [value for value in fed_inputs(model) if value.name not in arrays]
+    if bindings.lengths is not None:
+        used = [each for value in used for each in tensor_inputs(value, bindings.lengths)]
     types = {value.name: _input_type(value, {**bindings.example, **arrays}.get(value.name)) for value in used}
     if len(types) != len(used):
         raise FormatError("the model has two inputs of one name")
@@ -60,6 +66,9 @@ def add_inputs(frame: Frame, model: ModelProto, bindings: Bindings) -> None:
     types = _with_sizes(types, bind_sizes({name: types[name] for name in arrays}, [x.shape for x in arrays.values()]))
     for name, each in types.items():
         frame.names[name] = constant(arrays[name]) if name in arrays else _declare(frame.importer, name, each, bindings)
+    for name, length in (bindings.lengths or {}).items():
+        members: list[Any] = [frame.names.pop(each.name) for each in tensor_inputs(declared[name], {name: length})]
+        frame.names[name] = None if length is None else members
 
 
 def _with_sizes(types: Mapping[str, TensorType], sizes: dims.Sizes) -> dict[str, TensorType]:

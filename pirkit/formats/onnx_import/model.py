@@ -14,7 +14,7 @@ from typing import Any
 import onnx
 from onnx import ModelProto, TensorProto, ValueInfoProto, numpy_helper
 
-from pir import Program, Tensor, scope
+from pir import Program, Tensor, scope, trees
 from pir.dims import Dim
 from pir.dtypes import Array
 from pir.errors import FormatError, Location, PirError, UnsupportedError
@@ -22,6 +22,7 @@ from pir.feed import bind_sizes
 from pir.state import State
 from pir.variants import Reader, Variants, assumed_margins, sizes_that_break
 from pirkit.formats.file_errors import PathLike, naming
+from pirkit.formats.onnx_import.containers import Lengths, output_names
 from pirkit.formats.onnx_import.graph import Frame, Importer
 from pirkit.formats.onnx_import.idioms import restore_log_softmax
 from pirkit.formats.onnx_import.inputs import Bindings, add_inputs
@@ -46,6 +47,8 @@ class ImportedModel:
     opset: int | None
     margins: Sequence[Dim]
     """Sizes that are all at least 0 where the program means what the model does."""
+    outputs: Mapping[str, Any]
+    """The `output_names` of each of the model's outputs."""
 
     def holds_for(self, feed: Mapping[str, Array]) -> bool:
         """True of a feed that does not fit the inputs, which is for a run to report."""
@@ -65,6 +68,7 @@ def import_onnx(
     exact_shapes: bool = False,
     also_return: Collection[str] = (),
     keep_nodes: bool = False,
+    lengths: Lengths | None = None,
 ) -> ImportedModel:
     """Read an ONNX file or ModelProto.
 
@@ -73,8 +77,9 @@ def import_onnx(
     shape takes its value from the feed `example`; with `exact_shapes` every input takes its shape from there.
     The inner tensors of a file that `also_return` names become outputs, even those that only compute a size.
     With `keep_nodes`, each node is one op, which an export can write as it was.
+    With `lengths`, inputs and outputs may be sequences and optionals.
     """
-    bindings = Bindings(constants or {}, sizes or {}, example or {}, exact_shapes)
+    bindings = Bindings(constants or {}, sizes or {}, example or {}, exact_shapes, lengths)
     if isinstance(source, ModelProto):
         return _import(source, None, bindings, keep_unknown, keep_nodes)
     path = Path(source)
@@ -108,10 +113,14 @@ def _import(
         # Before IR version 4 every initializer had to be listed among the inputs, and none could be fed.
         feedable = {value.name for value in graph.input} if model.ir_version >= 4 else set()
         frame.add_initializers(graph, bindings.constants, feedable)
+        outputs = {}
         for declared, item in zip(graph.output, frame.run_graph(graph), strict=True):
-            result = _checked_output(declared, item)
-            if not program.has_result("output", declared.name):
-                program.output(declared.name, result)
+            if bindings.lengths is None or declared.type.HasField("tensor_type"):
+                _check_output(declared, item)
+            if declared.name not in outputs:
+                outputs[declared.name] = output_names(declared.name, item)
+                for name, result in zip(trees.leaves(outputs[declared.name]), trees.leaves(item), strict=True):
+                    program.output(name, result)
     computed = {name: frame.names[name] for node in graph.node for name in node.output if name}
     if keep_nodes:  # some initializers become constants, and a node that stays reads them by these names
         computed |= {each.name: frame.names[each.name] for each in graph.initializer}
@@ -131,7 +140,8 @@ def _import(
     if margins and not (bindings.example or keep_nodes):
         program.variants = Variants(program, margins, _reader(model, importer, bindings))
     opset = opsets_of(model.opset_import).get("")
-    return ImportedModel(program, specialised_on, metadata, built_in - program.feedable, nodes, opset, margins)
+    built_in -= program.feedable
+    return ImportedModel(program, specialised_on, metadata, built_in, nodes, opset, margins, outputs)
 
 
 def _reader(model: ModelProto, importer: Importer, bindings: Bindings) -> Reader:
@@ -158,10 +168,11 @@ def _inner_tensors(model: ModelProto) -> Iterator[TensorProto]:
         yield from (tensor for graph in subgraphs(node) for tensor in graph.initializer)
 
 
-def _checked_output(declared: ValueInfoProto, item: Item) -> Tensor:
+def _check_output(declared: ValueInfoProto, item: Item) -> None:
     what = f"the output {declared.name!r}"
     if not isinstance(item, Tensor) or declared.type.WhichOneof("value") not in (None, "tensor_type"):
-        raise UnsupportedError(f"{what} is a sequence or an optional, and only tensors can be returned")
+        raise UnsupportedError(
+            f"{what} is a sequence or an optional, and only tensors can be returned; pirkit.onnx_backend gives it"
+        )
     if (code := declared.type.tensor_type.elem_type) and (dtype := element_type(code, what)) != item.dtype:
         raise FormatError(f"{what} is declared as {dtype}, but its node gives {item.dtype}")
-    return item
