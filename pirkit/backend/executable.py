@@ -25,7 +25,7 @@ from pirkit.backend.rewriting.results import separate_results
 from pirkit.backend.runtime.inputs import Inputs
 from pirkit.backend.runtime.memory import RECYCLED_BYTES, ArrayPool, Workspace
 from pirkit.backend.runtime.peak import LargestSizes, OverBudget, Peak, planned_peak
-from pirkit.backend.runtime.runner import Runner, Values
+from pirkit.backend.runtime.runner import Runner, Values, runner_of
 from pirkit.backend.runtime.weights import Weights
 from pirkit.launch import share_of_cores
 
@@ -185,7 +185,7 @@ def _planned(lowered: Program) -> tuple[list[Prelude], Runner]:
         for place, name in enumerate(updates, output_count)
         if state[name].type.size * state[name].dtype.itemsize >= RECYCLED_BYTES
     }
-    runner = Runner(entry, writable, backs_up=True, unshared=range(len(entry.results)))
+    runner = runner_of(entry, writable, unshared=range(len(entry.results)))
     return with_rearrangements_apart(prelude), runner
 
 

@@ -11,7 +11,7 @@ from pir.program import copy_program
 from pirkit.backend.executable import Executable
 from pirkit.backend.loops.ir import Kernel
 from pirkit.backend.preparation import lowered_copy
-from pirkit.backend.runtime.runner import HostOp, Runner
+from pirkit.backend.runtime.runner import Runner
 from pirkit.backend.runtime.segment import Segment
 from pirkit.backend.specialising import Case, Cases
 
@@ -21,7 +21,7 @@ _VIEWS = ("broadcast", "reshape", "transpose")
 
 @dataclass(eq=False)
 class Step:
-    """A kernel, or an op that runs on the host."""
+    """A kernel, or an op between kernels: a branch, a loop, or one that NumPy computes."""
 
     name: str
     work: Kernel | Operation
@@ -110,8 +110,9 @@ def _is_literal(op: Operation) -> bool:
 def _work_of(runner: Runner) -> Iterator[tuple[Kernel | Operation, str]]:
     for step, _ in runner.steps:
         if isinstance(step, Segment):
-            yield from zip(step.kernels, (generated.text for generated in step.generated), strict=True)
-        elif isinstance(step, HostOp):
+            texts = (generated.text for generated in step.generated)
+            yield from ((work, next(texts) if isinstance(work, Kernel) else "") for work in step.work)
+        else:
             yield step.op, ""
             for region in step.regions:
                 yield from _work_of(region)

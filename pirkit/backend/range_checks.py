@@ -1,4 +1,4 @@
-"""Checks of a tensor's range, as a kernel that looks for an offender and a test of that one number."""
+"""Checks of a tensor's range, as a kernel that looks for an offender and a branch that reports it."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ import operator
 
 from pir import Block, Operation, Tensor, dtypes
 from pir.dims import Dim
-from pir.ops import max, where
+from pir.ops import cond, max, where, zeros_like
 from pir.rewrite import Driver, peephole, uniform_value
 from pir.tensor import emit
 
 
 def reduce_range_checks(block: Block) -> None:
-    """`assert_range` runs in Python, so it is given one number, and the tensor's users wait for its verdict."""
+    """Afterwards an `assert_range` is reached only to fail, on one number. The tensor's users wait for the branch."""
     Driver([_checked], once=True).run(block.ops)
 
 
@@ -26,5 +26,6 @@ def _checked(op: Operation, x: Tensor, *, low: Dim, high: Dim | None, allows_nan
     if x.dtype in dtypes.FLOATS and not allows_nan:
         faults.append(x != x)
     outside = functools.reduce(operator.or_, faults)
-    offender = where(max(outside), max(where(outside, x, dtypes.lowest(x.dtype))), low)
-    return where(emit("assert_range", offender, **op.attributes) >= low, x, 0)
+    offender = max(where(outside, x, dtypes.lowest(x.dtype)))
+    zero = zeros_like(offender)
+    return where(cond(max(outside), lambda: emit("assert_range", offender, **op.attributes), lambda: zero) == 0, x, 0)

@@ -1,13 +1,12 @@
-import itertools
 import json
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import pirkit as pk
+from pirkit.backend.native.driver import NOW
 from pirkit.backend.profiling import profile
-from pirkit.backend.runtime import segment
+from pirkit.backend.runtime import timing
 from pirkit.cli import main
 from tests.viewer.programs import with_regions
 
@@ -73,7 +72,7 @@ def test_every_run_starts_from_the_programs_state():
 
 
 def test_a_loops_iterations_add_up_and_a_branch_not_taken_is_left_out(monkeypatch):
-    monkeypatch.setattr(segment, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
+    monkeypatch.setattr(timing, "TICK", timing.TICK.replace(NOW, "word(last, 0) + 1000000000"))
     steps = profile(with_regions(), {"x": np.ones(4, "float32")}, 1).steps
     ticks = {op.name: seconds for step, seconds in steps.items() for op in step.sources}
     assert (ticks["tanh"], ticks["exp"], ticks.get("sin")) == (3, 1, None)

@@ -5,16 +5,18 @@
 
 from .cache import CacheUsage, cache_usage, clear_cache
 from .cpu import Cpu, default_threads, host_cpu
-from .driver import MAX_THREADS
+from .driver import MAX_THREADS, Control
 from .loader import compiled_count, load_kernels
 from .polling import with_polls
-from .steps import Fault, Step, StepTable
+from .steps import Fault, Steering, Step, StepTable
 
 __all__ = [
     "MAX_THREADS",
     "CacheUsage",
+    "Control",
     "Cpu",
     "Fault",
+    "Steering",
     "Step",
     "StepTable",
     "cache_usage",

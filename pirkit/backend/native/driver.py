@@ -7,6 +7,7 @@ never waits for a worker that has not woken: it takes that worker's share itself
 
 import sys
 import time
+from enum import IntEnum
 
 MAX_THREADS = 1024
 _LINE = 16  # words that the prefetcher moves together; what different threads write lies this far apart
@@ -16,8 +17,20 @@ POLL_KERNEL, INTERRUPTED, CALLER, PYTHON, DEADLINE = range(-9, -4)
 FAULT_STEP, FAULT_INDEX, FAULT_SIZE, FAULT_RAISED = range(-4, 0)
 
 # A step table is this header, the cells of the arrays, and then each step: its header and its arguments' cells.
-POOL, TABLE_POLL, ARRAY_TYPE, STEP_COUNT, ARRAY_COUNT, CELL_COUNT, MOST_ARGUMENTS, TABLE_HEADER = range(8)
+POOL, TABLE_POLL, ARRAY_TYPE, TABLE_END, ARRAY_COUNT, CELL_COUNT, MOST_ARGUMENTS, TABLE_HEADER = range(8)
 STEP_KERNEL, STEP_UNITS, STEP_GRAIN, STEP_ARGUMENTS, STEP_HEADER = range(5)
+
+
+class Control(IntEnum):
+    """What a step does in place of a kernel, with the three other words of its header: a, b and c."""
+
+    ADD = 1  # cell a becomes cell b + cell c
+    SWAP = 2  # of cells a and b
+    COPY = 3  # as many bytes as cell c says, to the address in cell a from that in cell b
+    JUMP_IF_ZERO = 4  # to step a, if cell b is 0
+    JUMP_IF_FALSE = 5  # to step a, if the byte at the address in cell b is 0
+    STOP_IF_ZERO = 6  # a fault, if cell a is 0
+
 
 # The pool. HELD is the thread count of the run that holds it, or 0; EPOCH counts the steps dealt out.
 HELD, WORK_KERNEL = range(2)
@@ -34,6 +47,7 @@ _BITS = 24
 _MOST_CLAIMS = (1 << _BITS) - 1
 
 _WAVE = 2048  # tasks for each thread; a step with more runs in waves
+_SERIAL_ROUNDS = 16  # of loops with no shared step, after which the workers may sleep or serve others
 _SPINS = 64  # between looks at the clock
 _YIELD_AFTER_NS = 20_000
 _SLEEP_AFTER_NS = 200_000
@@ -44,8 +58,8 @@ _DATA = object.__basicsize__ // 8
 _TYPE, _NDIM, _SHAPE, _STRIDES = _DATA - 1, _DATA + 1, _DATA + 2, _DATA + 3
 
 _NANOSECONDS = "clock_gettime({}, clock) + word(clock, 0) * 1000000000 + word(clock, 1)"
-_NOW = _NANOSECONDS.format(time.CLOCK_MONOTONIC)
-_ROUGHLY_NOW = _NANOSECONDS.format(6) if sys.platform == "linux" else _NOW  # CLOCK_MONOTONIC_COARSE: a few ns to read
+NOW = _NANOSECONDS.format(time.CLOCK_MONOTONIC)
+_ROUGHLY_NOW = _NANOSECONDS.format(6) if sys.platform == "linux" else NOW  # CLOCK_MONOTONIC_COARSE: a few ns to read
 
 # Let Python handle signals, if it is time to. Only the main thread does. Any other might be ended when it asks for the
 # GIL at exit, while workers still read its stack.
@@ -112,7 +126,7 @@ def kernel(pool, me, unused, unused_too):
                     call_kernel(word(pool, {WORK_KERNEL}), pool, me, 0, 0)
                     idle_since = 0
             pause()
-        now = {_NOW}
+        now = {NOW}
         if idle_since == 0:
             idle_since = now
         if (now - idle_since > {_SLEEP_AFTER_NS}) & (me >= atomic_word(pool, {HELD})):
@@ -162,9 +176,42 @@ def kernel(owner, argv, argc, unused):
     set_word(args, {FAULT_RAISED}, 0)
     step = table + 8 * ({TABLE_HEADER} + arrays)
     holding = False
+    rounds = 0
+    current = step
     set_word(args, {PYTHON}, PyEval_SaveThread())
-    for number in range(word(table, {STEP_COUNT})):
+    while step < table + 8 * word(table, {TABLE_END}):
+        current = step
         code = word(step, {STEP_KERNEL})
+        if code <= {max(Control)}:
+            a, b, c = word(step, 1), word(step, 2), word(step, 3)
+            step += {8 * STEP_HEADER}
+            if code == {Control.ADD}:
+                set_word(cells, a, word(cells, b) + word(cells, c))
+            elif code == {Control.SWAP}:
+                c = word(cells, a)
+                set_word(cells, a, word(cells, b))
+                set_word(cells, b, c)
+            elif code == {Control.COPY}:
+                memmove(word(cells, a), word(cells, b), word(cells, c) * (word(cells, a) != word(cells, b)))
+            elif code == {Control.STOP_IF_ZERO}:
+                if word(cells, a) == 0:
+                    set_word(args, {FAULT_RAISED}, 1)
+                    break
+            else:
+                b = word(cells, b)
+                if code == {Control.JUMP_IF_FALSE}:
+                    b = integer(load(uint8, 1, b, 0))
+                if b == 0:
+                    step = table + 8 * a
+                if step < current:
+                    rounds += 1
+                    if holding & (rounds > {_SERIAL_ROUNDS}):
+                        publish_word(pool, {HELD}, 0)
+                        holding = False
+                    call_kernel(poll, args, 0, 0, 0)
+                    if word(args, {INTERRUPTED}):
+                        break
+            continue
         units = word(cells, word(step, {STEP_UNITS}))
         grain = max(1, min(units, word(cells, word(step, {STEP_GRAIN}))))
         count = word(step, {STEP_ARGUMENTS})
@@ -178,10 +225,12 @@ def kernel(owner, argv, argc, unused):
                 slot = pool + 8 * {SLOT} * t
                 if atomic_word(slot, {ASLEEP}) and compare_and_swap(slot, {ASLEEP}, 1, 0):
                     PyThread_release_lock(word(slot, {LOCK}))
-        wave = grain * max(1, threads) * {_WAVE}
-        for start in range(0, units, wave):
-            stop = min(start + wave, units)
-            if (stop - start > grain) & holding:
+        stop = 0
+        while stop < units:
+            start = stop
+            stop = min(start + (grain * threads * {_WAVE} if holding else grain), units)
+            if stop - start > grain:
+                rounds = 0
                 claims = (stop - start - 1) // grain + 1
                 sharers = min(threads, claims)
                 set_word(pool, {KERNEL}, code)
@@ -207,18 +256,14 @@ def kernel(owner, argv, argc, unused):
                         call_kernel(poll, args, 0, 0, 0)
                         sched_yield()
             else:
-                for begin in range(start, stop, grain):
-                    call_kernel(poll, args, 0, 0, 0)
-                    if word(args, {INTERRUPTED}):
-                        break
-                    call_kernel(code, args, begin, min(begin + grain, stop), scratch, args)
+                call_kernel(poll, args, 0, 0, 0)
+                if not word(args, {INTERRUPTED}):
+                    call_kernel(code, args, start, stop, scratch, args)
             if word(args, {INTERRUPTED}):
                 break
-        if word(args, {INTERRUPTED}):
+        if word(args, {INTERRUPTED}) | word(args, {FAULT_RAISED}):
             break
-        if word(args, {FAULT_RAISED}):
-            set_word(args, {FAULT_STEP}, number)
-            break
+    set_word(args, {FAULT_STEP}, (current - table) // 8)
     if holding:
         publish_word(pool, {HELD}, 0)
     PyEval_RestoreThread(word(args, {PYTHON}))

@@ -16,6 +16,7 @@ _MXCSR_CONTROL = 0xFFC0  # without the flags of past exceptions
 C_FUNCTIONS: dict[str, tuple[DType | None, list[DType]]] = {
     "clock_gettime": (int32, [int32, int64]),
     "getpid": (int32, []),
+    "memmove": (int64, [int64, int64, int64]),
     "sched_yield": (int32, []),
     "PyErr_CheckSignals": (int32, []),
     "PyErr_Occurred": (int64, []),

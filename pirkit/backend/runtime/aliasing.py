@@ -21,11 +21,20 @@ def may_come_back(op: Operation) -> list[Value]:
     return found
 
 
-def written_by_branches(cond: Operation) -> dict[Value, int]:
-    """The outer values that a branch writes into and then returns, each with the position of that result."""
+def written_by_branches(cond: Operation) -> dict[int, Value]:
+    """For the position of a result, the outer value that a branch writes into and then returns there."""
     sources = [(_written_source(branch, place), place) for branch in cond.regions for place in range(len(cond.results))]
-    by_place = {place: source for source, place in sources if source and source.type == cond.results[place].type}
-    return {source: place for place, source in by_place.items()}
+    return {place: source for source, place in sources if source and source.type == cond.results[place].type}
+
+
+def passed_on_by_branches(cond: Operation) -> dict[int, Value]:
+    """For the position of a result, the outer value that a branch returns there as it is."""
+    return {
+        place: value
+        for branch in cond.regions
+        for place, value in enumerate(branch.results)
+        if value.block is not branch
+    }
 
 
 def _written_source(branch: Block, place: int) -> Value | None:
@@ -36,6 +45,10 @@ def _written_source(branch: Block, place: int) -> Value | None:
             if (source := next(filter(None, inner), None)) is None:
                 return None
             value, is_written = source, True
+        elif op.name in ("while", "scan") and not op.defines:
+            if (position := op.results.index(value)) >= op.attributes.get("carried", len(op.results)):
+                return None
+            value, is_written = op.operands[position], True
         elif op.name in WRITES or op.name in ALIASES:
             value, is_written = op.operands[0], is_written or op.name in WRITES
         else:

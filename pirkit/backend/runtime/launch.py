@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
+import operator
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from pir import Value
+from pir import Value, dims
 from pir.dims import Dim, SymDim
-from pirkit.backend.codegen.blocks import Workload
+from pirkit.backend.codegen.blocks import Blocking, Workload
 from pirkit.backend.codegen.kernels import KernelSource
 from pirkit.backend.codegen.products.calls import Routine
 from pirkit.backend.loops.ir import BLOCK_SIZES, Kernel, Product, Temporary
@@ -57,33 +59,67 @@ class Words(NamedTuple):
     cells: list[int]
     scratch_bytes: int
     """For each thread."""
+    choice: _Choice
+
+    @property
+    def long_launches(self) -> list[Launch]:
+        """Those in which Ctrl-C should not have to wait for the end of a unit."""
+        return self.choice.long_launches
+
+
+class _Choice(NamedTuple):
+    """The blocks of some launches. They are kept while the extents and the work grow by no more than a sixteenth."""
+
+    blockings: list[Blocking]
     long_launches: list[Launch]
-    """Those in which Ctrl-C should not have to wait for the end of a unit."""
+    least: Sequence[int]
+    most: Sequence[int]
+
+    def suits(self, measures: Sequence[int]) -> bool:
+        return all(map(operator.le, self.least, measures)) and all(map(operator.le, measures, self.most))
 
 
 class LaunchGroup:
     """Launches that depend on the same symbols, and so are worked out again together."""
 
     def __init__(self, launches: Sequence[Launch], symbols: Mapping[SymDim, int]) -> None:
-        self._launches = []
+        self._launches, self._formulas = launches, []
         places = {**symbols, **{block: len(symbols) + axis for axis, block in enumerate(BLOCK_SIZES)}}
         for launch in launches:
             numbers = tuple(number.size if isinstance(number, Scratch) else number for number in launch.numbers)
             temporaries = [place - len(numbers) for place, n in enumerate(launch.numbers) if isinstance(n, Scratch)]
-            self._launches.append((launch, formula(launch.workload, places), formula(numbers, places), temporaries))
+            counts = map(dims.ceil_divide, launch.workload.blocked, BLOCK_SIZES)
+            self._formulas.append(
+                (formula((launch.workload.outer, *counts), places), formula(numbers, places), temporaries)
+            )
+        workloads = tuple(launch.workload for launch in launches)
+        measures = {dim for each in workloads for dim in (each.outer, *each.blocked, *each.widths, each.work_per_row)}
+        self._workloads_at = formula(workloads, places)
+        self._measures_at = formula(tuple(dim for dim in measures if isinstance(dim, SymDim)), places)
 
-    def words(self, sizes: tuple[int, ...], threads: int) -> Words:
+    def words(self, sizes: tuple[int, ...], threads: int, earlier: Words | None) -> Words:
+        measures = self._measures_at(sizes)
+        choice = (
+            earlier.choice if earlier and earlier.choice.suits(measures) else self._choose(sizes, threads, measures)
+        )
         cells: list[int] = []
-        most_scratch, long_launches = 0, []
-        for launch, workload_at, numbers_at, temporaries in self._launches:
-            blocking = workload_at(sizes).blocking(int, threads)
-            cells += blocking.units, blocking.units_per_task
-            cells += numbers_at(sizes + blocking.sizes)
+        most_scratch = 0
+        for (counts_at, numbers_at, temporaries), (blocks, units, grain, _) in zip(
+            self._formulas, choice.blockings, strict=True
+        ):
+            with_blocks, is_one_task = sizes + blocks, grain >= units
+            units = units and math.prod(counts_at(with_blocks))
+            cells += units, units if is_one_task else grain
+            cells += numbers_at(with_blocks)
             scratch = 0
             for place in temporaries:
                 cells[place], scratch = scratch, scratch + aligned(cells[place])
-            if scratch > most_scratch and blocking.units:
+            if scratch > most_scratch and units:
                 most_scratch = scratch
-            if blocking.work_per_unit > launch.long_work:
-                long_launches.append(launch)
-        return Words(cells, most_scratch, long_launches)
+        return Words(cells, most_scratch, choice)
+
+    def _choose(self, sizes: tuple[int, ...], threads: int, measures: Sequence[int]) -> _Choice:
+        blockings = [workload.blocking(int, threads) for workload in self._workloads_at(sizes)]
+        pairs = zip(self._launches, blockings, strict=True)
+        long_launches = [launch for launch, blocking in pairs if blocking.work_per_unit > launch.long_work]
+        return _Choice(blockings, long_launches, measures, [measure + measure // 16 for measure in measures])

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from pir import Operation, Value, dims
 from pir.dims import Dim, Sizes, SymDim
 from pirkit.backend.runtime.memory import bytes_of
-from pirkit.backend.runtime.runner import BackupStep, HostOp, Runner
+from pirkit.backend.runtime.runner import HostOp, Runner
 from pirkit.backend.runtime.segment import Segment
 
 
@@ -69,9 +69,9 @@ def _array_peak(runner: Runner, size_of: Callable[[Dim], int]) -> Peak:
     pooled = fresh = backups = 0
     peak = Peak()
     for step, dead in runner.steps:
-        if isinstance(step, BackupStep):
-            backups += size_of(step.saved_bytes)
-        for value in step.created if isinstance(step, Segment | HostOp) else ():
+        if isinstance(step, Segment):
+            backups += sum(size_of(bytes_of(value)) for value in step.saved)
+        for value in step.created:
             if not isinstance(step, HostOp) or _is_pooled(step.op, value):
                 pooled += in_pool.setdefault(value, size_of(bytes_of(value)))
             else:

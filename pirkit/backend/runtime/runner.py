@@ -3,60 +3,68 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from pir import Block, Operation, PirError, Value, dims
-from pir.attributes import map_dims
 from pir.dims import Sizes
 from pir.dtypes import Array
 from pir.interpreter import evaluate_primitive
 from pir.primitive import PRIMITIVE_TABLE
 from pir.primitives.control import bind_defined
-from pirkit.backend.runtime.memory import Workspace, bytes_of, kind_of
-from pirkit.backend.runtime.plan import Backup, Kernels, Plan
-from pirkit.backend.runtime.segment import Segment
+from pirkit.backend.runtime.memory import Workspace, kind_of
+from pirkit.backend.runtime.plan import Plan, Step
+from pirkit.backend.runtime.segment import Segment, getter
 from pirkit.backend.verifier import is_verifying, verify_order
 
 Values = dict[Value, Array]
 
 
 class Runner:
-    """The results at the positions `unshared` are arrays that nothing else refers to. See `Plan` for the rest."""
+    """The results at the positions `unshared` are arrays that nothing else refers to."""
 
-    def __init__(
-        self, block: Block, writable: Mapping[Value, int] = {}, backs_up: bool = False, unshared: Iterable[int] = ()
-    ) -> None:
-        plan = Plan(block, writable, backs_up)
-        if is_verifying():
-            verify_order(plan)
+    def __init__(self, plan: Plan, unshared: Iterable[int] = ()) -> None:
+        block = plan.block
         self.arguments, self.overwritten = block.arguments, plan.overwritten
         results = [plan.buffer(result) for result in block.results]
-        touched = [plan.buffers_of(step) for step in plan.steps]
+        parts = list(_parts(plan))
+        touched = [
+            list(dict.fromkeys(buffer for step in part for buffer in plan.buffers_of(step)))
+            if isinstance(part, list)
+            else plan.buffers_of(part)
+            for part in parts
+        ]
         last_step = {buffer: number for number, buffers in enumerate(touched) for buffer in buffers}
         last_step |= dict.fromkeys(results, len(touched))
         self.constants = {buffer: array for buffer in last_step if (array := _known_array(buffer, block)) is not None}
-        existing = {*block.arguments, *writable}
-        self.steps: list[tuple[Segment | HostOp | BackupStep, list[Value]]] = []
-        for number, (step, buffers) in enumerate(zip(plan.steps, touched, strict=True)):
-            runnable: Segment | HostOp | BackupStep
-            if isinstance(step, Kernels):
-                runnable = Segment(step, plan, existing, {buffer for buffer in buffers if last_step[buffer] > number})
+        existing = {*block.arguments, *plan.writable}
+        self.steps: list[tuple[Segment | HostOp, list[Value]]] = []
+        for number, (part, buffers) in enumerate(zip(parts, touched, strict=True)):
+            runnable: Segment | HostOp
+            if isinstance(part, list):
+                runnable = Segment(part, plan, existing, {buffer for buffer in buffers if last_step[buffer] > number})
                 existing.update(runnable.created)
+                inner = [buffer for buffer in runnable.given if buffer not in last_step]
+                self.constants |= {b: array for b in inner if (array := _known_array(b, b.block)) is not None}
             else:
-                runnable = BackupStep(step.write, plan) if isinstance(step, Backup) else HostOp(step, plan)
+                runnable = HostOp(part, plan)
                 existing.update(buffers)
             dead = [b for b in buffers if last_step[b] == number and b.op and b.block is block and b in existing]
             self.steps.append((runnable, dead))
-        handed_on = {*unshared, *(writable[argument] for argument in plan.overwritten)}
+        handed_on = {*unshared, *(plan.writable[argument] for argument in plan.overwritten)}
         made_on_host = {value for step, _ in self.steps if isinstance(step, HostOp) for value in step.unshared()}
-        self._results = [
-            (_Reader(result, plan), place in handed_on and not plan.is_unshared(place, made_on_host))
-            for place, result in enumerate(block.results)
+        readers = [_Reader(result, plan) for result in block.results]
+        must_copy = {place for place in handed_on if not plan.is_unshared(place, made_on_host)}
+        self._results_in = getter(results)
+        self._indirect = [
+            (place, reader, place in must_copy)
+            for place, reader in enumerate(readers)
+            if reader.reshapes or place in must_copy
         ]
-        self.copied = [result for result, (_, must_copy) in zip(block.results, self._results, strict=True) if must_copy]
+        self.copied = [block.results[place] for place in must_copy]
 
     def run(self, values: Values, sizes: Sizes, workspace: Workspace) -> list[Array]:
         """`values` has the arrays of the arguments and of what the block uses from outside; it is used up."""
@@ -65,10 +73,10 @@ class Runner:
             step.run(values, sizes, workspace)
             for buffer in dead:
                 del values[buffer]
-        return [
-            reader.copy(values, sizes, workspace) if must_copy else reader.read(values, sizes)
-            for reader, must_copy in self._results
-        ]
+        results = list(self._results_in(values))
+        for place, reader, must_copy in self._indirect:
+            results[place] = reader.copy(values, sizes, workspace) if must_copy else reader.read(values, sizes)
+        return results
 
     def segments(self) -> Iterator[Segment]:
         """Those of its regions too."""
@@ -79,7 +87,26 @@ class Runner:
                 yield from region.segments()
 
 
-def _known_array(buffer: Value, block: Block) -> Array | None:
+def runner_of(block: Block, state: Mapping[Value, int] = {}, unshared: Iterable[int] = ()) -> Runner:
+    """`state` has the arguments that may be written in place, each with the position of the result that succeeds it."""
+    plan = Plan(block, state, backed_up=state)
+    if is_verifying():
+        verify_order(plan)
+    return Runner(plan, unshared)
+
+
+def _parts(plan: Plan) -> Iterator[list[Step] | Operation]:
+    """The ops that Python runs, and the steps between them."""
+    for is_native, steps in itertools.groupby(
+        plan.steps, lambda s: s in plan.native_ops or not isinstance(s, Operation)
+    ):
+        if is_native:
+            yield list(steps)
+        else:
+            yield from (step for step in steps if isinstance(step, Operation))
+
+
+def _known_array(buffer: Value, block: Block | None) -> Array | None:
     """That of a constant; or a stand-in for a value that has no elements, which no kernel makes."""
     if buffer.op and buffer.op.name == "constant":
         return np.require(buffer.op.attributes["value"], requirements=("C", "A"))
@@ -92,6 +119,7 @@ class _Reader:
     def __init__(self, value: Value, plan: Plan) -> None:
         self._buffer, self._kind = plan.buffer(value), kind_of(value)
         self._shape = None if value.shape == self._buffer.shape and 0 not in value.shape else value.shape
+        self.reshapes = self._shape is not None
 
     def read(self, values: Values, sizes: Sizes) -> Array:
         array = values[self._buffer]
@@ -102,7 +130,7 @@ class _Reader:
 
 
 class HostOp:
-    """Control flow, which steers the runners of its regions, or an op that NumPy computes."""
+    """An op that NumPy computes, or control flow around one, which steers the runners of its regions."""
 
     def __init__(self, op: Operation, plan: Plan) -> None:
         self.op = op
@@ -110,17 +138,10 @@ class HostOp:
         self._captures = {value: _Reader(value, plan) for value in op.captures()}
         self._buffers = [plan.buffer(result) for result in op.results]
         self.created = [result for result in op.results if plan.buffer(result) is result]
-        self._overwritten: list[int] = []
-        if op.name in ("while", "scan"):
-            *tests, body = op.regions
-            carried = body.arguments[: op.attributes.get("carried")]
-            writable = {argument: place for place, argument in enumerate(carried)}
-            self.regions = [*map(Runner, tests), Runner(body, writable)]
-            self._overwritten = [writable[argument] for argument in self.regions[-1].overwritten]
-        else:
-            handed = plan.handed_to.get(op, {})
-            backs_up = any(map(plan.needs_backup, handed))
-            self.regions = [Runner(region, handed, backs_up, handed.values()) for region in op.regions]
+        plans, handed = plan.regions.get(op, []), plan.handed_to.get(op, {})
+        self.regions = [Runner(region, handed.values()) for region in plans]
+        is_loop = op.name in ("while", "scan")
+        self._overwritten = [plans[-1].writable[argument] for argument in plans[-1].overwritten] if is_loop else []
 
     def unshared(self) -> Sequence[Value]:
         """The results that never lie in the memory of another value."""
@@ -157,26 +178,3 @@ def _run_region(
     region: Runner, outer: Values, sizes: Sizes, workspace: Workspace, arguments: Sequence[Array]
 ) -> list[Array]:
     return region.run(outer | dict(zip(region.arguments, arguments, strict=True)), sizes, workspace)
-
-
-class BackupStep:
-    def __init__(self, write: Operation, plan: Plan) -> None:
-        self._write = write
-        self.saved_bytes = bytes_of(write.operands[1])
-        self._operands = [_Reader(operand, plan) for operand in write.operands]
-
-    def run(self, values: Values, sizes: Sizes, workspace: Workspace) -> None:
-        target, update, *indices = (reader.read(values, sizes) for reader in self._operands)
-        attributes = dict(map_dims(lambda dim: dims.evaluate(dim, sizes), self._write.attributes))
-        if self._write.name == "scatter":
-            del attributes["combine"]
-            reading, extra, restoring = "gather", {}, {"combine": "set"}
-        else:
-            reading, extra, restoring = "slice", {"sizes": update.shape}, {}
-        read, write = (PRIMITIVE_TABLE[name].evaluate for name in (reading, self._write.name))
-        assert read and write
-        try:
-            old = np.array(read(target, *indices, **attributes, **extra))
-        except PirError as error:
-            raise error.at(self._write.location) from None
-        workspace.undo.append(lambda: np.copyto(target, write(target, old, *indices, **attributes, **restoring)))

@@ -11,7 +11,7 @@ from pir.errors import ShapeError
 from pir.state import State
 from pirkit.backend.rewriting.fixed import Prelude
 from pirkit.backend.runtime.memory import Slab, Workspace
-from pirkit.backend.runtime.runner import Runner, Values
+from pirkit.backend.runtime.runner import Values, runner_of
 
 
 class Weights:
@@ -21,7 +21,7 @@ class Weights:
         self, state: State, declared: Mapping[str, Value], updated: Container[str], preludes: Sequence[Prelude]
     ) -> None:
         self._state = state
-        self.runners = {prelude: Runner(prelude.block) for prelude in preludes}
+        self.runners = {prelude: runner_of(prelude.block) for prelude in preludes}
         sources = {source for prelude in preludes for source in prelude.sources}
         self._names = {value: name for name, value in declared.items() if value.users or value in sources}
         self._read_as_they_are = {value for value, name in self._names.items() if value.users and name not in updated}

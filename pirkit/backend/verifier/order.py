@@ -21,6 +21,9 @@ def verify_order(plan: Plan) -> None:
         else:
             memory.run_host_op(step)
     memory.run_host_op(plan.block.terminator)
+    for regions in plan.regions.values():
+        for region in regions:
+            verify_order(region)
 
 
 class _Memory:
