@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from pir import Operation, Tensor, dims, dtypes, scope
 from pir.dims import Dim
 from pir.ops import concatenate, gather_axes
@@ -68,11 +66,7 @@ def in_groups(y: Tensor, width: int, group: int) -> Tensor:
 
 
 def packed_source(source: Source, width: int) -> Tensor:
-    if isinstance(source.leaf, tuple):
-        dtype, content = source.leaf
-        x = constant(np.frombuffer(content, dtype))
-    else:
-        x = Tensor(source.leaf)
+    x = Tensor(source.leaf)
     if source.kind == "scalars":
         return x
     if source.kind == "tables":

@@ -43,7 +43,7 @@ class Products:
 
     def __init__(self, cpu: Cpu) -> None:
         self._cpu, self._built = cpu, Built()
-        self._decoders = Decoders(self._width)
+        self._decoders = Decoders(cpu)
         self._group = 4 if cpu.dots_bytes else 2
 
     def matmul(self, x: Tensor, y: Tensor, is_fixed: bool, is_reused: bool) -> Tensor:

@@ -5,6 +5,7 @@ One row multiplies them as they are decoded, in registers. For more, each panel 
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import cache
@@ -32,8 +33,9 @@ def source(form: Decoded) -> str:
         with writer.scope("if all_rows == 1 and taps == 0:"):
             _one_row(writer, form)
         with writer.scope("else:"):
-            for row, place in _decoded_rows(writer, form):
-                writer.line(f"store(room, ({place}) * {width}, {row})")
+            for emitter, rows in _in_loops(writer, form):
+                for row in rows:
+                    writer.line(f"store(room, ({emitter.place(row.place)}) * {width}, {emitter.value(row.step)})")
             words = WORDS.tiles("room", 4 * width, 0, columns=width, result="result + column * 4")
             for line in call_lines("tiled", "call", words):
                 writer.line(line)
@@ -41,18 +43,33 @@ def source(form: Decoded) -> str:
 
 
 def _one_row(writer: Writer, form: Decoded) -> None:
-    totals = [f"total{number}" for number in range(min(len(form.phases[0]), 2))]
     writer.line("left = word(row_starts, 0)")
-    for total in totals:
-        writer.line(f"{total} = splat(const(float32, 0), {form.width})")
-    for number, (row, place) in enumerate(_decoded_rows(writer, form)):
-        total = totals[number % len(totals)]
-        writer.line(f"{total} = fma(load(float32, 1, left, {place}), {row}, {total})")
-    writer.line(f"store(result, column, {' + '.join(totals)})")
+    writer.line(f"zero = total = splat(const(float32, 0), {form.width})")
+    for emitter, rows in _in_loops(writer, form):
+        for scale, terms in _by_scale(form, rows).items():
+            writer.line("part = zero")
+            for step, place in terms:
+                writer.line(f"part = fma(load(float32, 1, left, {emitter.place(place)}), {emitter.value(step)}, part)")
+            writer.line("total += part" if scale is None else f"total = fma(part, {emitter.value(scale)}, total)")
+    writer.line("store(result, column, total)")
 
 
-def _decoded_rows(writer: Writer, form: Decoded) -> Iterator[tuple[Code, str]]:
-    """Yields inside the loops: each row of the present panel, and its number."""
+def _by_scale(form: Decoded, rows: Sequence[Row]) -> dict[int | None, list[Row]]:
+    """A factor that several rows share multiplies their sum instead."""
+    factors = {row: form.steps[row.step].operands if form.steps[row.step].name == "mul" else () for row in rows}
+    uses = Counter(factor for pair in factors.values() for factor in pair)
+    groups: dict[int | None, list[Row]] = {}
+    for row, pair in factors.items():
+        level, scale = sorted(pair, key=uses.__getitem__) if pair else (row.step, None)
+        if scale is None or uses[scale] == 1:
+            groups.setdefault(None, []).append(row)
+        else:
+            groups.setdefault(scale, []).append(Row(level, row.place))
+    return groups
+
+
+def _in_loops(writer: Writer, form: Decoded) -> Iterator[tuple[_StepEmitter, Sequence[Row]]]:
+    """Yields inside the loops of each phase."""
     for phase, rows in enumerate(form.phases):
         with ExitStack() as scopes:
             scopes.enter_context(writer.scope(f"if panel % {len(form.phases)} == {phase}:"))
@@ -61,7 +78,7 @@ def _decoded_rows(writer: Writer, form: Decoded) -> Iterator[tuple[Code, str]]:
                 name = writer.name("i")
                 scopes.enter_context(writer.scope(f"for {name} in range({extent}):"))
                 emitter.counters.append(Code(name, writer.depth))
-            yield from emitter.rows(rows)
+            yield emitter, rows
 
 
 class _StepEmitter:
@@ -72,24 +89,22 @@ class _StepEmitter:
         self._values: dict[int, Code] = {}
         self.counters: list[Code] = []
 
-    def rows(self, rows: Sequence[Row]) -> Iterator[tuple[Code, str]]:
-        for row in rows:
-            yield self._value(row.step), self._place(row.place).text
-
-    def _value(self, number: int) -> Code:
+    def value(self, number: int) -> Code:
         if number not in self._values:
             self._values[number] = self._new_value(self._form.steps[number])
         return self._values[number]
 
     def _new_value(self, step: Step) -> Code:
-        operands, dtype = [self._value(operand) for operand in step.operands], dtype_name(step.dtype)
+        operands, dtype = [self.value(operand) for operand in step.operands], dtype_name(step.dtype)
         if step.name == "literal":
             return self._let(literal_text(step.dtype, step.detail))
+        if step.name == "table":
+            return self._let(f"lookup({dtype}, {len(step.detail)}, {self._table(step)}, {operands[0]})", *operands)
         if step.place is None:
             formula = PRIMITIVE_TABLE[step.name].scalar
             assert formula is not None
             return self._let(formula.format(*operands, dtype=dtype), *operands)
-        place = self._place(step.place)
+        place = self.place(step.place)
         if step.name == "place":
             return self._let(f"const({dtype}, {place})", place)
         if step.name == "scalar":
@@ -100,6 +115,15 @@ class _StepEmitter:
             return self._let(f"lookup({dtype}, {size}, {table}, {operands[0]})", place, *operands)
         return self._row(step, place)
 
+    def _table(self, step: Step) -> Code:
+        writer, key = self._writer, repr(step.detail)
+        if (table := writer.recall(key)) is None:
+            table = writer.remember(key, Code(writer.name("table")))
+            writer.line(f"{table} = stack_words({len(step.detail)})", depth=0)
+            for place, entry in enumerate(step.detail):
+                writer.line(f"store({table}, {place}, {literal_text(step.dtype, entry)})", depth=0)
+        return table
+
     def _row(self, step: Step, place: Code) -> Code:
         width, line = self._form.width, self._form.width * step.dtype.itemsize
         assert step.place
@@ -108,9 +132,9 @@ class _StepEmitter:
                 self._writer.line(f"prefetch(at{step.detail}, ({place}) * {line} + {ahead})", place.depth)
         return self._let(f"load({dtype_name(step.dtype)}, {width}, at{step.detail}, ({place}) * {width})", place)
 
-    def _place(self, place: Place) -> Code:
+    def place(self, place: Place) -> Code:
         terms = [(self.counters[loop], f"{self.counters[loop]} * {stride}") for loop, stride in place.by_loop]
-        terms += [(self._value(step), f"integer({self._value(step)}) * {stride}") for step, stride in place.by_step]
+        terms += [(self.value(step), f"integer({self.value(step)}) * {stride}") for step, stride in place.by_step]
         depth = max([self._depth, *(code.depth for code, _ in terms)])
         return Code(" + ".join([*(text for _, text in terms), str(place.offset)]), depth)
 

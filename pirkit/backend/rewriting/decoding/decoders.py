@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from pir import Value, dims, dtypes
-from pir.dims import Dim
-from pir.dtypes import DType
+from pirkit.backend.codegen.products.tiles import panel_width
 from pirkit.backend.fusion.tracing import MustStore
 from pirkit.backend.loops.forms import Decoded, Row
 from pirkit.backend.loops.index import Axis, NotAffine, Position, SplitNeeded
+from pirkit.backend.native import Cpu
 from pirkit.backend.rewriting.decoding.ranges import stored_dtype
 from pirkit.backend.rewriting.decoding.steps import Source, Steps
 from pirkit.backend.rewriting.decoding.tracing import MOST_UNROLLED, Nest, RowTracer, UnrollNeeded
@@ -32,8 +32,8 @@ class Decoder(NamedTuple):
 
 
 class Decoders:
-    def __init__(self, panel_width: Callable[[DType, Dim], int]) -> None:
-        self._panel_width = panel_width
+    def __init__(self, cpu: Cpu) -> None:
+        self._cpu = cpu
         self._found: dict[Hashable, tuple[list[Value], Decoder | None]] = {}
 
     def of(self, weight: Value) -> Decoder | None:
@@ -49,7 +49,7 @@ class Decoders:
         own = dict(zip(model, values, strict=True))
         return decoder and Decoder(
             decoder.form,
-            [source._replace(leaf=own.get(source.leaf, source.leaf)) for source in decoder.sources],
+            [source._replace(leaf=own[source.leaf]) for source in decoder.sources],
             [(own[index], *rest) for index, *rest in decoder.unproven],  # type: ignore[misc]
         )
 
@@ -84,7 +84,7 @@ class Decoders:
 
     def _traced(self, weight: Value, nest: Nest, cuts: set[Value]) -> Decoder:
         tracer = RowTracer(nest, cuts)
-        steps, phases = Steps(nest, tracer.indices), []
+        steps, phases = Steps(nest, tracer.indices, self._cpu.vector_bytes // 4 * self._cpu.permutes), []
         for phase in range(nest.phases):
             rows = []
             for row in nest.rows():
@@ -93,7 +93,7 @@ class Decoders:
                 if len(steps.steps) > _MOST_STEPS:
                     raise NotAffine
             phases.append(tuple(rows))
-        width = self._panel_width(dtypes.FLOAT32, nest.columns.extent)
+        width = panel_width(dtypes.FLOAT32, nest.columns.extent, self._cpu)
         sizes = [_bytes(s.leaf) // s.extent * width if s.kind == "rows" else 0 for s in steps.sources]
         loops = tuple(int(axis.extent) for axis in nest.loops)
         form = Decoded(width, loops, tuple(steps.steps), tuple(phases), (*sizes, *[0] * len(steps.unproven)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -23,12 +23,12 @@ _REGISTER = 16  # the entries of a table that the widest register holds
 
 
 class Source(NamedTuple):
-    """What a decoder reads. `leaf` is a value, or a table's entries.
+    """What a decoder reads.
 
     Seen as [outer, extent, inner], it is packed with `extent` last: in "rows" of a panel, or in padded "tables".
     """
 
-    leaf: Any
+    leaf: Value
     kind: Literal["scalars", "rows", "tables"] = "scalars"
     extent: int = 1
     inner: int = 1
@@ -39,10 +39,15 @@ def table_length(entries: int) -> int:
 
 
 class Steps:
-    """An integer step has the dtype int32 or uint32 if its range allows, whatever the expression's own."""
+    """An integer step has the dtype int32 or uint32 if its range allows, whatever the expression's own.
 
-    def __init__(self, nest: Nest, indices: Mapping[ir.Checked, Value]) -> None:
-        self._nest, self._indices = nest, indices
+    A float that depends on one code alone is looked up, if the codes are no more than the `lanes` of a register.
+    """
+
+    def __init__(self, nest: Nest, indices: Mapping[ir.Checked, Value], lanes: int) -> None:
+        self._nest, self._indices, self._lanes = nest, indices, lanes
+        self._functions: dict[int, tuple[int, Array]] = {}
+        """For some steps, one whose low bits decide their value, and that value for each."""
         self.steps: list[Step] = []
         self.sources: list[Source] = []
         self.unproven: dict[tuple[Value, int, bool], None] = {}
@@ -91,14 +96,28 @@ class Steps:
         return self.number(expression), expression.dtype
 
     def _apply(self, primitive: str, dtype: DType, *typed: tuple[int, DType]) -> int:
+        varying = [step for step, _ in typed if self._literal_of(step) is None]
+        if not varying:
+            arrays = [np.array(self._literal_of(step), own) for step, own in typed]
+            return self._literal(dtype, _evaluated(primitive, dtype, arrays).item())
+        if len(varying) > 1 or varying[0] not in self._functions:
+            return self._computed(primitive, dtype, typed)
+        code, entries = self._functions[varying[0]]
+        arrays = [
+            entries.astype(own) if step in varying else np.full(entries.shape, self._literal_of(step), own)
+            for step, own in typed
+        ]
+        entries = _evaluated(primitive, dtype, arrays)
+        step = self._table(code, entries) if dtype == dtypes.FLOAT32 else self._computed(primitive, dtype, typed)
+        self._functions[step] = code, entries
+        return step
+
+    def _table(self, code: int, entries: Array) -> int:
+        return self._add(Step("table", entries.dtype, (self._cast(code, _INT32),), tuple(entries.tolist())))
+
+    def _computed(self, primitive: str, dtype: DType, typed: Sequence[tuple[int, DType]]) -> int:
         operands, own = [step for step, _ in typed], typed[-1][1]
         known = [self._literal_of(step) for step in operands]
-        if None not in known:
-            arrays = [np.array(number, of) for number, (_, of) in zip(known, typed, strict=True)]
-            evaluate, attributes = PRIMITIVE_TABLE[primitive].evaluate, {"dtype": dtype} if "cast" in primitive else {}
-            assert evaluate
-            with np.errstate(all="ignore"):
-                return self._literal(dtype, np.asarray(evaluate(*arrays, **attributes)).item())
         if own in dtypes.INTEGERS and primitive in _BY_POWER_OF_TWO and (by := known[1] or 0) > 0 == by & by - 1:
             operands[1] = self._literal(own, by - 1 if primitive == "mod" else by.bit_length() - 1)
             primitive = _BY_POWER_OF_TWO[primitive]
@@ -113,7 +132,13 @@ class Steps:
         narrow = _narrowest([*map(self._ranges.__getitem__, whole), *filter(None, [exact])])
         computed = narrow if narrow and (exact or is_comparison) else own
         operands = [self._cast(step, computed) if step in whole else step for step in operands]
-        return self._add(Step(primitive, computed if exact else dtype, tuple(operands)), exact)
+        step = self._add(Step(primitive, computed if exact else dtype, tuple(operands)), exact)
+        if exact and exact.low >= 0 and step in self._by_column and step not in self._functions:
+            size = 1 << exact.high.bit_length()
+            if size <= self._lanes:
+                is_mask = primitive == "and" and known[1] == size - 1  # which a lookup applies by itself
+                self._functions[step] = operands[0] if is_mask else step, np.arange(size)
+        return step
 
     def _checked(self, check: ir.Checked) -> int:
         step, extent = self.number(check.position), int(check.extent)
@@ -151,13 +176,14 @@ class Steps:
                 place.offset // source.inner, :, place.offset % source.inner
             ]
             if field := _field_that_decides(entries):
-                shift, size = field
-                entries = entries[: size << shift : 1 << shift]
-                code = self._apply("shift_right", _INT32, (code, _INT32), self._typed(shift, _INT32))
-                if np.array_equal(entries, np.arange(size)):
-                    code = self._apply("and", _INT32, (code, _INT32), self._typed(size - 1, _INT32))
-                    return self._apply("cast", leaf.dtype, (code, _INT32))
-                source, place = Source((leaf.dtype, entries.tobytes()), "tables", size), Place(0)
+                shift, count = field
+                entries = entries[: count << shift : 1 << shift]
+                bits = self._apply("shift_right", _INT32, (code, _INT32), self._typed(shift, _INT32))
+                if np.array_equal(entries, np.arange(count)):
+                    bits = self._apply("and", _INT32, (bits, _INT32), self._typed(count - 1, _INT32))
+                    return self._apply("cast", leaf.dtype, (bits, _INT32))
+                if leaf.dtype == dtypes.FLOAT32:
+                    return self._table(bits, entries)
         length = table_length(size)
         scaled = [tuple((variable, stride * length) for variable, stride in terms) for terms in place[1:]]
         detail = self._source(source), 1 << (size - 1).bit_length()
@@ -224,6 +250,13 @@ def table_dtype(dtype: DType) -> DType:
     if dtype.itemsize == 4:
         return dtype
     return _INT32 if dtype in _WHOLE or dtype == dtypes.BOOL else dtypes.FLOAT32
+
+
+def _evaluated(primitive: str, dtype: DType, arrays: Sequence[Array]) -> Array:
+    evaluate = PRIMITIVE_TABLE[primitive].evaluate
+    assert evaluate
+    with np.errstate(all="ignore"):
+        return np.asarray(evaluate(*arrays, **({"dtype": dtype} if primitive in ("cast", "bitcast") else {})))
 
 
 def _narrowest(ranges: list[Range]) -> DType | None:
