@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pir import Value, dtypes
 from pir.primitive import PRIMITIVE_TABLE
-from pirkit.backend.loops.ir import Apply, Kernel, Stage, accesses_in, expressions_in, is_scattered
+from pirkit.backend.loops.ir import Apply, Kernel, Stage, accesses_in, cost_of, expressions_in, is_scattered
 from pirkit.backend.native import Cpu
 
 LONG_FORMULA = 14
@@ -42,7 +42,7 @@ def _registers(stage: Stage) -> int:
     stored = (access for access in accesses_in(stage.statements) if isinstance(access.buffer, Value))
     if any(access.buffer.dtype in _SLOW_FLOATS for access in stored) or slowest_primitive(stage) >= _LANE_BY_LANE:
         return 1
-    return 4 if stage.reduced or slowest_primitive(stage) >= LONG_FORMULA else 2
+    return 4 if stage.reduced or cost_of(stage) > 48 or slowest_primitive(stage) >= LONG_FORMULA else 2
 
 
 def slowest_primitive(stage: Stage) -> int:

@@ -77,6 +77,10 @@ def widen(v: Vec) -> Vec:
 def _saturate(x: Vec, dtype: DType) -> Vec:
     signed = dtype.kind == "signed"
     low, beyond = (-(1 << dtype.bits - 1), 1 << dtype.bits - 1) if signed else (0, 1 << dtype.bits)
+    if dtype.bits < 32:  # both ends are floats, and knowing that nothing wraps lets LLVM drop a later widening
+        inside = select(x > low, x, low)
+        whole = select(inside < beyond - 1, inside, beyond - 1).convert("fptosi", SIGNED[32])
+        return select(x != x, 0, whole).convert("trunc nsw", dtype) if signed else whole.convert("trunc nuw", dtype)
     # Out of range the conversion is poison, which no select below picks.
     truncated = x.convert("fptosi" if signed else "fptoui", dtype)
     return select(x != x, 0, select(x >= beyond, beyond - 1, select(x <= low, low, truncated)))

@@ -137,15 +137,16 @@ class Products:
         filters = (w.codes.shape[0], *[1] * (w.codes.ndim - 1))
         zero, scale = (None if each is None else broadcast(each, filters, "conv") for each in w[1:])
         matrices = _as_matrices(padded(w.codes, 1, self._group), groups)
-        sums = multiply(self._words(codes), self._bytes(matrices, None if zero is None else _as_matrices(zero, groups)))
+        right = self._bytes(matrices, None if zero is None else _as_matrices(zero, groups))
         scale = None if scale is None else reshaped(scale, filters[:1])
-        return _finished(sums, x, _sums(w, range(1, len(filters)), filters[:1]), scale, dtype)
+        finish = _epilogue(x, _sums(w, range(1, len(filters)), filters[:1]), scale, dtype)
+        return finish(multiply(self._words(codes), right))
 
     def _of_bytes(self, x: Quantized, y: Quantized, dtype: DType, multiply: Multiply) -> Tensor:
         x, y = x.as_dtype(UINT8), y.as_dtype(INT8)
-        sums = multiply(self._words(x.codes), self._bytes(y.codes, y.zero))
         *batch, _, columns = y.codes.shape
-        return _finished(sums, x, _sums(y, [len(batch)], [*batch, 1, columns]), y.scale, dtype)
+        finish = _epilogue(x, _sums(y, [len(batch)], [*batch, 1, columns]), y.scale, dtype)
+        return finish(multiply(self._words(x.codes), self._bytes(y.codes, y.zero)))
 
     def _words(self, codes: Tensor) -> Tensor:
         return cast(padded(codes, -1, self._group), UINT8 if self._group == 4 else dtypes.as_dtype("int16"))
@@ -191,11 +192,19 @@ def _sums(y: Quantized, axes: Sequence[int], shape: Sequence[Dim]) -> Tensor:
     return sums - (reshaped(y.zero, [y.zero.size]) if len(shape) == 1 else y.zero) * count
 
 
-def _finished(sums: Tensor, x: Quantized, column_sums: Tensor, scale: Tensor | None, dtype: DType) -> Tensor:
-    """The product, from that of x's codes. int32 wraps, so what is exact in the end is exact."""
-    result = cast(sums if x.zero is None else sums - x.zero * column_sums, dtype)
-    scales = [each for each in (x.scale, scale) if each is not None]
-    return result * (scales[0] * scales[1] if scales[1:] else scales[0]) if scales else result
+def _epilogue(x: Quantized, column_sums: Tensor, scale: Tensor | None, dtype: DType) -> Callable[[Tensor], Tensor]:
+    """What makes the product from that of x's codes. int32 wraps, so what is exact in the end is exact.
+
+    Its vectors are computed before the product, so that the rest can share the product's kernel.
+    """
+    excess = None if x.zero is None else x.zero * column_sums
+    factor = x.scale if scale is None else scale if x.scale is None else x.scale * scale
+
+    def finish(sums: Tensor) -> Tensor:
+        result = cast(sums if excess is None else sums - excess, dtype)
+        return result if factor is None else result * factor
+
+    return finish
 
 
 def _without_mask(y: Tensor) -> tuple[Tensor, Tensor | None]:
