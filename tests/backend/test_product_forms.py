@@ -210,7 +210,12 @@ def test_each_width_multiplies_bytes_exactly(x_dtype, w_dtype, has_zero_points):
 
 @pytest.mark.parametrize(
     ("channels", "window", "geometry"),
-    [(3, 5, {"stride": 2, "padding": 2}), (8, 1, {}), (16, 3, {"groups": 2, "padding": 1, "dilation": 2})],
+    [
+        (3, 5, {"stride": 2, "padding": 2}),
+        (8, 1, {}),
+        (16, 3, {"groups": 2, "padding": 1, "dilation": 2}),
+        (10, 3, {"groups": 10, "padding": 1, "stride": 2}),
+    ],
 )
 def test_each_width_convolves_dequantised_bytes_in_integers(channels, window, geometry):
     def conv(x, w, scales, zeros, zero):
@@ -219,7 +224,19 @@ def test_each_width_convolves_dequantised_bytes_in_integers(channels, window, ge
 
     x, w = codes("int8", 2, channels, 9, 11), codes("int8", 20, channels // geometry.get("groups", 1), window, window)
     prog = with_weights(conv, x.shape, "int8", w, normal(20), codes("int8", 20), np.array(-7, "int8"))
-    assert forms_of(prog) == [Bytes]
+    assert forms_of(prog) == ([Bytes] if w.shape[1] > 1 else [])
+    assert_close(pk.compile(prog)({"x": x})["y"], pk.interpret(prog, {"x": x})["y"])
+
+
+@pytest.mark.parametrize("window", [1, 3])
+def test_each_width_decodes_the_weights_of_a_conv(window):
+    x, w = normal(1, 136, 5, 4), codes("int8", 128, 136, window, window)
+
+    def conv(x, w, scales):
+        return pk.conv2d(x, pk.dequantize_linear(w, scales, axis=0), padding=1)
+
+    prog = with_weights(conv, x.shape, "float32", w, normal(128))
+    assert forms_of(prog) == [Decoded]
     assert_close(pk.compile(prog)({"x": x})["y"], pk.interpret(prog, {"x": x})["y"])
 
 
@@ -270,3 +287,18 @@ def test_narrower_vectors(cpu):
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "each_width"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_tied_embedding_is_held_once(dtype):
+    table = normal(200, 96, dtype=dtype)
+
+    def logits(tokens, w):
+        return pk.take(w, tokens, 0).astype("float32") @ w.astype("float32").T
+
+    prog = with_weights(logits, ["count"], "int64", table.copy())
+    run, tokens = pk.compile(prog), np.array([0, 199, 64, -3])
+    assert_close(run({"x": tokens})["y"], table[tokens].astype("float64") @ table.T.astype("float64"))
+    assert prog.state.held("w0")[0] is None
+    with pytest.raises(IndexError, match="200"):
+        run({"x": np.array([200])})

@@ -68,7 +68,7 @@ def test_a_packed_weight_is_let_go_of_and_reads_as_before(function, x_shape, w_s
     [
         (lambda x, w: x @ w + w[:3], False),
         (lambda x, w: x @ w @ w.T, False),
-        (lambda x, w: x @ w + w[x[:, 0].argmax()], True),
+        (lambda x, w: x @ w + (x[:, :, None] * w).max(1), True),
         (lambda x, w: x @ (w * 2), True),
         (lambda x, w: x[:, 1:] @ w[1:], True),
     ],

@@ -136,10 +136,10 @@ class Storage:
                         operand = operand.op.operands[0]
                     self._store(operand)
             elif not follows_product.isdisjoint(op.operands):
-                if op.name == "reshape" or is_elementwise(op):
+                if op.name == "cast" and op.result.dtype.itemsize == 1:
+                    self._store(op.result)  # the narrowest that other kernels can read
+                elif op.name == "reshape" or is_elementwise(op):
                     follows_product.add(op.result)
-                    if op.name == "cast" and op.result.dtype.itemsize == 1:
-                        self._store(op.result)  # or the kernel of another product might read this one's wide result
                 elif op.name in _VIEWS:
                     self._store(op.operands[0])
 

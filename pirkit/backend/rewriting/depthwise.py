@@ -11,7 +11,7 @@ from typing import Any
 from pir import Tensor, dims
 from pir.dims import Dim, Shape
 from pir.ops.movement import reshaped
-from pir.ops.operands import broadcast
+from pir.ops.operands import broadcast, cast
 from pir.tensor import emit
 
 _MOST_UNROLLED_TAPS = 49
@@ -26,7 +26,10 @@ def with_a_channel_for_each_filter(x: Tensor, filters: Dim) -> Tensor:
 
 
 def depthwise(x: Tensor, w: Tensor, shape: Shape, strides: Sequence[int], dilations: Sequence[int]) -> Tensor:
-    """x is [batch, *space, channels] and w [*window, 1, channels]. A large window's first axes stay loops."""
+    """x is [batch, *space, channels], and may be narrower than w[*window, 1, channels].
+
+    A large window's first axes stay loops.
+    """
     window: Any = w.shape[:-2]
     looped = next(count for count in range(len(window) + 1) if _unrolls(window[count:]))
     if looped:
@@ -45,7 +48,7 @@ def depthwise(x: Tensor, w: Tensor, shape: Shape, strides: Sequence[int], dilati
     for number, tap in enumerate(itertools.product(*map(range, window[looped:]))):
         starts = (*[0] * untouched, *map(operator.mul, tap, dilations[looped:]), 0)
         shifted = emit("slice", x, starts=starts, sizes=whole, steps=(*[1] * untouched, *strides[looped:], 1))
-        terms.append(emit("mul", shifted, broadcast(_tap(weights, number), whole, "conv")))
+        terms.append(emit("mul", cast(shifted, w.dtype), broadcast(_tap(weights, number), whole, "conv")))
     total = functools.reduce(functools.partial(emit, "add"), terms)
     return emit("reduce_sum", total, axes=tuple(range(looped))) if looped else total
 

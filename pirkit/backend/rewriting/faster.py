@@ -13,11 +13,13 @@ from pir.ops.movement import transposed
 from pir.rewrite import Driver, peephole
 from pir.tensor import emit
 from pirkit.backend.native import Cpu
+from pirkit.backend.rewriting.convs import Convs
 from pirkit.backend.rewriting.fixed import FixedValues
 from pirkit.backend.rewriting.invariants import is_invariant, pack_before_loops
 from pirkit.backend.rewriting.panels import Products
 from pirkit.backend.rewriting.reductions import in_two_steps
 from pirkit.backend.rewriting.selection import by_selection
+from pirkit.backend.rewriting.tied import gather_from_panels
 
 
 def rewrite_for_speed(entry: Block, fixed_arguments: Iterable[Value], cpu: Cpu) -> None:
@@ -26,6 +28,7 @@ def rewrite_for_speed(entry: Block, fixed_arguments: Iterable[Value], cpu: Cpu) 
     Driver([_swap_transposed_product], once=True).run(entry.ops)
     by_weights = _products_by_weights(entry, fixed_arguments)
     products, layouts = Products(cpu), Layouts()
+    convs = Convs(products)
 
     @peephole("matmul", keeps_requirements=True)
     def in_panels(op: Operation, x: Tensor, y: Tensor) -> Tensor:
@@ -34,11 +37,12 @@ def rewrite_for_speed(entry: Block, fixed_arguments: Iterable[Value], cpu: Cpu) 
     @peephole("conv", keeps_requirements=True)
     def channels_last(op: Operation, x: Tensor, w: Tensor, **geometry: Any) -> Tensor:
         order = (0, *range(2, x.ndim), 1)
-        result = products.conv(layouts.in_order(x.value, order), w, op.result.shape[2:], op in by_weights, **geometry)
+        result = convs.conv(layouts.in_order(x.value, order), w, op.result.shape[2:], op in by_weights, **geometry)
         return layouts.restored(Permuted(result, order))
 
     Driver([in_panels, channels_last, layouts.propagation(), in_two_steps], once=True).run(entry.ops)
     Driver([by_selection], once=True).run(entry.ops)
+    gather_from_panels(entry, products.packed_weights)
     pack_before_loops(entry)
     remove_dead_ops(entry)
 

@@ -1,12 +1,14 @@
-"""Seeing that a product's operand is bytes, less a zero point and times a scale."""
+"""Seeing that a product's operand is bytes, less a zero point and times a scale, and what follows from that."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from pir import Tensor, Value, dtypes
+from pir import Tensor, Value, dims, dtypes
+from pir.dims import Dim
 from pir.dtypes import DType
 from pir.ops import bitcast
 from pir.ops.movement import reshaped, transposed
@@ -15,6 +17,7 @@ from pir.rewrite import uniform_value
 from pir.tensor import emit
 
 INT8, UINT8, INT32 = map(dtypes.as_dtype, ("int8", "uint8", "int32"))
+_MOST_TERMS = 2**15  # products of bytes whose sum int32 surely holds
 _EXACT = frozenset(map(dtypes.as_dtype, ("int16", "int32", "int64", "float32", "float64")))
 """They hold any difference of two bytes."""
 
@@ -101,3 +104,31 @@ def _is_made_of(value: Value, dtype: DType) -> bool:
         array = value.op.attributes["value"]
         return bool(np.array_equal(dtypes.convert(array, dtype), array))
     return value.dtype == dtype
+
+
+def sums_fit(dtype: DType, depth: Dim) -> bool:
+    return dtype == INT32 or (dtype == dtypes.FLOAT32 and isinstance(depth, int) and depth <= _MOST_TERMS)
+
+
+def centred_sums(y: Quantized, axes: Sequence[int], shape: Sequence[Dim]) -> Tensor:
+    """Of codes - zero, along `axes`."""
+    sums = reshaped(emit("reduce_sum", cast(y.codes, INT32), axes=tuple(axes)), shape)
+    if y.zero is None:
+        return sums
+    count = cast(emit("dim_value", dim=dims.product(y.codes.shape[axis] for axis in axes)), INT32)
+    return sums - (reshaped(y.zero, [y.zero.size]) if len(shape) == 1 else y.zero) * count
+
+
+def epilogue(x: Quantized, column_sums: Tensor, scale: Tensor | None, dtype: DType) -> Callable[[Tensor], Tensor]:
+    """What makes the product from that of x's codes. int32 wraps, so what is exact in the end is exact.
+
+    Its vectors are computed before the product, so that the rest can share the product's kernel.
+    """
+    excess = None if x.zero is None else x.zero * column_sums
+    factor = x.scale if scale is None else scale if x.scale is None else x.scale * scale
+
+    def finish(sums: Tensor) -> Tensor:
+        result = cast(sums if excess is None else sums - excess, dtype)
+        return result if factor is None else result * factor
+
+    return finish

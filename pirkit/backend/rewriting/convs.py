@@ -1,0 +1,138 @@
+"""A conv with its channels last, as a product that reads the patches through tables of offsets."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from passes.built import Built
+from pir import Tensor, dims, dtypes
+from pir.dims import Dim, Shape
+from pir.dtypes import DType
+from pir.ops.movement import pad_constant, reshaped, transposed
+from pir.ops.operands import broadcast, cast
+from pir.tensor import emit
+from pirkit.backend.rewriting.depthwise import depthwise, with_a_channel_for_each_filter
+from pirkit.backend.rewriting.packing import Right, padded, panel_product, widened
+from pirkit.backend.rewriting.panels import Products, zeros
+from pirkit.backend.rewriting.quantized import (
+    INT8,
+    INT32,
+    UINT8,
+    Quantized,
+    centred_sums,
+    epilogue,
+    quantized,
+    sums_fit,
+)
+
+_MOST_FILTERS_A_CHANNEL = 4  # more fill enough of a panel
+
+
+class Convs:
+    def __init__(self, products: Products) -> None:
+        self._products, self._built = products, Built()
+
+    def conv(self, x: Tensor, w: Tensor, places: Sequence[Dim], is_fixed: bool, **geometry: Any) -> Tensor:
+        """With the channels of x and of the result last. `is_fixed` says whether w is the same at every run."""
+        groups, (filters, channels, *_), dtype = geometry["groups"], w.shape, x.dtype
+        shape, products = (x.shape[0], *places, filters), self._products
+        if 0 in w.shape or 0 in shape:
+            return zeros(shape, dtype)
+        codes = _in_bytes(x, w)
+        if channels == 1 and filters in range(groups, _MOST_FILTERS_A_CHANNEL * groups + 1):
+            if codes:
+                return _depthwise_of_bytes(*codes, shape, dtype, geometry)
+            return cast(_depthwise(widened(x), widened(w), shape, geometry), dtype)
+        multiply = functools.partial(self._multiply, window=w.shape[2:], shape=shape, geometry=geometry)
+        if codes and (groups == 1 or channels % products.group == 0):
+            left, right = codes[0].as_dtype(UINT8), codes[1].as_dtype(INT8)
+            finish = epilogue(left, *_by_filter(right), dtype)
+            matrices = _as_matrices(padded(right.codes, 1, products.group), groups)
+            zero = right.zero
+            if zero is not None:
+                zero = _as_matrices(broadcast(zero, (filters, *zero.shape[1:]), "conv"), groups)
+            words = products.words(_with_padding(left.codes, geometry, left.zero))
+            return finish(multiply(words, products.of_bytes(matrices, zero)))
+        x, matrices = _with_padding(widened(x), geometry), _as_matrices(widened(w), groups)
+        sums = products.by_weights(x, matrices, multiply) if is_fixed else multiply(x, products.packed(matrices))
+        return cast(sums, dtype)
+
+    def _multiply(self, x: Tensor, matrices: Right, window: Shape, shape: Shape, geometry: dict[str, Any]) -> Tensor:
+        groups = geometry["groups"]
+        if groups == dims.product(window) == 1 and x.shape[:-1] == shape[:-1]:
+            return panel_product(x, matrices, shape[:-1])
+        row_offsets, taps, depth = self._patch_offsets(x.shape, shape[1:-1], window, **geometry)
+        sums = panel_product(x, matrices, row_offsets.shape[0 if groups > 1 else 1 :], row_offsets, taps, depth=depth)
+        return reshaped(transposed(sums, [1, 0, 2]) if groups > 1 else sums, [*shape[:-1], groups * matrices.columns])
+
+    def _patch_offsets(
+        self, shape: Sequence[Dim], places: Sequence[Dim], window: Sequence[Dim], **geometry: Any
+    ) -> tuple[Tensor, Tensor, Dim]:
+        """Where each patch of each group starts in x, where its taps lie from there, and the length of a tap."""
+        groups, dilations = geometry["groups"], geometry["dilations"]
+        channels = shape[-1] // groups
+        image, *space = (dims.product(shape[axis + 1 :]) for axis in range(len(shape) - 1))
+        steps = (channels, image, *map(operator.mul, space, geometry["strides"]))
+        row_offsets = reshaped(
+            self._table((groups, shape[0], *places), steps), [groups, shape[0] * dims.product(places)]
+        )
+        tap_steps, depth = tuple(map(operator.mul, space, dilations)), channels
+        if groups == 1 and dilations[-1] == 1:  # the taps along the last axis are adjacent
+            window, tap_steps, depth = window[:-1], tap_steps[:-1], channels * window[-1]
+        return row_offsets, self._table(tuple(window), tap_steps), depth
+
+    def _table(self, sizes: tuple[Dim, ...], steps: tuple[Dim, ...]) -> Tensor:
+        return self._built.once((sizes, steps), lambda: _offsets(sizes, steps))
+
+
+def _in_bytes(x: Tensor, w: Tensor) -> tuple[Quantized, Quantized] | None:
+    """If x has one scale and zero point, and w has one for each filter at most."""
+    left, right = quantized(x.value), quantized(w.value)
+    if not left or not right or left.varies_along(*range(x.ndim)) or right.varies_along(*range(1, w.ndim)):
+        return None
+    return (left, right) if sums_fit(x.dtype, dims.product(w.shape[1:])) else None
+
+
+def _by_filter(w: Quantized) -> tuple[Tensor, Tensor | None]:
+    """The sum of each filter, and its scale."""
+    sums = centred_sums(w, range(1, w.codes.ndim), w.codes.shape[:1])
+    return sums, None if w.scale is None else reshaped(w.scale, [w.scale.size])
+
+
+def _depthwise(x: Tensor, w: Tensor, shape: Shape, geometry: dict[str, Any], fill: Tensor | None = None) -> Tensor:
+    x = _with_padding(with_a_channel_for_each_filter(x, shape[-1]), geometry, fill)
+    return depthwise(x, transposed(w, [*range(2, w.ndim), 1, 0]), shape, geometry["strides"], geometry["dilations"])
+
+
+def _depthwise_of_bytes(x: Quantized, w: Quantized, shape: Shape, dtype: DType, geometry: dict[str, Any]) -> Tensor:
+    finish, levels = epilogue(x, *_by_filter(w), dtype), cast(w.codes, INT32)
+    return finish(_depthwise(x.codes, levels if w.zero is None else levels - w.zero, shape, geometry, x.zero))
+
+
+def _with_padding(x: Tensor, geometry: dict[str, Any], fill: Tensor | None = None) -> Tensor:
+    low, high = zip((0, 0), *geometry["padding"], (0, 0), strict=True)
+    if all(amount == 0 for amount in low + high):
+        return x
+    return pad_constant(x, low, high, 0 if fill is None else reshaped(fill, ()))
+
+
+def _as_matrices(w: Tensor, groups: int) -> Tensor:
+    """w[filters, channels, *window] as [taps * channels, filters], with an axis before that if there are groups."""
+    depth, filters = dims.product(w.shape[1:]), w.shape[0]
+    w = transposed(w, [*range(2, w.ndim), 1, 0])
+    if groups == 1:
+        return reshaped(w, [depth, filters])
+    return transposed(reshaped(w, [depth, groups, filters // groups]), [1, 0, 2])
+
+
+def _offsets(sizes: Sequence[Dim], steps: Sequence[Dim]) -> Tensor:
+    total = zeros(sizes, dtypes.INT64)
+    for axis, (size, step) in enumerate(zip(sizes, steps, strict=True)):
+        along = emit("mul", emit("iota", size=size), broadcast(emit("dim_value", dim=step), (size,), "conv"))
+        total = emit(
+            "add", total, broadcast(reshaped(along, [size] + [1] * len(sizes[axis + 1 :])), total.shape, "conv")
+        )
+    return total
