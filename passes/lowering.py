@@ -12,7 +12,7 @@ import prim_rules  # noqa: F401  (registers the names that a blacklist may hold)
 from pir import Block, Operation, Program, ops
 from pir.attributes import Slot
 from pir.collector import collector_paused
-from pir.composite import COMPOSITE_TABLE, MAX_NESTING, Composite
+from pir.composite import COMPOSITE_TABLE, MAX_NESTING, Composite, op_name_of
 from pir.copying import inline
 from pir.errors import ArgumentError, PirError, RuleError, did_you_mean
 from pir.ir import RuleBody
@@ -98,7 +98,7 @@ def _outermost_blocks(target: Any) -> list[Block]:
 def op_names(names: Any, what: str) -> frozenset[str]:
     several = isinstance(names, Iterable) and not isinstance(names, str)
     listed = list(names) if several else [names] if names else []
-    found = [getattr(name, "op_name", name) for name in listed]  # an op's function stands for its name
+    found = [op_name_of(name) for name in listed]
     if not all(isinstance(name, str) for name in found):
         raise ArgumentError(f"{what} must hold op names, but is {names!r}")
     return frozenset(found)

@@ -13,7 +13,7 @@ from typing import Any
 import prim_rules  # noqa: F401  (registers the names that a rewrite may be for)
 from pir import Program
 from pir.collector import collector_paused
-from pir.composite import COMPOSITE_TABLE
+from pir.composite import COMPOSITE_TABLE, op_name_of
 from pir.errors import ArgumentError, RuleError, did_you_mean
 from pir.primitive import PRIMITIVE_TABLE
 from pir.program import check_program
@@ -45,7 +45,7 @@ def rewrite(
     `pattern` is a function of tensors, or the name of one op. The rewrite is exact, unless it is declared `bitwise`,
     or approximate with `error_bound` as its largest absolute error.
     """
-    matcher = _matcher(getattr(pattern, "op_name", pattern))
+    matcher = _matcher(op_name_of(pattern))
     if error_bound is not None:
         if isinstance(error_bound, bool) or not isinstance(error_bound, Real) or not 0 < error_bound <= math.inf:
             raise RuleError(f"the error_bound of a rewrite must be a positive number, but is {error_bound!r}")

@@ -3,10 +3,10 @@
 import pir.primitives  # noqa: F401  (registers them)
 from pir.composite import composites, register_composite
 from pir.errors import PirError
-from pir.interpreter import interpret
 from pir.ir import Block, Operation, Value
 from pir.primitive import PRIMITIVE_TABLE
 from pir.program import Program
+from pir.running import interpret
 from pir.scope import insert_before
 from pir.tensor import Tensor
 from pir.text.parser import parse

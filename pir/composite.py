@@ -4,25 +4,28 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from types import MappingProxyType
+from types import CodeType, FrameType, MappingProxyType
 from typing import Any, NamedTuple, TypeVar, overload
 
 import numpy as np
 
-from pir import dtypes, scope, trees
+from pir import dtypes, habits, scope, trees
 from pir.attributes import Slot, attribute_key, frozen, is_plain, map_nested, nested_items
 from pir.custom_vjp import backward_region, vjps_being_traced
 from pir.dims import Shape
-from pir.errors import CallError, Location, PirError, RuleError
+from pir.eager import emit_or_run
+from pir.errors import Location, PirError, RuleError
 from pir.ir import Block, Operation, RuleBody, Value
 from pir.ops.operands import as_tensor, constant, holds_tensors
 from pir.ops.random import BlockRandom, next_key
 from pir.primitive import PRIMITIVE_TABLE
-from pir.rule_arguments import fill_slots, has_slot, rebound, refuse_writes, tensor_parameters, without_annotations
+from pir.reserved import RESERVED, composite_name
+from pir.rule_arguments import fill_slots, has_slot, rebound, refuse_writes, tensor_parameters
 from pir.sameness import same_body
 from pir.strides import is_dense
 from pir.tensor import FUNCTIONS, Tensor, View, as_view, current_host, emit, is_state, root_of
@@ -33,7 +36,8 @@ _Rule = TypeVar("_Rule", bound=Callable[..., Any])
 MAX_NESTING = 128
 _MAX_TRACES = 4096
 
-_depth: ContextVar[int] = ContextVar("pir_rule_depth", default=0)
+_DISPLACED = "pirkit."
+
 _user_calls: ContextVar[int] = ContextVar("pir_calls_of_user_rules", default=0)
 
 
@@ -96,9 +100,9 @@ class RuleCall(NamedTuple):
 @contextmanager
 def _nested(name: str) -> Iterator[None]:
     """Inside the rule `name`. Whatever it raises becomes a PirError."""
-    if _depth.get() >= MAX_NESTING:
+    if scope.rule_depth.get() >= MAX_NESTING:
         raise RuleError(f"rule {name!r} recurses forever: rules are nested more than {MAX_NESTING} deep")
-    token = _depth.set(_depth.get() + 1)
+    token = scope.rule_depth.set(scope.rule_depth.get() + 1)
     try:
         yield
     except PirError:
@@ -106,9 +110,29 @@ def _nested(name: str) -> Iterator[None]:
     except RecursionError:
         raise RuleError(f"rule {name!r} recurses forever, or deeper than Python allows") from None
     except Exception as error:
-        raise RuleError(f"rule {name!r} raised {type(error).__name__}: {error}") from error
+        raise RuleError(f"rule {name!r} raised {type(error).__name__}: {error}{habits.error_hint(error)}") from error
     finally:
-        _depth.reset(token)
+        scope.rule_depth.reset(token)
+
+
+class _Origin(NamedTuple):
+    """What registered a rule."""
+
+    place: tuple[Any, ...]
+    """The module and the function's name."""
+    run: CodeType | None
+    """The module's or the notebook cell's code. It is compiled anew each time that it runs."""
+
+    @classmethod
+    def of(cls, rule: Callable[..., Any]) -> _Origin:
+        frame: FrameType | None = sys._getframe(1)
+        while frame and frame.f_code.co_name != "<module>":
+            frame = frame.f_back
+        module = frame.f_globals if frame else {}
+        return cls((module.get("__name__"), getattr(rule, "__qualname__", None)), frame.f_code if frame else None)
+
+    def repeats(self, earlier: _Origin | None) -> bool:
+        return earlier is not None and self.place == earlier.place and self.run is not earlier.run
 
 
 @dataclass
@@ -119,10 +143,24 @@ class Composite:
     vjp: Callable[..., Any] | None = None
     traces: dict[Hashable, tuple[Trace, bool]] = field(default_factory=dict)
     """The last trace for each set of types and attributes, and whether no code of the user's had a part in it."""
+    displaced: Composite | None = None
+    """The built-in rule that had this name, under another. What called that one goes on calling it."""
+    origin: _Origin | None = None
 
     @functools.cached_property
     def is_built_in(self) -> bool:
-        return _is_built_in(self.rule) and (self.vjp is None or _is_built_in(self.vjp))
+        """Whether the rule and the vjp are those that pirkit itself gave this name."""
+        own = _BUILT_IN.get(self.name.removeprefix(_DISPLACED))
+        return own is not None and self.rule is own.rule and self.vjp is own.vjp
+
+    @property
+    def overrides_built_in(self) -> bool:
+        return self.name in _BUILT_IN and not self.is_built_in and not self.displaced
+
+    def current(self) -> Composite:
+        """What this one's emitter emits by now."""
+        now = COMPOSITE_TABLE[self.name]
+        return now.displaced if now.displaced and self.is_built_in else now
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
@@ -137,17 +175,15 @@ class Composite:
 
         @functools.wraps(self.rule)
         def emit_op(*args: Any, **kwargs: Any) -> Any:
-            return COMPOSITE_TABLE[self.name](*args, **kwargs)
+            return emit_or_run(self.current(), args, kwargs)
 
+        emit_op.composite = self  # type: ignore[attr-defined]
         emit_op.op_name = self.name  # type: ignore[attr-defined]
         return emit_op
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Emit one op."""
-        try:
-            bound = self.signature.bind(*args, **kwargs)
-        except TypeError as error:
-            raise CallError(f"{self.name}{without_annotations(self.signature)}: {error}") from None
+        bound = habits.bound_call(self.name, self.signature, args, kwargs)
         bound.apply_defaults()
         with scope.all_or_nothing():
             self._convert_lists(bound.arguments)
@@ -259,12 +295,6 @@ class Composite:
         return self.trace(bound.arguments, types).body
 
 
-def _is_built_in(function: Any) -> bool:
-    """Judged by its globals, since `functools.wraps` copies `__module__`."""
-    is_own = getattr(function, "__globals__", {}).get("__name__", "").startswith("prim_rules.")
-    return is_own and (not hasattr(function, "__wrapped__") or _is_built_in(function.__wrapped__))
-
-
 def _state_operands(arguments: Mapping[str, Any]) -> list[int]:
     def holds_state(item: Any) -> bool:
         if isinstance(item, Value) and item.op is None and (program := item.block and item.block.program):
@@ -311,6 +341,20 @@ def _viewed_operand(result: Tensor, handles: list[Tensor]) -> tuple[int, Shape] 
 
 
 COMPOSITE_TABLE: dict[str, Composite] = {}
+_BUILT_IN: dict[str, Composite] = {}
+
+
+def op_name_of(op: Any) -> Any:
+    """Where users name an op, its function serves too, and so does the name under which they registered it."""
+    if isinstance(op, str) and composite_name(op) in COMPOSITE_TABLE:
+        return composite_name(op)
+    return getattr(op, "op_name", op)
+
+
+def composite_of(op: Any) -> Composite | None:
+    """The rule that a function from `register_composite` emits."""
+    first = getattr(op, "composite", None)
+    return first.current() if isinstance(first, Composite) else None
 
 
 def composites() -> frozenset[str]:
@@ -338,6 +382,7 @@ def register_composite(name: Any = None, *, reference: Any = None, vjp: Any = No
     The rule runs at each call, and the op keeps the body that it gave then. It cannot write to a parameter or buffer.
     `reference` computes the op from arrays, for `op_check`. `vjp(cotangent, output, *args, **attributes)`
     replaces the gradient that would follow from the rule. `override` replaces a rule, for ops built from now on.
+    So does running again the notebook cell that defined it. On arrays, with no program open, the op runs at once.
     """
 
     def register(rule: Callable[..., Any]) -> Callable[..., Any]:
@@ -346,16 +391,30 @@ def register_composite(name: Any = None, *, reference: Any = None, vjp: Any = No
             raise RuleError(f"register_composite needs a function and a name, but got {rule!r} and {op_name!r}")
         if not all(function is None or callable(function) for function in (reference, vjp)):
             raise RuleError(f"the reference and the vjp of rule {op_name!r} must be functions")
-        if op_name in PRIMITIVE_TABLE or op_name == "yield":
+        if op_name == "yield" or (op_name in PRIMITIVE_TABLE and op_name in RESERVED):
             raise RuleError(f"rule {op_name!r} cannot be registered: that is the name of a primitive")
+        op_name = composite_name(op_name)
+        new = Composite(op_name, rule, reference, vjp, origin=_Origin.of(rule))
         if op_name in COMPOSITE_TABLE:
-            if not override:
-                raise RuleError(f"rule {op_name!r} is already registered; pass override=True to replace it")
-            for other in COMPOSITE_TABLE.values():
-                other.traces.clear()  # they may hold the old rule's body
-        COMPOSITE_TABLE[op_name] = Composite(op_name, rule, reference, vjp)
-        emit_op = COMPOSITE_TABLE[op_name].emitter()
+            _make_room(new, COMPOSITE_TABLE[op_name], override)
+        elif new.origin and str(new.origin.place[0]).startswith("prim_rules."):
+            _BUILT_IN[op_name] = new
+        COMPOSITE_TABLE[op_name] = new
+        emit_op = new.emitter()
         FUNCTIONS.setdefault(op_name, emit_op)
         return emit_op
 
     return register(name) if callable(name) else register
+
+
+def _make_room(new: Composite, old: Composite, override: bool) -> None:
+    if override or (new.origin and new.origin.repeats(old.origin)):
+        new.displaced = old.displaced
+    elif old.is_built_in and old.name not in RESERVED:
+        new.displaced = Composite(_DISPLACED + old.name, old.rule, old.reference, old.vjp)
+    else:
+        raise RuleError(f"rule {new.name!r} is already registered; pass override=True to replace it")
+    for other in (*COMPOSITE_TABLE.values(), new):
+        other.traces.clear()  # they may hold the old rule's body
+        if other.displaced:
+            other.displaced.traces.clear()

@@ -43,7 +43,7 @@ def backward_region(
         raise RuleError(f"{what} must take ({', '.join(['cotangent', 'output', *arguments])}): {error}") from None
     token = vjps_being_traced.set(vjps_being_traced.get() | {name})
     try:
-        with scope.entered(scope.Scope(block, frozenset({block}), location=Location())):
+        with scope.entered(scope.Scope(block, frozenset({block}), location=Location(rules=("vjp",)))):
             given = vjp(*fill_slots(call.args, inputs), **fill_slots(call.kwargs, inputs))
             gradients = _without_spare_entries(nested_items(given), nested_items(arguments), len(inputs))
             if len(gradients) != len(inputs):

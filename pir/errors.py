@@ -67,6 +67,10 @@ class IndexKindError(OutOfRangeError, DTypeError):
     """Something that is no index was used as one; NumPy raises IndexError for that."""
 
 
+class NonFiniteError(PirError, FloatingPointError):
+    """An op has made a NaN or an inf, in a run that looks for one."""
+
+
 class TraceError(PirError, TypeError):
     """Python asked for something that is known only when the program runs, or used a Tensor out of its scope."""
 

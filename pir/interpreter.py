@@ -17,18 +17,12 @@ from pir.feed import bind_sizes, input_arrays
 from pir.ir import Block, Operation, Value
 from pir.primitive import PRIMITIVE_TABLE, requirements
 from pir.primitives.control import bind_defined
-from pir.program import Program, check_program, with_weights_fed
+from pir.program import Program
 
 Observer = Callable[[Operation, Sequence[Array]], None]
 Evaluate = Callable[[Sequence[Array]], Sequence[Array]]
 Interceptor = Callable[[Operation, Sequence[Array], Evaluate], Sequence[Array]]
 """Runs a primitive, given its operands and the function that would compute its results from them."""
-
-
-def interpret(prog: Program, feed: Mapping[str, Any]) -> dict[str, Array]:
-    """Run a program, lowered or not, on NumPy: a mapping of input arrays to a dict of output arrays."""
-    check_program(prog, "interpret")
-    return run_observed(with_weights_fed(prog, prog.weights_in(feed)), feed, None)
 
 
 def run_observed(

@@ -54,10 +54,6 @@ def tensor_parameters(signature: Signature) -> list[str]:
     ]
 
 
-def without_annotations(signature: Signature) -> Signature:
-    return Signature([parameter.replace(annotation=Parameter.empty) for parameter in signature.parameters.values()])
-
-
 def rebound(arguments: Mapping[str, Any], own: Signature | None, other: Signature, *leading: Any) -> BoundArguments:
     """The arguments of a rule, as a call of a function that stands in for it: a vjp, or another rule.
 

@@ -44,6 +44,8 @@ class Scope:
 
 
 _scopes: ContextVar[tuple[Scope, ...]] = ContextVar("pir_scopes", default=())
+rule_depth: ContextVar[int] = ContextVar("pir_rule_depth", default=0)
+"""How many rules are being traced, one inside the other."""
 
 
 def open_scope() -> Scope | None:

@@ -246,3 +246,8 @@ class State(ForkSafe, Mapping[str, Array]):
 
 def key_from_seed(seed: int, step: int = 0) -> int:
     return int.from_bytes(hashlib.blake2b(f"{seed},{step}".encode(), digest_size=8).digest(), "little")
+
+
+def new_seed() -> int:
+    """From NumPy's global generator, so that no two streams are alike and np.random.seed repeats them all."""
+    return int(np.random.randint(2**62, dtype=np.int64))

@@ -6,15 +6,15 @@ import itertools
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 
-from pir import scope
+from pir import habits, scope
 from pir.attributes import attribute_key, map_nested
 from pir.dims import Dim, Shape
 from pir.dtypes import Array, DType, DTypeLike
-from pir.errors import CallError, DTypeError, RuleError, ShapeError, TraceError
+from pir.errors import CallError, DTypeError, PirError, RuleError, ShapeError, TraceError
 from pir.ir import Value
 from pir.strides import dense_strides, is_dense
 from pir.types import TensorType
@@ -50,7 +50,12 @@ def backs_method(function: _Function) -> _Function:
 def _call(name: str, *args: Any, **kwargs: Any) -> Tensor:
     if name not in FUNCTIONS:
         raise RuleError(f"no rule named {name!r} is registered; import prim_rules or pirkit first")
-    result: Tensor = FUNCTIONS[name](*args, **kwargs)
+    try:
+        result: Tensor = FUNCTIONS[name](*args, **kwargs)
+    except TypeError as error:
+        if not isinstance(error, PirError):
+            habits.check_call(FUNCTIONS[name], args, kwargs)
+        raise
     return result
 
 
@@ -332,13 +337,23 @@ class Tensor:
         return np.array(self._data("NumPy"), dtype)
 
     def __str__(self) -> str:
-        return str(self._data("str()")) if current_host.get() else repr(self)
+        return str(self._data("str()")) if _has_data() else repr(self)
 
     def __format__(self, spec: str) -> str:
-        return format(self._data("format()") if current_host.get() else repr(self), spec)
+        return format(self._data("format()"), spec) if _has_data() else repr(self)
 
     def __repr__(self) -> str:
         return f"<Tensor {self.type}>"
+
+    if not TYPE_CHECKING:  # a type checker would take every name for a member
+
+        def __getattr__(self, name: str) -> Any:
+            raise habits.missing_member(name)
+
+
+def _has_data() -> bool:
+    """A rule means the same under `to_static` as elsewhere, so there a Tensor shows only its type."""
+    return current_host.get() is not None and not scope.rule_depth.get()
 
 
 def emit(name: str, /, *operands: Tensor, **attributes: Any) -> Tensor:

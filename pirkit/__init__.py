@@ -27,7 +27,7 @@ else:
 
     def __getattr__(name: str) -> object:
         if name not in _OF_CAPTURE:
-            raise AttributeError(f"module 'pirkit' has no attribute {name!r}")
+            raise AttributeError(f"module 'pirkit' has no attribute {name!r}{_pir.habits.function_hint(name)}")
         return globals().setdefault(name, getattr(_importlib.import_module("pirkit.capture"), name))
 
     def __dir__() -> list[str]:

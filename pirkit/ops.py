@@ -3,6 +3,7 @@
 
 import typing
 
+from pir import eager as _eager, habits as _habits
 from pir.dims import dim_max as dim_max, dim_min as dim_min
 from pir.ops import *
 from prim_rules.activations import *
@@ -46,3 +47,10 @@ from prim_rules.trigonometry import *
 
 if not typing.TYPE_CHECKING:  # a type checker would take a computed __all__ for an empty one
     __all__ = [name for name, item in list(globals().items()) if callable(item)]
+    _offered = {
+        op: _eager.for_users(op, "pirkit")
+        for op in map(globals().get, __all__)
+        if op.__globals__["__name__"] not in ("pir.composite", "pir.dims")
+    }
+    _habits.OFFERED.update({name: _offered.get(globals()[name], globals()[name]) for name in __all__})
+    globals().update(_habits.OFFERED)

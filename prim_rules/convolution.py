@@ -10,10 +10,11 @@ from pir.errors import ArgumentError, ShapeError
 from pir.ops import concatenate, conv, pad_constant, require, slice_axes, swapaxes, with_shape, zeros
 from pir.ops.linear import conv_filters
 from pir.ops.movement import reshaped, transposed
+from prim_rules import signatures
 from prim_rules.arguments import divided, per_axis, static_int
 from prim_rules.layouts import CHANNELS_FIRST, channels_first, in_format, with_bias
 from prim_rules.precision import real_or_whole, real_valued, rounded_once
-from prim_rules.sliding import Rule, Window, halves, named
+from prim_rules.sliding import Window, halves, named
 
 __all__ = ["conv1d", "conv1d_transpose", "conv2d", "conv2d_transpose", "conv3d", "conv3d_transpose", "fold", "unfold"]
 
@@ -52,7 +53,7 @@ def conv_nd(
     return _conv("conv", x, weight, bias, stride, padding, dilation, groups, "NCHW")
 
 
-def _conv_rule(rank: int) -> Rule:
+def _conv_rule(rank: int) -> signatures.Conv:
     name = f"conv{rank}d"
 
     @register_composite(name)

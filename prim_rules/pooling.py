@@ -23,6 +23,7 @@ from pir.ops import (
     zeros,
 )
 from pir.ops.movement import reshaped
+from prim_rules import signatures
 from prim_rules.arguments import number, per_axis
 from prim_rules.elementwise import usable_scale
 from prim_rules.layouts import CHANNELS_FIRST, channels_first, in_format
@@ -75,7 +76,7 @@ def _to_first_maximum(pool: Rule, cotangent: Any, x: Tensor, data_format: str, *
     return in_format(reshaped(pad_constant(slots, [0, 0, 0], [0, 0, -1]), x.shape), data_format)
 
 
-def _max_pool_rule(rank: int) -> Rule:
+def _max_pool_rule(rank: int) -> signatures.MaxPool:
     name = f"max_pool{rank}d"
 
     @named(name)
@@ -142,7 +143,7 @@ def avg_pool1d(
     return in_format(_average(x, window, ceil_mode, exclusive), data_format)
 
 
-def _avg_pool_rule(rank: int) -> Rule:
+def _avg_pool_rule(rank: int) -> signatures.AvgPool:
     name = f"avg_pool{rank}d"
 
     @register_composite(name)
@@ -178,7 +179,7 @@ def _power_sum_root(x: Tensor, p: float, axes: Sequence[int]) -> Tensor:
     return where(total == 0, 0, where(total == 0, 1, total) ** (1 / p)) * reshaped(scale, total.shape)
 
 
-def _lp_pool_rule(rank: int) -> Rule:
+def _lp_pool_rule(rank: int) -> signatures.LpPool:
     name = f"lp_pool{rank}d"
 
     @register_composite(name)
@@ -235,7 +236,7 @@ def _bins(x: Tensor, counts: Sequence[Dim], fill: Any) -> tuple[Tensor, Any]:
     return x, held
 
 
-def _adaptive_avg_pool_rule(rank: int) -> Rule:
+def _adaptive_avg_pool_rule(rank: int) -> signatures.AdaptiveAvgPool:
     name = f"adaptive_avg_pool{rank}d"
 
     @register_composite(name)
@@ -252,7 +253,7 @@ def _adaptive_avg_pool_rule(rank: int) -> Rule:
     return rule
 
 
-def _adaptive_max_pool_rule(rank: int) -> Rule:
+def _adaptive_max_pool_rule(rank: int) -> signatures.AdaptiveMaxPool:
     name = f"adaptive_max_pool{rank}d"
 
     @named(name)
@@ -270,7 +271,7 @@ def _adaptive_max_pool_rule(rank: int) -> Rule:
     return register_composite(name, vjp=lambda g, y, x, **arguments: _to_first_maximum(rule, g, x, **arguments))(rule)
 
 
-def _max_unpool_rule(rank: int) -> Rule:
+def _max_unpool_rule(rank: int) -> signatures.MaxUnpool:
     name = f"max_unpool{rank}d"
 
     @register_composite(name)

@@ -73,10 +73,10 @@ def real_or_whole(rule: _Rule) -> _Rule:
     return cast(_Rule, either)
 
 
-def real_function(rule: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def real_function(rule: _Rule) -> _Rule:
     """Like `real_valued`, for a rule of operands alone: as in NumPy, they first meet in a floating-point dtype."""
     widened = real_valued(rule)
-    return functools.wraps(rule)(lambda *operands: widened(*promoted(*operands, floating=True)))
+    return cast(_Rule, functools.wraps(rule)(lambda *operands: widened(*promoted(*operands, floating=True))))
 
 
 def _call_widened(rule: Callable[..., Any], args: Any, kwargs: Any) -> Any:

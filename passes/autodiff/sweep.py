@@ -9,7 +9,7 @@ from passes.autodiff.flow import GradientFlow
 from passes.autodiff.replay import Replay, replay
 from passes.recomputation import is_recompute_marker
 from pir import Block, Operation, Tensor, Value, scope
-from pir.errors import UnsupportedError
+from pir.errors import Location, UnsupportedError
 from pir.ops import with_shape, zeros_like
 from pir.primitive import PRIMITIVE_TABLE
 from pir.rewrite import uniform_value
@@ -96,7 +96,8 @@ class Sweep:
         else:
             vjp = PRIMITIVE_TABLE[op.name].vjp
             assert vjp is not None
-            gradients = vjp(cotangents[0], Tensor(op.results[0]), *map(Tensor, op.operands), **op.attributes)
+            with scope.at_location(Location().within(op.location, f"grad({op.name})")):
+                gradients = vjp(cotangents[0], Tensor(op.results[0]), *map(Tensor, op.operands), **op.attributes)
             self._add(zip(op.operands, [gradients] if isinstance(gradients, Tensor) else gradients, strict=True))
 
     def _through_body(self, op: Operation, body: Replay, cotangents: Cotangents) -> None:

@@ -33,7 +33,7 @@ def retrace(original: Block, copy: Block) -> None:
 def _traced(op: Operation) -> RuleBody | None:
     """What the built-in rule of the op's name gives for its arguments."""
     composite = COMPOSITE_TABLE.get(op.name)
-    if op.body is None or composite is None or not (composite.rule.__module__ or "").startswith("prim_rules."):
+    if op.body is None or composite is None or not composite.is_built_in:
         return None
     given = {**op.body.tensor_arguments, **op.attributes}
     if given.keys() != composite.signature.parameters.keys():

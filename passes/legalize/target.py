@@ -12,7 +12,7 @@ import numpy as np
 
 from pir import Operation, Value, dims
 from pir import dtypes as all_dtypes
-from pir.composite import COMPOSITE_TABLE
+from pir.composite import COMPOSITE_TABLE, op_name_of
 from pir.dtypes import BOOL, DType, DTypeLike
 from pir.errors import ArgumentError, PirError, RuleError, did_you_mean
 from pir.primitive import PRIMITIVE_TABLE
@@ -206,7 +206,7 @@ class Target:
             raise ArgumentError(f"a Target takes a list of op names, or a mapping from them, but got {ops!r}")
         given = ops.items() if isinstance(ops, Mapping) else ((name, True) for name in ops)
         checked: dict[Any, Any] = {
-            getattr(name, "op_name", name): rule for name, rule in given
+            op_name_of(name): rule for name, rule in given
         }  # an op's function stands for its name
         for name, rule in checked.items():
             if not isinstance(name, str) or not (callable(rule) or isinstance(rule, bool | np.bool_)):

@@ -56,7 +56,8 @@ def transpose(x: Operand, axes: Sequence[int] | None = None) -> Tensor:
     x = as_tensor(x)
     order = tuple(reversed(range(x.ndim))) if axes is None else as_axes(axes, x.ndim)
     if len(order) != x.ndim:
-        raise located(ShapeError(f"transpose: {list(order)} must name all the axes of {x.type}"))
+        hint = "; to exchange two, write x.swapaxes(a, b)" * (len(order) == 2)
+        raise located(ShapeError(f"transpose: {list(order)} must name all the axes of {x.type}{hint}"))
     inverse, strides = inverse_permutation(order), tuple(x._strides[axis] for axis in order)
     return as_view(x, lambda base: transposed(base, order), lambda _, new: transposed(new, inverse), strides)
 

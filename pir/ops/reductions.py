@@ -6,8 +6,9 @@ from typing import Any
 
 from pir import dtypes
 from pir.dtypes import DTypeLike
+from pir.errors import DTypeError
 from pir.ops.movement import reshaped
-from pir.ops.operands import Operand, as_flag, as_tensor, cast
+from pir.ops.operands import Operand, as_flag, as_tensor, cast, located
 from pir.tensor import Tensor, backs_method, emit
 from pir.types import as_axis, reduction_axes
 
@@ -32,6 +33,8 @@ def _for_accumulation(x: Operand, dtype: DTypeLike | None) -> Tensor:
 @backs_method
 def sum(x: Operand, axis: Any = None, dtype: DTypeLike | None = None, keepdim: bool = False) -> Tensor:
     """The sum over `axis`: one axis, several, or None for all."""
+    if isinstance(dtype, bool):
+        raise located(DTypeError(f"sum: the argument after axis is dtype, but is {dtype}; write keepdim={dtype}"))
     return _reduce("reduce_sum", _for_accumulation(x, dtype), axis, keepdim)
 
 

@@ -15,6 +15,7 @@ from pir.ir import Block, Operation, RuleBody, Value
 from pir.ops.random import KEY_TYPE
 from pir.primitive import PRIMITIVE_TABLE
 from pir.program import ArgumentRole, Program, ResultRole
+from pir.reserved import RESERVED, composite_name
 from pir.text.literals import LiteralReader
 from pir.text.tokens import END_OF_LINE, END_OF_TEXT, Tokens
 from pir.types import TensorType
@@ -143,6 +144,8 @@ class _Parser:
         attributes = literals.attributes() if tokens.next == "{" else {}
         if (body := self._body(name)) is None:
             self._check_primitive_attributes(attributes)
+        else:
+            name = composite_name(name)  # the file may be older than a primitive of this name
         types = literals.separated(literals.type) if tokens.accept(":") else []
         if len(types) != len(labels):
             raise tokens.error(f"{name} has {len(labels)} results, but {len(types)} types")
@@ -166,7 +169,7 @@ class _Parser:
 
     def _body(self, name: str) -> RuleBody | None:
         tokens = self._tokens
-        if name in PRIMITIVE_TABLE:
+        if name in PRIMITIVE_TABLE and (name in RESERVED or not tokens.next.startswith("@")):
             return None
         if not tokens.next.startswith("@"):
             raise tokens.error(f"{name!r} is no primitive, and names no rule{did_you_mean(name, PRIMITIVE_TABLE)}")

@@ -7,7 +7,7 @@ import inspect
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from types import MethodType
-from typing import Any, NamedTuple, Self, overload
+from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, overload
 
 from pir import Program
 from pir.errors import ArgumentError, PirError
@@ -32,6 +32,9 @@ from pirkit.capture.state import Stateful, open_binding
 from pirkit.capture.stepping import History, Stepper
 from pirkit.capture.tracing import trace
 
+_P = ParamSpec("_P")
+_Q = ParamSpec("_Q")
+
 _MAX_KEYS = 128
 _MAX_VARIANTS = 32
 _SHAPE = operator.attrgetter("shape")
@@ -44,7 +47,7 @@ class _Variant(NamedTuple):
     """None if Python has to run at every call."""
 
 
-class StaticFunction(Wrapper):
+class StaticFunction(Wrapper, Generic[_P]):
     """What `to_static` returns."""
 
     def __init__(self, function: Callable[..., Any], input_spec: Sequence[Any] | None, full_graph: bool) -> None:
@@ -59,9 +62,8 @@ class StaticFunction(Wrapper):
         parameters = enumerate(self._signature.parameters.values() if self._signature else ())
         self._keyword_at = {place: each.name for place, each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD}
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if kwargs or self._spec:
-            args, kwargs = self._normalised(args, kwargs)
+    def __call__(self, /, *positional: _P.args, **keywords: _P.kwargs) -> Any:
+        args, kwargs = self._normalised(positional, keywords) if keywords or self._spec else (positional, keywords)
         arrays: list[Any] = []
         try:
             key = describe((args, kwargs) if kwargs else args, arrays), bool(kwargs)
@@ -115,6 +117,14 @@ class StaticFunction(Wrapper):
             self(*args, **kwargs)
         return Explanation(self._history.breaks, self._history.effects)
 
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+
+    @overload
+    def __get__(
+        self: StaticFunction[Concatenate[Any, _Q]], instance: object, owner: type | None = None
+    ) -> StaticFunction[_Q]: ...
+
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         is_method = instance is not None and inspect.isfunction(self.__wrapped__)
         return StaticMethod(self, instance) if is_method else self
@@ -163,7 +173,7 @@ class StaticFunction(Wrapper):
 class StaticMethod(Wrapper):
     """A `to_static` function in a class, bound to an object of it."""
 
-    def __init__(self, function: StaticFunction, instance: Any) -> None:
+    def __init__(self, function: StaticFunction[...], instance: Any) -> None:
         self._function, self._instance = function, instance
         self.__wrapped__ = MethodType(function.__wrapped__, instance)
 
@@ -179,7 +189,7 @@ class StaticMethod(Wrapper):
         return self._function.explain()
 
 
-class StaticLayer(StaticFunction):
+class StaticLayer(StaticFunction[...]):
     """`to_static` of a layer. The layer's attributes and methods can be reached through it."""
 
     def train(self) -> Self:
@@ -189,6 +199,10 @@ class StaticLayer(StaticFunction):
     def eval(self) -> Self:
         self.__wrapped__.eval()  # type: ignore[attr-defined]
         return self
+
+    @property
+    def __signature__(self) -> inspect.Signature | None:
+        return self._signature
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
@@ -212,14 +226,14 @@ def call_in_open_program(function: Callable[..., Any], /, *args: Any, **kwargs: 
 
 @overload
 def to_static(
-    function: Callable[..., Any], input_spec: Sequence[Any] | None = None, *, full_graph: bool = False
-) -> StaticFunction: ...
+    function: Callable[_P, Any], input_spec: Sequence[Any] | None = None, *, full_graph: bool = False
+) -> StaticFunction[_P]: ...
 
 
 @overload
 def to_static(
     function: None = None, input_spec: Sequence[Any] | None = None, *, full_graph: bool = False
-) -> Callable[[Callable[..., Any]], StaticFunction]: ...
+) -> Callable[[Callable[_P, Any]], StaticFunction[_P]]: ...
 
 
 def to_static(function: Any = None, input_spec: Any = None, *, full_graph: bool = False) -> Any:

@@ -11,6 +11,7 @@ import numpy as np
 from pir.dtypes import Array
 from pir.errors import ArgumentError
 from pir.forks import ForkSafe
+from pir.state import new_seed
 from pirkit.capture.runtime.faults import raise_fault
 from pirkit.capture.runtime.values import assembled, parts
 from pirkit.capture.state import DATA_CLOCK
@@ -78,11 +79,6 @@ class Graph:
             changed = {name: array for name, array in arrays.items() if array is not state.peek(name)}
             state.commit(changed, advance_random=False)
         self._loaded_at = now
-
-
-def new_seed() -> int:
-    """From NumPy's global generator, so that two functions draw differently and np.random.seed repeats them both."""
-    return int(np.random.randint(2**62, dtype=np.int64))
 
 
 def write_back(target: Array, content: Array, name: str) -> None:

@@ -19,10 +19,11 @@ from pir.dtypes import Array
 from pir.errors import PirError, TraceError
 from pir.feed import as_array
 from pir.silencing import silence
+from pir.state import new_seed
 from pir.tensor import current_host, root_of
 from pirkit.capture.arguments import Arguments, refuse_gradient
 from pirkit.capture.breaks import Break, GraphBreakError, here
-from pirkit.capture.graph import new_seed, write_back
+from pirkit.capture.graph import write_back
 from pirkit.capture.loans import Loans
 from pirkit.capture.runtime import faults, hooks, numbers
 from pirkit.capture.runtime.session import Abandon, Capture, symbols_of

@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import sys
 from pathlib import Path
 
+import numpy as np
+
+from pir import Program, interpret
+from pir.dtypes import Array
 from pir.errors import ArgumentError
 from pir.text.listing import readable
 from pir.types import TensorType
@@ -21,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_input_argument(parser, "an array for each input")
     parser.add_argument("-o", "--output", type=Path, metavar="FILE.npz", help="write the outputs here")
     add_names_argument(parser, "--dump", "inner tensors to give as outputs too, by name")
+    parser.add_argument("--find-nan", action="store_true", help="interpret, and stop at the op that makes a NaN or inf")
     add_threads_argument(parser)
 
 
@@ -33,7 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
     for name, value in named_values(prog, dumped).items():
         prog.set_result("output", name, value)
     prog.state.update({name: feed.pop(name) for name in prog.updates if name in feed})
-    outputs = compile_and_run(prog, feed, arguments.threads)
+    outputs = _find_nan(prog, feed) if arguments.find_nan else compile_and_run(prog, feed, arguments.threads)
     for name in prog.updates:
         if f"{name}.next" in outputs:
             raise ArgumentError(f"the new value of {name!r} needs the name '{name}.next', but an output has that")
@@ -45,3 +51,13 @@ def run(arguments: argparse.Namespace) -> int:
         if not arguments.output:
             print(array)
     return 0
+
+
+def _find_nan(prog: Program, feed: dict[str, Array]) -> dict[str, Array]:
+    given = {**prog.state, **feed}
+    outputs = interpret(prog, feed, check_finite=True)
+    print("no op makes a NaN or an inf", file=sys.stderr)
+    for name, array in given.items():
+        if not np.isfinite(array).all():
+            print(f"but {readable(name)} holds one from the start", file=sys.stderr)
+    return outputs

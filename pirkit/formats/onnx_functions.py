@@ -38,8 +38,7 @@ def rule_names(domain: str, op_type: str) -> tuple[str, ...]:
 
 def is_users(name: str) -> bool:
     """A built-in rule never stands for another domain's op, which may share its name and mean something else."""
-    rule = COMPOSITE_TABLE[name].rule if name in COMPOSITE_TABLE else None
-    return not (getattr(rule, "__module__", None) or "").startswith("prim_rules.")
+    return name not in COMPOSITE_TABLE or not COMPOSITE_TABLE[name].is_built_in
 
 
 def user_rule(domain: str, op_type: str) -> Composite | None:

@@ -11,23 +11,12 @@ from torch.fx.node import map_aggregate
 
 from pir import Operation, PirError
 from pir.composite import COMPOSITE_TABLE
-from pir.tensor import FUNCTIONS
 from pirkit.formats.torch_import.table import ROWS
 from pirkit.torch_backend.stretch import Stretch
 
 
 def overridden_rules() -> frozenset[str]:
-    """`FUNCTIONS` keeps what was first registered under each name."""
-    originals = {name: getattr(FUNCTIONS.get(name), "__wrapped__", None) for name in COMPOSITE_TABLE}
-    return frozenset(
-        name
-        for name, now in COMPOSITE_TABLE.items()
-        if _is_built_in(originals[name]) and (now.rule is not originals[name] or not _is_built_in(now.vjp or now.rule))
-    )
-
-
-def _is_built_in(function: Any) -> bool:
-    return str(getattr(function, "__module__", "")).partition(".")[0] in ("pir", "prim_rules")
+    return frozenset(name for name, composite in COMPOSITE_TABLE.items() if composite.overrides_built_in)
 
 
 def rule_used(node: Node, names: Collection[str]) -> str | None:

@@ -34,7 +34,7 @@ def test_sample(case, number):
 
 
 def test_every_built_in_rule_has_a_sample():
-    built_in = {name for name, entry in COMPOSITE_TABLE.items() if entry.rule.__module__.startswith("prim_rules.")}
+    built_in = {name for name, entry in COMPOSITE_TABLE.items() if entry.is_built_in}
     sampled = set()
     for case, _ in (parameters.values for parameters in CASES):
         if hasattr(case.op, "op_name"):

@@ -107,7 +107,7 @@ def ops_page():
         names_of[getattr(pk, name)].append(name)
     for op, names in names_of.items():
         name, *aliases = sorted(names, key=lambda each, op=op: each != op.__name__)
-        file = op.__module__.rpartition(".")[2]
+        file = inspect.unwrap(op).__module__.rpartition(".")[2]
         if file not in title_of:
             raise LookupError(f"give {op.__module__} a family in {__file__}")
         also = "".join(f" Also `{alias}`." for alias in aliases)
@@ -115,7 +115,7 @@ def ops_page():
     parts = [
         "# Op reference",
         _GENERATED,
-        "Each op is a function in `pirkit`, called inside `with prog:`, a rule or a captured function.\n"
+        "Each op is a function in `pirkit`, called inside `with prog:`, a rule or a captured function, or on arrays.\n"
         "[Basic ops](ops.md) and [Layers](layers.md) give the conventions, and where frameworks differ.",
         " ·\n".join(f"[{title}](#{title.lower().replace(' ', '-')})" for title in _FAMILIES),
         *(f"## {title}\n\n" + "\n".join(sorted(entries[title])) for title in _FAMILIES),

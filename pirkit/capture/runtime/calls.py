@@ -126,6 +126,8 @@ def _judging(key: Any) -> Callable[[Any], Any]:
 
 
 def _call_pirkit(capture: Capture, function: FunctionType, args: Sequence[Any], kwargs: Keywords) -> Any:
+    if function.__globals__["__name__"] == "pir.eager":
+        function = function.__wrapped__  # type: ignore[attr-defined]
     module = function.__globals__["__name__"]
     if module.startswith("pirkit.capture."):
         return function(*args, **kwargs)

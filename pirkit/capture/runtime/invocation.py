@@ -32,7 +32,7 @@ from pirkit.capture.syntax.conversion import convert
 
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("purelib", "platlib")})
 _BUILDING_MODULES = ("pir.", "prim_rules.", "passes.", "pirkit.training", "pirkit.capture.")
-_RUNNING_MODULES = ("pir.interpreter", "pir.program", "pir.state", "pir.text")
+_RUNNING_MODULES = ("pir.interpreter", "pir.running", "pir.program", "pir.state", "pir.text")
 _CONVERTED_MODULES = ("pirkit.capture.layers",)
 
 Keywords = Mapping[str, Any]

@@ -10,6 +10,7 @@ import numpy as np
 
 from pir import PirError, Program, Tensor, dtypes, trees
 from pir.attributes import Slot, map_nested
+from pir.composite import composite_of
 from pir.dtypes import Array
 from pir.feed import as_array
 from pir.rule_arguments import fill_slots
@@ -29,7 +30,7 @@ class Call:
 
     def __init__(self, op: Callable[..., Any], arguments: Sequence[Any], attributes: Mapping[str, Any]) -> None:
         self.op = op
-        self.name: str = getattr(op, "op_name", None) or getattr(op, "__name__", repr(op))
+        self.name: str = composite.name if (composite := composite_of(op)) else getattr(op, "__name__", repr(op))
         self.arrays: list[Array] = []
         arguments = [np.asarray(item) if isinstance(item, np.generic) else item for item in arguments]
         self._arguments, self._attributes = map_nested(self._slot, (arguments, attributes))

@@ -12,7 +12,7 @@ import numpy as np
 from passes import to_prim
 from pir import PRIMITIVES, PirError, Program, dims, dtypes, interpret, verify
 from pir.attributes import nested_items
-from pir.composite import COMPOSITE_TABLE
+from pir.composite import COMPOSITE_TABLE, composite_of, op_name_of
 from pir.dtypes import Array
 from pir.errors import ArgumentError, did_you_mean
 from pir.feed import bind_sizes
@@ -54,9 +54,8 @@ def op_check(
             raise ArgumentError("op_check: a rewrite takes no reference, since it is compared with what it replaces")
         return check_rewrite(op, arrays, attributes or {}, rtol, atol)
     call = Call(_emitter(op), arrays, attributes or {})
-    composite = COMPOSITE_TABLE.get(getattr(call.op, "op_name", ""))
-    module = getattr(composite.rule if composite else op, "__module__", None) or ""  # None for code from exec
-    built_in = module.partition(".")[0] in ("pir", "prim_rules")
+    composite = composite_of(call.op)
+    built_in = composite.is_built_in if composite else getattr(op, "__module__", None) == "pirkit"
     with _stage(call, "before it began"):
         if composite is None and not built_in:
             raise Mismatch("it emits no op of its own; register it with @register_composite")
@@ -81,8 +80,8 @@ def _check_options(attributes: Any, reference: Any, **tolerances: Any) -> None:
 
 
 def _emitter(op: Callable[..., Any] | str) -> Callable[..., Any]:
-    if isinstance(op, str) and op in COMPOSITE_TABLE:
-        return COMPOSITE_TABLE[op].emitter()
+    if isinstance(op, str) and op_name_of(op) in COMPOSITE_TABLE:
+        return COMPOSITE_TABLE[op_name_of(op)].emitter()
     if isinstance(op, str) or not callable(op):
         raise ArgumentError(f"op_check takes an op or its name, not {op!r}{did_you_mean(str(op), COMPOSITE_TABLE)}")
     return op

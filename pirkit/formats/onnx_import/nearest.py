@@ -8,8 +8,8 @@ import numpy as np
 
 from pir import Program, Tensor, dtypes
 from pir.dims import Dim
-from pir.interpreter import interpret
 from pir.ops import arange, as_tensor, floor, maximum, where
+from pir.running import interpret
 from prim_rules.resampling import ROUNDINGS, clamped_index, resample
 
 RULES_NAMES = {"tf_half_pixel_for_nn": "half_pixel_unshifted"}
