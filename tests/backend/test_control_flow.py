@@ -7,7 +7,7 @@ import pytest
 
 import pirkit as pk
 from pirkit.backend.native import StepTable
-from tests.backend.programs import built, normal
+from tests.backend.programs import built, kernels_of, normal
 
 
 @pytest.fixture
@@ -139,3 +139,45 @@ def test_an_inner_loop_writes_the_outer_loops_variable_in_place():
     run = pk.compile(prog)
     assert run(feed)["y0"][:, 2].tolist() == list(range(50))
     assert run.peak_bytes(feed) < 1.2 * feed["x0"].nbytes
+
+
+def _swapping(pair, x):
+    a, b = pair
+    return (b, a * 0.5 + b * x), a
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize(
+    ("step", "is_one_kernel"),
+    [
+        (_swapping, True),
+        (
+            lambda pair, x: ((pair[1] * 0.5, pair[0] + pk.arange(x.shape[0]).astype("float32")[:, None]), pair[1] - x),
+            True,
+        ),
+        (lambda pair, x: ((pair[0][::-1] + x, pair[1]), x * 2), False),
+    ],
+    ids=["swapping", "broadcasting", "reversing"],
+)
+def test_a_scan_whose_elements_never_meet_is_one_kernel(step, is_one_kernel, reverse):
+    def scanned(a, b, xs):
+        last, ys = pk.scan(step, (a, b), xs, reverse=reverse)
+        return *last, ys
+
+    prog, _ = built(scanned, normal(2, 3), normal(2, 3), normal(1, 2, 3), shapes=[("n", "m")] * 2 + [("t", "n", "m")])
+    run = pk.compile(prog, threads=2)
+    for shape in [(4, 1, 1), (0, 2, 3), (9, 3, 37), (12, 5, 3000)]:
+        feed = {"x0": normal(*shape[1:]), "x1": -normal(*shape[1:]), "x2": normal(*shape) / 4}
+        for actual, expected in zip(run(feed).values(), pk.interpret(prog, feed).values(), strict=True):
+            np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5)
+    assert any(op.name == "scan" for kernel in kernels_of(prog) for op in kernel.ops) == is_one_kernel
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((3000,), 0), ((5, 300), 1), ((300, 70), 0)])
+def test_running_products_and_maxima(shape, axis):
+    x = 1 + normal(*shape) / 100
+    prog, feed = built(lambda x: (pk.cumprod(x, axis), *pk.cummax(x, axis)), x)
+    products, largest, places = pk.compile(prog)(feed).values()
+    np.testing.assert_allclose(products, np.cumprod(x, axis, "float64"), rtol=1e-4)
+    np.testing.assert_array_equal(largest, np.maximum.accumulate(x, axis))
+    np.testing.assert_array_equal(np.take_along_axis(x, places, axis), largest)

@@ -10,6 +10,7 @@ from pir.primitive import PRIMITIVE_TABLE, requirements
 from pir.requirement import Requirement
 from pirkit.backend.fusion.group import Group
 from pirkit.backend.fusion.jobs import Job, PanelProduct, Reduction, jobs_for
+from pirkit.backend.fusion.recurrences import recurrence_kernel
 from pirkit.backend.fusion.sandwiches import Readers, with_sandwiches_fused
 from pirkit.backend.fusion.staging import kernel_for
 from pirkit.backend.fusion.storage import Storage, runs_on_host
@@ -45,7 +46,10 @@ def fuse(block: Block, storage: Storage) -> list[Stretch]:
     stretches = []
     for order in orders:
         kernels = [kernel_for(group, readers) for group in with_sandwiches_fused(order.groups, readers)]
-        stretches.append(Stretch(order.requirements, kernels, order.host_op))
+        host_op = order.host_op
+        if host_op and host_op.name == "scan" and (recurrence := recurrence_kernel(host_op, storage)):
+            kernels, host_op = [*kernels, recurrence], None
+        stretches.append(Stretch(order.requirements, kernels, host_op))
     return stretches
 
 

@@ -46,6 +46,7 @@ class Call(NamedTuple):
     kernel: Kernel
     addresses: Mapping[Value, Address]
     guard: Guard
+    is_in_loop: bool
 
 
 class Steer(NamedTuple):
@@ -77,6 +78,10 @@ class _Scope:
     guard: Guard
     outer: _Scope | None = None
     placed: dict[Value, Address] = field(default_factory=dict)
+
+    @property
+    def is_in_loop(self) -> bool:
+        return bool(self.outer and self.guard.op and (self.guard.op.name != "cond" or self.outer.is_in_loop))
 
     def address(self, value: Value) -> Address:
         buffer = self.plan.buffer(value)
@@ -126,7 +131,7 @@ class Assembly:
         self._write([addresses[value] for value in kernel.writes], scope)
         self.in_place += [value for value in kernel.writes if scope.plan.buffer(value) is not value]
         self.work.append(kernel)
-        self.instructions.append(Call(kernel, addresses, scope.guard))
+        self.instructions.append(Call(kernel, addresses, scope.guard, scope.is_in_loop))
 
     def _cond(self, op: Operation, results: Sequence[Address], scope: _Scope) -> None:
         otherwise, end = Label(), Label()

@@ -18,6 +18,8 @@ from pirkit.backend.runtime.memory import aligned
 
 # The work of a unit that may take a tenth of a second. That of a product is the more densely packed.
 _LONG_WORK, _LONG_PRODUCT_WORK = 200_000_000, 2_000_000_000
+# In a loop it pays to share a smaller product: the workers are awake, and each keeps its panels in its own cache.
+_LOOP_WEIGHT = 4
 
 
 class Scratch(NamedTuple):
@@ -34,14 +36,16 @@ class Launch(NamedTuple):
     long_work: int
 
     @staticmethod
-    def of(kernel: Kernel, source: KernelSource) -> Launch:
+    def of(kernel: Kernel, source: KernelSource, is_in_loop: bool) -> Launch:
         numbers = [
             Scratch(argument.size * argument.dtype.itemsize) if isinstance(argument, Temporary) else argument
             for argument in source.arguments
             if not isinstance(argument, Value | Routine)
         ]
         has_product = any(isinstance(stage, Product) for stage in kernel.stages)
-        return Launch(Workload.of(kernel), tuple(numbers), _LONG_PRODUCT_WORK if has_product else _LONG_WORK)
+        workload, weight = Workload.of(kernel), _LOOP_WEIGHT if is_in_loop and has_product else 1
+        workload = workload._replace(work_per_row=weight * workload.work_per_row)
+        return Launch(workload, tuple(numbers), weight * (_LONG_PRODUCT_WORK if has_product else _LONG_WORK))
 
     @property
     def symbols(self) -> frozenset[SymDim]:

@@ -170,7 +170,7 @@ class HostOp:
             raise
         bind_defined(op, results, sizes)
         for result, buffer, array in zip(op.results, self._buffers, results, strict=True):
-            array = np.require(array, requirements=("C", "A"))
+            array = np.asarray(array, order="C")
             values[buffer] = array if buffer is result else array.reshape(values[buffer].shape)
 
 

@@ -46,7 +46,10 @@ class Segment:
         self._calls = [call for call in assembly.instructions if isinstance(call, Call)]
         self.kernels = [call.kernel for call in self._calls]
         self.generated = [generate(kernel, host_cpu()) for kernel in self.kernels]
-        self._launches = [Launch.of(*pair) for pair in zip(self.kernels, self.generated, strict=True)]
+        self._launches = [
+            Launch.of(call.kernel, source, call.is_in_loop)
+            for call, source in zip(self._calls, self.generated, strict=True)
+        ]
         self._routines = list(
             {a: None for source in self.generated for a in source.arguments if isinstance(a, Routine)}
         )
