@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import copy
-import ctypes
 import functools
 import math
-import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Protocol
@@ -32,6 +30,7 @@ from pirkit.formats.onnx_import import import_onnx
 from pirkit.formats.onnx_import.inputs import fed_inputs, input_dtype
 from pirkit.formats.onnx_import.tensors import ELEMENT_TYPES
 from pirkit.formats.onnx_nodes import PRODUCER
+from pirkit.system import trim_heap
 
 INTERPRETER = "pirkit's interpreter"
 
@@ -255,7 +254,7 @@ class Model:
         if prog := self._program:
             read = {name: value.type for name, value in prog.parameters.items() if name not in self.constants}
             prog.state.hold({name: (None, x) for name, x in self._stored.items() if read.get(name) == x.type})
-        _trim_heap()
+        trim_heap()
 
     @functools.cached_property
     def _has_key_input(self) -> bool:
@@ -285,12 +284,6 @@ def _onnx_file(source: Program | Path | ModelProto | OnnxFile) -> OnnxFile | Non
     if isinstance(source, Program) or (isinstance(source, Path) and detect_format(source) != "onnx"):
         return None
     return source if isinstance(source, OnnxFile) else OnnxFile(source)
-
-
-def _trim_heap() -> None:
-    """glibc keeps freed blocks of up to 32 MiB, in a heap for each thread, which would add up to the weights again."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
 
 
 def _declared_type(value: ValueInfoProto) -> TensorType:

@@ -82,6 +82,7 @@ FORMATS = {
         (codes("int8", DEPTH, COLUMNS) >> 4).astype(ml_dtypes.int4),
         _SCALE.T.copy(),
     ),
+    "uint2": (lambda w: w.astype("float32").T - 1.5, (_HALF_BYTES >> 6).astype(ml_dtypes.uint2)),
     "4 bits with packed zero points": (
         lambda w, scale, zero: dequantize_bits(w, scale, zero, count=DEPTH, bits=4, block_size=64).T,
         _HALF_BYTES,
@@ -180,14 +181,18 @@ def test_a_code_past_the_codebook_is_an_error():
         run(feed)
 
 
-def test_narrow_weights_can_be_assigned_and_read_back():
-    decode, w, scale = FORMATS["ten in a word"]
+@pytest.mark.parametrize("name", ["ten in a word", "int4 in blocks"])
+def test_narrow_weights_are_held_once_and_can_be_assigned(name):
+    decode, w, scale = FORMATS[name]
+    w, scale = (np.concatenate([each] * 8, int(name.startswith("int4"))) for each in (w, scale))
     prog = with_weights(lambda x, *w: x @ decode(*w), [1, DEPTH], "float32", w.copy(), scale.copy())
     run, feed = pk.compile(prog), {"x": normal(1, DEPTH)}
     first = run(feed)["y"]
+    assert prog.state.held("w0")[0] is None
+    assert sum(array.nbytes for array in run._weights.current[1].values()) < 0.7 * first.size * DEPTH
+    np.testing.assert_array_equal(prog.state["w0"], w, strict=True)
     prog.state["w1"] = 2 * scale
     np.testing.assert_array_equal(run(feed)["y"], 2 * first)
-    np.testing.assert_array_equal(prog.state["w0"], w)
 
 
 @pytest.mark.parametrize(("x_dtype", "w_dtype"), [("uint8", "int8"), ("int8", "uint8")])

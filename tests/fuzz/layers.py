@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -130,6 +131,56 @@ def linear(net, x):
     return net.both(
         lambda x, w, b: x @ w + b, None, x, net.real([*batch, depth, width], deepest**-0.5), net.real([width])
     )
+
+
+@layer(3)
+def narrow_linear(net, x):
+    """By weights of a few bits, or of half precision."""
+    depth = x.shape[3]
+    if not _is_static(depth) or net.dtype != "float32":
+        return None
+    columns = net.size_within(x.shape[:3], [33, 70, 129, 257, 520, 1031])
+    count = net.pick([size for size in (1, 2, 4, 8) if depth % size == 0])
+    groups, shifts = net.pick(_divisors(depth)), np.arange(0, 8, 8 // count)
+    if net.chance(0.25):
+        return net.both(lambda x, w: x @ w.astype("float32"), torch.matmul, x, net.narrow([depth, columns], "float16"))
+
+    def ours(x, codes, scales):
+        levels = codes.astype("int32")[..., None] >> pk.constant(shifts.astype("int32")) & 2 ** (8 // count) - 1
+        levels = (levels.reshape(columns, groups, -1) - 1).astype("float32")
+        return x @ (levels * scales.astype("float32")).reshape(columns, depth).T
+
+    def theirs(x, codes, scales):
+        levels = (codes[..., None] >> torch.tensor(shifts)) % 2 ** (8 // count)
+        return x @ ((levels.reshape(columns, groups, -1) - 1) * scales).reshape(columns, depth).T
+
+    operands = net.narrow([columns, depth // count], "uint8"), net.narrow([columns, groups, 1], "float16")
+    return net.both(ours, theirs, x, *operands)
+
+
+@layer(3)
+def quantised(net, x):
+    """Adds a conv of bytes, which are an input since rounding would magnify any difference."""
+    batch, channels, *plane = x.shape
+    if not _is_static(channels) or net.dtype != "float32":
+        return None
+    groups, window = net.pick(_divisors(channels)), net.pick([1, 1, 3])
+    depth, zero = net.pick([1, 1, 3, 4, 8, 21]), net.pick([0, 5, 127])
+    if not net.fits([batch, groups * depth, *plane]):
+        return None
+    codes = net.narrow([batch, groups * depth, *plane], net.pick(["uint8", "int8"]), is_fixed=False)
+    weights = net.narrow([channels, depth, window, window], dtype := net.pick(["uint8", "int8"]))
+    zeros, options = net.narrow([channels, 1, 1, 1], dtype), {"padding": window // 2, "groups": groups}
+
+    def ours(x, *operands):
+        codes, weights, zeros = (each.astype("float32") for each in operands)
+        return x + pk.conv2d((codes - zero) * 2**-7, (weights - zeros) * 2**-9, **options)
+
+    def theirs(x, *operands):
+        codes, weights, zeros = (each.to(x.dtype) for each in operands)
+        return x + F.conv2d((codes - zero) * 2**-7, (weights - zeros) * 2**-9, **options)
+
+    return net.both(ours, theirs, x, codes, weights, zeros)
 
 
 @layer(2)

@@ -101,6 +101,21 @@ class Network(Chooser):
             return parameter
         return self._fed(shape, self.dtype, draw)
 
+    def narrow(self, shape, dtype, is_fixed=True):
+        """Bytes of any value, or small halves. No gradient is asked of them."""
+
+        def draw(sizes):
+            numbers = (
+                self._rng.standard_normal(sizes) / 32 if dtype == "float16" else self._rng.integers(256, size=sizes)
+            )
+            return numbers.astype(dtype)
+
+        if not is_fixed:
+            return self._fed(shape, dtype, draw)
+        parameter = self.program.parameter(f"w{len(self._leaves)}", array := draw(tuple(shape)))
+        self._leaves.append((parameter, [array] * len(self.runs)))
+        return parameter
+
     def integers(self, shape, bound):
         bounds = iter(self.sizes_of(bound))
         return self._fed(shape, "int64", lambda sizes: self._rng.integers(next(bounds), size=sizes))

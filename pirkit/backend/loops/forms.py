@@ -65,6 +65,7 @@ class Step(NamedTuple):
     | "place" | `place` |
     | "scalar" | the element at `place` of the source numbered `detail` |
     | "row" | the row at `place` of that source's panel |
+    | "runs" | likewise, in the low bits, where codes share bytes; `detail` is the source and a code's bits |
     | "lookup" | in the table at `place` of a source, each lane's entry; `detail` is the source and the table's size |
     | "table" | each lane's entry in `detail`, a tuple whose length is a power of two |
     | a primitive's | that primitive |

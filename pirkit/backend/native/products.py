@@ -2,7 +2,6 @@
 
 import functools
 import operator
-from collections.abc import Sequence
 
 from .casts import cast
 from .cpu import host_cpu
@@ -33,7 +32,7 @@ def lookup(dtype: DType, size: int, table: Vec, index: Vec) -> Vec:
     """Each lane's entry in a table of 32-bit elements. The index wraps at `size`, a power of two."""
     register = host_cpu().vector_bytes // 4
     if require(index, "the index", int32).lanes > register:
-        return _joined([lookup(dtype, size, table, half) for half in index.halves()])
+        return joined(*(lookup(dtype, size, table, half) for half in index.halves()))
     reach = 32 if register == 16 and size > 16 else register
     if not host_cpu().permutes or index.lanes < register or size > _MOST_PERMUTES * reach:
         return gather(dtype, table, index & size - 1)
@@ -54,8 +53,8 @@ def lookup(dtype: DType, size: int, table: Vec, index: Vec) -> Vec:
     return found[0].view(dtype)
 
 
-def _joined(halves: Sequence[Vec]) -> Vec:
-    return shuffle(halves[0], halves[1], range(2 * halves[0].lanes))
+def joined(low: Vec, high: Vec) -> Vec:
+    return shuffle(low, low.like(high), range(2 * low.lanes))
 
 
 def _call(name: str, *operands: Vec, result: Vec | None = None) -> Vec:

@@ -15,6 +15,7 @@ from pir.types import TensorType
 from pirkit.backend.loops.forms import PANEL_PRODUCT, Form
 from pirkit.backend.rewriting.decoding.ranges import stored_dtype
 from pirkit.backend.rewriting.decoding.steps import Source, table_dtype, table_length
+from pirkit.backend.rewriting.sub_bytes import sharing_bytes
 
 
 class Right(NamedTuple):
@@ -74,7 +75,8 @@ def packed_source(source: Source, width: int) -> Tensor:
     else:
         x = cast(x, stored_dtype(x.value))
     outer = x.size // (source.extent * source.inner)
-    return in_panels(reshaped(x, [outer, source.extent, source.inner]), 1, width, 0)
+    panels = in_panels(reshaped(x, [outer, source.extent, source.inner]), 1, width, 0)
+    return sharing_bytes(panels) if x.dtype in dtypes.NARROW_INTEGERS else panels
 
 
 def range_check(index: Tensor, extent: int, wrap: bool) -> Tensor:

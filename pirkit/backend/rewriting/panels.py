@@ -101,7 +101,8 @@ class Products:
         width, phases = decoder.form.width, len(decoder.form.phases)
         operands = [self._built.once((s, width), lambda s=s: packed_source(s, width)) for s in decoder.sources]  # type: ignore[misc]
         for source, panels in zip(decoder.sources, operands, strict=True):
-            if source.kind == "rows" and source.extent * source.inner == source.leaf.type.size:
+            is_whole = source.kind == "rows" and source.extent * source.inner == source.leaf.type.size
+            if is_whole and panels.dtype == source.leaf.dtype:
                 self.packed_weights[source.leaf, source.extent] = panels.value
         operands += [range_check(Tensor(index), *bounds) for index, *bounds in decoder.unproven]  # type: ignore[arg-type]
         if phases == 1:

@@ -14,6 +14,7 @@ from pir.dtypes import Array
 from pir.ops.movement import inverse_permutation
 from pir.rewrite import uniform_value
 from pirkit.backend.rewriting.fixed import Prelude
+from pirkit.backend.rewriting.sub_bytes import shared_codes, unshared
 
 _LEAST_ELEMENTS = 1 << 14  # a smaller weight is not worth a prelude of its own
 
@@ -26,7 +27,7 @@ def with_rearrangements_apart(prelude: Prelude) -> list[Prelude]:
     unread = {argument for argument, source in sources.items() if not source.users}
     for result in block.results:
         ops = _rearranging_ops(result)
-        if ops and (argument := ops[0].operands[0]) in unread and argument.type.size >= _LEAST_ELEMENTS:
+        if ops and (argument := _source(ops[0])) in unread and argument.type.size >= _LEAST_ELEMENTS:
             unread.remove(argument)
             own = _block_of(ops)
             inverse = functools.partial(_undone, own.results[0])
@@ -42,18 +43,24 @@ def _rearranging_ops(value: Value) -> list[Operation]:
     ops: list[Operation] = []
     while value.op and _keeps_every_element(value.op):
         ops.insert(0, value.op)
-        value = value.op.operands[0]
+        value = _source(value.op)
     return ops
 
 
+def _source(op: Operation) -> Value:
+    return shared_codes(op) or op.operands[0]
+
+
 def _keeps_every_element(op: Operation) -> bool:
+    if op.name == "reduce_sum":
+        return shared_codes(op) is not None
     if op.name not in _UNDONE or any(uniform_value(operand) is None for operand in op.operands[1:]):
         return False
     return op.name != "pad" or all(amount >= 0 for amount in op.attributes["low"] + op.attributes["high"])
 
 
 def _block_of(ops: Sequence[Operation]) -> Block:
-    block, argument = Block(), ops[0].operands[0]
+    block, argument = Block(), _source(ops[0])
     copier = Copier({argument: block.add_argument(argument.type)})
 
     def copy(op: Operation) -> None:
@@ -82,6 +89,7 @@ _UNDONE: dict[str, Callable[[Operation, Array], Array]] = {
     "reshape": lambda op, array: array.reshape(op.operands[0].shape),
     "transpose": lambda op, array: array.transpose(inverse_permutation(op.attributes["axes"])),
     "pad": _unpadded,
+    "reduce_sum": lambda op, array: unshared(_source(op), array),
     "bitcast": lambda op, array: array.view(op.operands[0].dtype),
     "xor": lambda op, array: array ^ uniform_value(op.operands[1]),
 }

@@ -12,6 +12,9 @@ from pir.state import State
 from pirkit.backend.rewriting.fixed import Prelude
 from pirkit.backend.runtime.memory import Slab, Workspace
 from pirkit.backend.runtime.runner import Values, runner_of
+from pirkit.system import trim_heap
+
+_LEAST_FREED_BYTES, _MOST_FREED_BYTES = 1 << 20, 1 << 23  # between which the heap is given back
 
 
 class Weights:
@@ -62,6 +65,7 @@ class Weights:
         """Each weight is let go of as soon as it is packed, so the two forms of a model never exist together."""
         slab = Workspace(threads, Slab(size for prelude in preludes for size in prelude.product_bytes))
         products: Values = {}
+        freed = 0
         for prelude in preludes:
             names = [self._names[source] for source in prelude.sources]
             sources = [self._state.share(name) for name in names]
@@ -69,6 +73,10 @@ class Weights:
             products.update(zip(prelude.products, results, strict=True))
             if prelude.inverse:
                 self._state.let_go(names[0], _Packed(sources[0], results[0], prelude.inverse))
+                freed += sources.pop().nbytes
+            if freed > _MOST_FREED_BYTES or (freed > _LEAST_FREED_BYTES and prelude is preludes[-1]):
+                trim_heap()
+                freed = 0
         return products
 
 

@@ -10,6 +10,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import cache
 
+import numpy as np
+
+from pir.dtypes import DType
 from pir.primitive import PRIMITIVE_TABLE
 from pirkit.backend.codegen.expressions import CACHE_LINE, dtype_name, literal_text
 from pirkit.backend.codegen.products import tiles
@@ -113,7 +116,14 @@ class _StepEmitter:
             number, size = step.detail
             table = f"at{number} + ({place}) * {step.dtype.itemsize}"
             return self._let(f"lookup({dtype}, {size}, {table}, {operands[0]})", place, *operands)
-        return self._row(step, place)
+        if step.name == "row":
+            return self._row(step.dtype, self._form.width, step.detail, step.place)
+        number, bits = step.detail
+        shared = self._row(np.dtype("uint8"), self._form.width * bits // 8, number, step.place)
+        runs = [f"cast({shared}, int32) >> const(int32, {shift})" for shift in range(0, 8, bits)]
+        while len(runs) > 1:
+            runs = [f"joined({low}, {high})" for low, high in zip(runs[::2], runs[1::2], strict=True)]
+        return self._let(runs[0], shared)
 
     def _table(self, step: Step) -> Code:
         writer, key = self._writer, repr(step.detail)
@@ -124,13 +134,12 @@ class _StepEmitter:
                 writer.line(f"store({table}, {place}, {literal_text(step.dtype, entry)})", depth=0)
         return table
 
-    def _row(self, step: Step, place: Code) -> Code:
-        width, line = self._form.width, self._form.width * step.dtype.itemsize
-        assert step.place
-        if step.place.by_loop and step.place.offset * line % CACHE_LINE == 0:
+    def _row(self, dtype: DType, lanes: int, number: int, row: Place) -> Code:
+        place, line = self.place(row), lanes * dtype.itemsize
+        if row.by_loop and row.offset * line % CACHE_LINE == 0:
             for ahead in range(_BYTES_AHEAD, _BYTES_AHEAD + line, CACHE_LINE):
-                self._writer.line(f"prefetch(at{step.detail}, ({place}) * {line} + {ahead})", place.depth)
-        return self._let(f"load({dtype_name(step.dtype)}, {width}, at{step.detail}, ({place}) * {width})", place)
+                self._writer.line(f"prefetch(at{number}, ({place}) * {line} + {ahead})", place.depth)
+        return self._let(f"load({dtype_name(dtype)}, {lanes}, at{number}, ({place}) * {lanes})", place)
 
     def place(self, place: Place) -> Code:
         terms = [(self.counters[loop], f"{self.counters[loop]} * {stride}") for loop, stride in place.by_loop]

@@ -94,7 +94,7 @@ class Decoders:
                     raise NotAffine
             phases.append(tuple(rows))
         width = panel_width(dtypes.FLOAT32, nest.columns.extent, self._cpu)
-        sizes = [_bytes(s.leaf) // s.extent * width if s.kind == "rows" else 0 for s in steps.sources]
+        sizes = [_bytes(s.leaf, width) // s.extent if s.kind == "rows" else 0 for s in steps.sources]
         loops = tuple(int(axis.extent) for axis in nest.loops)
         form = Decoded(width, loops, tuple(steps.steps), tuple(phases), (*sizes, *[0] * len(steps.unproven)))
         return Decoder(form, steps.sources, list(steps.unproven))
@@ -137,5 +137,7 @@ def _structure(values: list[Value]) -> Hashable:
     return tuple(map(described, values))
 
 
-def _bytes(value: Value) -> int:
-    return int(value.type.size) * stored_dtype(value).itemsize
+def _bytes(value: Value, repeats: int = 1) -> int:
+    dtype = stored_dtype(value)
+    bits = dtypes.bits(dtype) if dtype in dtypes.NARROW_INTEGERS else 8 * dtype.itemsize
+    return int(value.type.size) * repeats * bits // 8

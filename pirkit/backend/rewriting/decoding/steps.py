@@ -154,9 +154,7 @@ class Steps:
         array = leaf.op.attributes["value"].reshape(-1) if leaf.op and leaf.op.name == "constant" else None
         if columns in index.terms:
             source, place = self._packed(leaf, "rows", index, columns)
-            step = self._add(Step("row", stored_dtype(leaf), (), self._source(source), place))
-            self._by_column.add(step)
-            return step
+            return self._row(stored_dtype(leaf), self._source(source), place)
         for variable in index.terms:
             if isinstance(variable, ir.Checked) and self.number(variable) in self._by_column:
                 return self._lookup(leaf, array, index, variable)
@@ -164,6 +162,18 @@ class Steps:
         if array is not None and place == Place(place.offset) and 0 <= place.offset < array.size:
             return self._literal(leaf.dtype, array[place.offset].item())
         return self._add(Step("scalar", leaf.dtype, (), self._source(Source(leaf)), place), _range_of(array))
+
+    def _row(self, dtype: DType, source: int, place: Place) -> int:
+        if dtype not in dtypes.NARROW_INTEGERS:
+            step = self._add(Step("row", dtype, (), source, place))
+            self._by_column.add(step)
+            return step
+        step = self._add(Step("runs", _INT32, (), (source, dtypes.bits(dtype)), place))
+        self._by_column.add(step)
+        low, high = Range.of(dtype)
+        for primitive, number in (("and", high - low), ("xor", -low), ("add", low)):
+            step = self._apply(primitive, _INT32, (step, _INT32), self._typed(number, _INT32))
+        return step
 
     def _lookup(self, leaf: Value, array: Array | None, index: Index, check: ir.Checked) -> int:
         code, size = self._cast(self.number(check), _INT32), int(check.extent)

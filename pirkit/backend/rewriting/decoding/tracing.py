@@ -9,8 +9,11 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from pir import Operation, Value
-from pir.dims import Shape
+from pir.dims import Dim, Shape
+from pir.rewrite.folding import constant_value
 from pirkit.backend.fusion.positions import split_axes
 from pirkit.backend.fusion.storage import is_elementwise
 from pirkit.backend.fusion.tracing import Guard, MustStore, Tracer
@@ -77,6 +80,15 @@ class _Leaves:
         return value
 
 
+def _block_size(index: Value, extent: Dim) -> int | None:
+    """If the index is arange(n) // size, as it is for the scales of blocks, and is in range."""
+    numbers = constant_value(index, depth=3) if index.ndim == 1 else None
+    if numbers is None or numbers.shape != index.shape or not 0 < numbers[-1] < int(extent):
+        return None
+    size = int(np.argmax(numbers > 0))
+    return size if size and np.array_equal(numbers, np.arange(len(numbers)) // size) else None
+
+
 def _read(value: Value, index: Index, guard: Guard) -> Expression:
     if guard:
         raise NotAffine
@@ -100,6 +112,11 @@ class RowTracer(Tracer):
     def _gather(
         self, position: Position, guard: Guard, result: Shape, x: Value, *indices: Value, **layout: Any
     ) -> Expression:
+        axis = layout["axes"][0]
+        if len(indices) == 1 and not layout["batch"] and (size := _block_size(indices[0], x.shape[axis])):
+            places = split_axes(position, result, [axis])
+            places[axis] = Position.at(places[axis].flat.divide(size)[0], x.shape[axis])
+            return self.element(x, Position.joined(places), guard)
         if x not in self.storage and x.type.size <= _LARGEST_TABLE:
             raise MustStore(x, settled=True)  # a table is computed once, not for each entry that is looked up
         return super()._gather(position, guard, result, x, *indices, **layout)
