@@ -10,6 +10,7 @@ from passes.checkpoints import Costs
 from passes.pruning import prune
 from pir import Operation, Program, Value, dtypes
 from pir.program import copy_program
+from pir.silencing import silence
 
 _PRICE = 12
 """What it costs to write a byte now and read it later, in units of work."""
@@ -31,9 +32,7 @@ def split_gradient(
         for a, b in zip(forward.entry.ops, backward.entry.ops, strict=True)
         for mine, other in zip(a.results, b.results, strict=True)
     }
-    for op, twin in zip(forward.entry.ops, backward.entry.ops, strict=True):
-        if not op.results and op.operands and op not in late:
-            twin.erase()  # its effect belongs to the forward part
+    silence(twin for op, twin in zip(forward.entry.ops, backward.entry.ops, strict=True) if op not in late)
     forward.remove_results("output", joint.outputs.keys() - results)
     backward.remove_results("output", results)
     for number, value in enumerate(saved):
@@ -87,7 +86,7 @@ def _worth_saving(prog: Program, late: Collection[Operation], results: Collectio
             is_barred = value.dtype in dtypes.NARROW and not is_slow
             network.add_edge(nodes[op], nodes[value], **({} if is_barred else {"capacity": price}))
     gradients = [value for name, value in prog.outputs.items() if name not in results]
-    others = (op for op in prog.entry.ops if op not in early)
+    others = (op for op in (*_leading_to(prog, gradients), *late) if op not in early)
     needed = [*gradients, *(value for op in others for value in _used(op))]
     network.add_edges_from((nodes[value], sink) for value in needed if value in nodes)
     _, (_, later) = nx.minimum_cut(network, source, sink, flow_func=nx.flow.boykov_kolmogorov)

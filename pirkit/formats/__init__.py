@@ -9,13 +9,14 @@ from typing import Any
 
 from pir import Program
 from pir.errors import ArgumentError
+from pir.program import check_program
 from pirkit.formats.constant_inputs import with_constant_inputs
 from pirkit.formats.detection import detect_format
 from pirkit.formats.file_errors import PathLike, as_path, loading
 from pirkit.formats.limits import check_tensors
 from pirkit.formats.text_file import read_text
 
-__all__ = ["from_torch", "load", "save"]
+__all__ = ["from_torch", "load", "save", "to_torch"]
 
 
 def load(path: PathLike, constants: Mapping[str, Any] | None = None) -> Program:
@@ -86,6 +87,17 @@ def from_torch(module: Any, example_args: Any, dynamic_shapes: Any = None) -> Pr
     from pirkit.formats.torch_import.exported import import_module
 
     return import_module(module, example_args, dynamic_shapes)
+
+
+def to_torch(prog: Program) -> Any:
+    """Any program as a `torch.fx.GraphModule` of ATen ops, with a copy of its parameters and buffers under their names.
+
+    The module takes the inputs in order, and returns the one output or a tuple. It trains as the program would.
+    """
+    check_program(prog, "to_torch")
+    from pirkit.formats.torch_export.module import module_of
+
+    return module_of(prog)
 
 
 def save(

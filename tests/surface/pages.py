@@ -22,7 +22,7 @@ _TOPICS = {
         "to_static InputSpec Layer Linear Embedding Conv2D LayerNorm BatchNorm Dropout Sequential",
     ),
     "Files": ("file-format.md", "load save"),
-    "PyTorch": ("pytorch.md", "from_torch torch_op"),
+    "PyTorch": ("pytorch.md", "from_torch to_torch torch_op"),
     "Checking": ("checking.md", "compare extract"),
     "Sharding": ("sharding.md", "ProcessMesh Shard Replicate Partial shard_tensor reshard sharding_plan"),
 }

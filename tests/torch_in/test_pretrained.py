@@ -45,6 +45,13 @@ def assert_within_scale(found, expected, scale=None):
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-4 * float(scale or expected.abs().max()))
 
 
+def assert_same_gradients(twin, model):
+    for key, theirs in model.named_parameters():
+        # Softmax cancels the keys' bias, whose gradient is only rounding: it is held to the scale of its layer's.
+        peer = model.get_parameter(key.replace("key.bias", "key.weight"))
+        assert_within_scale(twin.get_parameter(key).grad, theirs.grad, peer.grad.abs().max())
+
+
 @pytest.mark.parametrize("name", [MINILM, T5, RESNET, VIT])
 @torch.no_grad()
 def test_inference(name):
@@ -68,11 +75,23 @@ def test_a_training_step(name, dtype, size, settings):
     for function in (model, strictly(twin)):
         torch.manual_seed(0)
         sum((y * torch.randn_like(y)).sum() for y in function(**inputs).values()).backward()
-    for (key, theirs), ours in zip(model.named_parameters(), twin.parameters(), strict=True):
-        # Softmax cancels the keys' bias, whose gradient is only rounding: it is held to the scale of its layer's.
-        peer = model.get_parameter(key.replace("key.bias", "key.weight"))
-        assert_within_scale(ours.grad, theirs.grad, peer.grad.abs().max())
+    assert_same_gradients(twin, model)
     torch.testing.assert_close(dict(twin.named_buffers()), dict(model.named_buffers()))
+
+
+@pytest.mark.parametrize(("name", "dtype", "size"), [(MINILM, torch.float32, 11), (RESNET, torch.float64, 32)])
+def test_a_lowered_model_comes_back_as_a_module(name, dtype, size):
+    model = load(name, dtype=dtype)
+    inputs = {key: x.to(dtype) if x.is_floating_point() else x for key, x in inputs_of(name, 2, size).items()}
+    prog = pk.from_torch(model, inputs)
+    pk.to_prim(prog)
+    module = pk.to_torch(prog)
+    expected, found = list(model(**inputs).values()), module(*inputs.values())
+    found = found if isinstance(found, tuple) else [found]
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_within_scale(ours.detach(), theirs.detach())
+    torch.autograd.backward([*found, *expected], [torch.randn_like(y) for y in expected] * 2)
+    assert_same_gradients(module, model)
 
 
 def test_generate_with_a_cache_gives_eagers_tokens_and_logits():

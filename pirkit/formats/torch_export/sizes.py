@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -36,3 +37,18 @@ def _atom(atom: Atom, sizes: Mapping[SymDim, Any]) -> Any:
     top, bottom = operands
     may_be_zero = dims.is_nonnegative(atom.operands[1]) and not dims.is_nonnegative(atom.operands[1] - 1)
     return top // torch.sym_max(bottom, 1) * torch.sym_min(bottom, 1) if may_be_zero else top // bottom
+
+
+open_sizes: ContextVar[dict[SymDim, Any]] = ContextVar("pirkit_torch_sizes")
+"""The proxy of each size that the open graph has so far."""
+
+
+def size(dim: Dim) -> Any:
+    known = open_sizes.get()
+    if isinstance(dim, SymDim) and dim not in known:
+        known[dim] = evaluated(dim, known)
+    return dim if isinstance(dim, int) else known[dim]
+
+
+def sizes(shape: Iterable[Dim]) -> list[Any]:
+    return list(map(size, shape))

@@ -23,6 +23,7 @@ from pir.copying import Copier
 from pir.dims import Dim, SymDim
 from pir.errors import FormatError, ShapeError
 from pir.ops import cast, with_shape
+from pir.silencing import silence
 from pir.types import TensorType
 from pirkit.formats.torch_export.sizes import evaluated
 from pirkit.formats.torch_import.table import Call, row
@@ -77,8 +78,9 @@ class TracedCall:
         count = len(operands) - len(reached)
         # Values of their own, or the gradient of one operand would include what reaches it through another.
         primals = [_apart(x) if place in wanted else x for place, x in enumerate(operands[:count])]
-        with before_gradient():
+        with scope.all_or_nothing() as again, before_gradient():
             results = traced_call(self.text.rpartition(" ")[0]).emit(primals, before_gradient)
+        silence(again.ops())
         return grad([results[place] for place in reached], [primals[place] for place in wanted], operands[count:])
 
 
