@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from pir import PirError, Program, Tensor, dtypes, trees
 from pir.attributes import Slot, map_nested
 from pir.composite import composite_of
 from pir.dtypes import Array
+from pir.errors import ArgumentError
 from pir.feed import as_array
 from pir.rule_arguments import fill_slots
 from pir.types import TensorType
@@ -61,11 +63,37 @@ class Call:
     def feed(self) -> dict[str, Array]:
         return {f"x{position}": array for position, array in enumerate(self.arrays)}
 
+    def expected(self, reference: Callable[..., Any], role: str = "reference") -> list[Array]:
+        try:
+            return self.evaluate(reference)
+        except Exception as error:
+            if any(array.dtype in dtypes.HALVES for array in self.arrays):  # which many NumPy and SciPy functions lack
+                return self.in_float64().expected(reference, role)
+            lines = [f"the {role} raised {type(error).__name__}: {error}", *getattr(error, "__notes__", ())]
+            raise ArgumentError("\n  ".join(lines)) from error
+
     def evaluate(self, reference: Callable[..., Any]) -> list[Array]:
-        """What `reference` gives for copies of the arrays."""
-        arguments, attributes = self._filled([array.copy() for array in self.arrays])
+        """What `reference` gives for copies of the arrays, or for PyTorch tensors if it needs those."""
+        if _is_annotated_for_torch(reference):
+            return self._evaluate(reference, _torch_tensor)
+        try:
+            return self._evaluate(reference, np.ndarray.copy)
+        except Exception as on_arrays:
+            if "torch" not in sys.modules:
+                raise
+            try:
+                return self._evaluate(reference, _torch_tensor)
+            except Exception as on_tensors:
+                if str(on_tensors) != str(on_arrays):
+                    on_arrays.add_note(f"on PyTorch tensors it raised {type(on_tensors).__name__}: {on_tensors}")
+                raise on_arrays from None
+
+    def _evaluate(self, reference: Callable[..., Any], convert: Callable[[Array], Any]) -> list[Array]:
+        arguments, attributes = self._filled(list(map(convert, self.arrays)))
         with np.errstate(all="ignore"):
-            return [np.asarray(result) for result in trees.leaves(reference(*arguments, **attributes))]
+            returned = reference(*arguments, **attributes)
+        results = trees.leaves(tuple(returned) if hasattr(returned, "n_fields") else returned)
+        return [as_array(x, None, "its result") if hasattr(x, "grad_fn") else np.asarray(x) for x in results]
 
     def program(self, shapes: Shapes | None = None) -> Program:
         """A program that calls the op on its inputs, which have the arrays' shapes unless others are given."""
@@ -127,6 +155,20 @@ class Call:
                 axes = [shape.index(symbol) if symbol in shape else None for shape in shapes]
                 calls.append(self.with_arrays(list(map(_grown, self.arrays, axes))))
         return calls
+
+
+def _is_annotated_for_torch(function: Callable[..., Any]) -> bool:
+    """A function that calls only methods, such as `x.var()`, would run on arrays too, and mean something else."""
+    annotations = getattr(function, "__annotations__", {})
+    return any("torch.Tensor" in str(kind) for name, kind in annotations.items() if name != "return")
+
+
+def _torch_tensor(array: Array) -> Any:
+    import torch
+
+    if array.dtype == dtypes.BFLOAT16:
+        return torch.from_numpy(array.astype(np.float32)).bfloat16()
+    return torch.from_numpy(array.copy())
 
 
 def _grown(array: Array, axis: int | None) -> Array:

@@ -6,8 +6,10 @@ Along a random direction, each total must change at the rate that its gradient g
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -17,14 +19,19 @@ from pir.dtypes import Array
 from pir.errors import ArgumentError, UnsupportedError
 from pirkit.check.rule_check.call import Call, Mismatch, Shapes
 
+_Arrays = dict[str, Array]
+_Run = Callable[[_Arrays], _Arrays | None]
+
 _ORDINALS = ("first", "second")
 # The step and the tolerance, by the narrowest dtype to which the op itself rounds.
 _STEPS = {8: (1e-5, 1e-5), 4: (4e-3, 1e-2)}
 _NUDGES = (0, 1e-3, 3e-2)
 
 
-def check_derivatives(call: Call, shapes: Shapes | None, orders: int) -> list[str]:
-    """Return the inputs for which finite differences could not tell."""
+def check_derivatives(
+    call: Call, shapes: Shapes | None, orders: int, surrogate: Callable[..., Any] | None = None
+) -> list[str]:
+    """Return the inputs for which finite differences could not tell. With a `surrogate`, only order 1 counts."""
     call = call.in_float64()
     varied = [name for name, array in call.feed.items() if array.dtype == dtypes.FLOAT64 and array.size]
     if not varied or not orders:
@@ -32,19 +39,31 @@ def check_derivatives(call: Call, shapes: Shapes | None, orders: int) -> list[st
     prog = call.program(shapes)
     if not any(value.dtype in dtypes.FLOATS for value in prog.outputs.values()):
         return []
-    if (width := narrowest_rounding(prog)) not in _STEPS:
+    width = narrowest_rounding(prog)
+    if surrogate:
+        orders, width = 1, max(width, 4)
+    if width not in _STEPS:
         return varied
     try:
-        totals = _add_derivatives(prog, varied, orders)
+        totals: _Run = partial(_run, _add_derivatives(prog, varied, orders))
     except UnsupportedError:
+        if surrogate:
+            raise
         return []  # the op has no gradient, and `grad` says so
-    probe = _Probe(prog, totals, orders, *_STEPS[width], np.random.default_rng(0))
+    at: _Run = partial(_run, prog)
+    if surrogate:
+        sample = call.expected(surrogate, "surrogate")
+        _check_shapes(sample, list(interpret(call.program(), call.feed).values()))
+        width = min(width, 4) if any(x.dtype == dtypes.FLOAT32 for x in sample) else width
+        totals = partial(_surrogate_totals, call, surrogate, prog)
+        at = partial(_merged, at, totals)
+    probe = _Probe(totals, orders, *_STEPS[width], np.random.default_rng(0), bool(surrogate))
     pending = varied
     for nudge in _NUDGES:  # a sample may sit on a kink, where finite differences say nothing
         point = {name: probe.nudged(x, nudge) if name in varied else x for name, x in call.feed.items()}
-        if (at_point := _run(prog, point)) is None:
+        if (at_point := at(point)) is None:
             point = {name: probe.drawn_in(x, nudge) if name in varied else x for name, x in call.feed.items()}
-            if (at_point := _run(prog, point)) is None:
+            if (at_point := at(point)) is None:
                 continue
         if not (pending := [name for name in pending if not probe.check(point, at_point, name)]):
             break
@@ -64,10 +83,7 @@ def _add_derivatives(prog: Program, varied: Sequence[str], orders: int) -> Progr
     tensors = [Tensor(value) for value in prog.outputs.values()]
     for order in range(orders):
         with prog:
-            terms = [_weighted(x, position) for position, x in enumerate(tensors) if x.dtype in dtypes.FLOATS]
-            total = sum(term.sum() for term in terms)
-            prog.output(f"total {order}", total)
-            prog.output(f"magnitude {order}", sum(abs(term).sum() for term in terms))
+            total = _add_total(prog, tensors, order)
             totals = prog.clone()
             tensors = passes.grad(total, [prog.inputs[name] for name in varied])
             for name, gradient in zip(varied, tensors, strict=True):
@@ -75,6 +91,14 @@ def _add_derivatives(prog: Program, varied: Sequence[str], orders: int) -> Progr
     passes.prune(prog)
     passes.prune(totals)
     return totals
+
+
+def _add_total(prog: Program, tensors: Sequence[Tensor], order: int) -> Any:
+    terms = [_weighted(x, position) for position, x in enumerate(tensors) if x.dtype in dtypes.FLOATS]
+    total = sum(term.sum() for term in terms)
+    prog.output(f"total {order}", total)
+    prog.output(f"magnitude {order}", sum(abs(term).sum() for term in terms))
+    return total
 
 
 def _weighted(x: Tensor, phase: int) -> Tensor:
@@ -93,14 +117,42 @@ def _run(prog: Program, feed: dict[str, Array]) -> dict[str, Array] | None:
         return None
 
 
+def _check_shapes(of_surrogate: Sequence[Array], results: Sequence[Array]) -> None:
+    given, wanted = ([x.shape for x in arrays] for arrays in (of_surrogate, results))
+    if given != wanted:
+        raise Mismatch(f"its results have the shapes {wanted}, but the surrogate's have {given}")
+
+
+def _surrogate_totals(call: Call, surrogate: Callable[..., Any], prog: Program, feed: _Arrays) -> _Arrays:
+    """What the program of order 0 would give, if the surrogate stood in the op's place."""
+    results = call.with_arrays(list(feed.values())).expected(surrogate, "surrogate")
+    named = {f"y{position}": x.astype(np.float64) for position, x in enumerate(results)}
+    outputs = prog.outputs
+    with Program() as weighing:
+        _add_total(
+            weighing,
+            [
+                ops.constant(x, None if outputs[name].dtype in dtypes.FLOATS else dtypes.BOOL)
+                for name, x in named.items()
+            ],
+            0,
+        )
+    return named | interpret(weighing, {})
+
+
+def _merged(first: _Run, second: _Run, feed: _Arrays) -> _Arrays | None:
+    found = first(feed)
+    return found and found | (second(feed) or {})
+
+
 @dataclass
 class _Probe:
-    gradients: Program
-    totals: Program
+    totals: _Run
     orders: int
     step: float
     tolerance: float
     rng: np.random.Generator
+    has_surrogate: bool
 
     def _direction(self, x: Array) -> Array:
         finite = np.isfinite(x)
@@ -121,7 +173,7 @@ class _Probe:
             for order in range(self.orders):  # beside inf or NaN, a gradient need not be finite
                 direction = np.where(np.isfinite(at_point[f"gradient {order} {name}"]), direction, 0)
         runs = [
-            _run(self.totals, {**point, name: np.asarray(point[name] + steps * self.step * direction)})
+            self.totals({**point, name: np.asarray(point[name] + steps * self.step * direction)})
             for steps in (-2, -1, 1, 2)
         ]
         moved = [run for run in runs if run is not None]
@@ -145,9 +197,11 @@ class _Probe:
         if not kink + abs(slope - far_slope) <= allowed:
             return False
         if not abs(terms.sum() - slope) <= 4 * allowed:
+            hint = "" if self.has_surrogate else "; if it is meant to be another function's, pass that as surrogate="
             raise Mismatch(
                 f"its {_ORDINALS[order]} derivative with respect to {name} is wrong: along a random direction the "
-                f"gradient gives {terms.sum():.7g}, but finite differences give {slope:.7g}\n"
-                "  look at the op's vjp, and at any stop_gradient in its rule"
+                f"gradient gives {terms.sum():.7g}, "
+                f"but finite differences{' of the surrogate' * self.has_surrogate} give {slope:.7g}\n"
+                f"  look at the op's vjp, and at any stop_gradient in its rule{hint}"
             )
         return True

@@ -23,6 +23,7 @@ from pirkit.check.rule_check.derivatives import check_derivatives, narrowest_rou
 from pirkit.check.rule_check.draws import check_draws
 from pirkit.check.rule_check.rewrites import check_rewrite
 from pirkit.check.rule_check.values import Tolerance
+from pirkit.check.rule_check.widening import first_widening
 from pirkit.compile import compile
 
 Reference = Callable[..., Any]
@@ -38,19 +39,21 @@ def op_check(
     reference: Reference | None = None,
     rtol: float | None = None,
     atol: float | None = None,
+    surrogate: Reference | None = None,
 ) -> None:
     """Prove that `op(*arrays, **attributes)` is what `reference` computes, or raise AssertionError.
 
     The op must lower to primitives, and give the reference's shapes, dtypes and values on the interpreter and
     compiled, with static and with symbolic sizes. Its first and second derivatives must match finite differences.
-    `reference` defaults to the rule's own. That of a random op draws too, or gives the expected value.
+    `reference` takes arrays or PyTorch tensors, and defaults to the rule's own. That of a random op draws too, or gives
+    the expected value. With a `surrogate`, the gradient must be that function's derivative instead of the op's.
     A Rewrite is applied to its own pattern on `arrays`, and must keep what its class promises.
     """
-    _check_options(attributes, reference, rtol=rtol, atol=atol)
+    _check_options(attributes, {"reference": reference, "surrogate": surrogate}, rtol=rtol, atol=atol)
     if arrays and any(type(item) is float for item in nested_items(arrays[0])):  # data, written as a list
         arrays = (np.asarray(arrays[0]), *arrays[1:])
     if isinstance(op, Rewrite):
-        if reference is not None:
+        if reference is not None or surrogate is not None:
             raise ArgumentError("op_check: a rewrite takes no reference, since it is compared with what it replaces")
         return check_rewrite(op, arrays, attributes or {}, rtol, atol)
     call = Call(_emitter(op), arrays, attributes or {})
@@ -62,18 +65,25 @@ def op_check(
         reference = reference or (composite and composite.reference)
         if reference is None and not built_in:
             raise Mismatch("it has no reference to compare with; pass reference= here or to register_composite")
+    with _stage(call, "with static shapes, on the interpreter"):
+        widening = None if built_in else first_widening(call)
+    if widening:  # first, since it may be why a dtype differs
+        warnings.warn(f"op_check: {call} {widening}", stacklevel=2)
     with muted():
-        unchecked = check_call(call, reference, rtol=rtol, atol=atol, thorough=True, needs_symbols=not built_in)
+        unchecked = check_call(
+            call, reference, rtol=rtol, atol=atol, surrogate=surrogate, thorough=True, needs_symbols=not built_in
+        )
     if unchecked:
         problem = f"is not smooth in {', '.join(unchecked)} near this sample, so those derivatives went unchecked"
         warnings.warn(f"op_check: {call} {problem}", stacklevel=2)
 
 
-def _check_options(attributes: Any, reference: Any, **tolerances: Any) -> None:
+def _check_options(attributes: Any, functions: Mapping[str, Any], **tolerances: Any) -> None:
     if attributes is not None and not isinstance(attributes, Mapping):
         raise ArgumentError(f"op_check: attributes must map names to values, but is {attributes!r}")
-    if reference is not None and not callable(reference):
-        raise ArgumentError(f"op_check: reference must be a function, but is a {type(reference).__name__}")
+    for name, function in functions.items():
+        if function is not None and not callable(function):
+            raise ArgumentError(f"op_check: {name} must be a function, but is a {type(function).__name__}")
     for name, tolerance in tolerances.items():
         if tolerance is not None and not (isinstance(tolerance, int | float | np.floating) and tolerance >= 0):
             raise ArgumentError(f"op_check: {name} must be a number from 0 up, but is {tolerance!r}")
@@ -93,6 +103,7 @@ def check_call(
     *,
     rtol: float | None = None,
     atol: float | None = None,
+    surrogate: Reference | None = None,
     derivatives: int = 2,
     compiled: bool = True,
     thorough: bool = False,
@@ -130,7 +141,7 @@ def check_call(
         with _stage(call, "with symbolic shapes, which it takes on no axis"):
             call.program([[size if size == 1 else f"n{size}" for size in array.shape] for array in call.arrays])
     with _stage(call, "in its gradient"):
-        return check_derivatives(call, shapes, derivatives)
+        return check_derivatives(call, shapes, derivatives, surrogate)
 
 
 @contextmanager
@@ -158,23 +169,14 @@ def _lower(call: Call, prog: Program) -> None:
     verify(prog)
 
 
-def _expected(call: Call, reference: Reference) -> list[Array]:
-    try:
-        return call.evaluate(reference)
-    except Exception as error:
-        if any(array.dtype in dtypes.HALVES for array in call.arrays):  # which many NumPy and SciPy functions lack
-            return _expected(call.in_float64(), reference)
-        raise ArgumentError(f"the reference raised {type(error).__name__}: {error}") from error
-
-
 def _check_values(call: Call, results: Sequence[Array], reference: Reference, tolerance: Tolerance) -> list[Array]:
     """Return the reference's results. Where its own rounding is what differs, they are those from float64."""
-    expected = _expected(call, reference)
+    expected = call.expected(reference)
     tolerance.check_types(results, expected)
     try:
         tolerance.check(results, expected)
     except Mismatch:
-        precise = _expected(call.in_float64(), reference)
+        precise = call.in_float64().expected(reference)
         with np.errstate(all="ignore"):
             expected = [wide.astype(result.dtype) for wide, result in zip(precise, results, strict=True)]
         tolerance.check(results, expected)
@@ -186,7 +188,7 @@ def _check_small_results(call: Call, reference: Reference, tolerance: Tolerance)
     prog = call.program()
     if narrowest_rounding(prog) == dtypes.FLOAT64.itemsize:
         results = list(interpret(prog, call.feed).values())
-        for position, (result, wanted) in enumerate(zip(results, _expected(call, reference), strict=True)):
+        for position, (result, wanted) in enumerate(zip(results, call.expected(reference), strict=True)):
             if result.dtype == wanted.dtype == dtypes.FLOAT64 and result.shape == wanted.shape:
                 tolerance.scaled_to(wanted).check_elements(result, wanted, f"result {position}")
 
@@ -197,7 +199,7 @@ def _check_random(call: Call, prog: Program, reference: Reference, tolerance: To
     runs = min(max(_DRAWN_ELEMENTS // max(draws[0][0].size, 1), _FEWEST_RUNS), _MOST_RUNS)
     if prog.random.argument:  # a fixed seed has only one draw to show
         draws += [list(interpret(prog, call.feed).values()) for _ in range(runs - 1)]
-    expected = [_expected(call, reference) for _ in range(runs)]
+    expected = [call.expected(reference) for _ in range(runs)]
     tolerance.check_types(draws[0], expected[0])
     for position in range(len(draws[0])):
         have, want = (np.stack([run[position] for run in rows]) for rows in (draws, expected))
@@ -244,7 +246,7 @@ def _check_other_size(
 ) -> None:
     """Catch a size that the rule has built in. The op or the reference may refuse the size, or ignore it."""
     try:
-        results, expected = list(interpret(prog, call.feed).values()), _expected(call, reference)
+        results, expected = list(interpret(prog, call.feed).values()), call.expected(reference)
     except PirError:
         return
     if not all(map(np.array_equal, expected, of_sample)):
