@@ -147,3 +147,26 @@ def test_a_function_that_raises_leaves_nothing():
         with pytest.raises(pk.PirError, match="must return a Tensor"):
             pk.recompute(lambda a: {pk.exp(a)}, x)
     assert not prog.op_counts()
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_chunks_of_a_loss_plan_less_than_the_whole(is_tied):
+    def planned(chunks, rows, width, classes):
+        rng = np.random.default_rng(0)
+        feed = {"h": rng.standard_normal((rows, width), "float32"), "label": rng.integers(classes, size=rows)}
+        with pk.Program() as prog:
+            h, label = (prog.input(name, array.shape, array.dtype) for name, array in feed.items())
+            w = prog.parameter("w", rng.standard_normal((classes, width) if is_tied else (width, classes), "float32"))
+
+            def loss(h, label):
+                return pk.cross_entropy(h @ (w.T if is_tied else w), label, reduction="sum")
+
+            parts = zip(pk.split(h, chunks), pk.split(label, chunks), strict=True)
+            total = loss(h, label) if chunks == 1 else sum(pk.recompute(loss, *part) for part in parts)
+            prog.output("dw", pk.grad(total, [w])[0])
+        return prog, pk.compile(prog), feed
+
+    whole, chunked = (step.peak_bytes(feed) for _, step, feed in (planned(n, 1024, 256, 4000) for n in (1, 8)))
+    assert chunked < 0.6 * whole
+    prog, step, feed = planned(4, 16, 8, 12)
+    np.testing.assert_allclose(step(feed)["dw"], pk.interpret(prog, feed)["dw"], atol=1e-5)

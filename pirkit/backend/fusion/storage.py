@@ -51,6 +51,7 @@ class Storage:
         for result in block.results:
             self._store(result)
         self._store_around_products(ops)
+        self._store_running_totals(ops)
         self._store_what_needs_memory(ops)
         self._store_what_would_repeat_or_skip(ops)
         self._store_long_expressions(ops)
@@ -142,6 +143,18 @@ class Storage:
                     follows_product.add(op.result)
                 elif op.name in _VIEWS:
                     self._store(op.operands[0])
+
+    def _store_running_totals(self, ops: list[Operation]) -> None:
+        """A sum of many products, as a shared weight's gradient is, would otherwise keep them all until the last."""
+        terms: set[Value] = set()
+        for op in ops:
+            is_passed_on = op.name in ("add", "cast", "reshape", "transpose") and not terms.isdisjoint(op.operands)
+            if op.name == PANEL_PRODUCT or is_passed_on:
+                terms.add(op.result)
+            if op.name == "add" and terms.issuperset(op.operands):
+                self._stored.update(
+                    x for x in op.operands if x.op and x.op.name == "add" and terms.issuperset(x.op.operands)
+                )
 
     def _store_long_expressions(self, ops: list[Operation]) -> None:
         lengths: Counter[Value] = Counter()
