@@ -1,5 +1,6 @@
 """The IR: programs, primitives, the composite registry, the text form and the reference interpreter."""
 
+import pir.pickling
 import pir.primitives  # noqa: F401  (registers them)
 from pir.composite import composites, register_composite
 from pir.errors import PirError

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from pir.dtypes import Array
-from pir.errors import ArgumentError, PirError, ShapeError, did_you_mean
+from pir.errors import ArgumentError, PirError, ShapeError, UnsupportedError, did_you_mean
 from pir.feed import as_array
 from pir.forks import ForkSafe
 from pir.types import TensorType, shape_text
@@ -137,6 +137,16 @@ class State(ForkSafe, Mapping[str, Array]):
     def __deepcopy__(self, memo: dict[int, Any]) -> State:
         return self.copy()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        whole = self.copy()
+        if any(rest.needs_other_ranks for rest in whole._remainders.values()):
+            raise UnsupportedError("sharded state cannot be pickled; let every rank call pk.save")
+        arrays = {name: whole[name] for name in whole if name in whole._arrays or name in whole._remainders}
+        return restored_state, (whole.seed, whole.step, whole._types, arrays)
+
+    def type_of(self, name: str) -> TensorType:
+        return self._types[name]
+
     def update(self, arrays: Mapping[str, Any]) -> None:
         """Assign several entries: all of them, or none if one does not fit."""
         taken: dict[str, Held] = {}
@@ -242,6 +252,14 @@ class State(ForkSafe, Mapping[str, Array]):
         if array.shape != wanted.shape:
             raise ShapeError(f"state {name!r} must have shape {shape_text(wanted.shape)}, but has {list(array.shape)}")
         return array.copy()
+
+
+def restored_state(seed: int, step: int, types: Mapping[str, TensorType], arrays: Mapping[str, Array]) -> State:
+    state = State()
+    state.restart_random(seed, step)
+    for name, entry_type in types.items():
+        state.declare(name, entry_type, as_array(arrays[name], None, name) if name in arrays else None)
+    return state
 
 
 def key_from_seed(seed: int, step: int = 0) -> int:

@@ -9,6 +9,7 @@ from passes.sharding.marks import marks_of, mesh_of
 from passes.sharding.mesh import ProcessMesh
 from pir import Program
 from pir.errors import ArgumentError, UnsupportedError
+from pir.program import copy_program
 from pirkit.launch import announced_ranks, check_alone, check_mesh, has_other_ranks
 
 if TYPE_CHECKING:
@@ -51,7 +52,10 @@ def compile(
     from pirkit.backend.specialising import Cases, SpecialisingExecutable
 
     build = partial(_on_one_process, threads=threads, memory_budget=memory_budget)
-    return SpecialisingExecutable(prog, build) if Cases(prog) else build(prog)
+    executable: Compiled = SpecialisingExecutable(prog, build) if Cases(prog) else build(prog)
+    as_compiled = copy_program(prog, prog.state)
+    executable.compile_again = partial(compile, as_compiled, threads=threads, memory_budget=memory_budget)
+    return executable
 
 
 def _on_one_process(prog: Program, threads: int | None, memory_budget: float | None) -> Compiled:

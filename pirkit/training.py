@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
@@ -11,34 +12,38 @@ import numpy as np
 
 from passes.autodiff import gradients
 from passes.autodiff.versions import versions_read
-from pir import Program, Tensor, Value, dtypes, scope
-from pir.dtypes import DType
+from pir import Program, Tensor, Value, dtypes, scope, trees
+from pir.dtypes import Array, DType
 from pir.errors import ArgumentError, DTypeError, ShapeError, TraceError, did_you_mean
-from pir.ops import as_tensor, constant, sqrt, stop_gradient
+from pir.ops import as_tensor, cast, constant, sqrt, stop_gradient, where, with_shape
 from pir.ops.operands import located
 from pir.tensor import current_host, history
 
-__all__ = ["adamw", "sgd"]
+__all__ = ["adamw", "clip_by_global_norm", "sgd"]
+
+Gradients = Sequence[Tensor | None] | Mapping[str, Tensor | None]
 
 
 def sgd(
-    loss: Tensor,
+    loss: Tensor | None,
     params: Iterable[Tensor | Value | str],
     lr: float | Tensor,
     momentum: float = 0.0,
     *,
     weight_decay: float = 0.0,
     nesterov: bool = False,
+    grads: Gradients | None = None,
 ) -> None:
     """Make each run a step of gradient descent, as `torch.optim.SGD` computes it.
 
     `lr` may be a 0-d tensor. With momentum, each parameter gets a buffer named "<its name>.momentum".
     Parameters that are frozen, or that the loss does not depend on, stay as they are.
+    `grads`, one for each of `params`, are taken instead of the gradient of `loss`, which may then be None.
     """
     momentum, weight_decay = _setting(momentum, "sgd: momentum"), _setting(weight_decay, "sgd: weight_decay")
     if nesterov and not momentum:
         raise located(ArgumentError("sgd: nesterov needs a momentum above 0"))
-    step = _Step("sgd", loss, params, lr, ["momentum"] if momentum else [])
+    step = _Step("sgd", loss, params, grads, lr, ["momentum"] if momentum else [])
     for parameter in step.parameters:
         weight, direction = parameter.weight, parameter.gradient
         if weight_decay:
@@ -50,29 +55,31 @@ def sgd(
 
 
 def adamw(
-    loss: Tensor,
+    loss: Tensor | None,
     params: Iterable[Tensor | Value | str],
     lr: float | Tensor = 1e-3,
     betas: tuple[float, float] = (0.9, 0.999),
     eps: float = 1e-8,
     weight_decay: float = 0.01,
+    *,
+    grads: Gradients | None = None,
 ) -> None:
     """Make each run a step of Adam with decoupled weight decay, as `torch.optim.AdamW` computes it.
 
     `lr` may be a 0-d tensor. Each parameter gets buffers named "<its name>.exp_avg" and "<its name>.exp_avg_sq",
     and the first one's "<its name>.step" counts the steps; under `to_static` each has its own. Parameters that are
-    frozen, or that the loss does not depend on, stay as they are.
+    frozen, or that the loss does not depend on, stay as they are. `grads` are as for `sgd`.
     """
     if not isinstance(betas, Sequence) or len(betas) != 2:
         raise located(ArgumentError(f"adamw: betas must be a pair of numbers, but is {betas!r}"))
     first, second = (_setting(beta, f"adamw: betas[{place}]", below=1) for place, beta in enumerate(betas))
     eps, weight_decay = _setting(eps, "adamw: eps"), _setting(weight_decay, "adamw: weight_decay")
-    step = _Step("adamw", loss, params, lr, ["exp_avg", "exp_avg_sq", "step"])
+    step = _Step("adamw", loss, params, grads, lr, ["exp_avg", "exp_avg_sq", "step"])
     factors: tuple[Tensor, ...] = ()
     for parameter in step.parameters:
         # A captured function keeps its counts while parameters are frozen and thawed, so there they can differ.
         if not factors or current_host.get():
-            count = step.program.buffer(f"{parameter.name}.step", np.zeros((), np.int64))
+            count = step.buffer(f"{parameter.name}.step", np.zeros((), np.int64))
             count += 1
             time = count.astype(dtypes.FLOAT64)  # in float32, 1 - 0.999 would keep four digits
             factors = 1 - step.lr * weight_decay, step.lr / (1 - first**time), 1 / sqrt(1 - second**time)
@@ -81,6 +88,30 @@ def adamw(
         mean = step.state(parameter, "exp_avg", lambda old, g: old + (g - old) * (1 - first), gradient)
         square = step.state(parameter, "exp_avg_sq", lambda old, g: old * second + (1 - second) * g * g, gradient)
         step.assign(parameter, parameter.weight * decay - rate * mean / (sqrt(square) * correction + eps))
+
+
+def clip_by_global_norm(grads: Any, max_norm: float | Tensor) -> tuple[Any, Tensor]:
+    """Scale all of `grads` by one factor, so that their joint 2-norm is at most `max_norm`.
+
+    Returns them in the same structure, and their norm before: NaN or inf if any of them is not finite.
+    """
+    given = trees.leaves(dict(grads) if isinstance(grads, Mapping) else grads)
+    if not given or not all(isinstance(x, Tensor | Value) and x.dtype in dtypes.FLOATS for x in given):
+        raise located(ArgumentError(f"clip_by_global_norm takes floating-point tensors, but got {grads!r}"))
+    if not isinstance(max_norm, Tensor | Value):
+        max_norm = math.inf if max_norm == math.inf else _setting(max_norm, "clip_by_global_norm: max_norm")
+    elif max_norm.shape:
+        raise located(ShapeError(f"clip_by_global_norm: max_norm must be a number or 0-d, but is {max_norm.type}"))
+    wide = [cast(x, dtypes.FLOAT64) for x in given]  # in float32 the square of 2e19 overflows
+    norm = sqrt(sum((x * x).sum() for x in wide))
+    fits = norm <= max_norm
+    factor = where(fits, 1, max_norm / where(fits, 1, norm))
+
+    def scaled(x: Tensor | Value) -> Tensor:
+        return (factor.astype(dtypes.promote(x.dtype, dtypes.FLOAT32)) * x).astype(x.dtype)
+
+    clipped = trees.map_leaves(scaled, dict(grads) if isinstance(grads, Mapping) else grads)
+    return clipped, norm.astype(functools.reduce(dtypes.promote, (x.dtype for x in given), dtypes.FLOAT32))
 
 
 class _Parameter(NamedTuple):
@@ -94,27 +125,39 @@ class _Parameter(NamedTuple):
 class _Step:
     """What optimisers share. It checks everything before it edits the program."""
 
-    def __init__(self, optimiser: str, loss: Any, params: Any, lr: Any, slots: Sequence[str]) -> None:
+    def __init__(self, optimiser: str, loss: Any, params: Any, grads: Any, lr: Any, slots: Sequence[str]) -> None:
         self._optimiser = optimiser
-        block = scope.current_scope().block
-        if block.program is None or block is not block.program.entry:
-            raise located(TraceError(f"{optimiser} cannot be called inside a rule, a branch or a loop"))
-        self.program: Program = block.program
-        if not isinstance(loss, Tensor | Value) or loss.type.size != 1:
+        current = scope.current_scope()
+        program = next(filter(None, (block.program for block in current.visible)), None)
+        # Only a branch shares the program's source of random numbers; a loop has its own.
+        self._is_in_branch = bool(program and current.first_serial and current.random is program.random)
+        if program is None or not (self._is_in_branch or current.block is program.entry):
+            raise located(TraceError(f"{optimiser} cannot be called inside a rule or a loop"))
+        self.program: Program = program
+        if grads is None and (not isinstance(loss, Tensor | Value) or loss.type.size != 1):
             raise located(ShapeError(f"{optimiser}: the loss must be a tensor of one element, but is {loss!r}"))
-        present = self._trainable(params)
-        taken = {*self.program.inputs, *self.program.parameters, *self.program.buffers}
-        if clash := next((f"{name}.{slot}" for name in present for slot in slots if f"{name}.{slot}" in taken), None):
+        listed = self._listed(params)
+        present = self._trainable(listed)
+        if clash := next((f"{n}.{slot}" for n in present for slot in slots if self._is_taken(f"{n}.{slot}")), None):
             raise located(ArgumentError(f"{optimiser}: the program already has {clash!r}; is it optimised twice?"))
         with scope.all_or_nothing():
             self.lr = self._learning_rate(lr)
-            self.parameters = self._with_gradients(loss, present)
+            found = self._gradients(loss, present) if grads is None else self._given(grads, params, listed)
+            updates = program.updates
+            self.parameters = [
+                self._parameter(name, gradient, updates) for name, gradient in found.items() if name in present
+            ]
+            if not self.parameters:
+                problem = "the loss depends on" if grads is None else "grads has a gradient for"
+                raise located(ArgumentError(f"{optimiser}: {problem} none of the trainable parameters given"))
+
+    def buffer(self, name: str, zeros: Array) -> Tensor:
+        return self.program.state_handle(name) if name in self.program.buffers else self.program.buffer(name, zeros)
 
     def state(self, parameter: _Parameter, slot: str, rule: Callable[[Tensor, Tensor], Tensor], new: Tensor) -> Tensor:
-        """Declare a buffer of zeros that becomes `rule(itself, new)` at each run, and give that."""
-        zeros = np.zeros(parameter.weight.shape, parameter.weight.dtype)
-        buffer = self.program.buffer(f"{parameter.name}.{slot}", zeros)
-        self.program.update(buffer, updated := rule(buffer, new))
+        """Declare a buffer of zeros that becomes `rule(itself, new)` at each step, and give that."""
+        buffer = self.buffer(f"{parameter.name}.{slot}", np.zeros(parameter.weight.shape, parameter.weight.dtype))
+        buffer._write((updated := rule(buffer, new)).value)
         return updated
 
     def assign(self, parameter: _Parameter, new: Tensor) -> None:
@@ -122,7 +165,15 @@ class _Step:
         handle = self.program.state_handle(parameter.name)
         new = new.astype(handle.dtype)
         handle._write(stop_gradient(new).value)
-        self.program.update(handle, new)
+        if not self._is_in_branch:
+            self.program.update(handle, new)
+
+    def _is_taken(self, name: str) -> bool:
+        """A buffer that only the other branch has written is that of the same optimiser."""
+        if name not in self.program.buffers:
+            return name in self.program.inputs or name in self.program.parameters
+        handle = self.program.state_handle(name)
+        return not handle._earlier or handle.value is not self.program.buffers[name]
 
     def _learning_rate(self, lr: Any) -> Tensor:
         if not isinstance(lr, Tensor | Value):
@@ -131,30 +182,50 @@ class _Step:
             raise located(ShapeError(f"{self._optimiser}: lr must have one element, but is {lr.type}"))
         return stop_gradient(as_tensor(lr).reshape(())).astype(dtypes.FLOAT64)
 
-    def _trainable(self, params: Any) -> dict[str, Value]:
-        """The name and the present value of each parameter that is not frozen."""
-        declared, updates = self.program.parameters, self.program.updates
+    def _listed(self, params: Any) -> list[tuple[str, Any]]:
+        """Each of `params`, after its name."""
+        declared = self.program.parameters
         names = {value: name for name, value in declared.items()}
         if isinstance(params, Mapping):
             params = params.values()
-        present = {}
+        listed = []
         for item in params if isinstance(params, Iterable) and not isinstance(params, Tensor | str) else [params]:
             if isinstance(item, str) and item not in declared:
                 raise located(
                     ArgumentError(f"{self._optimiser}: no parameter is {item!r}{did_you_mean(item, declared)}")
                 )
             given = declared[item] if isinstance(item, str) else item
-            value = given.value if isinstance(given, Tensor) else given
-            origin = getattr(given._on_write, "declared", value) if isinstance(given, Tensor) else value
+            origin = getattr(given._on_write, "declared", given.value) if isinstance(given, Tensor) else given
             if not isinstance(origin, Value) or origin not in names:
                 raise located(ArgumentError(f"{self._optimiser}: {item!r} is no parameter of the open program"))
-            name = names[origin]
+            listed.append((names[origin], given))
+        return listed
+
+    def _trainable(self, listed: Iterable[tuple[str, Any]]) -> dict[str, Value]:
+        """The name and the present value of each parameter that is not frozen."""
+        present, updates = {}, self.program.updates
+        for name, given in listed:
             if name in self.program.frozen:
                 continue
-            if value.dtype not in dtypes.FLOATS:
-                raise located(DTypeError(f"{self._optimiser}: {name!r} is {value.type}, so cannot be trained"))
-            present[name] = value if isinstance(given, Tensor) else updates.get(name, value)
+            if given.dtype not in dtypes.FLOATS:
+                raise located(DTypeError(f"{self._optimiser}: {name!r} is {given.type}, so cannot be trained"))
+            present[name] = given.value if isinstance(given, Tensor) else self._latest(name, updates)
         return present
+
+    def _latest(self, name: str, updates: Mapping[str, Value]) -> Value:
+        """What the parameter would become if the run ended here."""
+        declared, written = self.program.parameters[name], self.program.state_handle(name).value
+        updated = updates.get(name, declared)
+        if not self._is_in_branch:
+            return updated
+        if updated not in (x for past in history(self.program.state_handle(name)) for x in _with_source(past)):
+            raise located(
+                ArgumentError(
+                    f"{self._optimiser}: a step in a branch would lose the earlier update() of {name!r}; "
+                    "write to the parameter instead, as in w[...] = value"
+                )
+            )
+        return written
 
     def _values_read(self, loss: Tensor | Value, present: Mapping[str, Value]) -> dict[str, Value]:
         """Where to take each gradient: at the present value, or where the run or the last step left the parameter.
@@ -178,20 +249,39 @@ class _Step:
                 )
         return {name: read[0] for name, read in found.items() if read}
 
-    def _with_gradients(self, loss: Any, present: Mapping[str, Value]) -> list[_Parameter]:
-        declared, updates = self.program.parameters, self.program.updates
+    def _gradients(self, loss: Any, present: Mapping[str, Value]) -> dict[str, Tensor]:
         read = self._values_read(loss, present)
-        parameters = []
-        for name, gradient in zip(read, gradients(loss, list(read.values())), strict=True):
+        return {name: g for name, g in zip(read, gradients(loss, list(read.values())), strict=True) if g is not None}
+
+    def _given(self, grads: Any, params: Any, listed: Sequence[tuple[str, Any]]) -> dict[str, Tensor]:
+        """`grads` are in the order of `params`, or under their keys or names."""
+        what = f"{self._optimiser}: grads"
+        if isinstance(grads, Mapping):
+            keys = list(params) if isinstance(params, Mapping) else [name for name, _ in listed]
+            if odd := grads.keys() ^ set(keys):
+                raise located(ArgumentError(f"{what} and params must have the same names, but one lacks {odd.pop()!r}"))
+            grads = [grads[key] for key in keys]
+        grads = list(grads) if isinstance(grads, Iterable) and not isinstance(grads, Tensor) else [grads]
+        if len(grads) != len(listed):
+            raise located(ArgumentError(f"{what} must hold {len(listed)} gradients, like params, but has {len(grads)}"))
+        found = {}
+        for (name, given), gradient in zip(listed, grads, strict=True):
             if gradient is not None:
-                wide: DType = dtypes.promote(gradient.dtype, dtypes.FLOAT32)
-                weight = Tensor(updates.get(name, declared[name]))
-                parameters.append(_Parameter(name, weight.astype(wide), gradient.astype(wide)))
-        if not parameters:
-            raise located(
-                ArgumentError(f"{self._optimiser}: the loss depends on none of the trainable parameters given")
-            )
-        return parameters
+                found[name] = with_shape(as_tensor(gradient, given.dtype), given.shape, f"{what}: that of {name!r}")
+                scope.check_visible(found[name].value, what)
+                if found[name].dtype not in dtypes.FLOATS:
+                    raise located(DTypeError(f"{what} must be floating-point, but that of {name!r} is not"))
+        return found
+
+    def _parameter(self, name: str, gradient: Tensor, updates: Mapping[str, Value]) -> _Parameter:
+        weight = Tensor(self._latest(name, updates))
+        wide: DType = dtypes.promote(weight.dtype, dtypes.FLOAT32)
+        return _Parameter(name, weight.astype(wide), gradient.astype(wide))
+
+
+def _with_source(value: Value) -> Sequence[Value]:
+    """A step writes its result behind a stop_gradient."""
+    return (value, *value.op.operands) if value.op and value.op.name == "stop_gradient" else (value,)
 
 
 def _setting(value: Any, what: str, below: float = math.inf) -> float:

@@ -19,6 +19,7 @@ from pir.errors import ArgumentError
 from pir.forks import ForkSafe
 from pir.primitive import PRIMITIVE_TABLE
 from pirkit.backend.executable import Executable
+from pirkit.backend.pickling import Recompilable
 from pirkit.backend.preparation import lowered_copy
 from pirkit.backend.runtime.inputs import Inputs
 from pirkit.backend.runtime.peak import OverBudget, Peak
@@ -43,7 +44,7 @@ def compile_within_budget(prog: Program, threads: int | None, memory_budget: Any
     return executable
 
 
-class BudgetedExecutable:
+class BudgetedExecutable(Recompilable):
     """An executable that runs, for each set of sizes, a variant of the program that fits the budget."""
 
     def __init__(self, lowered: Program, threads: int | None, budget: float) -> None:

@@ -18,6 +18,7 @@ from pir.program import copy_program
 from pirkit.backend import progress
 from pirkit.backend.loops.printer import kernel_text
 from pirkit.backend.native import MAX_THREADS, default_threads, host_cpu, load_kernels
+from pirkit.backend.pickling import Recompilable
 from pirkit.backend.rewriting.faster import rewrite_for_speed
 from pirkit.backend.rewriting.fixed import Prelude, hoist_fixed
 from pirkit.backend.rewriting.rearranged import with_rearrangements_apart
@@ -35,7 +36,7 @@ def _default_threads() -> int:
     return share_of_cores(default_threads())
 
 
-class Executable:
+class Executable(Recompilable):
     """Call it with a mapping of input arrays; it returns a dict of output arrays. Threads may call it at once.
 
     `lowered` is a result of `lowered_copy`. Kernels are compiled at the first call. With a `budget`, a run raises

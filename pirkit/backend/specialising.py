@@ -19,6 +19,7 @@ from pir.primitive import requirements
 from pir.program import copy_program, with_weights_fed
 from pir.variants import assumed_margins, sizes_that_break
 from pirkit.backend.budget import BudgetedExecutable
+from pirkit.backend.pickling import Recompilable
 from pirkit.backend.runtime.inputs import Inputs
 
 _Pair = tuple[Dim, Dim]
@@ -29,6 +30,7 @@ _MOST_VARIANTS = 64
 
 class Compiled(Protocol):
     threads: int
+    compile_again: Callable[[], Any] | None
 
     def __call__(self, feed: Mapping[str, Any]) -> dict[str, Array]: ...
 
@@ -122,7 +124,7 @@ class _Reread(NamedTuple):
     version: int
 
 
-class SpecialisingExecutable:
+class SpecialisingExecutable(Recompilable):
     """An executable that runs, for each feed, the variant of the program for its case."""
 
     def __init__(self, prog: Program, build: Callable[[Program], Compiled]) -> None:

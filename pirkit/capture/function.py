@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import MethodType
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, overload
 
 from pir import Program
+from pir.dtypes import Array
 from pir.errors import ArgumentError, PirError
 from pirkit.capture.arguments import (
     Arguments,
@@ -108,7 +109,7 @@ class StaticFunction(Wrapper, Generic[_P]):
             raise GraphBreakError("a Program is one graph, with no Python in it", traced.failure.cause)
         if traced.failure:
             raise traced.failure
-        traced.tracer.binding.start_from(self._history.own_state)
+        self._history.own_state.lend(traced.tracer.binding)
         return traced.tracer.program
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
@@ -116,6 +117,14 @@ class StaticFunction(Wrapper, Generic[_P]):
         if args or kwargs:
             self(*args, **kwargs)
         return Explanation(self._history.breaks, self._history.effects)
+
+    def state_dict(self) -> dict[str, Array]:
+        """A copy of its optimisers' state and of its place in its random stream. The layers have their own."""
+        return self._history.own_state.state_dict()
+
+    def set_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a `state_dict`, also before the first call. If an entry does not fit, nothing changes."""
+        self._history.own_state.set_state_dict(state)
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...
@@ -158,12 +167,14 @@ class StaticFunction(Wrapper, Generic[_P]):
         traced = trace(self.__wrapped__, arguments, is_kept=True)
         tracer, failure = traced.tracer, traced.failure
         if failure is None:
-            tracer.binding.include_own_state(self._history.own_state)
+            self._history.own_state.tie(tracer.binding)
         elif isinstance(failure, Abandon) and not failure.is_break:
             self._history.effects[failure.cause] = None
         elif isinstance(failure, Abandon) and self._history.full_graph:
             self._history.note(failure.cause)
-        variant = _Variant(tracer.guards, traced.sizes, None if failure else Graph(tracer))
+        variant = _Variant(
+            tracer.guards, traced.sizes, None if failure else Graph(tracer, self._history.own_state.random)
+        )
         self._variants[key] = [variant, *self._variants.pop(key, ())][:_MAX_VARIANTS]
         for oldest in list(self._variants)[:-_MAX_KEYS]:
             self._variants.pop(oldest, None)
@@ -188,6 +199,12 @@ class StaticMethod(Wrapper):
             self(*args, **kwargs)
         return self._function.explain()
 
+    def state_dict(self) -> dict[str, Array]:
+        return self._function.state_dict()
+
+    def set_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._function.set_state_dict(state)
+
 
 class StaticLayer(StaticFunction[...]):
     """`to_static` of a layer. The layer's attributes and methods can be reached through it."""
@@ -199,6 +216,12 @@ class StaticLayer(StaticFunction[...]):
     def eval(self) -> Self:
         self.__wrapped__.eval()  # type: ignore[attr-defined]
         return self
+
+    def state_dict(self) -> dict[str, Array]:
+        return self.__wrapped__.state_dict()  # type: ignore[attr-defined]
+
+    def set_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.__wrapped__.set_state_dict(state)  # type: ignore[attr-defined]
 
     @property
     def __signature__(self) -> inspect.Signature | None:

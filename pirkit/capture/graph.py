@@ -11,7 +11,7 @@ import numpy as np
 from pir.dtypes import Array
 from pir.errors import ArgumentError
 from pir.forks import ForkSafe
-from pir.state import new_seed
+from pirkit.capture.resuming import RandomStream
 from pirkit.capture.runtime.faults import raise_fault
 from pirkit.capture.runtime.values import assembled, parts
 from pirkit.capture.state import DATA_CLOCK
@@ -22,10 +22,9 @@ _Builder = Callable[[dict[str, Array], Sequence[Any]], Any]
 
 
 class Graph:
-    def __init__(self, tracer: Tracer) -> None:
+    def __init__(self, tracer: Tracer, random: RandomStream) -> None:
         program = tracer.program
-        if program.random.argument:
-            program.seed = new_seed()
+        self._random = random if program.random.argument else None
         self.executable = compile(program)
         self.written = tracer.written
         self._outer_arrays = tracer.guards.arrays
@@ -47,12 +46,15 @@ class Graph:
 
     def run(self, arrays: Sequence[Any]) -> dict[str, Array]:
         feed = dict(zip(self._names, arrays))  # noqa: B905  (the keyword would double its cost)
-        if not self._updated:
+        if not self._updated and not self._random:
             if self._loaded_at != DATA_CLOCK.now:
                 self._load_state()
             return self._execute(feed)
         with self._turns.lock:
-            self._load_state()
+            if self._updated or self._loaded_at != DATA_CLOCK.now:
+                self._load_state()
+            if self._random:
+                self._state.restart_random(*self._random.advance())
             outputs = self._execute(feed)
             for name in self._updated:
                 if self._fault_output:  # a later run may have to be taken back after it has ended

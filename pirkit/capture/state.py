@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import operator
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -194,19 +193,6 @@ class Stateful:
 _HOLDERS = (Stateful, Parameter, Wrapper, list, tuple, dict)
 
 
-class OwnState:
-    """What the programs of one function declare for themselves. "w.momentum" goes with the parameter, not its name."""
-
-    def __init__(self) -> None:
-        self._tables: dict[int, tuple[object, dict[str, Parameter]]] = {id(None): (None, {})}
-
-    def of(self, owner: Parameter | None) -> dict[str, Parameter]:
-        tables, key = self._tables, id(owner)
-        if key not in tables:
-            tables[key] = weakref.ref(owner, lambda _: tables.pop(key)), {}
-        return tables[key][1]
-
-
 class Binding:
     """The parameters that one program has declared, by their names there."""
 
@@ -248,25 +234,15 @@ class Binding:
         new = self._handles[id(parameter)] = self.program.state_handle(name, renew=True)
         new._write(value)
 
-    def include_own_state(self, kept: OwnState) -> None:
-        """Tie what the program declared for itself, such as an optimiser's buffers, to parameters that last."""
-        for name, value, table, slot in self._own_state(kept):
-            if slot not in table or table[slot].type != value.type:
-                table[slot] = Parameter(self.program.state[name], "buffer")
-            self.parameters[name] = table[slot]
-
-    def start_from(self, kept: OwnState) -> None:
-        """Give what the program declared for itself the data of `kept`, but leave the two apart."""
-        for name, value, table, slot in self._own_state(kept):
-            if slot in table and table[slot].type == value.type:
-                self.program.state[name] = table[slot].array
-
-    def _own_state(self, kept: OwnState) -> Iterator[tuple[str, Value, dict[str, Parameter], str]]:
-        for name, value in {**self.program.parameters, **self.program.buffers}.items():
+    def own_state(self) -> list[tuple[str, Parameter | None, str]]:
+        """What the program declared for itself, such as an optimiser's buffers: its name, its owner and its slot."""
+        found = []
+        for name in (*self.program.parameters, *self.program.buffers):
             if name not in self.parameters:
                 prefix, _, slot = name.rpartition(".")
                 owner = self.parameters.get(prefix)
-                yield name, value, kept.of(owner), name if owner is None else slot
+                found.append((name, owner, name if owner is None else slot))
+        return found
 
     def unused_name(self, wish: str) -> str:
         names = itertools.chain([wish], (f"{wish}_{number}" for number in itertools.count(1)))

@@ -19,12 +19,12 @@ from pir.dtypes import Array
 from pir.errors import PirError, TraceError
 from pir.feed import as_array
 from pir.silencing import silence
-from pir.state import new_seed
 from pir.tensor import current_host, root_of
 from pirkit.capture.arguments import Arguments, refuse_gradient
 from pirkit.capture.breaks import Break, GraphBreakError, here
 from pirkit.capture.graph import write_back
 from pirkit.capture.loans import Loans
+from pirkit.capture.resuming import OwnState
 from pirkit.capture.runtime import faults, hooks, numbers
 from pirkit.capture.runtime.session import Abandon, Capture, symbols_of
 from pirkit.capture.runtime.values import (
@@ -36,7 +36,7 @@ from pirkit.capture.runtime.values import (
     replace_leaves,
 )
 from pirkit.capture.segments import Segments
-from pirkit.capture.state import OwnState, Parameter, Stateful
+from pirkit.capture.state import Parameter, Stateful
 
 _CHECKING_OPS = frozenset({"gather", "scatter", "require", "assert_range"})
 
@@ -288,7 +288,7 @@ class Stepper(Capture):
 
     def _compute(self, wanted: list[Value], is_last: bool = False) -> None:
         """Run the ops captured so far, for `wanted` and for whatever else Python can still name."""
-        self.binding.include_own_state(self._history.own_state)
+        self._history.own_state.tie(self.binding)
         pending = self._pending()
         self._done.update(pending)
         codes = self._unread_faults()
@@ -333,7 +333,7 @@ class Stepper(Capture):
 
     def _array(self, value: Value) -> Array:
         if value not in self._known and value is self.program.random.argument:
-            self.program.seed = new_seed()
+            self.program.state.restart_random(*self._history.own_state.random.advance())
             self._known[value] = self.program.state.random_key()
         elif value not in self._known and value.op is None:
             self._known[value] = self.binding.parameters[self.program._state_names[value]].array

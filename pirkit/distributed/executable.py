@@ -19,6 +19,7 @@ from pir.dtypes import Array
 from pir.primitives.collectives import current_groups
 from pir.program import copy_program
 from pirkit.backend.executable import Executable
+from pirkit.backend.pickling import Recompilable
 from pirkit.backend.preparation import lowered_copy
 from pirkit.distributed.inputs import Inputs, Summary
 from pirkit.distributed.job import RankError, this_job
@@ -28,7 +29,7 @@ from pirkit.formats.pir_file import block_checksums
 _COMPILING, _PLACING = "compiling a sharded program", "sharding the state"
 
 
-class ShardedExecutable:
+class ShardedExecutable(Recompilable):
     """Every rank must create it, and call it, in the same order."""
 
     def __init__(self, prog: Program, threads: int | None, mesh: ProcessMesh | None, local: bool) -> None:

@@ -37,7 +37,7 @@ MEMBERS = {
     pk.Shard: "dim",
     State: "update local",
     Executable: "__call__ source peak_bytes",
-    StaticFunction: "__call__ program explain",
+    StaticFunction: "__call__ program explain state_dict set_state_dict",
     Comparison: "verdict ok reasons feed as_data",
     LoweringReport: "lowered left",
     Rewrite: "name exactness error_bound",

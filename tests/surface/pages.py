@@ -16,7 +16,7 @@ _TOPICS = {
     "Raising": ("raising.md", "to_composite"),
     "Rewrites": ("rewrites.md", "rewrite apply_rewrites register_rewrite"),
     "Legalising": ("legalize.md", "Target legalize"),
-    "Training": ("training.md", "grad sgd adamw recompute"),
+    "Training": ("training.md", "grad sgd adamw clip_by_global_norm recompute"),
     "Capture": (
         "capture.md",
         "to_static InputSpec Layer Linear Embedding Conv2D LayerNorm BatchNorm Dropout Sequential",

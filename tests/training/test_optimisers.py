@@ -109,7 +109,13 @@ def test_half_precision_has_its_moments_in_float32(run):
         (lambda w, loss: pk.sgd(loss, [], 0.1), "depends on none"),
         (lambda w, loss: pk.sgd(loss, [w], 0.1, 0.9), "already has 'weight.momentum'"),
         (lambda w, loss: pk.adamw(loss, [w], betas=(0.9, 1)), r"betas\[1\]"),
-        (lambda w, loss: pk.cond(True, lambda: pk.adamw(loss, [w]), lambda: None), "inside a rule, a branch"),
+        (lambda w, loss: pk.scan(lambda *_: pk.adamw(loss, [w]), None, None, 2), "inside a rule or a loop"),
+        (lambda w, loss: pk.sgd(None, [w], 0.1, grads=[w, w]), "must hold 1 gradients"),
+        (lambda w, loss: pk.sgd(None, [w], 0.1, grads=[loss]), r"that of 'weight' must have shape \[4\]"),
+        (lambda w, loss: pk.sgd(None, [w], 0.1, grads={"w": w}), "the same names"),
+        (lambda w, loss: pk.sgd(None, [w], 0.1, grads=[None]), "a gradient for none"),
+        (lambda w, loss: pk.clip_by_global_norm([w], -1), "max_norm must be"),
+        (lambda w, loss: pk.clip_by_global_norm([], 1), "floating-point tensors"),
     ],
 )
 def test_bad_arguments_leave_the_program_alone(call, message):
