@@ -7,12 +7,14 @@ import sys
 from tests.surface.offered import ROOT
 from tests.surface.pages import api_page, ops_page
 from tests.surface.pin import surface_text
+from tests.surface.primitives_page import primitives_page
 from tests.surface.rewrites_page import rewrites_page
 
 FILES = {
     "tests/surface/public-surface.txt": surface_text,
     "docs/reference-api.md": api_page,
     "docs/reference-ops.md": ops_page,
+    "docs/reference-primitives.md": primitives_page,
     "docs/reference-rewrites.md": rewrites_page,
 }
 

@@ -75,7 +75,10 @@ def api_page():
 
 def _entry(name, item):
     if item is pk.PRIMITIVES:
-        return ["The names of the primitive ops, as a frozenset:", " ".join(f"`{each}`" for each in sorted(item))]
+        return [
+            "The names of the [primitive ops](reference-primitives.md), as a frozenset:",
+            " ".join(f"`{each}`" for each in sorted(item)),
+        ]
     call = call_of(name, item)
     parts = [f"`{call}`" * (call != name), _doc(item), _member_list(item) if inspect.isclass(item) else ""]
     for cls in RETURNED.get(name, ()):
