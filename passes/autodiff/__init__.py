@@ -53,11 +53,17 @@ def gradients(y: Any, xs: Sequence[Value], cotangent: Any = None) -> list[Tensor
                 sweep.run(_ops_leading_to(ys), ys, [_seed(*pair) for pair in zip(ys, seeds, strict=True)])
                 reached = [x for x in xs if x in sweep.cotangents]
                 draft.block.results = [sweep.cotangents[x].value for x in reached]
-            remove_dead_ops(draft.block)
+            _remove_all_dead_ops(draft.block)
             found = dict(zip(reached, replay(draft.block, prints=True).results, strict=True))
     finally:
         draft.block.discard()
     return [Tensor(found[x]) if x in found else None for x in xs]
+
+
+def _remove_all_dead_ops(block: Block) -> None:
+    """A loop lets go of a sequence only once the regions inside it have, so each level of nesting takes a pass."""
+    for _ in range(max((len(inner.ancestors()) for inner in block.nested_blocks()), default=1)):
+        remove_dead_ops(block)
 
 
 def _sources(ys: Sequence[Value], xs: Sequence[Any]) -> list[Value]:

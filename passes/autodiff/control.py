@@ -6,12 +6,13 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from passes.autodiff.reads import RecordedBody, new_tag, remove_markers
 from passes.autodiff.replay import replay
 from passes.pruning import carried_count
 from pir import Block, Operation, Tensor, Value
 from pir.dims import Dim
 from pir.errors import UnsupportedError
-from pir.ops import cond, constant, read_dim, scan, while_loop, zeros_like
+from pir.ops import cond, constant, read_dim, scan, while_loop, zeros, zeros_like
 
 if TYPE_CHECKING:
     from passes.autodiff.sweep import Sweep
@@ -31,7 +32,8 @@ def _reached(flows: Sequence[frozenset[Value]], cotangents: Cotangents) -> set[V
 def _cond_gradient(op: Operation, cotangents: Cotangents, sweep: Sweep) -> Contributions:
     reached = _reached(sweep.flow.of_op(op), cotangents) & sweep.active
     wanted = [value for value in op.captures() if value in reached]
-    branches = [functools.partial(sweep.pull_back, region, (), cotangents, wanted) for region in op.regions]
+    totals = sweep.take_totals(wanted)
+    branches = [functools.partial(sweep.pull_back, region, (), cotangents, wanted, totals) for region in op.regions]
     return zip(wanted, cond(op.operands[0], *branches), strict=True)
 
 
@@ -50,41 +52,59 @@ class _BackwardLoop:
 
     def initial(self) -> list[Tensor]:
         given = [(self._cotangents[i], self.op.results[i]) for i in self.variables]
-        return [*(zeros_like(result) if g is None else g for g, result in given), *map(zeros_like, self.outer)]
+        totals = self._sweep.take_totals(self.outer)
+        sums = [totals[value] if value in totals else zeros_like(value) for value in self.outer]
+        return [*(zeros_like(result) if g is None else g for g, result in given), *sums]
 
-    def step(self, carry: list[Tensor], arguments: list[Tensor], of_ys: Cotangents) -> tuple[list[Tensor], Any]:
+    def step(
+        self, body: Block, carry: list[Tensor], arguments: list[Tensor], of_ys: Cotangents
+    ) -> tuple[list[Tensor], list[Tensor]]:
         """Go back over the iteration that took `arguments`: the new carry, and the gradients of the xs."""
         count, of_variables = len(self.variables), dict(zip(self.variables, carry, strict=False))
         cotangents = [*map(of_variables.get, range(self.carried)), *of_ys]
-        own = [self.body.arguments[i] for i in self.variables + self.sequences]
-        gradients = self._sweep.pull_back(self.body, arguments, cotangents, own + self.outer)
-        sums = [total + term for total, term in zip(carry[count:], gradients[len(own) :], strict=True)]
-        return gradients[:count] + sums, gradients[count : len(own)]
+        cotangents += [None] * (len(body.results) - len(cotangents))
+        own = [body.arguments[i] for i in self.variables + self.sequences]
+        totals = dict(zip(self.outer, carry[count:], strict=True))
+        gradients = self._sweep.pull_back(body, arguments, cotangents, own + self.outer, totals, is_loop=True)
+        return gradients[:count] + gradients[len(own) :], gradients[count : len(own)]
 
     def contributions(self, carry: list[Tensor], of_xs: Sequence[Tensor] = ()) -> Contributions:
         variables, sequences = ([self.op.operands[i] for i in each] for each in (self.variables, self.sequences))
         return zip([*variables, *self.outer, *sequences], [*carry, *of_xs], strict=True)
 
     def by_history(self, length: Dim, reverse: bool) -> Contributions:
-        """Stack the variables of each iteration, then scan them the other way."""
+        """Stack the variables of each iteration and what it reads from them, then scan those the other way."""
         operands = [Tensor(operand) for operand in self.op.operands]
-        initial, xs = operands[: self.carried], operands[self.carried :]
+        initial, xs, recorded = operands[: self.carried], operands[self.carried :], RecordedBody(self.op)
+        body = recorded.block if recorded.reads else self.body
+        tags = [new_tag(), new_tag()] if recorded.reads else []
+        constant_places = {p for p in range(self.carried) if self.body.results[p] is self.body.arguments[p]}
 
-        def record(carry: list[Tensor], x: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-            return replay(self.body, carry + x).tensors[: self.carried], carry
+        def record(carry: list[Tensor], x: list[Tensor]) -> tuple[list[Tensor], Any]:
+            unknown = [zeros(read.shape, read.dtype) for read in recorded.reads]
+            results = replay(body, [*carry, *x, *unknown, *tags[:1]]).tensors
+            return results[: self.carried], (carry, results[len(self.body.results) :])
 
-        _, history = scan(record, initial, xs, length, reverse)
-        sequences = history + xs, list(self._cotangents[self.carried :])
-        return self.contributions(
-            *scan(lambda carry, x: self.step(carry, *x), self.initial(), sequences, length, not reverse)
-        )
+        def step_back(carry: list[Tensor], x: Any) -> tuple[list[Tensor], list[Tensor]]:
+            arguments = [initial[place] if place in constant_places else each for place, each in enumerate(x[0])]
+            return self.step(body, carry, [*arguments, *tags[1:]], x[1])
+
+        try:
+            _, (history, reads) = scan(record, initial, xs, length, reverse)
+            sequences = history + xs + reads, list(self._cotangents[self.carried :])
+            carry, of_xs = scan(step_back, self.initial(), sequences, length, not reverse)
+        finally:
+            recorded.block.discard()
+        for tag, recall in zip(tags, (False, True), strict=False):
+            remove_markers(tag, recall=recall)
+        return self.contributions(carry, of_xs)
 
     def by_restarting(self, iterations: Tensor) -> Contributions:
         """Variables that change size cannot be stacked, so each iteration's are computed again from the start."""
 
         def step_back(remaining: Tensor, *carry: Tensor) -> list[Tensor]:
             _, *variables = _counted_loop(self.op, lambda count, _: count < remaining - 1)
-            return [remaining - 1, *self.step(list(carry), variables, ())[0]]
+            return [remaining - 1, *self.step(self.body, list(carry), variables, ())[0]]
 
         _, *carry = while_loop(
             lambda remaining, *_: remaining > 0,

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
+from passes.autodiff.accumulation import added
 from passes.autodiff.control import CONTROL_GRADIENTS, Contributions, Cotangents
 from passes.autodiff.flow import GradientFlow
 from passes.autodiff.replay import Replay, replay
@@ -24,12 +25,13 @@ class Sweep:
     so the sums come in the same order whether or not the program was lowered first.
     """
 
-    def __init__(self, sources: Iterable[Value], flow: GradientFlow) -> None:
-        self.flow = flow
+    def __init__(self, sources: Iterable[Value], flow: GradientFlow, is_in_loop: bool = False) -> None:
+        self.flow, self.is_in_loop = flow, is_in_loop
         self._sources = frozenset(sources)
         self.active = set(self._sources)
         """The values whose gradient reaches a source."""
         self.cotangents: dict[Value, Tensor] = {}
+        self._carried: set[Value] = set()
         self._bypassed: set[Operation] = set()
 
     def run(self, ops: Sequence[Operation], results: Sequence[Value], cotangents: Cotangents) -> None:
@@ -43,14 +45,28 @@ class Sweep:
                     self._step(op, arriving)
 
     def pull_back(
-        self, region: Block, arguments: Sequence[Tensor], cotangents: Cotangents, wanted: Sequence[Value]
+        self,
+        region: Block,
+        arguments: Sequence[Tensor],
+        cotangents: Cotangents,
+        wanted: Sequence[Value],
+        totals: Mapping[Value, Tensor],
+        is_loop: bool = False,
     ) -> list[Tensor]:
-        """Run a region again, and give the gradient of each of `wanted`, its arguments and outer values."""
+        """Run a region again, and give the gradient of each of `wanted`, its arguments and outer values.
+
+        Those of outer values are added to their `totals`.
+        """
         given = {own: tensor.value for own, tensor in zip(region.arguments, arguments, strict=True)}
         sources = [given.get(value, value) for value in wanted]
-        inner = Sweep(sources, self.flow)
+        inner = Sweep(sources, self.flow, self.is_in_loop or is_loop)
+        inner.cotangents, inner._carried = dict(totals), set(totals)
         inner.run(*replay(region, arguments), cotangents)
         return [inner.gradient(source) for source in sources]
+
+    def take_totals(self, values: Iterable[Value]) -> dict[Value, Tensor]:
+        """In a loop, hand a region the cotangents so far of the values that it uses, for it to add to in place."""
+        return {value: self.cotangents.pop(value) for value in values if self.is_in_loop and value in self.cotangents}
 
     def gradient(self, source: Value) -> Tensor:
         return self.cotangents[source] if source in self.cotangents else zeros_like(source)
@@ -82,7 +98,12 @@ class Sweep:
         for value, gradient in contributions:
             if gradient is not None and value in self.active:
                 gradient = with_shape(gradient, value.shape, "a gradient")
-                self.cotangents[value] = self.cotangents[value] + gradient if value in self.cotangents else gradient
+                if (total := self.cotangents.get(value)) is None:
+                    self.cotangents[value] = gradient
+                elif self.is_in_loop:
+                    self.cotangents[value] = added(total, gradient, is_carried=value in self._carried)
+                else:
+                    self.cotangents[value] = total + gradient
 
     def _step(self, op: Operation, cotangents: Cotangents) -> None:
         if op.body:

@@ -7,6 +7,8 @@ scatter(x, updates, *indices) is its mirror image; it applies the updates in row
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,6 +25,8 @@ from pir.primitives.checks import POSITIONS, expect, expect_axes, expect_dtype, 
 from pir.primitives.reductions import UFUNCS
 from pir.tensor import Tensor
 from pir.types import TensorType
+
+_FEW_WRITES = 32
 
 
 def index_error(index: int, size: int) -> OutOfRangeError:
@@ -124,10 +128,19 @@ def _scatter(x: Array, updates: Array, *indices: Array, combine: str, **layout: 
 def _last_writes(x: Tensor, indices: Sequence[Tensor], axes: Any, batch: int, wrap: bool) -> Tensor:
     """Which updates no later one overwrites, shaped to broadcast against them."""
     shape = indices[0].shape
-    numbers = reshaped(arange(dims.product(shape)), shape)
-    board = full([*x.shape[:batch], *(x.shape[axis] for axis in axes)], -1)
-    layout = range(batch, board.ndim), batch, wrap
-    last = gather_axes(scatter_axes(board, numbers, indices, *layout), indices, *layout) == numbers
+    count = dims.product(shape[batch:])
+    if isinstance(count, int) and count <= _FEW_WRITES:  # in a loop, a board would cost more than the writes
+        order, overwrites = arange(count), []
+        for index, axis in zip(indices, axes, strict=True):
+            places = reshaped(index, (*shape[:batch], count)).astype(dtypes.INT64)
+            places = where(places < 0, places + x.shape[axis], places)
+            overwrites.append(places[..., None] == places[..., None, :])
+        last = ~functools.reduce(operator.and_, overwrites, order[:, None] < order).any(-1)
+    else:
+        numbers = reshaped(arange(dims.product(shape)), shape)
+        board = full([*x.shape[:batch], *(x.shape[axis] for axis in axes)], -1)
+        layout = range(batch, board.ndim), batch, wrap
+        last = gather_axes(scatter_axes(board, numbers, indices, *layout), indices, *layout) == numbers
     return reshaped(last, gathered([*x.shape[:batch], *[1] * (x.ndim - batch)], shape, axes, batch))
 
 
@@ -143,7 +156,10 @@ def _scatter_vjp(
     if combine == "add":
         gradients = g, read(g)
     elif combine == "set":
-        gradients = write(g, zeros_like(updates), "set"), where(_last_writes(x, indices, **layout), read(g), 0)
+        passed = read(g)  # before the write, which can then be in place
+        if dims.product(indices[0].shape[layout["batch"] :]) != 1:
+            passed = where(_last_writes(x, indices, **layout), passed, 0)
+        gradients = write(g, zeros_like(updates), "set"), passed
     elif combine == "mul":
         is_zero = (updates == 0).astype(g.dtype)
         nonzero = where(is_zero, 1, updates)

@@ -23,6 +23,9 @@ def _untouched(keeps: list[bool]) -> tuple[int | None, ...]:
     return tuple(axis if keep else None for axis, keep in enumerate(keeps))
 
 
+_MOST_SUMMED_SIZES = 8
+
+
 def _reshape_type(x: TensorType, *, shape: Shape) -> TensorType:
     expect_dims("reshape", None, shape=shape)
     return x.with_shape(shape)
@@ -134,6 +137,8 @@ def _window_requires(name: str, x: TensorType, starts: Shape, sizes: Shape, step
         if (start, size, step) != (0, extent, 1):
             end = start + (size - 1) * step
             first, last = (start, end) if step > 0 else (end, start)
+            if dims.is_nonnegative(first) and dims.is_nonnegative(extent - last - 1):
+                continue
             used = dims.dim_min(size, 1)  # an empty window may lie anywhere
             message = f"{name}: the window must lie inside axis {axis} of {x}"
             yield Requirement(first * used, ">=", 0, message)
@@ -197,6 +202,11 @@ def _update_slice(x: Array, update: Array, *, starts: Any, steps: Any) -> Array:
     return result
 
 
+def _update_slice_vjp(g: Tensor, y: Tensor, x: Tensor, update: Tensor, *, starts: Shape, steps: Any) -> Any:
+    passed = slice_axes(g, starts, update.shape, steps)  # before the write, which can then be in place
+    return emit("update_slice", g, zeros_like(update), starts=starts, steps=steps), passed
+
+
 def _update_slice_axes(x: TensorType, update: TensorType, *, starts: Shape, steps: Any) -> AxisMap:
     labels = _window_labels(x, starts, update.shape, steps)
     return AxisMap((labels, labels), labels)
@@ -206,10 +216,7 @@ define(
     "update_slice",
     _update_slice_type,
     _update_slice,
-    vjp=lambda g, y, x, update, *, starts, steps: (
-        emit("update_slice", g, zeros_like(update), starts=starts, steps=steps),
-        slice_axes(g, starts, update.shape, steps),
-    ),
+    vjp=_update_slice_vjp,
     axes=_update_slice_axes,
     requires=lambda x, update, *, starts, steps: _window_requires("update_slice", x, starts, update.shape, steps),
     samples=normal_samples(
@@ -269,8 +276,16 @@ def _concat_type(*parts: TensorType, axis: int) -> TensorType:
 
 
 def _concat_vjp(g: Tensor, y: Tensor, *parts: Tensor, axis: int) -> tuple[Tensor, ...]:
+    """Many parts of dynamic sizes are cut in halves first, or each start would be a sum of all the sizes before it."""
     starts: list[Dim] = [0] * g.ndim
-    gradients = []
+    gradients: list[Tensor] = []
+    if len(dims.terms(g.shape[axis])) > _MOST_SUMMED_SIZES and len(parts) > 2:
+        for half in (parts[: len(parts) // 2], parts[len(parts) // 2 :]):
+            size = dims.total(part.shape[axis] for part in half)
+            window = slice_axes(g, starts, (*g.shape[:axis], size, *g.shape[axis + 1 :]))
+            gradients += _concat_vjp(window, y, *half, axis=axis)
+            starts[axis] += size
+        return tuple(gradients)
     for part in parts:
         gradients.append(slice_axes(g, starts, part.shape))
         starts[axis] += part.shape[axis]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections import Counter
+from collections import Counter, defaultdict
 
 from pir import Block, Operation, Value
 from pir.primitive import PRIMITIVE_TABLE
@@ -56,6 +56,7 @@ class Storage:
         self._store_what_would_repeat_or_skip(ops)
         self._store_long_expressions(ops)
         self._store_what_writes_read(ops)
+        self._store_what_is_read_before_writes(ops)
 
     def home(self, value: Value) -> Value:
         """The value whose buffer holds `value`."""
@@ -174,6 +175,17 @@ class Storage:
             if op.name in WRITES and self.home(op.operands[0]) in self:
                 for operand in op.operands[1:]:
                     self._store(operand)
+
+    def _store_what_is_read_before_writes(self, ops: list[Operation]) -> None:
+        """Or a part that was read earlier might be computed in a later user, and keep the old value alive."""
+        parts: defaultdict[Value, list[Value]] = defaultdict(list)
+        for op in ops:
+            if op.name in ("gather", "slice"):
+                parts[self.home(op.operands[0])].append(op.result)
+            elif op.name in WRITES or any(inner.name in WRITES for region in op.regions for inner in region.walk()):
+                for target in (*op.operands, *op.captures()) if op.regions else op.operands[:1]:
+                    if self.home(target) in self:
+                        self._stored.update(parts.pop(self.home(target), ()))
 
 
 def _moves_last_axis(transpose: Operation) -> bool:
