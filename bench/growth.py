@@ -12,7 +12,7 @@ from bench.harness.case import Call, Case, Setup
 from bench.harness.libraries import normal, pirkit_call
 
 _GROUP = "Growth"
-_ROWS, _WIDTH, _PARTS = 20_000, 256, 1_000
+_ROWS, _WIDTH, _PARTS = 20_000, 32, 1_000
 
 
 def _reading(pk: Any, x: Any) -> Any:
