@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 from pir import dims
 from pir.dims import Dim
+from pirkit.backend.codegen.products.in_place import FEW_ROWS
+from pirkit.backend.loops.forms import InPlace
 from pirkit.backend.codegen.products.tiles import ROW_MULTIPLE
 from pirkit.backend.loops.ir import Kernel, Product, Stage, Transposition, accesses_in, cost_of, is_scattered
 
@@ -92,7 +94,8 @@ def _policy(kernel: Kernel) -> Policy:
         return _transpose_tiles
     has_product = len(stages) < len(kernel.stages)
     if has_product and len(kernel.blocked) == 2:
-        return _product_tiles
+        is_in_place = any(isinstance(stage, Product) and isinstance(stage.form, InPlace) for stage in kernel.stages)
+        return _wide_tiles if is_in_place else _product_tiles
     if walks_across:
         return _strips
     if has_product:
@@ -149,6 +152,14 @@ def _product_tiles(space: Space) -> tuple[int, ...]:
     while height > 2 * ROW_MULTIPLE and too_few(2 * space.threads):
         height -= ROW_MULTIPLE
     return height, span
+
+
+def _wide_tiles(space: Space) -> tuple[int, ...]:
+    """Few rows wait for the matrix to arrive, and long runs of it arrive fastest."""
+    rows, columns = space.extents
+    if rows > FEW_ROWS:
+        return _product_tiles(space)
+    return ROW_MULTIPLE, *_strips(space._replace(extents=[columns]))
 
 
 def _ceil_divide(a: int, b: int) -> int:

@@ -15,13 +15,17 @@ Wanted = dict[Stage, list[tuple[Value, Index]]]
 _ROWS_AHEAD = 4
 _LONG_COLUMN = 256
 _OUTGROWS_CACHE = 12 << 20
+_STAYS_IN_CACHE = 1 << 18
+_BYTES_AHEAD = 2048
 
 
 def lookahead(kernel: Kernel, past_cache: Container[Buffer]) -> Wanted:
     """The elements that each iteration of a stage should prefetch. `past_cache` is what `streamed` gave."""
-    if len(kernel.blocked) != 1 or not all(isinstance(stage, Stage) for stage in kernel.stages):
+    if not all(isinstance(stage, Stage) for stage in kernel.stages):
         return {}
-    return _down_columns(kernel, past_cache) | _along_rows(kernel)
+    if len(kernel.blocked) != 1:
+        return _further_on(kernel)
+    return _further_on(kernel) | _down_columns(kernel, past_cache) | _along_rows(kernel)
 
 
 def streamed(kernel: Kernel) -> dict[Buffer, Dim]:
@@ -38,6 +42,20 @@ def streamed(kernel: Kernel) -> dict[Buffer, Dim]:
         return {}
     read = {access.buffer for stage in stages for access in accesses_in(stage.statements) if isinstance(access, Load)}
     return {value: dims.dim_min(times, 1) for value, times in outgrown.items() if times != 0 and value not in read}
+
+
+def _further_on(kernel: Kernel) -> Wanted:
+    """The hardware does not fetch ahead of masked loads, such as those under a pad."""
+    (stage, *others), wanted = kernel.stages, {}
+    if others or not isinstance(stage, Stage) or not stage.loops or stage.loops != kernel.blocked:
+        return {}
+    for load in accesses_in(stage.statements):
+        buffer, index = load.buffer, load.index
+        is_run = index.stride(stage.loops[-1]) == 1 and index.stride(stage.loops[0]) != 0 and not data_in(index)
+        if isinstance(load, Load) and isinstance(buffer, Value) and is_run and load.guard:
+            is_small = isinstance(buffer.type.size, int) and buffer.type.size * buffer.dtype.itemsize < _STAYS_IN_CACHE
+            wanted |= {} if is_small else {buffer: index + _BYTES_AHEAD // buffer.dtype.itemsize}
+    return {stage: list(wanted.items())}
 
 
 def _down_columns(kernel: Kernel, past_cache: Container[Buffer]) -> Wanted:

@@ -153,6 +153,7 @@ _FUNCTIONS = [
     # Across lanes.
     Builtin("dot", products.dot),
     Builtin("lookup", products.lookup, literals=(1,)),
+    Builtin("pair_sums", products.pair_sums),
     Builtin("joined", products.joined),
     Builtin("low_half", lambda v: v.halves()[0]),
     Builtin("high_half", lambda v: v.halves()[1]),

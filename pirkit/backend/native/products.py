@@ -53,6 +53,12 @@ def lookup(dtype: DType, size: int, table: Vec, index: Vec) -> Vec:
     return found[0].view(dtype)
 
 
+def pair_sums(a: Vec, b: Vec) -> Vec:
+    """The sums of neighbouring lanes: those of a, then those of b."""
+    even, odd = (shuffle(a, a.like(b), range(first, 2 * a.lanes, 2)) for first in (0, 1))
+    return even + odd
+
+
 def joined(low: Vec, high: Vec) -> Vec:
     return shuffle(low, low.like(high), range(2 * low.lanes))
 

@@ -26,6 +26,6 @@ def call_for(form: Form, dtype: DType, block: Block, rights: Sequence[str], cpu:
         case InPlace():
             turn = Routine(transposition.SOURCE) if form.is_transposed else 0
             own = in_place.Arguments(rights[0], rights[1] if form.has_mask else 0, tiled, turn)
-            return Call(Routine(in_place.source(form)), [*block, *own])
+            return Call(Routine(in_place.source(form, dtype, cpu)), [*block, *own])
         case Decoded():
             return Call(Routine(decoded.source(form)), [*block, tiled, *rights])

@@ -39,7 +39,9 @@ def source(form: Decoded) -> str:
             for emitter, rows in _in_loops(writer, form):
                 for row in rows:
                     writer.line(f"store(room, ({emitter.place(row.place)}) * {width}, {emitter.value(row.step)})")
-            words = WORDS.tiles("room", 4 * width, 0, columns=width, result="result + column * 4")
+            largest = max(range(len(form.panel_bytes)), key=form.panel_bytes.__getitem__)
+            own = {"result": "result + column * 4", "following": f"at{largest} + {form.panel_bytes[largest]}"}
+            words = WORDS.tiles("room", 4 * width, f"tap_count * depth * {4 * width}", columns=width, **own)
             for line in call_lines("tiled", "call", words):
                 writer.line(line)
     return writer.source()

@@ -1,6 +1,6 @@
 """A product with a matrix of 32-bit elements that was not packed, such as a cache of keys.
 
-Few rows read it where it lies. For more, or if it is transposed, each chunk of a panel is copied just before its use.
+Few rows read it where it lies. For more, each chunk of a panel is copied just before its use.
 """
 
 from __future__ import annotations
@@ -9,14 +9,16 @@ import textwrap
 from functools import cache
 from typing import Any, NamedTuple
 
+from pir.dtypes import DType
+from pirkit.backend.native import Cpu
 from pirkit.backend.codegen import transposition
-from pirkit.backend.codegen.products import tiles
+from pirkit.backend.codegen.products import dots, tiles
 from pirkit.backend.codegen.products.calls import WORDS, Block, call_lines
 from pirkit.backend.codegen.writer import routine_head
 from pirkit.backend.loops.forms import InPlace
 
 FEW_ROWS = 12
-_STREAMS = 16  # rows of a wide matrix that are read side by side: the hardware prefetches no more
+_STREAMS = 32  # rows of a wide matrix that are read side by side: the hardware prefetches no more
 
 
 class Arguments(NamedTuple):
@@ -29,11 +31,14 @@ class Arguments(NamedTuple):
 
 
 @cache
-def source(form: InPlace) -> str:
-    width, line = form.width, 4 * form.width
+def source(form: InPlace, dtype: DType, cpu: Cpu) -> str:
+    width, line, few_rows = form.width, 4 * form.width, []
     if form.is_transposed:
         start = "first_column * stride + low"
         is_direct = "False"
+        if form.masks_columns or not form.has_mask:
+            body = [*_count_hidden(form), *dots.lines(dtype, cpu.vector_bytes // 4, form.has_mask), "return"]
+            few_rows = [f"if all_rows <= {FEW_ROWS}:", _indented(body, 4)]
     else:
         start = "low * stride + first_column"
         is_direct = f"all_rows <= {FEW_ROWS} or 0 <= stride <= {2 * width}"
@@ -41,6 +46,7 @@ def source(form: InPlace) -> str:
     direct = WORDS.tiles("corner", "stride * 4", line, columns="whole", **chunk)
     copied = WORDS.tiles("room", line, 0, columns="span", result="result + column * 4", **chunk)
     return f"""{routine_head([*Block._fields, *Arguments._fields])}
+{_indented(few_rows, 4)}
     call = stack_words({len(tiles.Arguments._fields)})
     shift = stack_words(1)
     is_direct = {is_direct}

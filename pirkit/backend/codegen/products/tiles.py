@@ -42,6 +42,8 @@ class Arguments(NamedTuple):
     adds: Any = 0
     """Whether to add to what the result holds."""
     zero_points: Any = 0
+    following: Any = 0
+    """What to fetch from memory during the last chunk, if the caller knows what it needs next."""
 
 
 class Multiply(NamedTuple):
@@ -119,7 +121,7 @@ def _many_rows(tall: _Tile) -> str:
                 panel = panels + column // {tall.width} * panel_bytes + top
                 ahead = panel + panel_bytes
                 if column + {tall.width} >= columns:
-                    ahead = panels + bottom if bottom < panel_bytes else ahead - top
+                    ahead = panels + bottom if bottom < panel_bytes else following if following else ahead - top
 {textwrap.indent(_down_the_rows(tall), " " * 16)}"""
 
 
