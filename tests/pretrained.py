@@ -192,10 +192,18 @@ def mobilenet_v2():
 
 def int8_resnet50():
     """ResNet-50 in QDQ form, with a scale for each filter."""
-    path = resnet50().with_name("int8-resnet-50.onnx")
+    return _in_qdq_form(resnet50(), "int8-resnet-50.onnx")
+
+
+def int8_mobilenet_v2():
+    return _in_qdq_form(mobilenet_v2(), "int8-mobilenet-v2.onnx")
+
+
+def _in_qdq_form(source, name):
+    path = source.with_name(name)
     if not path.exists():
         with replacing(path) as temporary:
-            quantize_statically(resnet50(), temporary, [image_feed(2, 64, seed) for seed in range(4)], per_channel=True)
+            quantize_statically(source, temporary, [image_feed(2, 64, seed) for seed in range(4)], per_channel=True)
     return path
 
 
@@ -212,6 +220,17 @@ def smollm2(precision):
         places = ["-m", "HuggingFaceTB/SmolLM2-135M-Instruct", "-o", folder, "-c", HF_HUB_CACHE]
         subprocess.run([*command, *places, "--extra_options", "hf_token=false"], check=True, capture_output=True)
     return folder / "model.onnx"
+
+
+def smollm2_feed(past, new):
+    """The tokens go round a sentence, so that the model is as sure of them as it is of a text."""
+    sentence = np.array([504, 3575, 282, 4649, 314, 7042, 28, 284, 357, 314, 253, 1507, 2240, 30])
+    cache = np.zeros((1, 3, past, 64), np.float32)
+    return {
+        "input_ids": sentence[np.arange(past, past + new)[None] % len(sentence)],
+        "attention_mask": np.ones((1, past + new), np.int64),
+        **{f"past_key_values.{layer}.{kind}": cache for kind in ("key", "value") for layer in range(30)},
+    }
 
 
 def quantize_statically(source, path, feeds, form="QDQ", **options):

@@ -36,6 +36,8 @@ class Case:
     """Turns what a Call returns into the arrays on which all libraries must agree."""
     tolerance: float = 1e-4
     """The largest difference allowed, as a share of an array's largest magnitude."""
+    norm: Literal["largest", "root mean square"] = "largest"
+    """What stands for "largest" in that."""
     flops: int = 0
     bytes_moved: int = 0
     """With `flops`, the least work that the case needs, which gives its share of the machine's limit."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,19 +47,20 @@ def onnxruntime_call(model: Path | bytes, feed: Mapping[str, np.ndarray]) -> Cal
     return lambda: session.run(None, feed)
 
 
-def openvino_call(model: Path | bytes, feed: Mapping[str, np.ndarray]) -> Call:
-    """For the very shapes of `feed`, which is OpenVINO at its fastest. Without the hint it would use bfloat16."""
+def openvino_call(model: Path | bytes, feed: Mapping[str, np.ndarray], is_static: bool = True) -> Call:
+    """It is at its fastest for the very shapes of `feed`. Without the hint it would use bfloat16."""
     import openvino
 
     core = openvino.Core()
     graph = core.read_model(model)
-    graph.reshape({name: array.shape for name, array in feed.items()})
+    if is_static:
+        graph.reshape({name: array.shape for name, array in feed.items()})
     options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads(), "PERFORMANCE_HINT": "LATENCY"}
     request = core.compile_model(graph, "CPU", options).create_infer_request()
-    return lambda: request.infer(dict(feed), share_inputs=True, share_outputs=True).to_tuple()
+    return lambda: request.infer(dict(feed), share_inputs=True, share_outputs=is_static).to_tuple()
 
 
-def torch_call(function: Callable[..., Sequence[Any]], arrays: Sequence[np.ndarray], gradients: bool = False) -> Call:
+def torch_call(function: Callable[..., Sequence[Any]], arrays: Iterable[np.ndarray], gradients: bool = False) -> Call:
     import torch
 
     torch.set_num_threads(threads())

@@ -35,7 +35,7 @@ class Referee(ExitStack):
                 self._fetched.add(case.fetch)
         if not result.failures:
             method = self._in_warm_processes if case.measure == "steady time" else self._in_new_processes
-            compare_outputs(method(module, case, libraries, result), case.tolerance, result)
+            compare_outputs(method(module, case, libraries, result), case.tolerance, result, case.norm)
         result.samples = {name: samples for name, samples in result.samples.items() if name not in result.failures}
         return result
 
@@ -85,17 +85,20 @@ def _recording_failure(result: Result, who: str) -> Iterator[None]:
         result.failures[who] = str(error)
 
 
-def compare_outputs(outputs: dict[str, list[np.ndarray]], tolerance: float, result: Result) -> None:
+def compare_outputs(
+    outputs: dict[str, list[np.ndarray]], tolerance: float, result: Result, norm: str = "largest"
+) -> None:
     judge = next((library for library in outputs if library != OURS), None)
     for library in outputs.keys() - {judge} if judge else ():
-        share = result.differences[library] = difference(outputs[library], outputs[judge])
+        share = result.differences[library] = difference(outputs[library], outputs[judge], norm)
         if not share <= tolerance:
             result.failures[library] = f"its outputs differ from {judge}'s by {share:.1e}, over {tolerance:.0e}"
 
 
-def difference(found: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:
+def difference(found: Sequence[np.ndarray], expected: Sequence[np.ndarray], norm: str = "largest") -> float:
     """The largest difference, as a share of its array's scale. A NaN anywhere makes it NaN."""
     if [array.shape for array in found] != [array.shape for array in expected]:
         return float("inf")
-    shares = [np.abs(a - b).max() / (np.abs(b).max() or 1) for a, b in zip(found, expected, strict=True)]
+    size = (lambda x: np.abs(x).max()) if norm == "largest" else np.linalg.norm
+    shares = [size(a - b) / (size(b) or 1) for a, b in zip(found, expected, strict=True)]
     return float(np.max(shares))

@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from bench.harness.libraries import CACHE, normal
-from bench.models.inference import Forward, Inference, export
+from bench.harness.case import Call
+from bench.harness.libraries import torch_call
+from bench.models.decoding import LIBRARIES, Decoding, Feed
+from bench.models.inference import Forward, Inference
 from tests import pretrained
 
-_LAYERS, _WIDTH, _HEADS, _VOCABULARY = 6, 768, 12, 50257
+_LAYERS, _WIDTH, _VOCABULARY = 6, 768, 50257
 _PROMPT = 128
 _WEIGHTS = _LAYERS * 12 * _WIDTH**2 + _WIDTH * _VOCABULARY
-_CACHES = [f"{kind}{layer}" for layer in range(_LAYERS) for kind in ("keys", "values")]
 
 
 def _model() -> Any:
@@ -33,42 +34,25 @@ def _prompt_forward() -> Forward:
     return lambda ids, mask: [model(ids, attention_mask=mask, use_cache=False).logits]
 
 
-def _step_feed() -> dict[str, np.ndarray]:
-    caches = {name: normal([1, _HEADS, _PROMPT, _WIDTH // _HEADS], seed) for seed, name in enumerate(_CACHES)}
-    return {"token": np.array([[464]]), "position": np.array([[_PROMPT]]), **caches}
+def _eager_step(path: Path, feed: Feed) -> Call:
+    """transformers' own model, with the cache as it makes it."""
+    import transformers
 
+    model = _model()
 
-def _step_forward(model: Any) -> Forward:
-    """The next token's logits, then the longer caches. They are plain tensors, so that the step can be exported."""
-    import torch
+    def step(ids: Any, positions: Any, mask: Any, *past: Any) -> list[Any]:
+        cache = transformers.DynamicCache(zip(past[::2], past[1::2], strict=True))
+        logits = model(ids, cache, position_ids=positions, attention_mask=mask).logits
+        return [logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))]
 
-    def step(token: Any, position: Any, *caches: Any) -> list[Any]:
-        h = model.transformer.wte(token) + model.transformer.wpe(position)
-        longer = []
-        for block, keys, values in zip(model.transformer.h, caches[::2], caches[1::2], strict=True):
-            q, k, v = block.attn.c_attn(block.ln_1(h)).reshape(1, 3 * _HEADS, 1, -1).split(_HEADS, 1)
-            longer += [torch.cat([keys, k], 2), torch.cat([values, v], 2)]
-            mixed = torch.nn.functional.scaled_dot_product_attention(q, *longer[-2:])
-            h = h + block.attn.c_proj(mixed.reshape(1, 1, _WIDTH))
-            h = h + block.mlp(block.ln_2(h))
-        return [model.lm_head(model.transformer.ln_f(h)), *longer]
-
-    return step
-
-
-def _step_file() -> Path:
-    path = CACHE / "distilgpt2-step.onnx"
-    if not path.exists():
-        model = _model()
-        export(_step_forward(model), model, _step_feed(), path, dynamic_axes={name: {2: "past"} for name in _CACHES})
-    return path
+    return torch_call(step, feed.values())
 
 
 CASES = [
     Inference(pretrained.distilgpt2, _prompt_forward, _prompt_feed).case(
         f"distilgpt2, a prompt of {_PROMPT}", 1.0, flops=2 * _PROMPT * (_WEIGHTS + _LAYERS * _PROMPT * _WIDTH)
     ),
-    Inference(_step_file, lambda: _step_forward(_model()), _step_feed).case(
-        f"distilgpt2, one token after {_PROMPT}", 1.0, bytes_moved=4 * (_WEIGHTS + 2 * len(_CACHES) * _PROMPT * _WIDTH)
+    Decoding(pretrained.distilgpt2_with_cache, pretrained.cache_feed, LIBRARIES | {"eager": _eager_step}).case(
+        "distilgpt2", "Models", _PROMPT, 1.0, bytes_moved=4 * (_WEIGHTS + 4 * _LAYERS * _PROMPT * _WIDTH)
     ),
 ]

@@ -253,19 +253,24 @@ def test_scales_along_the_depth_stay_out_of_an_integer_product():
 
 
 @pytest.mark.parametrize("is_transposed", [False, True])
-@pytest.mark.parametrize("hides", [None, 0, 1])
-def test_each_width_reads_an_input_in_place(is_transposed, hides):
+@pytest.mark.parametrize(("hides", "dtype"), [(None, "float32"), (0, "float32"), (1, "float32"), (0, "float16")])
+def test_each_width_reads_an_input_in_place(is_transposed, hides, dtype):
     def product(x, y, mask, where=pk.where):
+        y = y.astype(x.dtype)
         y = y if hides is None else where(mask[:, :, None] if hides == 0 else mask[:, None], y, 0)
         return x @ (y.transpose([0, 2, 1]) if is_transposed else y)
 
     lengths = ["columns", "depth"] if is_transposed else ["depth", "columns"]
     shapes = [[2, "rows", "depth"], [2, *lengths], [2, lengths[hides or 0]]]
-    prog, _ = built(product, normal(1), normal(1), np.ones(1, bool), shapes=shapes)
+    prog, _ = built(product, normal(1), normal(1, dtype=dtype), np.ones(1, bool), shapes=shapes)
     assert forms_of(prog) == [InPlace]
+    assert len(kernels_of(prog)) == 1
     runs = [pk.compile(prog, threads=threads) for threads in (1, 3)]
     for rows, depth, columns in [(1, 1, 1), (2, 0, 3), (1, 300, 64), (6, 45, 700), (150, 131, 90), (3, 64, 201)]:
-        x, y = normal(2, rows, depth), normal(2, *((columns, depth) if is_transposed else (depth, columns)))
+        x, y = (
+            normal(2, rows, depth),
+            normal(2, *((columns, depth) if is_transposed else (depth, columns)), dtype=dtype),
+        )
         mask = np.arange(y.shape[1 + (hides or 0)]) % [[200], [7]] != 5
         if hides is not None:
             np.moveaxis(y, 1 + hides, 1)[~mask] = np.nan

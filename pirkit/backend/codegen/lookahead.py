@@ -46,7 +46,8 @@ def streamed(kernel: Kernel) -> dict[Buffer, Dim]:
 
 def _further_on(kernel: Kernel) -> Wanted:
     """The hardware does not fetch ahead of masked loads, such as those under a pad."""
-    (stage, *others), wanted = kernel.stages, {}
+    stage, *others = kernel.stages
+    wanted: dict[Value, Index] = {}
     if others or not isinstance(stage, Stage) or not stage.loops or stage.loops != kernel.blocked:
         return {}
     for load in accesses_in(stage.statements):

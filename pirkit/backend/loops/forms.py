@@ -43,6 +43,8 @@ class InPlace:
     """The rows of a panel that are copied at a time."""
 
     width: int
+    dtype: DType
+    """That of x, or a half that is widened as it is read."""
     has_mask: bool = False
     masks_columns: bool = False
     is_transposed: bool = False

@@ -164,7 +164,7 @@ class Product:
         """The elements in which the routine prepares a panel."""
         if isinstance(self.form, Decoded):
             return self.depth * self.tap_count * self.form.width
-        return InPlace.CHUNK * self.form.width if isinstance(self.form, InPlace) else 0
+        return 2 * InPlace.CHUNK * self.form.width if isinstance(self.form, InPlace) else 0
 
 
 @dataclass(eq=False)

@@ -71,7 +71,7 @@ class Products:
             return cast(self.by_weights(x, wide, lambda x, matrix: panel_product(x, matrix, shape[:-1])), dtype)
         # Packing a matrix costs more than one pass over it.
         if x.dtype.itemsize == 4 and not is_reused and (has_few_rows or not isinstance(rows, int)):
-            return cast(panel_product(x, self._in_place(wide), shape[:-1]), dtype)
+            return cast(panel_product(x, self._in_place(y if y.dtype in dtypes.HALVES else wide), shape[:-1]), dtype)
         return cast(panel_product(x, self.packed(wide), shape[:-1]), dtype)
 
     def _width(self, dtype: DType, columns: Dim) -> int:
@@ -83,13 +83,15 @@ class Products:
         return Right(Packed(width), [panels], y.shape[-1], batch)
 
     def _in_place(self, y: Tensor) -> Right:
-        form, (y, mask) = InPlace(self._width(y.dtype, y.shape[-1])), _without_mask(y)
+        y, mask = _without_mask(y)
+        y = y if (half := _before_widening(y)) is None else half
+        form = InPlace(self._width(INT32, y.shape[-1]), y.dtype)
         if mask is None:
             return Right(form, [y], y.shape[-1], y.shape[:-2])
         masks_columns = mask.shape[-2] == 1
         shape = (*y.shape[:-2], y.shape[-1 if masks_columns else -2])
         mask = broadcast(reshaped(mask, [*mask.shape[:-2], dims.product(mask.shape[-2:])]), shape, "matmul")
-        return Right(InPlace(form.width, True, masks_columns), [y, mask], y.shape[-1], y.shape[:-2])
+        return Right(InPlace(form.width, y.dtype, True, masks_columns), [y, mask], y.shape[-1], y.shape[:-2])
 
     def by_weights(self, x: Tensor, y: Tensor, multiply: Multiply) -> Tensor:
         decoder = self._decoders.of(y.value) if y.ndim == 2 and y.dtype == dtypes.FLOAT32 else None
@@ -129,6 +131,16 @@ class Products:
         if zero is not None:
             operands.append(padded(broadcast(zero, (*batch, 1, columns), "matmul"), -1, width))
         return Right(Bytes(width, self.group), operands, columns, batch)
+
+
+def _before_widening(y: Tensor) -> Tensor | None:
+    """The same view of the halves that y was cast from."""
+    op = y.value.op
+    if op and op.name == "cast" and op.operands[0].dtype in dtypes.HALVES and y.dtype == dtypes.FLOAT32:
+        return Tensor(op.operands[0])
+    is_view = op and op.name in ("transpose", "reshape", "broadcast", "slice")
+    half = _before_widening(Tensor(op.operands[0])) if op and is_view else None
+    return emit(op.name, half, **op.attributes) if op and half is not None else None
 
 
 def _without_mask(y: Tensor) -> tuple[Tensor, Tensor | None]:

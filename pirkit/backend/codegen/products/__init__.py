@@ -15,7 +15,7 @@ from pirkit.backend.native import Cpu
 def call_for(form: Form, dtype: DType, block: Block, rights: Sequence[str], cpu: Cpu) -> Call:
     """`rights` are the addresses of the form's operands, at column 0."""
     multiply = tiles.Multiply(dtype, form.group if isinstance(form, Bytes) else 1)
-    tiled = Routine(tiles.source(multiply, form.width, cpu))
+    tiled = Routine(tiles.source(multiply, form.width, cpu, isinstance(form, InPlace)))
     match form:
         case Packed() | Bytes():
             column_bytes = f"{block.tap_count} * {block.depth} * {multiply.right_bytes}"

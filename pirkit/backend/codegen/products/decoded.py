@@ -20,7 +20,7 @@ from pirkit.backend.codegen.products.calls import WORDS, Block, call_lines
 from pirkit.backend.codegen.writer import Code, Writer
 from pirkit.backend.loops.forms import Decoded, Place, Row, Step
 
-_BYTES_AHEAD = 2048
+_ROWS_AHEAD, _FARTHEST = 64, 8192  # how far prefetches run ahead, in rows and at most in bytes
 
 
 @cache
@@ -139,7 +139,8 @@ class _StepEmitter:
     def _row(self, dtype: DType, lanes: int, number: int, row: Place) -> Code:
         place, line = self.place(row), lanes * dtype.itemsize
         if row.by_loop and row.offset * line % CACHE_LINE == 0:
-            for ahead in range(_BYTES_AHEAD, _BYTES_AHEAD + line, CACHE_LINE):
+            distance = min(_ROWS_AHEAD * max(line, CACHE_LINE), _FARTHEST)
+            for ahead in range(distance, distance + line, CACHE_LINE):
                 self._writer.line(f"prefetch(at{number}, ({place}) * {line} + {ahead})", place.depth)
         return self._let(f"load({dtype_name(dtype)}, {lanes}, at{number}, ({place}) * {lanes})", place)
 

@@ -6,18 +6,19 @@ from pir.dtypes import DType
 from pirkit.backend.codegen.expressions import dtype_name
 
 _ROWS = 3
-_BYTES_AHEAD = 2048
+_BYTES_AHEAD = 512  # along a long column; after short ones come the next
 
 
-def lines(dtype: DType, lanes: int, has_mask: bool) -> list[str]:
+def lines(dtype: DType, stored: DType, lanes: int, has_mask: bool) -> list[str]:
     """For the routine of `in_place`. A tile's rows and columns past the last repeat it."""
-    name, count = dtype_name(dtype), lanes // 2
+    name, count, size = dtype_name(dtype), lanes // 2, stored.itemsize
     cells = [[f"c{r}_{c}" for c in range(count)] for r in range(_ROWS)]
 
     def step(mask: str) -> list[str]:
         body = [f"a{r} = load({name}, {lanes}, left{r}, k{mask})" for r in range(_ROWS)]
         for c in range(count):
-            body += [f"prefetch(right{c}, 4 * k + ahead)", f"b = load({name}, {lanes}, right{c}, k{mask})"]
+            run = f"load({dtype_name(stored)}, {lanes}, right{c}, k{mask})"
+            body += [f"prefetch(right{c}, {size} * k + ahead)", f"b = cast({run}, {name})"]
             body += [f"{row[c]} = fma(a{r}, b, {row[c]})" for r, row in enumerate(cells)]
         return [f"            {line}" for line in body]
 
@@ -25,9 +26,12 @@ def lines(dtype: DType, lanes: int, has_mask: bool) -> list[str]:
         f"zero = splat(const({name}, 0), {lanes})",
         f"vectors = depth // {lanes} * {lanes}",
         f"tail = first_lanes(depth - vectors, {lanes})",
-        f"ahead = {_BYTES_AHEAD // 4} if depth > {_BYTES_AHEAD // 4} else {4 * count} * stride",
+        f"ahead = {_BYTES_AHEAD} if depth * {size} > {4 * _BYTES_AHEAD} else {size * count} * stride",
         f"for column in range(0, columns, {count}):",
-        *(f"    right{c} = matrix + (first_column + min(column + {c}, columns - 1)) * stride * 4" for c in range(count)),
+        *(
+            f"    right{c} = matrix + (first_column + min(column + {c}, columns - 1)) * stride * {size}"
+            for c in range(count)
+        ),
         f"    for row in range(0, rows, {_ROWS}):",
         *(f"        left{r} = word(row_starts, min(row + {r}, rows - 1))" for r in range(_ROWS)),
         *(f"        {cell} = zero" for row in cells for cell in row),

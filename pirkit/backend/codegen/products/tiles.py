@@ -19,6 +19,7 @@ _CHUNK = 384  # of the depth: so much of a panel stays in the cache while the ro
 _LOW_TILE = 4
 _UNROLL = 4
 _FLAT_VECTORS = 8
+_TO_THE_RIGHT = 512  # bytes
 
 
 class Arguments(NamedTuple):
@@ -73,10 +74,13 @@ def panel_width(dtype: DType, columns: Dim, cpu: Cpu) -> int:
 
 
 @cache
-def source(multiply: Multiply, width: int, cpu: Cpu) -> str:
+def source(multiply: Multiply, width: int, cpu: Cpu, is_strided: bool = False) -> str:
+    """If the matrix `is_strided`, what follows a panel lies to the right of each of its rows."""
     lanes = cpu.vector_bytes // multiply.dtype.itemsize
     vectors = width // lanes
-    tall = _Tile(multiply, lanes, vectors, 8 if cpu.vector_registers >= 32 and vectors == 2 else 6)
+    tall = _Tile(
+        multiply, lanes, vectors, 8 if cpu.vector_registers >= 32 and vectors == 2 else 6, is_strided=is_strided
+    )
     flat = _Tile(multiply, lanes, vectors, 1, panels=_FLAT_VECTORS // vectors)
     return f"""{routine_head(Arguments._fields)}
     zero = splat(const({dtype_name(multiply.dtype)}, 0), {lanes})
@@ -166,6 +170,7 @@ class _Tile(NamedTuple):
     vectors: int
     height: int
     panels: int = 1
+    is_strided: bool = False
 
     @property
     def width(self) -> int:
@@ -198,7 +203,7 @@ class _Tile(NamedTuple):
 
     def _loop(self, start: str, stop: str, count: int) -> list[str]:
         body = [line for k in range(count) for line in self._step(k)]
-        if self.height > 1:
+        if self.height > 1 and not self.is_strided:
             lines_read = count * self.width * self.multiply.right_bytes // CACHE_LINE
             body += ["prefetch(ahead, 0)", "ahead += fetch_step"] * lines_read
         return [f"    for k in range({start}, {stop}, {count}):", *(f"        {line}" for line in body)]
@@ -210,4 +215,7 @@ class _Tile(NamedTuple):
         for r in range(self.height):
             lines.append(f"a = splat(load({dtype_name(multiply.dtype)}, 1, left{r}, k + {k}), {lanes})")
             lines += [f"c{r}_{v} = {multiply.function}(a, b{v}, c{r}_{v})" for v in range(len(places))]
+        if self.is_strided:
+            size = self.width * multiply.right_bytes
+            lines += [f"prefetch(right0, {_TO_THE_RIGHT + offset})" for offset in range(0, size, CACHE_LINE)]
         return lines + [f"right{p} += line" for p in range(self.panels)]
