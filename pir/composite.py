@@ -159,7 +159,7 @@ class Composite:
 
     def current(self) -> Composite:
         """What this one's emitter emits by now."""
-        now = COMPOSITE_TABLE[self.name]
+        now = COMPOSITE_TABLE.get(self.name, self)
         return now.displaced if now.displaced and self.is_built_in else now
 
     @functools.cached_property
@@ -348,7 +348,7 @@ def op_name_of(op: Any) -> Any:
     """Where users name an op, its function serves too, and so does the name under which they registered it."""
     if isinstance(op, str) and composite_name(op) in COMPOSITE_TABLE:
         return composite_name(op)
-    return getattr(op, "op_name", op)
+    return composite.name if (composite := composite_of(op)) else getattr(op, "op_name", op)
 
 
 def composite_of(op: Any) -> Composite | None:

@@ -14,6 +14,7 @@ from passes.autodiff import gradients
 from passes.autodiff.versions import versions_read
 from pir import Program, Tensor, Value, dtypes, scope, trees
 from pir.dtypes import Array, DType
+from pir.eager import emit_or_run
 from pir.errors import ArgumentError, DTypeError, ShapeError, TraceError, did_you_mean
 from pir.ops import as_tensor, cast, constant, sqrt, stop_gradient, where, with_shape
 from pir.ops.operands import located
@@ -95,9 +96,16 @@ def clip_by_global_norm(grads: Any, max_norm: float | Tensor) -> tuple[Any, Tens
 
     Returns them in the same structure, and their norm before: NaN or inf if any of them is not finite.
     """
-    given = trees.leaves(dict(grads) if isinstance(grads, Mapping) else grads)
-    if not given or not all(isinstance(x, Tensor | Value) and x.dtype in dtypes.FLOATS for x in given):
-        raise located(ArgumentError(f"clip_by_global_norm takes floating-point tensors, but got {grads!r}"))
+    both: tuple[Any, Tensor] = emit_or_run(
+        _clipped, [dict(grads) if isinstance(grads, Mapping) else grads, max_norm], {}
+    )
+    return both
+
+
+def _clipped(grads: Any, max_norm: float | Tensor) -> tuple[Any, Tensor]:
+    given = trees.leaves(grads := trees.map_leaves(as_tensor, grads))
+    if not given or any(x.dtype not in dtypes.FLOATS for x in given):
+        raise located(ArgumentError(f"clip_by_global_norm takes floating-point tensors, but got {given}"))
     if not isinstance(max_norm, Tensor | Value):
         max_norm = math.inf if max_norm == math.inf else _setting(max_norm, "clip_by_global_norm: max_norm")
     elif max_norm.shape:
@@ -107,10 +115,10 @@ def clip_by_global_norm(grads: Any, max_norm: float | Tensor) -> tuple[Any, Tens
     fits = norm <= max_norm
     factor = where(fits, 1, max_norm / where(fits, 1, norm))
 
-    def scaled(x: Tensor | Value) -> Tensor:
+    def scaled(x: Tensor) -> Tensor:
         return (factor.astype(dtypes.promote(x.dtype, dtypes.FLOAT32)) * x).astype(x.dtype)
 
-    clipped = trees.map_leaves(scaled, dict(grads) if isinstance(grads, Mapping) else grads)
+    clipped = trees.map_leaves(scaled, grads)
     return clipped, norm.astype(functools.reduce(dtypes.promote, (x.dtype for x in given), dtypes.FLOAT32))
 
 

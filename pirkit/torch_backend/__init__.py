@@ -16,6 +16,7 @@ from torch._guards import TracingContext
 
 from passes import to_prim
 from pir import Program
+from pir.composite import op_name_of
 from pir.errors import ArgumentError, did_you_mean
 from pirkit.formats.torch_import import decompositions
 from pirkit.torch_backend.compiled_graph import CompiledGraph
@@ -83,4 +84,4 @@ def _checked_rules(rules: Any) -> dict[str, Callable[..., Any]]:
         to_prim(Program(), rules=rules)
     except ArgumentError as error:
         raise ArgumentError(f"the option 'rules' is wrong: {error.args[0].removeprefix('to_prim: ')}") from None
-    return {getattr(op, "op_name", op): rule for op, rule in (rules or {}).items()}
+    return {op_name_of(op): rule for op, rule in (rules or {}).items()}

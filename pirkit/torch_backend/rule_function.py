@@ -18,7 +18,7 @@ from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from pir import Program, Tensor, dtypes, scope, trees
 from pir.attributes import attribute_key, map_nested, nested_items
-from pir.composite import COMPOSITE_TABLE, Composite
+from pir.composite import COMPOSITE_TABLE, Composite, op_name_of
 from pir.copying import inline
 from pir.dims import Dim, SymDim
 from pir.errors import ArgumentError, Location, PirError, UnsupportedError, did_you_mean
@@ -278,9 +278,9 @@ class RuleFunction(CustomOpDef):
 def rule_function(rule: Any) -> RuleFunction:
     if isinstance(rule, RuleFunction):
         return rule
-    name = rule if isinstance(rule, str) else getattr(rule, "op_name", None)
-    if name is not None and name not in COMPOSITE_TABLE:
-        raise ArgumentError(f"torch_op: no rule is named {name!r}{did_you_mean(name, COMPOSITE_TABLE)}")
+    name = found if isinstance(found := op_name_of(rule), str) and found in COMPOSITE_TABLE else None
+    if name is None and isinstance(rule, str):
+        raise ArgumentError(f"torch_op: no rule is named {rule!r}{did_you_mean(rule, COMPOSITE_TABLE)}")
     if name is None and (not callable(rule) or isinstance(rule, type | torch.nn.Module)):
         raise ArgumentError(f"torch_op takes a rule, its name, or a function of pirkit's ops, but got {rule!r}")
     if name is None:

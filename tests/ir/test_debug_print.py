@@ -159,3 +159,15 @@ def test_the_text_is_no_format_string(lines):
             pk.debug_print(x)
     pk.interpret(pk.parse(str(prog)), FEED)
     assert lines() == [r"{0.__class__} \x1b[2J [1.00 2.00] of 2 [False  True]"]
+
+
+def test_a_scan_that_could_be_one_kernel_still_prints(lines):
+    def step(total, row):
+        pk.debug_print("step")
+        return total * row, total
+
+    with pk.Program() as prog:
+        x = prog.input("x", [3, 4], "float32")
+        prog.output("dx", pk.grad(pk.scan(step, pk.ones([4]), x)[1].sum(), [x])[0])
+    assert pk.compile(prog)({"x": np.ones((3, 4), "float32")})["dx"][:, 0].tolist() == [2, 1, 0]
+    assert lines() == ["step"] * 3

@@ -76,3 +76,9 @@ def test_another_built_in_under_a_name_is_not_the_built_in(tmp_path):
     pk.save(program(pk.relu), tmp_path / "model.onnx")
     (y,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"x": X})
     np.testing.assert_allclose(y, 1 / (1 + np.exp(-X)), rtol=1e-6)
+
+
+def test_torch_op_tells_the_two_apart():
+    torch = pytest.importorskip("torch")
+    own, x = pk.register_composite("ldexp")(lambda x, y: x - y), torch.ones(2)
+    assert [pk.torch_op(rule)(x, x).tolist() for rule in (own, "ldexp", pk.ldexp)] == [[0, 0], [0, 0], [2, 2]]

@@ -86,8 +86,6 @@ def test_a_step_in_a_branch_loses_no_update():
 
 @pytest.mark.parametrize(("size", "limit", "length"), [(1e30, 10, 10), (0, 0, 0), (1, np.inf, 5), (1, 0, 0)])
 def test_clipping_at_the_edges(size, limit, length):
-    with pk.Program() as prog:
-        (a, none, b), norm = pk.clip_by_global_norm([pk.constant(3.0 * size), None, pk.constant(4.0 * size)], limit)
-        prog.output("all", pk.stack([a, b, norm]))
+    (a, none, b), norm = pk.clip_by_global_norm([np.float32(3 * size), None, np.float32(4 * size)], limit)
     assert none is None
-    np.testing.assert_allclose(pk.interpret(prog, {})["all"], [0.6 * length, 0.8 * length, 5 * size], rtol=1e-6)
+    np.testing.assert_allclose([a, b, norm], [0.6 * length, 0.8 * length, 5 * size], rtol=1e-6)
