@@ -46,12 +46,12 @@ def test_every_newer_name_gives_way():
         pk.register_composite("softmax")(lambda x: x)
 
 
-def test_the_built_in_goes_on_beside_a_rule_of_its_name(run, tmp_path):
+def test_the_built_in_goes_on_beside_a_rule_of_its_name(tmp_path):
     earlier = program(lambda x: pk.solve(x, x))
     solve = pk.register_composite("solve", reference=lambda a, b: a * b)(lambda a, b: a * b)
     prog = program(lambda x: solve(x, x) + pk.solve(x, x))
     assert prog.op_counts() == {"solve": 1, "pirkit.solve": 1, "add": 1}
-    np.testing.assert_allclose(run(pk.parse(str(prog)), {"x": X})["y"], X * X + np.eye(2), atol=1e-6)
+    np.testing.assert_allclose(pk.interpret(pk.parse(str(prog)), {"x": X})["y"], X * X + np.eye(2), atol=1e-6)
     for each, expected in [(prog, X * X + np.eye(2)), (earlier, np.eye(2))]:
         pk.save(each, tmp_path / "model.onnx")
         (y,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"x": X})

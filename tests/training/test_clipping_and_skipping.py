@@ -29,7 +29,7 @@ def trained_in_pytorch(name):
 
 
 @pytest.mark.parametrize("name", OPTIMISERS)
-def test_a_step_under_cond(name, run):
+def test_a_step_under_cond(name):
     with pk.Program() as prog:
         params = {"weight": prog.parameter("w", W), "bias": prog.parameter("b", B / 10)}
         loss = pk.mean((prog.input("x", [6, 3], "float64") @ params["weight"] + params["bias"]) ** 2)
@@ -39,7 +39,7 @@ def test_a_step_under_cond(name, run):
         )
         prog.output("norm", norm)
     weights, norms = trained_in_pytorch(name)
-    np.testing.assert_allclose([run(prog, {"x": x})["norm"] for x in BATCHES], norms, rtol=1e-5)
+    np.testing.assert_allclose([pk.interpret(prog, {"x": x})["norm"] for x in BATCHES], norms, rtol=1e-5)
     for ours, theirs in zip("wb", weights, strict=True):
         np.testing.assert_allclose(prog.state[ours], theirs, atol=1e-6)  # PyTorch adds 1e-6 to the norm
 
