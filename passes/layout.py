@@ -62,6 +62,9 @@ class Layouts:
         self._permuted: dict[Value, Permuted] = {}
         self._transposes = Built()
 
+    def order_of(self, value: Value) -> tuple[int, ...] | None:
+        return self._permuted[value].order if value in self._permuted else None
+
     def in_order(self, value: Value, order: Sequence[int]) -> Tensor:
         known = self._permuted.get(value)
         if known and known.order == tuple(order):
@@ -87,6 +90,20 @@ class Layouts:
     def propagation(self) -> Rewrite:
         """Computes an op in the order of a permuted operand, if it has one and can be."""
         return Rewrite(self._in_operands_order, [Custom(None, self._with_permuted_operand)])
+
+    def transposes(self) -> Rewrite:
+        """Takes up an argument whose channels are last, and shares the transposes that put them last."""
+
+        @peephole("transpose")
+        def of_channels(op: Operation, x: Tensor, *, axes: tuple[int, ...]) -> Tensor | None:
+            last, maker = (0, *range(2, x.ndim), 1), x.value.op
+            if maker is None and x.ndim > 3 and axes == inverse_permutation(last):
+                self._permuted[op.result] = Permuted(x, last)
+            if x.ndim < 3 or axes != last or op.result in self._permuted or (maker and maker.name == "broadcast"):
+                return None
+            return self.in_order(x.value, axes)
+
+        return of_channels
 
     def _with_permuted_operand(self, op: Operation) -> Sequence[Match]:
         if self._permuted.keys().isdisjoint(op.operands):

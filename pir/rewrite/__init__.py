@@ -7,7 +7,7 @@ from pir.rewrite.folding import FOLD_CONSTANTS, evaluated, uniform_value
 from pir.rewrite.inlining import INLINE
 from pir.rewrite.matchers import ByName, Custom, peephole
 from pir.rewrite.pattern import Pattern
-from pir.rewrite.replacement import Replacement, RewriteSet
+from pir.rewrite.replacement import Replacement, RewriteSet, keep_requirements
 
 __all__ = [
     "FOLD_CONSTANTS",
@@ -25,6 +25,7 @@ __all__ = [
     "RewriteSet",
     "Transaction",
     "evaluated",
+    "keep_requirements",
     "peephole",
     "uniform_value",
 ]

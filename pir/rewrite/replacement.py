@@ -71,7 +71,7 @@ class RewriteSet:
             if match.given is not None:
                 _check_order(new, added.ops(), match)
             if match.covered:
-                _keep_requirements(match.covered, () if match.given is None else needed_ops(added.ops(), new))
+                keep_requirements(match.covered, () if match.given is None else needed_ops(added.ops(), new))
             replacement = Replacement(rewrite, match.values, new, added.ops())
             if self._accepts and not self._accepts(replacement):
                 replacement.discard()
@@ -150,7 +150,7 @@ def _precedes(first: Operation, second: Operation) -> bool:
     return False
 
 
-def _keep_requirements(old: Sequence[Operation], new: Sequence[Operation]) -> None:
+def keep_requirements(old: Sequence[Operation], new: Sequence[Operation] = ()) -> None:
     """The program must go on refusing the sizes that it refused, so state what the new ops do not."""
     if needed := requirements_of(old):
         stated = requirements_of(new)

@@ -11,7 +11,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 
 from passes import to_prim
@@ -22,6 +21,7 @@ from pirkit.formats.torch_import import decompositions
 from pirkit.torch_backend.compiled_graph import CompiledGraph
 from pirkit.torch_backend.offset_guards import guard_offsets
 from pirkit.torch_backend.overrides import overridden_rules
+from pirkit.torch_backend.saved_layouts import partition
 from pirkit.torch_backend.whole_ops import keeping_ops_whole
 
 __all__ = ["compile_graph"]
@@ -56,7 +56,7 @@ def compile_graph(
         bw_compiler=for_backward,
         inference_compiler=for_inference,
         decompositions=_decompositions(),
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=partition,
     )
     with keeping_ops_whole(overridden):
         compiled: Callable[..., Any] = compiler(module, example_inputs)

@@ -82,7 +82,7 @@ def _softmax(x):
 
 
 def _column_sums(x):
-    return x.sum(0)
+    return pk.broadcast_to(x, (40, *x.shape)).sum((0, 1))  # so long that the totals are kept in memory
 
 
 def _padded(x):

@@ -96,3 +96,15 @@ def test_an_override_leaves_the_gradients_of_other_ops_alone(override):
     override("sigmoid", lambda x: x * x)
     model = nn.Sequential(nn.Conv1d(2, 2, 1), nn.BatchNorm1d(2), nn.ReLU(inplace=True), nn.Tanh())
     assert_same_step(model, torch.randn(3, 2, 4), twin=copy.deepcopy(model))
+
+
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_activations_after_a_conv_are_saved_with_their_channels_last(dynamic):
+    torch.manual_seed(0)
+    layers = nn.Conv2d(2, 6, 3), nn.BatchNorm2d(6), nn.Tanh(), nn.MaxPool2d(2), nn.Conv2d(6, 5, 2), nn.Flatten()
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        model = nn.Sequential(*layers)
+        twin = copy.deepcopy(model)
+        assert_same_step(model, torch.randn(3, 2, 8, 10), twin=twin, ours=compiled(twin, dynamic))
+    assert any(x.shape == (3, 6, 6, 8) and x.stride(1) == 1 for x in saved)

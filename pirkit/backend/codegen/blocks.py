@@ -21,6 +21,7 @@ _BLOCK_ELEMENTS = 4096
 _MOST_ROWS = 256
 _WIDEST_STRIP = 1024
 _TRANSPOSE_TILE = 64
+_SHARING_ROWS = 8
 _PRODUCT_ROWS = 144
 _PRODUCT_COLUMNS = 128
 _WHOLE_ROW_ELEMENTS = 32768
@@ -88,7 +89,7 @@ class Workload(NamedTuple):
 
 def _policy(kernel: Kernel) -> Policy:
     stages = [stage for stage in kernel.stages if isinstance(stage, Stage)]
-    across = [stage for stage in stages if stage.loops and stage.loops[-1] in kernel.blocked]
+    across = [stage for stage in stages if stage.loops and stage.vectorised in kernel.blocked]
     walks_across = any(len(stage.loops) > len(kernel.blocked) for stage in across)
     if any(isinstance(stage, Transposition) for stage in kernel.stages):
         return _transpose_tiles
@@ -102,6 +103,8 @@ def _policy(kernel: Kernel) -> Policy:
         return _product_rows
     if len(across) < len(stages):
         return _rows
+    if any(stage.inside for stage in stages):
+        return _shared_columns
     scattered = (is_scattered(a.index, s.loops[-1]) for s in across for a in accesses_in(s.statements))
     return _transpose_tiles if len(kernel.blocked) == 2 and any(scattered) else _runs
 
@@ -116,6 +119,12 @@ def _transpose_tiles(space: Space) -> tuple[int, ...]:
     """Tiles, whose cache lines serve whichever way they are read."""
     columns = min(space.extents[1], _TRANSPOSE_TILE)
     return min(space.extents[0], _rounded_up(_BLOCK_ELEMENTS // columns, _TRANSPOSE_TILE)), columns
+
+
+def _shared_columns(space: Space) -> tuple[int, ...]:
+    """Enough rows to repay what they share, and few enough that their lines stay in the cache."""
+    columns = min(_rounded_up(space.extents[1], _VECTOR_MULTIPLE), _BLOCK_ELEMENTS // _SHARING_ROWS)
+    return min(space.extents[0], _BLOCK_ELEMENTS // columns), columns
 
 
 def _rows(space: Space) -> tuple[int, ...]:

@@ -15,6 +15,7 @@ from pir.primitive import PRIMITIVE_TABLE
 from pirkit.backend.codegen.writer import Code, Writer
 from pirkit.backend.loops.index import Axis, Index
 from pirkit.backend.loops.ir import (
+    SHUFFLED_STRIDES,
     Apply,
     AtLeastZero,
     Buffer,
@@ -37,6 +38,8 @@ class Lanes(NamedTuple):
     axis: Axis | None = None
     width: int = 1
     live: Code | None = None
+    repeats: Dim = 1
+    """How often the loops inside it run."""
 
 
 class Address(NamedTuple):
@@ -57,6 +60,7 @@ class Address(NamedTuple):
 
 _ONE = Code("1")
 CACHE_LINE = 64
+_MANY_REPEATS = 8
 _COMPARISONS = ("eq", "ne", "lt", "le")
 _INT32 = dtypes.as_dtype("int32")
 _FOLDED = (0, 1, -1, 2, 0.5, -0.5)  # LLVM has cheaper instructions for these, such as a root for a power
@@ -219,6 +223,11 @@ class ExpressionEmitter:
         if address.is_contiguous or not address.is_vector:
             count = self.lanes.width if address.is_vector else 1
             text = f"load({dtype}, {count}, {pointer}, {address.first}{_optional(mask)})"
+        elif not address.scattered and self.lanes.axis and load.index.stride(self.lanes.axis) in SHUFFLED_STRIDES:
+            stride = load.index.stride(self.lanes.axis)
+            text = f"load_shuffled({dtype}, {self.lanes.width}, {pointer}, {address.first}, {stride}{_optional(mask)})"
+        elif address.scattered and not address.stride and self._is_shared(address.scattered, mask, load.dtype):
+            text = f"gather_near({dtype}, {pointer}, {address.first}, {self._spread(address.scattered, mask)})"
         elif mask or address.scattered:
             text = f"gather({dtype}, {pointer}, {self._each_lane(address)}{_optional(mask)})"
         else:
@@ -226,6 +235,20 @@ class ExpressionEmitter:
         needed = (mask, address.first, address.scattered, *map(self._variable, load.repeats))
         depth = max(UNIT_DEPTH, *(code.depth for code in needed if code))
         return self.writer.let("v", text, depth=depth, is_vector=address.is_vector)
+
+    def _is_shared(self, places: Code, mask: Code | None, dtype: DType) -> bool:
+        """Whether a loop inside the vector's reads at the same places again and again."""
+        is_often = not isinstance(self.lanes.repeats, int) or self.lanes.repeats >= _MANY_REPEATS
+        outside = self._variable(self.lanes.axis).depth
+        return is_often and max(places.depth, mask.depth if mask else 0) <= outside and dtype.itemsize == 4
+
+    def _spread(self, places: Code, mask: Code | None) -> str:
+        """The operands of `gather_near` that describe the places."""
+        let, width = self.writer.let, self.lanes.width
+        live = self.all_lanes(mask) if mask else let("mask", f"first_lanes({width}, {width})", is_vector=True)
+        least = let("least", f"reduce_min(select({live}, {places}, {dtypes.highest(dtypes.INT64)}))", live, places)
+        picks = let("picks", f"select({live}, {places} - {least}, 0)", least)
+        return f"{least}, {picks}, {let('reach', f'reduce_max({picks})', picks)}, {live}"
 
     def _mask(self, guard: Expression | None, for_vector: bool) -> Code | None:
         inside, live = self.value(guard) if guard else None, self.lanes.live

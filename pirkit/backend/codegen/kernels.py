@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
-from pir import dtypes
+from pir import dims, dtypes
 from pir.primitives.reductions import accumulator_dtype, identity_of
 from pirkit.backend.codegen import products, selection, transposition
 from pirkit.backend.codegen.expressions import UNIT_DEPTH, ExpressionEmitter, Lanes, dtype_name
@@ -17,6 +17,7 @@ from pirkit.backend.codegen.writer import Code, Writer
 from pirkit.backend.loops.index import Axis, Index, Start
 from pirkit.backend.loops.ir import (
     BLOCK_SIZES,
+    Accumulate,
     AtLeastZero,
     Buffer,
     Kernel,
@@ -34,6 +35,9 @@ from pirkit.backend.loops.ir import (
 from pirkit.backend.native import Cpu
 
 _ACROSS_LANES = {"add": "reduce_add", "mul": "reduce_mul", "maximum": "reduce_max", "minimum": "reduce_min"}
+
+
+_Totals = dict[Reduce | Accumulate, Code]
 
 
 class KernelSource(NamedTuple):
@@ -89,28 +93,50 @@ class _KernelEmitter:
                 writer.line("fence()")
 
     def stage(self, stage: Stage) -> None:
-        kept = len(stage.loops) - stage.reduced
-        reductions = [statement for statement in stage.statements if isinstance(statement, Reduce)]
         passes = vector_passes(stage, self.kernel, self.cpu)
-        lanes = self.cpu.vector_bytes // 4 if passes else 1
+        if stage.inside:
+            self._stage_in_vectors(stage, passes)
+            return
+        kept, lanes = len(stage.loops) - stage.reduced, self.cpu.vector_bytes // 4 if passes else 1
         with self._loops(stage.loops[: min(kept, len(stage.loops) - 1)]):
-            totals = {reduction: self._start_total(reduction, lanes) for reduction in reductions}
+            totals = self._start_totals(stage, lanes)
             with self._loops(stage.loops[kept:-1]):
-                for _ in self._innermost_versions(stage, passes):
-                    for statement in stage.statements:
-                        if isinstance(statement, Select):
-                            self._select(statement)
-                            continue
-                        for expression in expressions_in([statement]):
-                            self.expressions.value(expression)
-                        if isinstance(statement, Reduce):
-                            self._add_to_total(statement, totals[statement], lanes)
-                        elif isinstance(statement, Store):
-                            value = self.expressions.value(statement.value)
-                            self.expressions.store(statement, value, self._streamed.get(statement.buffer, 0))
+                for _ in self._versions(stage, stage.loops[-1:]):
+                    for _ in self._vector_loops(stage, passes):
+                        self._iteration(stage, totals, lanes)
             for reduction, total in totals.items():
-                text = f"cast({_ACROSS_LANES[reduction.combine]}({total}), {dtype_name(reduction.buffer.dtype)})"
-                self.expressions.store(reduction, Code(text))
+                if isinstance(reduction, Reduce):
+                    self._store_total(reduction, Code(f"{_ACROSS_LANES[reduction.combine]}({total})", total.depth))
+
+    def _stage_in_vectors(self, stage: Stage, passes: list[VectorPass]) -> None:
+        """Each lane has totals of its own, and what depends only on the lane is computed before the loops inside."""
+        with self._loops(stage.loops[: -1 - stage.inside]):
+            for _ in self._vector_loops(stage, passes):
+                lanes = self.expressions.lanes.width
+                totals = self._start_totals(stage, lanes)
+                with self._loops(stage.loops[-stage.inside :]):
+                    for _ in self._versions(stage, [stage.vectorised]):
+                        self._iteration(stage, totals, lanes)
+                for reduction, total in totals.items():
+                    self._store_total(reduction, total)
+
+    def _iteration(self, stage: Stage, totals: _Totals, lanes: int) -> None:
+        if self.expressions.lanes.axis and (stage.inside or not self.expressions.lanes.live):
+            for buffer, index in self._lookahead.get(stage, ()):
+                self.expressions.prefetch(buffer, index)
+        for statement in stage.statements:
+            if isinstance(statement, Select):
+                self._select(statement)
+                continue
+            for expression in expressions_in([statement]):
+                self.expressions.value(expression)
+            if isinstance(statement, Reduce | Accumulate):
+                self._add_to_total(statement, totals[statement], lanes, are_lanes_apart=stage.inside > 0)
+                if isinstance(statement, Accumulate):
+                    self._store_total(statement, totals[statement])
+            elif isinstance(statement, Store):
+                value = self.expressions.value(statement.value)
+                self.expressions.store(statement, value, self._streamed.get(statement.buffer, 0))
 
     def product(self, stage: Product) -> None:
         """List where the block's rows start, and leave the rest to the routine of the product's form."""
@@ -173,34 +199,35 @@ class _KernelEmitter:
         offset = self.expressions.address(Index(terms, index.offset)).first
         return f"{self.expressions.pointer(buffer)} + {offset} * {buffer.dtype.itemsize}"
 
-    def _innermost_versions(self, stage: Stage, passes: list[VectorPass]) -> Iterator[None]:
-        """A stencil's innermost loop is written twice: away from the edges of a pad, it needs no masks."""
+    def _versions(self, stage: Stage, varying: list[Axis]) -> Iterator[None]:
+        """A stencil is written twice: away from the edges of a pad, it needs no masks."""
         writer, expressions = self.writer, expressions_in(stage.statements)
         bounds = [
             bound
             for bound in expressions
             if isinstance(bound, AtLeastZero) and not data_in(bound.index)
-            if stage.loops and stage.loops[-1] not in bound.index.terms
+            if varying and bound.index.terms.keys().isdisjoint(varying)
         ]
         if not bounds or sum(isinstance(load, Load) and load.guard is not None for load in expressions) < 2:
-            yield from self._innermost(stage, passes)
+            yield
             return
         inside = " & ".join(dict.fromkeys(self.expressions.value(bound).text for bound in bounds))
         with writer.scope(f"if {inside}:"):
             for bound in bounds:
                 writer.remember(bound, writer.let("c", "const(bool_, True)", depth=writer.depth))
-            yield from self._innermost(stage, passes)
+            yield
         with writer.scope(f"if not ({inside}):"):
-            yield from self._innermost(stage, passes)
+            yield
 
-    def _innermost(self, stage: Stage, passes: list[VectorPass]) -> Iterator[None]:
-        """Yields inside each of the loops that together run over the stage's last axis."""
+    def _vector_loops(self, stage: Stage, passes: list[VectorPass]) -> Iterator[None]:
+        """Yields inside each of the loops that together run over the stage's vectorised axis."""
         if not passes:
-            with self._loops(stage.loops[-1:]):
+            with self._loops([stage.vectorised] if stage.loops else []):
                 yield
             return
-        writer, axis = self.writer, stage.loops[-1]
+        writer, axis = self.writer, stage.vectorised
         start, stop = self._range(axis)
+        repeats = dims.product(inner.extent for inner in stage.loops[len(stage.loops) - stage.inside :])
         for number, (lanes, is_masked) in enumerate(passes, 1):
             end = stop
             if number < len(passes):
@@ -208,27 +235,28 @@ class _KernelEmitter:
             with self._loop(axis, start, end, lanes) as place:
                 live = f"first_lanes({stop} - {place}, {lanes})"
                 mask = writer.let("live", live, place, is_vector=True) if is_masked else None
-                self.expressions.lanes = Lanes(axis, lanes, mask)
-                for buffer, index in self._lookahead.get(stage, ()) if not is_masked else ():
-                    self.expressions.prefetch(buffer, index)
+                self.expressions.lanes = Lanes(axis, lanes, mask, repeats)
                 yield
             start = end
         self.expressions.lanes = Lanes()
 
-    def _start_total(self, reduction: Reduce, lanes: int) -> str:
-        total = self.writer.name("total")
-        self.writer.line(f"{total} = splat({self._identity(reduction)}, {lanes})")
-        return total
+    def _start_totals(self, stage: Stage, lanes: int) -> _Totals:
+        totals: _Totals = {}
+        for statement in stage.statements:
+            if isinstance(statement, Reduce | Accumulate):
+                dtype = accumulator_dtype(statement.combine, statement.buffer.dtype)
+                identity = self.expressions.literal(dtype, identity_of(statement.combine, dtype))
+                totals[statement] = Code(self.writer.name("total"), self.writer.depth, lanes > 1)
+                self.writer.line(f"{totals[statement]} = splat({identity}, {lanes})")
+        return totals
 
-    def _identity(self, reduction: Reduce) -> Code:
-        dtype = accumulator_dtype(reduction.combine, reduction.buffer.dtype)
-        return self.expressions.literal(dtype, identity_of(reduction.combine, dtype))
-
-    def _add_to_total(self, reduction: Reduce, total: str, total_lanes: int) -> None:
+    def _add_to_total(
+        self, reduction: Reduce | Accumulate, total: Code, total_lanes: int, are_lanes_apart: bool
+    ) -> None:
         """The registers of one iteration are combined first, so that only one is widened and waits for the total."""
         expressions, combine, dtype = self.expressions, reduction.combine, reduction.value.dtype
         value, lanes = expressions.all_lanes(expressions.value(reduction.value)), expressions.lanes.width
-        if live := expressions.lanes.live:
+        if (live := expressions.lanes.live) and not are_lanes_apart:
             value = expressions.apply(
                 "select", [live, value, expressions.literal(dtype, identity_of(combine, dtype))], dtype
             )
@@ -237,8 +265,11 @@ class _KernelEmitter:
             value, lanes = expressions.apply(combine, halves, dtype), lanes // 2
         if (wide := accumulator_dtype(combine, dtype)) != dtype:
             value = expressions.apply("cast", [value], wide)
-        so_far = Code(total, self.writer.depth, is_vector=True)
+        so_far = total._replace(depth=self.writer.depth)
         self.writer.line(f"{total} = {expressions.apply(combine, [value, so_far], wide)}")
+
+    def _store_total(self, statement: Store, total: Code) -> None:
+        self.expressions.store(statement, total._replace(text=f"cast({total}, {dtype_name(statement.buffer.dtype)})"))
 
     @contextmanager
     def _loops(self, axes: Sequence[Axis]) -> Iterator[None]:

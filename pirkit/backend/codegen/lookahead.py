@@ -8,7 +8,7 @@ from pir import Value, dims
 from pir.dims import Dim
 from pirkit.backend.codegen.vectors import LONG_FORMULA, slowest_primitive
 from pirkit.backend.loops.index import Index
-from pirkit.backend.loops.ir import BLOCK_SIZES, Buffer, Kernel, Load, Stage, accesses_in, data_in
+from pirkit.backend.loops.ir import BLOCK_SIZES, Buffer, Kernel, Load, Stage, Store, accesses_in, data_in
 
 Wanted = dict[Stage, list[tuple[Value, Index]]]
 
@@ -21,7 +21,10 @@ _BYTES_AHEAD = 2048
 
 def lookahead(kernel: Kernel, past_cache: Container[Buffer]) -> Wanted:
     """The elements that each iteration of a stage should prefetch. `past_cache` is what `streamed` gave."""
-    if not all(isinstance(stage, Stage) for stage in kernel.stages):
+    stages = [stage for stage in kernel.stages if isinstance(stage, Stage)]
+    if any(stage.inside for stage in stages):
+        return {stage: _next_block(stage) for stage in stages if stage.inside and not stage.reduced}
+    if len(stages) < len(kernel.stages):
         return {}
     if len(kernel.blocked) != 1:
         return _further_on(kernel)
@@ -57,6 +60,16 @@ def _further_on(kernel: Kernel) -> Wanted:
             is_small = isinstance(buffer.type.size, int) and buffer.type.size * buffer.dtype.itemsize < _STAYS_IN_CACHE
             wanted |= {} if is_small else {buffer: index + _BYTES_AHEAD // buffer.dtype.itemsize}
     return {stage: list(wanted.items())}
+
+
+def _next_block(stage: Stage) -> list[tuple[Value, Index]]:
+    """A block that is written column by column does not look like a stream to the hardware."""
+    rows = stage.loops[-1]
+    return [
+        (store.buffer, store.index + store.index.stride(rows) * BLOCK_SIZES[0])
+        for store in stage.statements
+        if isinstance(store, Store) and isinstance(store.buffer, Value) and store.index.stride(stage.vectorised) == 1
+    ]
 
 
 def _down_columns(kernel: Kernel, past_cache: Container[Buffer]) -> Wanted:

@@ -1,4 +1,4 @@
-"""How many iterations of a stage's innermost loop run at once."""
+"""How many iterations of a stage's vectorised loop run at once."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ class VectorPass(NamedTuple):
 
 def vector_passes(stage: Stage, kernel: Kernel, cpu: Cpu) -> list[VectorPass]:
     """A loop over wide vectors, then one over single registers for the rest; none that a static size never enters."""
-    if not stage.loops or stage.sequential or stage.loops[-1].extent == 1:
+    if not stage.loops or stage.sequential or stage.vectorised.extent == 1:
         return []
-    register, extent = cpu.vector_bytes // 4, stage.loops[-1].extent
+    register, extent = cpu.vector_bytes // 4, stage.vectorised.extent
     if any(isinstance(other, Stage) and len(other.loops) > len(stage.loops) for other in kernel.stages):
         return [VectorPass(register, is_masked=True)]  # one number for each row: too little work for two loops
     wide = register * _registers(stage)
@@ -37,11 +37,13 @@ def vector_passes(stage: Stage, kernel: Kernel, cpu: Cpu) -> list[VectorPass]:
 
 def _registers(stage: Stage) -> int:
     """Several registers at once hide latency: most for a long formula, or for a total that each iteration waits for."""
-    if any(is_scattered(access.index, stage.loops[-1]) for access in accesses_in(stage.statements)):
+    if any(is_scattered(access.index, stage.vectorised) for access in accesses_in(stage.statements)):
         return 1
     stored = (access for access in accesses_in(stage.statements) if isinstance(access.buffer, Value))
     if any(access.buffer.dtype in _SLOW_FLOATS for access in stored) or slowest_primitive(stage) >= _LANE_BY_LANE:
         return 1
+    if stage.inside:  # each register has a total for each reduction
+        return 4 if stage.reduced and len(stage.statements) == 1 else 1
     return 4 if stage.reduced or cost_of(stage) > 48 or slowest_primitive(stage) >= LONG_FORMULA else 2
 
 

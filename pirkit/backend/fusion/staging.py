@@ -9,11 +9,14 @@ from pir.dims import Dim
 from pir.dtypes import DType
 from pir.primitives.reductions import accumulator_dtype, identity_of
 from pirkit.backend.fusion.group import Group, Traced
-from pirkit.backend.fusion.jobs import Element, Fill, Reduction, RunningTotal, Selection
+from pirkit.backend.fusion.jobs import Element, Fill, PanelProduct, Reduction, RunningTotal, Selection
 from pirkit.backend.loops.index import ZERO, Axis, Index, Position, Start
 from pirkit.backend.loops.ir import (
     BLOCK_SIZES,
+    SHUFFLED_STRIDES,
+    Accumulate,
     Apply,
+    AtLeastZero,
     Buffer,
     Expression,
     Kernel,
@@ -30,11 +33,15 @@ from pirkit.backend.loops.ir import (
     accesses_in,
     data_in,
     expressions_in,
+    is_looked_up,
     is_scattered,
 )
 
 _SHORT_LOOP = 8
 _SCATTERED_COST = 3
+_SHORT_ROW = 256
+_FEW_STREAMS = 9
+_CACHED_SPAN = 1 << 15
 
 
 def kernel_for(group: Group, readers: Mapping[Value, Collection[object]]) -> Kernel:
@@ -88,7 +95,17 @@ class _Staging:
         along = Stage([*self.blocked, *inner], [], reduced=len(inner))
         for member in members:
             along.statements += self._statements(member, inner)
-        if not first.job.sequential and (not inner or self._prefers_along(along)):
+        if isinstance(first.job, RunningTotal) and inner and not self.group.after:
+            along.sequential = True
+            yield along
+        elif first.job.sequential:
+            yield from self._across(members, inner)
+        elif not inner:
+            yield Stage(self.blocked[::-1], along.statements, inside=1) if self._rows_share_lanes(along) else along
+        elif self._prefers_along(along):
+            yield along
+        elif first.job.fuses and self._has_short_columns(inner):
+            along.inside = len(inner)
             yield along
         else:
             yield from self._across(members, inner)
@@ -108,6 +125,8 @@ class _Staging:
             assert job.combine
             places = self._places(member, ZERO)
             return [*member.checks, *(Reduce(buffer, index, value, job.combine) for buffer, index in places)]
+        if isinstance(job, RunningTotal):
+            return [*member.checks, Accumulate(job.target, element.place, value, "add")]
         if job.combine and not isinstance(job, Reduction):
             value = Apply(job.combine, (Load(job.target, element.place, repeats=tuple(inner)), value), value.dtype)
         places = self._places(member, Position.over(inner).flat)
@@ -119,9 +138,33 @@ class _Staging:
 
         def cost(axis: Axis) -> float:
             length = min(axis.extent, _SHORT_LOOP) if isinstance(axis.extent, int) else _SHORT_LOOP
-            return (1 + _SCATTERED_COST * sum(is_scattered(access.index, axis) for access in accesses)) / max(length, 1)
+            return (1 + sum(_extra_cost(access, axis) for access in accesses)) / max(length, 1)
 
         return not self.blocked or cost(along.loops[-1]) <= cost(self.blocked[-1])
+
+    def _has_short_columns(self, inner: list[Axis]) -> bool:
+        """Whether what one vector of columns passes is still in the cache for the next, or is only a few streams."""
+        width = dims.product(axis.extent for axis in inner)
+        span = width * self.group.frame.after
+        return isinstance(width, int) and (width <= _FEW_STREAMS or (isinstance(span, int) and span <= _CACHED_SPAN))
+
+    def _rows_share_lanes(self, stage: Stage) -> bool:
+        """Whether the lanes' indices or masks are the same for all of a block's rows, so that once would do."""
+        if (
+            len(self.blocked) < 2
+            or len(self.group.phases) > 1
+            or self._turned
+            or isinstance(self.group.jobs[0], PanelProduct)
+        ):
+            return False
+        (rows, columns), found = self.blocked, expressions_in(stage.statements)
+        data = [Index.of(each) for e in found if isinstance(e, Load) for each in data_in(e.index)]
+        lookups = [index for index in data if is_looked_up(index, columns)]
+        masks = [e.index for e in found if isinstance(e, AtLeastZero) and columns in e.index.terms]
+        if lookups:
+            return not any(is_looked_up(index, rows) for index in lookups)
+        is_short = isinstance(columns.extent, int) and columns.extent <= _SHORT_ROW
+        return is_short and len(masks) > 1 and not any(rows in index.terms for index in masks)
 
     def _across(self, members: list[Traced], inner: list[Axis]) -> Iterator[Stage]:
         """All the block's rows advance together, so their totals are kept in temporaries."""
@@ -208,6 +251,12 @@ def _row_order(group: Group) -> tuple[list[Axis], list[Load]]:
         if turned := [load for load in loads if load.index.stride(axis) == 1]:
             return [*(other for other in rows[:-1] if other is not axis), axis, rows[-1]], turned
     return rows, []
+
+
+def _extra_cost(access: Load | Store, axis: Axis) -> float:
+    if isinstance(access, Load) and access.index.stride(axis) in SHUFFLED_STRIDES and not data_in(access.index):
+        return 0.5
+    return _SCATTERED_COST * is_scattered(access.index, axis)
 
 
 def _cast(value: Expression, dtype: DType) -> Expression:

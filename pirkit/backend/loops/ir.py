@@ -104,6 +104,13 @@ class Reduce(Store):
 
 
 @dataclass(eq=False)
+class Accumulate(Store):
+    """Combine `value` over the stage's reduced loops, and store the total so far in each iteration."""
+
+    combine: str
+
+
+@dataclass(eq=False)
 class Select(Store):
     """Of `length` keys from `value` on, store the positions of the `count` least, in order. It uses the keys up."""
 
@@ -124,13 +131,19 @@ Statement: TypeAlias = Store | Checked
 class Stage:
     """A nest of loops, outermost first, of which the last `reduced` are those that a `Reduce` combines over.
 
-    The iterations of the last loop are independent, unless the stage is `sequential`.
+    One loop runs in vectors, with the last `inside` loops inside it. Its iterations are independent, unless the stage
+    is `sequential`.
     """
 
     loops: list[Axis]
     statements: list[Statement]
     reduced: int = 0
     sequential: bool = False
+    inside: int = 0
+
+    @property
+    def vectorised(self) -> Axis:
+        return self.loops[-1 - self.inside]
 
 
 @dataclass(eq=False)
@@ -239,7 +252,16 @@ def cost_of(stage: Stage) -> Dim:
     return cost + sum(_ORDERING_COST * each.count for each in stage.statements if isinstance(each, Select))
 
 
+SHUFFLED_STRIDES = (-1, 2, 3, 4)
+"""At these, elements lie close enough to be read as whole vectors and then picked out."""
+
+
 def is_scattered(index: Index, axis: Axis) -> bool:
     """Whether the elements that `index` names along `axis` are neither one nor adjacent."""
+    return index.stride(axis) not in (0, 1) or is_looked_up(index, axis)
+
+
+def is_looked_up(index: Index, axis: Axis) -> bool:
+    """Whether the data in `index` changes along `axis`."""
     indexed = (e for e in _with_operands(data_in(index)) if isinstance(e, Load | Number | AtLeastZero))
-    return index.stride(axis) not in (0, 1) or any(axis in expression.index.terms for expression in indexed)
+    return any(axis in expression.index.terms for expression in indexed)

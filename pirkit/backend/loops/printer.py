@@ -8,6 +8,7 @@ from typing import Any
 
 from pirkit.backend.loops.index import Axis, Index, Start
 from pirkit.backend.loops.ir import (
+    Accumulate,
     Apply,
     AtLeastZero,
     Checked,
@@ -55,6 +56,8 @@ class _Printer:
 
     def _stage(self, stage: Stage, blocked: list[Axis]) -> Iterator[str]:
         ranges = [self._name(axis) + (" in block" if axis in blocked else f" < {axis.extent}") for axis in stage.loops]
+        if stage.inside:
+            ranges[-1 - stage.inside] += " in vectors"
         yield f"for {', '.join(ranges)}:" if ranges else "once:"
         for expression in expressions_in(stage.statements):
             if not isinstance(expression, Literal):
@@ -64,7 +67,7 @@ class _Printer:
                 keys = f"{statement.length} from {self._name(statement.value)} on"
                 yield f"  {self._access(statement)} = positions of the {statement.count} least of {keys}"
             elif isinstance(statement, Store):
-                sign = f"{statement.combine}=" if isinstance(statement, Reduce) else "="
+                sign = f"{statement.combine}=" if isinstance(statement, Reduce | Accumulate) else "="
                 yield f"  {self._access(statement)} {sign} {self._name(statement.value)}"
 
     def _expression(self, expression: Expression) -> str:

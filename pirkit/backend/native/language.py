@@ -131,6 +131,8 @@ _FUNCTIONS = [
     Builtin("set_word", memory.set_word),
     Builtin("load", memory.load, literals=(1,)),
     Builtin("load_strided", memory.load_strided, literals=(1,)),
+    Builtin("load_shuffled", memory.load_shuffled, literals=(1, 4)),
+    Builtin("gather_near", memory.gather_near),
     Builtin("store", memory.store),
     Builtin("stream", memory.stream),
     Builtin("fence", memory.fence),

@@ -1,6 +1,7 @@
 """Loads, stores, the masks that guard them, and the check on an index that comes from data."""
 
 from .casts import cast, stored_dtype, to_stored
+from .cpu import host_cpu
 from .driver import FAULT_INDEX, FAULT_RAISED, FAULT_SIZE
 from .vectors import (
     DType,
@@ -10,6 +11,7 @@ from .vectors import (
     branch,
     broadcast,
     constant,
+    either,
     emit,
     float32,
     fresh_name,
@@ -28,6 +30,8 @@ from .vectors import (
     uint8,
     uint64,
 )
+
+_PERMUTES = {8: "x86.avx2.permd", 16: "x86.avx512.permvar.si.512"}
 
 
 def lane_ids(lanes: int) -> Vec:
@@ -121,6 +125,36 @@ def load_strided(dtype: DType, lanes: int, pointer: Vec, offset: Vec, stride: Ve
         element = load(stored, 1, pointer, offset + stride * lane)
         loaded = emit(stored, lanes, f"insertelement {loaded}, {element}, i32 {lane}")
     return cast(loaded, dtype)
+
+
+def load_shuffled(dtype: DType, lanes: int, pointer: Vec, offset: Vec, stride: int, mask: Vec | None = None) -> Vec:
+    """For a short stride: whole vectors, none beyond the first or the last element, from which the lanes are picked."""
+    stored, wanted = stored_dtype(dtype), [lane * stride for lane in range(lanes)]
+    result, live = None, None if mask is None else _fit(mask, lanes)
+    for start in range(min(wanted), max(wanted) + 1, lanes):
+        start = min(start, max(wanted) + 1 - lanes)
+        owners = [wanted.index(place) if place in wanted else lanes for place in range(start, start + lanes)]
+        part_mask = None if live is None else shuffle(live, live.like(False), owners)
+        part = load(stored, lanes, pointer, offset + start, part_mask)
+        picks = [lanes + owners.index(lane) if lane in owners else lane for lane in range(lanes)]
+        result = shuffle(part if result is None else result, part, picks)
+    assert result is not None
+    return cast(result, dtype)
+
+
+def gather_near(dtype: DType, pointer: Vec, offset: Vec, least: Vec, picks: Vec, reach: Vec, mask: Vec) -> Vec:
+    """The 32-bit elements `picks` after `offset + least`. If the last, `reach`, is near, one load will do."""
+    lanes, start = picks.lanes, pointer + (offset + least) * 4
+    permute = _PERMUTES.get(lanes) if host_cpu().permutes and 4 * lanes <= host_cpu().vector_bytes else None
+
+    def permuted() -> Vec:
+        near = load(int32, lanes, start, offset.like(0), first_lanes(select(any_lane(mask), reach + 1, 0), lanes))
+        return intrinsic(str(permute), near, cast(picks, int32))
+
+    def gathered() -> Vec:
+        return gather(int32, start, picks, mask)
+
+    return (either(reach >= lanes, gathered, permuted) if permute else gathered()).view(dtype)
 
 
 def copy_transposed(target: Vec, target_stride: Vec, source: Vec, source_stride: Vec) -> None:

@@ -104,7 +104,8 @@ def _by_filter(w: Quantized) -> tuple[Tensor, Tensor | None]:
 
 def _depthwise(x: Tensor, w: Tensor, shape: Shape, geometry: dict[str, Any], fill: Tensor | None = None) -> Tensor:
     x = _with_padding(with_a_channel_for_each_filter(x, shape[-1]), geometry, fill)
-    return depthwise(x, transposed(w, [*range(2, w.ndim), 1, 0]), shape, geometry["strides"], geometry["dilations"])
+    w = emit("barrier", transposed(w, [*range(2, w.ndim), 1, 0]))  # or each tap would read it strided
+    return depthwise(x, w, shape, geometry["strides"], geometry["dilations"])
 
 
 def _depthwise_of_bytes(x: Quantized, w: Quantized, shape: Shape, dtype: DType, geometry: dict[str, Any]) -> Tensor:

@@ -14,20 +14,26 @@ from pir.rewrite import Driver, peephole
 from pir.tensor import emit
 from pirkit.backend.native import Cpu
 from pirkit.backend.rewriting.convs import Convs
+from pirkit.backend.rewriting.extremes import position_in_one_pass
 from pirkit.backend.rewriting.fixed import FixedValues
+from pirkit.backend.rewriting.gathers import gathers_in_layout, rows_and_columns_at_once
 from pirkit.backend.rewriting.invariants import is_invariant, pack_before_loops
 from pirkit.backend.rewriting.panels import Products
+from pirkit.backend.rewriting.patches import patches_as_convs
 from pirkit.backend.rewriting.reductions import in_two_steps
 from pirkit.backend.rewriting.selection import by_selection
 from pirkit.backend.rewriting.tied import gather_from_panels
+from pirkit.backend.rewriting.windows import by_shifted_slices
 
 
 def rewrite_for_speed(entry: Block, fixed_arguments: Iterable[Value], cpu: Cpu) -> None:
     """Afterwards the block holds ops of the backend's own, and only the backend can read it."""
     merge_window_writes(entry)
-    Driver([_swap_transposed_product], once=True).run(entry.ops)
+    Driver([_swap_transposed_product, position_in_one_pass, rows_and_columns_at_once], once=True).run(entry.ops)
+    layouts = Layouts()
+    patches_as_convs(entry, layouts)
     by_weights = _products_by_weights(entry, fixed_arguments)
-    products, layouts = Products(cpu), Layouts()
+    products = Products(cpu)
     convs = Convs(products)
 
     @peephole("matmul", keeps_requirements=True)
@@ -40,8 +46,9 @@ def rewrite_for_speed(entry: Block, fixed_arguments: Iterable[Value], cpu: Cpu) 
         result = convs.conv(layouts.in_order(x.value, order), w, op.result.shape[2:], op in by_weights, **geometry)
         return layouts.restored(Permuted(result, order))
 
-    Driver([in_panels, channels_last, layouts.propagation(), in_two_steps], once=True).run(entry.ops)
-    Driver([by_selection], once=True).run(entry.ops)
+    in_layout = [gathers_in_layout(layouts), layouts.transposes(), layouts.propagation()]
+    Driver([in_panels, channels_last, *in_layout, in_two_steps], once=True).run(entry.ops)
+    Driver([by_selection, by_shifted_slices], once=True).run(entry.ops)
     gather_from_panels(entry, products.packed_weights)
     pack_before_loops(entry)
     remove_dead_ops(entry)

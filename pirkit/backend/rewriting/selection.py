@@ -45,14 +45,14 @@ def _least(argsort: Operation, count: Dim) -> Tensor:
     shape: Shape = (*x.shape[:axis], *x.shape[axis + 1 :], count)
     if x.shape[axis] in (0, 1):
         return transposed(zeros(shape, dtypes.INT64), inverse_permutation(order))
-    keys = _keys(transposed(x, order))
+    keys = sort_keys(transposed(x, order))
     values = [(~keys if argsort.attributes["descending"] else keys).value]
     result = argsort.result.type.with_shape(shape)
     op = scope.append(SELECTION, values, lambda at: Operation(SELECTION, values, [result], {}, (), at))
     return transposed(Tensor(op.result), inverse_permutation(order))
 
 
-def _keys(x: Tensor) -> Tensor:
+def sort_keys(x: Tensor) -> Tensor:
     """Integers in the order of `x`. Both zeros have one key, and every NaN has the largest."""
     signed = dtypes.as_dtype("int64" if x.dtype.itemsize == 8 else "int32")
     if x.dtype in dtypes.FLOATS:

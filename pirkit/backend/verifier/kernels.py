@@ -106,8 +106,8 @@ class _Unit:
         self._require(is_written, "reads an element of {} that its row has not written", buffer)
 
     def _verify_lanes(self, stage: Stage) -> None:
-        """The last loop runs in vectors. If it is over rows, those are known to lie apart."""
-        if stage.sequential or not stage.loops or (last := stage.loops[-1]) in self._kernel.blocked:
+        """If the loop that runs in vectors is over rows, those are known to lie apart."""
+        if stage.sequential or not stage.loops or (last := stage.vectorised) in self._kernel.blocked:
             return
         if all(self._size_of(axis.extent) for axis in stage.loops) and self._size_of(last.extent) > 1:
             for store in (statement for statement in stage.statements if type(statement) is Store):

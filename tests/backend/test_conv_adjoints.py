@@ -1,0 +1,48 @@
+"""conv's gradients and transposed conv run as convs. The interpreter runs them through unfold and fold."""
+
+import numpy as np
+import pytest
+
+import pirkit as pk
+from tests.backend.programs import assert_compiles_right, built, kernels_of, normal
+
+
+def with_gradients(layer, **options):
+    def function(x, w):
+        y = layer(x, w, **options)
+        return y, *pk.grad(y, [x, w], y)
+
+    return function
+
+
+@pytest.mark.parametrize(
+    ("layer", "x", "w", "options"),
+    [
+        (pk.conv2d, (2, 5, 9, 8), (6, 5, 3, 3), {"padding": 1}),
+        (pk.conv2d, (1, 5, 10, 9), (6, 5, 3, 4), {"stride": (2, 3), "padding": (1, 2), "dilation": (1, 2)}),
+        (pk.conv2d, (3, 18, 20, 19), (18, 1, 3, 2), {"groups": 18, "padding": 1}),
+        (pk.conv1d, (2, 5, 12), (5, 1, 5), {"groups": 5, "stride": 2, "dilation": 2}),
+        (pk.conv2d_transpose, (2, 6, 4, 5), (6, 5, 4, 6), {"stride": 2, "padding": 1, "output_padding": (0, 1)}),
+        (pk.conv1d_transpose, (1, 6, 7), (6, 5, 3), {"stride": 4}),
+    ],
+)
+def test_a_layer_and_its_gradients(layer, x, w, options):
+    prog, feed = built(with_gradients(layer, **options), normal(*x), normal(*w))
+    assert_compiles_right(prog, feed)
+    assert "fold" not in {op.name for kernel in kernels_of(prog) for op in kernel.ops}
+
+
+def test_symbolic_sizes_and_an_empty_batch():
+    arrays, shapes = (normal(2, 5, 9, 8), normal(6, 5, 3, 3)), [("n", 5, "h", "w"), (6, 5, 3, 3)]
+    prog, feed = built(with_gradients(pk.conv2d, stride=(2, 1), padding=1), *arrays, shapes=shapes)
+    for shape in [(2, 5, 9, 8), (1, 5, 4, 1), (0, 5, 6, 6)]:
+        assert_compiles_right(prog, feed | {"x0": normal(*shape)})
+    assert not any(op.name in ("unfold", "fold") for kernel in kernels_of(prog) for op in kernel.ops)
+
+
+def test_an_infinite_input_reaches_only_its_own_outputs():
+    x = normal(1, 3, 5, 5)
+    x[0, 1, 2, 2] = np.inf
+    prog, feed = built(lambda x, w: pk.conv2d_transpose(x, w, stride=2), x, normal(3, 5, 3, 3))
+    y = pk.compile(prog)(feed)["y0"]
+    assert np.isinf(y[:, :, 4:7, 4:7]).all() and np.isfinite(y).sum() == y.size - 5 * 9
