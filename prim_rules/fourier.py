@@ -5,8 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
-from pir import Tensor, dtypes
+import numpy as np
+
+from pir import Tensor, dims, dtypes
 from pir.dims import Dim
 from pir.dtypes import DType
 from pir.ops import (
@@ -18,6 +21,7 @@ from pir.ops import (
     constant,
     cos,
     exp,
+    gather_axes,
     log,
     minimum,
     ones_like,
@@ -37,6 +41,8 @@ from prim_rules.shapes import narrow
 
 _RADIX = 32
 """The longest transform that a step takes as a matrix product."""
+_TWO_STEP_LENGTHS, _LONGEST_FACTOR = range(96, 4097), 64
+_PANEL = 32  # a product takes about this many columns at once, used or not
 
 
 @dataclass(frozen=True)
@@ -121,6 +127,51 @@ def padded(x: Tensor, length: Dim) -> Tensor:
         if missing == 0
         else concatenate([x, zeros([*x.shape[:-1], missing], x.dtype)], -1).reshape([*x.shape[:-1], length])
     )
+
+
+def two_factors(n: Dim) -> tuple[int, int] | None:
+    """The rows and columns with which `in_two_products` is quickest, if it suits this length."""
+
+    def cost(shape: tuple[int, int]) -> int:
+        rows, columns = shape
+        return rows * (rows * math.ceil(columns / _PANEL) + 2 * columns * math.ceil(2 * columns / _PANEL))
+
+    if not isinstance(n, int) or n not in _TWO_STEP_LENGTHS:
+        return None
+    shapes = [(n // columns, columns) for columns in range(4, _LONGEST_FACTOR + 1) if n % columns == 0]
+    return min((shape for shape in shapes if 4 <= shape[0] <= _LONGEST_FACTOR), key=cost, default=None)
+
+
+def in_two_products(x: Tensor, rows: int, columns: int, count: int, inverse: bool) -> Tensor:
+    """The first `count` frequencies of x[..., rows * columns, 1 or 2], as [..., count, 2].
+
+    Seen as a matrix, the signal has its columns transformed. Each row of that then gives the frequencies with one
+    remainder, by a matrix of its own. A real signal needs half the rows, since the others are their conjugates.
+    """
+    (*batch, n, parts), period = x.shape, rows * columns
+    signals, kept = dims.product(batch), rows if parts == 2 else rows // 2 + 1
+
+    def roots(turns: Any) -> Any:
+        return np.exp((2j if inverse else -2j) * np.pi * (turns % period) / period)
+
+    def table(array: Any, shape: list[int]) -> Tensor:
+        return constant(array.reshape(shape).astype(x.dtype))
+
+    down = roots(np.outer(np.arange(kept), np.arange(rows)) * columns)
+    down = np.stack([down, 1j * down][: int(parts)], 1)
+    frequencies = np.arange(count)
+    is_conjugate = frequencies % rows >= kept
+    owners = np.where(is_conjugate, -frequencies, frequencies) % rows
+    slots = np.cumsum(owners[:, None] == np.arange(kept), 0)[frequencies, owners] - 1
+    turned = roots(np.outer(frequencies, np.arange(columns))) / (period if inverse else 1)
+    across = np.zeros((kept, 2, columns, slots.max() + 1), complex)
+    across[owners, :, :, slots] = np.stack([turned, np.where(is_conjugate, -1j, 1j)[:, None] * turned], 1)
+
+    matrices = swapaxes(x.reshape([signals, n, parts]), 1, 2).reshape([signals, parts * rows, columns])
+    y = table(np.stack([down.real, down.imag], 1), [2 * kept, -1]) @ matrices
+    y = swapaxes(y.reshape([signals, kept, 2 * columns]), 0, 1) @ table(across.view(float), [kept, 2 * columns, -1])
+    places = [constant(np.repeat(owners, 2)), constant(np.add.outer(2 * slots, [0, 1]).reshape(-1))]
+    return gather_axes(swapaxes(y, 0, 1), places, [1, 2], wrap=False).reshape([*batch, count, 2])
 
 
 def fft(x: Complex) -> Complex:

@@ -18,6 +18,7 @@ from pir.ops import (
     full,
     log1p,
     moveaxis,
+    pad_constant,
     require,
     stop_gradient,
     swapaxes,
@@ -28,14 +29,14 @@ from pir.ops import (
 )
 from pir.types import as_axis
 from prim_rules.arguments import has_dtype, has_rank, static_int, whole
-from prim_rules.fourier import Complex, fft, padded, roots_of_unity
+from prim_rules.fourier import Complex, fft, in_two_products, padded, roots_of_unity, two_factors
 from prim_rules.precision import rounded_once
 from prim_rules.shapes import narrow, stack
 
 __all__: list[str] = []
 
 _LONGEST_PRODUCT = 512
-"""Up to this length one matrix product is the faster transform."""
+"""Up to this length one matrix product is faster than `fft`."""
 _MEL_KNEE_HERTZ = 700
 
 
@@ -64,6 +65,10 @@ def dft_in(dtype: DType, x: Tensor, length: Dim | None, axis: int, inverse: bool
     if to_real:  # a frequency that has a mirror image counts for both
         signal = where(2 * arange(used)[:, None] % period == 0, signal, 2 * signal)
     count = half if onesided and not inverse else period
+    if factors := two_factors(period):
+        whole_signal = pad_constant(signal, [0] * x.ndim, [*[0] * (x.ndim - 2), period - used, 0])
+        spectrum = in_two_products(whole_signal, *factors, int(count), inverse)
+        return cast(moveaxis(spectrum[..., :1] if to_real else spectrum, -2, axis), x.dtype)
     real, imag = signal[..., 0], signal[..., 1] if x.shape[-1] == 2 else None
     if isinstance(period, int) and period <= _LONGEST_PRODUCT:
         roots = roots_of_unity(arange(used)[:, None] * arange(count), period, dtype)
@@ -79,13 +84,18 @@ def dft_in(dtype: DType, x: Tensor, length: Dim | None, axis: int, inverse: bool
 @register_composite("stft")
 @rounded_once
 def stft(x: Tensor, frame_step: int, frame_length: Dim, window: Tensor | None = None, onesided: bool = True) -> Tensor:
-    """The `dft` of each frame of x[batch, time, 1 or 2], as [batch, frames, frequencies, 2]."""
+    """The `dft` of each frame of x[batch, time, 1 or 2], as [batch, frames, frequencies, 2].
+
+    Frames of the usual lengths, which two small products transform, are not widened to float64.
+    """
     has_rank(x, [3], "stft: x")
     step, length = static_int(frame_step, "stft: frame_step", at_least=1), whole(frame_length, "stft: frame_length")
     require(x.shape[1], ">=", length, "stft: the signal must hold a whole frame")
     frames = swapaxes(windows(x, [1], [length], [step], [1]), -1, -2)
     if window is not None:
         frames = frames * with_shape(window, [length], "stft: window")[:, None]
+    if two_factors(length):
+        return dft_in(frames.dtype, frames, None, -2, False, onesided)
     return dft(frames, onesided=onesided)
 
 

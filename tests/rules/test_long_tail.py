@@ -62,3 +62,18 @@ def test_qr_at_any_scale(scale):
 def test_each_matrix_of_a_batch_is_scaled_for_its_own_exponential():
     x = normal(4, 5, 5, dtype="float64") * np.array([0, 1e-9, 1, 40])[:, None, None]
     np.testing.assert_allclose(evaluated(pk.matrix_exp, x), scipy.linalg.expm(x), 1e-10)
+
+
+@pytest.mark.parametrize("length", [96, 175, 400, 2048])
+def test_transforms_in_two_products(length):
+    x, z = normal(length - 5, 3, 1, dtype="float64"), normal(2, length, 2, dtype="float64")
+    with pk.Program() as prog:
+        real, both = prog.input("x", x.shape, "float64"), prog.input("z", ["n", length, 2], "float64")
+        prog.output("half", dft(real, length, 0, onesided=True))
+        prog.output("whole", dft(real, length, 0))
+        prog.output("inverse", dft(both, inverse=True))
+        prog.output("real", dft(both, length, inverse=True, onesided=True) * pk.constant([1.0, 0.0], "float64"))
+    found, signal = pk.interpret(prog, {"x": x, "z": z}).values(), z @ [1, 1j]
+    expected = np.fft.rfft(x[..., 0], length, 0), np.fft.fft(x[..., 0], length, 0), np.fft.ifft(signal)
+    for ours, theirs in zip(found, [*expected, np.fft.irfft(signal, length)], strict=True):
+        np.testing.assert_allclose(ours @ [1, 1j], theirs, atol=1e-11)
