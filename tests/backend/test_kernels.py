@@ -63,6 +63,7 @@ def test_matmul_in_other_dtypes(dtype):
         (8, 70, 1, {"stride": 2}),
         (6, 9, 3, {"groups": 3, "dilation": 2}),
         (19, 19, 3, {"groups": 19, "padding": 1, "stride": 2}),
+        (35, 70, 5, {"groups": 35, "padding": 3, "stride": (1, 2), "dilation": (2, 1)}),
         (4, 8, 3, {"groups": 4}),
         (3, 18, 3, {"groups": 3}),
         (5, 5, 8, {"groups": 5, "padding": 5, "stride": (2, 1), "dilation": (1, 2)}),

@@ -50,6 +50,18 @@ class InPlace:
     is_transposed: bool = False
 
 
+@dataclass(frozen=True)
+class Diagonal:
+    """panels[count, taps, length, width], for a depthwise conv: column c reads only channel c of x.
+
+    It reads `length` pixels from each tap. Neighbouring rows start `step` pixels apart. x has whole panels of channels.
+    """
+
+    width: int
+    length: int
+    step: int
+
+
 class Place(NamedTuple):
     """offset, plus strides times the decoder's counters, plus strides times the values of earlier steps."""
 
@@ -102,4 +114,4 @@ class Decoded:
     """Of each source; 0 if all columns share it."""
 
 
-Form: TypeAlias = Packed | Bytes | InPlace | Decoded
+Form: TypeAlias = Packed | Bytes | InPlace | Diagonal | Decoded

@@ -166,7 +166,10 @@ class Product:
     all_rows: Dim
     """That meet one right matrix."""
     stride: Dim = 0
-    """Of a right matrix that is read in place: between its rows, or between its columns if it is transposed."""
+    """Of a right matrix that is read in place: between its rows, or between its columns if it is transposed.
+
+    For a diagonal one, between the pixels of the left.
+    """
     taps: Value | None = None
     tap_count: Dim = 1
     result: Temporary = field(init=False)

@@ -14,8 +14,9 @@ from pir.dtypes import DType
 from pir.ops.movement import pad_constant, reshaped, transposed
 from pir.ops.operands import broadcast, cast
 from pir.tensor import emit
+from pirkit.backend.loops.forms import Diagonal
 from pirkit.backend.rewriting.depthwise import depthwise, with_a_channel_for_each_filter
-from pirkit.backend.rewriting.packing import Right, padded, panel_product, widened
+from pirkit.backend.rewriting.packing import Right, in_panels, padded, panel_product, widened
 from pirkit.backend.rewriting.panels import Products, zeros
 from pirkit.backend.rewriting.quantized import (
     INT8,
@@ -29,6 +30,9 @@ from pirkit.backend.rewriting.quantized import (
 )
 
 _MOST_FILTERS_A_CHANNEL = 4  # more fill enough of a panel
+_MANY_CHANNELS = 16
+_FEW_TAPS = 9
+_LONGEST_RUN = 16
 
 
 class Convs:
@@ -45,6 +49,9 @@ class Convs:
         if channels == 1 and filters in range(groups, _MOST_FILTERS_A_CHANNEL * groups + 1):
             if codes:
                 return _depthwise_of_bytes(*codes, shape, dtype, geometry)
+            taps = dims.product(w.shape[2:])
+            if dims.is_nonnegative(filters - _MANY_CHANNELS) and not dims.is_nonnegative(_FEW_TAPS - taps):
+                return cast(self._by_diagonals(widened(x), widened(w), shape, geometry), dtype)
             return cast(_depthwise(widened(x), widened(w), shape, geometry), dtype)
         multiply = functools.partial(self._multiply, window=w.shape[2:], shape=shape, geometry=geometry)
         if codes and (groups == 1 or channels % products.group == 0):
@@ -59,6 +66,20 @@ class Convs:
         x, matrices = _with_padding(widened(x), geometry), _as_matrices(widened(w), groups)
         sums = products.by_weights(x, matrices, multiply) if is_fixed else multiply(x, products.packed(matrices))
         return cast(sums, dtype)
+
+    def _by_diagonals(self, x: Tensor, w: Tensor, shape: Shape, geometry: dict[str, Any]) -> Tensor:
+        """A depthwise conv with so many taps that they repay a padded copy of x."""
+        filters, taps, width = shape[-1], dims.product(w.shape[2:]), self._products.lanes(x.dtype)
+        x = padded(_with_padding(with_a_channel_for_each_filter(x, filters), geometry), -1, width)
+        panels = in_panels(transposed(reshaped(w, [filters, taps]), [1, 0]), 1, width, 0)
+        image, *space = (dims.product(x.shape[axis + 1 :]) for axis in range(x.ndim - 1))
+        row_offsets = self._table(shape[:-1], (image, *map(operator.mul, space, geometry["strides"])))
+        window, tap_steps, length = w.shape[2:], tuple(map(operator.mul, space, geometry["dilations"])), 1
+        if geometry["dilations"][-1] == 1 and isinstance(window[-1], int) and window[-1] <= _LONGEST_RUN:
+            window, tap_steps, length = window[:-1], tap_steps[:-1], window[-1]
+        right = Right(Diagonal(width, length, geometry["strides"][-1]), [panels], filters)
+        sums = panel_product(x, right, [row_offsets.size], row_offsets, self._table(window, tap_steps), depth=length)
+        return reshaped(sums, shape)
 
     def _multiply(self, x: Tensor, matrices: Right, window: Shape, shape: Shape, geometry: dict[str, Any]) -> Tensor:
         groups = geometry["groups"]

@@ -77,6 +77,9 @@ class Products:
     def _width(self, dtype: DType, columns: Dim) -> int:
         return panel_width(dtype, columns, self._cpu)
 
+    def lanes(self, dtype: DType) -> int:
+        return self._cpu.vector_bytes // dtype.itemsize
+
     def packed(self, y: Tensor) -> Right:
         width, batch = self._width(y.dtype, y.shape[-1]), y.shape[:-2]
         panels = self._built.once(y.value, lambda: in_panels(y, y.ndim - 1, width, len(batch)))

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from pir.dtypes import DType
 from pirkit.backend.codegen import transposition
-from pirkit.backend.codegen.products import decoded, in_place, tiles
+from pirkit.backend.codegen.products import decoded, diagonal, in_place, tiles
 from pirkit.backend.codegen.products.calls import Block, Call, Routine
-from pirkit.backend.loops.forms import Bytes, Decoded, Form, InPlace, Packed
+from pirkit.backend.loops.forms import Bytes, Decoded, Diagonal, Form, InPlace, Packed
 from pirkit.backend.native import Cpu
 
 
@@ -27,5 +27,7 @@ def call_for(form: Form, dtype: DType, block: Block, rights: Sequence[str], cpu:
             turn = Routine(transposition.SOURCE) if form.is_transposed else 0
             own = in_place.Arguments(rights[0], rights[1] if form.has_mask else 0, tiled, turn)
             return Call(Routine(in_place.source(form, dtype, cpu)), [*block, *own])
+        case Diagonal():
+            return Call(Routine(diagonal.source(dtype, form)), [*block, *rights])
         case Decoded():
             return Call(Routine(decoded.source(form)), [*block, tiled, *rights])
