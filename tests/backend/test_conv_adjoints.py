@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 
 import pirkit as pk
+from passes.layout import Layouts
+from pirkit.backend.preparation import lowered_copy
+from pirkit.backend.rewriting.patches import patches_as_convs
 from tests.backend.programs import assert_compiles_right, built, kernels_of, normal
 
 
@@ -46,3 +49,29 @@ def test_an_infinite_input_reaches_only_its_own_outputs():
     prog, feed = built(lambda x, w: pk.conv2d_transpose(x, w, stride=2), x, normal(3, 5, 3, 3))
     y = pk.compile(prog)(feed)["y0"]
     assert np.isinf(y[:, :, 4:7, 4:7]).all() and np.isfinite(y).sum() == y.size - 5 * 9
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_geometry(seed):
+    """The rewrite gives primitives, so the interpreter can run them."""
+    rng = np.random.default_rng(seed)
+    rank, groups, batch, inputs, outputs = (
+        int(rng.choice(each)) for each in ([1, 2, 2, 3], [1, 1, 3], [1, 2], [1, 2], [1, 5])
+    )
+    window, stride, dilation, padding = (
+        rng.integers(low, high, rank) for low, high in ((1, 5), (1, 4), (1, 3), (0, 3))
+    )
+    is_transposed, spare = rng.random() < 0.5, rng.integers(0, 5, rank)
+    space = spare + 1 + (2 * padding if is_transposed else (window - 1) * dilation)
+    options = {"stride": stride.tolist(), "dilation": dilation.tolist(), "padding": padding.tolist(), "groups": groups}
+    options |= {"output_padding": (spare % stride).tolist()} if is_transposed else {}
+    x = normal(batch, groups * inputs, *space, dtype="float64")
+    w = normal(*((groups * inputs, outputs) if is_transposed else (groups * outputs, inputs)), *window, dtype="float64")
+    shapes = [[f"size{axis}" if axis != 1 and rng.random() < 0.25 else n for axis, n in enumerate(x.shape)], w.shape]
+    layer = getattr(pk, f"conv{rank}d" + "_transpose" * is_transposed)
+    prog, feed = built(with_gradients(layer, **options), x, w, shapes=shapes)
+    rewritten = lowered_copy(prog)
+    patches_as_convs(rewritten.entry, Layouts())
+    assert "fold" not in rewritten.op_counts() or stride.prod() > 16
+    for found, wanted in zip(*(pk.interpret(each, feed).values() for each in (rewritten, prog)), strict=True):
+        np.testing.assert_allclose(found, wanted, atol=1e-9, strict=True)

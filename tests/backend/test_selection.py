@@ -50,3 +50,10 @@ def test_a_sort_along_any_axis(shape, axis, dtype):
 def test_top_k_stores_only_k_of_each_row():
     prog, _ = built(lambda x: pk.topk(x * 2, 5)[1], normal(3, 1000))
     assert {value.type.size for kernel in kernels_of(prog) for value in kernel.writes} == {15}
+
+
+def test_one_long_row_needs_no_room_for_idle_threads():
+    prog, feed = built(pk.argsort, normal(100_000))
+    alone, run = pk.compile(prog, threads=1), pk.compile(prog, threads=4)
+    assert run.peak_bytes(feed) < 1.01 * alone.peak_bytes(feed)
+    np.testing.assert_array_equal(run(feed)["y0"], np.argsort(feed["x0"], kind="stable"))

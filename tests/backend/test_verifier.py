@@ -12,6 +12,7 @@ import pirkit as pk
 from pirkit.backend.fusion.storage import Storage
 from pirkit.backend.loops.index import Index
 from pirkit.backend.loops.ir import Load, Product, Store, Temporary, accesses_in
+from pirkit.backend.rewriting import faster
 from pirkit.backend.runtime.plan import Plan
 from pirkit.backend.verifier import VerificationError, verify_kernels
 from pirkit.backend.verifier.footprints import Footprint, Term
@@ -60,6 +61,7 @@ def test_a_job_does_not_read_what_a_later_kernel_stores():
 
 @pytest.mark.parametrize("case", [_two_convs, _sum_then_store])
 def test_it_notices_a_job_that_sees_what_was_stored_after_it(case, monkeypatch):
+    monkeypatch.setattr(faster, "patches_as_convs", lambda *_: None)  # it is the fold that needs the value in memory
     monkeypatch.setattr(Storage, "including", lambda storage, value: storage._store(value) or storage)
     with pytest.raises(VerificationError, match="before it is written"):
         pk.compile(case()[0])

@@ -76,7 +76,7 @@ class Convs:
         row_offsets = self._table(shape[:-1], (image, *map(operator.mul, space, geometry["strides"])))
         window, tap_steps, length = w.shape[2:], tuple(map(operator.mul, space, geometry["dilations"])), 1
         if geometry["dilations"][-1] == 1 and isinstance(window[-1], int) and window[-1] <= _LONGEST_RUN:
-            window, tap_steps, length = window[:-1], tap_steps[:-1], window[-1]
+            window, tap_steps, length = window[:-1], tap_steps[:-1], int(window[-1])
         right = Right(Diagonal(width, length, geometry["strides"][-1]), [panels], filters)
         sums = panel_product(x, right, [row_offsets.size], row_offsets, self._table(window, tap_steps), depth=length)
         return reshaped(sums, shape)

@@ -118,6 +118,8 @@ class LaunchGroup:
             scratch = 0
             for place in temporaries:
                 cells[place], scratch = scratch, scratch + aligned(cells[place])
+            if units == 1:  # the caller runs it alone, and may use the scratch of all threads
+                scratch = aligned(-(-scratch // threads))
             if scratch > most_scratch and units:
                 most_scratch = scratch
         return Words(cells, most_scratch, choice)
