@@ -69,6 +69,10 @@ def assert_matches(function, *tensors, dynamic_shapes=None, gradients=False, val
     return prog
 
 
+def _drops_attention(info, sample):
+    return "attention" in info.name and bool(sample.kwargs.get("training") or sample.kwargs.get("dropout_p"))
+
+
 def verdict(info, sample, gradients):
     leaves, structure = tree_flatten((sample.input, sample.args, sample.kwargs))
 
@@ -83,7 +87,8 @@ def verdict(info, sample, gradients):
         return "untraceable", str(error)
     try:
         tensors = filter(torch.is_tensor, leaves)
-        assert_matches(function, *tensors, gradients=gradients, values=not _UNSPECIFIED.search(info.full_name))
+        is_specified = not (_UNSPECIFIED.search(info.full_name) or _drops_attention(info, sample))
+        assert_matches(function, *tensors, gradients=gradients, values=is_specified)
     except Exception as error:
         kind = {TraceError: "untraceable", UnsupportedError: "refused"}.get(type(error), "wrong")
         return kind, f"{type(error).__name__}: {error}"

@@ -41,6 +41,13 @@ def test_a_mask_may_select_more_elements_than_its_input_has():
     assert_matches(torch.masked_select, drawn(4), drawn(5, 4) > -1, gradients=True)
 
 
+def test_bucketize_of_one_number_and_without_boundaries():
+    def function(x, boundaries):
+        return torch.bucketize(x[0], boundaries, out_int32=True), torch.bucketize(x, boundaries[:0], right=True)
+
+    assert_matches(function, torch.tensor([0.5, 3.0]), torch.arange(4.0))
+
+
 def test_fourier_transforms():
     def function(x, window):
         spectrum = torch.stft(x, 8, 2, window=window, return_complex=True)

@@ -18,12 +18,19 @@ _BEYOND_PYTORCHS_DEFAULTS = (
     "max_unpool2d", "max_unpool3d", "narrow_copy", "native_dropout_backward", "permute_copy",
     "rrelu_with_noise_backward", "unbind_copy", "view_copy",
 )  # fmt: skip
+_BUCKETIZE = torch.ops.aten.bucketize.Tensor
+
+
+def _bucketize(search: Any, x: Any, boundaries: Any, *, out_int32: bool = False, right: bool = False) -> Any:
+    """PyTorch's decomposition cannot be traced for a 0-d `x`, and keeps its dtype if there are no boundaries."""
+    return search(x[None], boundaries, right=right)[0].to(torch.int32 if out_int32 else torch.int64)
 
 
 def _without_rows(table: dict[Any, Any]) -> dict[Any, Any]:
     further = get_decompositions([getattr(torch.ops.aten, name) for name in _BEYOND_PYTORCHS_DEFAULTS])
     table = foreach_decompositions() | further | table
     table |= {op: functools.partial(checking_first, op, table[op]) for op in VALUE_CHECKS if op in table}
+    table[_BUCKETIZE] = functools.partial(_bucketize, table[_BUCKETIZE])
     return {op: function for op, function in table.items() if op not in ROWS}
 
 
