@@ -57,6 +57,11 @@ class Feeder:
         self.tables: Mapping[str, Rows] = {}
         self.is_blind = False
         """Whether nothing is known of the model, so that any integer may be an index or a size."""
+        self.fills_masks = False
+        """For a model that takes no padding."""
+
+    def masks(self) -> list[TensorType]:
+        return [each for name, each in self._types.items() if self._is_mask(name)]
 
     def varied(self) -> list[str]:
         """The inputs whose values follow the style."""
@@ -106,6 +111,8 @@ class Feeder:
         if self._is_mask(name) and name not in self._ranges:
             if not shape or self._types[name].shape[-1] == 1:
                 return whole_values(rng, style, shape, dtypes.BOOL).astype(dtype)
+            if self.fills_masks:
+                return np.ones(shape, dtype)
             return padding_mask(rng, shape, "ordinary" if tameness else style).astype(dtype)
         if dtype == dtypes.BOOL:
             return whole_values(rng, style, shape, dtype)

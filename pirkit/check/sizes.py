@@ -14,6 +14,7 @@ from pirkit.formats.dynamic_dims import dynamic_dims
 
 _LARGEST = 4096
 _SMALL = 64
+_MOST_SUMS = 10
 _UNBOUNDED = 1 << 24
 _LEAST_SIZES = (2, 8, 32)
 """Where the sizes start, at each try: a model may need more than it declares."""
@@ -31,6 +32,18 @@ class SizeChooser:
     def starts(self) -> Iterator[Sizes]:
         """Small sizes first, then larger ones if any is free."""
         return (self.distinct(least) for least in (_LEAST_SIZES if self.free else _LEAST_SIZES[:1]))
+
+    def starts_by_sums(self, masks: Iterable[TensorType]) -> Iterator[Sizes]:
+        """Sizes at which a mask is as long as two other dims together, as a cache and the new tokens are.
+
+        A model that gathers from its mask does not state that. The sum at which the caller stops stays required.
+        """
+        for shape in dict.fromkeys(mask.shape for mask in masks if mask.shape and mask.shape[-1] in self.free):
+            others = [symbol for symbol in (*self.free, *self._fixed) if symbol not in shape]
+            for a, b in itertools.islice(itertools.combinations(others, 2), _MOST_SUMS):
+                self._needed.append(Requirement(shape[-1], "==", a + b, ""))
+                yield self.distinct(_LEAST_SIZES[0])
+                self._needed.pop()
 
     def distinct(self, least: int) -> Sizes:
         """Distinct sizes tell axes apart that a wrong lowering might confuse; 1 would hide a wrong broadcast."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -103,7 +104,8 @@ class Trials:
         asked = sizes_by_symbol(self._request.shape, self._types.values())
         fixed = ", ".join(f"{symbol} = {size}" for symbol, size in self._fixed.items() if symbol not in asked)
         is_limited = fixed and not self._request.inputs
-        return [f"{self._other.name} takes only {fixed}, so no other size was tried"] if is_limited else []
+        notes = [f"{self._other.name} takes only {fixed}, so no other size was tried"] if is_limited else []
+        return notes + [f"{self._source.name} fails on padding, so all masks were full"] * self._feeder.fills_masks
 
     def doubts(self) -> list[Doubt]:
         if self._request.inputs:
@@ -140,8 +142,10 @@ class Trials:
 
     def _first(self) -> Run:
         """Find sizes and integers that the source accepts."""
-        for sizes in self.chooser.starts():
-            for self._tameness in TAMENESS:
+        masks = self._feeder.masks()
+        fillings = (False, True) if masks else (False,)
+        for sizes in itertools.chain(self.chooser.starts(), self.chooser.starts_by_sums(masks)):
+            for self._tameness, self._feeder.fills_masks in itertools.product(TAMENESS, fillings):
                 for style in TAME_STYLES * (8 if self._is_steered() and self._tameness < 3 else 1):
                     if run := self._run("ordinary values", sizes, style, self._tameness):
                         return run

@@ -302,3 +302,17 @@ def test_show_opens_a_model_with_an_unknown_op(tmp_path, declared, line):
     page, graph = ((tmp_path / name).read_text() for name in ("page.html", "graph.dot"))
     assert "Mystery" in page and ("Fused kernels" if declared else "Unknown ops") in page
     assert re.findall(r"n(\d) -> n(\d)", graph) == [("0", "1"), ("1", "2"), ("2", "3")]
+
+
+def test_a_check_finds_that_a_mask_covers_the_cache_and_the_new_tokens():
+    source = model(
+        """(float[b, new] x, int64[b, total] mask, float[b, past] cache) => (float[] y) {
+        all = Concat<axis = 1>(cache, x)  shape = Shape(all)  length = Gather(shape, one)
+        places = Range(zero, length, one)
+        flat = Reshape(mask, any)  whole = Shape(mask)  total = Gather(whole, one)  batch = Gather(whole, zero)
+        rows = Range(zero, batch, one)  column = Unsqueeze(rows, any)  starts = Mul(column, total)
+        at = Add(starts, places)  kept = Gather(flat, at)  factor = Cast<to = 1>(kept)  y = Mul(all, factor) }""",
+        **{"zero": np.array(0), "one": np.array(1), "any": np.array([-1])},
+    )
+    report = pk.compare(read_onnx(source), read_onnx(source))
+    assert report.verdict == "agree" and len({trial.feed["mask"].shape[1] for trial in report.trials}) > 3
