@@ -16,7 +16,9 @@ from pir.ops import (
     gather_axes,
     iota,
     maximum,
+    minimum,
     pad_constant,
+    require,
     where,
     with_shape,
     zeros,
@@ -67,6 +69,30 @@ def extend_cache(past: Tensor, new: Tensor, starts: Tensor, capacity: Dim) -> Te
     fresh = gather_axes(pad_constant(new, [0] * 4, [0, 0, 1, 0]), [source], [2], batch=1, wrap=False)
     kept = pad_constant(past, [0] * 4, [0, 0, capacity - held, 0])
     return where(expand_dims(position < start, (1, 3)), kept, fresh)
+
+
+@register_composite("slide_cache")
+def slide_cache(past: Tensor, new: Tensor, seen: Tensor, window: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Add `new` to a cache [batch, heads, capacity, size] that keeps at least the last `window` of seen[batch] tokens.
+
+    A full cache drops all but window - 1 rows to take the next one. Its rows lie in order, and zeros follow them.
+    Returns all old and new rows, how many tokens of each sequence lie before those, and the next cache.
+    """
+    has_rank(past, (4,), "slide_cache: past")
+    has_rank(new, (4,), "slide_cache: new")
+    capacity, count = past.shape[2], new.shape[2]
+    require(capacity, ">=", static_int(window, "slide_cache: window", at_least=1), "the cache must hold a window")
+    seen = with_shape(seen, past.shape[:1], "slide_cache: seen").astype(dtypes.INT64)
+
+    def dropped(tokens: Tensor) -> Tensor:
+        step = capacity - window + 1
+        return (maximum(tokens - capacity, 0) + (step - 1)) // step * step
+
+    before, after = dropped(seen), dropped(seen + count)
+    rows = extend_cache(past, new, seen - before, capacity + count)
+    padded = pad_constant(rows, [0] * 4, [0, 0, 1, 0])
+    places = minimum(expand_dims(after - before, 1) + iota([1, capacity], 1), capacity + count)
+    return rows, before, gather_axes(padded, [places], [2], batch=1, wrap=False)
 
 
 @register_composite("ragged_attention")

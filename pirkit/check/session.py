@@ -13,6 +13,7 @@ import numpy as np
 from pir.dtypes import Array
 from pir.errors import PirError
 from pirkit.check.onnx_file import OnnxFile
+from pirkit.check.sliding_caches import with_unused_rows_zeroed
 
 _LIMITS_OF_THE_RUNTIME = re.compile("NOT_IMPLEMENTED|not a registered function|No Op registered|IR version|[Oo]pset ")
 _RUNTIMES_INTERNALS = re.compile(r"^\d+ : \w+ : |Load model from .*? failed:|\S+\.(cc|h):\d+ .*?\)( const)? (?=[A-Z])")
@@ -47,10 +48,9 @@ class Session:
         if runtime is None:
             raise Refused("it is not installed", is_invalid=False)
         self.name, self._model_name = f"onnxruntime {runtime.__version__}", name
+        model = with_unused_rows_zeroed(file.model).SerializeToString()
         try:
-            self._session = runtime.InferenceSession(
-                file.model.SerializeToString(), _options(runtime, file), providers=["CPUExecutionProvider"]
-            )
+            self._session = runtime.InferenceSession(model, _options(runtime, file), providers=["CPUExecutionProvider"])
         except Exception as error:  # onnxruntime's errors share no base
             raise Refused(_cause(error), is_invalid=not _LIMITS_OF_THE_RUNTIME.search(str(error))) from None
         for edge in (*self._session.get_inputs(), *self._session.get_outputs()):

@@ -137,7 +137,7 @@ _OF_THE_DOMAIN = {
         dict.fromkeys(("num_heads", "kv_num_heads", "do_rotary", "rotary_interleaved", "kv_cache_bit_width"), _INT)
         | dict.fromkeys(("scale", "softcap", "q_norm_epsilon", "k_norm_epsilon"), _FLOAT)
         | {"causal": 1, "local_window_size": -1, "smooth_softmax": -1, "qk_norm_epsilon": 1e-6, "qk_output!": 0}
-        | {"sliding_window_cache!": 0, "k_quant_type!": "NONE", "v_quant_type!": "NONE"},
+        | {"sliding_window_cache": 0, "k_quant_type!": "NONE", "v_quant_type!": "NONE"},
         "num_heads kv_num_heads",
     ),
     "LinearAttention": Signature(

@@ -154,6 +154,10 @@ grouped(1, 4, [5, 3], *angles, Fed(np.array([[7], [1]]), "bs"), Fed(real(2, 1, 1
 grouped(3, 0, [3, 3], *angles, Fed(np.array([[2, 5, 4], [1, 0, 3]]), "bs"), do_rotary=1)
 grouped(3, 6, [3, 2], None, None, None, Fed(real(1, 4, 3, 3), "c-st"), softcap=2.0)
 grouped(2, 4, [3, 1], total=2)
+sliding = {"sliding_window_cache": 1, "local_window_size": 3}
+grouped(7, 5, [7, 7], *angles, do_rotary=1, **sliding)
+grouped(2, 3, [8], batch=1, **sliding)
+grouped(1, 5, [9, 4], *angles, None, Fed(real(1, 4, 1, 9), "c-st"), real(4), do_rotary=1, **sliding)
 case("RotaryEmbedding", tokens(32), Fed(np.array([[0, 1, 2], [8, 3, 3]]), "bs"), *angles)
 case("RotaryEmbedding", Fed(real(2, 2, 3, 16), "b-s-"), Fed(np.array([4]), "-"), *angles, interleaved=1)
 case("RotaryEmbedding", tokens(48), np.array([2]), *angles, num_heads=2, rotary_embedding_dim=16)

@@ -9,6 +9,7 @@ import pytest
 from onnxruntime.capi import _pybind_state
 
 import pirkit as pk
+from pirkit.check.sliding_caches import with_unused_rows_zeroed
 from pirkit.cli import main
 from pirkit.formats.onnx_export import write_onnx
 from pirkit.formats.onnx_import import import_onnx
@@ -100,7 +101,7 @@ def interpreted(case):
 
 
 def in_onnxruntime(case, opset=17):
-    return session_of(case.model(opset)).run(None, case.feed)
+    return session_of(with_unused_rows_zeroed(case.model(opset))).run(None, case.feed)
 
 
 @pytest.mark.parametrize("opset", [11, 16])
@@ -219,16 +220,18 @@ def test_attributes_that_do_not_fit_the_weights(change, message):
         read_onnx(FOUR_BITS._replace(attributes=FOUR_BITS.attributes | change).model())
 
 
-def test_a_check_finds_sizes_at_which_onnxruntime_runs_a_decoder(tmp_path, capsys):
-    decoder = onnx.parser.parse_model("""
+@pytest.mark.parametrize("more", ["", ", sliding_window_cache = 1, local_window_size = 12"])
+def test_a_check_finds_sizes_at_which_onnxruntime_runs_a_decoder(more, tmp_path, capsys):
+    decoder = onnx.parser.parse_model(f"""
         <ir_version: 10, opset_import: ["": 18, "com.microsoft": 1]>
         decoder (float[batch, new, 32] qkv, int64[batch, total] mask, float[batch, 1, past, 8] key,
-                 float[batch, 1, past, 8] value) => (float[batch, new, 16] y) <int64[1] one = {1}> {
+                 float[batch, 1, past, 8] value) => (float[batch, new, 16] y, float[batch, 1, ?, 8] keys)
+                <int64[1] one = {{1}}> {{
             count = ReduceSum<keepdims = 0>(mask, one)  last = Sub(count, one)  lengths = Cast<to = 6>(last)
             size = Shape<start = 1>(mask)  whole = Cast<to = 6>(size)
-            y, keys, values = com.microsoft.GroupQueryAttention<num_heads = 2, kv_num_heads = 1>(
+            y, keys, values = com.microsoft.GroupQueryAttention<num_heads = 2, kv_num_heads = 1{more}>(
                 qkv, "", "", key, value, lengths, whole)
-        }""")
+        }}""")
     onnx.save(decoder, tmp_path / "in.onnx")
     assert main(["lower", str(tmp_path / "in.onnx"), "-o", str(tmp_path / "out.onnx"), "--check"]) == 0
     assert re.search(r"onnxruntime \S+ ran the source", capsys.readouterr().out)

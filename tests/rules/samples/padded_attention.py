@@ -33,6 +33,20 @@ def ragged_attention(query, key, value, lengths, bias=None, sinks=None, window=9
     return y
 
 
+def slide_cache(past, new, seen, window):
+    capacity, count = past.shape[2], new.shape[2]
+    rows, cache = np.zeros((*past.shape[:2], capacity + count, past.shape[3]), past.dtype), np.zeros_like(past)
+    before = []
+    for sequence, tokens in enumerate(seen):
+        held = [0]
+        for _ in range(tokens + count):
+            held.append(held[-1] + 1 if held[-1] < capacity else window)
+        known = np.concatenate([past[sequence, :, : held[tokens]], new[sequence]], 1)
+        rows[sequence, :, : known.shape[1]], cache[sequence, :, : held[-1]] = known, known[:, -held[-1] :]
+        before.append(tokens - held[tokens])
+    return rows, np.array(before), cache
+
+
 qkv = normal(2, 4, 3, 2), normal(2, 2, 5, 2), normal(2, 2, 5, 2, seed=1)
 
 SAMPLES = [
@@ -40,6 +54,7 @@ SAMPLES = [
     Case(rules.padding_bias, np.array([4, 5, 0, 2]), 2, 5, -9.0, reference=padding_bias),
     Case(rules.padding_bias, np.array([4, 1]), 2, 5, -9.0, reference=padding_bias),
     Case(rules.extend_cache, normal(2, 1, 4, 3), normal(2, 1, 2, 3), np.array([4, 1]), 7, reference=extend_cache),
+    Case(rules.slide_cache, normal(4, 1, 5, 2), normal(4, 1, 2, 2), np.array([0, 4, 6, 11]), 3, reference=slide_cache),
     by_formula(rules.ragged_attention, *qkv, np.array([5, 2]), formula=ragged_attention),
     by_formula(
         rules.ragged_attention,

@@ -10,6 +10,7 @@ from pir.dims import Dim
 from pir.ops import (
     arange,
     as_tensor,
+    broadcast_to,
     concatenate,
     expand_dims,
     gather_axes,
@@ -26,11 +27,11 @@ from pirkit.formats.onnx_import.rows.attention import merged_heads, split_heads
 from pirkit.formats.onnx_import.rows.onnxruntime_layers import plus
 from pirkit.formats.onnx_import.table import Node, row
 from pirkit.formats.onnxruntime_ops import MS
-from prim_rules.arguments import divided
+from prim_rules.arguments import divided, in_range
 from prim_rules.attention import attention, rotary_embedding
 from prim_rules.dense import linear
 from prim_rules.normalizations import rms_norm
-from prim_rules.padded_attention import extend_cache, padding_bias, past_lengths, ragged_attention
+from prim_rules.padded_attention import extend_cache, padding_bias, past_lengths, ragged_attention, slide_cache
 from prim_rules.shapes import narrow, split, stack
 
 
@@ -132,13 +133,25 @@ def _group_query_attention(node: Node) -> Any:
         require((capacity - held) * (capacity - held - new), "==", 0, message)
         return extend_cache(past, x, starts, capacity)
 
-    key, value = present(key, node.optional(3)), present(value, node.optional(4))
-    sinks, window = node.optional(11), node["local_window_size"]
+    bias, sinks, window = _bias(node, 10, query), node.optional(11), node["local_window_size"]
+    if node["sliding_window_cache"]:
+        lengths = in_range(lengths, new, None, f"{node.op_type}: a sliding cache takes no padding, so each length")
+        key, dropped, next_key = slide_cache(node.input(3), key, starts, window)
+        value, _, next_value = slide_cache(node.input(4), value, starts, window)
+        lengths, bias = lengths - dropped, None if bias is None else _columns_from(bias, dropped, key.shape[2])
+    else:
+        next_key, next_value = key, value = present(key, node.optional(3)), present(value, node.optional(4))
     sinks = zeros(counts[:1], query.dtype) if sinks is None and node["smooth_softmax"] == 1 else sinks
     options: dict[str, Any] = {"is_causal": bool(node["causal"]), "window": window if window > 0 else None}
     options |= {"scale": node["scale"] or None, "softcap": node["softcap"] or None}
-    y = ragged_attention(query, key, value, lengths, _bias(node, 10, query), sinks, **options)
-    return merged_heads(swapaxes(y, 1, 2)), key, value
+    y = ragged_attention(query, key, value, lengths, bias, sinks, **options)
+    return merged_heads(swapaxes(y, 1, 2)), next_key, next_value
+
+
+def _columns_from(bias: Tensor, firsts: Tensor, count: Dim) -> Tensor:
+    """Those past the end are of keys that no query sees."""
+    columns = minimum(expand_dims(firsts, 1) + iota([1, count], 1), bias.shape[3] - 1)
+    return gather_axes(broadcast_to(bias, [*firsts.shape, *bias.shape[1:]]), [columns], [3], batch=1, wrap=False)
 
 
 def _bias(node: Node, position: int, query: Tensor) -> Tensor | None:
