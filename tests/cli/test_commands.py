@@ -26,12 +26,14 @@ def model(tmp_path, monkeypatch):
 
 def test_demo_lowers_the_core_composites_and_agrees_with_its_reference(capsys):
     assert main(["demo"]) == 0
-    built, lowered, pruned, ran = capsys.readouterr().out.split("\n\n")
+    built, lowered, pruned, ran, fitted, checked = capsys.readouterr().out.split("\n\n")
     assert all(name in built for name in ("softmax", "layer_norm", "dropout", "mean"))
     assert "composites: none" in lowered
     before, after = (int(step.splitlines()[0].split()[-2]) for step in (lowered, pruned))
     assert after < before
     assert float(ran.split()[-2]) < 1e-5
+    assert "softmax" in fitted and "layer_norm" not in fitted
+    assert checked.endswith("the models agree\n")
 
 
 def test_demo_fails_when_the_result_is_wrong(monkeypatch, capsys):
@@ -39,6 +41,14 @@ def test_demo_fails_when_the_result_is_wrong(monkeypatch, capsys):
     monkeypatch.setattr(pk, "gelu", lambda x, approximate: pk.relu(x))
     assert main(["demo"]) == 1
     assert "TOO LARGE" in capsys.readouterr().out
+
+
+def test_demo_fails_when_the_lowering_is_wrong(monkeypatch, capsys):
+    wrong = pk.rewrite("gelu")(lambda x, approximate: pk.relu(x))
+    monkeypatch.setattr(demo, "compile_and_run", pk.interpret)
+    monkeypatch.setattr(pk, "legalize", lambda prog, target: pk.apply_rewrites(prog, [wrong]))
+    assert main(["demo"]) == 1
+    assert capsys.readouterr().out.endswith("the models differ\n")
 
 
 def test_run_writes_the_very_file_that_was_named(capsys):
