@@ -39,7 +39,7 @@ class Op:
     weights: Mapping[str, Draw] = field(default_factory=dict)
     results: Sequence[str] = ("float32",)
     without: Sequence[str] = ()
-    """The peers that cannot run it."""
+    """The peers that are left out."""
 
     @property
     def feed(self) -> dict[str, np.ndarray]:
@@ -226,7 +226,7 @@ def _stft(length: int, step: int, samples: int) -> Op:
         theirs,
         _scalar("step", step) + "y = STFT (x, step, window)",
         {"window": lambda seed: np.hanning(length).astype(np.float32)},
-        without=["inductor"],  # it has no complex numbers
+        without=["inductor", "openvino"],  # one has no complex numbers, and the other takes seconds
     )
 
 
