@@ -20,7 +20,7 @@ import pytest
 import pirkit as pk
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *ROOT.glob("CONTRIBUTING.md"), *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = re.compile(r"(?:<!-- test: ([^>]+) -->\s*)?^ *```python\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
 FILE = re.compile(r"<!-- test: file (\S+) -->\s*^```\w+\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
