@@ -16,7 +16,7 @@ from pirkit.backend.codegen.products.tiles import ROW_MULTIPLE
 from pirkit.backend.loops.forms import InPlace
 from pirkit.backend.loops.ir import Kernel, Product, Stage, Transposition, accesses_in, cost_of, is_scattered
 
-_VECTOR_MULTIPLE = 64  # every count of lanes divides it
+VECTOR_MULTIPLE = 64  # every count of lanes divides it
 _BLOCK_ELEMENTS = 4096
 _MOST_ROWS = 256
 _WIDEST_STRIP = 1024
@@ -97,6 +97,8 @@ def _policy(kernel: Kernel) -> Policy:
     if has_product and len(kernel.blocked) == 2:
         is_in_place = any(isinstance(stage, Product) and isinstance(stage.form, InPlace) for stage in kernel.stages)
         return _wide_tiles if is_in_place else _product_tiles
+    if kernel.spanned:
+        return _spanned_rows
     if walks_across:
         return _strips
     if has_product:
@@ -111,7 +113,7 @@ def _policy(kernel: Kernel) -> Policy:
 
 def _runs(space: Space) -> tuple[int, ...]:
     """Elementwise work: long runs of memory."""
-    run = min(_rounded_up(space.extents[-1], _VECTOR_MULTIPLE), _BLOCK_ELEMENTS)
+    run = min(_rounded_up(space.extents[-1], VECTOR_MULTIPLE), _BLOCK_ELEMENTS)
     return (run,) if len(space.extents) == 1 else (min(space.extents[0], _BLOCK_ELEMENTS // run), run)
 
 
@@ -136,7 +138,7 @@ def _rows(space: Space) -> tuple[int, ...]:
 def _strips(space: Space) -> tuple[int, ...]:
     """Columns that are walked down together: as wide as still leaves some for each thread."""
     shares = max(_ceil_divide(space.threads, space.outer), _ceil_divide(space.extents[0], _WIDEST_STRIP))
-    return (_rounded_up(_ceil_divide(space.extents[0], shares), _VECTOR_MULTIPLE),)
+    return (_rounded_up(_ceil_divide(space.extents[0], shares), VECTOR_MULTIPLE),)
 
 
 def _product_rows(space: Space) -> tuple[int, ...]:
@@ -146,18 +148,23 @@ def _product_rows(space: Space) -> tuple[int, ...]:
     return (_rounded_up(_ceil_divide(space.extents[0], shares), ROW_MULTIPLE),)
 
 
+def _spanned_rows(space: Space) -> tuple[int, ...]:
+    """The span is that of all rows of a block, and sums start at its first column. So threads must have no say."""
+    return (2 * ROW_MULTIPLE,)
+
+
 def _product_tiles(space: Space) -> tuple[int, ...]:
     """Tall tiles, since each reads its panels anew; narrower and then lower ones if the threads need more."""
     rows, columns = space.extents
     height = _rounded_up(_ceil_divide(rows, _ceil_divide(rows, _PRODUCT_ROWS)), ROW_MULTIPLE)
-    span = min(_rounded_up(columns, _VECTOR_MULTIPLE), _PRODUCT_COLUMNS)
+    span = min(_rounded_up(columns, VECTOR_MULTIPLE), _PRODUCT_COLUMNS)
 
     def too_few(wanted: int) -> bool:
         units = space.outer * _ceil_divide(rows, height) * _ceil_divide(columns, span)
         return space.threads > 1 and units < wanted
 
     if too_few(_TASKS_PER_THREAD * space.threads):
-        span = _VECTOR_MULTIPLE
+        span = VECTOR_MULTIPLE
     while height > 2 * ROW_MULTIPLE and too_few(2 * space.threads):
         height -= ROW_MULTIPLE
     return height, span

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from pir import dims, dtypes
 from pir.primitives.reductions import accumulator_dtype, identity_of
 from pirkit.backend.codegen import products, selection, transposition
+from pirkit.backend.codegen.blocks import VECTOR_MULTIPLE
 from pirkit.backend.codegen.expressions import UNIT_DEPTH, ExpressionEmitter, Lanes, dtype_name
 from pirkit.backend.codegen.lookahead import lookahead, streamed
 from pirkit.backend.codegen.products.calls import Block, Routine, call_lines
@@ -86,11 +87,30 @@ class _KernelEmitter:
                     self._ranges[axis] = start, writer.let("stop", f"min({start} + {block}, {extent})", start)
                 else:
                     writer.remember(axis, place)
+            if self.kernel.spanned:
+                self._narrow_to_span()
             yield
         if self._streamed:
             flags = dict.fromkeys(self.expressions.flag(flag).text for flag in self._streamed.values())
             with writer.scope(f"if {' | '.join(flags)}:"):
                 writer.line("fence()")
+
+    def _narrow_to_span(self) -> None:
+        """In whole vectors and panels, and with some columns left, whose totals then mean what the whole row's do."""
+        writer, opening = self.writer, self.kernel.stages[0]
+        assert isinstance(opening, Product)
+        extent, first, last = self._extent(opening.columns), writer.name("first"), writer.name("last")
+        writer.line(f"{first} = max({extent} - 1, 0)")
+        writer.line(f"{last} = 0")
+        with self._loops([opening.rows]):
+            low, high = map(self.expressions.value, opening.span)
+            writer.line(f"{first} = min({first}, integer({low}))")
+            writer.line(f"{last} = max({last}, integer({high}))")
+        start = writer.let("start", f"{first} & -{VECTOR_MULTIPLE}", depth=UNIT_DEPTH)
+        stop = writer.let(
+            "stop", f"min(max({last}, {start} + 1) + {VECTOR_MULTIPLE - 1} & -{VECTOR_MULTIPLE}, {extent})", start
+        )
+        self._ranges |= dict.fromkeys(self.kernel.spanned, (start, stop))
 
     def stage(self, stage: Stage) -> None:
         passes = vector_passes(stage, self.kernel, self.cpu)
@@ -143,16 +163,18 @@ class _KernelEmitter:
         writer, expressions = self.writer, self.expressions
         (first_row, last_row), (first_column, last_column) = self._range(stage.rows), self._range(stage.columns)
         starts = expressions.pointer(Temporary(dtypes.INT64, BLOCK_SIZES[0]))
+        depth, result = self._size(stage.depth, (stage, "depth")), expressions.pointer(stage.result)
+        low, high = self._range(self.kernel.spanned[0]) if stage.is_depth_spanned else (Code("0"), depth)
         with self._loops([stage.rows]):
             row, left = writer.recall(stage.rows), self._byte_address(stage.left.buffer, stage.left.index)
-            writer.line(f"set_word({starts}, {row} - {first_row}, {left})")
+            writer.line(f"set_word({starts}, {row} - {first_row}, {left} + {low} * 4)")
         block = Block(
             row_starts=starts,
             rows=f"({last_row} - {first_row})",
             taps=expressions.pointer(stage.taps) if stage.taps else 0,
             tap_count=self._size(stage.tap_count, (stage, "taps")),
-            depth=self._size(stage.depth, (stage, "depth")),
-            result=expressions.pointer(stage.result),
+            depth=f"({high} - {low})",
+            result=f"{result} + {first_column} * 4" if stage.columns in self.kernel.spanned else result,
             row_stride=self._size(stage.row_stride, (stage, "stride")),
             columns=f"({last_column} - {first_column})",
             first_column=first_column,
@@ -161,7 +183,7 @@ class _KernelEmitter:
             stride=self._size(stage.stride, (stage, "right")),
         )
         rights = [self._byte_address(load.buffer, load.index) for load in stage.right]
-        self._call(*products.call_for(stage.form, stage.result.dtype, block, rights, self.cpu))
+        self._call(*products.call_for(stage.form, stage.result.dtype, block, rights, (low, depth), self.cpu))
 
     def transposition(self, stage: Transposition) -> None:
         (first_row, last_row), (first_column, last_column) = self._range(stage.rows), self._range(stage.columns)

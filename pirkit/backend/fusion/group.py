@@ -58,6 +58,8 @@ class Group:
     after: list[Axis]
     phases: list[list[Axis]] = field(default_factory=list)
     members: dict[Value, Traced] = field(default_factory=dict)
+    scores: set[Value] = field(default_factory=set)
+    """If it is a whole pass: the scores."""
 
     @staticmethod
     def of(job: Job) -> Group:

@@ -136,6 +136,8 @@ class PanelProduct(Job):
             product = Product(
                 rows, columns, self._first_of_row(tracer, loops), [], x.shape[-1] // group, form, all_rows
             )
+        if self.op.attributes.get("has_span"):
+            product.span = [tracer.element(others.pop(end), Position.over(loops.before)) for end in (-2, -1)]
         if isinstance(form, InPlace):
             self._read_in_place(tracer, matrix, product, *others)
             return product

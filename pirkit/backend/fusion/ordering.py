@@ -10,6 +10,7 @@ from pir.primitive import PRIMITIVE_TABLE, requirements
 from pir.requirement import Requirement
 from pirkit.backend.fusion.group import Group
 from pirkit.backend.fusion.jobs import Job, PanelProduct, Reduction, jobs_for
+from pirkit.backend.fusion.passes import with_passes_fused
 from pirkit.backend.fusion.recurrences import recurrence_kernel
 from pirkit.backend.fusion.sandwiches import Readers, with_sandwiches_fused
 from pirkit.backend.fusion.staging import kernel_for
@@ -45,7 +46,8 @@ def fuse(block: Block, storage: Storage) -> list[Stretch]:
             readers[storage.home(value)].add(op)
     stretches = []
     for order in orders:
-        kernels = [kernel_for(group, readers) for group in with_sandwiches_fused(order.groups, readers)]
+        groups = with_sandwiches_fused(with_passes_fused(order.groups, readers), readers)
+        kernels = [kernel_for(group, readers) for group in groups]
         host_op = order.host_op
         if host_op and host_op.name == "scan" and (recurrence := recurrence_kernel(host_op, storage)):
             kernels, host_op = [*kernels, recurrence], None

@@ -16,7 +16,11 @@ def with_sandwiches_fused(groups: list[Group], readers: Readers) -> list[Group]:
     replacements: dict[Group, Group | None] = {}
 
     def feeds_only(group: Group, reader: Group) -> bool:
-        return group not in replacements and all(readers[value] <= {reader} for value in group.members)
+        return (
+            group not in replacements
+            and not group.scores
+            and all(readers[value] <= {reader} for value in group.members)
+        )
 
     def layers_before(last: Group, closing: PanelProduct) -> list[Group]:
         middle = makers.get(closing.storage.home(closing.op.operands[0]))

@@ -53,7 +53,27 @@ def kernel_for(group: Group, readers: Mapping[Value, Collection[object]]) -> Ker
     job = group.jobs[0]
     copied = job.storage.home(job.source) if isinstance(job, Fill) and job.source else None
     copies = copied if copied and copied in job.storage else None
-    return Kernel(staging.outer, staging.blocked, stages, group.reads, staging.writes, ops, copies)
+    return Kernel(staging.outer, staging.blocked, stages, group.reads, staging.writes, ops, copies, _spanned(group))
+
+
+def _spanned(group: Group) -> list[Axis]:
+    """The axes along a pass's scores, if nothing else runs along them. Marks the products whose depth they are."""
+    first = next(iter(group.members.values()))
+    if not group.scores or not isinstance(first.result, Product) or not first.result.span:
+        return []
+    length, axes = first.result.columns.extent, dict[Axis, None]()
+    for member in group.members.values():
+        phase = group.phases[member.phase]
+        if dims.product(axis.extent for axis in phase) == length:
+            if len(phase) > 1 or (
+                member.job.target not in group.scores and group.scores.isdisjoint(member.job.sources)
+            ):
+                return []
+            axes[phase[0]] = None
+    for member in group.members.values():
+        if isinstance(member.result, Product):
+            member.result.is_depth_spanned = not group.scores.isdisjoint(member.job.sources)
+    return list(axes)
 
 
 class _Staging:

@@ -131,9 +131,7 @@ class Storage:
             if op.name == PANEL_PRODUCT:
                 follows_product.add(op.result)
                 for number, operand in enumerate(op.operands):
-                    takes_views = isinstance(op.attributes["form"], InPlace) or (
-                        "depth" not in op.attributes and not number
-                    )
+                    takes_views = _takes_views(op, number)
                     while takes_views and operand.op and operand.op.name in _STRIDED_VIEWS and operand not in self:
                         operand = operand.op.operands[0]
                     self._store(operand)
@@ -186,6 +184,12 @@ class Storage:
                 for target in (*op.operands, *op.captures()) if op.regions else op.operands[:1]:
                     if self.home(target) in self:
                         self._stored.update(parts.pop(self.home(target), ()))
+
+
+def _takes_views(product: Operation, operand: int) -> bool:
+    attributes = product.attributes
+    is_span = attributes.get("has_span") and operand >= len(product.operands) - 2
+    return bool(is_span or isinstance(attributes["form"], InPlace) or (operand == 0 and "depth" not in attributes))
 
 
 def _moves_last_axis(transpose: Operation) -> bool:

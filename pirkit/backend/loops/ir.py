@@ -172,6 +172,10 @@ class Product:
     """
     taps: Value | None = None
     tap_count: Dim = 1
+    span: list[Expression] = field(default_factory=list)
+    """If the product gives scores under a mask: the first column that the row needs, and the one after its last."""
+    is_depth_spanned: bool = False
+    """Whether the left matrix is scores, of which only the kernel's span has been computed."""
     result: Temporary = field(init=False)
     row_stride: Dim = field(init=False)
 
@@ -204,6 +208,8 @@ class Kernel:
     """The primitives that it computes."""
     copies: Value | None = None
     """If all that it does is copy a value for the next kernel to overwrite in part: that value."""
+    spanned: list[Axis] = field(default_factory=list)
+    """Axes along scores. They run only over the span of the first stage, a Product, for all rows of the block."""
 
 
 def operands_of(expression: Expression) -> list[Expression]:

@@ -21,6 +21,7 @@ from pirkit.backend.rewriting.invariants import is_invariant, pack_before_loops
 from pirkit.backend.rewriting.panels import Products
 from pirkit.backend.rewriting.patches import patches_as_convs
 from pirkit.backend.rewriting.reductions import in_two_steps
+from pirkit.backend.rewriting.scores.passes import SCORES, in_passes
 from pirkit.backend.rewriting.selection import by_selection
 from pirkit.backend.rewriting.tied import gather_from_panels
 from pirkit.backend.rewriting.windows import by_shifted_slices
@@ -33,12 +34,17 @@ def rewrite_for_speed(entry: Block, fixed_arguments: Iterable[Value], cpu: Cpu) 
     layouts = Layouts()
     patches_as_convs(entry, layouts)
     by_weights = _products_by_weights(entry, fixed_arguments)
+    in_passes(entry, by_weights)
     products = Products(cpu)
     convs = Convs(products)
 
     @peephole("matmul", keeps_requirements=True)
     def in_panels(op: Operation, x: Tensor, y: Tensor) -> Tensor:
         return products.matmul(x, y, op in by_weights, is_reused=is_invariant(y.value, op))
+
+    @peephole(SCORES, keeps_requirements=True)
+    def scores(op: Operation, x: Tensor, y: Tensor, *span: Tensor, number: int) -> Tensor:
+        return products.scores(x, y, number, span)
 
     @peephole("conv", keeps_requirements=True)
     def channels_last(op: Operation, x: Tensor, w: Tensor, **geometry: Any) -> Tensor:
@@ -47,7 +53,7 @@ def rewrite_for_speed(entry: Block, fixed_arguments: Iterable[Value], cpu: Cpu) 
         return layouts.restored(Permuted(result, order))
 
     in_layout = [gathers_in_layout(layouts), layouts.transposes(), layouts.propagation()]
-    Driver([in_panels, channels_last, *in_layout, in_two_steps], once=True).run(entry.ops)
+    Driver([in_panels, scores, channels_last, *in_layout, in_two_steps], once=True).run(entry.ops)
     Driver([by_selection, by_shifted_slices], once=True).run(entry.ops)
     gather_from_panels(entry, products.packed_weights)
     pack_before_loops(entry)

@@ -29,13 +29,16 @@ class Right(NamedTuple):
 
 def panel_product(x: Tensor, right: Right, rows: Sequence[Dim], *tables: Tensor, **attributes: Any) -> Tensor:
     """A conv has `tables` and a `depth`: row r of its left matrix is so many elements of x from row_offsets[r] +
-    taps[t], for each t in turn, so no patch is ever copied.
+    taps[t], for each t in turn, so no patch is ever copied. In a `pass` that `has_span`, they are that span.
     """
-    values = [operand.value for operand in (x, *right.operands, *tables)]
     result = TensorType(table_dtype(x.dtype) if x.dtype.itemsize < 4 else x.dtype, (*rows, right.columns))
-    attributes |= {"form": right.form, "batch_rank": len(right.batch)}
-    op = scope.append(PANEL_PRODUCT, values, lambda at: Operation(PANEL_PRODUCT, values, [result], attributes, (), at))
-    return Tensor(op.result)
+    operands = [x, *right.operands, *tables]
+    return backend_op(PANEL_PRODUCT, operands, result, form=right.form, batch_rank=len(right.batch), **attributes)
+
+
+def backend_op(name: str, operands: Sequence[Tensor], result: TensorType, **attributes: Any) -> Tensor:
+    values = [operand.value for operand in operands]
+    return Tensor(scope.append(name, values, lambda at: Operation(name, values, [result], attributes, (), at)).result)
 
 
 def widened(x: Tensor) -> Tensor:

@@ -69,10 +69,14 @@ class Products:
         x, wide = widened(x), self._built.once(("wide", y.value), lambda: widened(y))
         if is_fixed:
             return cast(self.by_weights(x, wide, lambda x, matrix: panel_product(x, matrix, shape[:-1])), dtype)
-        # Packing a matrix costs more than one pass over it.
-        if x.dtype.itemsize == 4 and not is_reused and (has_few_rows or not isinstance(rows, int)):
+        if x.dtype.itemsize == 4 and not is_reused and _may_be_few(rows, y):
             return cast(panel_product(x, self._in_place(y if y.dtype in dtypes.HALVES else wide), shape[:-1]), dtype)
         return cast(panel_product(x, self.packed(wide), shape[:-1]), dtype)
+
+    def scores(self, x: Tensor, y: Tensor, number: int, span: Sequence[Tensor]) -> Tensor:
+        """The product with which the pass of that `number` starts."""
+        right = self._in_place(y) if _may_be_few(x.shape[-2], y) else self.packed(y)
+        return panel_product(x, right, x.shape[:-1], *span, **{"pass": number, "has_span": bool(span)})
 
     def _width(self, dtype: DType, columns: Dim) -> int:
         return panel_width(dtype, columns, self._cpu)
@@ -134,6 +138,11 @@ class Products:
         if zero is not None:
             operands.append(padded(broadcast(zero, (*batch, 1, columns), "matmul"), -1, width))
         return Right(Bytes(width, self.group), operands, columns, batch)
+
+
+def _may_be_few(rows: Dim, y: Tensor) -> bool:
+    """So few that packing the matrix would cost more than the product. As many as it is long are never that."""
+    return rows <= FEW_ROWS if isinstance(rows, int) else rows not in y.shape[-2:]
 
 
 def _before_widening(y: Tensor) -> Tensor | None:

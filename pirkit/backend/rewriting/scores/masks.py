@@ -1,0 +1,158 @@
+"""Which scores add nothing to a pass, and from that the span of columns that each row needs.
+
+It assumes that scores are far smaller in size than what hides them. What is hidden takes no part, not even a NaN.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from pir import Tensor, Value, dtypes
+from pir.ops import iota, where
+from pir.ops.movement import reshaped
+from pir.ops.operands import broadcast, cast
+from pir.rewrite import uniform_value
+from pir.tensor import emit
+from pirkit.backend.rewriting.quantized import INT32, unbroadcast
+from pirkit.backend.rewriting.scores.regions import Exit, Region
+
+_HIDING = -1e8  # the exp of a score below it is 0
+
+
+class Test(NamedTuple):
+    """A leaf of a condition: that a bool tensor equals `bound`, or that a float tensor is at most that, or 0."""
+
+    value: Value
+    bound: bool | float
+
+
+class Joined(NamedTuple):
+    operator: Callable[[Any, Any], Any]
+    parts: tuple[Condition, ...]
+
+
+Condition = bool | Test | Joined
+
+
+def _joined(function: Callable[[Any, Any], Any], *parts: Condition) -> Condition:
+    deciding = function is operator.or_
+    kept = tuple(dict.fromkeys(part for part in parts if not isinstance(part, bool)))
+    if any(part is deciding for part in parts) or not kept:
+        return deciding if any(part is deciding for part in parts) else not deciding
+    return Joined(function, kept) if kept[1:] else kept[0]
+
+
+_all, _any = (functools.partial(_joined, function) for function in (operator.and_, operator.or_))
+
+
+class Masks:
+    def __init__(self, region: Region) -> None:
+        self._region = region
+        self._known: dict[tuple[Value, float], Condition] = {}
+
+    def idle(self, exits: Sequence[Exit]) -> Condition:
+        """Where no exit depends on the scores."""
+        bounds = {"matmul": 0.0, "reduce_sum": 0.0, "reduce_max": _HIDING}
+        return _all(*(each.op.name in bounds and self._is(each.scores, bounds[each.op.name]) for each in exits))
+
+    def _is(self, value: Value, bound: float) -> Condition:
+        """Where it is 0, if `bound` is; otherwise where it is at most `bound`."""
+        if (value, bound) not in self._known:
+            self._known[value, bound] = self._derived(value, bound)
+        return self._known[value, bound]
+
+    def _derived(self, value: Value, bound: float) -> Condition:
+        if (number := uniform_value(value)) is not None:
+            return bool(number <= bound if bound else number == 0)
+        if value not in self._region.scores:
+            return (
+                value.dtype in dtypes.FLOATS
+                and _is_repeated(value)
+                and (bool(bound) or _is_cast(value))
+                and Test(value, bound)
+            )
+        op = value.op
+        assert op
+        first, last = op.operands[0], op.operands[-1]
+        if op.name in ("reshape", "identity") or (op.name == "cast" and {first.dtype, value.dtype} <= dtypes.FLOATS):
+            return self._is(first, bound)
+        if op.name == "select":
+            chosen, other = (self._is(operand, bound) for operand in op.operands[1:])
+            if first in self._region.scores or _is_random(first):
+                return _all(chosen, other)
+            return _any(_all(Test(first, True), chosen), _all(Test(first, False), other))
+        return self._is_low(op.name, first, last, bound) if bound else self._is_zero(op.name, first, last)
+
+    def _is_zero(self, name: str, first: Value, last: Value) -> Condition:
+        if name == "exp":
+            return self._is(first, _HIDING)
+        if name in ("mul", "add", "sub"):
+            return (_any if name == "mul" else _all)(self._is(first, 0.0), self._is(last, 0.0))
+        return name in ("neg", "div") and self._is(first, 0.0)
+
+    def _is_low(self, name: str, first: Value, last: Value, bound: float) -> Condition:
+        if name == "add":
+            return _any(self._is(first, bound), self._is(last, bound))
+        if name in ("mul", "div") and (factor := uniform_value(last)) is not None and factor > 0:
+            return self._is(first, bound / float(factor) if name == "mul" else bound * float(factor))
+        return name == "sub" and self._is(first, bound)
+
+
+def _is_repeated(value: Value) -> bool:
+    """Or looking at it would take as long as the pass."""
+    return value.op is not None and value.op.name == "broadcast"
+
+
+def _is_cast(value: Value) -> bool:
+    """From bool, to be multiplied by."""
+    while value.op and value.op.name in ("broadcast", "reshape", "cast"):
+        value = value.op.operands[0]
+    return value.dtype == dtypes.BOOL
+
+
+def _is_random(value: Value, depth: int = 6) -> bool:
+    op = value.op
+    return bool(op and depth and (op.name == "random_bits" or any(_is_random(x, depth - 1) for x in op.operands)))
+
+
+def tests_in(condition: Condition) -> list[Test]:
+    if isinstance(condition, Joined):
+        return [test for part in condition.parts for test in tests_in(part)]
+    return [] if isinstance(condition, bool) else [condition]
+
+
+def span(idle: Condition, shape: Sequence[Any], is_turned: bool, anew: Callable[[Value], Tensor]) -> list[Tensor]:
+    """For each row of a pass, its first column that counts and the one after its last, to be broadcast.
+
+    `anew` computes a mask once more, since one with several users would be stored.
+    """
+
+    def emitted(condition: Condition, leaves: dict[Value, Tensor]) -> Tensor:
+        if isinstance(condition, Joined):
+            return functools.reduce(condition.operator, (emitted(part, leaves) for part in condition.parts))
+        assert isinstance(condition, Test)
+        if condition.value not in leaves:
+            whole = anew(condition.value)
+            leaves[condition.value] = whole if (small := unbroadcast(whole.value)) is None else small
+        x = leaves[condition.value]
+        if x.dtype == dtypes.BOOL:
+            return x if condition.bound else ~x
+        return cast(x, dtypes.FLOAT32) <= condition.bound if condition.bound else x == 0
+
+    def counts() -> Tensor:
+        x = ~emitted(idle, {})
+        return broadcast(x, (*x.shape[:-1], shape[-1]), "mask")
+
+    def end(name: str, places: Callable[[Tensor], Tensor], otherwise: Any) -> Tensor:
+        # A row that is all hidden has even weights, or NaN, and so all of it counts.
+        x = counts() | is_blank
+        axis = x.ndim - 1 - is_turned
+        x = broadcast(x, (*x.shape[:-2], *shape[-2:]), "mask") if is_turned else x
+        numbers = reshaped(cast(iota([shape[axis]], 0), INT32), [shape[axis], *[1] * is_turned])
+        return emit(name, where(x, places(numbers), otherwise), axes=(axis,))
+
+    is_blank = ~counts().max(-1, keepdim=True)
+    return [end("reduce_min", lambda n: n, dtypes.highest(INT32)), end("reduce_max", lambda n: n + 1, 0)]
