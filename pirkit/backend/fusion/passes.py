@@ -28,11 +28,21 @@ def _with_pass_fused(groups: list[Group], readers: Readers, products: list[Value
         if not scores.isdisjoint([*group.reads, *group.members]):
             members.append(group)
             scores.update(value for value in group.members if value.type.size == size)
+    # A dropout mask is no score, but is as large.
+    masks = [
+        group
+        for group in groups[: groups.index(members[-1])]
+        if group not in members
+        and all(v.type.size == size and readers[v] and readers[v] <= set(members) for v in group.members)
+    ]
+    scores.update(value for group in masks for value in group.members)
+    members = [group for group in groups if group in members or group in masks]
     stretch = groups[groups.index(members[0]) : groups.index(members[-1]) + 1]
     # What needs a part of the pass runs after it, unless the pass needs that in turn, as it does a row's 1 / sum.
     later, needed = _following(stretch, members), _preceding(stretch, members)
     members = [group for group in later if group in needed]
     jobs = [job for group in members for job in group.jobs]
+    jobs.insert(0, jobs.pop(next(place for place, job in enumerate(jobs) if job.target in products)))
     is_private = all(readers[value] <= set(members) for value in scores)
     fused = Group.of_whole_rows(jobs) if is_private and all(job.fuses for job in jobs) else None
     if fused is None:

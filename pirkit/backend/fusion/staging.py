@@ -65,9 +65,8 @@ def _spanned(group: Group) -> list[Axis]:
     for member in group.members.values():
         phase = group.phases[member.phase]
         if dims.product(axis.extent for axis in phase) == length:
-            if len(phase) > 1 or (
-                member.job.target not in group.scores and group.scores.isdisjoint(member.job.sources)
-            ):
+            is_as_large = member.job.target.type.size == first.job.target.type.size
+            if len(phase) > 1 or (not is_as_large and group.scores.isdisjoint(member.job.sources)):
                 return []
             axes[phase[0]] = None
     for member in group.members.values():

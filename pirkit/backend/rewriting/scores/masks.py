@@ -38,11 +38,25 @@ Condition = bool | Test | Joined
 
 
 def _joined(function: Callable[[Any, Any], Any], *parts: Condition) -> Condition:
+    """Kept short, since a long formula would be stored: a & (a | b) is a."""
     deciding = function is operator.or_
-    kept = tuple(dict.fromkeys(part for part in parts if not isinstance(part, bool)))
-    if any(part is deciding for part in parts) or not kept:
-        return deciding if any(part is deciding for part in parts) else not deciding
-    return Joined(function, kept) if kept[1:] else kept[0]
+    if any(part is deciding for part in parts):
+        return deciding
+    flat = [each for part in parts if not isinstance(part, bool) for each in _parts(part, function)]
+    kept = [part for part in dict.fromkeys(flat) if not any(_absorbs(flat, each, function) for each in _others(part))]
+    return Joined(function, tuple(kept)) if kept[1:] else kept[0] if kept else not deciding
+
+
+def _parts(condition: Condition, function: Callable[[Any, Any], Any]) -> tuple[Condition, ...]:
+    return condition.parts if isinstance(condition, Joined) and condition.operator is function else (condition,)
+
+
+def _others(condition: Condition) -> tuple[Condition, ...]:
+    return condition.parts if isinstance(condition, Joined) else ()
+
+
+def _absorbs(flat: list[Condition], condition: Condition, function: Callable[[Any, Any], Any]) -> bool:
+    return all(part in flat for part in _parts(condition, function))
 
 
 _all, _any = (functools.partial(_joined, function) for function in (operator.and_, operator.or_))
@@ -83,6 +97,8 @@ class Masks:
             chosen, other = (self._is(operand, bound) for operand in op.operands[1:])
             if first in self._region.scores or _is_random(first):
                 return _all(chosen, other)
+            if chosen is True or other is True:
+                return _any(Test(first, chosen is True), other if chosen is True else chosen)
             return _any(_all(Test(first, True), chosen), _all(Test(first, False), other))
         return self._is_low(op.name, first, last, bound) if bound else self._is_zero(op.name, first, last)
 

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Sequence
-from typing import NamedTuple
+from collections.abc import Container
 
 from passes.pruning import remove_dead_ops
-from pirkit.backend.rewriting.packing import backend_op
 from pir import Block, Operation, Tensor, Value
 from pir.ops.movement import reshaped, swapaxes
 from pir.ops.operands import broadcast
 from pir.rewrite import Driver, peephole
 from pir.tensor import emit
 from pirkit.backend.fusion.storage import is_elementwise
+from pirkit.backend.rewriting.packing import backend_op
 from pirkit.backend.rewriting.scores.masks import Condition, Masks, span, tests_in
 from pirkit.backend.rewriting.scores.regions import Exit, Region, regions_in
-
 
 SCORES = "scores"
 """A matmul with which the pass of some `number` starts. Under a mask, two more operands are each row's span."""
