@@ -14,7 +14,7 @@ from bench.harness.case import OURS, Case, all_cases
 from bench.harness.libraries import CACHE
 from bench.harness.results import Result
 from bench.harness.rounds import Referee
-from pirkit.backend.native import default_threads
+from pirkit.system import default_threads
 
 _ROOT = Path(__file__).parents[1]
 _RESULTS = _ROOT / "bench" / "results"

@@ -41,6 +41,9 @@ def compile(
     if announced_ranks() == 1 and marks_of(prog):
         check_mesh(mesh_of(prog, mesh), 1)
     # Imported here, so that a process that only converts models never loads LLVM.
+    from pirkit.backend.native import check_host
+
+    check_host()
     if has_other_ranks() and marks_of(prog):
         if memory_budget is not None:
             raise UnsupportedError("compile: a sharded program cannot have a memory_budget; use pk.recompute in it")

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
+
+from pirkit.system import on_fork
 
 _Result = TypeVar("_Result")
 
 _SECONDS_BETWEEN_SIGNALS = 0.05  # one that the system gives to another thread does not wake this one
 
 _turn = threading.RLock()
-if hasattr(os, "register_at_fork"):  # a child forked in the middle would inherit the pieces too
-    os.register_at_fork(before=_turn.acquire, after_in_parent=_turn.release, after_in_child=_turn.release)
+# A child forked in the middle would inherit the pieces too.
+on_fork(before=_turn.acquire, after_in_parent=_turn.release, after_in_child=_turn.release)
 
 
 def shielded(work: Callable[[], _Result]) -> _Result:

@@ -12,6 +12,7 @@ from typing import Any
 
 from passes.sharding.mesh import ProcessMesh
 from pir.errors import ArgumentError
+from pirkit.system import allowed_cores
 
 EXIT_NOTICE = "pirkit-rank-exited"
 """The name under which a rank that exits tells MPI's name service its number."""
@@ -88,9 +89,9 @@ def ranks_on_host() -> int:
 def share_of_cores(usable: int) -> int:
     """This rank's share of the `usable` cores that it may run on: all of them if the launcher bound it to its own."""
     host = usable
-    if ranks_on_host() > 1 and hasattr(os, "sched_getaffinity") and len(own := os.sched_getaffinity(0)) == usable:
+    if ranks_on_host() > 1 and len(own := allowed_cores()) == usable:
         with suppress(OSError):
-            host = len(own | os.sched_getaffinity(os.getppid()))
+            host = len(own | allowed_cores(os.getppid()))
     return max(1, min(usable, host // ranks_on_host()))
 
 

@@ -17,7 +17,7 @@ from pir.primitives.printing import muted
 from pir.program import copy_program
 from pirkit.backend import progress
 from pirkit.backend.loops.printer import kernel_text
-from pirkit.backend.native import MAX_THREADS, default_threads, host_cpu, load_kernels
+from pirkit.backend.native import MAX_THREADS, host_cpu, load_kernels
 from pirkit.backend.pickling import Recompilable
 from pirkit.backend.rewriting.faster import rewrite_for_speed
 from pirkit.backend.rewriting.fixed import Prelude, hoist_fixed
@@ -29,6 +29,7 @@ from pirkit.backend.runtime.peak import LargestSizes, OverBudget, Peak, planned_
 from pirkit.backend.runtime.runner import Runner, Values, runner_of
 from pirkit.backend.runtime.weights import Weights
 from pirkit.launch import share_of_cores
+from pirkit.system import default_threads
 
 
 @cache

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import shlex
 import shutil
 import signal
 import subprocess
@@ -15,6 +14,7 @@ from pir.dtypes import Array
 from pir.errors import ArgumentError, FormatError
 from pirkit.check.session import RunError
 from pirkit.formats.npz_file import read_arrays, write_arrays
+from pirkit.system import command_words
 
 _PLACEHOLDER = re.compile(r"\{(model|inputs|outputs)\}")
 _LAST_LINES, _LAST_CHARACTERS = 3, 400
@@ -25,7 +25,7 @@ class Command:
 
     def __init__(self, text: str) -> None:
         try:
-            self.words = shlex.split(text)
+            self.words = command_words(text)
         except ValueError as error:
             raise ArgumentError(f"--runner is not a whole command: {str(error).lower()}") from None
         if missing := [each for each in ("{model}", "{inputs}", "{outputs}") if each not in text]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import os
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +14,7 @@ from pir import dtypes
 from pir.dtypes import Array, DType
 from pir.primitives.reductions import UFUNCS
 from pirkit.backend.runtime.memory import ArrayPool, aligned
+from pirkit.system import yield_core
 
 Spans = Sequence[tuple[int, int]]
 
@@ -35,7 +35,7 @@ def wait(requests: Sequence[Any], patience: float, limit: float = math.inf) -> b
     for request in requests:
         while not request.Test():
             if (overdue := time.monotonic() - deadline) < 0:
-                os.sched_yield()
+                yield_core()
             elif overdue < limit:
                 time.sleep(min(_SHORTEST_NAP + overdue / 100, _LONGEST_NAP))
             else:

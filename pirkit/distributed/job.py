@@ -23,10 +23,10 @@ import numpy as np
 from passes.sharding.mesh import Over, ProcessMesh, Seat
 from pir.errors import PirError, UnsupportedError
 from pirkit import launch
-from pirkit.backend.native import default_threads
 from pirkit.backend.runtime.memory import ArrayPool
 from pirkit.distributed.groups import Group, wait
 from pirkit.distributed.watchman import watching
+from pirkit.system import default_threads, lists_processes
 
 _EXITING = "exiting"
 _NOTE_BYTES = 512
@@ -178,7 +178,7 @@ def _started_mpi() -> Any:
             "let mpiexec start it directly, or remove PMI_SIZE from its environment to run the whole program in it"
         )
     try:
-        with watching(launch.ranks_on_host()):
+        with watching(launch.ranks_on_host() if lists_processes() else 1):
             from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise UnsupportedError(f"running on several ranks needs MPI: pip install 'pirkit[mpi]' ({error})") from None

@@ -17,6 +17,7 @@ from pathlib import Path
 
 from pirkit.formats.file_errors import PathLike, accessing, as_path
 from pirkit.formats.locks import holding, remove_if_abandoned
+from pirkit.system import copy_owner, flush_to_disk
 
 
 @contextmanager
@@ -57,12 +58,12 @@ def _renamed_to(path: Path, like: Sequence[Path]) -> Iterator[Path]:
         remove_if_abandoned(left)
     draft = target.with_name(f"{prefix}{os.urandom(4).hex()}.draft{path.suffix[:16]}")
     old = _statuses(like)
-    with holding(draft, 0o600 if old else 0o666):  # the data may be private
+    with holding(draft, 0o600 if old else 0o666, is_draft=True):  # the data may be private
         yield draft
         with draft.open("rb+") as file:
             if old:
                 _copy_permissions(old, draft)
-            os.fsync(file.fileno())  # or a power cut could keep the rename and lose the data
+            flush_to_disk(file.fileno())  # or a power cut could keep the rename and lose the data
         os.replace(draft, target)
 
 
@@ -87,8 +88,6 @@ def _statuses(paths: Sequence[Path]) -> list[os.stat_result]:
 
 def _copy_permissions(old: Sequence[os.stat_result], draft: Path) -> None:
     """As far as this user may, and the file system has them."""
-    for owner, group in ((-1, old[0].st_gid), (old[0].st_uid, -1)) if hasattr(os, "chown") else ():
-        with suppress(OSError):
-            os.chown(draft, owner, group)
+    copy_owner(old[0], draft)
     with suppress(OSError):
         draft.chmod(functools.reduce(operator.and_, (stat.S_IMODE(status.st_mode) for status in old)))

@@ -3,53 +3,59 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from io import FileIO
 from pathlib import Path
 
-if sys.platform != "win32":
-    import fcntl
+from pirkit import system
 
 
 @contextmanager
-def holding(path: Path, mode: int = 0o666) -> Iterator[None]:
-    """Create `path` if need be, wait until nobody else holds it, and remove it at the end."""
+def holding(path: Path, mode: int = 0o666, is_draft: bool = False) -> Iterator[None]:
+    """Create `path` if need be, wait until nobody else holds it, and remove it at the end. A draft may be renamed."""
     while True:
         try:
-            descriptor = os.open(path, os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0), mode)
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT | system.NO_FOLLOW, mode)
         except PermissionError:
             if not path.exists():
                 raise
             descriptor = os.open(path, os.O_RDONLY)  # another user's
         with open(descriptor, "rb", buffering=0) as file:
-            if not _lock(descriptor, wait=True):
-                file.close()  # there are no locks here, and Windows renames no open file
+            if (is_draft and not system.MOVES_OPEN_FILES) or not system.lock(descriptor, wait=True):
+                file.close()
             elif not _is_at(descriptor, path):
                 continue  # whoever held it has removed it
             try:
                 yield
             finally:
-                with suppress(OSError):
-                    path.unlink()
-                if not file.closed:
-                    fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough if a fork has copied it
+                _release(file, path)
             return
 
 
 def remove_if_abandoned(path: Path) -> None:
     """Remove a file that `holding` made, if its holder was killed."""
+    if not system.MOVES_OPEN_FILES:
+        return  # a draft is not held there, so a living one looks the same
     with suppress(OSError), path.open("rb+") as file:
-        if _lock(file.fileno(), wait=False):
+        if system.lock(file.fileno(), wait=False):
             path.unlink()
 
 
-def _lock(descriptor: int, wait: bool) -> bool:
-    if sys.platform != "win32":
-        with suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-            return True
-    return False
+def _release(file: FileIO, path: Path) -> None:
+    """The next holder's file must stay. So remove it first, or last where no open file can be removed."""
+    if system.MOVES_OPEN_FILES:
+        _remove(path)
+    if not file.closed:
+        system.unlock(file.fileno())
+        file.close()
+    if not system.MOVES_OPEN_FILES:
+        _remove(path)
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()
 
 
 def _is_at(descriptor: int, path: Path) -> bool:

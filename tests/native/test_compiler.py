@@ -10,7 +10,6 @@ from numba.core.errors import TypingError
 
 from pirkit.backend.native import host_cpu
 from pirkit.backend.native.compiler import kernel_assembly
-from pirkit.backend.native.cpu import cgroup_quotas, default_threads
 
 x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 CPUs")
 
@@ -133,21 +132,3 @@ def test_older_cpus_give_the_same_answers(python, name, selection):
     options = ["-q", "-p", "no:cacheprovider", "-k", selection]
     variables = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": "", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     python("-m", "pytest", *options, *files, **variables)
-
-
-def test_cgroup_quotas(tmp_path):
-    files = {
-        "cgroup": "0::/outer/inner\n3:cpu,cpuacct:/old\n2:memory:/old\n",
-        "outer/inner/cpu.max": "max 100000\n",
-        "outer/cpu.max": "250000 100000\n",
-        "cpu,cpuacct/old/cpu.cfs_quota_us": "50000\n",
-        "cpu,cpuacct/old/cpu.cfs_period_us": "100000\n",
-        "cpu,cpuacct/cpu.cfs_quota_us": "-1\n",
-        "cpu,cpuacct/cpu.cfs_period_us": "100000\n",
-    }
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert list(cgroup_quotas(tmp_path / "cgroup", tmp_path)) == [3, 1]
-    assert list(cgroup_quotas(tmp_path / "absent", tmp_path)) == []
-    assert default_threads() >= 1

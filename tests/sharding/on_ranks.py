@@ -21,10 +21,11 @@ from sharded_transformer import sharded_step
 from train_transformer import batch, training_step
 
 import pirkit as pk
-from pirkit.backend.native import default_threads, loader
+from pirkit.backend.native import loader
 from pirkit.backend.runtime.memory import ArrayPool
 from pirkit.distributed import executable, groups
 from pirkit.distributed.groups import Group
+from pirkit.system import default_threads
 from tests.sharding.random_marks import random_case
 
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size

@@ -4,9 +4,9 @@
 """
 
 from .cache import CacheUsage, cache_usage, clear_cache
-from .cpu import Cpu, default_threads, host_cpu
+from .cpu import Cpu, host_cpu
 from .driver import MAX_THREADS, Control
-from .loader import compiled_count, load_kernels
+from .loader import check_host, compiled_count, load_kernels
 from .polling import with_polls
 from .steps import Fault, Steering, Step, StepTable
 
@@ -20,9 +20,9 @@ __all__ = [
     "Step",
     "StepTable",
     "cache_usage",
+    "check_host",
     "clear_cache",
     "compiled_count",
-    "default_threads",
     "host_cpu",
     "load_kernels",
     "with_polls",

@@ -16,6 +16,8 @@ from pathlib import Path
 import llvmlite
 import platformdirs
 
+from pirkit.system import other_writers
+
 from .cpu import host_cpu
 
 SIZE_LIMIT = 256 << 20
@@ -62,7 +64,7 @@ def read(key: str) -> bytes | None:
         return None
     try:
         with path.open("rb") as file:
-            if _other_writers(os.fstat(file.fileno())):  # asked of the open file, which nobody can swap
+            if other_writers(os.fstat(file.fileno())):  # asked of the open file, which nobody can swap
                 return None
             content = file.read()
     except OSError:
@@ -104,15 +106,9 @@ def _distrust() -> str | None:
         # In a sticky folder, such as /tmp, others can add entries but not replace them.
         if directory.parent.stat().st_mode & (stat.S_IWOTH | stat.S_ISVTX) == stat.S_IWOTH:
             return f"every user may write to {directory.parent}"
-        if writers := _other_writers(directory.stat()):
+        if writers := other_writers(directory.stat()):
             return f"{writers} may write to {directory}"
     return None
-
-
-def _other_writers(status: os.stat_result) -> str | None:
-    if status.st_uid not in (0, os.geteuid()):
-        return f"its owner, user {status.st_uid},"
-    return "other users" if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH) else None
 
 
 def _evict(down_to: int) -> None:

@@ -1,18 +1,20 @@
-"""The CPU that kernels are compiled for, and how many of its cores this process may use."""
+"""The CPU that kernels are compiled for."""
 
-import math
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 
 import llvmlite.binding as llvm
+
+from pirkit.system import arm_features
 
 # numba turns AVX off on these unless NUMBA_ENABLE_AVX asks for it.
 _SLOW_AVX = frozenset({"corei7-avx", "core-avx-i", "sandybridge", "ivybridge", "nocona"})
 
-_PROBE = """
+_ARM = ("aarch64", "arm64")
+
+# A CPU's name implies features that only LLVM knows, so we see which instructions it picks for these.
+_X86_PROBE = """
 define <16 x float> @probe(<16 x float> %x, half %h, ptr %out) {
   %wide = fpext half %h to float
   store float %wide, ptr %out
@@ -22,6 +24,15 @@ define <16 x float> @probe(<16 x float> %x, half %h, ptr %out) {
   %square = fmul <16 x float> %x, %x
   ret <16 x float> %square
 }
+"""
+_ARM_PROBE = """
+define i32 @probe_{0}(<16 x i8> %a, <16 x i8> %b) {{
+  %left = zext <16 x i8> %a to <16 x i32>
+  %right = {0} <16 x i8> %b to <16 x i32>
+  %products = mul <16 x i32> %left, %right
+  %sum = call i32 @llvm.vector.reduce.add(<16 x i32> %products)
+  ret i32 %sum
+}}
 """
 
 
@@ -39,6 +50,16 @@ class Cpu:
     """Whether one instruction looks each lane up in a register."""
     dots_bytes: bool = False
     """Whether one instruction adds four products of bytes to each lane, exactly."""
+    dots_mixed_signs: bool = False
+    """Whether that instruction takes unsigned bytes on one side and signed ones on the other."""
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86")
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(_ARM)
 
 
 @cache
@@ -48,21 +69,36 @@ def host_cpu() -> Cpu:
     llvm.initialize_native_asmprinter()
     triple = llvm.get_process_triple()
     name = os.environ.get("NUMBA_CPU_NAME", llvm.get_host_cpu_name())
-    features = os.environ.get("NUMBA_CPU_FEATURES", "" if name.lower() == "generic" else None)
+    is_narrowed = os.environ.get("NUMBA_CPU_NAME", "").lower() == "generic"  # LLVM also calls an unknown CPU so
+    features = os.environ.get("NUMBA_CPU_FEATURES", "" if is_narrowed else None)
     if features is None:
         features = _host_features()
         if triple.startswith("x86") and not _avx_enabled(name):
             features += ",-avx"  # last, so that it also takes out every feature that implies AVX
-    if not triple.startswith("x86"):
-        arm = triple.startswith(("aarch64", "arm64"))
-        return Cpu(triple, name, features, 16, 32 if arm else 16, converts_float16=arm)
-    # A CPU's name implies features that only LLVM knows, so see which instructions it picks.
-    assembly = target_machine(triple, name, features).emit_assembly(llvm.parse_assembly(_PROBE))
+        if triple.startswith(_ARM):
+            reported = [f"{'+' if has else '-'}{feature}" for feature, has in arm_features().items()]
+            features = ",".join(filter(None, [features, *reported]))
+    if triple.startswith("x86"):
+        return _x86(triple, name, features)
+    if triple.startswith(_ARM):
+        return _arm(triple, name, features)
+    return Cpu(triple, name, features, 16, 16, converts_float16=False)
+
+
+def _arm(triple: str, name: str, features: str) -> Cpu:
+    probe = _ARM_PROBE.format("zext") + _ARM_PROBE.format("sext")
+    assembly = target_machine(triple, name, features).emit_assembly(llvm.parse_assembly(probe))
+    has_dot = "udot" in assembly
+    return Cpu(triple, name, features, 16, 32, True, True, has_dot, has_dot and "usdot" in assembly)
+
+
+def _x86(triple: str, name: str, features: str) -> Cpu:
+    assembly = target_machine(triple, name, features).emit_assembly(llvm.parse_assembly(_X86_PROBE))
     vector_bytes = 64 if "zmm" in assembly else 32 if "ymm" in assembly else 16
     has_avx2 = "vpsrlv" in assembly and vector_bytes > 16
     has_vnni = has_avx2 and ("+avx512vnni" if vector_bytes == 64 else "+avxvnni") in features.split(",")
     registers = 32 if vector_bytes == 64 else 16
-    return Cpu(triple, name, features, vector_bytes, registers, "vcvt" in assembly, has_avx2, has_vnni)
+    return Cpu(triple, name, features, vector_bytes, registers, "vcvt" in assembly, has_avx2, has_vnni, has_vnni)
 
 
 def _host_features() -> str:
@@ -84,30 +120,3 @@ def target_machine(triple: str, name: str, features: str) -> llvm.TargetMachine:
     # The small model reads a constant relative to the instruction; the large one spends a register on each.
     model = {"reloc": "pic", "codemodel": "small"} if triple.startswith("x86") else {}
     return llvm.Target.from_triple(triple).create_target_machine(name, features, opt=2, jit=True, **model)
-
-
-def default_threads() -> int:
-    """The number of cores that this process may run on, capped by its cgroups' CPU quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min([cores, *cgroup_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))])
-
-
-def cgroup_quotas(membership: Path, mount: Path) -> Iterator[int]:
-    """The quotas, in whole cores, of the cgroups listed in `membership` and of their ancestors."""
-    for line in _read(membership).splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        group = Path(path.lstrip("/"))
-        for folder in (mount / controllers / ancestor for ancestor in (group, *group.parents)):
-            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-            match " ".join(_read(folder / file) for file in files).split():
-                case [quota, period] if quota.isdigit() and period.isdigit():
-                    yield max(1, math.ceil(int(quota) / int(period)))
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""

@@ -5,9 +5,9 @@ then steals from the back of the others'. So successive steps keep their rows in
 never waits for a worker that has not woken: it takes that worker's share itself.
 """
 
-import sys
-import time
 from enum import IntEnum
+
+from pirkit.system import CLOCK, COARSE_CLOCK, IS_MAIN_THREAD
 
 MAX_THREADS = 1024
 _LINE = 16  # words that the prefetcher moves together; what different threads write lies this far apart
@@ -58,8 +58,7 @@ _DATA = object.__basicsize__ // 8
 _TYPE, _NDIM, _SHAPE, _STRIDES = _DATA - 1, _DATA + 1, _DATA + 2, _DATA + 3
 
 _NANOSECONDS = "clock_gettime({}, clock) + word(clock, 0) * 1000000000 + word(clock, 1)"
-NOW = _NANOSECONDS.format(time.CLOCK_MONOTONIC)
-_ROUGHLY_NOW = _NANOSECONDS.format(6) if sys.platform == "linux" else NOW  # CLOCK_MONOTONIC_COARSE: a few ns to read
+NOW, _ROUGHLY_NOW = _NANOSECONDS.format(CLOCK), _NANOSECONDS.format(COARSE_CLOCK)
 
 # Let Python handle signals, if it is time to. Only the main thread does. Any other might be ended when it asks for the
 # GIL at exit, while workers still read its stack.
@@ -72,7 +71,7 @@ def kernel(run, unused, unused_too, unused_also):
     deadline = word(run, {DEADLINE})
     if now > deadline:
         set_word(run, {DEADLINE}, now + {_SIGNALS_EVERY_NS})
-        if deadline and PyThread_get_thread_native_id() == getpid():
+        if deadline and {IS_MAIN_THREAD}:
             PyEval_RestoreThread(word(run, {PYTHON}))
             if PyErr_CheckSignals():
                 publish_word(run, {INTERRUPTED}, 1)

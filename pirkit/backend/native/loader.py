@@ -5,7 +5,9 @@ from functools import cache, partial
 
 import llvmlite.binding as llvm
 
+from pir.errors import UnsupportedError
 from pirkit.interrupts import shielded
+from pirkit.system import why_no_kernels
 
 from . import cache as disk
 from .cpu import host_cpu, target_machine
@@ -20,6 +22,7 @@ def load_kernels(sources: Sequence[str], progress: Callable[[int, int], None] | 
     `progress(done, total)` counts the kernels that have to be compiled, from 0; with none it is not called.
     """
     if missing := [source for source in dict.fromkeys(sources) if source not in _addresses]:
+        check_host()
         missing = shielded(partial(_not_cached, missing))
     if progress and missing:
         progress(0, len(missing))
@@ -28,6 +31,17 @@ def load_kernels(sources: Sequence[str], progress: Callable[[int, int], None] | 
         if progress:
             progress(done, len(missing))
     return [_addresses[source] for source in sources]
+
+
+@cache
+def check_host() -> None:
+    """Raise if kernels cannot run here."""
+    if not (reason := why_no_kernels()):
+        try:
+            return llvm.check_jit_execution()
+        except OSError:
+            reason = "the system forbids this process to run the code that it generates"
+    raise UnsupportedError(f"compiled kernels cannot run here: {reason}; pk.interpret runs a program without them")
 
 
 def compiled_count() -> int:

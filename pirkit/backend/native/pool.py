@@ -1,13 +1,14 @@
 """The process's one pool of worker threads, and the entry point of the driver that feeds it."""
 
 import ctypes
-import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
+
+from pirkit.system import on_fork
 
 from . import driver
 from .loader import load_kernels
@@ -50,7 +51,7 @@ class Pool:
         self._method = _MethodDefinition.from_address(_immortal(ctypes.sizeof(_MethodDefinition)))
         self._method.name, self._method.flags = b"run", _METH_FASTCALL
         self._forget_workers()
-        os.register_at_fork(after_in_child=self._forget_workers)
+        on_fork(after_in_child=self._forget_workers)
 
     def bind(self, table: np.ndarray) -> Callable[..., Any]:
         """The driver as a built-in method of `table`."""

@@ -17,6 +17,7 @@ C_FUNCTIONS: dict[str, tuple[DType | None, list[DType]]] = {
     "clock_gettime": (int32, [int32, int64]),
     "getpid": (int32, []),
     "memmove": (int64, [int64, int64, int64]),
+    "pthread_main_np": (int32, []),
     "sched_yield": (int32, []),
     "PyErr_CheckSignals": (int32, []),
     "PyErr_Occurred": (int64, []),
@@ -84,30 +85,27 @@ def compare_and_swap(address: Vec, index: Vec, expected: Vec, value: Vec) -> Vec
 
 def float_mode(slot: Vec) -> Vec:
     """This thread's rounding, and whether it flushes denormals. `slot` is the address of a spare word."""
-    triple = host_cpu().triple
-    if triple.startswith("x86"):
+    if host_cpu().is_x86:
         place = instruction(f"inttoptr {slot} to ptr")
         statement(f"call void @llvm.x86.sse.stmxcsr(ptr {place})")
         return cast(emit(int32, 1, f"load i32, ptr {place}") & _MXCSR_CONTROL, int64)
-    if triple.startswith(("aarch64", "arm64")):
+    if host_cpu().is_arm:
         return emit(int64, 1, "call i64 @llvm.aarch64.get.fpcr()")
     return emit(int64, 1, "add i64 0, 0")
 
 
 def set_float_mode(slot: Vec, mode: Vec) -> None:
-    triple = host_cpu().triple
-    if triple.startswith("x86"):
+    if host_cpu().is_x86:
         place = instruction(f"inttoptr {slot} to ptr")
         statement(f"store {cast(mode, int32)}, ptr {place}")
         statement(f"call void @llvm.x86.sse.ldmxcsr(ptr {place})")
-    elif triple.startswith(("aarch64", "arm64")):
+    elif host_cpu().is_arm:
         statement(f"call void @llvm.aarch64.set.fpcr({mode})")
 
 
 def pause() -> None:
     """Tell the core that this is a spin loop."""
-    triple = host_cpu().triple
-    if triple.startswith("x86"):
+    if host_cpu().is_x86:
         statement("call void @llvm.x86.sse2.pause()")
-    elif triple.startswith(("aarch64", "arm64")):
+    elif host_cpu().is_arm:
         statement("call void @llvm.aarch64.hint(i32 1)")

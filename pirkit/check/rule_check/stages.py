@@ -25,6 +25,7 @@ from pirkit.check.rule_check.rewrites import check_rewrite
 from pirkit.check.rule_check.values import Tolerance
 from pirkit.check.rule_check.widening import first_widening
 from pirkit.compile import compile
+from pirkit.system import why_no_kernels
 
 Reference = Callable[..., Any]
 
@@ -115,6 +116,9 @@ def check_call(
     With `needs_symbols`, a rule fails if it needs a static size on every axis.
     Returns the inputs whose derivatives could not be checked.
     """
+    if compiled and (reason := why_no_kernels()):
+        warnings.warn(f"op_check: compiled kernels are not checked, since {reason}", stacklevel=3)
+        compiled = False
     tolerance = Tolerance(call.arrays, rtol, atol)
     with _stage(call, "with static shapes, on the interpreter"):
         static = call.program()
