@@ -1,5 +1,5 @@
 """Pretrained models. pirkit, onnxruntime, OpenVINO and JAX run one ONNX file; PyTorch runs its source."""
 
-from bench.models import gpt2, minilm, minilm_training, vision
+from bench.models import gpt2, minilm, minilm_training, others, vision
 
-CASES = [*minilm.CASES, *gpt2.CASES, *vision.CASES, *minilm_training.CASES]
+CASES = [*minilm.CASES, *gpt2.CASES, *vision.CASES, *others.CASES, *minilm_training.CASES]

@@ -15,6 +15,8 @@ from bench.harness.libraries import inductor, jax_call, onnxruntime_call, openvi
 from pirkit.formats.atomic import replacing
 from tests.pretrained import OPSET
 
+_LIBRARIES = ("pirkit", "onnxruntime", "openvino", "eager", "inductor", "jax")
+
 Forward = Callable[..., Sequence[Any]]
 """From PyTorch tensors, in the feed's order, to PyTorch tensors."""
 
@@ -49,8 +51,7 @@ class Inference:
         function, weights = as_jax_function(self.onnx_file())
         return jax_call(function, [self.feed()], weights)
 
-    def case(self, name: str, must_reach: float, **details: Any) -> Case:
-        libraries = ("pirkit", "onnxruntime", "openvino", "eager", "inductor", "jax")
+    def case(self, name: str, must_reach: float, libraries: Sequence[str] = _LIBRARIES, **details: Any) -> Case:
         setups = {library: getattr(self, library) for library in libraries}
         return Case(name, "Models", setups, must_reach, fetch=self.onnx_file, **details)
 
