@@ -125,7 +125,7 @@ def _transpose_tiles(space: Space) -> tuple[int, ...]:
 
 def _shared_columns(space: Space) -> tuple[int, ...]:
     """Enough rows to repay what they share, and few enough that their lines stay in the cache."""
-    columns = min(_rounded_up(space.extents[1], _VECTOR_MULTIPLE), _BLOCK_ELEMENTS // _SHARING_ROWS)
+    columns = min(_rounded_up(space.extents[1], VECTOR_MULTIPLE), _BLOCK_ELEMENTS // _SHARING_ROWS)
     return min(space.extents[0], _BLOCK_ELEMENTS // columns), columns
 
 
