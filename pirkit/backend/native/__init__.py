@@ -1,6 +1,6 @@
 """The lowest layer of the CPU backend: kernel source in, machine code running on a thread pool out.
 
-`language` lists what a kernel may call. Only `compiler` imports numba, and only a cache miss imports `compiler`.
+`language` lists what a kernel may call. Only a cache miss imports `compiler`, and with it numba.
 """
 
 from .cache import CacheUsage, cache_usage, clear_cache

@@ -10,12 +10,12 @@ from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
-from numba.core import bytecode, errors, interpreter, ir, ssa, typed_passes
 
 from .cpu import host_cpu, target_machine
 from .inference import infer_types
 from .language import GLOBALS
 from .lowering import contexts, lower
+from .numba_internals import ByteCode, FunctionIdentity, Interpreter, errors, ir, reconstruct_ssa, without_phis
 
 
 def compile_kernel(source: str, symbol: str) -> bytes:
@@ -60,7 +60,7 @@ def _run_passes(module: llvm.ModuleRef) -> None:
         passes.run(module, builder)
 
 
-class _FrontEnd(interpreter.Interpreter):
+class _FrontEnd(Interpreter):
     def post_process(self, peepholes: object, function: ir.FunctionIR) -> ir.FunctionIR:
         """The peepholes rewrite `with`, lists, dicts and starred calls, none of which a kernel has."""
         return function
@@ -69,18 +69,18 @@ class _FrontEnd(interpreter.Interpreter):
 def _typed(source: str) -> tuple[ir.FunctionIR, dict, dict]:
     namespace: dict[str, Any] = {"__name__": __name__, **GLOBALS}
     exec(compile(source, "<kernel>", "exec"), namespace)
-    identity = bytecode.FunctionIdentity.from_function(namespace["kernel"])
+    identity = FunctionIdentity.from_function(namespace["kernel"])
     if identity.arg_count != 4:
         raise TypeError(f"a kernel must take (args, begin, end, scratch), but takes {identity.arg_names}")
-    function = _FrontEnd(identity).interpret(bytecode.ByteCode(identity))
+    function = _FrontEnd(identity).interpret(ByteCode(identity))
     typing, _ = contexts()
     try:
         return function, *infer_types(typing, function)
     except errors.TypingError:
         # SSA form is slow to build, and needed only if one name holds values of several types.
-        function = ssa.reconstruct_ssa(function)
+        function = reconstruct_ssa(function)
         variable_types, signatures = infer_types(typing, function)
-        return typed_passes.PreLowerStripPhis()._strip_phi_nodes(function), variable_types, signatures
+        return without_phis(function), variable_types, signatures
 
 
 @cache

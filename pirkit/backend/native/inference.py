@@ -6,12 +6,8 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
 
-from numba.core import errors, ir, typeinfer, types
-from numba.core.types.containers import Pair
-from numba.core.types.misc import literal, unliteral
-from numba.core.typing import context, templates
-
 from .language import PYTHON_CALLABLES, Builtin
+from .numba_internals import BaseTypingContext, Pair, Signature, TypeInferer, errors, ir, literal, types, unliteral
 from .vectors import DType, Vec, bool_, float64, int64, tracing, uint64
 
 PLAIN_DTYPES = {types.int64: int64, types.uint64: uint64, types.boolean: bool_, types.float64: float64}
@@ -96,7 +92,7 @@ def _literal(value: int) -> types.Literal:
     return literal(value)
 
 
-class TypingContext(context.BaseContext):
+class TypingContext(BaseTypingContext):
     """Loads none of numba's registries, which take seconds to import and hold nothing that a kernel may call."""
 
     def refresh(self) -> None:
@@ -116,7 +112,7 @@ class TypingContext(context.BaseContext):
     def resolve_function_type(self, function: Any, arguments: Sequence[types.Type], keywords: dict) -> Any:
         if keywords:
             raise errors.TypingError(f"{function} takes no keyword arguments")
-        return templates.Signature(self._result_type(function, arguments), tuple(arguments), None)
+        return Signature(self._result_type(function, arguments), tuple(arguments), None)
 
     def _result_type(self, function: Any, arguments: Sequence[types.Type]) -> types.Type:
         if isinstance(function, Known):
@@ -139,7 +135,7 @@ class _NoWarnings:
         return nullcontext()
 
 
-class _Inferer(typeinfer.TypeInferer):
+class _Inferer(TypeInferer):
     """numba's own methods first try every constant and global as a literal, at the price of an exception each."""
 
     def typeof_const(self, inst: ir.Assign, target: ir.Var, const: object) -> None:

@@ -5,19 +5,32 @@ from functools import cache
 from typing import Any
 
 from llvmlite import ir as llvm
-from numba.core import base, cgutils, compiler, errors, funcdesc, ir, lowering, targetconfig, types
-from numba.core.types.containers import Pair
-from numba.core.types.misc import unliteral
 
 from .inference import PLAIN_DTYPES, RANGE, TypingContext, VecType, expand
 from .language import PYTHON_CALLABLES, Builtin
+from .numba_internals import (
+    UNDEFINED_TYPE,
+    BaseTargetContext,
+    ConfigStack,
+    Flags,
+    FunctionDescriptor,
+    LeanLower,
+    Pair,
+    PythonFunctionDescriptor,
+    errors,
+    gep_inbounds,
+    ir,
+    types,
+    unliteral,
+    voidptr_t,
+)
 from .system import RUN_PARAMETER
 from .vectors import DType, bool_
 
 _WORD, _BIT = llvm.IntType(64), llvm.IntType(1)
 _CURSOR = llvm.LiteralStructType([_WORD] * 3)  # a range's next value, stop and step
 _ITEM = llvm.LiteralStructType([_WORD, _BIT])  # a range's value and whether there is one
-_NOTHING = cgutils.voidptr_t(None)
+_NOTHING = voidptr_t(None)
 
 
 def _element_type(dtype: DType) -> llvm.Type:
@@ -38,7 +51,7 @@ def _value_type(numba_type: types.Type) -> llvm.Type:
     return _CURSOR.as_pointer() if numba_type == RANGE else _NOTHING.type
 
 
-class TargetContext(base.BaseContext):
+class TargetContext(BaseTargetContext):
     """Like the typing context, it knows the kernel language and nothing else."""
 
     def refresh(self) -> None:
@@ -60,7 +73,7 @@ class TargetContext(base.BaseContext):
     def cast(self, builder: llvm.IRBuilder, value: llvm.Value, source: types.Type, target: types.Type) -> llvm.Value:
         if source is target or unliteral(source) == unliteral(target):
             return value
-        if source is types._undef_var:
+        if source is UNDEFINED_TYPE:
             return self.get_constant_null(target)
         if value.type == _BIT and target == types.int64:
             return builder.zext(value, _WORD)
@@ -87,19 +100,13 @@ class _Named(llvm.Value):
         return self.name
 
 
-class _KernelLowering(lowering.Lower):
+class _KernelLowering(LeanLower):
     def init(self) -> None:
-        # These need no stack slot. numba finds a few more, by an analysis that costs more than they save.
-        self._singly_assigned_vars = {
-            name
-            for name, definitions in self.func_ir._definitions.items()
-            if len(definitions) == 1 and name.startswith("$") and not name.startswith("$phi")
-        }
-        self._blk_local_varmap: dict[str, llvm.Value] = {}
+        super().init()
         self.declarations: set[str] = set()
         self.sites = 0
 
-    def setup_function(self, descriptor: funcdesc.FunctionDescriptor) -> None:
+    def setup_function(self, descriptor: FunctionDescriptor) -> None:
         # Only the driver's entry point has a result; any other kernel returns 0.
         self.function = llvm.Function(self.module, llvm.FunctionType(_WORD, [_WORD] * 5), descriptor.mangled_name)
         self.function.args[-1].name = RUN_PARAMETER
@@ -124,13 +131,6 @@ class _KernelLowering(lowering.Lower):
                 self.storevar(self.lower_assign(self.typeof(name), statement), name)
             else:
                 self.lower_inst(statement)
-
-    def storevar(self, value: llvm.Value, name: str, argidx: int | None = None) -> None:
-        """As numba's, less the load of the old value for its reference count."""
-        if name in self._singly_assigned_vars:
-            self._blk_local_varmap[name] = value
-        else:
-            self.builder.store(value, self.getvar(name))
 
     def alloca(self, name: str, numba_type: types.Type) -> llvm.Value:
         return self._stack_slot(_value_type(numba_type))
@@ -187,7 +187,7 @@ class _KernelLowering(lowering.Lower):
         return builder.insert_value(builder.insert_value(_ITEM(None), value, 0), valid, 1)
 
     def _fields(self, cursor: llvm.Value) -> list[llvm.Value]:
-        return [cgutils.gep_inbounds(self.builder, cursor, 0, field) for field in range(3)]
+        return [gep_inbounds(self.builder, cursor, 0, field) for field in range(3)]
 
 
 @cache
@@ -198,11 +198,11 @@ def contexts() -> tuple[TypingContext, TargetContext]:
 
 def lower(function: ir.FunctionIR, variable_types: dict, signatures: dict, symbol: str) -> str:
     """The text of an LLVM module that defines `function` under the name `symbol`."""
-    descriptor = funcdesc.PythonFunctionDescriptor.from_specialized_function(
+    descriptor = PythonFunctionDescriptor.from_specialized_function(
         function, variable_types, types.int64, signatures, lambda *_, **__: symbol, False, False, ()
     )
     _, target = contexts()
-    with targetconfig.ConfigStack().enter(compiler.Flags()):
+    with ConfigStack().enter(Flags()):
         lowerer = _KernelLowering(target, target, descriptor, function)
         lowerer.lower_normal_function(descriptor)
     # Calls go through the GOT, never the PLT: the loader reserves no room for a PLT stub's entry, and would abort.
