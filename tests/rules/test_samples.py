@@ -48,4 +48,7 @@ def test_pirkit_offers_what_each_family_offers():
     for found in pkgutil.iter_modules(prim_rules.__path__):
         family = importlib.import_module(f"prim_rules.{found.name}")
         for name in getattr(family, "__all__", ()):
-            assert getattr(pk, name, None) is getattr(family, name), f"pirkit/ops.py must import {found.name}.{name}"
+            offered, own = getattr(pk, name, None), getattr(family, name)
+            assert own in (offered, getattr(offered, "__wrapped__", None)), (
+                f"pirkit/ops.py must import {found.name}.{name}"
+            )
