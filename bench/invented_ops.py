@@ -1,4 +1,4 @@
-"""Six ops that no library has a kernel for, forward and backward: as a rule in `pk.torch_op`, and written in PyTorch."""
+"""Six ops that no library has a kernel for, forward and backward: as a rule in `pk.torch_op`, and in PyTorch."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _CHUNKS = 4
 
 
 def _scan_rule(pk: Any, u: Any, delta: Any, a: Any, b: Any, c: Any) -> Any:
-    """Mamba's recurrence. u and delta are [batch, time, channels], a is [channels, states], b and c [batch, time, states]."""
+    """Mamba's. u and delta are [batch, time, channels], a is [channels, states], b and c [batch, time, states]."""
 
     def step(state: Any, now: Any) -> Any:
         u, delta, b, c = now

@@ -33,7 +33,6 @@ def is_unwatched(tensors: Sequence[Any]) -> bool:
         torch._C._len_torch_dispatch_stack()
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._get_tracing_state()
-        or torch.autograd._profiler_enabled()
         or _is_in_transform()
     )
 
@@ -44,7 +43,7 @@ def _is_in_transform() -> bool:
 
 def run_directly(compiled: CompiledCall, tensors: Sequence[Any]) -> Sequence[Any]:
     if torch.is_grad_enabled() and (wanted := tuple([place for place, x in enumerate(tensors) if x.requires_grad])):
-        results: Sequence[Any] = _apply_saving((compiled, compiled.passes(wanted), wanted), *tensors)
+        results: Sequence[Any] = _apply_rule((compiled, compiled.passes(wanted), wanted), *tensors)
         return results
     return compiled.run(tensors)
 
@@ -77,7 +76,9 @@ def _gradients(call: TracedCall, operands: Sequence[Any], needed: Sequence[bool]
     return _placed(found, wanted, len(operands))
 
 
-class _Saving(torch.autograd.Function):
+class PirkitRule(torch.autograd.Function):
+    """Its name is what profiles and `grad_fn` show."""
+
     @staticmethod
     def forward(context: Any, plan: tuple[CompiledCall, Passes, tuple[int, ...]], *operands: Any) -> tuple[Any, ...]:
         values, count = plan[1].forward(operands), len(plan[0].call.result_types)
@@ -98,7 +99,7 @@ class _Saving(torch.autograd.Function):
         return None, *_gradients(compiled.call, saved[:count], context.needs_input_grad[1:], cotangents)
 
 
-_apply_saving = super(torch.autograd.Function, _Saving).apply  # without the Python that only transforms need
+_apply_rule = super(torch.autograd.Function, PirkitRule).apply  # without the Python that only transforms need
 
 
 class _Transformed(torch.autograd.Function):

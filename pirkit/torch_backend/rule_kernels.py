@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from passes import grad
 from passes.splitting import split_gradient
 from pir import Program, Tensor, dtypes, scope
 from pir.errors import Location
+from pir.forks import ForkSafe
 from pir.ops import broadcast_to
 from pir.ops.movement import inverse_permutation, transposed
 from pir.types import TensorType
@@ -47,6 +49,20 @@ def _layout(shape: tuple[int, ...], strides: tuple[int, ...]) -> _Layout | None:
     order = tuple(ordered.pop() if axis in moving else axis for axis in range(len(shape)))
     repeated = tuple(axis for axis, size in enumerate(shape) if size > 1 and not strides[axis])
     return _Layout(order, repeated) if repeated or order != tuple(range(len(shape))) else None
+
+
+_executables: weakref.WeakSet[Executable] = weakref.WeakSet()
+_turns = ForkSafe()
+
+
+def _executable(program: Program, threads: int) -> Executable:
+    """The others let go of their working memory, or an attribute that changes at every step would pile it up."""
+    executable = Executable(lowered_copy(program), threads)
+    with _turns.lock:
+        for earlier in _executables:
+            earlier.release_memory()
+        _executables.add(executable)
+    return executable
 
 
 class Kernels:
@@ -89,7 +105,7 @@ class Kernels:
             for place, result in enumerate(self._function(operands)):
                 program.output(str(place), result)
         readers = [ports.tensor_reader(*layout) for layout in each_layout]
-        variant = self._variants[layouts, threads] = Executable(lowered_copy(program), threads), readers
+        variant = self._variants[layouts, threads] = _executable(program, threads), readers
         return variant
 
     def _is_given(self, size: Any, layouts: Sequence[_Layout]) -> bool:

@@ -5,6 +5,7 @@ import inspect
 import pickle
 import subprocess
 import sys
+import tracemalloc
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,12 +15,14 @@ from torch import nn
 from torch.testing import assert_close
 
 import pirkit as pk
+from pirkit.backend.preparation import lowered_copy
 from pirkit.torch_backend import rule_kernels
 from tests.torch_in.compiling import assert_same_step, compiled
 
 pytestmark = pytest.mark.usefixtures("scratch_rules")
 
 SETTINGS = SimpleNamespace(scale=2.0)
+WEIGHT = torch.ones(2, requires_grad=True)
 
 
 @pytest.fixture
@@ -28,11 +31,11 @@ def without_kernels(monkeypatch, interpreted):
     programs = []
 
     def executable(prog, threads):
-        programs.append(prog)
-        return lambda feed: pk.interpret(prog, feed)
+        programs.append(lowered := lowered_copy(prog))
+        return lambda feed: pk.interpret(lowered, feed)
 
     rule_kernels.compiled_call.cache_clear()
-    monkeypatch.setattr(rule_kernels, "Executable", executable)
+    monkeypatch.setattr(rule_kernels, "_executable", executable)
     yield programs
     rule_kernels.compiled_call.cache_clear()
 
@@ -79,6 +82,18 @@ def test_values_and_gradients_on_kernels():
     assert_follows(op, capped_twin, x.detach(), w, cap=1.5)
     assert list(inspect.signature(op).parameters) == ["x", "w", "cap"] and op.__doc__ == "Soft-capped scores."
     assert pickle.loads(pickle.dumps(op)) is copy.deepcopy(op) is pk.torch_op("capped") is op
+
+
+def test_traces_that_are_left_behind_hold_no_working_memory():
+    op, x = pk.torch_op(lambda x, scale: x * scale), torch.ones(1 << 20)
+    op(x, 1.5)
+    tracemalloc.start()
+    try:
+        for step in range(12):
+            assert op(x, step + 2.5)[0] == step + 2.5
+        assert tracemalloc.get_traced_memory()[0] < 4 * x.nbytes
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize(
@@ -252,6 +267,27 @@ def test_export_holds_one_op_that_means_the_rule_in_any_process(without_kernels,
     assert_close(torch.export.load(tmp_path / "model.pt2").module()(x), twin(x))
 
 
+def test_other_tracers_and_a_size_as_an_argument(without_kernels):
+    op, x = pk.torch_op(lambda x, n: pk.sin(x) / n), torch.randn(5, 2)
+    module, shapes = Calling(lambda x: op(x, x.shape[0])), [{0: torch.export.Dim("n")}]
+    traced = [
+        torch.export.export(module, (x[:3],), dynamic_shapes=shapes, strict=each).module() for each in (False, True)
+    ]
+    for function in (*traced, torch.fx.symbolic_trace(module)):
+        assert_close(function(x), x.sin() / 5)
+
+
+def test_a_print_runs_once(without_kernels, capsys):
+    def rule(x):
+        pk.debug_print("sum {}", x.sum())
+        return x * x
+
+    for create_graph in (False, True):
+        x = torch.ones(3, requires_grad=True)
+        torch.autograd.grad(pk.torch_op(rule)(x).sum(), x, create_graph=create_graph)
+        assert "".join(capsys.readouterr()).count("sum 3") == 1
+
+
 @pytest.mark.slow
 def test_a_file_opens_without_the_rule(tmp_path):
     x = torch.randn(6, 4)
@@ -309,6 +345,11 @@ def test_a_compiled_function_gets_the_structure_of_the_results(without_kernels):
     fast, x = torch.compile(lambda x, scale: op(x, scale), backend="aot_eager", fullgraph=True), torch.randn(3)
     for scale in (2.0, 3.0, 4, 5):
         assert_close(fast(x, scale), {"a": x * scale, "b": [x + 1, x > 0]})
+    pair = pk.torch_op(lambda x: (x + 1, x + 2))
+    both = torch.compile(lambda x: (pair(x), op(x, 2), pair(x)[1]), backend="aot_eager", fullgraph=True)
+    assert_close(both(x), ((x + 1, x + 2), op(x, 2), x + 2))
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        fast(x, 5)
 
 
 @pytest.mark.parametrize(
@@ -317,6 +358,7 @@ def test_a_compiled_function_gets_the_structure_of_the_results(without_kernels):
         (lambda op: pk.torch_op("caped"), "no rule is named 'caped'; did you mean 'capped'"),
         (lambda op: pk.torch_op(3), "takes a rule"),
         (lambda op: op(torch.ones(2)), "missing a required argument: 'w'"),
+        (lambda op: pk.torch_op(lambda x: x * WEIGHT)(torch.ones(2)), "pass it as an argument"),
         (lambda op: op(1, 2), "needs a torch.Tensor"),
         (lambda op: op(torch.ones(2, 3), torch.ones(2, 3)), r"at test_torch_op.py:\d+, in rule capped"),
         (lambda op: op(torch.ones(2, 2) * 1j, torch.ones(2, 2)), "'capped' cannot take.*complex64"),
