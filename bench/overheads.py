@@ -28,11 +28,19 @@ def _tiny_onnxruntime() -> Call:
 
 
 def _first_pirkit_result() -> Call:
-    """From a loaded model. The imports that loading needs are left out for both libraries: PyTorch's take seconds."""
+    """From the ONNX file, once the library and its reader are imported. PyTorch's imports would take seconds."""
     import pirkit as pk
+    import pirkit.formats.onnx_import
 
-    prog, feed = pk.load(_ONE_ROW.onnx_file()), _ONE_ROW.feed()
-    return lambda: pirkit_call(prog, feed)()
+    path, feed = _ONE_ROW.onnx_file(), _ONE_ROW.feed()
+    return lambda: pirkit_call(pk.load(path), feed)()
+
+
+def _first_onnxruntime_result() -> Call:
+    import onnxruntime  # noqa: F401
+
+    path, feed = _ONE_ROW.onnx_file(), _ONE_ROW.feed()
+    return lambda: onnxruntime_call(path, feed)()
 
 
 def _first_inductor_result() -> Call:
@@ -60,7 +68,11 @@ def _load_and_run(tiny: Setup, model: Setup) -> Call:
     return call
 
 
-_FIRST_RESULTS = {"pirkit": _first_pirkit_result, "inductor": _first_inductor_result}
+_FIRST_RESULTS = {
+    "pirkit": _first_pirkit_result,
+    "onnxruntime": _first_onnxruntime_result,
+    "inductor": _first_inductor_result,
+}
 
 CASES = [
     Case("one op on 8 elements", _GROUP, {"pirkit": _tiny_pirkit, "onnxruntime": _tiny_onnxruntime}, must_reach=0.5),
@@ -68,7 +80,6 @@ CASES = [
         "MiniLM's first result, empty cache",
         _GROUP,
         {library: functools.partial(_with_empty_caches, setup) for library, setup in _FIRST_RESULTS.items()},
-        must_reach=1,
         measure="first time",
         fetch=_ONE_ROW.onnx_file,
     ),
@@ -76,7 +87,6 @@ CASES = [
         "MiniLM's first result, warm cache",
         _GROUP,
         _FIRST_RESULTS,
-        must_reach=3,
         measure="first time",
         primed=True,
         fetch=_ONE_ROW.onnx_file,

@@ -8,8 +8,6 @@ import statistics
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-import networkx as nx
-
 from passes.pruning import remove_dead_ops
 from pir import Operation, Program, Tensor, Value, insert_before
 from pir.copying import Copier
@@ -90,6 +88,8 @@ class _JointGraph:
         Each value is an edge, cut if it is saved. A value on the sink's side of its edge is recomputed:
         that cuts the edge from the source which carries its work, and makes its operands needed.
         """
+        import networkx as nx  # it takes as long to load as the whole backend
+
         network = nx.DiGraph()
         network.add_nodes_from(["source", "sink"])
         needed = dict.fromkeys(map(self._stored, self._crossing))

@@ -14,19 +14,16 @@ from pir.dims import Sizes
 from pir.dtypes import Array
 from pir.errors import ArgumentError
 from pir.primitives.printing import muted
-from pir.program import copy_program
 from pirkit.backend import progress
 from pirkit.backend.loops.printer import kernel_text
-from pirkit.backend.native import MAX_THREADS, host_cpu, load_kernels
+from pirkit.backend.native import DRIVER_SOURCES, MAX_THREADS, host_cpu, load_kernels
 from pirkit.backend.pickling import Recompilable
-from pirkit.backend.rewriting.faster import rewrite_for_speed
-from pirkit.backend.rewriting.fixed import Prelude, hoist_fixed
-from pirkit.backend.rewriting.rearranged import with_rearrangements_apart
-from pirkit.backend.rewriting.results import separate_results
+from pirkit.backend.plan_cache import cached_plan
+from pirkit.backend.planning import planned
 from pirkit.backend.runtime.inputs import Inputs
-from pirkit.backend.runtime.memory import RECYCLED_BYTES, ArrayPool, Workspace
+from pirkit.backend.runtime.memory import ArrayPool, Workspace
 from pirkit.backend.runtime.peak import LargestSizes, OverBudget, Peak, planned_peak
-from pirkit.backend.runtime.runner import Runner, Values, runner_of
+from pirkit.backend.runtime.runner import Values
 from pirkit.backend.runtime.weights import Weights
 from pirkit.launch import share_of_cores
 from pirkit.system import default_threads
@@ -44,18 +41,18 @@ class Executable(Recompilable):
     OverBudget as soon as the sizes that it finds in its data would exceed it.
     """
 
-    def __init__(self, lowered: Program, threads: int | None = None, budget: float | None = None) -> None:
+    def __init__(
+        self, lowered: Program, threads: int | None = None, budget: float | None = None, *, plans_anew: bool = False
+    ) -> None:
         self.threads = _checked_threads(threads)
-        lowered = copy_program(lowered, lowered.state)
-        self._state, self._key = lowered.state, lowered.random.argument
-        self._inputs = Inputs(lowered.inputs)
-        self._outputs, self._updates = list(lowered.outputs), list(lowered.updates)
-        state = {**lowered.parameters, **lowered.buffers}
         with collector_paused():
-            preludes, self._runner = _planned(lowered)
-            self._weights = Weights(self._state, state, set(self._updates), preludes)
+            plan = (planned if plans_anew else cached_plan)(lowered, host_cpu())
+        self._state, self._key, self._runner, state = lowered.state, plan.key, plan.runner, plan.state
+        self._inputs = Inputs(plan.inputs)
+        self._outputs, self._updates = list(lowered.outputs), list(lowered.updates)
+        self._weights = Weights(self._state, state, set(self._updates), plan.preludes)
         self._changing = [(state[name], name, state[name] in self._runner.overwritten) for name in self._updates]
-        self._unknown_sizes = {symbol: 0 for op in lowered.walk() for symbol in op.defines}
+        self._unknown_sizes = dict.fromkeys(plan.unknown_sizes, 0)
         self._budget = budget if self._unknown_sizes else None
         self._fitting_sizes = self._unknown_sizes
         self._takes_turns = bool(self._updates or self._key)
@@ -165,30 +162,12 @@ class Executable(Recompilable):
         segments = [
             segment for runner in (*self._weights.runners.values(), self._runner) for segment in runner.segments()
         ]
-        sources = list(dict.fromkeys(source for segment in segments for source in segment.sources))
-        addresses = dict(zip(sources, load_kernels(sources, progress.listener.get()), strict=True))
+        sources = [*DRIVER_SOURCES, *dict.fromkeys(source for segment in segments for source in segment.sources)]
+        cores = min(self.threads, _default_threads())
+        addresses = dict(zip(sources, load_kernels(sources, progress.listener.get(), cores), strict=True))
         for segment in segments:
             segment.link(addresses)
         self._is_linked = True
-
-
-def _planned(lowered: Program) -> tuple[list[Prelude], Runner]:
-    """Rewrite the program. The runner's results are its outputs, then its updates."""
-    entry, updates, output_count = lowered.entry, dict(lowered.updates), len(lowered.outputs)
-    state = {**lowered.parameters, **lowered.buffers}
-    entry.results = [*lowered.outputs.values(), *updates.values()]
-    fixed = [value for name, value in state.items() if name not in updates]
-    rewrite_for_speed(entry, fixed, host_cpu())
-    prelude = hoist_fixed(entry, fixed)
-    separate_results(entry, output_count)
-    # Below some size a copy costs less than what it takes to undo a write.
-    writable = {
-        state[name]: place
-        for place, name in enumerate(updates, output_count)
-        if state[name].type.size * state[name].dtype.itemsize >= RECYCLED_BYTES
-    }
-    runner = runner_of(entry, writable, unshared=range(len(entry.results)))
-    return with_rearrangements_apart(prelude), runner
 
 
 def _checked_threads(threads: Any) -> int:

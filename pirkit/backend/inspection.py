@@ -52,7 +52,7 @@ class Lineage:
         self.lowered = lowered_copy(cases.program(Case() if feed is None else cases.of(feed)))
         self.source_of = {op: source for op in self.lowered.walk() if (source := _origin(op))}
         """For each op of `lowered`, the op of `prog` that it came from."""
-        self.executable = Executable(_marked_copy(self.lowered), threads)
+        self.executable = Executable(_marked_copy(self.lowered), threads, plans_anew=True)
         self._places = {op: place for each in (prog, self.lowered) for place, op in enumerate(each.walk())}
         run = list(_work_of(self.executable._runner))
         setup = [work for runner in self.executable._weights.runners.values() for work in _work_of(runner)]

@@ -1,13 +1,24 @@
 """Each kernel compiles once, and no state of the disk costs more than a recompile."""
 
+import ctypes
 import errno
 import os
+import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pirkit.backend.native import cache, cache_usage, clear_cache, compiled_count, load_kernels, loader
+from pirkit.backend.native import (
+    cache,
+    cache_usage,
+    clear_cache,
+    compile_pool,
+    compiled_count,
+    host_cpu,
+    load_kernels,
+    loader,
+)
 from pirkit.cli import main
 
 
@@ -143,3 +154,20 @@ def test_clearing_spares_other_files(directory):
     assert (cache_usage().directory, cache_usage().kernels) == (directory, 1)
     clear_cache()
     assert [path.name for path in directory.iterdir()] == ["notes.txt"]
+
+
+@pytest.mark.parametrize("helper", ["working", "dying", "other CPU"])
+def test_helpers_compile_kernels_and_nothing_rests_on_them(helper, monkeypatch):
+    sources = [new_source() for _ in range(3)]
+    other_cpu = "x86-64" if host_cpu().name == "generic" else "generic"
+    monkeypatch.setattr(compile_pool, "_KERNELS_FOR_EACH", 1)
+    monkeypatch.setattr(compile_pool, "_KERNELS_WHILE_IMPORTING", 1)
+    if helper != "working":
+        monkeypatch.setenv(*{"dying": ("PYTHONHOME", "/nowhere"), "other CPU": ("NUMBA_CPU_NAME", other_cpu)}[helper])
+    feeding, feed, delivered, take = threading.Event(), compile_pool.Backlog.feed, [], loader._compile
+    monkeypatch.setattr(compile_pool.Backlog, "feed", lambda *arguments: (feed(*arguments), feeding.set()))
+    monkeypatch.setattr(loader, "_compile", lambda s, code: (feeding.wait(), delivered.append(code), take(s, code)))
+    for source, address in zip(sources, load_kernels(sources, cores=2), strict=True):
+        ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)(ctypes.byref(result := ctypes.c_int64()))
+        assert source.endswith(f" {result.value})")
+    assert (sum(map(bool, delivered)) >= 2) == (helper == "working")

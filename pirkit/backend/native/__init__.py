@@ -5,12 +5,13 @@
 
 from .cache import CacheUsage, cache_usage, clear_cache
 from .cpu import Cpu, host_cpu
-from .driver import MAX_THREADS, Control
+from .driver import DRIVER_SOURCES, MAX_THREADS, Control
 from .loader import check_host, compiled_count, load_kernels
 from .polling import with_polls
 from .steps import Fault, Steering, Step, StepTable
 
 __all__ = [
+    "DRIVER_SOURCES",
     "MAX_THREADS",
     "CacheUsage",
     "Control",

@@ -21,6 +21,8 @@ from pirkit.system import other_writers
 from .cpu import host_cpu
 
 SIZE_LIMIT = 256 << 20
+PLAN_PREFIX = "plan-"
+"""Of the keys under which lies no kernel, but the plan of a program."""
 _SUFFIX = ".kernel"
 _CHECKSUM_BYTES = 32
 
@@ -42,7 +44,8 @@ class CacheUsage:
 def cache_usage() -> CacheUsage:
     """Where the kernel cache is and how full."""
     entries = _entries()
-    return CacheUsage(_directory(), len(entries), sum(size for _, size, _ in entries), SIZE_LIMIT, _distrust())
+    kernels = sum(not path.name.startswith(PLAN_PREFIX) for _, _, path in entries)
+    return CacheUsage(_directory(), kernels, sum(size for _, size, _ in entries), SIZE_LIMIT, _distrust())
 
 
 def clear_cache() -> None:
@@ -55,6 +58,11 @@ def clear_cache() -> None:
 def key_of(source: str) -> str:
     """A hash of everything that decides the object code of `source`."""
     return hashlib.sha256(_toolchain() + source.encode()).hexdigest()[:40]
+
+
+def symbol_of(key: str) -> str:
+    """The name of a kernel in its object code."""
+    return f"pirkit_{key}"
 
 
 def read(key: str) -> bytes | None:

@@ -272,3 +272,5 @@ def kernel(owner, argv, argc, unused):
         return PyBytes_FromStringAndSize(args + {8 * FAULT_STEP}, 24)
     return PyLong_FromLongLong(0)
 """
+
+DRIVER_SOURCES = (RUN, POLL, WORK, WORKER)

@@ -10,13 +10,16 @@ from pirkit.interrupts import shielded
 from pirkit.system import why_no_kernels
 
 from . import cache as disk
+from .compile_pool import shared_out
 from .cpu import host_cpu, target_machine
 
 _addresses: dict[str, int] = {}
 _compiled = 0
 
 
-def load_kernels(sources: Sequence[str], progress: Callable[[int, int], None] | None = None) -> list[int]:
+def load_kernels(
+    sources: Sequence[str], progress: Callable[[int, int], None] | None = None, cores: int = 1
+) -> list[int]:
     """The C address of each source's `kernel(args, begin, end, scratch)`, valid for the life of the process.
 
     `progress(done, total)` counts the kernels that have to be compiled, from 0; with none it is not called.
@@ -24,12 +27,13 @@ def load_kernels(sources: Sequence[str], progress: Callable[[int, int], None] | 
     if missing := [source for source in dict.fromkeys(sources) if source not in _addresses]:
         check_host()
         missing = shielded(partial(_not_cached, missing))
-    if progress and missing:
+    if missing:
+        progress = progress or (lambda done, total: None)
         progress(0, len(missing))
-    for done, source in enumerate(missing, 1):
-        shielded(partial(_compile, source))
-        if progress:
-            progress(done, len(missing))
+        with shared_out(missing, cores) as backlog:
+            for done, (source, code) in enumerate(backlog, 1):
+                shielded(partial(_compile, source, code))
+                progress(done, len(missing))
     return [_addresses[source] for source in sources]
 
 
@@ -45,7 +49,7 @@ def check_host() -> None:
 
 
 def compiled_count() -> int:
-    """How many kernels numba has compiled in this process, the driver's own included."""
+    """How many kernels numba has compiled for this process, the driver's own included."""
     return _compiled
 
 
@@ -57,28 +61,26 @@ def _not_cached(sources: Sequence[str]) -> list[str]:
     return [source for source in sources if source not in _addresses]
 
 
-def _compile(source: str) -> None:
+def _compile(source: str, code: bytes | None) -> None:
+    """`code` is what a helper has made of it."""
     global _compiled
     if not _not_cached([source]):  # another thread or process got there first
         return
-    from .compiler import compile_kernel  # importing numba takes longer than loading a whole model's kernels
-
     key = disk.key_of(source)
-    code = compile_kernel(source, _symbol(key))
+    if code is None:
+        from .compiler import compile_kernel  # importing numba takes longer than loading a whole model's kernels
+
+        code = compile_kernel(source, disk.symbol_of(key))
     _compiled += 1
     disk.write(key, code)
     _addresses[source] = _link(code, key)
-
-
-def _symbol(key: str) -> str:
-    return f"pirkit_{key}"
 
 
 def _link(code: bytes, key: str) -> int:
     engine = _engine()
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    return engine.get_function_address(_symbol(key))
+    return engine.get_function_address(disk.symbol_of(key))
 
 
 @cache

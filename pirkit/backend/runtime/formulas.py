@@ -31,10 +31,25 @@ def formula(thing: Any, places: Mapping[SymDim, int]) -> Formula:
     writer = _Writer(places)
     result = writer.expression(thing)
     if not writer.lines:
-        return lambda sizes: thing
-    exec(_compiled("\n    ".join(["def formula(sizes):", *writer.lines, f"return {result}"])), writer.namespace)
-    function: Formula = writer.namespace.pop("formula")
-    return function
+        return _Generated.of("def formula(sizes):\n    return thing", {"thing": thing})
+    return _Generated.of("\n    ".join(["def formula(sizes):", *writer.lines, f"return {result}"]), writer.namespace)
+
+
+class _Generated(functools.partial[Any]):
+    """A function that pickles as its source."""
+
+    recipe: tuple[str, dict[str, Any]]
+
+    @staticmethod
+    def of(source: str, constants: dict[str, Any]) -> _Generated:
+        namespace: dict[str, Any] = {"new_tuple": tuple.__new__, **constants}
+        exec(_compiled(source), namespace)
+        generated = _Generated(namespace.pop("formula"))
+        generated.recipe = source, constants
+        return generated
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Generated.of, self.recipe
 
 
 @functools.lru_cache(1024)
@@ -49,7 +64,7 @@ class _Writer:
         self._places = places
         self._names: dict[SymDim | Atom, str] = {}
         self.lines: list[str] = []
-        self.namespace: dict[str, Any] = {"new_tuple": tuple.__new__}
+        self.namespace: dict[str, Any] = {}
 
     def expression(self, thing: Any) -> str:
         if type(thing) is int:

@@ -32,7 +32,11 @@ _MOST_BINDINGS = 1024
 
 def getter(buffers: Sequence[Value]) -> Callable[[Mapping[Value, Array]], Sequence[Array]]:
     """itemgetter is the quickest, but gives a tuple only for several."""
-    return operator.itemgetter(*buffers) if len(buffers) > 1 else lambda values: [values[each] for each in buffers]
+    return operator.itemgetter(*buffers) if len(buffers) > 1 else functools.partial(_listed, buffers)
+
+
+def _listed(buffers: Sequence[Value], values: Mapping[Value, Array]) -> list[Array]:
+    return [values[buffer] for buffer in buffers]
 
 
 class Segment:

@@ -11,7 +11,7 @@ from pir.errors import ShapeError
 from pir.state import State
 from pirkit.backend.rewriting.fixed import Prelude
 from pirkit.backend.runtime.memory import Slab, Workspace
-from pirkit.backend.runtime.runner import Values, runner_of
+from pirkit.backend.runtime.runner import Runner, Values
 from pirkit.system import trim_heap
 
 _LEAST_FREED_BYTES, _MOST_FREED_BYTES = 1 << 20, 1 << 23  # between which the heap is given back
@@ -21,10 +21,10 @@ class Weights:
     """`declared` has the program's parameters and buffers, of which its runs change those in `updated`."""
 
     def __init__(
-        self, state: State, declared: Mapping[str, Value], updated: Container[str], preludes: Sequence[Prelude]
+        self, state: State, declared: Mapping[str, Value], updated: Container[str], preludes: Mapping[Prelude, Runner]
     ) -> None:
         self._state = state
-        self.runners = {prelude: runner_of(prelude.block) for prelude in preludes}
+        self.runners = preludes
         sources = {source for prelude in preludes for source in prelude.sources}
         self._names = {value: name for name, value in declared.items() if value.users or value in sources}
         self._read_as_they_are = {value for value, name in self._names.items() if value.users and name not in updated}
