@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Container
 
 import networkx as nx
 
@@ -17,16 +17,17 @@ _PRICE = 12
 
 
 def split_gradient(
-    joint: Program, cotangents: Collection[str], results: Collection[str], costs: Costs
+    joint: Program, cotangents: Collection[str], results: Collection[str], costs: Costs, unsaved: Container[Value] = ()
 ) -> tuple[Program, Program]:
     """The forward and the backward part of a lowered program, in which no size depends on data.
 
     The first lacks the inputs `cotangents`, and gives the outputs `results` and then the saved activations. The second
-    takes those after all the inputs, and gives the other outputs. What is cheaper to compute again is not saved.
+    takes those after all the inputs, and gives the other outputs. What is cheaper to compute again is not saved,
+    nor are the values in `unsaved`, if there is any other way. `joint` itself becomes the first part.
     """
-    forward, backward = copy_program(joint, joint.state), copy_program(joint, joint.state)
+    forward, backward = joint, copy_program(joint, joint.state)
     late = _dependents(forward, cotangents)
-    saved = _worth_saving(forward, late, results, costs)
+    saved = _worth_saving(forward, late, results, costs, unsaved)
     twins = {
         mine: other
         for a, b in zip(forward.entry.ops, backward.entry.ops, strict=True)
@@ -68,7 +69,9 @@ def _leading_to(prog: Program, values: Collection[Value]) -> list[Operation]:
     return found[::-1]
 
 
-def _worth_saving(prog: Program, late: Collection[Operation], results: Collection[str], costs: Costs) -> list[Value]:
+def _worth_saving(
+    prog: Program, late: Collection[Operation], results: Collection[str], costs: Costs, unsaved: Container[Value]
+) -> list[Value]:
     """A minimum cut. On the sink's side are the ops that the backward part runs, and the values that it has."""
     early = {op: None for op in _leading_to(prog, [prog.outputs[name] for name in results]) if op not in late}
     values = [value for op in early for value in op.results]
@@ -83,7 +86,7 @@ def _worth_saving(prog: Program, late: Collection[Operation], results: Collectio
         network.add_edges_from((nodes[value], nodes[op]) for value in _used(op) if value in nodes)
         for value in op.results:
             price = _PRICE * costs.memory(value) + (work == 0)  # of equal cuts, the one that copies no view
-            is_barred = value.dtype in dtypes.NARROW and not is_slow
+            is_barred = (value in unsaved or value.dtype in dtypes.NARROW) and not is_slow
             network.add_edge(nodes[op], nodes[value], **({} if is_barred else {"capacity": price}))
     gradients = [value for name, value in prog.outputs.items() if name not in results]
     others = (op for op in (*_leading_to(prog, gradients), *late) if op not in early)

@@ -21,6 +21,7 @@ from pir.types import TensorType
 from pirkit.backend.budget import costs_at
 from pirkit.backend.executable import Executable
 from pirkit.backend.preparation import lowered_copy
+from pirkit.backend.rewriting.scores.regions import regions_in
 from pirkit.formats.torch_import.rule_calls import TracedCall, inlined, traced_call
 from pirkit.formats.torch_import.tensors import adopted, borrowed
 from pirkit.torch_backend import ports
@@ -152,10 +153,12 @@ class CompiledCall:
             gradients = grad(ys, [operands[place] for place in wanted], list(cotangents.values()))
             for name, y in (results | {f"dx{place}": dx for place, dx in enumerate(gradients)}).items():
                 joint.output(name, y)
-        costs = costs_at(defaultdict(lambda: _USUAL_SIZE))
+        lowered, costs = lowered_copy(joint), costs_at(defaultdict(lambda: _USUAL_SIZE))
+        # The backend computes these a block of rows at a time, and skips what a mask hides.
+        scores = {value for region in regions_in(lowered.entry, ()) for value in region.scores}
         forward, backward = (
             Kernels(functools.partial(inlined, part), [x.type for x in part.inputs.values()])
-            for part in split_gradient(lowered_copy(joint), cotangents, results, costs)
+            for part in split_gradient(lowered, cotangents, results, costs, scores)
         )
         return Passes(forward, backward, reached)
 

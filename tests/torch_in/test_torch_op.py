@@ -196,6 +196,15 @@ def test_what_is_costly_is_saved_unless_the_rule_recomputes_it(without_kernels):
         assert [prog.op_counts()["matmul"] for prog in without_kernels[-2:]] == [1, products]
 
 
+def test_attention_saves_no_scores(without_kernels):
+    def attend(ops, q, k, v):
+        return ops.softmax(ops.tanh(q @ k.swapaxes(1, 2)), -1) @ v
+
+    op = pk.torch_op(lambda *xs: attend(pk, *xs))
+    assert_follows(op, lambda *xs: attend(torch, *xs), *leaves(*[(1, 512, 128)] * 3, dtype=torch.float32))
+    assert (1, 512, 512) not in [y.shape for y in without_kernels[0].outputs.values()]
+
+
 def test_a_custom_gradient_and_a_size_from_data(without_kernels):
     rounded = pk.register_composite("rounded", vjp=lambda g, y, x: g)(lambda x: pk.round(x))
     assert_follows(pk.torch_op(rounded), lambda x: x + (x.round() - x).detach(), *leaves(5))
