@@ -248,7 +248,9 @@ class ExpressionEmitter:
         live = self.all_lanes(mask) if mask else let("mask", f"first_lanes({width}, {width})", is_vector=True)
         least = let("least", f"reduce_min(select({live}, {places}, {dtypes.highest(dtypes.INT64)}))", live, places)
         picks = let("picks", f"select({live}, {places} - {least}, 0)", least)
-        return f"{least}, {picks}, {let('reach', f'reduce_max({picks})', picks)}, {live}"
+        reach = let("reach", f"reduce_max({picks})", picks)
+        window = let("window", f"first_lanes({reach} + 1, {width}) & reduce_max({live})", picks)
+        return f"{least}, {picks}, {let('picks', f'cast({picks}, int32)', picks)}, {reach}, {window}, {live}"
 
     def _mask(self, guard: Expression | None, for_vector: bool) -> Code | None:
         inside, live = self.value(guard) if guard else None, self.lanes.live

@@ -11,7 +11,7 @@ from pir.primitives.reductions import accumulator_dtype, identity_of
 from pirkit.backend.codegen import products, selection, transposition
 from pirkit.backend.codegen.blocks import VECTOR_MULTIPLE
 from pirkit.backend.codegen.expressions import UNIT_DEPTH, ExpressionEmitter, Lanes, dtype_name
-from pirkit.backend.codegen.lookahead import lookahead, streamed
+from pirkit.backend.codegen.lookahead import lookahead, streamed, times_too_large
 from pirkit.backend.codegen.products.calls import Block, Routine, call_lines
 from pirkit.backend.codegen.vectors import VectorPass, vector_passes
 from pirkit.backend.codegen.writer import Code, Writer
@@ -196,6 +196,7 @@ class _KernelEmitter:
             columns=f"{last_column} - {first_column}",
             result=self.expressions.pointer(stage.result),
             row_stride=self._size(BLOCK_SIZES[1], "block"),
+            prefetches=self._size(times_too_large(source.buffer), (stage, "large")),
         )
         self._call(Routine(transposition.SOURCE), words)
 

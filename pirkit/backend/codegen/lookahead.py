@@ -8,7 +8,7 @@ from pir import Value, dims
 from pir.dims import Dim
 from pirkit.backend.codegen.vectors import LONG_FORMULA, slowest_primitive
 from pirkit.backend.loops.index import Index
-from pirkit.backend.loops.ir import BLOCK_SIZES, Buffer, Kernel, Load, Stage, Store, accesses_in, data_in
+from pirkit.backend.loops.ir import BLOCK_SIZES, Buffer, Kernel, Load, Stage, Store, Transposition, accesses_in, data_in
 
 Wanted = dict[Stage, list[tuple[Value, Index]]]
 
@@ -16,6 +16,7 @@ _ROWS_AHEAD = 4
 _LONG_COLUMN = 256
 _OUTGROWS_CACHE = 12 << 20
 _STAYS_IN_CACHE = 1 << 18
+_FAR_AWAY = 4 << 20
 _BYTES_AHEAD = 2048
 
 
@@ -24,6 +25,8 @@ def lookahead(kernel: Kernel, past_cache: Container[Buffer]) -> Wanted:
     stages = [stage for stage in kernel.stages if isinstance(stage, Stage)]
     if any(stage.inside for stage in stages):
         return {stage: _next_block(stage) for stage in stages if stage.inside and not stage.reduced}
+    if isinstance(kernel.stages[0], Transposition):
+        return {stage: _next_tile(stage) for stage in stages}
     if len(stages) < len(kernel.stages):
         return {}
     if len(kernel.blocked) != 1:
@@ -45,6 +48,19 @@ def streamed(kernel: Kernel) -> dict[Buffer, Dim]:
         return {}
     read = {access.buffer for stage in stages for access in accesses_in(stage.statements) if isinstance(access, Load)}
     return {value: dims.dim_min(times, 1) for value, times in outgrown.items() if times != 0 and value not in read}
+
+
+def times_too_large(buffer: Buffer) -> Dim:
+    """0 at the sizes at which it is likely to be in a near cache, where a prefetch only takes time."""
+    return buffer.type.size * buffer.dtype.itemsize // _FAR_AWAY if isinstance(buffer, Value) else 0
+
+
+def _next_tile(stage: Stage) -> list[tuple[Value, Index]]:
+    return [
+        (store.buffer, store.index + BLOCK_SIZES[1])
+        for store in stage.statements
+        if isinstance(store, Store) and isinstance(store.buffer, Value) and times_too_large(store.buffer) != 0
+    ]
 
 
 def _further_on(kernel: Kernel) -> Wanted:
@@ -78,15 +94,15 @@ def _down_columns(kernel: Kernel, past_cache: Container[Buffer]) -> Wanted:
     for stage in kernel.stages:
         if isinstance(stage, Stage) and len(stage.loops) > 1 and stage.loops[-1] is kernel.blocked[0]:
             down, across = stage.loops[-2:]
-            if not isinstance(down.extent, int) or down.extent >= _LONG_COLUMN:
-                ahead = {
-                    access.buffer: access.index + access.index.stride(down) * _ROWS_AHEAD
-                    for access in accesses_in(stage.statements)
-                    if isinstance(access.buffer, Value) and not data_in(access.index)
-                    if access.buffer not in past_cache
-                    if access.index.stride(across) == 1 and down in access.index.terms
-                }
-                wanted[stage] = list(ahead.items())
+            is_long = not isinstance(down.extent, int) or down.extent >= _LONG_COLUMN
+            ahead = {
+                access.buffer: access.index + access.index.stride(down) * (_ROWS_AHEAD if is_long else _ROWS_AHEAD // 2)
+                for access in accesses_in(stage.statements)
+                if isinstance(access.buffer, Value) and not data_in(access.index)
+                if access.buffer not in past_cache and (is_long or times_too_large(access.buffer) != 0)
+                if access.index.stride(across) == 1 and down in access.index.terms
+            }
+            wanted[stage] = list(ahead.items())
     return wanted
 
 

@@ -142,14 +142,18 @@ def load_shuffled(dtype: DType, lanes: int, pointer: Vec, offset: Vec, stride: i
     return cast(result, dtype)
 
 
-def gather_near(dtype: DType, pointer: Vec, offset: Vec, least: Vec, picks: Vec, reach: Vec, mask: Vec) -> Vec:
-    """The 32-bit elements `picks` after `offset + least`. If the last, `reach`, is near, one load will do."""
+def gather_near(
+    dtype: DType, pointer: Vec, offset: Vec, least: Vec, picks: Vec, narrow: Vec, reach: Vec, window: Vec, mask: Vec
+) -> Vec:
+    """The 32-bit elements `picks` after `offset + least`. If the last, `reach`, is near, one load will do.
+
+    A loop around it need not work out again `narrow`, the picks in int32, or `window`, the mask of that load.
+    """
     lanes, start = picks.lanes, pointer + (offset + least) * 4
     permute = _PERMUTES.get(lanes) if host_cpu().permutes and 4 * lanes <= host_cpu().vector_bytes else None
 
     def permuted() -> Vec:
-        near = load(int32, lanes, start, offset.like(0), first_lanes(select(any_lane(mask), reach + 1, 0), lanes))
-        return intrinsic(str(permute), near, cast(picks, int32))
+        return intrinsic(str(permute), load(int32, lanes, start, offset.like(0), window), narrow)
 
     def gathered() -> Vec:
         return gather(int32, start, picks, mask)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from prim_rules.rewrites.axes import is_static, padded, sliced
 
 _MOST_PHASES = 16  # that each have a conv of their own
 _FEW_FILTERS = 4
+_FEW_TAPS = 9
 _SMALL_IMAGE = 256
 
 
@@ -152,15 +154,22 @@ def _depthwise_gradient(x: Tensor, cotangent: Tensor, window: Sequence[Dim], str
     """A sum for each tap and channel. It takes two steps, so that threads share the first, and its rows stay cached."""
     rank, dtype, wide = len(window), x.dtype, dtypes.FLOAT32 if x.dtype in dtypes.HALVES else x.dtype
     x = _in_memory(x, _channels_last(x.ndim))
-    patches = windows(x, range(1, rank + 1), window, strides, dilations)
-    places = cotangent.shape[2:]
+    factors, places = cast(_in_memory(cotangent, _channels_last(x.ndim)), wide), cotangent.shape[2:]
     kept = 1 if is_static(places) and math.prod(places) <= _SMALL_IMAGE else rank
-    patches = moveaxis(patches, range(-rank, 0), range(kept, kept + rank))
-    factors = expand_dims(_in_memory(cotangent, _channels_last(x.ndim)), tuple(range(kept, kept + rank)))
-    terms = cast(patches, wide) * cast(factors, wide)
-    sums = emit("reduce_sum", terms, axes=tuple(range(kept + rank, terms.ndim - 1)))
-    total = emit("reduce_sum", sums, axes=tuple(range(kept)))
-    return cast(expand_dims(moveaxis(total, -1, 0), 1), dtype)
+
+    def summed(terms: Tensor) -> Tensor:
+        sums = emit("reduce_sum", terms, axes=tuple(range(terms.ndim - 2 - rank + kept, terms.ndim - 1)))
+        return emit("reduce_sum", sums, axes=tuple(range(kept)))
+
+    if math.prod(window) <= _FEW_TAPS:  # their sums share one pass
+        taps = [map(operator.mul, tap, dilations) for tap in itertools.product(*map(range, window))]
+        shifted = [slice_axes(x, [0, *starts, 0], factors.shape, [1, *strides, 1]) for starts in taps]
+        total = concatenate([expand_dims(summed(cast(each, wide) * factors), 1) for each in shifted], 1)
+    else:
+        patches = cast(windows(x, range(1, rank + 1), window, strides, dilations), wide)
+        patches = moveaxis(patches, range(-rank, 0), range(kept, kept + rank))
+        total = moveaxis(summed(patches * expand_dims(factors, tuple(range(kept, kept + rank)))), -1, 0)
+    return cast(reshaped(total, [x.shape[-1], 1, *window]), dtype)
 
 
 def _in_memory(x: Tensor, order: Sequence[int]) -> Tensor:
