@@ -294,7 +294,7 @@ def test_narrower_vectors(cpu):
     if cpu == "haswell" and "+avx2" not in host_cpu().features:
         pytest.skip("this CPU lacks AVX2")
     environment = {**os.environ, "NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": ""}
-    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "each_width"]
+    command = [sys.executable, "-m", "pytest", "-q", os.path.dirname(__file__), "-k", "each_width"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout
 

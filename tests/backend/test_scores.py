@@ -97,3 +97,13 @@ def test_the_gradients_memory_is_linear(options):
         run.peak_bytes(dict.fromkeys(prog.inputs, np.zeros((1, 2, n, 64), "float32"))) for n in (2048, 20480)
     )
     assert long < 11 * short
+
+
+def test_a_softmax_down_the_columns_stores_no_scores():
+    def attend(x):
+        row, column = pk.arange(600)[:, None], pk.arange(600)
+        return x @ pk.softmax(pk.where(row <= column, pk.swapaxes(x, 1, 2) @ x, -np.inf), 1)
+
+    prog, feed = built(attend, normal(2, 8, 600))
+    assert_compiles_right(prog, feed)
+    assert all(value.type.size < 600 * 600 for kernel in kernels_of(prog) for value in kernel.writes)

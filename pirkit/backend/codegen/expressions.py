@@ -113,6 +113,12 @@ class ExpressionEmitter:
             self.writer.line(f"stream({pointer}, {address.first}, {self.all_lanes(value)}, {self.flag(past_cache)})")
         elif address.is_contiguous or not address.is_vector:
             self.writer.line(f"store({pointer}, {address.first}, {self.all_lanes(value)}{mask})")
+        elif (
+            not address.scattered
+            and self.lanes.axis
+            and (stride := statement.index.stride(self.lanes.axis)) in (2, 3, 4)
+        ):
+            self.writer.line(f"store_shuffled({pointer}, {address.first}, {self.all_lanes(value)}, {stride}{mask})")
         else:
             self.writer.line(f"scatter({pointer}, {self._each_lane(address)}, {value}{mask})")
 

@@ -177,6 +177,7 @@ class _KernelEmitter:
             result=f"{result} + {first_column} * 4" if stage.columns in self.kernel.spanned else result,
             row_stride=self._size(stage.row_stride, (stage, "stride")),
             columns=f"({last_column} - {first_column})",
+            first_row=first_row,
             first_column=first_column,
             all_rows=self._size(stage.all_rows, (stage, "rows")),
             room=expressions.pointer(Temporary(stage.result.dtype, stage.room)) if stage.room != 0 else 0,

@@ -15,7 +15,7 @@ from pir.primitives.reductions import REDUCTIONS
 from pirkit.backend.fusion.positions import run_sizes, unfolded_position, window_position
 from pirkit.backend.fusion.storage import Storage
 from pirkit.backend.fusion.tracing import MustStore, Tracer
-from pirkit.backend.loops.forms import PANEL_PRODUCT, Bytes, Decoded, Diagonal, InPlace
+from pirkit.backend.loops.forms import PANEL_PRODUCT, Bytes, Decoded, InPlace
 from pirkit.backend.loops.index import Axis, Index, Position, exact_quotient
 from pirkit.backend.loops.ir import Expression, Literal, Load, Product
 from pirkit.backend.rewriting.selection import SELECTION
@@ -131,7 +131,7 @@ class PanelProduct(Job):
             left = Load(tracer.storage.home(x), Index.of(Load(row_offsets, Position.over(loops.before).flat)))
             product = Product(rows, columns, left, [], self.op.attributes["depth"] // group, form, all_rows)
             product.taps, product.tap_count = taps, taps.type.size
-            product.stride = x.shape[-1] if isinstance(form, Diagonal) else product.stride
+            product.stride = self.op.attributes.get("stride", 0)
         else:
             product = Product(
                 rows, columns, self._first_of_row(tracer, loops), [], x.shape[-1] // group, form, all_rows

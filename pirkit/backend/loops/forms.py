@@ -62,6 +62,19 @@ class Diagonal:
     step: int
 
 
+@dataclass(frozen=True)
+class Winograd:
+    """For a conv whose window is 3 wide: plain[count, 3, depth, width] and mixed[count, 4, depth, width].
+
+    The first has the weights of each place along that axis, and the second the four sums that F(4, 3) makes of them.
+    """
+
+    TILES: ClassVar[int] = 48
+    """How many runs of four places are transformed at a time."""
+
+    width: int
+
+
 class Place(NamedTuple):
     """offset, plus strides times the decoder's counters, plus strides times the values of earlier steps."""
 
@@ -114,4 +127,4 @@ class Decoded:
     """Of each source; 0 if all columns share it."""
 
 
-Form: TypeAlias = Packed | Bytes | InPlace | Diagonal | Decoded
+Form: TypeAlias = Winograd | Packed | Bytes | InPlace | Diagonal | Decoded

@@ -134,6 +134,7 @@ _FUNCTIONS = [
     Builtin("load_shuffled", memory.load_shuffled, literals=(1, 4)),
     Builtin("gather_near", memory.gather_near),
     Builtin("store", memory.store),
+    Builtin("store_shuffled", memory.store_shuffled, literals=(3,)),
     Builtin("stream", memory.stream),
     Builtin("fence", memory.fence),
     Builtin("gather", memory.gather),

@@ -142,6 +142,16 @@ def load_shuffled(dtype: DType, lanes: int, pointer: Vec, offset: Vec, stride: i
     return cast(result, dtype)
 
 
+def store_shuffled(pointer: Vec, offset: Vec, v: Vec, stride: int, mask: Vec | None = None) -> None:
+    """For a short stride: masked vectors, where those are fast."""
+    if host_cpu().vector_bytes < 64:
+        return scatter(pointer, splat(offset, v.lanes) + lane_ids(v.lanes) * stride, v, mask)
+    live = _fit(mask, v.lanes)
+    for start in range(0, stride * v.lanes, v.lanes):
+        owners = [v.lanes if place % stride else place // stride for place in range(start, start + v.lanes)]
+        store(pointer, offset + start, shuffle(v, v, owners), shuffle(live, live.like(False), owners))
+
+
 def gather_near(
     dtype: DType, pointer: Vec, offset: Vec, least: Vec, picks: Vec, narrow: Vec, reach: Vec, window: Vec, mask: Vec
 ) -> Vec:

@@ -11,10 +11,12 @@ from passes.built import Built
 from pir import Tensor, dims, dtypes
 from pir.dims import Dim, Shape
 from pir.dtypes import DType
+from pir.ops import concatenate
 from pir.ops.movement import pad_constant, reshaped, transposed
 from pir.ops.operands import broadcast, cast
 from pir.tensor import emit
-from pirkit.backend.loops.forms import Diagonal
+from pirkit.backend.loops.forms import Diagonal, Winograd
+from pirkit.backend.rewriting.decoding.decoders import is_narrow
 from pirkit.backend.rewriting.depthwise import depthwise, with_a_channel_for_each_filter
 from pirkit.backend.rewriting.packing import Right, in_panels, padded, panel_product, widened
 from pirkit.backend.rewriting.panels import Products, zeros
@@ -33,6 +35,8 @@ _MOST_FILTERS_A_CHANNEL = 4  # more fill enough of a panel
 _MANY_CHANNELS = 16
 _FEW_TAPS = 9
 _LONGEST_RUN = 16
+_FEWEST_PLACES = 11
+_MOST_WINOGRAD_WEIGHTS = 1 << 20  # more take longer to read than to multiply by
 
 
 class Convs:
@@ -63,6 +67,8 @@ class Convs:
                 zero = _as_matrices(broadcast(zero, (filters, *zero.shape[1:]), "conv"), groups)
             words = products.words(_with_padding(left.codes, geometry, left.zero))
             return finish(multiply(words, products.of_bytes(matrices, zero)))
+        if _suits_winograd(w, places, geometry) and not (is_fixed and is_narrow(w.value)):
+            return self._by_winograd(x, w, shape, geometry)
         x, matrices = _with_padding(widened(x), geometry), _as_matrices(widened(w), groups)
         sums = products.by_weights(x, matrices, multiply) if is_fixed else multiply(x, products.packed(matrices))
         return cast(sums, dtype)
@@ -78,8 +84,27 @@ class Convs:
         if geometry["dilations"][-1] == 1 and isinstance(window[-1], int) and window[-1] <= _LONGEST_RUN:
             window, tap_steps, length = window[:-1], tap_steps[:-1], int(window[-1])
         right = Right(Diagonal(width, length, geometry["strides"][-1]), [panels], filters)
-        sums = panel_product(x, right, [row_offsets.size], row_offsets, self._table(window, tap_steps), depth=length)
+        sums = panel_product(
+            x, right, [row_offsets.size], row_offsets, self._table(window, tap_steps), depth=length, stride=x.shape[-1]
+        )
         return reshaped(sums, shape)
+
+    def _by_winograd(self, x: Tensor, w: Tensor, shape: Shape, geometry: dict[str, Any]) -> Tensor:
+        (filters, channels, *window), places = w.shape, shape[-2]
+        *padding, (low, high) = geometry["padding"]
+        x = _with_padding(x, {"padding": [*padding, (low, high + dims.ceil_divide(places, 4) * 4 - places)]})
+        width, depth = self._products.width(x.dtype, filters), channels * dims.product(window[:-1])
+        by_place = reshaped(transposed(w, [w.ndim - 1, *range(2, w.ndim - 1), 1, 0]), [3, depth, filters])
+        plain = in_panels(by_place, 2, width, 0)
+        a, b, c = (plain[:, place : place + 1] for place in range(3))
+        mixed = concatenate([(a + c + b) / -6, (a + c - b) / -6, (a + 4 * c + 2 * b) / 24, (a + 4 * c - 2 * b) / 24], 1)
+        image, *space = (dims.product(x.shape[axis + 1 :]) for axis in range(x.ndim - 1))
+        row_offsets = self._table(shape[:-1], (image, *map(operator.mul, space, geometry["strides"])))
+        taps = self._table(tuple(window[:-1]), tuple(map(operator.mul, space, geometry["dilations"]))[:-1])
+        right = Right(Winograd(width), [plain, mixed], filters)
+        return reshaped(
+            panel_product(x, right, [row_offsets.size], row_offsets, taps, depth=channels, stride=places), shape
+        )
 
     def _multiply(self, x: Tensor, matrices: Right, window: Shape, shape: Shape, geometry: dict[str, Any]) -> Tensor:
         groups = geometry["groups"]
@@ -107,6 +132,16 @@ class Convs:
 
     def _table(self, sizes: tuple[Dim, ...], steps: tuple[Dim, ...]) -> Tensor:
         return self._built.once((sizes, steps), lambda: _offsets(sizes, steps))
+
+
+def _suits_winograd(w: Tensor, places: Sequence[Dim], geometry: dict[str, Any]) -> bool:
+    """Its weights are 7 / 3 as large, and its transforms take time too."""
+    filters, channels, *window = w.shape
+    is_plain = window[-1:] == [3] and geometry["strides"][-1] == geometry["dilations"][-1] == geometry["groups"] == 1
+    if not is_plain or w.dtype != dtypes.FLOAT32 or not isinstance(w.size, int):
+        return False
+    is_long = not isinstance(places[-1], int) or places[-1] >= _FEWEST_PLACES
+    return is_long and min(int(filters), int(channels)) >= _MANY_CHANNELS and w.size <= _MOST_WINOGRAD_WEIGHTS
 
 
 def _in_bytes(x: Tensor, w: Tensor) -> tuple[Quantized, Quantized] | None:

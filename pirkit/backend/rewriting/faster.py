@@ -17,6 +17,7 @@ from pirkit.backend.rewriting.convs import Convs
 from pirkit.backend.rewriting.extremes import position_in_one_pass
 from pirkit.backend.rewriting.fixed import FixedValues
 from pirkit.backend.rewriting.gathers import gathers_in_layout, rows_and_columns_at_once
+from pirkit.backend.rewriting.group_norms import in_image_shape
 from pirkit.backend.rewriting.invariants import is_invariant, pack_before_loops
 from pirkit.backend.rewriting.panels import Products
 from pirkit.backend.rewriting.patches import patches_as_convs
@@ -33,6 +34,7 @@ def rewrite_for_speed(entry: Block, fixed_arguments: Iterable[Value], cpu: Cpu) 
     Driver([_swap_transposed_product, position_in_one_pass, rows_and_columns_at_once], once=True).run(entry.ops)
     layouts = Layouts()
     patches_as_convs(entry, layouts)
+    in_image_shape(entry)
     by_weights = _products_by_weights(entry, fixed_arguments)
     in_passes(entry, by_weights)
     products = Products(cpu)

@@ -78,21 +78,21 @@ class Products:
         right = self._in_place(y) if _may_be_few(x.shape[-2], y) else self.packed(y)
         return panel_product(x, right, x.shape[:-1], *span, **{"pass": number, "has_span": bool(span)})
 
-    def _width(self, dtype: DType, columns: Dim) -> int:
+    def width(self, dtype: DType, columns: Dim) -> int:
         return panel_width(dtype, columns, self._cpu)
 
     def lanes(self, dtype: DType) -> int:
         return self._cpu.vector_bytes // dtype.itemsize
 
     def packed(self, y: Tensor) -> Right:
-        width, batch = self._width(y.dtype, y.shape[-1]), y.shape[:-2]
+        width, batch = self.width(y.dtype, y.shape[-1]), y.shape[:-2]
         panels = self._built.once(y.value, lambda: in_panels(y, y.ndim - 1, width, len(batch)))
         return Right(Packed(width), [panels], y.shape[-1], batch)
 
     def _in_place(self, y: Tensor) -> Right:
         y, mask = _without_mask(y)
         y = y if (half := _before_widening(y)) is None else half
-        form = InPlace(self._width(INT32, y.shape[-1]), y.dtype)
+        form = InPlace(self.width(INT32, y.shape[-1]), y.dtype)
         if mask is None:
             return Right(form, [y], y.shape[-1], y.shape[:-2])
         masks_columns = mask.shape[-2] == 1
@@ -133,7 +133,7 @@ class Products:
 
     def of_bytes(self, codes: Tensor, zero: Tensor | None) -> Right:
         *batch, _, columns = codes.shape
-        width = self._width(INT32, columns)
+        width = self.width(INT32, columns)
         operands = [self._built.once(("bytes", codes.value), lambda: in_groups(codes, width, self.group))]
         if zero is not None:
             operands.append(padded(broadcast(zero, (*batch, 1, columns), "matmul"), -1, width))

@@ -25,6 +25,7 @@ class Block(NamedTuple):
     result: Any
     row_stride: Any
     columns: Any
+    first_row: Any
     first_column: Any
     all_rows: Any
     """Of the whole product. A routine chooses its way by this, so that no block size changes the order of a sum."""

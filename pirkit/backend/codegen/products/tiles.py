@@ -69,6 +69,8 @@ class Multiply(NamedTuple):
 def panel_width(dtype: DType, columns: Dim, cpu: Cpu) -> int:
     """The widest that the registers hold a tile of, unless a narrower one wastes clearly fewer columns."""
     narrow = 2 * cpu.vector_bytes // dtype.itemsize
+    if isinstance(columns, int) and columns <= narrow // 2:
+        return narrow // 2
     wasteful = isinstance(columns, int) and -columns % (2 * narrow) >= max(narrow, columns // 8)
     return narrow if cpu.vector_registers < 32 or wasteful else 2 * narrow
 
@@ -78,9 +80,7 @@ def source(multiply: Multiply, width: int, cpu: Cpu, is_strided: bool = False) -
     """If the matrix `is_strided`, what follows a panel lies to the right of each of its rows."""
     lanes = cpu.vector_bytes // multiply.dtype.itemsize
     vectors = width // lanes
-    tall = _Tile(
-        multiply, lanes, vectors, 8 if cpu.vector_registers >= 32 and vectors == 2 else 6, is_strided=is_strided
-    )
+    tall = _Tile(multiply, lanes, vectors, 8 if vectors * 16 <= cpu.vector_registers else 6, is_strided=is_strided)
     flat = _Tile(multiply, lanes, vectors, 1, panels=_FLAT_VECTORS // vectors)
     return f"""{routine_head(Arguments._fields)}
     zero = splat(const({dtype_name(multiply.dtype)}, 0), {lanes})

@@ -38,11 +38,9 @@ class Decoders:
 
     def of(self, weight: Value) -> Decoder | None:
         """For a float32 matrix of static sizes. None if it would not take clearly less memory than its packed form."""
-        values = list(itertools.islice(_behind(weight), _MOST_OPS))
-        stored = sum(_bytes(value) for value in values if value.op is None or value.op.name == "constant")
-        is_narrow = stored <= _MOST_BYTES_A_WEIGHT * weight.type.size
-        if weight.type.size < _LEAST_WEIGHTS or len(values) == _MOST_OPS or not is_narrow:
+        if not is_narrow(weight):
             return None
+        values = list(_behind(weight))
         if (key := _structure(values)) not in self._found:
             self._found[key] = values, self._searched(weight)
         model, decoder = self._found[key]
@@ -93,11 +91,19 @@ class Decoders:
                 if len(steps.steps) > _MOST_STEPS:
                     raise NotAffine
             phases.append(tuple(rows))
-        width = panel_width(dtypes.FLOAT32, nest.columns.extent, self._cpu)
+        width = panel_width(dtypes.FLOAT32, max(int(nest.columns.extent), 17), self._cpu)
         sizes = [_bytes(s.leaf, width) // s.extent if s.kind == "rows" else 0 for s in steps.sources]
         loops = tuple(int(axis.extent) for axis in nest.loops)
         form = Decoded(width, loops, tuple(steps.steps), tuple(phases), (*sizes, *[0] * len(steps.unproven)))
         return Decoder(form, steps.sources, list(steps.unproven))
+
+
+def is_narrow(weight: Value) -> bool:
+    """Whether it is large, and is computed from clearly fewer bytes than it has."""
+    values = list(itertools.islice(_behind(weight), _MOST_OPS))
+    stored = sum(_bytes(value) for value in values if value.op is None or value.op.name == "constant")
+    size = int(weight.type.size)
+    return size >= _LEAST_WEIGHTS and len(values) < _MOST_OPS and stored <= _MOST_BYTES_A_WEIGHT * size
 
 
 def _narrow_value_from(value: Value, weight: Value, most_bytes: float) -> Value | None:

@@ -51,7 +51,7 @@ class _Copies:
                 self._own_span = self._span(op)
             scores = self._copy(by_op[op].scores, self._is_turned)
             if op.name != "matmul":
-                return emit(op.name, scores, **attributes)
+                return emit(op.name, scores, axes=(scores.ndim - 1,))
             left, right = operands
             if left.shape[-2] in self._region.shape[-2:]:
                 return emit("matmul", scores, right)
@@ -64,7 +64,14 @@ class _Copies:
         tests = tests_in(idle)
         scores, *others = {test.value.shape for test in tests} or [()]
         are_heads_stacked = self._is_turned and scores[-2:] != shape[-2:]  # each would need a span of its own
-        if not tests or others or are_heads_stacked or not _precede({test.value for test in tests}, first_exit):
+        is_by_columns = any(each.is_turned and each.op.name != "matmul" for each in self._region.exits)
+        if (
+            not tests
+            or is_by_columns
+            or others
+            or are_heads_stacked
+            or not _precede({test.value for test in tests}, first_exit)
+        ):
             return []
         if (key := (idle, self._is_turned)) not in self._spans or not _precede({self._spans[key][1].value}, first_exit):
             self._spans[key] = span(idle, scores, self._is_turned, lambda x: self._copy(x, False, {}))

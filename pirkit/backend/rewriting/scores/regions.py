@@ -16,7 +16,7 @@ _LONG = 512  # shorter scores take less time to store than to compute again
 
 
 class Exit(NamedTuple):
-    """An op that makes something small of scores: it reduces their rows, or multiplies them by a narrow matrix."""
+    """An op that makes something small of scores: it reduces an axis, or multiplies them by a narrow matrix."""
 
     op: Operation
     scores: Value
@@ -101,6 +101,8 @@ def _exits(value: Value, scores: Value, region: Region) -> Iterator[Exit | None]
             continue
         if is_plain and op.name in REDUCTIONS and op.attributes["axes"] == (value.ndim - 1,):
             yield Exit(op, scores, False)
+        elif is_plain and op.name in REDUCTIONS and op.attributes["axes"] == (value.ndim - 2,):
+            yield Exit(op, scores, True) if scores.shape == region.shape else None
         elif is_plain and op.name == "transpose" and op.attributes["axes"] == _swapped(value.ndim):
             yield from _exits(op.result, scores, region)
         elif op.name == "matmul" and scores.shape == region.shape and scores.dtype == dtypes.FLOAT32:
