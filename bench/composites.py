@@ -156,6 +156,8 @@ class Workload:
     rows: int
     columns: int
     backward: bool
+    is_symbolic: bool = False
+    """Whether pirkit is not told the sizes. The peers always are."""
 
     def shape(self, letter: str) -> tuple[int, ...]:
         if letter == "g":  # the cotangent
@@ -186,7 +188,9 @@ class Workload:
 
         feed = self.feed
         with pk.Program() as prog:
-            inputs = {letter: prog.input(letter, array.shape, array.dtype) for letter, array in feed.items()}
+            names = {self.rows: "rows", self.columns: "columns"} if self.is_symbolic else {}
+            shapes = {letter: [names.get(size, size) for size in array.shape] for letter, array in feed.items()}
+            inputs = {letter: prog.input(letter, shapes[letter], array.dtype) for letter, array in feed.items()}
             operands = [inputs[letter] for letter in self.formula.operands]
             y = self.formula.pirkit(pk, *operands)
             gradients = pk.grad(y, operands[: self.floats], inputs["g"]) if self.backward else []
@@ -241,6 +245,7 @@ class Workload:
         if self.backward:
             del setups["onnxruntime"]  # it has no gradients
         name = f"{self.formula.name}, {self.rows}×{self.columns}, {'backward' if self.backward else 'forward'}"
+        name += ", symbolic" * self.is_symbolic
         return Case(name, group, setups, bytes_moved=self.bytes_moved, **details)
 
 
@@ -248,9 +253,13 @@ _DROPOUT = Workload(_DROPOUT_NORM, *_SIZES[-1], backward=False)
 
 CASES = [
     *(
-        Workload(formula, *size, backward).case("Composites", must_reach=0.9)
+        Workload(formula, *size, backward, is_symbolic).case(group, must_reach=0.9)
+        for group, size, is_symbolic in [
+            ("Small composites", _SIZES[0], False),
+            ("Large composites", _SIZES[1], False),
+            ("Large composites with symbolic sizes", _SIZES[1], True),
+        ]
         for backward in (False, True)
-        for size in _SIZES
         for formula in _FORMULAS
     ),
     _DROPOUT.case("Dropout", must_reach=3, digest=_DROPOUT.correlations, tolerance=5e-3),

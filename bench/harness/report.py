@@ -14,8 +14,16 @@ from bench.harness.results import Result
 from pirkit.formats.atomic import replacing
 
 _HEADINGS = ("case", OURS, "best peer", "ratio (spread)", "must reach", "share of limit", "other peers")
-_SUMMARISED = ("Composites", "Models")  # elsewhere a group's ratios are of unlike things
-_MEAN_MUST_REACH = {"Composites": 1.3}
+_MEAN_MUST_REACH = {
+    "Small composites": 1.3,
+    "Large composites": 1.3,
+    "Large composites with symbolic sizes": 1.3,
+    "Single ops": 1.1,
+    "Models": 1.25,
+    "Layers in training": 1.3,
+    "Invented ops": 1.5,
+}
+"""In the other groups the ratios are of unlike things, and have no mean."""
 _LEGEND = (
     "A ratio is the best peer's time or memory over pirkit's, so above 1 pirkit is ahead. It is the median of the "
     "rounds, with the least and the greatest in brackets. The limit is the measured peak FMA rate, or the measured "
@@ -78,10 +86,10 @@ def _grouped(results: Sequence[Result]) -> dict[str, list[Result]]:
 
 def _summary(results: Sequence[Result]) -> str:
     ratios = [result.ratio for result in results if result.ratio]
-    if len(ratios) < 2 or results[0].group not in _SUMMARISED:
+    if len(ratios) < 2 or results[0].group not in _MEAN_MUST_REACH:
         return ""
-    mean, target = statistics.geometric_mean(ratios), _MEAN_MUST_REACH.get(results[0].group)
-    verdict = f" (must reach {target}×{', missed' if mean < target else ''})" if target else ""
+    mean, target = statistics.geometric_mean(ratios), _MEAN_MUST_REACH[results[0].group]
+    verdict = f" (must reach {target}×{', missed' if mean < target else ''})"
     return f"geometric mean {mean:.2f}×{verdict}, least {min(ratios):.2f}×, of {len(ratios)} cases"
 
 

@@ -15,7 +15,7 @@ from bench.harness.libraries import inductor, jax_call, onnxruntime_call, openvi
 from pirkit.formats.atomic import replacing
 from tests.pretrained import OPSET
 
-_LIBRARIES = ("pirkit", "onnxruntime", "openvino", "eager", "inductor", "jax")
+LIBRARIES = ("pirkit", "onnxruntime", "openvino", "eager", "inductor", "jax")
 
 Forward = Callable[..., Sequence[Any]]
 """From PyTorch tensors, in the feed's order, to PyTorch tensors."""
@@ -45,13 +45,17 @@ class Inference:
         # Freezing lets Inductor fold and pack the weights, as onnxruntime and pirkit do.
         return torch_call(inductor(self.torch_forward(), freezing=True), list(self.feed().values()))
 
+    def autotuned(self) -> Call:
+        """Inductor's max-autotune, which on a CPU tries its own templates for products by frozen weights."""
+        return torch_call(inductor(self.torch_forward(), freezing=True, max_autotune=True), list(self.feed().values()))
+
     def jax(self) -> Call:
         from bench.models.onnx_in_jax import as_jax_function
 
         function, weights = as_jax_function(self.onnx_file())
         return jax_call(function, [self.feed()], weights)
 
-    def case(self, name: str, must_reach: float, libraries: Sequence[str] = _LIBRARIES, **details: Any) -> Case:
+    def case(self, name: str, must_reach: float, libraries: Sequence[str] = LIBRARIES, **details: Any) -> Case:
         setups = {library: getattr(self, library) for library in libraries}
         return Case(name, "Models", setups, must_reach, fetch=self.onnx_file, **details)
 

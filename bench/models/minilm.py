@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from bench.models.inference import Forward, Inference
+from bench.models.inference import LIBRARIES, Forward, Inference
 from tests import pretrained
 
 REPOSITORY = "sentence-transformers/all-MiniLM-L6-v2"
@@ -34,7 +34,11 @@ def at_size(batch: int, length: int) -> Inference:
 
 CASES = [
     at_size(batch, length).case(
-        f"MiniLM, {batch}×{length}", 1.05, flops=flops(batch, length), bytes_moved=4 * LAYERS * 12 * WIDTH**2
+        f"MiniLM, {batch}×{length}",
+        1.05,
+        (*LIBRARIES, "autotuned"),
+        flops=flops(batch, length),
+        bytes_moved=4 * LAYERS * 12 * WIDTH**2,
     )
     for batch, length in ((1, 16), (1, 128), (8, 128))
 ]
