@@ -121,8 +121,8 @@ def _at_exit(pid: int) -> None:
 
 
 def has_name_service() -> bool:
-    """Whether the launcher is MPICH's, which keeps published names for the job."""
-    return "MPI_LOCALNRANKS" in os.environ
+    """Whether the launcher is MPICH's or Open MPI's, which keep published names for the job."""
+    return _count(_HOST_RANK_COUNTS) is not None
 
 
 if (announced_ranks() or 1) > 1 and not is_cut_off():

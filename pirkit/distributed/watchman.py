@@ -1,4 +1,4 @@
-"""Ends a job in which a rank is gone before MPI has started, which MPICH's mpiexec would leave waiting forever.
+"""Ends a job in which a rank is gone before MPI has started, which mpiexec would leave waiting forever.
 
 Starting MPI holds the interpreter's lock, so this file is run as a process of its own, and imports none of pirkit.
 It counts the ranks of its own host, on Linux.
@@ -16,7 +16,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-_LAUNCHER = "hydra_pmi_proxy"
+# The names of the ranks' parent. Under other libraries a process called mpiexec is further up, with other children.
+_OPEN_MPI = {"prterun", "prte", "prted", "orterun", "orted", "mpiexec", "mpirun"}
+_LAUNCHERS = _OPEN_MPI if "OMPI_COMM_WORLD_LOCAL_SIZE" in os.environ else {"hydra_pmi_proxy"}
 _SECONDS_BETWEEN_COUNTS = 0.5
 
 
@@ -43,7 +45,7 @@ def _watch(rank_pid: int, expected: int) -> None:
     # The pipe closes if the rank dies.
     while not select.select([sys.stdin], [], [], _SECONDS_BETWEEN_COUNTS)[0]:
         processes, launcher = _living_processes(), rank_pid
-        while launcher in processes and processes[launcher].name != _LAUNCHER:
+        while launcher in processes and processes[launcher].name not in _LAUNCHERS:
             launcher = processes[launcher].parent
         if launcher not in processes:
             return

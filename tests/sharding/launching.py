@@ -10,6 +10,12 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 PATIENCE_SECONDS = 600
+# By default, Open MPI refuses a container's root user and more ranks than cores. MPICH ignores these.
+OPEN_MPI = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+}
 
 
 @functools.cache
@@ -17,12 +23,15 @@ def bytecode_folder():
     return tempfile.TemporaryDirectory(prefix="pirkit-bytecode-")
 
 
-def mpiexec(ranks, *arguments):
-    """Run `python arguments` on that many ranks. A job that hangs is ended, and fails the test."""
+def mpiexec(ranks, *arguments, inside=()):
+    """Run `python arguments` on that many ranks. A job that hangs is ended, and fails the test.
+
+    `inside` is a command that runs mpiexec somewhere else.
+    """
     launcher = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     assert launcher, "the test extra installs mpiexec"
-    command = [launcher, "-n", str(ranks), sys.executable, *map(str, arguments)]
-    environment = os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'examples'}"}
+    command = [*inside, launcher, "-n", str(ranks), sys.executable, *map(str, arguments)]
+    environment = OPEN_MPI | os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'examples'}"}
     if environment.pop("PYTHONDONTWRITEBYTECODE", None):  # or every rank would compile all that it imports
         environment["PYTHONPYCACHEPREFIX"] = bytecode_folder().name
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}

@@ -52,11 +52,11 @@ def without_kernels(check):
     return mock.patch.object(executable, "Executable", Interpreted)(check)
 
 
-def compile_in_turn(source, compile_alone=loader._compile):
+def compile_in_turn(source, code, compile_alone=loader._compile):
     """Ranks need the same kernels at the same moment. This way one compiles each, and the others find it cached."""
     with open(FOLDER / f"{loader.disk.key_of(source)}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        compile_alone(source)
+        compile_alone(source, code)
 
 
 def normal(*shape, seed=0):

@@ -69,7 +69,7 @@ import pirkit as pk
 with pk.Program() as prog:
     places = pk.shard_tensor(prog.input("places", [2], "int64"), pk.ProcessMesh([0, 1]), [pk.Shard(0)])
     prog.output("y", prog.parameter("table", np.arange(5.0))[places].sum())
-is_odd = os.environ["PMI_RANK"] == "1"
+is_odd = os.environ.get("PMI_RANK", os.environ.get("PMIX_RANK")) == "1"
 if is_odd:
     {before}
 run = pk.compile(prog)
