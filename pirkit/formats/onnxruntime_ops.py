@@ -18,11 +18,11 @@ MS = DOMAIN + "."
 RMS_NORM = "SimplifiedLayerNormalization"
 """onnxruntime puts this one in the standard's domain."""
 
-# The standard allows these, but onnxruntime has no kernel for them. An export uses them only where nothing else fits.
+# The standard allows these, but onnxruntime has no kernel, or only lately. An export uses them if nothing else fits.
 SELDOM_IMPLEMENTED = {
     op_type: frozenset(map(dtypes.as_dtype, names.split()))
     for op_types, names in {
-        "Where": "bool int16 uint16 uint64",
+        "Where": "bool int16 uint16 uint32 uint64",
         "Max Min Pad Clip": "int16 uint16",
         "ReduceSum ReduceProd ReduceMean CumSum": "uint32 uint64",
         "ReduceMax ReduceMin": "bool uint32 uint64",

@@ -1,6 +1,7 @@
 """Every primitive exports, on its own samples: in each dtype, with dynamic sizes, in old opsets and by each form."""
 
 import numpy as np
+import onnx
 import pytest
 
 import pirkit as pk
@@ -191,3 +192,11 @@ def test_an_empty_output_keeps_its_dynamic_size_or_is_refused():
     assert_exports(prog, feed, target=["Shape", "Gather", "Slice", "Concat", "Reshape", "Expand"])
     with pytest.raises(TargetError):
         exported(prog, target=["Identity"])
+
+
+def test_a_draw_has_no_unsigned_where():
+    """onnxruntime 1.30 has no kernel for one, and would refuse every model with a dropout."""
+    graph = onnx.shape_inference.infer_shapes(exported(program(lambda x: pk.dropout(x, 0.5), np.ones(3))[0])).graph
+    types = {value.name: value.type.tensor_type.elem_type for value in (*graph.value_info, *graph.output)}
+    chosen = {types[node.output[0]] for node in graph.node if node.op_type == "Where"}
+    assert chosen and not chosen & {onnx.TensorProto.UINT32, onnx.TensorProto.UINT64}

@@ -102,6 +102,13 @@ def _bitcast(x: Tensor, *, dtype: DType) -> Tensor | None:
 def _shifted(x: Tensor, amount: Tensor, direction: str) -> Tensor:
     """BitShift takes only unsigned integers, and amounts below their width."""
     width = 8 * stored(x.dtype).itemsize
+    if (
+        x.dtype in UNSIGNED
+        and x.dtype == stored(x.dtype)
+        and (count := splat_value(amount)) is not None
+        and count < width
+    ):
+        return node("BitShift", x, amount, direction=direction)
     in_range = (amount < width) if x.dtype in UNSIGNED else (amount < width) & (amount >= 0)
     bits, by = (each.astype(np.dtype(f"uint{width}")) for each in (x, where(in_range, amount, 0)))
     return where(in_range, node("BitShift", bits, by, direction=direction, gives=bits.type).astype(x.dtype), 0)
