@@ -5,9 +5,10 @@ PYTHON ?= $(shell for python in python3 python3.11 python3.12 python3.13 python3
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
 BIN = $(VENV)/bin
 TOSA = $(VENV)/tosa
+ARM ?= $(VENV)/arm
 INSTALL = $(BIN)/python -m pip install --disable-pip-version-check --quiet --editable
 
-.PHONY: demo test test-models fuzz bench lint reference
+.PHONY: demo test test-models test-arm fuzz bench lint reference
 .PRECIOUS: $(VENV)/.installed-%
 
 demo: $(VENV)/.installed
@@ -18,6 +19,14 @@ test: $(VENV)/.installed-test $(TOSA)/.installed
 
 test-models: $(VENV)/.installed-test $(TOSA)/.installed
 	$(BIN)/python -m pytest -m 'models and not slow' $(ARGS)
+
+# Three Arm CPUs: without dot products, with them, and with i8mm too. Emulating pointer authentication is slow.
+ARM_TEST = $(ARM)/bin/python -m pytest -p tests.arm.sampling
+ARM_BYTES = tests/native/test_products.py tests/backend/test_product_forms.py -k 'every_pair or recognised or multiplies or dequantised'
+test-arm: $(ARM)/.installed
+	QEMU_CPU=cortex-a72 $(ARM_TEST) $(ARM_BYTES) $(ARGS)
+	QEMU_CPU=neoverse-n1 $(ARM_TEST) $(ARM_BYTES) $(ARGS)
+	QEMU_CPU=max,pauth=off $(ARM_TEST) tests/native tests/backend tests/arm/rule_samples.py $(ARGS)
 
 fuzz: $(VENV)/.installed-test
 	$(BIN)/python -m tests.fuzz $(ARGS)
@@ -56,3 +65,7 @@ $(TOSA)/.installed: | $(BIN)/pip
 	$(BIN)/python -m venv $(TOSA)
 	$(TOSA)/bin/python -m pip install --disable-pip-version-check --quiet --only-binary :all: 'tosa-tools==2026.11.*' \
 		&& touch $@ || echo "could not install tosa-tools; the tests that need it are skipped" >&2
+
+$(ARM)/.installed: pyproject.toml tests/arm/install.sh | $(BIN)/pip
+	tests/arm/install.sh $(ARM) $(BIN)/python
+	@touch $@

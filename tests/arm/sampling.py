@@ -1,0 +1,35 @@
+"""A pytest plugin that keeps a fixed sample of the tests, since emulation is over ten times slower."""
+
+import re
+import zlib
+
+# Of the tests whose id first matches a pattern, one in so many runs.
+ONE_IN = {
+    r"test_product_forms.*each_width": 1,
+    r"native/test_(driver|memory)": 1,
+    r"native/": 3,
+    r"backend/": 20,
+    r"rule_samples": 12,
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--thin", type=int, default=1, metavar="N", help="run an Nth of the usual sample")
+
+
+def pytest_ignore_collect(collection_path):
+    """PyTorch is not installed there."""
+    return (collection_path.suffix == ".py" and "\nimport torch\n" in collection_path.read_text()) or None
+
+
+def is_sampled(name, thin):
+    if "native/test_products" in name:  # what is written for each CPU
+        return True
+    rate = next((rate for pattern, rate in ONE_IN.items() if re.search(pattern, name)), None)
+    return rate is not None and zlib.crc32(name.encode()) % (rate * thin) == 0
+
+
+def pytest_collection_modifyitems(config, items):
+    is_kept = {item: is_sampled(item.nodeid, config.getoption("thin")) for item in items}
+    config.hook.pytest_deselected(items=[item for item in items if not is_kept[item]])
+    items[:] = [item for item in items if is_kept[item]]
