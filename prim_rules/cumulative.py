@@ -66,9 +66,11 @@ def _running_extreme(x: Tensor, axis: int | None, dtype: DTypeLike, largest: boo
 
     items, restore = _axis_first(x, axis)
     worst = dtypes.lowest(x.dtype) if largest else dtypes.highest(x.dtype)
-    start = full(items.shape[1:], worst, x.dtype), full(items.shape[1:], 0, dtype)
-    _, (values, positions) = scan(step, start, (items, arange(items.shape[0], dtype=dtype)))
-    return restore(values), restore(positions)
+    length = items.shape[0]
+    counting = "int32" if isinstance(length, int) and length < 2**31 else dtype  # half as much to carry and move
+    start = full(items.shape[1:], worst, x.dtype), full(items.shape[1:], 0, counting)
+    _, (values, positions) = scan(step, start, (items, arange(length, dtype=counting)))
+    return restore(values), restore(positions).astype(dtype)
 
 
 @register_composite("cummax")
