@@ -1,4 +1,4 @@
-"""Comparing the module that `pk.to_torch` makes with the interpreter."""
+"""Comparing a function of torch tensors with the program that it was made of."""
 
 import numpy as np
 import torch
@@ -26,6 +26,10 @@ def assert_same(tensor, expected, tolerance=None):
 
 
 def assert_module_follows(prog, feed, wrap=lambda module, inputs: module, gradients=True):
+    assert_follows_program(prog, feed, lambda inputs: wrap(pk.to_torch(prog), inputs), gradients)
+
+
+def assert_follows_program(prog, feed, function_for, gradients=True):
     """In its results, and in their gradient with respect to the inputs."""
     reference = prog.clone()
     ys = {name: y for name, y in reference.outputs.items() if y.dtype in dtypes.FLOATS}
@@ -38,7 +42,7 @@ def assert_module_follows(prog, feed, wrap=lambda module, inputs: module, gradie
     expected = pk.interpret(reference, feed)
     tolerance = max((TOLERANCES.get(x.dtype, 0) for x in (*xs.values(), *ys.values())), default=0)
     inputs = {name: as_tensor(feed[name]).requires_grad_(name in xs) for name in prog.inputs}
-    results = wrap(pk.to_torch(prog), tuple(inputs.values()))(*inputs.values())
+    results = function_for(tuple(inputs.values()))(*inputs.values())
     results = dict(zip(prog.outputs, results if isinstance(results, tuple) else [results], strict=True))
     for name, y in results.items():
         assert_same(y, expected[name], tolerance)

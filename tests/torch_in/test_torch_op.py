@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import itertools
 import pickle
 import subprocess
 import sys
@@ -15,9 +16,14 @@ from torch import nn
 from torch.testing import assert_close
 
 import pirkit as pk
+from pir import dtypes
 from pirkit.backend.preparation import lowered_copy
+from pirkit.check.rule_check import Call
+from pirkit.formats.torch_import.rule_calls import inlined
 from pirkit.torch_backend import rule_kernels
+from tests.rules.sample_table import samples_by_family
 from tests.torch_in.compiling import assert_same_step, compiled
+from tests.torch_in.modules import assert_follows_program
 
 pytestmark = pytest.mark.usefixtures("scratch_rules")
 
@@ -406,3 +412,17 @@ def test_the_rules_option_replaces_rules_for_one_compilation(without_kernels):
 def test_wrong_rules_are_errors_and_no_fallback(without_kernels, rules, message):
     with pytest.raises(Exception, match=message):
         compiled(lambda x: nn.functional.gelu(x), strict=False, rules=rules)(*leaves(3))
+
+
+@pytest.mark.parametrize("every", [24, pytest.param(1, marks=pytest.mark.slow)])
+def test_the_samples_of_the_rules(without_kernels, every):
+    for case in list(itertools.chain(*samples_by_family().values()))[::every]:
+        call = Call(case.op, case.arguments, case.attributes)
+        prog = call.program()
+        if (
+            not prog.random.argument
+            and all(x.dtype in dtypes.ALL for x in (*call.arrays, *prog.outputs.values()))
+            and call.arrays
+        ):
+            op = pk.torch_op(lambda *xs, prog=prog: tuple(inlined(prog, xs)))
+            assert_follows_program(prog, call.feed, lambda inputs, op=op: op)
