@@ -47,7 +47,7 @@ class Trace:
     failure: BaseException | None = None
 
 
-class _Fix(Signal):
+class Fix(Signal):
     """Python has looked at these sizes."""
 
     def __init__(self, symbols: frozenset[SymDim]) -> None:
@@ -128,10 +128,13 @@ class Tracer(Capture):
             self._in_rule = False
         if trace.body not in self._guarded_bodies:
             self._guarded_bodies.add(trace.body)
-            found = rule_guards(self, self.guards, call, trace)
-            for add_guard in found if self._is_kept else ():
-                add_guard()
+            self._guard_rule(call, trace)
         return trace
+
+    def _guard_rule(self, call: composite.RuleCall, trace: composite.Trace) -> None:
+        found = rule_guards(self, self.guards, call, trace)
+        for add_guard in found if self._is_kept else ():
+            add_guard()
 
     def is_same_argument(self, left: Any, right: Any) -> bool:
         pair = left, right
@@ -155,14 +158,14 @@ class Tracer(Capture):
 
     def _fix_all_sizes(self) -> None:
         if self._sizes.inferred:
-            raise _Fix(frozenset(self._sizes.inferred))
+            raise Fix(frozenset(self._sizes.inferred))
 
     def can_fix(self, size: Dim | SizeFormula) -> bool:
         return symbols_of(size) <= self._sizes.inferred.keys()
 
     def size(self, size: SymDim, wanted_by: str) -> int:
         if self.can_fix(size):
-            raise _Fix(size.symbols)
+            raise Fix(size.symbols)
         return super().size(size, wanted_by)
 
 
@@ -173,7 +176,7 @@ def trace(function: Callable[..., Any], arguments: Arguments, is_kept: bool) -> 
         tracer = Tracer(sizes, is_kept)
         try:
             tracer.trace(function, arguments)
-        except _Fix as looked_at:
+        except Fix as looked_at:
             sizes.fix(looked_at.symbols)
             continue
         except UnsetVariableError:
