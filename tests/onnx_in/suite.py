@@ -89,6 +89,9 @@ def all_cases():
 def _compare(case, actual, expected, values_too):
     assert len(actual) == len(expected), f"{len(actual)} outputs in place of {len(expected)}"
     for got, want in zip(actual, expected, strict=True):
+        if isinstance(want, list):
+            _compare(case, got, want, values_too)
+            continue
         assert (got.dtype, got.shape) == (want.dtype, want.shape), (
             f"{got.dtype}{list(got.shape)} in place of {want.dtype}{list(want.shape)}"
         )

@@ -64,8 +64,9 @@ def test_smollm2_generates_onnxruntimes_tokens(precision, tmp_path):
     path, lowered = pretrained.smollm2(precision), tmp_path / "lowered.onnx"
     expected = tokens_in_onnxruntime(path)
     assert greedy_tokens(pk.compile(pk.load(path))) == expected
-    assert main(["lower", str(path), "-o", str(lowered), "--target", ",".join(SMALL_TARGET)]) == 0
-    assert tokens_in_onnxruntime(lowered) == expected
+    for flags in ([], ["--target", ",".join(SMALL_TARGET)]):
+        assert main(["lower", str(path), "-o", str(lowered), *flags]) == 0
+        assert tokens_in_onnxruntime(lowered) == expected
 
 
 @needs_builder
