@@ -28,6 +28,7 @@ _ROUNDINGS = 3
 _SMALL_WEIGHT = 1 << 16
 _HUGE_WEIGHT = 1 << 24  # too large to hold in float64 as well
 _POOL = 65537
+_SAMPLE = 1024
 
 
 def as_written(op: Operation, arrays: Sequence[Array], evaluate: Evaluate) -> Sequence[Array]:
@@ -100,6 +101,8 @@ class Shaken:
 
     def _operands(self, op: Operation, arrays: Sequence[Array], dtype: DType, growth: float) -> list[Array]:
         moved: dict[int, Array] = {}  # x / x is 1 however x was rounded
+        # A sum of fine numbers rounds even if each is exact, and a large weight leaves its noise to the other operand.
+        even_if_exact = op.name in _TRANSCENDENTAL or (op.name in _SUMS and any(map(_is_fine, arrays)))
         for position, x in enumerate(arrays):
             stays = position and (op.name == "pow" or (op.name in _PRODUCTS and x.size > _SMALL_WEIGHT))
             stays = stays or (op.name in _PRODUCTS and x.size >= max(_HUGE_WEIGHT, arrays[1].size))
@@ -108,8 +111,8 @@ class Shaken:
             elif stays:
                 moved[id(x)] = _cast(x, dtypes.promote(dtype, dtypes.FLOAT32))
             else:
-                moved[id(x)] = self._moved(_cast(x, dtype), _amplitude(dtype, growth), op.name in _TRANSCENDENTAL)
-                if x.dtype == dtypes.FLOAT64 and op.name not in _TRANSCENDENTAL:
+                moved[id(x)] = self._moved(_cast(x, dtype), _amplitude(dtype, growth), even_if_exact)
+                if x.dtype == dtypes.FLOAT64 and not even_if_exact:
                     moved[id(x)] = _with_exact_elements(moved[id(x)], x)
         return [moved[id(x)] for x in arrays]
 
@@ -208,6 +211,14 @@ def _is_exact(x: Array) -> bool:
     bits = x.view(f"u{x.itemsize}")
     last = {dtypes.FLOAT16: 0x1F, dtypes.BFLOAT16: 0x7}.get(x.dtype, 0xFF)
     return not (bits.flat[:8] & last).any() and not (bits & last).any()
+
+
+def _is_fine(x: Array) -> bool:
+    """Whether a sample of it has a fraction that is no multiple of 1/256."""
+    if x.dtype not in dtypes.FLOATS:
+        return False
+    sample = x.flat[:: x.size // _SAMPLE | 1].astype(np.float64)
+    return bool(np.fmod(sample[np.isfinite(sample)], 2.0**-8).any())
 
 
 def _with_exact_elements(moved: Array, x: Array) -> Array:

@@ -224,3 +224,18 @@ def test_sizes_at_which_only_onnxruntime_pools(tmp_path):
         assert report.ok and "only onnxruntime" in report.coverage.skipped["sizes of 1"], report
         assert 1 not in report.coverage.sizes["n"]
     assert pk.compare(source, other, inputs={"x": normal(1, 1, 1)}).verdict == "differ"
+
+
+@pytest.mark.parametrize(("columns", "stored"), [(256, "float32"), (64, "float16"), (256, "float16")])
+@pytest.mark.parametrize(("fault", "verdict"), [(0, "agree"), (1e-3, "differ")])
+def test_a_product_of_whole_numbers_may_be_summed_in_any_order(columns, stored, fault, verdict):
+    """The weight is too large to be shaken itself, or has so few bits that it looks exact."""
+    w = (normal(512, columns) / 20).astype(stored).astype("float32")
+    with pk.Program() as prog:
+        prog.output("y", prog.input("x", [256, 512], "float32") @ prog.parameter("w", w))
+
+    def term_by_term(path, feed):
+        return {"y": sum(feed["x"][:, [k]] * w[k] for k in range(512)) + np.float32(fault)}
+
+    x = np.random.default_rng(0).integers(-6, 7, (256, 512)).astype("float32") / 2
+    assert pk.compare(prog, prog, inputs={"x": x}, runner=term_by_term).verdict == verdict
