@@ -318,6 +318,7 @@ OPS = [
         lambda pk, x, index, rows: pk.index_add(x, index, 0, rows),
         lambda torch, x, index, rows: x.index_add(0, index, rows),
         _ints("one", 1) + 'column = Unsqueeze (index, one) y = ScatterND <reduction = "add"> (x, column, rows)',
+        without=["onnxruntime"],  # on several threads it loses some of the updates to one row
     ),
     Op(
         "pixel shuffle, 1×256×64×64",
