@@ -141,6 +141,31 @@ FORMATS = {
         )
         for size in (5, 16, 40, 256)
     },
+    "a codebook for each run of rows": (
+        lambda w, books: books[pk.arange(DEPTH // 4), w.astype("int64")].reshape(COLUMNS, DEPTH).T,
+        codes("uint8", COLUMNS, DEPTH // 4, below=16),
+        normal(DEPTH // 4, 16, 4),
+    ),
+    "square blocks": (
+        lambda w, scale: (w.astype("float32").reshape(2, 68, 5, 64) * scale[:, None, :, None]).reshape(w.shape).T,
+        normal(COLUMNS, DEPTH, dtype=ml_dtypes.float8_e4m3fn),
+        normal(2, 5),
+    ),
+    "a field that is always 0": (
+        lambda w: (w >> 8).astype("float32") * 0.5 + w.astype("float32"),
+        codes("uint8", DEPTH, COLUMNS),
+    ),
+    "some columns": (lambda w: w[:, 3:-2].astype("float32"), codes("int8", DEPTH, COLUMNS)),
+    "rows of zeros": (
+        lambda w: pk.stack([w.astype("float32"), pk.zeros(w.shape, "float32")], 1).reshape(DEPTH, COLUMNS),
+        codes("int8", DEPTH // 2, COLUMNS),
+    ),
+    "a word read as unsigned and as signed": (
+        lambda w: pk.stack(
+            [(w & 15).astype("float32") / 2, (w.astype("int32") >> 28).astype("float32")] * 2, 1
+        ).reshape(DEPTH, COLUMNS),
+        codes("uint32", DEPTH // 4, COLUMNS),
+    ),
     "codebook of vectors": (
         lambda w, book: pk.take(book, w, 0).reshape(COLUMNS, DEPTH).T.astype("float32"),
         codes("int16", COLUMNS, DEPTH // 4) >> 6,
@@ -169,6 +194,25 @@ def test_gguf_blocks_are_decoded_in_registers(name):
     elements, size, _ = GGUF_FORMATS[name]
     content = codes("uint8", 64 * 512 // elements * size) & 0xB7  # so that no scale is inf or NaN
     assert_decodes(lambda w: dequantize_gguf(w, name, [64, 512]).T, content)
+
+
+def test_weights_side_by_side_are_each_decoded():
+    def fused(a, b):
+        return pk.concatenate([a.astype("float32") * 0.5, b.astype("float32")]).T
+
+    x, a, b = normal(3, DEPTH), codes("int8", COLUMNS, DEPTH), codes("uint8", 70, DEPTH)
+    prog = with_weights(lambda x, *w: x @ fused(*w), x.shape, "float32", a, b)
+    assert forms_of(prog) == [Decoded] * 2
+    assert_close(pk.compile(prog)({"x": x})["y"], x @ np.concatenate([a * 0.5, b]).T)
+
+
+def test_an_operand_at_the_end_of_a_long_chain():
+    def product(x, y):
+        for _ in range(400):
+            x = (x * 1.001).T
+        return x @ y
+
+    assert forms_of(built(product, normal(20, 20), normal(20, 20))[0]) == [Packed]
 
 
 def test_a_code_past_the_codebook_is_an_error():

@@ -107,3 +107,41 @@ def test_a_softmax_down_the_columns_stores_no_scores():
     prog, feed = built(attend, normal(2, 8, 600))
     assert_compiles_right(prog, feed)
     assert all(value.type.size < 600 * 600 for kernel in kernels_of(prog) for value in kernel.writes)
+
+
+def test_a_large_bias_that_the_scores_make_up_for_is_no_mask():
+    def nearest(x):
+        return pk.softmax(x @ pk.swapaxes(x, 1, 2) + (x * x).sum(-1)[:, None] * -0.5) @ x
+
+    points = np.arange(512, dtype="float32")[None, :, None] * np.float32([256, 512])
+    prog, feed = built(nearest, points)
+    np.testing.assert_allclose(pk.compile(prog)(feed)["y0"], points, rtol=1e-6)
+
+
+def test_a_row_that_only_one_of_two_masks_hides_has_even_weights_there():
+    def attend(x):
+        scores, row, column = x @ pk.swapaxes(x, 1, 2), pk.arange(512)[:, None], pk.arange(512)
+        far, near = (pk.where(column <= row - lag, scores, -1e9) for lag in (100, 0))
+        return (pk.softmax(far) + pk.softmax(near)) @ x
+
+    assert_compiles_right(*built(attend, normal(1, 512, 4)))
+
+
+@pytest.mark.parametrize("is_on_the_scores", [False, True])
+def test_a_long_chain_of_ops_on_the_scores_or_their_bias(is_on_the_scores):
+    def attend(x, bias):
+        terms = [bias, x @ x.T]
+        for _ in range(300):
+            terms[is_on_the_scores] = terms[is_on_the_scores] * 0.999 + 0.01
+        return pk.softmax(terms[0] + terms[1]) @ x
+
+    assert_compiles_right(*built(attend, normal(512, 4), normal(512, 512)), tolerance=1e-4)
+
+
+@pytest.mark.parametrize(("heads", "fill"), [(2, -np.inf), (1, -1e9)])
+def test_padding_counts_where_a_bias_hides_the_rest_of_a_row(heads, fill):
+    def attend(x, bias):
+        return pk.softmax(pk.where(pk.arange(512) >= 200, x @ pk.swapaxes(x, 1, 2) + bias, -1e9)) @ x
+
+    bias = np.triu(np.full((heads, 512, 512), fill, "float32"), 1)
+    assert_compiles_right(*built(attend, normal(2, 512, 4), bias))

@@ -65,3 +65,11 @@ def test_a_group_norm_between_convs_keeps_the_channels_last(groups):
     prog, feed = built(block, normal(2, 16, 12, 13), normal(16, 16, 3, 3), normal(16, 1, 1))
     assert_compiles_right(prog, feed)
     assert not any(value.shape == (2, 16, 12, 13) for kernel in kernels_of(prog) for value in kernel.writes)
+
+
+def test_a_bias_along_as_many_places_as_a_group_has_channels():
+    def block(x, w, bias):
+        y = pk.conv2d(x, w)
+        return (y.reshape(1, 2, 4, 4) + bias).reshape(y.shape)
+
+    assert_compiles_right(*built(block, normal(1, 3, 2, 2), normal(8, 3, 1, 1), normal(4)))

@@ -63,7 +63,7 @@ def _by_channel(value: Value, image: Shape) -> Tensor | None:
     """A broadcast of a number for each group, or for each channel, in the image's shape."""
     small, (_, groups, size, *_) = unbroadcast(value), value.shape
     size = size if size * groups == image[1] else 1
-    if small is None or dims.product(small.shape[2:]) not in (1, size) or small.shape[2] not in (1, size):
+    if small is None or dims.product(small.shape[3:]) != 1 or small.shape[2] not in (1, size):
         return None
     if small.size == 1:
         return broadcast(reshaped(small, ()), image, "norm")

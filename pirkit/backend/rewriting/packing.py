@@ -78,7 +78,10 @@ def packed_source(source: Source, width: int) -> Tensor:
     else:
         x = cast(x, stored_dtype(x.value))
     outer = x.size // (source.extent * source.inner)
-    panels = in_panels(reshaped(x, [outer, source.extent, source.inner]), 1, width, 0)
+    if source.repeats > 1:
+        shape = (outer, source.extent, source.repeats, source.inner)
+        x = broadcast(reshaped(x, [outer, source.extent, 1, source.inner]), shape, "matmul")
+    panels = in_panels(reshaped(x, [outer, source.extent * source.repeats, source.inner]), 1, width, 0)
     return sharing_bytes(panels) if x.dtype in dtypes.NARROW_INTEGERS else panels
 
 

@@ -9,6 +9,7 @@ from passes.built import Built
 from pir import Tensor, Value, dims, dtypes
 from pir.dims import Dim
 from pir.dtypes import DType
+from pir.ops import concatenate
 from pir.ops.movement import reshaped, swapaxes, transposed
 from pir.ops.operands import broadcast, cast, constant
 from pir.rewrite import uniform_value
@@ -102,6 +103,8 @@ class Products:
 
     def by_weights(self, x: Tensor, y: Tensor, multiply: Multiply) -> Tensor:
         decoder = self._decoders.of(y.value) if y.ndim == 2 and y.dtype == dtypes.FLOAT32 else None
+        if decoder is None and (parts := _side_by_side(y)) and all(self._decoders.of(part.value) for part in parts):
+            return concatenate([self.by_weights(x, part, multiply) for part in parts], -1)
         if decoder is None:
             right, op = self.packed(y), y.value.op
             if op and op.name == "transpose" and y.ndim == 2:
@@ -111,7 +114,7 @@ class Products:
         operands = [self._built.once((s, width), lambda s=s: packed_source(s, width)) for s in decoder.sources]  # type: ignore[misc]
         for source, panels in zip(decoder.sources, operands, strict=True):
             is_whole = source.kind == "rows" and source.extent * source.inner == source.leaf.type.size
-            if is_whole and panels.dtype == source.leaf.dtype:
+            if is_whole and source.repeats == 1 and panels.dtype == source.leaf.dtype:
                 self.packed_weights[source.leaf, source.extent] = panels.value
         operands += [range_check(Tensor(index), *bounds) for index, *bounds in decoder.unproven]  # type: ignore[arg-type]
         if phases == 1:
@@ -143,6 +146,17 @@ class Products:
 def _may_be_few(rows: Dim, y: Tensor) -> bool:
     """So few that packing the matrix would cost more than the product. As many as it is long are never that."""
     return rows <= FEW_ROWS if isinstance(rows, int) else rows not in y.shape[-2:]
+
+
+def _side_by_side(y: Tensor) -> list[Tensor]:
+    """The float32 matrices whose columns y joins, as fused projections do."""
+    is_turned = bool((op := y.value.op) and op.name == "transpose" and op.attributes["axes"] == (1, 0))
+    op = op.operands[0].op if op and is_turned else op
+    if y.ndim != 2 or y.dtype != dtypes.FLOAT32 or not op or op.name != "concat":
+        return []
+    if op.attributes["axis"] != (0 if is_turned else 1):
+        return []
+    return [swapaxes(part, 0, 1) if is_turned else part for part in map(Tensor, op.operands)]
 
 
 def _before_widening(y: Tensor) -> Tensor | None:

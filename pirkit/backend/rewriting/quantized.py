@@ -42,18 +42,19 @@ class Quantized(NamedTuple):
         return Quantized(flipped, shift if self.zero is None else self.zero + shift, self.scale)
 
 
-def quantized(value: Value) -> Quantized | None:
+def quantized(value: Value, reach: int = 12) -> Quantized | None:
+    """It looks `reach` ops back."""
     op = value.op
     if value.dtype in (INT8, UINT8):
         return Quantized(Tensor(value))
-    if op is None or value.dtype not in _EXACT:
+    if op is None or not reach or value.dtype not in _EXACT:
         return None
     if op.name in ("mul", "add", "sub"):
         for x, other in [op.operands, op.operands[::-1]][: 1 if op.name == "sub" else 2]:
-            if (small := unbroadcast(other)) is not None and (found := _inner(x)) and found.scale is None:
+            if (small := unbroadcast(other)) is not None and (found := quantized(x, reach - 1)) and found.scale is None:
                 return _scaled(found, small) if op.name == "mul" else _shifted(found, small, op.name == "add")
         return None
-    if op.name not in ("cast", "transpose", "reshape", "slice") or not (found := quantized(op.operands[0])):
+    if op.name not in ("cast", "transpose", "reshape", "slice") or not (found := quantized(op.operands[0], reach - 1)):
         return None
     if op.name == "cast":
         return found if found.scale is None else None
@@ -63,13 +64,6 @@ def quantized(value: Value) -> Quantized | None:
         return None
     scalars = (None if x is None else reshaped(x, [1] * value.ndim) for x in found[1:])
     return Quantized(emit(op.name, found.codes, **op.attributes), *scalars)
-
-
-def _inner(value: Value) -> Quantized | None:
-    """So that a long chain of arithmetic is not followed to its start."""
-    op = value.op
-    is_shift = op and op.name in ("add", "sub") and any(x.op and x.op.name == "cast" for x in op.operands)
-    return quantized(value) if op and (is_shift or op.name in ("cast", "transpose", "reshape")) else None
 
 
 def unbroadcast(value: Value) -> Tensor | None:

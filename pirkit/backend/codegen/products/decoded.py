@@ -38,7 +38,8 @@ def source(form: Decoded) -> str:
         with writer.scope("else:"):
             for emitter, rows in _in_loops(writer, form):
                 for row in rows:
-                    writer.line(f"store(room, ({emitter.place(row.place)}) * {width}, {emitter.value(row.step)})")
+                    value = f"splat({emitter.value(row.step)}, {width})"  # a row may be the same in every column
+                    writer.line(f"store(room, ({emitter.place(row.place)}) * {width}, {value})")
             largest = max(range(len(form.panel_bytes)), key=form.panel_bytes.__getitem__)
             own = {"result": "result + column * 4", "following": f"at{largest} + {form.panel_bytes[largest]}"}
             words = WORDS.tiles("room", 4 * width, f"tap_count * depth * {4 * width}", columns=width, **own)

@@ -77,7 +77,9 @@ class Decoders:
                     return None
                 cuts.add(cut)
             except NotAffine:
-                return None
+                if (cut := _last_codes(weight, largest_cut)) is None or cut in cuts:
+                    return None
+                cuts.add(cut)
         return None
 
     def _traced(self, weight: Value, nest: Nest, cuts: set[Value]) -> Decoder:
@@ -113,6 +115,12 @@ def _narrow_value_from(value: Value, weight: Value, most_bytes: float) -> Value 
             return None
         value = value.users[0].result
     return value if value in set(_behind(weight)) else None
+
+
+def _last_codes(weight: Value, most_bytes: float) -> Value | None:
+    """The computed value nearest to the weight that has an element for each of its own, and is small enough to keep."""
+    computed = (value for value in _behind(weight) if value.op and value.op.name not in ("constant", "broadcast"))
+    return next((x for x in computed if x.type.size == weight.type.size and _bytes(x) <= most_bytes), None)
 
 
 def _packed_bytes(decoder: Decoder, nest: Nest) -> int:

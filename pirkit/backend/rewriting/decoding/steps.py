@@ -32,6 +32,8 @@ class Source(NamedTuple):
     kind: Literal["scalars", "rows", "tables"] = "scalars"
     extent: int = 1
     inner: int = 1
+    repeats: int = 1
+    """How many neighbouring columns share an element of a row."""
 
 
 def table_length(entries: int) -> int:
@@ -134,7 +136,7 @@ class Steps:
         operands = [self._cast(step, computed) if step in whole else step for step in operands]
         step = self._add(Step(primitive, computed if exact else dtype, tuple(operands)), exact)
         if exact and exact.low >= 0 and step in self._by_column and step not in self._functions:
-            size = 1 << exact.high.bit_length()
+            size = 1 << max(1, exact.high.bit_length())
             if size <= self._lanes:
                 is_mask = primitive == "and" and known[1] == size - 1  # which a lookup applies by itself
                 self._functions[step] = operands[0] if is_mask else step, np.arange(size)
@@ -152,9 +154,12 @@ class Steps:
         leaf, index, columns = load.buffer, load.index, self._nest.columns
         assert isinstance(leaf, Value)
         array = leaf.op.attributes["value"].reshape(-1) if leaf.op and leaf.op.name == "constant" else None
-        if columns in index.terms:
-            source, place = self._packed(leaf, "rows", index, columns)
-            return self._row(stored_dtype(leaf), self._source(source), place)
+        for variable in index.terms:
+            if repeats := 1 if variable is columns else self._nest.repeats(variable):
+                source, place = self._packed(leaf, "rows", index, variable)
+                if source.extent * repeats != columns.extent:
+                    raise NotAffine
+                return self._row(stored_dtype(leaf), self._source(source._replace(repeats=repeats)), place)
         for variable in index.terms:
             if isinstance(variable, ir.Checked) and self.number(variable) in self._by_column:
                 return self._lookup(leaf, array, index, variable)
@@ -228,12 +233,13 @@ class Steps:
         return self._cast(step, narrow) if narrow else step
 
     def _cast(self, step: int, dtype: DType) -> int:
-        """To a dtype that holds the value, if the program is right."""
+        """It may wrap, as for a lookup by the low bits of a word."""
         if self.steps[step].dtype == dtype:
             return step
         if (known := self._literal_of(step)) is not None:
             return self._literal(dtype, known)
-        return self._add(Step("cast", dtype, (step,)), self._ranges[step])
+        exact = self._ranges[step]
+        return self._add(Step("cast", dtype, (step,)), exact if Range.of(dtype).holds(exact) else None)
 
     def _typed(self, number: int, dtype: DType = dtypes.INT64) -> tuple[int, DType]:
         return self._literal(dtype, number), dtype

@@ -18,7 +18,7 @@ from pirkit.backend.fusion.positions import split_axes
 from pirkit.backend.fusion.storage import is_elementwise
 from pirkit.backend.fusion.tracing import Guard, MustStore, Tracer
 from pirkit.backend.loops.index import ZERO, Axis, Digit, Index, NotAffine, Position, SplitNeeded
-from pirkit.backend.loops.ir import Apply, Checked, Expression, Load
+from pirkit.backend.loops.ir import Apply, Checked, Expression, Load, Number
 
 MOST_UNROLLED = 32
 _LARGEST_TABLE = 4096
@@ -62,6 +62,14 @@ class Nest:
         ]
         for places in itertools.product(*ranges):
             yield Position(Digit(place, axis.extent) for place, axis in zip(places, self.depth, strict=True))
+
+    def repeats(self, variable: object) -> int | None:
+        """If the variable is the column divided by a number: that number."""
+        match variable:
+            case Checked(position=Apply(primitive="floordiv", operands=(Number() as column, Number() as size))):
+                is_column = column.index == Index.of(self.columns) and not size.index.terms
+                return int(size.index.offset) if is_column else None
+        return None
 
     def column(self, phase: int) -> Position:
         return Position.joined([Position.over([self.columns]), Position.at(ZERO + phase, self.phases)])
@@ -109,6 +117,23 @@ class RowTracer(Tracer):
             raise MustStore(op.result)
         return super().compute(op, position, guard)
 
+    def _broadcast(self, position: Position, guard: Guard, result: Shape, x: Value, *, shape: Shape) -> Expression:
+        try:
+            return super()._broadcast(position, guard, result, x, shape=shape)
+        except SplitNeeded as split:
+            if (
+                split.axis is not self._nest.columns
+                or split.axis.divided
+                or split.inner * self._nest.phases <= MOST_UNROLLED
+            ):
+                raise
+        # So many columns share a number, such as a block's scale, that it is repeated when it is packed.
+        self._nest.columns.divided = True
+        try:
+            return super()._broadcast(position, guard, result, x, shape=shape)
+        finally:
+            self._nest.columns.divided = False
+
     def _gather(
         self, position: Position, guard: Guard, result: Shape, x: Value, *indices: Value, **layout: Any
     ) -> Expression:
@@ -125,10 +150,11 @@ class RowTracer(Tracer):
         self, position: Position, guard: Guard, shape: Shape, indices: Sequence[Value], **layout: Any
     ) -> Position:
         found = super().indexed_position(position, guard, shape, indices, **layout)
-        checks = [variable for digit in found.digits for variable in digit.place.terms if variable in self.checks]
-        if len(indices) > 1 or not (fresh := [check for check in checks if check is self.checks[-1]]):
+        checks = [variable for variable in found.flat.terms if isinstance(variable, Checked)]
+        fresh = [check for check in checks if check not in position.flat.terms]
+        if len(fresh) != len(indices):
             raise NotAffine
-        self.indices[fresh[0]] = indices[0]
+        self.indices.update(zip(fresh, indices, strict=True))
         return found
 
     def _concat(self, position: Position, guard: Guard, result: Shape, *parts: Value, axis: int) -> Expression:

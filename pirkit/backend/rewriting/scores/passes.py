@@ -13,13 +13,15 @@ from pir.rewrite import Driver, peephole
 from pir.tensor import emit
 from pirkit.backend.fusion.storage import is_elementwise
 from pirkit.backend.rewriting.packing import backend_op
-from pirkit.backend.rewriting.scores.masks import Condition, Masks, span, tests_in
+from pirkit.backend.rewriting.scores.masks import Condition, conditions_of, span, tests_in
 from pirkit.backend.rewriting.scores.regions import Exit, Region, regions_in
 
 SCORES = "scores"
 """A matmul with which the pass of some `number` starts. Under a mask, two more operands are each row's span."""
 
-Spans = dict[tuple[Condition, bool], list[Tensor]]
+_DEEPEST_MASK = 32  # ops; what lies behind them is stored once
+
+Spans = dict[tuple[tuple[Condition, ...], bool], list[Tensor]]
 
 
 def in_passes(entry: Block, by_weights: Container[Operation]) -> None:
@@ -39,6 +41,8 @@ class _Copies:
         self._is_turned = exits[0].is_turned
         self._copies: dict[tuple[Value, bool], Tensor] = {}
         self._own_span: list[Tensor] = []
+        self._depth = 0
+        """How far the present copy is from the scores."""
 
     def replace_exits(self) -> None:
         by_op = {each.op: each for each in self._exits}
@@ -60,8 +64,8 @@ class _Copies:
         Driver([from_copy], once=True).run(list(by_op))
 
     def _span(self, first_exit: Operation) -> list[Tensor]:
-        idle, shape = Masks(self._region).idle(self._exits), self._region.shape
-        tests = tests_in(idle)
+        conditions, shape = conditions_of(self._region, self._exits), self._region.shape
+        tests = [test for condition in conditions for test in tests_in(condition)]
         scores, *others = {test.value.shape for test in tests} or [()]
         are_heads_stacked = self._is_turned and scores[-2:] != shape[-2:]  # each would need a span of its own
         is_by_columns = any(each.is_turned and each.op.name != "matmul" for each in self._region.exits)
@@ -73,15 +77,19 @@ class _Copies:
             or not _precede({test.value for test in tests}, first_exit)
         ):
             return []
-        if (key := (idle, self._is_turned)) not in self._spans or not _precede({self._spans[key][1].value}, first_exit):
-            self._spans[key] = span(idle, scores, self._is_turned, lambda x: self._copy(x, False, {}))
+        if (key := (conditions, self._is_turned)) not in self._spans or not _precede(
+            {self._spans[key][1].value}, first_exit
+        ):
+            self._spans[key] = span(conditions, scores, self._is_turned, lambda x: self._copy(x, False, {}))
         rows = (*scores[:-2], scores[-1 if self._is_turned else -2])
         return [broadcast(end, rows, "mask") for end in self._spans[key]]
 
     def _copy(self, value: Value, turned: bool, copies: dict[tuple[Value, bool], Tensor] | None = None) -> Tensor:
         copies = self._copies if copies is None else copies
         if (value, turned) not in copies:
+            self._depth += (step := value not in self._region.scores)
             copies[value, turned] = self._new_copy(value, turned, copies)
+            self._depth -= step
         return copies[value, turned]
 
     def _new_copy(self, value: Value, turned: bool, copies: dict[tuple[Value, bool], Tensor]) -> Tensor:
@@ -97,7 +105,7 @@ class _Copies:
                 return self._copy(op.operands[0], True, copies)
             return emit(op.name, *(self._turned_operand(x, copies) for x in op.operands), **op.attributes)
         is_square = value.ndim >= 2 and 1 not in value.shape[-2:] and value.shape[-1] == region.shape[-1]
-        if op is None or not (is_square or value in region.scores):
+        if op is None or not (is_square or value in region.scores) or self._depth > _DEEPEST_MASK:
             return swapaxes(Tensor(value), -1, -2) if turned else Tensor(value)
         if is_elementwise(op) or (op.name in ("reshape", "broadcast") and not turned):
             return emit(op.name, *(self._copy(x, turned, copies) for x in op.operands), **op.attributes)

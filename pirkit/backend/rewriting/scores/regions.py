@@ -12,6 +12,7 @@ from pir.primitives.reductions import REDUCTIONS
 from pirkit.backend.fusion.storage import is_elementwise
 
 _DEEPEST = 256
+_MOST_OPS = 128  # of a region, which each pass computes again
 _LONG = 512  # shorter scores take less time to store than to compute again
 
 
@@ -69,7 +70,7 @@ def regions_in(block: Block, by_weights: Container[Operation]) -> Iterator[Regio
     for region in dict.fromkeys(found.values()):
         exits = [each for scores in region.scores for each in _exits(scores, scores, region)]
         is_uniform = all(x.shape == region.shape for x in region.scores if x.op and x.op.name == "matmul")
-        if is_uniform and all(each and each.op in places for each in exits):
+        if is_uniform and len(region.scores) <= _MOST_OPS and all(each and each.op in places for each in exits):
             region.exits = sorted(filter(None, exits), key=lambda each: places[each.op])
             if any(each.op.name == "matmul" for each in region.exits):
                 yield region
