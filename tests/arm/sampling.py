@@ -3,6 +3,8 @@
 import re
 import zlib
 
+import pytest
+
 # Of the tests whose id first matches a pattern, one in so many runs.
 ONE_IN = {
     r"test_product_forms.*each_width": 1,
@@ -17,9 +19,13 @@ def pytest_addoption(parser):
     parser.addoption("--thin", type=int, default=1, metavar="N", help="run an Nth of the usual sample")
 
 
-def pytest_ignore_collect(collection_path):
-    """PyTorch is not installed there."""
-    return (collection_path.suffix == ".py" and "\nimport torch\n" in collection_path.read_text()) or None
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """The peers are not installed there, so a file that imports one is skipped."""
+    report = yield
+    if report.failed and (lack := re.search("No module named '(torch|onnxruntime)'", str(report.longrepr))):
+        report.outcome, report.longrepr = "skipped", (str(collector.path), 0, lack[0])
+    return report
 
 
 def is_sampled(name, thin):
