@@ -230,7 +230,10 @@ class Steps:
 
     def _narrowed(self, step: int) -> int:
         narrow = _narrowest([self._ranges[step]]) if step in self._ranges else None
-        return self._cast(step, narrow) if narrow else step
+        narrowed = self._cast(step, narrow) if narrow else step
+        if step in self._functions:
+            self._functions.setdefault(narrowed, self._functions[step])
+        return narrowed
 
     def _cast(self, step: int, dtype: DType) -> int:
         """It may wrap, as for a lookup by the low bits of a word."""
