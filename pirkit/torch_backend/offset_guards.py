@@ -10,7 +10,7 @@ from torch._dynamo.source import TensorProperty, TensorPropertySource
 from torch._guards import TracingContext
 
 from pir.errors import UnsupportedError
-from pirkit.formats.torch_import.rows.strided import addressed_memory
+from pirkit.formats.torch_import.converters.strided import addressed_memory
 from pirkit.formats.torch_import.tensors import is_known
 
 

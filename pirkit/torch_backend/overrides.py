@@ -11,7 +11,7 @@ from torch.fx.node import map_aggregate
 
 from pir import Operation, PirError
 from pir.composite import COMPOSITE_TABLE
-from pirkit.formats.torch_import.table import ROWS
+from pirkit.formats.torch_import.table import CONVERTERS
 from pirkit.torch_backend.stretch import Stretch
 
 
@@ -21,7 +21,7 @@ def overridden_rules() -> frozenset[str]:
 
 def rule_used(node: Node, names: Collection[str]) -> str | None:
     """One of the rules `names` that the node's converter uses, at any depth."""
-    if not names or node.target not in ROWS:
+    if not names or node.target not in CONVERTERS:
         return None
     trial = Stretch({}, ())
     try:

@@ -25,7 +25,7 @@ from pir import Tensor, dtypes
 from pirkit import ops as pk
 from pirkit.formats.torch_import.keys import KeyedRandom, drawing_from
 from pirkit.formats.torch_import.stand_ins import is_composed, standing_in
-from pirkit.formats.torch_import.table import ROWS, Call, aten_op, row
+from pirkit.formats.torch_import.table import CONVERTERS, Call, aten_op, converts
 from pirkit.formats.torch_import.tensors import DTYPES
 from pirkit.formats.torch_import.value_checks import VALUE_CHECKS, checking_first
 from pirkit.torch_backend.overrides import lone_node, rule_used
@@ -55,8 +55,8 @@ class _WholeOp:
         torch.library.register_fake(self.forward, self._example)
         torch.library.register_fake(self.backward, _gradient_examples)
         torch.library.register_autograd(self.forward, self._differentiate, setup_context=_save_arguments)
-        row(self.forward)(self._forward_row)
-        row(self.backward)(self._backward_row)
+        converts(self.forward)(self._convert_forward)
+        converts(self.backward)(self._convert_backward)
 
     def stand_in(self, composed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         arguments = {p.name: kwargs.get(p.name, p.default_value) for p in self._parameters}
@@ -103,17 +103,19 @@ class _WholeOp:
         gradients = self.backward(cotangents, wanted, seed, *arguments)
         return None, *_replaced([None] * len(arguments), wanted, gradients)
 
-    def _forward_row(self, call: Call, seed: Tensor | None, *arguments: Any) -> Any:
-        return self._original_row(Call(call.importer, call.arguments[1:], call.example), seed, *arguments)
+    def _convert_forward(self, call: Call, seed: Tensor | None, *arguments: Any) -> Any:
+        return self._convert_original(Call(call.importer, call.arguments[1:], call.example), seed, *arguments)
 
-    def _original_row(self, call: Call, seed: Tensor | None, *arguments: Any) -> Any:
+    def _convert_original(self, call: Call, seed: Tensor | None, *arguments: Any) -> Any:
         args, kwargs = self._split(arguments)
         if seed is None:
-            return ROWS[self.original](call, *args, **kwargs)
+            return CONVERTERS[self.original](call, *args, **kwargs)
         with drawing_from(KeyedRandom(lambda: pk.cast(seed, dtypes.UINT64).value)):
-            return ROWS[self.original](call, *args, **kwargs)
+            return CONVERTERS[self.original](call, *args, **kwargs)
 
-    def _backward_row(self, call: Call, cotangents: list[Any], wanted: list[int], seed: Any, *arguments: Any) -> Any:
+    def _convert_backward(
+        self, call: Call, cotangents: list[Any], wanted: list[int], seed: Any, *arguments: Any
+    ) -> Any:
         examples = call.argument_example(0)
         if len(examples) > 1:  # some results have no cotangent to show what they are like
             given = [call.argument_example(place) for place in range(2, len(call.arguments))]
@@ -123,7 +125,7 @@ class _WholeOp:
         primals = [pk.stop_gradient(arguments[place]) for place in wanted]
         ahead = Call(call.importer, call.arguments[3:], examples[0])
         with call.importer.replacing_rules():
-            results = self._original_row(ahead, seed, *_replaced(arguments, wanted, primals))
+            results = self._convert_original(ahead, seed, *_replaced(arguments, wanted, primals))
         return grad(_reached(results, cotangents), primals, _reached(cotangents, cotangents))
 
 
@@ -176,7 +178,7 @@ def is_whole(node: Node) -> bool:
 def _differentiated_ops() -> dict[Any, Any]:
     """For each op that has a gradient formula and could be kept whole instead, the op without writes that it means."""
     found = {}
-    for op in [op for op in ROWS if isinstance(op, torch._ops.OpOverload) and op.namespace == "aten"]:
+    for op in [op for op in CONVERTERS if isinstance(op, torch._ops.OpOverload) and op.namespace == "aten"]:
         schema = op._schema
         takes_tensors = any(str(parameter.type) == "Tensor" for parameter in schema.arguments)
         is_plain = all(str(result.type) == "Tensor" and not result.alias_info for result in schema.returns)

@@ -6,7 +6,7 @@ from collections import Counter
 import onnx
 
 from pirkit.formats.onnx_import.standard_bodies import has_standard_body
-from pirkit.formats.onnx_import.table import find_row
+from pirkit.formats.onnx_import.table import find_converter
 from pirkit.formats.onnx_schemas import NEWEST_OPSET, OLDEST_OPSET, find_schema
 from pirkit.formats.onnxruntime_ops import DOMAIN, MS, RMS_NORM, SIGNATURES
 
@@ -78,6 +78,6 @@ def _opsets(op_type):
     known = [
         opset
         for opset in range(OLDEST_OPSET, NEWEST_OPSET + 1)
-        if (schema := find_schema(op_type, opset)) and (find_row(op_type, opset) or has_standard_body(schema))
+        if (schema := find_schema(op_type, opset)) and (find_converter(op_type, opset) or has_standard_body(schema))
     ]
     return "unsupported" if not known else f"{known[0]} to {known[-1]}" if len(known) > 1 else str(known[0])

@@ -10,7 +10,7 @@ import pytest
 
 import pirkit as pk
 from pirkit.cli import main
-from pirkit.formats.paddle_import.table import ROWS
+from pirkit.formats.paddle_import.table import CONVERTERS
 from tests.paddle_in.stored import ARCHIVE, MODELS, assert_same, runs
 
 SMALL_MODELS = ["cond_while", "lenet", "set_value", "transformer", "unused_skip_prune"]
@@ -114,4 +114,4 @@ def test_lower_converts_to_onnx(name, tmp_path):
 
 def test_the_manual_lists_every_op():
     page = (Path(__file__).parents[2] / "docs" / "paddle.md").read_text("utf-8")
-    assert page.split("```text")[1].split("```")[0].split() == sorted(ROWS)
+    assert page.split("```text")[1].split("```")[0].split() == sorted(CONVERTERS)

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import pirkit as pk
 from pirkit.formats.torch_import.graph import GraphImporter
 from pirkit.formats.torch_import.sizes import SizeTable
-from pirkit.formats.torch_import.table import ROWS
+from pirkit.formats.torch_import.table import CONVERTERS
 from pirkit.formats.torch_import.tensors import adopted, copied, dtype_of
 
 
@@ -27,7 +27,7 @@ class Recorded(NamedTuple):
 
 
 class Recorder(TorchDispatchMode):
-    """Notes each call of an op that has a row, also inside the ops that PyTorch composes of others."""
+    """Notes each call of an op that has a converter, also inside the ops that PyTorch composes of others."""
 
     def __init__(self):
         super().__init__()
@@ -35,7 +35,7 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if op in ROWS:
+        if op in CONVERTERS:
             before = tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
             self.calls.append(Recorded(op, *before, tree_map_only(torch.Tensor, torch.clone, op(*args, **kwargs))))
         key = torch._C.DispatchKey.CompositeImplicitAutograd

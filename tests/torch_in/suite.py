@@ -1,4 +1,4 @@
-"""Each row of the table against eager PyTorch, on the calls that PyTorch's own OpInfo samples lead to.
+"""Each converter against eager PyTorch, on the calls that PyTorch's own OpInfo samples lead to.
 
 python -m tests.torch_in.suite [--ops NAME ...] [--compiled] [--table docs/pytorch-support.md]
 """
@@ -18,7 +18,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import pirkit as pk
-from pirkit.formats.torch_import.table import ROWS, aten_op
+from pirkit.formats.torch_import.table import CONVERTERS, aten_op
 from pirkit.formats.torch_import.tensors import DTYPES
 from tests.torch_in.further_calls import further_calls
 from tests.torch_in.recorded_calls import calls_of, through_table
@@ -35,8 +35,8 @@ REFUSALS = {
 }
 """Any other refusal counts as a failure."""
 LONG_TAIL = ("complex_numbers", "frequencies", "linear_algebra", "special")
-"""The families of rows that opinfo.py checks instead, whole: only some of their results are specified."""
-_LONG_TAIL_OPS = {op for op, function in ROWS.items() if function.__module__.rpartition(".")[2] in LONG_TAIL}
+"""The families of converters that opinfo.py checks instead, whole: only some of their results are specified."""
+_LONG_TAIL_OPS = {op for op, function in CONVERTERS.items() if function.__module__.rpartition(".")[2] in LONG_TAIL}
 _LONG_TAIL_OPS |= set(map(aten_op, ("_trilinear", "addbmm", "index_reduce", "nonzero_static", "put")))
 LARGEST_SAMPLE = 10_000
 
@@ -53,7 +53,7 @@ def sampled_calls(dtypes, samples_each):
     torch.manual_seed(0)
     for info in op_db:
         if info.name.startswith(("fft.", "linalg.", "special.", "signal.", "masked.")) and "norm" not in info.name:
-            continue  # they only repeat other calls, or have no row
+            continue  # they only repeat other calls, or have no converter
         supported = [dtype for dtype in dtypes if info.supports_dtype(dtype, "cpu")]
         for dtype in supported or [torch.int64]:
             backward = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")

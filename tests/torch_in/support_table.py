@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 
 import torch
 
-from pirkit.formats.torch_import.table import ROWS, aten_op
+from pirkit.formats.torch_import.table import CONVERTERS, aten_op
 
 COMMAND = "python -m tests.torch_in.suite --table docs/pytorch-support.md"
 COMPLEX = ("_fft_r2c.default", "_fft_c2r.default")
@@ -34,7 +34,7 @@ def support_table(outcomes, refusals):
     core, total = core_names(), sum(verdicts.values(), Counter())
     tallies = {name: verdicts[MADE_FUNCTIONAL.get(name, name)] for name in core}
     supported = [name for name, tally in tallies.items() if tally["passed"] and not tally["failed"]]
-    rows = {name_of(op) for op in ROWS if getattr(op, "namespace", None) == "aten"}
+    rows = {name_of(op) for op in CONVERTERS if getattr(op, "namespace", None) == "aten"}
     others = sorted({name.split(".")[0] for name in rows} - {name.split(".")[0] for name in core})
     lines = [
         "# PyTorch support",

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import pirkit as pk
 from pir.composite import COMPOSITE_TABLE
-from pirkit.formats.torch_import.table import ROWS, aten_op
+from pirkit.formats.torch_import.table import CONVERTERS, aten_op
 from tests.torch_in.compiling import assert_same_step, compiled
 
 pytestmark = pytest.mark.usefixtures("interpreted")
@@ -35,7 +35,7 @@ def test_an_lstm_whose_input_needs_no_gradient(settings, training):
 
 @torch._dynamo.config.patch(allow_rnn=True)
 def test_pytorch_is_never_given_a_workspace_that_it_did_not_fill(monkeypatch):
-    monkeypatch.delitem(ROWS, aten_op("mkldnn_rnn_layer_backward"))
+    monkeypatch.delitem(CONVERTERS, aten_op("mkldnn_rnn_layer_backward"))
     y, _ = compiled(nn.LSTM(4, 5), strict=False)(torch.randn(3, 2, 4))
     with pytest.raises(pk.PirError, match="mkldnn_rnn_layer_backward"):
         y.sum().backward()

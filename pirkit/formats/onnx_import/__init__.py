@@ -1,4 +1,4 @@
-"""Reading ONNX models. `rows/` says what each op means; the rest walks the graph."""
+"""Reading ONNX models. `converters/` says what each op means; the rest walks the graph."""
 
 from pirkit.formats.onnx_import.model import ImportedModel, import_onnx
 

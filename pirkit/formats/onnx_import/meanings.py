@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from onnx import FunctionProto, ModelProto, NodeProto, OperatorSetIdProto
 
-import pirkit.formats.onnx_import.rows  # noqa: F401  (fills the table)
+import pirkit.formats.onnx_import.converters  # noqa: F401  (fills the table)
 from pir.composite import Composite
 from pir.errors import FormatError, UnsupportedError
 from pirkit.formats.file_errors import UnknownOpsError
@@ -15,7 +15,7 @@ from pirkit.formats.limits import MAX_NESTING, MAX_NODES
 from pirkit.formats.onnx_functions import user_rule
 from pirkit.formats.onnx_import.ordering import label
 from pirkit.formats.onnx_import.standard_bodies import has_standard_body
-from pirkit.formats.onnx_import.table import Row, find_row
+from pirkit.formats.onnx_import.table import Conversion, find_converter
 from pirkit.formats.onnx_nodes import subgraphs
 from pirkit.formats.onnx_schemas import (
     NEWEST_OPSET,
@@ -29,8 +29,8 @@ from pirkit.formats.onnx_schemas import (
 )
 from pirkit.formats.onnxruntime_ops import SIGNATURES, unread_part
 
-Meaning: TypeAlias = Row | Composite | FunctionProto | Schema | None
-"""A row of the table, a user's rule, a function of the model, or a schema that has a function body."""
+Meaning: TypeAlias = Conversion | Composite | FunctionProto | Schema | None
+"""A converter, a user's rule, a function of the model, or a schema that has a function body."""
 
 _FunctionKey: TypeAlias = tuple[str, str, str]
 
@@ -62,11 +62,11 @@ class Meanings:
         name, opset = full_type(node), opsets.get("", 0)
         own = user_rule(domain, op_type) or self._functions.get((domain, op_type, node.overload))
         if name in SIGNATURES:
-            return own or (None if unread_part(name, node) else find_row(name, 1))
+            return own or (None if unread_part(name, node) else find_converter(name, 1))
         schema = schema_of(node, opset)
         if schema and is_too_old(op_type, opset):
             return None
-        if meaning := (schema and find_row(op_type, opset)) or own:
+        if meaning := (schema and find_converter(op_type, opset)) or own:
             return meaning
         return schema if schema and has_standard_body(schema) else None
 

@@ -1,4 +1,4 @@
-"""A node of the graph, as a row of the table sees it."""
+"""A node of the graph, as a converter sees it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The functions by which the standard defines some ops. They are often unstable, so a row is always preferred."""
+"""The functions by which the standard defines some ops. They are often unstable, so a converter is always preferred."""
 
 from __future__ import annotations
 

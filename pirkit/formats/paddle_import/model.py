@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import pirkit.formats.paddle_import.rows  # noqa: F401  (fills the table)
+import pirkit.formats.paddle_import.converters  # noqa: F401  (fills the table)
 from pir import Program, Tensor, dims, dtypes, scope
 from pir.collector import collector_paused
 from pir.dtypes import Array
@@ -20,7 +20,7 @@ from pir.variants import Variants, assumed_margins
 from pirkit.formats.constant_inputs import constant_arrays
 from pirkit.formats.file_errors import naming
 from pirkit.formats.paddle_import.syntax import Model, Op, Parameter, parse_model
-from pirkit.formats.paddle_import.table import ROWS
+from pirkit.formats.paddle_import.table import CONVERTERS
 from pirkit.formats.paddle_import.walk import Frame, Walk
 from pirkit.formats.paddle_import.weights import read_weights
 from pirkit.formats.source_node import Item
@@ -40,7 +40,7 @@ def read_paddle(path: Path, constants: Mapping[str, Any] | None = None) -> Progr
 def _check_all_known(model: Model) -> None:
     ops = [op for op in model.main.ops if op.name not in (*_INPUTS, _OUTPUT)]
     ops += [inner for op in ops for region in op.regions for inner in region.walk()]
-    if unknown := Counter(op.name for op in ops if op.name not in ROWS):
+    if unknown := Counter(op.name for op in ops if op.name not in CONVERTERS):
         listed = ", ".join(f"{name} ({count})" for name, count in sorted(unknown.items()))
         raise UnsupportedError(f"the model has ops that are not supported: {listed}")
 

@@ -1,4 +1,4 @@
-"""An op of the model, as a row of the table sees it."""
+"""An op of the model, as a converter sees it."""
 
 from __future__ import annotations
 

@@ -7,24 +7,24 @@ from typing import Any, TypeVar
 
 from pirkit.formats.paddle_import.node import Node
 
-__all__ = ["ROWS", "Node", "direct", "row"]
+__all__ = ["CONVERTERS", "Node", "direct", "converts"]
 
-Row = Callable[[Node], Any]
-_Row = TypeVar("_Row", bound=Row)
+Conversion = Callable[[Node], Any]
+_Conversion = TypeVar("_Conversion", bound=Conversion)
 
-ROWS: dict[str, Row] = {}
+CONVERTERS: dict[str, Conversion] = {}
 
 
-def row(*names: str) -> Callable[[_Row], _Row]:
+def converts(*names: str) -> Callable[[_Conversion], _Conversion]:
     """Register the meaning of some ops, and of their in-place forms.
 
     The function gives the first result, or a tuple of the first few. A list is one result.
     """
 
-    def register(function: _Row) -> _Row:
+    def register(function: _Conversion) -> _Conversion:
         for name in names:
-            assert name not in ROWS, f"{name} has two rows"
-            ROWS[name] = function
+            assert name not in CONVERTERS, f"{name} has two converters"
+            CONVERTERS[name] = function
         return function
 
     return register
@@ -33,4 +33,4 @@ def row(*names: str) -> Callable[[_Row], _Row]:
 def direct(name: str, rule: Callable[..., Any], *attributes: str, **renamed: str) -> None:
     """Register an op that is one call of `rule` on its operands. `renamed` maps arguments to attributes."""
     sources = {attribute: attribute for attribute in attributes} | renamed
-    row(name)(lambda node: rule(*node.inputs, **{argument: node[source] for argument, source in sources.items()}))
+    converts(name)(lambda node: rule(*node.inputs, **{argument: node[source] for argument, source in sources.items()}))

@@ -11,7 +11,7 @@ from pir.errors import FormatError, Location, UnsupportedError
 from pirkit.formats.limits import check_shape
 from pirkit.formats.paddle_import.node import Node
 from pirkit.formats.paddle_import.syntax import ABSENT, Model, Op, Region
-from pirkit.formats.paddle_import.table import ROWS
+from pirkit.formats.paddle_import.table import CONVERTERS
 from pirkit.formats.source_node import Item, importing
 from pirkit.formats.static_values import StaticValues
 
@@ -47,7 +47,7 @@ class Frame:
         if self.walk.steps_left < 0:
             raise FormatError("too many loops that change their sizes are nested in each other")
         with importing(op.name, Location(op.label)):
-            results = ROWS[op.name](Node(op, self.read(op.operands), self))
+            results = CONVERTERS[op.name](Node(op, self.read(op.operands), self))
             for variable, item in zip(op.results, results if isinstance(results, tuple) else [results], strict=False):
                 for x in [item] if isinstance(item, Tensor) else item or ():
                     check_shape(x.shape, f"the result of {op.name}")

@@ -7,4 +7,4 @@ try:
 except ImportError as error:
     raise UnsupportedError(f"reading a PyTorch model needs torch: pip install 'pirkit[torch]' ({error})") from None
 
-import pirkit.formats.torch_import.rows  # noqa: F401  (fills the table)
+import pirkit.formats.torch_import.converters  # noqa: F401  (fills the table)

@@ -27,7 +27,7 @@ from pir.errors import UnsupportedError
 from pirkit import ops as pk
 from pirkit.formats.torch_import import decompositions
 from pirkit.formats.torch_import.gradient_marks import define_mark, with_gradient, without_gradient
-from pirkit.formats.torch_import.table import Call, row
+from pirkit.formats.torch_import.table import Call, converts
 from pirkit.formats.torch_import.untracked import tracking
 
 _MARK = define_mark(
@@ -182,7 +182,7 @@ def _backward_graph(recorded: _FunctionCall, outputs: list[Any], saved: list[Any
         return make_fx(torch.func.functionalize(lambda each: traced(each)), decompositions.for_compile())(operands)
 
 
-@row(_MARK)
+@converts(_MARK)
 def function_call(call: Call, outputs: list[Tensor], inputs: list[Tensor], saved: list[Tensor], number: int) -> Any:
     recorded = (_calls.get() or [])[number]
 

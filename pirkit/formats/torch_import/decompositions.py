@@ -1,4 +1,4 @@
-"""Which ops PyTorch takes apart before pirkit sees them: the long tail that has no row."""
+"""Which ops PyTorch takes apart before pirkit sees them: the long tail that has no converter."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 
 from pirkit.formats.torch_import.foreach import foreach_decompositions
-from pirkit.formats.torch_import.table import ROWS
+from pirkit.formats.torch_import.table import CONVERTERS
 from pirkit.formats.torch_import.value_checks import LINALG_CHECK, VALUE_CHECKS, checking_first, no_step_failed
 
 _BEYOND_PYTORCHS_DEFAULTS = (
@@ -26,18 +26,18 @@ def _bucketize(search: Any, x: Any, boundaries: Any, *, out_int32: bool = False,
     return search(x[None], boundaries, right=right)[0].to(torch.int32 if out_int32 else torch.int64)
 
 
-def _without_rows(table: dict[Any, Any]) -> dict[Any, Any]:
+def _without_converters(table: dict[Any, Any]) -> dict[Any, Any]:
     further = get_decompositions([getattr(torch.ops.aten, name) for name in _BEYOND_PYTORCHS_DEFAULTS])
     table = foreach_decompositions() | further | table
     table |= {op: functools.partial(checking_first, op, table[op]) for op in VALUE_CHECKS if op in table}
     table[_BUCKETIZE] = functools.partial(_bucketize, table[_BUCKETIZE])
-    return {op: function for op, function in table.items() if op not in ROWS}
+    return {op: function for op, function in table.items() if op not in CONVERTERS}
 
 
 def for_compile() -> dict[Any, Any]:
-    return _without_rows(dict(core_aten_decompositions()))
+    return _without_converters(dict(core_aten_decompositions()))
 
 
 def for_export() -> dict[Any, Any]:
     """An op that is left out of this table stays whole, even one that eager PyTorch composes of others."""
-    return _without_rows(torch.export.default_decompositions().materialize() | {LINALG_CHECK: no_step_failed})
+    return _without_converters(torch.export.default_decompositions().materialize() | {LINALG_CHECK: no_step_failed})

@@ -20,8 +20,8 @@ from pir import PirError, Program
 from pir.errors import ArgumentError, FormatError, TraceError, UnsupportedError
 from pirkit.formats.torch_import import decompositions
 from pirkit.formats.torch_import.autograd_functions import keeping_function_calls, marking_function_calls
+from pirkit.formats.torch_import.converters.strided import addressed_memory
 from pirkit.formats.torch_import.graph import location
-from pirkit.formats.torch_import.rows.strided import addressed_memory
 from pirkit.formats.torch_import.rule_calls import OP_NAME, rule_op
 from pirkit.formats.torch_import.signature import program_of
 from pirkit.formats.torch_import.small_sizes import export_with_departures

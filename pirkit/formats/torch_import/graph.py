@@ -21,7 +21,7 @@ from pir.ops import read_dim, with_shape
 from pirkit import ops as pk
 from pirkit.formats.torch_import.gradient_marks import UNKNOWN_GRADIENT, without_gradient
 from pirkit.formats.torch_import.sizes import SizeTable
-from pirkit.formats.torch_import.table import COMPLEX_ROWS, ROWS, Call
+from pirkit.formats.torch_import.table import COMPLEX_CONVERTERS, CONVERTERS, Call
 from pirkit.formats.torch_import.tensors import copied, is_complex, is_known, paired, part_dtype_of, unpaired
 from prim_rules.fourier import Complex
 
@@ -65,10 +65,10 @@ class GraphImporter:
                 self.values[node] = self.conformed(self.call(node.target, node.args, node.kwargs, example), example)
 
     def call(self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], example: Any) -> Any:
-        """Apply the row of `target` to arguments as a graph has them."""
-        table = COMPLEX_ROWS if has_complex((args, kwargs, example)) else ROWS
+        """Apply the converter of `target` to arguments as a graph has them."""
+        table = COMPLEX_CONVERTERS if has_complex((args, kwargs, example)) else CONVERTERS
         if target not in table:
-            kind = " for complex numbers" * (table is COMPLEX_ROWS)
+            kind = " for complex numbers" * (table is COMPLEX_CONVERTERS)
             raise UnsupportedError(f"it has no counterpart in pirkit{kind}")
         if isinstance(target, torch._ops.OpOverload):
             args, kwargs = _by_schema(target._schema, args, kwargs)
@@ -111,7 +111,7 @@ class GraphImporter:
         return list(results) if isinstance(results, tuple | list) else [results]
 
     def conformed(self, value: Any, example: Any) -> Any:
-        """A row's result with the dtypes and sizes that PyTorch goes on with."""
+        """A converter's result with the dtypes and sizes that PyTorch goes on with."""
         if value is None or example is None:
             return value
         if isinstance(example, tuple | list):

@@ -26,7 +26,7 @@ from pir.ops import cast, with_shape
 from pir.silencing import silence
 from pir.types import TensorType
 from pirkit.formats.torch_export.sizes import evaluated
-from pirkit.formats.torch_import.table import Call, row
+from pirkit.formats.torch_import.table import Call, converts
 from pirkit.formats.torch_import.tensors import torch_dtype
 
 OP_NAME = re.compile(r"(rule|vjp)_\w+", re.ASCII)
@@ -142,7 +142,7 @@ def _examples(operands: Sequence[Any], text: str) -> list[Any]:
     ]
 
 
-def _row(call: Call, operands: list[Tensor], text: str) -> list[Tensor]:
+def _convert(call: Call, operands: list[Tensor], text: str) -> list[Tensor]:
     return traced_call(text).emit(operands, call.importer.replacing_rules)
 
 
@@ -154,7 +154,7 @@ def rule_op(name: str) -> Any:
     )
     op = getattr(torch.ops.pirkit, name).default
     torch.library.register_fake(op, _examples)
-    row(op)(_row)
+    converts(op)(_convert)
     return op
 
 

@@ -1,8 +1,8 @@
-"""The table of ops, and what a row is told about the call that it imports.
+"""The table of ops, and what a converter is told about the call that it imports.
 
-A row takes a `Call` and then the op's arguments, in the order of its schema and with the defaults filled in. Tensors
-come as Tensors, sizes as dims, and any other number that is not known yet as a 0-d Tensor. The importer casts what the
-row returns to the dtypes that PyTorch gives, so no row repeats PyTorch's rules of promotion.
+A converter takes a `Call` and then the op's arguments, in the order of its schema and with the defaults filled in.
+Tensors come as Tensors, sizes as dims, and any other number that is not known yet as a 0-d Tensor. The importer casts
+what it returns to the dtypes that PyTorch gives, so no converter repeats PyTorch's rules of promotion.
 """
 
 from __future__ import annotations
@@ -28,14 +28,14 @@ from prim_rules.precision import computed_in
 if TYPE_CHECKING:
     from pirkit.formats.torch_import.graph import GraphImporter
 
-Row = Callable[..., Any]
-_Row = TypeVar("_Row", bound=Row)
+Conversion = Callable[..., Any]
+_Conversion = TypeVar("_Conversion", bound=Conversion)
 
-ROWS: dict[Any, Row] = {}
-COMPLEX_ROWS: dict[Any, Row] = {}
+CONVERTERS: dict[Any, Conversion] = {}
+COMPLEX_CONVERTERS: dict[Any, Conversion] = {}
 """For the calls that take or give a complex number."""
 FASTER_IN_PYTORCH: set[Any] = set()
-"""The ops that `torch.compile` leaves to LAPACK, although they have a row."""
+"""The ops that `torch.compile` leaves to LAPACK, although they have a converter."""
 
 
 def aten_op(name: str) -> Any:
@@ -44,24 +44,24 @@ def aten_op(name: str) -> Any:
     return getattr(getattr(torch.ops.aten, packet), overload or "default")
 
 
-def row(*targets: Any, table: dict[Any, Row] = ROWS) -> Callable[[_Row], _Row]:
+def converts(*targets: Any, table: dict[Any, Conversion] = CONVERTERS) -> Callable[[_Conversion], _Conversion]:
     """Register the meaning of some ATen ops, given by name, or of other functions that a graph calls."""
 
-    def register(function: _Row) -> _Row:
+    def register(function: _Conversion) -> _Conversion:
         for target in targets:
             target = aten_op(target) if isinstance(target, str) else target
-            assert target not in table, f"{target} has two rows"
+            assert target not in table, f"{target} has two converters"
             table[target] = function
         return function
 
     return register
 
 
-complex_row = functools.partial(row, table=COMPLEX_ROWS)
+converts_complex = functools.partial(converts, table=COMPLEX_CONVERTERS)
 
 
-def plain(rule: Callable[..., Any]) -> Row:
-    """The row of an op whose arguments are the rule's."""
+def plain(rule: Callable[..., Any]) -> Conversion:
+    """The converter of an op whose arguments are the rule's."""
     return lambda call, *arguments: rule(*arguments)
 
 
@@ -161,8 +161,8 @@ def pull_back(
     return [found.get(position) for position in range(len(primals))]
 
 
-def backward_of(forward: Row) -> Row:
-    """The row of an op that takes a cotangent and then the arguments of `forward`, and gives the first's gradient."""
+def backward_of(forward: Conversion) -> Conversion:
+    """For an op that takes a cotangent and then the arguments of `forward`, and gives the first's gradient."""
 
     @functools.wraps(forward)
     def backward(call: Call, cotangent: Tensor, x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:

@@ -1,0 +1,121 @@
+"""Ops that read or write at positions that tensors give, and ops that find positions."""
+
+from __future__ import annotations
+
+from pir import Tensor, dtypes
+from pir.dims import fresh_symbol
+from pir.ops import (
+    arange,
+    argsort,
+    cast,
+    concatenate,
+    expand_dims,
+    iota,
+    moveaxis,
+    nonzero,
+    scatter_axes,
+    take,
+    take_along_axis,
+    where,
+    with_shape,
+    zeros,
+)
+from pir.tensor import emit
+from pir.types import as_axis
+from pirkit.formats.onnx_import.table import Node, converts
+from prim_rules.arguments import in_range
+from prim_rules.detection import non_max_suppression
+from prim_rules.gathering import gather_elements, gather_nd, put_nd, scatter_elements
+from prim_rules.sorting import ranks, topk, unique
+
+_REDUCTIONS = {"none": "assign", "add": "add", "mul": "mul", "max": "amax", "min": "amin", "mean": "mean"}
+
+converts("Gather")(lambda node: take(node.input(0), node.input(1), node["axis"]))
+converts("GatherElements")(lambda node: gather_elements(node.input(0), node.input(1), node["axis"]))
+converts("GatherND")(lambda node: gather_nd(node.input(0), node.input(1), node.get("batch_dims", 0)))
+
+
+@converts("Scatter", "ScatterElements")
+def _scatter_elements(node: Node) -> Tensor:
+    return scatter_elements(node.input(0), node.input(1), node.input(2), node["axis"], _reduction(node))
+
+
+@converts("ScatterND")
+def _scatter_nd(node: Node) -> Tensor:
+    return put_nd(node.input(0), node.input(1), node.input(2), _reduction(node))
+
+
+def _reduction(node: Node) -> str:
+    return node.choice("reduction", _REDUCTIONS, "none")
+
+
+@converts("TensorScatter")
+def _tensor_scatter(node: Node) -> Tensor:
+    cache, update, starts = node.input(0), node.input(1), node.optional(2)
+    axis = as_axis(node["axis"], cache.ndim)
+    if axis == 0 or node["mode"] not in ("linear", "circular"):
+        raise node.invalid("the axis cannot be the batch's, and the mode must be 'linear' or 'circular'")
+    starts = zeros(cache.shape[:1], dtypes.INT64) if starts is None else with_shape(starts, cache.shape[:1], "indices")
+    update = with_shape(update, (*cache.shape[:axis], update.shape[axis], *cache.shape[axis + 1 :]), "the update")
+    positions = starts[:, None] + arange(update.shape[axis])
+    positions = positions % cache.shape[axis] if node["mode"] == "circular" else positions
+    return scatter_axes(cache, update, [positions], [axis], batch=1, wrap=False)
+
+
+@converts("ReverseSequence")
+def _reverse_sequence(node: Node) -> Tensor:
+    x, time_axis, batch_axis = node.input(0), node["time_axis"], node["batch_axis"]
+    if {time_axis, batch_axis} != {0, 1}:
+        raise node.invalid("the time axis and the batch axis must be the first two")
+    lengths = with_shape(node.input(1), [x.shape[batch_axis]], "ReverseSequence: sequence_lens")
+    lengths = in_range(lengths, 0, x.shape[time_axis], "ReverseSequence: each of sequence_lens")
+    lengths, time = expand_dims(lengths, [a for a in range(x.ndim) if a != batch_axis]), iota(x.shape, time_axis)
+    return take_along_axis(x, where(time < lengths, lengths - 1 - time, time), time_axis)
+
+
+@converts("OneHot")
+def _one_hot(node: Node) -> Tensor:
+    ids, values = cast(node.input(0), dtypes.INT64), with_shape(node.input(2), [2], "OneHot: values")
+    (depth,) = node.static.dims(cast(node.input(1), dtypes.INT64))
+    ids = where(ids < 0, ids + depth, ids) if node.opset >= 11 else ids
+    return moveaxis(where(ids[..., None] == arange(depth), values[1], values[0]), -1, node["axis"])
+
+
+@converts("NonZero")
+def _non_zero(node: Node) -> Tensor:
+    mask = cast(node.input(0), dtypes.BOOL)
+    table = emit("nonzero", mask.reshape(mask.shape or [1]), defines=(fresh_symbol(),))
+    return table if mask.ndim else table[:0]
+
+
+@converts("Compress")
+def _compress(node: Node) -> Tensor:
+    (positions,) = node.array(1).nonzero() if node.is_known(1) else nonzero(node.input(1))
+    return take(node.input(0), positions, node["axis"])
+
+
+@converts("TopK")
+def _top_k(node: Node) -> tuple[Tensor, Tensor]:
+    (k,) = [node["k"]] if node.opset < 10 else node.dims(1)
+    return topk(node.input(0), k, node["axis"], bool(node.get("largest", 1)))
+
+
+@converts("Unique")
+def _unique(node: Node) -> tuple[Tensor, ...]:
+    values, first, inverse, counts = unique(node.input(0), True, True, True, node["axis"])
+    if node["sorted"]:
+        return values, first, inverse, counts
+    order = argsort(first)
+    return take(values, order, node["axis"]), take(first, order), take(ranks(order), inverse), take(counts, order)
+
+
+@converts("NonMaxSuppression")
+def _non_max_suppression(node: Node) -> Tensor:
+    boxes = node.input(0)
+    if node["center_point_box"]:
+        centre, reach = boxes[..., :2], boxes[..., 2:] / 2
+        boxes = concatenate([centre - reach, centre + reach], -1)
+    limit, overlap, score = (None if x is None else x.reshape(()) for x in map(node.optional, (2, 3, 4)))
+    return non_max_suppression(
+        boxes, node.input(1), 0 if limit is None else limit, 0.0 if overlap is None else overlap, score
+    )

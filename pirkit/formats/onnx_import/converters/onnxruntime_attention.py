@@ -1,0 +1,203 @@
+"""onnxruntime's attention ops, and its rotary embedding."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from pir import Tensor, dims
+from pir.dims import Dim
+from pir.ops import (
+    arange,
+    as_tensor,
+    broadcast_to,
+    concatenate,
+    expand_dims,
+    gather_axes,
+    iota,
+    minimum,
+    require,
+    swapaxes,
+    where,
+    with_shape,
+    zeros,
+)
+from pir.ops.stretching import stretched_to
+from pirkit.formats.onnx_import.converters.attention import merged_heads, split_heads
+from pirkit.formats.onnx_import.converters.onnxruntime_layers import plus
+from pirkit.formats.onnx_import.table import Node, converts
+from pirkit.formats.onnxruntime_ops import MS
+from prim_rules.arguments import divided, in_range
+from prim_rules.attention import attention, rotary_embedding
+from prim_rules.dense import linear
+from prim_rules.normalizations import rms_norm
+from prim_rules.padded_attention import extend_cache, padding_bias, past_lengths, ragged_attention, slide_cache
+from prim_rules.shapes import narrow, split, stack
+
+
+def _heads_first(node: Node, x: Tensor, heads: Dim) -> Tensor:
+    return swapaxes(split_heads(node, x, heads), 1, 2)
+
+
+def _angles(node: Node, cache_at: int, positions: Tensor, pairs: Dim | None = None) -> tuple[Tensor, Tensor]:
+    """The cosines and the sines, as [batch, 1, length, pairs]."""
+    caches = node.input(cache_at), node.input(cache_at + 1)
+    if any(cache.ndim != 2 for cache in caches) or positions.ndim != 2:
+        raise node.invalid(f"the caches and the positions must be matrices, but are {caches[0].type}, {positions.type}")
+    rows = (gather_axes(cache, [positions], [0], wrap=False) for cache in caches)
+    cos, sin = (expand_dims(narrow(x, 2, 0, x.shape[2] if pairs is None else pairs), 1) for x in rows)
+    return cos, sin
+
+
+def _rotated(node: Node, angles: Callable[[Tensor, Dim], tuple[Tensor, Tensor]]) -> Tensor:
+    """`angles` takes the input with its heads first, and the number of pairs."""
+    x = original = node.input(0)
+    width = node["rotary_embedding_dim"]
+    if x.ndim != 4:
+        size = 2 * node.input(2).shape[-1]
+        heads = node["num_heads"] if width else divided(x.shape[-1], size, f"{node.op_type}: the hidden size")
+        x = _heads_first(node, x, heads)
+    y = rotary_embedding(x, *angles(x, (width or x.shape[3]) // 2), bool(node["interleaved"]))
+    return y if original.ndim == 4 else merged_heads(swapaxes(y, 1, 2))
+
+
+@converts(MS + "RotaryEmbedding")
+def _rotary_embedding(node: Node) -> Tensor:
+    def angles(x: Tensor, pairs: Dim) -> tuple[Tensor, Tensor]:
+        positions = node.input(1)
+        if positions.ndim < 2:  # the first one
+            positions = positions.reshape([1, 1]) + arange(x.shape[2])
+        return _angles(node, 2, stretched_to(positions, [x.shape[0], None]), pairs)
+
+    return _rotated(node, angles)
+
+
+@converts(MS + "MRotaryEmbedding")
+def _multimodal_rotary_embedding(node: Node) -> Tensor:
+    """A token has a position in time, one in height and one in width. Each pair of features turns by one of them."""
+    sections, takes_turns = node["mrope_section"], node.choice("mrope_layout", {None: False, 0: False, 1: True})
+
+    def angles(x: Tensor, pairs: Dim) -> tuple[Tensor, Tensor]:
+        if len(sections) != 3 or min(sections) < 0 or sum(sections) != pairs:
+            raise node.invalid(f"mrope_section must be 3 counts that add up to {pairs}, but is {sections}")
+        positions = with_shape(node.input(1), [3, x.shape[0], x.shape[2]], f"{node.op_type}: position_ids")
+        pair = arange(pairs)
+        takes = [
+            (pair % 3 == axis) & (pair < 3 * sections[axis]) if takes_turns else pair >= sum(sections[:axis])
+            for axis in (1, 2)
+        ]
+        cos, sin = (
+            where(takes[1], width, where(takes[0], height, time))
+            for time, height, width in zip(*(_angles(node, 2, each, pairs) for each in positions), strict=True)
+        )
+        scale = node.get("scale", 1)
+        return (cos, sin) if scale == 1 else (cos * scale, sin * scale)
+
+    return _rotated(node, angles)
+
+
+@converts(MS + "GroupQueryAttention")
+def _group_query_attention(node: Node) -> Any:
+    counts = node["num_heads"], node["kv_num_heads"], node["kv_num_heads"]
+    if node.optional(1) is None:
+        query, key, value = split(_heads_first(node, node.input(0), sum(counts)), counts, 1)
+    else:
+        query, key, value = (_heads_first(node, node.input(i), counts[i]) for i in range(3))
+    batch, _, new, size = query.shape
+    lengths, (total,) = node.input(5).reshape([batch]) + 1, node.dims(6)
+    require(total, ">=", new, f"{node.op_type}: total_sequence_length must count the new tokens")
+    # onnxruntime's own limit. Stating it lets a check choose sizes at which onnxruntime can run the source.
+    message = f"{node.op_type}: several tokens can follow a cache only in a batch of 1"
+    require(dims.dim_max(batch - 1, 0) * dims.dim_max(new - 1, 0) * (total - new), "==", 0, message)
+    is_first_prompt = as_tensor(total) == new
+    lengths = where(is_first_prompt, minimum(lengths.astype("int64"), new), lengths)
+    starts = past_lengths(lengths, new)
+    if node.optional(14) is not None or node.optional(15) is not None:
+        query, key = (
+            rms_norm(x, [size], node.input(at), node.get(f"{side}_norm_epsilon", node["qk_norm_epsilon"]))
+            for x, at, side in ((query, 14, "q"), (key, 15, "k"))
+        )
+    if node["do_rotary"]:
+        positions, steps = node.optional(9), iota([1, new], 1)
+        if positions is None:
+            positions = expand_dims(starts, 1) + steps
+        else:  # of those of a first prompt, only the first is read
+            positions = where(is_first_prompt, positions[0, 0] + steps, narrow(positions, 1, 0, new))
+        angles = _angles(node, 7, positions)
+        query, key = (rotary_embedding(x, *angles, bool(node["rotary_interleaved"])) for x in (query, key))
+
+    def present(x: Tensor, past: Tensor | None) -> Tensor:
+        past = narrow(x, 2, 0, 0) if past is None else past
+        capacity = dims.dim_max(total, held := past.shape[2])
+        message = f"{node.op_type}: the cache must have room for total_sequence_length, or grow by the new tokens"
+        require((capacity - held) * (capacity - held - new), "==", 0, message)
+        return extend_cache(past, x, starts, capacity)
+
+    bias, sinks, window = _bias(node, 10, query), node.optional(11), node["local_window_size"]
+    if node["sliding_window_cache"]:
+        lengths = in_range(lengths, new, None, f"{node.op_type}: a sliding cache takes no padding, so each length")
+        key, dropped, next_key = slide_cache(node.input(3), key, starts, window)
+        value, _, next_value = slide_cache(node.input(4), value, starts, window)
+        lengths, bias = lengths - dropped, None if bias is None else _columns_from(bias, dropped, key.shape[2])
+    else:
+        next_key, next_value = key, value = present(key, node.optional(3)), present(value, node.optional(4))
+    sinks = zeros(counts[:1], query.dtype) if sinks is None and node["smooth_softmax"] == 1 else sinks
+    options: dict[str, Any] = {"is_causal": bool(node["causal"]), "window": window if window > 0 else None}
+    options |= {"scale": node["scale"] or None, "softcap": node["softcap"] or None}
+    y = ragged_attention(query, key, value, lengths, bias, sinks, **options)
+    return merged_heads(swapaxes(y, 1, 2)), next_key, next_value
+
+
+def _columns_from(bias: Tensor, firsts: Tensor, count: Dim) -> Tensor:
+    """Those past the end are of keys that no query sees."""
+    columns = minimum(expand_dims(firsts, 1) + iota([1, count], 1), bias.shape[3] - 1)
+    return gather_axes(broadcast_to(bias, [*firsts.shape, *bias.shape[1:]]), [columns], [3], batch=1, wrap=False)
+
+
+def _bias(node: Node, position: int, query: Tensor) -> Tensor | None:
+    bias = node.optional(position)
+    return None if bias is None else stretched_to(bias, [*query.shape[:3], None])
+
+
+def _attended(node: Node, qkv: list[Tensor], past: Any, mask: Tensor | None, bias: Tensor | None) -> list[Tensor]:
+    """The output, and all keys and values."""
+    query, key, value = qkv
+    if past is not None:
+        key, value = concatenate([past[0], key], 2), concatenate([past[1], value], 2)
+    if mask is not None:
+        mask = stretched_to(mask, [query.shape[0], key.shape[2]]) if mask.ndim == 2 else mask
+        hiding = padding_bias(mask, query.shape[0], key.shape[2], node.get("mask_filter_value", -10000.0), query.dtype)
+        bias = hiding if bias is None else hiding + bias
+    options: dict[str, Any] = {"scale": node["scale"] or None, "offset": 0 if past is None else past[0].shape[2]}
+    y = attention(query, key, value, bias, is_causal=bool(node["unidirectional"]), **options)
+    return [merged_heads(swapaxes(y, 1, 2)), key, value]
+
+
+def self_attention(node: Node, projected: Tensor, mask: Tensor | None, past: Tensor | None, bias_at: int) -> Any:
+    """From queries, keys and values that lie side by side. The cache has keys and values along its first axis."""
+    qkv = [_heads_first(node, x, node["num_heads"]) for x in split(projected, node["qkv_hidden_sizes"] or 3, -1)]
+    past = None if past is None else with_shape(past, [2, *past.shape[1:]], f"{node.op_type}: past")
+    y, key, value = _attended(node, qkv, past, mask, _bias(node, bias_at, qkv[0]))
+    return (y, stack([key, value])) if node.wants(1) else y
+
+
+@converts(MS + "Attention")
+def _attention(node: Node) -> Any:
+    projected = linear(node.of_one_dtype(0, 1)[0], node.input(1), node.optional(2))
+    return self_attention(node, projected, node.optional(3), node.optional(4), 5)
+
+
+@converts(MS + "MultiHeadAttention")
+def _multi_head_attention(node: Node) -> Any:
+    qkv, bias = [x for x in node.inputs[:3] if x is not None], node.optional(3)
+    if qkv[-1].ndim == 5:  # [batch, length, heads, which, size]
+        qkv = [*qkv[:-1], *(merged_heads(qkv[-1][:, :, :, which]) for which in range(4 - len(qkv)))]
+    if len(qkv) != 3:
+        raise node.invalid("it needs a query, a key and a value, apart or packed")
+    heads = node["num_heads"]
+    if bias is not None:  # keys and values that have their heads first come from a cache, and have their bias already
+        biases = split(bias, [qkv[0].shape[-1], qkv[0].shape[-1], -1])
+        qkv = [x if x.ndim == 4 else plus(x, part, node) for x, part in zip(qkv, biases, strict=True)]
+    qkv = [x if x.ndim == 4 else _heads_first(node, x, heads) for x in qkv]
+    past = None if node.optional(6) is None else (node.input(6), node.input(7))
+    return _attended(node, qkv, past, node.optional(4), _bias(node, 5, qkv[0]))

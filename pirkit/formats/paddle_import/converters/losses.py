@@ -1,0 +1,48 @@
+"""Losses."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pir import Tensor, ops
+from pirkit import ops as rules
+from pirkit.formats.paddle_import.table import Node, converts, direct
+
+direct("bce_loss", rules.bce_loss)
+direct("huber_loss", rules.huber_loss, "delta")
+direct("kldiv_loss", rules.kldiv_loss, "reduction", "log_target")
+direct("label_smooth", rules.label_smooth, "epsilon")
+direct("log_loss", rules.log_loss, "epsilon")
+
+
+@converts("nll_loss")
+def _nll_loss(node: Node) -> Tensor:
+    """Paddle's mean over labels of no weight is 0, where the rule's is NaN."""
+    x, label, weight = node.inputs
+    if node["reduction"] != "mean":
+        return rules.nll_loss(x, label, weight, node["ignore_index"], node["reduction"])
+    loss = rules.nll_loss(x, label, weight, node["ignore_index"], "sum")
+    total = rules.nll_loss(rules.full_like(x, -1), label, weight, node["ignore_index"], "sum")
+    return loss / ops.where(total == 0, 1, total)
+
+
+@converts("sigmoid_cross_entropy_with_logits")
+def _sigmoid_cross_entropy(node: Node) -> Tensor:
+    """The operand called pos_weight is 1 + (pos_weight - 1) * label, the whole factor of -log(sigmoid(x))."""
+    x, label, factor = node.inputs
+    loss = rules.sigmoid_cross_entropy_with_logits(x, label, None, node["normalize"], node["ignore_index"])
+    if factor is None:
+        return loss
+    if node["normalize"]:
+        raise node.unsupported("`pos_weight` with `normalize`")
+    return loss - ops.where(label == node["ignore_index"], 0, (factor - 1) * rules.log_sigmoid(x))
+
+
+@converts("cross_entropy_with_softmax")
+def _cross_entropy(node: Node) -> tuple[Any, Tensor]:
+    """The probabilities, and the losses with an axis of size 1 for the classes."""
+    x, label = node.inputs
+    options = {name: node[name] for name in ("ignore_index", "soft_label", "axis", "use_softmax")}
+    loss = rules.cross_entropy(x, label, reduction="none", **options)
+    probabilities = rules.softmax(x, node["axis"]) if node["use_softmax"] and node.wants(0) else x
+    return probabilities, loss if loss.ndim == x.ndim else ops.expand_dims(loss, node["axis"])

@@ -1,0 +1,176 @@
+"""Ops that take or give complex tensors. Such a value is a `Complex`, and `call.dtype` is that of its parts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pir import Tensor, dims, dtypes
+from pir.dims import Dim
+from pir.errors import UnsupportedError
+from pirkit import ops as pk
+from pirkit.formats.torch_import.gradient_marks import STRAIGHT_THROUGH
+from pirkit.formats.torch_import.table import (
+    CONVERTERS,
+    Call,
+    Conversion,
+    aten_op,
+    converted,
+    converts,
+    converts_complex,
+    is_one,
+)
+from pirkit.formats.torch_import.tensors import paired, unpaired
+from prim_rules.fourier import Complex
+from prim_rules.signal import dft
+
+_LINEAR: dict[tuple[int, ...], str] = {
+    (0,): "_reshape_alias _unsafe_index.Tensor _unsafe_view alias clone cumsum detach diagonal expand flip gather "
+    "index.Tensor index_select lift_fresh lift_fresh_copy masked_select mean mean.dim neg permute repeat roll "
+    "select.int slice.Tensor split.Tensor split_with_sizes squeeze squeeze.dim squeeze.dims sum sum.dim_IntList t "
+    "transpose.int tril triu unfold unfold_backward unsqueeze view cat _to_copy scalar_tensor "
+    "reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d",
+    (1,): "full full_like fill.Scalar fill.Tensor",
+    (0, 1): "copy diagonal_scatter select_scatter slice_scatter",
+    (0, 2): "constant_pad_nd index_put _unsafe_index_put masked_fill.Scalar masked_fill.Tensor",
+    (0, 3): "scatter.src scatter_add",
+    (1, 2): "where.self",
+    (): "empty.memory_format empty_like empty_strided empty_permuted new_empty new_zeros zeros zeros_like",
+}
+"""The ops that treat both parts alike, by the places of the arguments that have parts."""
+_BLIND = ("_assert_tensor_metadata", "sym_size.int", "sym_numel")
+_REAL = ("ones", "ones_like", "new_ones", "eye", "eye.m")
+_PRODUCTS = ("mm", "mv", "dot", "matmul", "bmm")
+
+
+def _part(value: Any, name: str) -> Any:
+    if isinstance(value, list):
+        return [_part(each, name) for each in value]
+    if isinstance(value, Complex | complex):
+        return getattr(value, name)
+    return value if name == "real" else pk.zeros_like(value) if isinstance(value, Tensor) else 0
+
+
+def _partwise(target: Any, places: Sequence[int]) -> Conversion:
+    def apply(call: Call, *arguments: Any, **keywords: Any) -> Any:
+        real, imag = (
+            CONVERTERS[target](
+                call, *(_part(x, name) if i in places else x for i, x in enumerate(arguments)), **keywords
+            )
+            for name in ("real", "imag")
+        )
+        if not call.first_example.is_complex():  # a cast drops the imaginary part, but for its truth
+            if call.dtype == dtypes.BOOL and target not in map(aten_op, ("_to_copy", "copy")):
+                raise UnsupportedError("pirkit cannot reduce complex numbers to bools")
+            return pk.logical_or(real, imag) if call.dtype == dtypes.BOOL else real
+        return Complex(real, imag) if isinstance(real, Tensor) else list(map(Complex, real, imag))
+
+    return apply
+
+
+def _of_real_part(name: str) -> Conversion:
+    def apply(call: Call, *arguments: Any, **keywords: Any) -> Any:
+        return CONVERTERS[aten_op(name)](
+            call, *(x.real if isinstance(x, Complex) else x for x in arguments), **keywords
+        )
+
+    return apply
+
+
+def _operand(call: Call, x: Any) -> Complex:
+    return Complex(*(converted(_part(x, name), call.dtype) for name in ("real", "imag")))
+
+
+def _product(times: Callable[[Tensor, Tensor], Tensor]) -> Conversion:
+    def multiply(call: Call, x: Any, y: Any) -> Complex:
+        if not isinstance(y, Complex | complex):
+            return _operand(call, x).map(lambda part: times(part, converted(y, call.dtype)))
+        if not isinstance(x, Complex | complex):
+            return _operand(call, y).map(lambda part: times(converted(x, call.dtype), part))
+        return _operand(call, x).product(_operand(call, y), times)
+
+    return multiply
+
+
+for _places, _names in _LINEAR.items():
+    for _name in _names.split():
+        converts_complex(_name)(_partwise(aten_op(_name), _places))
+for _name in _BLIND:
+    converts_complex(_name)(_of_real_part(_name))
+for _name in _REAL:
+    converts_complex(_name)(lambda call, *xs, name=_name: _operand(call, _of_real_part(name)(call, *xs)))
+converts_complex(STRAIGHT_THROUGH)(_partwise(STRAIGHT_THROUGH, (0, 1)))
+converts_complex(*_PRODUCTS)(_product(pk.matmul))
+multiply = converts_complex("mul.Tensor", "mul.Scalar")(_product(pk.multiply))
+
+converts_complex("view_as_complex")(lambda call, x: unpaired(x))
+converts_complex("view_as_real")(lambda call, z: paired(z))
+converts_complex("complex")(lambda call, real, imag: Complex(real, imag).map(lambda x: pk.broadcast_to(x, call.shape)))
+converts_complex("polar")(lambda call, size, angle: Complex.polar(size, angle))
+converts_complex("_conj", "_conj_physical", "conj_physical")(lambda call, z: z.conj())
+converts_complex("abs")(lambda call, z: abs(z))
+converts_complex("angle")(lambda call, z: z.angle())
+converts_complex("exp")(lambda call, z: z.exp())
+converts_complex("log")(lambda call, z: z.log())
+converts_complex("sgn")(lambda call, z: z.map(lambda part: part / pk.where(abs(z) == 0, 1, abs(z))))
+converts_complex("reciprocal")(lambda call, z: _operand(call, 1) / z)
+converts_complex("isnan")(lambda call, z: pk.isnan(z.real) | pk.isnan(z.imag))
+converts("_neg_view")(lambda call, x: -x)
+converts("conj_physical", "_conj_physical")(lambda call, x: x)
+converts("angle")(lambda call, x: pk.where(x == x, pk.cast(x < 0, call.dtype) * math.pi, *call.operands(x)))
+
+
+def _scaled(call: Call, y: Any, alpha: Any) -> Complex:
+    return _operand(call, y) if is_one(alpha) else multiply(call, y, alpha)
+
+
+converts_complex("add.Tensor", "add.Scalar")(lambda call, x, y, alpha: _operand(call, x) + _scaled(call, y, alpha))
+converts_complex("sub.Tensor", "sub.Scalar")(lambda call, x, y, alpha: _operand(call, x) - _scaled(call, y, alpha))
+
+
+@converts_complex("div.Tensor", "div.Scalar")
+def divide(call: Call, x: Any, y: Any) -> Complex:
+    if isinstance(y, Complex | complex):
+        return _operand(call, x) / _operand(call, y)
+    return _operand(call, x).map(lambda part: part / converted(y, call.dtype))
+
+
+@converts_complex("pow.Tensor_Scalar")
+def power(call: Call, x: Any, exponent: Any) -> Complex:
+    if isinstance(exponent, complex | Tensor | dims.SymDim) or not float(exponent).is_integer():
+        raise UnsupportedError("the exponent of a complex number must be a fixed integer")
+    z = _operand(call, x) if exponent >= 0 else _operand(call, 1) / _operand(call, x)
+    return z ** abs(int(exponent))
+
+
+def _transformed(x: Tensor, axes: Sequence[int], scaling: int, inverse: bool, sizes: Sequence[Dim]) -> Tensor:
+    """PyTorch divides by the root of the sizes' product `scaling` times. An inverse `dft` has done so twice."""
+    for axis in axes:
+        x = dft(x, axis=axis, inverse=inverse)
+    power = (2 * inverse - scaling) / 2
+    return x * pk.constant(dims.product(sizes), x.dtype) ** power if power else x
+
+
+def _axes(x: Tensor, axes: Sequence[int]) -> list[int]:
+    return [axis % x.ndim for axis in axes]
+
+
+@converts_complex("_fft_c2c")
+def fft(call: Call, z: Complex, axes: Sequence[int], scaling: int, forward: bool) -> Complex:
+    sizes = [z.real.shape[axis] for axis in axes]
+    return unpaired(_transformed(paired(z), _axes(z.real, axes), scaling, not forward, sizes))
+
+
+@converts_complex("_fft_r2c")
+def real_fft(call: Call, x: Tensor, axes: Sequence[int], scaling: int, onesided: bool) -> Complex:
+    *others, last = _axes(x, axes)
+    spectrum = dft(x[..., None], axis=last, onesided=onesided)
+    return unpaired(_transformed(spectrum, others, scaling, False, [x.shape[axis] for axis in axes]))
+
+
+@converts_complex("_fft_c2r")
+def inverse_real_fft(call: Call, z: Complex, axes: Sequence[int], scaling: int, length: Dim) -> Tensor:
+    *others, last = _axes(z.real, axes)
+    spectrum = _transformed(paired(z), others, scaling, True, [call.shape[axis] for axis in axes])
+    return dft(spectrum, length, last, inverse=True, onesided=True)[..., 0]
