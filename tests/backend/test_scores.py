@@ -145,3 +145,10 @@ def test_padding_counts_where_a_bias_hides_the_rest_of_a_row(heads, fill):
 
     bias = np.triu(np.full((heads, 512, 512), fill, "float32"), 1)
     assert_compiles_right(*built(attend, normal(2, 512, 4), bias))
+
+
+def test_padding_counts_where_a_penalty_hides_the_rest_of_a_row():
+    def attend(x, penalty):
+        return pk.softmax(pk.where(pk.arange(512) >= 200, x @ pk.swapaxes(x, 1, 2) - penalty, -1e9)) @ x
+
+    assert_compiles_right(*built(attend, normal(2, 512, 4), np.triu(np.full((512, 512), 2e9, "float32"), 1)))

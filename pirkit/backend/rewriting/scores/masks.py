@@ -141,12 +141,18 @@ class _Masks:
             return _any(self._is(first, bound), self._is(last, bound))
         if name in ("mul", "div") and (factor := uniform_value(last)) is not None and factor > 0:
             return self._is(first, bound / float(factor) if name == "mul" else bound * float(factor))
+        if name == "sub" and self._is_wary and not _is_one_for_a_row(last):
+            return True
         return name == "sub" and self._is_low_in_its_row(first, bound)
 
 
 def _is_repeated(value: Value) -> bool:
     """Or looking at it would take as long as the pass."""
     return value.op is not None and value.op.name == "broadcast"
+
+
+def _is_one_for_a_row(value: Value) -> bool:
+    return value.op is not None and _is_repeated(value) and value.op.operands[0].shape[-1:] in ((), (1,))
 
 
 def _is_cast(value: Value) -> bool:
