@@ -101,6 +101,7 @@ def _torch(drop: float, compiled: Callable[[Any], Any] = lambda function: functi
     import torch
 
     model = torch_model().train()
+    model.embeddings.word_embeddings.padding_idx = None  # the others train that row too
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = drop
