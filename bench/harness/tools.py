@@ -83,7 +83,7 @@ def _fault(path: Path, feed: Mapping[str, np.ndarray], expected: Sequence[np.nda
     try:
         share = difference(_outputs(path, feed), expected)
     except Exception as error:  # onnxruntime's errors have no base of their own
-        return f"onnxruntime cannot run its file: {str(error).splitlines()[0]}"
+        return f"onnxruntime cannot run its file: {str(error).splitlines()[0].replace(str(path), path.name)}"
     return "" if share <= _TOLERANCE else f"its outputs differ from the source's by {share:.1e}, over {_TOLERANCE:.0e}"
 
 
