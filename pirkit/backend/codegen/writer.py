@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +15,10 @@ HEADER = "def kernel(args, begin, end, scratch):"
 def routine_head(words: Sequence[str]) -> str:
     """The first lines of a hand-written kernel, which name its arguments."""
     return "\n".join([HEADER, *(f"    {name} = word(args, {place})" for place, name in enumerate(words))])
+
+
+def indented(lines: Sequence[str], count: int) -> str:
+    return textwrap.indent("\n".join(lines), " " * count)
 
 
 class Code(NamedTuple):

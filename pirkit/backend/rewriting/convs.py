@@ -65,22 +65,22 @@ class Convs:
             zero = right.zero
             if zero is not None:
                 zero = _as_matrices(broadcast(zero, (filters, *zero.shape[1:]), "conv"), groups)
-            words = products.words(_with_padding(left.codes, geometry, left.zero))
+            words = products.words(_with_padding(left.codes, geometry["padding"], left.zero))
             return finish(multiply(words, products.of_bytes(matrices, zero)))
         if _suits_winograd(w, places, geometry) and not (is_fixed and is_narrow(w.value)):
             return self._by_winograd(x, w, shape, geometry)
-        x, matrices = _with_padding(widened(x), geometry), _as_matrices(widened(w), groups)
+        x, matrices = _with_padding(widened(x), geometry["padding"]), _as_matrices(widened(w), groups)
         sums = products.by_weights(x, matrices, multiply) if is_fixed else multiply(x, products.packed(matrices))
         return cast(sums, dtype)
 
     def _by_diagonals(self, x: Tensor, w: Tensor, shape: Shape, geometry: dict[str, Any]) -> Tensor:
         """A depthwise conv with so many taps that they repay a padded copy of x."""
         filters, taps, width = shape[-1], dims.product(w.shape[2:]), self._products.lanes(x.dtype)
-        x = padded(_with_padding(with_a_channel_for_each_filter(x, filters), geometry), -1, width)
+        x = padded(_with_padding(with_a_channel_for_each_filter(x, filters), geometry["padding"]), -1, width)
         panels = in_panels(transposed(reshaped(w, [filters, taps]), [1, 0]), 1, width, 0)
-        image, *space = (dims.product(x.shape[axis + 1 :]) for axis in range(x.ndim - 1))
-        row_offsets = self._table(shape[:-1], (image, *map(operator.mul, space, geometry["strides"])))
-        window, tap_steps, length = w.shape[2:], tuple(map(operator.mul, space, geometry["dilations"])), 1
+        row_steps, tap_steps = _steps(x.shape, geometry)
+        row_offsets = self._table(shape[:-1], row_steps)
+        window, length = w.shape[2:], 1
         if geometry["dilations"][-1] == 1 and isinstance(window[-1], int) and window[-1] <= _LONGEST_RUN:
             window, tap_steps, length = window[:-1], tap_steps[:-1], int(window[-1])
         right = Right(Diagonal(width, length, geometry["strides"][-1]), [panels], filters)
@@ -92,15 +92,15 @@ class Convs:
     def _by_winograd(self, x: Tensor, w: Tensor, shape: Shape, geometry: dict[str, Any]) -> Tensor:
         (filters, channels, *window), places = w.shape, shape[-2]
         *padding, (low, high) = geometry["padding"]
-        x = _with_padding(x, {"padding": [*padding, (low, high + dims.ceil_divide(places, 4) * 4 - places)]})
+        x = _with_padding(x, [*padding, (low, high + dims.ceil_divide(places, 4) * 4 - places)])
         width, depth = self._products.width(x.dtype, filters), channels * dims.product(window[:-1])
         by_place = reshaped(transposed(w, [w.ndim - 1, *range(2, w.ndim - 1), 1, 0]), [3, depth, filters])
         plain = in_panels(by_place, 2, width, 0)
         a, b, c = (plain[:, place : place + 1] for place in range(3))
         mixed = concatenate([(a + c + b) / -6, (a + c - b) / -6, (a + 4 * c + 2 * b) / 24, (a + 4 * c - 2 * b) / 24], 1)
-        image, *space = (dims.product(x.shape[axis + 1 :]) for axis in range(x.ndim - 1))
-        row_offsets = self._table(shape[:-1], (image, *map(operator.mul, space, geometry["strides"])))
-        taps = self._table(tuple(window[:-1]), tuple(map(operator.mul, space, geometry["dilations"]))[:-1])
+        row_steps, tap_steps = _steps(x.shape, geometry)
+        row_offsets = self._table(shape[:-1], row_steps)
+        taps = self._table(tuple(window[:-1]), tap_steps[:-1])
         right = Right(Winograd(width), [plain, mixed], filters)
         return reshaped(
             panel_product(x, right, [row_offsets.size], row_offsets, taps, depth=channels, stride=places), shape
@@ -120,18 +120,23 @@ class Convs:
         """Where each patch of each group starts in x, where its taps lie from there, and the length of a tap."""
         groups, dilations = geometry["groups"], geometry["dilations"]
         channels = shape[-1] // groups
-        image, *space = (dims.product(shape[axis + 1 :]) for axis in range(len(shape) - 1))
-        steps = (channels, image, *map(operator.mul, space, geometry["strides"]))
+        (row_steps, tap_steps), depth = _steps(shape, geometry), channels
         row_offsets = reshaped(
-            self._table((groups, shape[0], *places), steps), [groups, shape[0] * dims.product(places)]
+            self._table((groups, shape[0], *places), (channels, *row_steps)), [groups, shape[0] * dims.product(places)]
         )
-        tap_steps, depth = tuple(map(operator.mul, space, dilations)), channels
         if groups == 1 and dilations[-1] == 1:  # the taps along the last axis are adjacent
             window, tap_steps, depth = window[:-1], tap_steps[:-1], channels * window[-1]
         return row_offsets, self._table(tuple(window), tap_steps), depth
 
     def _table(self, sizes: tuple[Dim, ...], steps: tuple[Dim, ...]) -> Tensor:
         return self._built.once((sizes, steps), lambda: _offsets(sizes, steps))
+
+
+def _steps(shape: Sequence[Dim], geometry: dict[str, Any]) -> tuple[Shape, Shape]:
+    """In the elements of x: from one patch to the next along the batch and each axis, and from one tap to the next."""
+    image, *space = (dims.product(shape[axis + 1 :]) for axis in range(len(shape) - 1))
+    patches, taps = (tuple(map(operator.mul, space, geometry[name])) for name in ("strides", "dilations"))
+    return (image, *patches), taps
 
 
 def _suits_winograd(w: Tensor, places: Sequence[Dim], geometry: dict[str, Any]) -> bool:
@@ -159,7 +164,7 @@ def _by_filter(w: Quantized) -> tuple[Tensor, Tensor | None]:
 
 
 def _depthwise(x: Tensor, w: Tensor, shape: Shape, geometry: dict[str, Any], fill: Tensor | None = None) -> Tensor:
-    x = _with_padding(with_a_channel_for_each_filter(x, shape[-1]), geometry, fill)
+    x = _with_padding(with_a_channel_for_each_filter(x, shape[-1]), geometry["padding"], fill)
     w = emit("barrier", transposed(w, [*range(2, w.ndim), 1, 0]))  # or each tap would read it strided
     return depthwise(x, w, shape, geometry["strides"], geometry["dilations"])
 
@@ -169,8 +174,8 @@ def _depthwise_of_bytes(x: Quantized, w: Quantized, shape: Shape, dtype: DType, 
     return finish(_depthwise(x.codes, levels if w.zero is None else levels - w.zero, shape, geometry, x.zero))
 
 
-def _with_padding(x: Tensor, geometry: dict[str, Any], fill: Tensor | None = None) -> Tensor:
-    low, high = zip((0, 0), *geometry["padding"], (0, 0), strict=True)
+def _with_padding(x: Tensor, padding: Sequence[tuple[Dim, Dim]], fill: Tensor | None = None) -> Tensor:
+    low, high = zip((0, 0), *padding, (0, 0), strict=True)
     if all(amount == 0 for amount in low + high):
         return x
     return pad_constant(x, low, high, 0 if fill is None else reshaped(fill, ()))

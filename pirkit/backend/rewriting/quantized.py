@@ -15,6 +15,7 @@ from pir.ops.movement import reshaped, transposed
 from pir.ops.operands import cast, constant
 from pir.rewrite import uniform_value
 from pir.tensor import emit
+from prim_rules.rewrites.registry import before_broadcast
 
 INT8, UINT8, INT32 = map(dtypes.as_dtype, ("int8", "uint8", "int32"))
 _MOST_TERMS = 2**15  # products of bytes whose sum int32 surely holds
@@ -68,10 +69,8 @@ def quantized(value: Value, reach: int = 12) -> Quantized | None:
 
 def unbroadcast(value: Value) -> Tensor | None:
     """What `value` is a broadcast of, with its rank."""
-    small = value
-    while small.op and small.op.name == "broadcast":
-        small = small.op.operands[0]
-    return None if small is value else reshaped(Tensor(small), (1,) * (value.ndim - small.ndim) + small.shape)
+    small = before_broadcast(Tensor(value))
+    return None if small.value is value else reshaped(small, (1,) * (value.ndim - small.ndim) + small.shape)
 
 
 def _scaled(found: Quantized, scale: Tensor) -> Quantized | None:

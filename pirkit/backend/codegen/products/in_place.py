@@ -5,7 +5,6 @@ Few rows read it where it lies. For more, each chunk of a panel is copied just b
 
 from __future__ import annotations
 
-import textwrap
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from pirkit.backend.codegen import transposition
 from pirkit.backend.codegen.expressions import dtype_name
 from pirkit.backend.codegen.products import dots, tiles
 from pirkit.backend.codegen.products.calls import WORDS, Block, call_lines
-from pirkit.backend.codegen.writer import routine_head
+from pirkit.backend.codegen.writer import indented, routine_head
 from pirkit.backend.loops.forms import InPlace
 from pirkit.backend.native import Cpu
 
@@ -43,7 +42,7 @@ def source(form: InPlace, dtype: DType, cpu: Cpu) -> str:
                 *dots.lines(dtype, form.dtype, cpu.vector_bytes // 4, form.has_mask),
                 "return",
             ]
-            few_rows = [f"if all_rows <= {FEW_ROWS}:", _indented(body, 4)]
+            few_rows = [f"if all_rows <= {FEW_ROWS}:", indented(body, 4)]
     else:
         start = "low * stride + first_column"
         is_direct = f"all_rows <= {FEW_ROWS} or 0 <= stride <= {2 * width}" if form.dtype == dtype else "False"
@@ -51,7 +50,7 @@ def source(form: InPlace, dtype: DType, cpu: Cpu) -> str:
     direct = WORDS.tiles("corner", "stride * 4", line, columns="whole", **chunk)
     copied = WORDS.tiles("room", line, 0, columns="span", result="result + column * 4", **chunk)
     return f"""{routine_head([*Block._fields, *Arguments._fields])}
-{_indented(few_rows, 4)}
+{indented(few_rows, 4)}
     call = stack_words({len(tiles.Arguments._fields)})
     shift = stack_words(1)
     is_direct = {is_direct}
@@ -60,15 +59,15 @@ def source(form: InPlace, dtype: DType, cpu: Cpu) -> str:
         count = min(chunk, depth - low)
         set_word(shift, 0, low)
         corner = matrix + ({start}) * {form.dtype.itemsize}
-{_indented(_count_hidden(form), 8)}
+{indented(_count_hidden(form), 8)}
         whole = columns // {width} * {width} if is_direct and hidden == 0 else 0
         if whole:
-{_indented(call_lines("tiled", "call", direct), 12)}
+{indented(call_lines("tiled", "call", direct), 12)}
         for column in range(whole, columns, {width}):
             span = min({width}, columns - column)
             live = first_lanes(span, {width})
-{_indented(_copy(form, dtype), 12)}
-{_indented(call_lines("tiled", "call", copied), 12)}
+{indented(_copy(form, dtype), 12)}
+{indented(call_lines("tiled", "call", copied), 12)}
 """
 
 
@@ -111,7 +110,3 @@ def _copy(form: InPlace, dtype: DType) -> list[str]:
         f"for k in range(count if hidden or span < {width} else 0):",
         f"    store(room, k * {width}, load(int32, {width}, room, k * {width}, {kept}))",
     ]
-
-
-def _indented(lines: list[str], count: int) -> str:
-    return textwrap.indent("\n".join(lines), " " * count)

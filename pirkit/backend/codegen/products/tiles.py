@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import textwrap
 from functools import cache
 from typing import Any, NamedTuple
 
 from pir.dims import Dim
 from pir.dtypes import DType
 from pirkit.backend.codegen.expressions import CACHE_LINE, dtype_name
-from pirkit.backend.codegen.writer import routine_head
+from pirkit.backend.codegen.writer import indented, routine_head
 from pirkit.backend.native import Cpu
 
 ROW_MULTIPLE = 24
@@ -126,7 +125,7 @@ def _many_rows(tall: _Tile) -> str:
                 ahead = panel + panel_bytes
                 if column + {tall.width} >= columns:
                     ahead = panels + bottom if bottom < panel_bytes else following if following else ahead - top
-{textwrap.indent(_down_the_rows(tall), " " * 16)}"""
+{indented([_down_the_rows(tall)], 16)}"""
 
 
 def _down_the_rows(tall: _Tile) -> str:
@@ -199,7 +198,7 @@ class _Tile(NamedTuple):
             *(f"    {cell} += load({dtype_name(dtype)}, {lanes}, {place})" for cell, place in cells.items()),
             *(f"store({place}, {cell})" for cell, place in cells.items()),
         ]
-        return textwrap.indent("\n".join(lines), " " * indent)
+        return indented(lines, indent)
 
     def _loop(self, start: str, stop: str, count: int) -> list[str]:
         body = [line for k in range(count) for line in self._step(k)]

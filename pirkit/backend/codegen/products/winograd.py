@@ -6,13 +6,12 @@ that comes out inf or NaN is computed again directly, so those arise exactly whe
 
 from __future__ import annotations
 
-import textwrap
 from functools import cache
 from typing import Any, NamedTuple
 
 from pirkit.backend.codegen.products import tiles
 from pirkit.backend.codegen.products.calls import WORDS, Block, call_lines
-from pirkit.backend.codegen.writer import routine_head
+from pirkit.backend.codegen.writer import indented, routine_head
 from pirkit.backend.loops.forms import Winograd
 
 _INPUTS = (
@@ -66,7 +65,7 @@ def source(form: Winograd, lanes: int) -> str:
         while count < {most} and row < rows:
             place = (first_row + row) % stride
             set_word(firsts, count, row - place % 4)
-{_indented(_transform_inputs(lanes), 12)}
+{indented(_transform_inputs(lanes), 12)}
             row += min(4 - place % 4, stride - place)
             count += 1
         set_word(firsts, count, min(row, rows))
@@ -79,15 +78,15 @@ def source(form: Winograd, lanes: int) -> str:
                 right = own if part == 0 else own + 2 * panel_bytes if part == 5 else others + (part - 1) * panel_bytes
                 following = own + (part - 2) * panel_bytes if part > 3 else others + part * panel_bytes
                 set_word(shift, 0, part * deep)
-{_indented(call_lines("tiled", "call", products), 16)}
-{_indented(_transform_outputs(width), 12)}
+{indented(call_lines("tiled", "call", products), 16)}
+{indented(_transform_outputs(width), 12)}
             if reduce_max(cast(check != check, uint8)) > const(uint8, 0):
                 low = max(word(firsts, 0), 0)
                 high = word(firsts, count)
                 for place in range(3):
                     for number in range(high - low):
                         set_word(starts, number, word(row_starts, low + number) + place * depth * 4)
-{_indented(call_lines("tiled", "call", direct), 20)}
+{indented(call_lines("tiled", "call", direct), 20)}
                 for number in range(low, high):
                     y = load(float32, {width}, result, number * row_stride + column)
                     z = load(float32, {width}, sums, (number - low) * {width})
@@ -126,7 +125,3 @@ def _transform_outputs(width: int) -> list[str]:
             "        store(result, number * row_stride + column, y)",
         ]
     return lines
-
-
-def _indented(lines: list[str], count: int) -> str:
-    return textwrap.indent("\n".join(lines), " " * count)
