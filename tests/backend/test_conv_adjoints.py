@@ -51,6 +51,32 @@ def test_an_infinite_input_reaches_only_its_own_outputs():
     assert np.isinf(y[:, :, 4:7, 4:7]).all() and np.isfinite(y).sum() == y.size - 5 * 9
 
 
+@pytest.mark.parametrize(
+    ("layer", "x", "w", "options", "dtype"),
+    [
+        (pk.conv2d_transpose, (2, 3, 5, 4), (3, 5, 4, 4), {"stride": 2, "padding": 1}, "float32"),
+        (pk.conv1d_transpose, (1, 4, 6), (4, 3, 3), {"stride": 3, "output_padding": 2, "groups": 2}, "float64"),
+        (pk.conv2d, (1, 16, 4, 13), (17, 16, 3, 3), {"padding": 1}, "float32"),
+        (pk.conv2d, (1, 18, 4, 9), (18, 1, 3, 3), {"padding": 1, "groups": 18}, "float16"),
+        (pk.conv1d, (1, 18, 14), (18, 1, 11), {"padding": 2, "groups": 18}, "float32"),
+    ],
+)
+def test_a_weight_that_is_not_finite_reaches_only_its_own_outputs(layer, x, w, options, dtype):
+    def adjoint(x, w):
+        y = layer(x, w, **options)
+        return y if "transpose" in layer.__name__ else pk.grad(y, [x], pk.constant(with_zeros(y.shape)))
+
+    def with_zeros(shape):
+        """Those of either sign do make NaN."""
+        array = normal(*shape, dtype=dtype)
+        return array * (np.abs(array) > 0.2)
+
+    w = normal(*w, dtype=dtype)
+    w.flat[[0, w.size // 2 + 1, -1]] = np.inf, np.nan, -np.inf
+    with np.errstate(invalid="ignore"):
+        assert_compiles_right(*built(adjoint, with_zeros(x), w), tolerance=2e-3 if dtype == "float16" else 1e-5)
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_any_geometry(seed):
     """The rewrite gives primitives, so the interpreter can run them."""

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 from pir import dims, dtypes
+from pir.dtypes import DType
 from pir.primitives.reductions import accumulator_dtype, identity_of
 from pirkit.backend.codegen import products, selection, transposition
 from pirkit.backend.codegen.blocks import VECTOR_MULTIPLE
@@ -184,7 +185,22 @@ class _KernelEmitter:
             stride=self._size(stage.stride, (stage, "right")),
         )
         rights = [self._byte_address(load.buffer, load.index) for load in stage.right]
-        self._call(*products.call_for(stage.form, stage.result.dtype, block, rights, (low, depth), self.cpu))
+        product = stage.form, stage.result.dtype, block, rights, (low, depth), self.cpu
+        self._call(*products.call_for(*product))
+        if stage.has_holes:  # skipping them is slower, and changes only what came out NaN
+            with writer.scope(f"if {self._has_nan(block, stage.result.dtype)}:"):
+                self._call(*products.call_for(*product, skips_holes=True))
+
+    def _has_nan(self, block: Block, dtype: DType) -> str:
+        writer, lanes = self.writer, self.cpu.vector_bytes // dtype.itemsize
+        found, row, column, y = map(writer.name, ("found", "i", "i", "v"))
+        writer.line(f"{found} = first_lanes(0, {lanes})")
+        rows, columns = f"for {row} in range({block.rows}):", f"for {column} in range(0, {block.columns}, {lanes}):"
+        with writer.scope(rows), writer.scope(columns):
+            place = f"{block.result}, {row} * {block.row_stride} + {column}"
+            writer.line(f"{y} = load({dtype_name(dtype)}, {lanes}, {place})")
+            writer.line(f"{found} = {found} | ({y} != {y})")
+        return f"lane_bits({found})"
 
     def transposition(self, stage: Transposition) -> None:
         (first_row, last_row), (first_column, last_column) = self._range(stage.rows), self._range(stage.columns)

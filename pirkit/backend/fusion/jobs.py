@@ -132,6 +132,7 @@ class PanelProduct(Job):
             product = Product(rows, columns, left, [], self.op.attributes["depth"] // group, form, all_rows)
             product.taps, product.tap_count = taps, taps.type.size
             product.stride = self.op.attributes.get("stride", 0)
+            product.has_holes = self.op.attributes["has_holes"]
         else:
             product = Product(
                 rows, columns, self._first_of_row(tracer, loops), [], x.shape[-1] // group, form, all_rows

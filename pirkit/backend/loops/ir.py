@@ -176,6 +176,8 @@ class Product:
     """If the product gives scores under a mask: the first column that the row needs, and the one after its last."""
     is_depth_spanned: bool = False
     """Whether the left matrix is scores, of which only the kernel's span has been computed."""
+    has_holes: bool = False
+    """Whether each -0.0 on the left is padding that adds nothing, even where its weight is inf or NaN."""
     result: Temporary = field(init=False)
     row_stride: Dim = field(init=False)
 

@@ -24,6 +24,11 @@ def fma(a: Vec, b: Operand, c: Operand) -> Vec:
     return intrinsic("fmuladd", a, b, c) if a.dtype.kind == "float" else a * b + c
 
 
+def fma_unless_hole(a: Vec, b: Vec, c: Vec) -> Vec:
+    """A hole is -0.0, and adds nothing even where b is inf or NaN."""
+    return select(a.view(UNSIGNED[a.dtype.bits]) == 1 << a.dtype.bits - 1, c, fma(a, b, c))
+
+
 def maximum(a: Vec, b: Vec) -> Vec:
     return _nan_where_nan(a, select(a > b, a, b))  # the select gives b if either is NaN, as x86's instruction does
 

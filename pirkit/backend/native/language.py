@@ -149,6 +149,7 @@ _FUNCTIONS = [
     Builtin("absolute", _elementwise(abs)),
     Builtin("power", _elementwise(arithmetic.power)),
     Builtin("fma", _elementwise(arithmetic.fma)),
+    Builtin("fma_unless_hole", _floating(arithmetic.fma_unless_hole)),
     Builtin("fmod", _floating(arithmetic.fmod)),
     Builtin("threefry", _elementwise(arithmetic.threefry)),
     *(Builtin(name, _elementwise(arithmetic.rounding(name))) for name in ("floor", "ceil", "rint")),

@@ -43,8 +43,15 @@ class Convs:
     def __init__(self, products: Products) -> None:
         self._products, self._built = products, Built()
 
-    def conv(self, x: Tensor, w: Tensor, places: Sequence[Dim], is_fixed: bool, **geometry: Any) -> Tensor:
-        """With the channels of x and of the result last. `is_fixed` says whether w is the same at every run."""
+    def conv(
+        self, x: Tensor, w: Tensor, places: Sequence[Dim], is_fixed: bool, is_adjoint: bool, **geometry: Any
+    ) -> Tensor:
+        """With the channels of x and of the result last. `is_fixed` says whether w is the same at every run.
+
+        The padding of a conv that `is_adjoint` is holes: it adds nothing, even where a weight is inf or NaN.
+        """
+        is_padded = not all(dims.is_nonnegative(-amount) for pair in geometry["padding"] for amount in pair)
+        geometry["has_holes"] = is_adjoint and is_padded and x.dtype in dtypes.FLOATS and not _in_bytes(x, w)
         groups, (filters, channels, *_), dtype = geometry["groups"], w.shape, x.dtype
         shape, products = (x.shape[0], *places, filters), self._products
         if 0 in w.shape or 0 in shape:
@@ -65,18 +72,18 @@ class Convs:
             zero = right.zero
             if zero is not None:
                 zero = _as_matrices(broadcast(zero, (filters, *zero.shape[1:]), "conv"), groups)
-            words = products.words(_with_padding(left.codes, geometry["padding"], left.zero))
+            words = products.words(_with_padding(left.codes, geometry, left.zero))
             return finish(multiply(words, products.of_bytes(matrices, zero)))
         if _suits_winograd(w, places, geometry) and not (is_fixed and is_narrow(w.value)):
             return self._by_winograd(x, w, shape, geometry)
-        x, matrices = _with_padding(widened(x), geometry["padding"]), _as_matrices(widened(w), groups)
+        x, matrices = _with_padding(widened(x), geometry), _as_matrices(widened(w), groups)
         sums = products.by_weights(x, matrices, multiply) if is_fixed else multiply(x, products.packed(matrices))
         return cast(sums, dtype)
 
     def _by_diagonals(self, x: Tensor, w: Tensor, shape: Shape, geometry: dict[str, Any]) -> Tensor:
         """A depthwise conv with so many taps that they repay a padded copy of x."""
         filters, taps, width = shape[-1], dims.product(w.shape[2:]), self._products.lanes(x.dtype)
-        x = padded(_with_padding(with_a_channel_for_each_filter(x, filters), geometry["padding"]), -1, width)
+        x = padded(_with_padding(with_a_channel_for_each_filter(x, filters), geometry), -1, width)
         panels = in_panels(transposed(reshaped(w, [filters, taps]), [1, 0]), 1, width, 0)
         row_steps, tap_steps = _steps(x.shape, geometry)
         row_offsets = self._table(shape[:-1], row_steps)
@@ -84,15 +91,14 @@ class Convs:
         if geometry["dilations"][-1] == 1 and isinstance(window[-1], int) and window[-1] <= _LONGEST_RUN:
             window, tap_steps, length = window[:-1], tap_steps[:-1], int(window[-1])
         right = Right(Diagonal(width, length, geometry["strides"][-1]), [panels], filters)
-        sums = panel_product(
-            x, right, [row_offsets.size], row_offsets, self._table(window, tap_steps), depth=length, stride=x.shape[-1]
-        )
-        return reshaped(sums, shape)
+        lines = self._table(window, tap_steps)
+        return reshaped(_product(x, right, row_offsets, lines, geometry, depth=length, stride=x.shape[-1]), shape)
 
     def _by_winograd(self, x: Tensor, w: Tensor, shape: Shape, geometry: dict[str, Any]) -> Tensor:
         (filters, channels, *window), places = w.shape, shape[-2]
         *padding, (low, high) = geometry["padding"]
-        x = _with_padding(x, [*padding, (low, high + dims.ceil_divide(places, 4) * 4 - places)])
+        padding.append((low, high + dims.ceil_divide(places, 4) * 4 - places))
+        x = _with_padding(x, geometry | {"padding": padding})
         width, depth = self._products.width(x.dtype, filters), channels * dims.product(window[:-1])
         by_place = reshaped(transposed(w, [w.ndim - 1, *range(2, w.ndim - 1), 1, 0]), [3, depth, filters])
         plain = in_panels(by_place, 2, width, 0)
@@ -102,16 +108,14 @@ class Convs:
         row_offsets = self._table(shape[:-1], row_steps)
         taps = self._table(tuple(window[:-1]), tap_steps[:-1])
         right = Right(Winograd(width), [plain, mixed], filters)
-        return reshaped(
-            panel_product(x, right, [row_offsets.size], row_offsets, taps, depth=channels, stride=places), shape
-        )
+        return reshaped(_product(x, right, row_offsets, taps, geometry, depth=channels, stride=places), shape)
 
     def _multiply(self, x: Tensor, matrices: Right, window: Shape, shape: Shape, geometry: dict[str, Any]) -> Tensor:
         groups = geometry["groups"]
-        if groups == dims.product(window) == 1 and x.shape[:-1] == shape[:-1]:
+        if groups == dims.product(window) == 1 and x.shape[:-1] == shape[:-1] and not geometry["has_holes"]:
             return panel_product(x, matrices, shape[:-1])
         row_offsets, taps, depth = self._patch_offsets(x.shape, shape[1:-1], window, **geometry)
-        sums = panel_product(x, matrices, row_offsets.shape[0 if groups > 1 else 1 :], row_offsets, taps, depth=depth)
+        sums = _product(x, matrices, row_offsets, taps, geometry, depth=depth)
         return reshaped(transposed(sums, [1, 0, 2]) if groups > 1 else sums, [*shape[:-1], groups * matrices.columns])
 
     def _patch_offsets(
@@ -130,6 +134,13 @@ class Convs:
 
     def _table(self, sizes: tuple[Dim, ...], steps: tuple[Dim, ...]) -> Tensor:
         return self._built.once((sizes, steps), lambda: _offsets(sizes, steps))
+
+
+def _product(
+    x: Tensor, right: Right, row_offsets: Tensor, taps: Tensor, geometry: dict[str, Any], **more: Dim
+) -> Tensor:
+    rows = [*right.batch, row_offsets.size // dims.product(right.batch)]
+    return panel_product(x, right, rows, row_offsets, taps, has_holes=geometry["has_holes"], **more)
 
 
 def _steps(shape: Sequence[Dim], geometry: dict[str, Any]) -> tuple[Shape, Shape]:
@@ -164,9 +175,9 @@ def _by_filter(w: Quantized) -> tuple[Tensor, Tensor | None]:
 
 
 def _depthwise(x: Tensor, w: Tensor, shape: Shape, geometry: dict[str, Any], fill: Tensor | None = None) -> Tensor:
-    x = _with_padding(with_a_channel_for_each_filter(x, shape[-1]), geometry["padding"], fill)
+    x = _with_padding(with_a_channel_for_each_filter(x, shape[-1]), geometry, fill)
     w = emit("barrier", transposed(w, [*range(2, w.ndim), 1, 0]))  # or each tap would read it strided
-    return depthwise(x, w, shape, geometry["strides"], geometry["dilations"])
+    return depthwise(x, w, shape, geometry["strides"], geometry["dilations"], geometry["has_holes"])
 
 
 def _depthwise_of_bytes(x: Quantized, w: Quantized, shape: Shape, dtype: DType, geometry: dict[str, Any]) -> Tensor:
@@ -174,10 +185,11 @@ def _depthwise_of_bytes(x: Quantized, w: Quantized, shape: Shape, dtype: DType, 
     return finish(_depthwise(x.codes, levels if w.zero is None else levels - w.zero, shape, geometry, x.zero))
 
 
-def _with_padding(x: Tensor, padding: Sequence[tuple[Dim, Dim]], fill: Tensor | None = None) -> Tensor:
-    low, high = zip((0, 0), *padding, (0, 0), strict=True)
-    if all(amount == 0 for amount in low + high):
-        return x
+def _with_padding(x: Tensor, geometry: dict[str, Any], fill: Tensor | None = None) -> Tensor:
+    low, high = zip((0, 0), *geometry["padding"], (0, 0), strict=True)
+    if geometry["has_holes"]:  # each is -0.0, so those of x become 0.0
+        plane = zeros([*x.shape[1:-1], 1], x.dtype)
+        return pad_constant(x, low, high, -0.0) + pad_constant(plane, low[1:], high[1:], -0.0)
     return pad_constant(x, low, high, 0 if fill is None else reshaped(fill, ()))
 
 

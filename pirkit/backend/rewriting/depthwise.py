@@ -8,8 +8,9 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from pir import Tensor, dims
+from pir import Tensor, dims, dtypes
 from pir.dims import Dim, Shape
+from pir.ops import where
 from pir.ops.movement import reshaped
 from pir.ops.operands import broadcast, cast
 from pir.tensor import emit
@@ -25,7 +26,9 @@ def with_a_channel_for_each_filter(x: Tensor, filters: Dim) -> Tensor:
     return emit("barrier", x)
 
 
-def depthwise(x: Tensor, w: Tensor, shape: Shape, strides: Sequence[int], dilations: Sequence[int]) -> Tensor:
+def depthwise(
+    x: Tensor, w: Tensor, shape: Shape, strides: Sequence[int], dilations: Sequence[int], has_holes: bool
+) -> Tensor:
     """x is [batch, *space, channels], and may be narrower than w[*window, 1, channels].
 
     A large window's first axes stay loops.
@@ -48,9 +51,15 @@ def depthwise(x: Tensor, w: Tensor, shape: Shape, strides: Sequence[int], dilati
     for number, tap in enumerate(itertools.product(*map(range, window[looped:]))):
         starts = (*[0] * untouched, *map(operator.mul, tap, dilations[looped:]), 0)
         shifted = emit("slice", x, starts=starts, sizes=whole, steps=(*[1] * untouched, *strides[looped:], 1))
-        terms.append(emit("mul", cast(shifted, w.dtype), broadcast(_tap(weights, number), whole, "conv")))
+        term = emit("mul", cast(shifted, w.dtype), broadcast(_tap(weights, number), whole, "conv"))
+        terms.append(where(_is_hole(shifted), 0, term) if has_holes else term)
     total = functools.reduce(functools.partial(emit, "add"), terms)
     return emit("reduce_sum", total, axes=tuple(range(looped))) if looped else total
+
+
+def _is_hole(x: Tensor) -> Tensor:
+    bits = dtypes.as_dtype(f"int{8 * x.dtype.itemsize}")
+    return emit("bitcast", x, dtype=bits) == dtypes.lowest(bits)
 
 
 def _unrolls(window: Shape) -> bool:

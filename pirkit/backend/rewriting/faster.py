@@ -33,7 +33,7 @@ def rewrite_for_speed(entry: Block, fixed_arguments: Iterable[Value], cpu: Cpu) 
     merge_window_writes(entry)
     Driver([_swap_transposed_product, position_in_one_pass, rows_and_columns_at_once], once=True).run(entry.ops)
     layouts = Layouts()
-    patches_as_convs(entry, layouts)
+    adjoints = patches_as_convs(entry, layouts)
     in_image_shape(entry)
     by_weights = _products_by_weights(entry, fixed_arguments)
     in_passes(entry, by_weights)
@@ -51,7 +51,8 @@ def rewrite_for_speed(entry: Block, fixed_arguments: Iterable[Value], cpu: Cpu) 
     @peephole("conv", keeps_requirements=True)
     def channels_last(op: Operation, x: Tensor, w: Tensor, **geometry: Any) -> Tensor:
         order = (0, *range(2, x.ndim), 1)
-        result = convs.conv(layouts.in_order(x.value, order), w, op.result.shape[2:], op in by_weights, **geometry)
+        x, places = layouts.in_order(x.value, order), op.result.shape[2:]
+        result = convs.conv(x, w, places, op in by_weights, op in adjoints, **geometry)
         return layouts.restored(Permuted(result, order))
 
     in_layout = [gathers_in_layout(layouts), layouts.transposes(), layouts.propagation()]

@@ -19,7 +19,10 @@ from pir.rewrite import Driver, keep_requirements, peephole, uniform_value
 from pirkit.backend.rewriting.conv_adjoints import transposed_conv, weight_gradient
 
 
-def patches_as_convs(entry: Block, layouts: Layouts) -> None:
+def patches_as_convs(entry: Block, layouts: Layouts) -> set[Operation]:
+    """Gives the new convs. Their padding stands for terms that do not exist, so no weight may turn it into NaN."""
+    earlier = set(entry.walk())
+
     @peephole("fold", "pad", keeps_requirements=True)
     def folded_product(op: Operation, x: Tensor, *_: Tensor, **attributes: Any) -> Tensor | None:
         """With the crop that follows it, so that no more is computed than is kept."""
@@ -37,6 +40,7 @@ def patches_as_convs(entry: Block, layouts: Layouts) -> None:
     if driver.applied:
         remove_dead_ops(entry)
         Driver([REWRITES["reshape"]], erase_dead=True).run(entry.ops)  # a pair of them would hide a conv's layout
+    return {op for op in entry.walk() if op.name == "conv"} - earlier
 
 
 def _crop_of(fold: Operation) -> Operation | None:

@@ -13,13 +13,21 @@ from pirkit.backend.loops.forms import Bytes, Decoded, Diagonal, Form, InPlace, 
 from pirkit.backend.native import Cpu
 
 
-def call_for(form: Form, dtype: DType, block: Block, rights: Sequence[str], part: tuple[Any, Any], cpu: Cpu) -> Call:
+def call_for(
+    form: Form,
+    dtype: DType,
+    block: Block,
+    rights: Sequence[str],
+    part: tuple[Any, Any],
+    cpu: Cpu,
+    skips_holes: bool = False,
+) -> Call:
     """`rights` are the addresses of the form's operands, at column 0.
 
     The block's depth may be a `part` of the matrix's: that is where it starts, and how deep the whole is.
     """
     low, depth = part
-    multiply = tiles.Multiply(dtype, form.group if isinstance(form, Bytes) else 1)
+    multiply = tiles.Multiply(dtype, form.group if isinstance(form, Bytes) else 1, skips_holes)
     tiled = Routine(tiles.source(multiply, form.width, cpu, isinstance(form, InPlace)))
     match form:
         case Packed() | Bytes():
@@ -35,7 +43,7 @@ def call_for(form: Form, dtype: DType, block: Block, rights: Sequence[str], part
             own = in_place.Arguments(matrix, mask, tiled, turn)
             return Call(Routine(in_place.source(form, dtype, cpu)), [*block, *own])
         case Diagonal():
-            return Call(Routine(diagonal.source(dtype, form)), [*block, *rights])
+            return Call(Routine(diagonal.source(multiply, form)), [*block, *rights])
         case Winograd():
             routine = Routine(winograd.source(form, cpu.vector_bytes // 4))
             return Call(routine, [*block, *winograd.Arguments(tiled, *rights)])

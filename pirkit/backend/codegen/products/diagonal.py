@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from functools import cache
 
-from pir.dtypes import DType
 from pirkit.backend.codegen.expressions import dtype_name
 from pirkit.backend.codegen.products.calls import Block
+from pirkit.backend.codegen.products.tiles import Multiply
 from pirkit.backend.codegen.writer import routine_head
 from pirkit.backend.loops.forms import Diagonal
 
@@ -14,12 +14,12 @@ _HEIGHT = 8
 
 
 @cache
-def source(dtype: DType, form: Diagonal) -> str:
+def source(multiply: Multiply, form: Diagonal) -> str:
     """Its words are a Block, whose `stride` is the channels of x, and the panels' address.
 
     A tile is a run of rows that are neighbours in the image, so each pixel is loaded once for all that it reaches.
     """
-    name, size, lanes, rows = dtype_name(dtype), dtype.itemsize, form.width, range(_HEIGHT)
+    name, size, lanes, rows = dtype_name(multiply.dtype), multiply.dtype.itemsize, form.width, range(_HEIGHT)
     uses = {(r, k): r * form.step + k for r in rows for k in range(form.length)}
     pixels = sorted(set(uses.values()))
     lines = [
@@ -42,7 +42,9 @@ def source(dtype: DType, form: Diagonal) -> str:
     ]
     for pixel in pixels:
         lines.append(f"            x = load({name}, {lanes}, line, at{pixel})")
-        lines += [f"            c{r} = fma(x, w{k}, c{r})" for (r, k), used in uses.items() if used == pixel]
+        lines += [
+            f"            c{r} = {multiply.function}(x, w{k}, c{r})" for (r, k), used in uses.items() if used == pixel
+        ]
     # The rows past the run's end go first, to its last place.
     lines += [f"        store(result, (row + min({r}, run - 1)) * row_stride + column, c{r})" for r in reversed(rows)]
     return "\n    ".join([routine_head([*Block._fields, "panels"]), *lines, "    row += run"]) + "\n"

@@ -51,10 +51,11 @@ class Multiply(NamedTuple):
 
     dtype: DType
     group: int = 1
+    skips_holes: bool = False
 
     @property
     def function(self) -> str:
-        return "fma" if self.group == 1 else "dot"
+        return "dot" if self.group > 1 else "fma_unless_hole" if self.skips_holes else "fma"
 
     @property
     def right_bytes(self) -> int:
@@ -183,7 +184,7 @@ class _Tile(NamedTuple):
             for r in range(self.height)
             for v in range(self.vectors * self.panels)
         }
-        unroll = _UNROLL if self.height > 1 else 1
+        unroll = _UNROLL if self.height > 1 and not self.multiply.skips_holes else 1
         lines = [
             *(f"{cell} = zero" for cell in cells),
             *(f"right{p} = panel + {p} * panel_bytes" for p in range(self.panels)),
