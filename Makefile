@@ -14,7 +14,9 @@ INSTALL = $(BIN)/python -m pip install --disable-pip-version-check --quiet --edi
 demo: $(VENV)/.installed
 	$(BIN)/pirkit demo
 
+# Many tests start a process, which under PYTHONDONTWRITEBYTECODE would compile the source anew.
 test: $(VENV)/.installed-test $(TOSA)/.installed
+	$(BIN)/python -m compileall -q pir prim_rules passes pirkit
 	$(BIN)/python -m pytest $(ARGS)
 
 test-models: $(VENV)/.installed-test $(TOSA)/.installed

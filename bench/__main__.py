@@ -12,12 +12,12 @@ from pathlib import Path
 from bench.harness import report
 from bench.harness.case import OURS, Case, all_cases
 from bench.harness.libraries import CACHE
+from bench.harness.processes import ROOT, compile_bytecode
 from bench.harness.results import Result
 from bench.harness.rounds import Referee
 from pirkit.system import default_threads
 
-_ROOT = Path(__file__).parents[1]
-_RESULTS = _ROOT / "bench" / "results"
+_RESULTS = ROOT / "bench" / "results"
 _PACKAGES = ("pirkit", "numba", "onnxruntime", "openvino", "torch", "jax", "paddlepaddle")
 _AVX2 = {
     "NUMBA_CPU_NAME": "haswell",
@@ -62,6 +62,7 @@ def main() -> int:
     json_path = arguments.json or _RESULTS / f"{section}.json"
     _RESULTS.mkdir(exist_ok=True)
     _set_environment(arguments.threads, arguments.avx2)
+    compile_bytecode()
     setting = _describe_setting(arguments)
     print("\n".join(f"{what}: {value}" for what, value in setting.items()), end="\n\n")
 
@@ -76,7 +77,7 @@ def main() -> int:
             report.write_json(results, setting, json_path)  # after every case, so that Ctrl-C loses nothing
     print("", *report.summaries(results), f"results: {json_path}", sep="\n")
     if arguments.write_docs:
-        report.write_docs(results, setting, _ROOT / "docs" / "performance.md", section)
+        report.write_docs(results, setting, ROOT / "docs" / "performance.md", section)
     if failed := any(by_name[case.name].failures for _, case in cases):
         print(f"some cases failed; the tracebacks are in {log.name}", file=sys.stderr)
     return int(failed)

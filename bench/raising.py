@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from bench.harness import report
 from bench.harness.case import OURS
-from bench.harness.tools import ROOT, Commands, Row, failures, measure, setting
+from bench.harness.processes import ROOT
+from bench.harness.tools import Commands, Row, failures, measure, setting
 from tests import pretrained
 
 

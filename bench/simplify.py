@@ -9,7 +9,8 @@ from collections.abc import Sequence
 
 from bench.harness import report
 from bench.harness.case import OURS
-from bench.harness.tools import ROOT, Row, failures, measure, setting
+from bench.harness.processes import ROOT
+from bench.harness.tools import Row, failures, measure, setting
 from tests import pretrained
 
 PEER = "onnxslim"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import compileall
 import multiprocessing
 import os
 import signal
@@ -11,6 +12,14 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, Self
+
+ROOT = Path(__file__).parents[2]
+
+
+def compile_bytecode() -> None:
+    """As pip did for the peers. Under PYTHONDONTWRITEBYTECODE each timed process would compile pirkit's source anew."""
+    for package in ("pir", "prim_rules", "passes", "pirkit"):
+        compileall.compile_dir(ROOT / package, quiet=1)
 
 
 class WorkerError(Exception):
@@ -26,7 +35,7 @@ class Worker:
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "bench.harness.worker", str(theirs.fileno())],
-                cwd=Path(__file__).parents[2],
+                cwd=ROOT,
                 env=os.environ | {"BENCH_SCRATCH": self._scratch.name},
                 stdin=subprocess.DEVNULL,
                 stdout=log,

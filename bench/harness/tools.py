@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bench.harness.processes import ROOT, compile_bytecode
 from bench.harness.rounds import difference
 from pirkit.formats.onnx_nodes import all_nodes
 from pirkit.formats.onnx_parsing import parse_model
@@ -23,7 +24,6 @@ from pirkit.formats.onnx_parsing import parse_model
 Commands = Mapping[str, Callable[[Path, Path], Sequence[str | Path]]]
 """For each tool, Python's arguments for a source and an output."""
 
-ROOT = Path(__file__).parents[2]
 _TOLERANCE = 1e-4
 _PATIENCE_SECONDS = 15
 """A model starts no round that would take its rounds past this, if it is as long as the last."""
@@ -46,6 +46,7 @@ class Row(NamedTuple):
 
 def measure(model: str, source: Path, feed: Mapping[str, np.ndarray], rounds: int, commands: Commands) -> Row:
     expected = _outputs(source, feed)  # which also brings the file into the page cache
+    compile_bytecode()
     outcomes = {tool: Outcome() for tool in commands}
     with tempfile.TemporaryDirectory(prefix="pirkit-bench-") as folder:
         files, start = {tool: Path(folder, f"{tool}.onnx") for tool in commands}, time.perf_counter()
