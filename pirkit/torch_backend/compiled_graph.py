@@ -22,11 +22,11 @@ from pir.forks import ForkSafe
 from pirkit.formats.torch_import.graph import attribute, op_name, refusal, viewed_node
 from pirkit.formats.torch_import.tensors import is_known
 from pirkit.torch_backend.overrides import rule_used
-from pirkit.torch_backend.stretch import Source, Stretch
+from pirkit.torch_backend.partition import Partition, Source
 from pirkit.torch_backend.weight_stamps import can_be_frozen
 from pirkit.torch_backend.whole_ops import is_whole
 
-_Step: TypeAlias = Node | Stretch
+_Step: TypeAlias = Node | Partition
 
 
 class FallbackWarning(UserWarning):
@@ -96,24 +96,24 @@ def _cut(
     graph: Any, frozen: Collection[Node], strict: bool, overridden: Collection[str], rules: Mapping[str, Any] | None
 ) -> list[_Step]:
     sizes = _given_sizes(graph)
-    stretch = Stretch(sizes, frozen, rules)
-    steps: list[_Step] = [stretch]
+    partition = Partition(sizes, frozen, rules)
+    steps: list[_Step] = [partition]
     for node in graph.nodes:
         if node.op != "call_function" or _is_part(node):
             continue
         try:
             if not is_whole(node) and (name := rule_used(node, overridden)):
                 raise UnsupportedError(f"the rule {name!r} is overridden, and PyTorch's gradient is the original's")
-            stretch.add(node)
+            partition.add(node)
         except PirError as error:
             if strict or _needs_pytorchs_forward(node):
                 raise refusal(node, error) from error
             _warn_once(node, error)
-            stretch = Stretch(sizes, frozen, rules)
-            steps += [node, *_parts(node), stretch]
+            partition = Partition(sizes, frozen, rules)
+            steps += [node, *_parts(node), partition]
         else:
             for part in _parts(node):
-                stretch.add(part)
+                partition.add(part)
     return steps
 
 
@@ -141,10 +141,10 @@ def _warn_once(node: Node, error: PirError) -> None:
         _warned.add(name)
 
 
-def _finished(graph: Any, steps: Sequence[_Step]) -> tuple[set[Node], dict[Stretch, Any]]:
-    """The nodes that PyTorch must hold, and the runner, arguments and results of each stretch that has to run."""
+def _finished(graph: Any, steps: Sequence[_Step]) -> tuple[set[Node], dict[Partition, Any]]:
+    """The nodes that PyTorch must hold, and the runner, arguments and results of each partition that has to run."""
     needed = set(graph.output_node().all_input_nodes)
-    calls: dict[Stretch, Any] = {}
+    calls: dict[Partition, Any] = {}
     for step in reversed(steps):
         if isinstance(step, Node):
             needed.update(step.all_input_nodes)
@@ -174,7 +174,7 @@ def _host_function(graph: Any, steps: Sequence[_Step]) -> Callable[..., Any]:
         node: hold(node.name, attribute(node)) for node in graph.nodes if node.op == "get_attr" and node in needed
     }
     for number, step in enumerate(steps):
-        if isinstance(step, Stretch) and step in calls:
+        if isinstance(step, Partition) and step in calls:
             runner, sources, results = calls[step]
             given = [copies[n] if axis is None else host.call_method("size", (copies[n], axis)) for n, axis in sources]
             returned = host.call_method("run", (hold(f"program_{number}", runner), *given))

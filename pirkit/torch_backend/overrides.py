@@ -12,7 +12,7 @@ from torch.fx.node import map_aggregate
 from pir import Operation, PirError
 from pir.composite import COMPOSITE_TABLE
 from pirkit.formats.torch_import.table import CONVERTERS
-from pirkit.torch_backend.stretch import Stretch
+from pirkit.torch_backend.partition import Partition
 
 
 def overridden_rules() -> frozenset[str]:
@@ -23,7 +23,7 @@ def rule_used(node: Node, names: Collection[str]) -> str | None:
     """One of the rules `names` that the node's converter uses, at any depth."""
     if not names or node.target not in CONVERTERS:
         return None
-    trial = Stretch({}, ())
+    trial = Partition({}, ())
     try:
         trial.add(node)
     except PirError:

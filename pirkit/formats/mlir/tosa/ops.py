@@ -24,7 +24,7 @@ CONST_SHAPE = "tosa.const_shape"
 UNFIT = "unfit"
 """The attribute that says why TOSA's op cannot do what is asked of it. The search then looks for another way."""
 
-INT8, INT16, INT32, UINT8, UINT16 = map(np.dtype, ("int8", "int16", "int32", "uint8", "uint16"))
+INT8, INT32, UINT8 = map(np.dtype, ("int8", "int32", "uint8"))
 KEEPS_NAN = Verbatim("#tosa.nan_mode<PROPAGATE>")
 
 CONVERTERS = Converters()

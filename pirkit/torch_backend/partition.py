@@ -27,8 +27,8 @@ Source = tuple[Node, int | None]
 """A node, or the size of one axis of it."""
 
 
-class Stretch:
-    """Takes nodes one by one. What they use from before the stretch becomes an input when it is first needed."""
+class Partition:
+    """Takes nodes one by one. What they use from before the partition becomes an input when it is first needed."""
 
     def __init__(
         self, given_sizes: dict[Any, Source], frozen: Collection[Node], rules: Mapping[str, Any] | None = None
