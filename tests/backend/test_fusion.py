@@ -128,3 +128,42 @@ def test_layers_that_share_a_causal_mask_do_not_store_it():
     run = pk.compile(prog, threads=1)
     short, long = (run.peak_bytes({"x0": normal(1, 2, length, 16)}) for length in (2048, 16384))
     assert long <= 9 * short
+
+
+def _copies(prog):
+    """The kernels that only move elements into a concat or a pad."""
+    moves = {"concat", "pad", "reshape", "barrier"}
+    return [kernel for kernel in kernels_of(prog) if kernel.reads and {op.name for op in kernel.ops} <= moves]
+
+
+@pytest.mark.parametrize("shape", [(3, 5, 24), ("batch", "length", 24)])
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_products_write_straight_into_a_concat(shape, axis):
+    with pk.Program() as prog:
+        x = prog.input("x", shape, "float32")
+        a, b = (x @ prog.parameter(name, normal(24, 40) + number) for number, name in enumerate("ab"))
+        prog.output("y", pk.concat([pk.relu(a), b], axis))
+        prog.output("b", b)
+    assert kernel_count(prog) == 2
+    assert_compiles_right(prog, {"x": normal(3, 5, 24)})
+
+
+@pytest.mark.parametrize("shape", [(1, 8, 13, 11), (3, 8, 13, 1), ("batch", 8, "height", "width")])
+def test_a_conv_writes_straight_into_the_padding_of_the_next(shape):
+    with pk.Program() as prog:
+        y = prog.input("x", shape, "float32")
+        for layer, (channels, window) in enumerate([(8, 1), (20, 3), (20, 5)]):
+            w = prog.parameter(f"w{layer}", normal(20, channels, window, window))
+            y = pk.tanh(pk.conv2d(y, w / 8, padding=window // 2))
+        prog.output("y", y)
+    assert not _copies(prog)
+    assert_compiles_right(prog, {"x": normal(*(shape if isinstance(shape[0], int) else (2, 8, 17, 9)))})
+
+
+def test_a_product_that_is_twice_in_a_concat_and_is_read_back():
+    def twice(x, w):
+        y = x @ w
+        joined = pk.concat([y, y * 2], 0)
+        return joined + 1, pk.concat([joined[:30] + y, y], 1)
+
+    assert_compiles_right(*built(twice, normal(30, 16), normal(16, 32)))

@@ -183,7 +183,7 @@ class ExpressionEmitter:
             case AtLeastZero():
                 return self._at_least_zero(expression.index)
             case Checked():
-                return self._checked(expression)
+                return self.value(expression.position) if expression.digit_of else self._checked(expression)
         return self._load(expression)
 
     def apply(self, primitive: str, operands: list[Code], dtype: DType) -> Code:

@@ -20,8 +20,10 @@ from pirkit.backend.loops.index import Axis, Index, Start
 from pirkit.backend.loops.ir import (
     BLOCK_SIZES,
     Accumulate,
+    Apply,
     AtLeastZero,
     Buffer,
+    Expression,
     Kernel,
     Load,
     Product,
@@ -32,6 +34,7 @@ from pirkit.backend.loops.ir import (
     Temporary,
     Transposition,
     data_in,
+    divisions_of,
     expressions_in,
 )
 from pirkit.backend.native import Cpu
@@ -119,7 +122,7 @@ class _KernelEmitter:
             self._stage_in_vectors(stage, passes)
             return
         kept, lanes = len(stage.loops) - stage.reduced, self.cpu.vector_bytes // 4 if passes else 1
-        with self._loops(stage.loops[: min(kept, len(stage.loops) - 1)]):
+        with self._loops(stage.loops[: min(kept, len(stage.loops) - 1)], expressions_in(stage.statements)):
             totals = self._start_totals(stage, lanes)
             with self._loops(stage.loops[kept:-1]):
                 for _ in self._versions(stage, stage.loops[-1:]):
@@ -312,11 +315,27 @@ class _KernelEmitter:
         self.expressions.store(statement, total._replace(text=f"cast({total}, {dtype_name(statement.buffer.dtype)})"))
 
     @contextmanager
-    def _loops(self, axes: Sequence[Axis]) -> Iterator[None]:
+    def _loops(self, axes: Sequence[Axis], expressions: Sequence[Expression] = ()) -> Iterator[None]:
         with ExitStack() as stack:
             for axis in axes:
-                stack.enter_context(self._loop(axis, *self._range(axis), 1))
+                divisions = divisions_of(axis, expressions)
+                loop = self._divided_loop(axis, divisions) if divisions else self._loop(axis, *self._range(axis), 1)
+                stack.enter_context(loop)
             yield
+
+    @contextmanager
+    def _divided_loop(self, axis: Axis, divisions: list[Apply]) -> Iterator[None]:
+        """A loop over the quotients around one over the remainders, so that no iteration divides."""
+        writer, (start, stop), divisor = self.writer, self._range(axis), divisions[0].operands[1]
+        size = writer.let("n", f"integer({self.expressions.value(divisor)})", depth=UNIT_DEPTH)
+        with self._loop(Axis(0), Code(f"{start} // {size}"), Code(f"({stop} - 1) // {size} + 1"), 1) as quotient:
+            base = writer.let("o", f"{quotient} * {size}", quotient)
+            with self._loop(axis, Code(f"max({start}, {base})"), Code(f"min({stop}, {base} + {size})"), 1) as place:
+                known = {"floordiv": quotient, "mod": writer.let("i", f"{place} - {base}", place)}
+                for each in divisions:
+                    number = known[each.primitive]
+                    writer.remember(each, writer.let("v", f"const(int64, {number})", number))
+                yield
 
     @contextmanager
     def _loop(self, axis: Axis, start: Code, stop: Code, step: int) -> Iterator[Code]:

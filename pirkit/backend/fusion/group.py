@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from pir import Operation, Value, dims
 from pir.dims import Dim
-from pirkit.backend.fusion.jobs import Element, Frame, Job, Loops, PanelProduct, Pointwise, Reduction
+from pirkit.backend.fusion.jobs import Element, Frame, Job, Loops, PanelProduct, Piece, Pointwise, Reduction
 from pirkit.backend.fusion.tracing import Guard, MustStore, Tracer
 from pirkit.backend.loops.index import ZERO, Axis, Index, NotAffine, Position, SplitNeeded, exact_quotient
 from pirkit.backend.loops.ir import Checked, Expression, Load, Product, Statement, Store, accesses_in
@@ -102,6 +102,16 @@ class Group:
         for job in jobs:
             group = group and group._joined_by(job)
         return group
+
+    def with_piece(self, piece: Piece) -> Group | None:
+        """If this is a product and its epilogue, and the piece has their shape and stores it in whole vectors."""
+        is_product = isinstance(self.jobs[0], PanelProduct) and self.after
+        group = self._with_jobs([piece]) if is_product and piece.target not in self.members else None
+        if group is None:
+            return None
+        member = group.members[piece.target]
+        assert isinstance(member.result, Element)
+        return group if member.result.place.stride(self.after[-1]) == 1 and not group.phases[member.phase] else None
 
     def _joined_by(self, job: Job) -> Group | None:
         jobs = self.jobs
@@ -195,6 +205,8 @@ class Group:
         if value not in self.members:
             reader.outer_reads.append(value)
             return load
+        if isinstance(self.members[value].job, Piece):
+            raise _DoesNotFit
         maker, size = self.members[value], self.row_size(value)
         row_start = Position.over(self.before).flat * (size * self.frame.after) + Position.over(self.after).flat
         offset = index - row_start

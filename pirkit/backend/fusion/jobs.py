@@ -6,17 +6,18 @@ independent; together these two are the job's *rows*.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from pir import Operation, Value, dims
 from pir.dims import Dim, Shape
 from pir.primitives.reductions import REDUCTIONS
-from pirkit.backend.fusion.positions import run_sizes, unfolded_position, window_position
+from pirkit.backend.fusion.positions import divided, run_sizes, unfolded_position, window_position
 from pirkit.backend.fusion.storage import Storage
 from pirkit.backend.fusion.tracing import MustStore, Tracer
 from pirkit.backend.loops.forms import PANEL_PRODUCT, Bytes, Decoded, InPlace
-from pirkit.backend.loops.index import Axis, Index, Position, exact_quotient
+from pirkit.backend.loops.index import Axis, Index, NotAffine, Position, exact_quotient
 from pirkit.backend.loops.ir import Expression, Literal, Load, Product
 from pirkit.backend.rewriting.selection import SELECTION
 
@@ -215,16 +216,35 @@ class Fill(Job):
 
 @dataclass(eq=False)
 class Piece(Job):
-    """Writes an operand into a window of the target."""
+    """Writes an operand into a window of the target. A scalar fills the window."""
 
     operand: int = 0
     starts: Shape = ()
+    sizes: Shape = ()
     steps: tuple[int, ...] = ()
+
+    @staticmethod
+    def of(op: Operation, operand: int, starts: Sequence[Dim], sizes: Sequence[Dim], steps: Any = None) -> Piece:
+        frame = Frame(dims.product(sizes))
+        return Piece(op, frame, None, operand, tuple(starts), tuple(sizes), steps or (1,) * len(sizes))
 
     def trace(self, tracer: Tracer, loops: Loops) -> Element:
         source, position = self.op.operands[self.operand], loops.position
-        place = window_position(position, source.shape, self.target.shape, self.starts, self.steps)
-        return Element(place.flat, tracer.element(source, position))
+        value = tracer.element(source, position if source.ndim else Position(()))
+        try:
+            place = self._place(position)
+        except NotAffine:
+            place = self._place(self._with_rows_divided(loops))
+        return Element(place, value)
+
+    def _place(self, position: Position) -> Index:
+        return window_position(position, self.sizes, self.target.shape, self.starts, self.steps).flat
+
+    def _with_rows_divided(self, loops: Loops) -> Position:
+        """A product's rows cannot be split, so each finds its place by division."""
+        if len(loops.before) != 1 or [axis.extent for axis in loops.after] != list(self.sizes[-1:]):
+            raise NotAffine
+        return Position.joined([divided(loops.before[0], self.sizes[:-1]), Position.over(loops.after)])
 
 
 class Scatter(Job):
@@ -281,7 +301,7 @@ def jobs_for(op: Operation) -> list[Job]:
     if op.name == "concat":
         return _concat_pieces(op)
     if op.name == "update_slice":
-        piece = Piece(op, Frame(op.operands[1].type.size), None, 1, attributes["starts"], attributes["steps"])
+        piece = Piece.of(op, 1, attributes["starts"], op.operands[1].shape, attributes["steps"])
         return [Fill(op, whole, source=op.operands[0]), *_unless_empty(piece)]
     if op.name == "scatter":
         first, listed = attributes["axes"][0], op.operands[2].ndim - attributes["batch"]
@@ -312,6 +332,17 @@ def _concat_pieces(op: Operation) -> list[Job]:
     starts: list[Dim] = [0] * rank
     pieces = []
     for number, part in enumerate(op.operands):
-        pieces += _unless_empty(Piece(op, Frame(part.type.size), None, number, tuple(starts), (1,) * rank))
+        pieces += _unless_empty(Piece.of(op, number, starts, part.shape))
         starts[axis] += part.shape[axis]
     return pieces
+
+
+def pad_pieces(op: Operation) -> list[Piece]:
+    """The operand, and then the padding before and after it along each axis. No amount may be negative."""
+    inner, whole, low = op.operands[0].shape, op.result.shape, op.attributes["low"]
+    borders = [
+        Piece.of(op, 1, (*low[:axis], start, *[0] * len(low[axis + 1 :])), (*inner[:axis], size, *whole[axis + 1 :]))
+        for axis, high in enumerate(op.attributes["high"])
+        for start, size in ((0, low[axis]), (low[axis] + inner[axis], high))
+    ]
+    return [Piece.of(op, 0, low, inner), *(border for border in borders if 0 not in border.frame)]

@@ -11,6 +11,7 @@ from pir.requirement import Requirement
 from pirkit.backend.fusion.group import Group
 from pirkit.backend.fusion.jobs import Job, PanelProduct, Reduction, jobs_for
 from pirkit.backend.fusion.passes import with_passes_fused
+from pirkit.backend.fusion.pieces import with_pieces_fused
 from pirkit.backend.fusion.recurrences import recurrence_kernel
 from pirkit.backend.fusion.sandwiches import Readers, with_sandwiches_fused
 from pirkit.backend.fusion.staging import kernel_for
@@ -47,7 +48,7 @@ def fuse(block: Block, storage: Storage) -> list[Stretch]:
     stretches = []
     for order in orders:
         groups = with_sandwiches_fused(with_passes_fused(order.groups, readers), readers)
-        kernels = [kernel_for(group, readers) for group in groups]
+        kernels = [kernel_for(group, readers) for group in with_pieces_fused(groups, readers)]
         host_op = order.host_op
         if host_op and host_op.name == "scan" and (recurrence := recurrence_kernel(host_op, storage)):
             kernels, host_op = [*kernels, recurrence], None

@@ -8,7 +8,9 @@ from typing import Any
 
 from pir import dims
 from pir.dims import Dim, Shape
-from pirkit.backend.loops.index import Position
+from pir.dtypes import INT64
+from pirkit.backend.loops.index import ZERO, Axis, Digit, Index, Position
+from pirkit.backend.loops.ir import Apply, Checked, Expression, Number
 
 
 def split_runs(position: Position, shape: Shape, chosen: Container[int]) -> list[tuple[bool, Position]]:
@@ -48,3 +50,17 @@ def unfolded_position(position: Position, windows: Shape, plain: Shape, **geomet
     for axis, tap, stride, dilation in zip(axes, parts[rank:], geometry["strides"], geometry["dilations"], strict=True):
         parts[axis] = Position.at(parts[axis].flat * stride + tap.flat * dilation, plain[axis])
     return Position.joined(parts[:rank])
+
+
+def divided(axis: Axis, sizes: Shape) -> Position:
+    """The place along an axis as one in a tensor of these `sizes`, by quotients and remainders."""
+    *inner, outermost = [size for size in reversed(sizes) if size != 1] or [1]
+    rest: Expression = Number(Index.of(axis))
+    places: list[tuple[Expression, Dim]] = []
+    for size in inner:
+        places.append((Apply("mod", (rest, Number(ZERO + size)), INT64), size))
+        rest = Apply("floordiv", (rest, Number(ZERO + size)), INT64)
+    return Position(
+        Digit(Index.of(Checked(place, size, False, None, digit_of=axis)), size)
+        for place, size in [(rest, outermost), *places[::-1]]
+    )

@@ -8,8 +8,8 @@ from typing import Any
 
 from pir import Operation, Value, dims
 from pir.dims import Dim, Shape
-from pir.dtypes import BOOL, INT64
-from pirkit.backend.fusion.positions import split_axes, split_runs, unfolded_position, window_position
+from pir.dtypes import BOOL
+from pirkit.backend.fusion.positions import divided, split_axes, split_runs, unfolded_position, window_position
 from pirkit.backend.fusion.storage import Storage, is_elementwise
 from pirkit.backend.loops.index import ZERO, Digit, Index, NotAffine, Position, SplitNeeded
 from pirkit.backend.loops.ir import Apply, AtLeastZero, Checked, Expression, Literal, Number
@@ -151,11 +151,8 @@ def _divided(position: Position, split: SplitNeeded) -> Position:
     whole, digits = Digit(Index.of(split.axis), split.axis.extent), list(position.digits)
     if not split.axis.divided or whole not in digits:
         raise split
-    place, operands = digits.index(whole), (Number(whole.place), Number(ZERO + split.inner))
-    digits[place : place + 1] = (
-        Digit(Index.of(Checked(Apply(name, operands, INT64), size, False, None)), size)
-        for name, size in (("floordiv", whole.size // split.inner), ("mod", split.inner))
-    )
+    place = digits.index(whole)
+    digits[place : place + 1] = divided(split.axis, (whole.size // split.inner, split.inner)).digits
     return Position(digits)
 
 

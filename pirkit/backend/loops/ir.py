@@ -6,7 +6,7 @@ independent. A unit runs the stages in order, and they pass values on through te
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeAlias
 
@@ -84,6 +84,8 @@ class Checked:
     wrap: bool
     guard: Expression | None
     dtype: DType = INT64
+    digit_of: Axis | None = None
+    """If it is one of the quotients and remainders that together stand for an axis: that axis."""
 
 
 Expression: TypeAlias = Literal | Number | AtLeastZero | Load | Apply | Checked
@@ -250,6 +252,16 @@ def _with_operands(roots: Iterable[Expression]) -> list[Expression]:
         else:
             ordered[pending.pop()] = None
     return list(ordered)
+
+
+def divisions_of(axis: Axis, expressions: Sequence[Expression]) -> list[Apply]:
+    """The remainders that are the axis's last digit, and the quotients that go with them."""
+    by_divisor: dict[Index, list[Apply]] = {}
+    for each in _with_operands(e for e in expressions if isinstance(e, Checked) and e.digit_of is axis):
+        match each:
+            case Apply(operands=(Number(), Number(divisor))):
+                by_divisor.setdefault(divisor, []).append(each)
+    return next(iter(by_divisor.values()), [])
 
 
 def accesses_in(statements: list[Statement]) -> list[Load | Store]:

@@ -6,6 +6,7 @@ writes, a row may read only what it wrote itself.
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Sequence
 
@@ -13,7 +14,7 @@ from pir import Value, dims
 from pir.dims import Dim, Sizes
 from pirkit.backend.codegen.blocks import Workload
 from pirkit.backend.loops.index import Start
-from pirkit.backend.loops.ir import BLOCK_SIZES, Buffer, Kernel, Stage, Store, Temporary, data_in
+from pirkit.backend.loops.ir import BLOCK_SIZES, Buffer, Checked, Kernel, Stage, Store, Temporary, data_in
 from pirkit.backend.verifier.accesses import Access, Accesses
 from pirkit.backend.verifier.failure import failure
 from pirkit.backend.verifier.footprints import Footprint
@@ -85,7 +86,12 @@ class _Unit:
         self._require(isinstance(buffer, Temporary) or buffer in self._kernel.writes, "does not list {}", buffer)
         self._require(self._is_inside(buffer, places.low, places.high), "writes outside {}", buffer)
         rows = places.terms if write.is_spill else self._rows_of(buffer)
-        self._require(places.separated().issuperset(rows), "writes an element of {} from two rows", buffer)
+        apart = places.separated()
+        digits = [digit for digit in apart if isinstance(digit, Checked)]
+        for axis in self._rows:
+            if math.prod(places.terms[d].extent for d in digits if d.digit_of is axis) == self._size_of(axis.extent):
+                apart.add(axis)
+        self._require(apart.issuperset(rows), "writes an element of {} from two rows", buffer)
 
     def _verify_read(self, read: Access, earlier: list[Access], later: list[Access]) -> None:
         """`earlier` and `later` are the other accesses of its stage."""
