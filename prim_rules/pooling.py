@@ -97,7 +97,7 @@ def _max_pool_rule(rank: int) -> signatures.MaxPool:
         """
         x = channels_first(x, data_format, name, rank)
         window = _window(x, kernel_size, stride, padding, dilation, name, data_format)
-        window = window.rounded_up(x.shape[2:]) if ceil_mode else window
+        window = (window.rounded_up(x.shape[2:]) if ceil_mode else window).trimmed(x.shape[2:])
         patches = window.slide(x, dtypes.lowest(x.dtype))
         y = in_format(patches.max(_places(x)), data_format)
         if not return_mask:
@@ -112,7 +112,7 @@ def _max_pool_rule(rank: int) -> signatures.MaxPool:
 def _average(x: Tensor, given: Window, ceil_mode: bool, exclusive: bool, divisor: float | None = None) -> Tensor:
     space = x.shape[2:]
     window = given.rounded_up(space) if ceil_mode else given
-    total = window.slide(x).sum(_places(x))
+    total = window.trimmed(space).slide(x).sum(_places(x))
     if divisor is not None:
         return total / divisor
     # Padding counts as data unless `exclusive`, but what ceil_mode adds to it never does.
@@ -120,7 +120,7 @@ def _average(x: Tensor, given: Window, ceil_mode: bool, exclusive: bool, divisor
     if not counted.is_padded:
         return total / dims.product(window.sizes)
     extent = space if exclusive else given.padded_sizes(space)
-    return total / counted.slide(ones([1, 1, *extent], x.dtype)).sum(_places(x))
+    return total / counted.trimmed(extent).slide(ones([1, 1, *extent], x.dtype)).sum(_places(x))
 
 
 # For one axis Paddle has `exclusive` before `ceil_mode`, and no divisor, so this one is written out.
@@ -204,7 +204,7 @@ def _lp_pool_rule(rank: int) -> signatures.LpPool:
             return largest
         x = channels_first(x, data_format, name, rank)
         window = _window(x, kernel_size, stride, padding, dilation, name, data_format)
-        window = window.rounded_up(x.shape[2:]) if ceil_mode else window
+        window = (window.rounded_up(x.shape[2:]) if ceil_mode else window).trimmed(x.shape[2:])
         return in_format(_power_sum_root(window.slide(x), norm_type, _places(x)), data_format)
 
     return rule

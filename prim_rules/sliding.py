@@ -16,6 +16,7 @@ from prim_rules.arguments import one_of, per_axis
 Rule: TypeAlias = Callable[..., Any]
 Pairs: TypeAlias = "tuple[tuple[Dim, Dim], ...]"
 _Function = TypeVar("_Function", bound=Rule)
+_SMALL_WINDOW = 32  # along one axis; it keeps a static size
 
 
 def named(name: str) -> Callable[[_Function], _Function]:
@@ -111,6 +112,16 @@ class Window:
             unused = (low + size + end - span) % stride
             padding.append((low, dims.dim_max(high, end - unused if isinstance(unused, int) else end)))
         return replace(self, padding=tuple(padding))
+
+    def trimmed(self, space: Sequence[Dim]) -> Window:
+        """Without the taps that lie past the data in every window, as when a huge window stands for a global pool."""
+        sizes, padding = [], []
+        for size, taps, step, (low, high) in zip(space, self.sizes, self.dilations, self.padding, strict=True):
+            past = dims.dim_min(high // step, dims.dim_max(taps - dims.ceil_divide(low + size, step), 0))
+            past = 0 if dims.is_nonnegative(_SMALL_WINDOW - taps) else dims.dim_min(past, taps - 1)
+            sizes.append(taps - past)
+            padding.append((low, high - past * step))
+        return replace(self, sizes=tuple(sizes), padding=tuple(padding))
 
     def beyond(self, other: Window) -> Window:
         """With only the padding that it has in excess of `other`."""

@@ -254,3 +254,16 @@ def test_grouped_convolutions_take_sizes_that_are_all_symbolic():
     x, weight = normal(2, 4, 5), normal(4, 2, 3)
     for y, oracle in zip(results(both, x, weight, symbolic=True), (F.conv1d, F.conv_transpose1d), strict=True):
         assert_allclose(y, oracle(torch.from_numpy(x), torch.from_numpy(weight), groups=2).numpy(), atol=1e-5)
+
+
+@pytest.mark.parametrize("sizes", [(7, 5), ("height", "width")])
+def test_a_window_far_larger_than_the_image_takes_no_more_memory_than_it(sizes):
+    """EfficientNet pools globally by a window of 1280."""
+    x = np.random.default_rng(0).standard_normal((1, 3, 7, 5)).astype("float32")
+    with pk.Program() as prog:
+        image = prog.input("x", [1, 3, *sizes], "float32")
+        prog.output("mean", pk.avg_pool2d(image, 10**6, ceil_mode=True, exclusive=False))
+        prog.output("max", pk.max_pool2d(image, 10**6, 2 * 10**6, ceil_mode=True, dilation=2))
+    for results in (pk.interpret(prog, {"x": x}), pk.compile(prog)({"x": x})):
+        np.testing.assert_allclose(results["mean"], x.mean((2, 3), "float64", keepdims=True), rtol=1e-5)
+        np.testing.assert_array_equal(results["max"], x[:, :, ::2, ::2].max((2, 3), keepdims=True))
