@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from pir.ops import (
     abs,
     arange,
     arctan2,
+    broadcast_to,
     cast,
     concatenate,
     constant,
@@ -24,6 +25,7 @@ from pir.ops import (
     gather_axes,
     log,
     minimum,
+    moveaxis,
     ones_like,
     read_dim,
     scan,
@@ -37,12 +39,11 @@ from pir.ops import (
     zeros_like,
 )
 from prim_rules.elementwise import copysign, hypot
-from prim_rules.shapes import narrow
+from prim_rules.shapes import narrow, stack
 
-_RADIX = 32
-"""The longest transform that a step takes as a matrix product."""
-_TWO_STEP_LENGTHS, _LONGEST_FACTOR = range(96, 4097), 64
-_PANEL = 32  # a product takes about this many columns at once, used or not
+_STEPPED_LENGTHS, _LONGEST_RADIX = range(33, 4097), 64
+_WIDEST_SPLIT = 256  # of a longer transform
+_STEP_COST = 6  # of reading and writing a number, in multiplications
 
 
 @dataclass(frozen=True)
@@ -129,49 +130,88 @@ def padded(x: Tensor, length: Dim) -> Tensor:
     )
 
 
-def two_factors(n: Dim) -> tuple[int, int] | None:
-    """The rows and columns with which `in_two_products` is quickest, if it suits this length."""
+def radices_for(n: Dim, is_real: bool) -> tuple[int, ...]:
+    """The factors with which `in_steps` is quickest. There are none if it does not suit this length."""
 
-    def cost(shape: tuple[int, int]) -> int:
-        rows, columns = shape
-        return rows * (rows * math.ceil(columns / _PANEL) + 2 * columns * math.ceil(2 * columns / _PANEL))
+    def cost(radices: tuple[int, ...]) -> float:
+        first, *others = radices
+        share = 2 * (first // 2 + 1) / first if is_real else 2
+        return share * (first * (2 - is_real) + math.fsum(2 * radix + _STEP_COST for radix in others))
 
-    if not isinstance(n, int) or n not in _TWO_STEP_LENGTHS:
-        return None
-    shapes = [(n // columns, columns) for columns in range(4, _LONGEST_FACTOR + 1) if n % columns == 0]
-    return min((shape for shape in shapes if 4 <= shape[0] <= _LONGEST_FACTOR), key=cost, default=None)
+    if not isinstance(n, int) or n not in _STEPPED_LENGTHS:
+        return ()
+    ways = [(first, *rest) for first in _divisors(n) for rest in _factorisations(n // first, _LONGEST_RADIX)]
+    return min(ways, key=cost, default=())
 
 
-def in_two_products(x: Tensor, rows: int, columns: int, count: int, inverse: bool) -> Tensor:
-    """The first `count` frequencies of x[..., rows * columns, 1 or 2], as [..., count, 2].
+def _divisors(n: int) -> list[int]:
+    return [factor for factor in range(2, _LONGEST_RADIX + 1) if n % factor == 0]
 
-    Seen as a matrix, the signal has its columns transformed. Each row of that then gives the frequencies with one
-    remainder, by a matrix of its own. A real signal needs half the rows, since the others are their conjugates.
+
+def _factorisations(n: int, most: int) -> list[tuple[int, ...]]:
+    """Each once, in falling order."""
+    ways = [(first, *rest) for first in _divisors(n) if first <= most for rest in _factorisations(n // first, first)]
+    return [()] if n == 1 else ways
+
+
+def _steps(radices: Sequence[int], parts: int, sign: int) -> tuple[list[Any], Any]:
+    """Each step's matrices[frequencies so far, radix * parts, 2 * new ones], and the frequencies that they end in.
+
+    The signal is dealt out to short ones, and a step joins the spectra of each `radix` of those. Of a real signal the
+    first step keeps half the frequencies: what the others would give are conjugates.
     """
-    (*batch, n, parts), period = x.shape, rows * columns
-    signals, kept = dims.product(batch), rows if parts == 2 else rows // 2 + 1
+    steps, frequencies, period = [], np.zeros(1, int), 1
+    for radix in radices:
+        new = frequencies[:, None] + period * np.arange(radix if parts == 2 else radix // 2 + 1)
+        period *= radix
+        turns = np.arange(radix)[:, None, None] * new[:, None, None, :] % period
+        roots = np.exp(sign * 2j * np.pi * turns / period) * np.array([[1], [1j]])[:parts]
+        steps.append(roots.view(float).reshape(len(frequencies), radix * parts, -1))
+        frequencies, parts = new.ravel(), 2
+    return steps, frequencies
 
-    def roots(turns: Any) -> Any:
-        return np.exp((2j if inverse else -2j) * np.pi * (turns % period) / period)
 
-    def table(array: Any, shape: list[int]) -> Tensor:
-        return constant(array.reshape(shape).astype(x.dtype))
+def in_steps(x: Tensor, radices: Sequence[int], count: int, inverse: bool, window: Tensor | None = None) -> Tensor:
+    """The first `count` frequencies of x[..., n, 1 or 2] times `window`, as [..., count, 2]."""
+    (*batch, _, parts), (first, *others), n = x.shape, radices, math.prod(radices)
+    steps, frequencies = _steps(radices, int(parts), 1 if inverse else -1)
+    signals, rest = dims.product(batch), n // first
+    matrix = constant((steps[0][0] / (n if inverse else 1)).astype(x.dtype))
+    if window is not None:
+        weights = broadcast_to(window.reshape([first, rest, 1]), [first, rest, parts])
+        matrix = swapaxes(weights, 0, 1).reshape([rest, first * parts, 1]) * matrix
+    y = moveaxis(x.reshape([signals, first, rest, parts]), 2, 0).reshape([rest, signals, first * parts]) @ matrix
+    y = swapaxes(y.reshape([rest, signals, matrix.shape[-1] // 2, 2]), 0, 2)
+    for radix, matrices in zip(others, steps[1:], strict=True):
+        held, rest = len(matrices), rest // radix
+        y = swapaxes(y.reshape([held, signals, radix, rest, 2]), 2, 3).reshape([held, signals * rest, 2 * radix])
+        y = moveaxis((y @ constant(matrices.astype(x.dtype))).reshape([held, signals, rest, radix, 2]), 3, 1)
+    places, wanted = np.full(n, -1), np.arange(count)
+    places[frequencies] = np.arange(len(frequencies))
+    is_conjugate = places[wanted] < 0
+    y = swapaxes(y.reshape([len(frequencies), signals, 2]), 0, 1)
+    y = gather_axes(y, [constant(places[np.where(is_conjugate, -wanted, wanted)])], [1], wrap=False)
+    if parts == 1:
+        y = y * constant(np.where(is_conjugate[:, None], [1, -1], 1).astype(x.dtype))
+    return y.reshape([*batch, count, 2])
 
-    down = roots(np.outer(np.arange(kept), np.arange(rows)) * columns)
-    down = np.stack([down, 1j * down][: int(parts)], 1)
-    frequencies = np.arange(count)
-    is_conjugate = frequencies % rows >= kept
-    owners = np.where(is_conjugate, -frequencies, frequencies) % rows
-    slots = np.cumsum(owners[:, None] == np.arange(kept), 0)[frequencies, owners] - 1
-    turned = roots(np.outer(frequencies, np.arange(columns))) / (period if inverse else 1)
-    across = np.zeros((kept, 2, columns, slots.max() + 1), complex)
-    across[owners, :, :, slots] = np.stack([turned, np.where(is_conjugate, -1j, 1j)[:, None] * turned], 1)
 
-    matrices = swapaxes(x.reshape([signals, n, parts]), 1, 2).reshape([signals, parts * rows, columns])
-    y = table(np.stack([down.real, down.imag], 1), [2 * kept, -1]) @ matrices
-    y = swapaxes(y.reshape([signals, kept, 2 * columns]), 0, 1) @ table(across.view(float), [kept, 2 * columns, -1])
-    places = [constant(np.repeat(owners, 2)), constant(np.add.outer(2 * slots, [0, 1]).reshape(-1))]
-    return gather_axes(swapaxes(y, 0, 1), places, [1, 2], wrap=False).reshape([*batch, count, 2])
+def real_in_steps(x: Tensor, radices: Sequence[int]) -> Tensor:
+    """The signal[..., n, 1] whose spectrum starts with x[..., n // 2 + 1, 2]: a real one's steps, transposed."""
+    (*batch, half, _), n, (steps, frequencies) = x.shape, math.prod(radices), _steps(radices, 1, -1)
+    signals, rest, mirrored = dims.product(batch), 1, -frequencies % n
+    # A frequency counts for its mirror image too, unless that is there itself.
+    weights = np.where(np.isin(mirrored, frequencies), 1, 2)[:, None] / n
+    weights = weights * np.where((mirrored < frequencies)[:, None], [1, -1], 1)
+    steps[-1] = steps[-1] * weights.reshape(len(steps[-1]), 1, -1)
+    y = gather_axes(x.reshape([signals, half, 2]), [constant(np.minimum(frequencies, mirrored))], [1], wrap=False)
+    y = swapaxes(y, 0, 1)
+    for radix, matrices in zip(radices[::-1], steps[::-1], strict=True):
+        held, depth, columns = matrices.shape
+        y = moveaxis(y.reshape([held, columns // 2, signals, rest, 2]), 1, 3).reshape([held, signals * rest, columns])
+        y = y @ constant(matrices.swapaxes(1, 2).astype(x.dtype))
+        y, rest = swapaxes(y.reshape([held, signals, rest, radix, depth // radix]), 2, 3), rest * radix
+    return y.reshape([*batch, n, 1])
 
 
 def fft(x: Complex) -> Complex:
@@ -183,9 +223,12 @@ def fft(x: Complex) -> Complex:
         return _bluestein(
             x, read_dim(take(powers, stages)), lambda y: _stockham(y, take(powers, arange(read_dim(stages))))
         )
-    if n <= _RADIX:
+    if n < _STEPPED_LENGTHS.start:
         return x @ roots_of_unity(arange(n)[:, None] * arange(n), n, dtype)
-    radix = max(factor for factor in range(1, _RADIX + 1) if n % factor == 0)
+    if radices := radices_for(n, is_real=False):
+        y = in_steps(stack([x.real, x.imag], -1), radices, n, inverse=False)
+        return Complex(y[..., 0], y[..., 1])
+    radix = max(factor for factor in range(1, _WIDEST_SPLIT + 1) if n % factor == 0 and _factorisations(factor, factor))
     if radix == 1:
         return _bluestein(x, 1 << (2 * n - 2).bit_length(), fft)
     # Cooley and Tukey: transform the columns of a matrix, turn each element, and transform the rows.

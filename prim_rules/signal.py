@@ -27,9 +27,10 @@ from pir.ops import (
     with_shape,
     zeros_like,
 )
+from pir.ops.operands import promoted
 from pir.types import as_axis
 from prim_rules.arguments import has_dtype, has_rank, static_int, whole
-from prim_rules.fourier import Complex, fft, in_two_products, padded, roots_of_unity, two_factors
+from prim_rules.fourier import Complex, fft, in_steps, padded, radices_for, real_in_steps, roots_of_unity
 from prim_rules.precision import rounded_once
 from prim_rules.shapes import narrow, stack
 
@@ -37,6 +38,7 @@ __all__: list[str] = []
 
 _LONGEST_PRODUCT = 512
 """Up to this length one matrix product is faster than `fft`."""
+_SHORTEST_USUAL_FRAME = 96
 _MEL_KNEE_HERTZ = 700
 
 
@@ -49,26 +51,31 @@ def dft(x: Tensor, length: Dim | None = None, axis: int = -2, inverse: bool = Fa
     return dft_in(dtypes.FLOAT64, x, length, axis, inverse, onesided)
 
 
-def dft_in(dtype: DType, x: Tensor, length: Dim | None, axis: int, inverse: bool, onesided: bool) -> Tensor:
-    """`dft`, computed in `dtype`."""
+def _check_signal(x: Tensor, axis: int, must_be_real: bool) -> None:
     has_dtype(x, dtypes.FLOATS, "dft: x")
-    axis = as_axis(axis, x.ndim)
     if x.shape[-1] not in (1, 2) or axis == x.ndim - 1:
         raise ShapeError(f"dft: the last axis must have size 1 or 2 and not be the transform's, but x is {x.type}")
-    if onesided and not inverse and x.shape[-1] == 2:
+    if must_be_real and x.shape[-1] == 2:
         raise ArgumentError("dft: a one-sided transform needs a real signal")
+
+
+def dft_in(dtype: DType, x: Tensor, length: Dim | None, axis: int, inverse: bool, onesided: bool) -> Tensor:
+    """`dft`, computed in `dtype`."""
+    axis = as_axis(axis, x.ndim)
+    _check_signal(x, axis, onesided and not inverse)
     size, to_real = x.shape[axis], onesided and inverse
     period = whole((2 * (size - 1) if to_real else size) if length is None else length, "dft: length", at_least=1)
     half = period // 2 + 1
     used = dims.dim_min(size, half if to_real else period)
     signal = cast(moveaxis(narrow(x, axis, 0, used), axis, -2), dtype)
+    count = half if onesided and not inverse else period
+    if radices := radices_for(period, is_real=to_real or x.shape[-1] == 1):
+        missing = [half - used, 2 - x.shape[-1]] if to_real else [period - used, 0]
+        signal = pad_constant(signal, [0] * x.ndim, [*[0] * (x.ndim - 2), *missing])
+        result = real_in_steps(signal, radices) if to_real else in_steps(signal, radices, int(count), inverse)
+        return cast(moveaxis(result, -2, axis), x.dtype)
     if to_real:  # a frequency that has a mirror image counts for both
         signal = where(2 * arange(used)[:, None] % period == 0, signal, 2 * signal)
-    count = half if onesided and not inverse else period
-    if factors := two_factors(period):
-        whole_signal = pad_constant(signal, [0] * x.ndim, [*[0] * (x.ndim - 2), period - used, 0])
-        spectrum = in_two_products(whole_signal, *factors, int(count), inverse)
-        return cast(moveaxis(spectrum[..., :1] if to_real else spectrum, -2, axis), x.dtype)
     real, imag = signal[..., 0], signal[..., 1] if x.shape[-1] == 2 else None
     if isinstance(period, int) and period <= _LONGEST_PRODUCT:
         roots = roots_of_unity(arange(used)[:, None] * arange(count), period, dtype)
@@ -86,17 +93,18 @@ def dft_in(dtype: DType, x: Tensor, length: Dim | None, axis: int, inverse: bool
 def stft(x: Tensor, frame_step: int, frame_length: Dim, window: Tensor | None = None, onesided: bool = True) -> Tensor:
     """The `dft` of each frame of x[batch, time, 1 or 2], as [batch, frames, frequencies, 2].
 
-    Frames of the usual lengths, which two small products transform, are not widened to float64.
+    Frames of the usual lengths, which a few small products transform, are not widened to float64.
     """
     has_rank(x, [3], "stft: x")
     step, length = static_int(frame_step, "stft: frame_step", at_least=1), whole(frame_length, "stft: frame_length")
     require(x.shape[1], ">=", length, "stft: the signal must hold a whole frame")
     frames = swapaxes(windows(x, [1], [length], [step], [1]), -1, -2)
     if window is not None:
-        frames = frames * with_shape(window, [length], "stft: window")[:, None]
-    if two_factors(length):
-        return dft_in(frames.dtype, frames, None, -2, False, onesided)
-    return dft(frames, onesided=onesided)
+        frames, window = promoted(frames, with_shape(window, [length], "stft: window"))
+    if (radices := radices_for(length, is_real=x.shape[-1] == 1)) and int(length) >= _SHORTEST_USUAL_FRAME:
+        _check_signal(frames, 2, onesided)
+        return in_steps(frames, radices, int(length // 2 + 1 if onesided else length), False, window)
+    return dft(frames if window is None else frames * window[:, None], onesided=onesided)
 
 
 @register_composite("cosine_window")

@@ -17,7 +17,9 @@ def transform(length):
     return prog
 
 
-@pytest.mark.parametrize(("declared", "lengths"), [(n, [n]) for n in (1024, 1110, 20011)] + [("n", [1, 2, 97, 20011])])
+@pytest.mark.parametrize(
+    ("declared", "lengths"), [(n, [n]) for n in (1024, 1110, 20011, 3 * 4096, 12 * 67)] + [("n", [1, 2, 97, 20011])]
+)
 def test_a_transform_of_any_length(declared, lengths):
     prog = transform(declared)
     for length in lengths:
@@ -64,8 +66,8 @@ def test_each_matrix_of_a_batch_is_scaled_for_its_own_exponential():
     np.testing.assert_allclose(evaluated(pk.matrix_exp, x), scipy.linalg.expm(x), 1e-10)
 
 
-@pytest.mark.parametrize("length", [96, 175, 400, 2048])
-def test_transforms_in_two_products(length):
+@pytest.mark.parametrize("length", [37, 96, 175, 400, 2048])
+def test_transforms_in_steps(length):
     x, z = normal(length - 5, 3, 1, dtype="float64"), normal(2, length, 2, dtype="float64")
     with pk.Program() as prog:
         real, both = prog.input("x", x.shape, "float64"), prog.input("z", ["n", length, 2], "float64")
@@ -73,7 +75,11 @@ def test_transforms_in_two_products(length):
         prog.output("whole", dft(real, length, 0))
         prog.output("inverse", dft(both, inverse=True))
         prog.output("real", dft(both, length, inverse=True, onesided=True) * pk.constant([1.0, 0.0], "float64"))
+        prog.output(
+            "even", dft(both[:, :9, :1], length, inverse=True, onesided=True) * pk.constant([1.0, 0.0], "float64")
+        )
     found, signal = pk.interpret(prog, {"x": x, "z": z}).values(), z @ [1, 1j]
     expected = np.fft.rfft(x[..., 0], length, 0), np.fft.fft(x[..., 0], length, 0), np.fft.ifft(signal)
-    for ours, theirs in zip(found, [*expected, np.fft.irfft(signal, length)], strict=True):
+    reals = np.fft.irfft(signal, length), np.fft.irfft(signal.real[:, :9], length)
+    for ours, theirs in zip(found, [*expected, *reals], strict=True):
         np.testing.assert_allclose(ours @ [1, 1j], theirs, atol=1e-11)

@@ -13,7 +13,7 @@ from pir import dims
 from pir.dims import Dim
 from pirkit.backend.codegen.products.in_place import FEW_ROWS
 from pirkit.backend.codegen.products.tiles import ROW_MULTIPLE
-from pirkit.backend.loops.forms import InPlace
+from pirkit.backend.loops.forms import Factored, InPlace
 from pirkit.backend.loops.ir import Kernel, Product, Stage, Transposition, accesses_in, cost_of, is_scattered
 
 VECTOR_MULTIPLE = 64  # every count of lanes divides it
@@ -22,6 +22,7 @@ _MOST_ROWS = 256
 _WIDEST_STRIP = 1024
 _TRANSPOSE_TILE = 64
 _SHARING_ROWS = 8
+_MOST_LANES = 16
 _PRODUCT_ROWS = 144
 _PRODUCT_COLUMNS = 128
 _WHOLE_ROW_ELEMENTS = 32768
@@ -95,8 +96,8 @@ def _policy(kernel: Kernel) -> Policy:
         return _transpose_tiles
     has_product = len(stages) < len(kernel.stages)
     if has_product and len(kernel.blocked) == 2:
-        is_in_place = any(isinstance(stage, Product) and isinstance(stage.form, InPlace) for stage in kernel.stages)
-        return _wide_tiles if is_in_place else _product_tiles
+        forms = {type(stage.form) for stage in kernel.stages if isinstance(stage, Product)}
+        return _rows_in_lanes if Factored in forms else _wide_tiles if InPlace in forms else _product_tiles
     if kernel.spanned:
         return _spanned_rows
     if walks_across:
@@ -176,6 +177,11 @@ def _wide_tiles(space: Space) -> tuple[int, ...]:
     if rows > FEW_ROWS:
         return _product_tiles(space)
     return ROW_MULTIPLE, *_strips(space._replace(extents=[columns]))
+
+
+def _rows_in_lanes(space: Space) -> tuple[int, ...]:
+    """Whole rows, since factors give all columns at once, and as many as fill the widest vector."""
+    return _MOST_LANES, _rounded_up(space.extents[1], VECTOR_MULTIPLE)
 
 
 def _ceil_divide(a: int, b: int) -> int:

@@ -75,6 +75,33 @@ class Winograd:
     width: int
 
 
+class Factor(NamedTuple):
+    """Each of the matrices multiplies `repeats` lists of a row's elements. The results lie in that order."""
+
+    matrices: int
+    repeats: int
+    depth: int
+    columns: int
+
+
+@dataclass(frozen=True)
+class Factored:
+    """int32 places, then each factor's weights[matrices, depth, columns]. A row of x has `length` elements.
+
+    The places say which elements each factor reads of the one before, and then which of the last are the result, in
+    whole vectors. Each is multiplied by `width`, the rows that are taken at once.
+    """
+
+    width: int
+    length: int
+    factors: tuple[Factor, ...]
+
+    @property
+    def longest(self) -> int:
+        """Of a row, from first to last."""
+        return max(self.length, *(each.matrices * each.repeats * each.columns for each in self.factors))
+
+
 class Place(NamedTuple):
     """offset, plus strides times the decoder's counters, plus strides times the values of earlier steps."""
 
@@ -127,4 +154,4 @@ class Decoded:
     """Of each source; 0 if all columns share it."""
 
 
-Form: TypeAlias = Winograd | Packed | Bytes | InPlace | Diagonal | Decoded
+Form: TypeAlias = Winograd | Packed | Bytes | InPlace | Diagonal | Decoded | Factored

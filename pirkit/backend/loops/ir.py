@@ -14,7 +14,7 @@ from pir import Operation, Value, dims
 from pir.dims import Dim
 from pir.dtypes import BOOL, INT64, DType
 from pir.primitive import PRIMITIVE_TABLE
-from pirkit.backend.loops.forms import Decoded, Form, InPlace, Winograd
+from pirkit.backend.loops.forms import Decoded, Factored, Form, InPlace, Winograd
 from pirkit.backend.loops.index import Axis, Index
 
 BLOCK_SIZES = (dims.symbol("$block0"), dims.symbol("$block1"))
@@ -188,6 +188,8 @@ class Product:
         """The elements in which the routine prepares a panel."""
         if isinstance(self.form, Decoded):
             return self.depth * self.tap_count * self.form.width
+        if isinstance(self.form, Factored):
+            return 2 * self.form.longest * self.form.width
         if isinstance(self.form, Winograd):
             return 6 * (Winograd.TILES + self.SPARE_ROWS) * (self.form.width + self.depth * self.tap_count + 16)
         return 2 * InPlace.CHUNK * self.form.width if isinstance(self.form, InPlace) else 0

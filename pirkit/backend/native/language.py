@@ -158,6 +158,7 @@ _FUNCTIONS = [
     Builtin("dot", products.dot),
     Builtin("lookup", products.lookup, literals=(1,)),
     Builtin("pair_sums", products.pair_sums),
+    Builtin("alternate", products.alternate, literals=(2, 3)),
     Builtin("joined", products.joined),
     Builtin("low_half", lambda v: v.halves()[0]),
     Builtin("high_half", lambda v: v.halves()[1]),

@@ -75,6 +75,12 @@ def pair_sums(a: Vec, b: Vec) -> Vec:
     return even + odd
 
 
+def alternate(a: Vec, b: Vec, size: int, odd: int) -> Vec:
+    """The even blocks of `size` lanes, or the `odd` ones, from a and from b in turn."""
+    picks = [lane - size + a.lanes if lane & size else lane for lane in range(a.lanes)]
+    return shuffle(a, a.like(b), [pick + odd * size for pick in picks])
+
+
 def joined(low: Vec, high: Vec) -> Vec:
     return shuffle(low, low.like(high), range(2 * low.lanes))
 

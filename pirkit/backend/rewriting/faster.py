@@ -15,6 +15,7 @@ from pir.tensor import emit
 from pirkit.backend.native import Cpu
 from pirkit.backend.rewriting.convs import Convs
 from pirkit.backend.rewriting.extremes import position_in_one_pass
+from pirkit.backend.rewriting.factors import in_factors
 from pirkit.backend.rewriting.fixed import FixedValues
 from pirkit.backend.rewriting.gathers import gathers_in_layout, rows_and_columns_at_once
 from pirkit.backend.rewriting.group_norms import in_image_shape
@@ -36,6 +37,7 @@ def rewrite_for_speed(entry: Block, fixed_arguments: Iterable[Value], cpu: Cpu) 
     adjoints = patches_as_convs(entry, layouts)
     in_image_shape(entry)
     by_weights = _products_by_weights(entry, fixed_arguments)
+    in_factors(entry, by_weights, cpu)
     in_passes(entry, by_weights)
     products = Products(cpu)
     convs = Convs(products)

@@ -7,9 +7,9 @@ from typing import Any
 
 from pir.dtypes import DType
 from pirkit.backend.codegen import transposition
-from pirkit.backend.codegen.products import decoded, diagonal, in_place, tiles, winograd
+from pirkit.backend.codegen.products import decoded, diagonal, factored, in_place, tiles, winograd
 from pirkit.backend.codegen.products.calls import Block, Call, Routine
-from pirkit.backend.loops.forms import Bytes, Decoded, Diagonal, Form, InPlace, Packed, Winograd
+from pirkit.backend.loops.forms import Bytes, Decoded, Diagonal, Factored, Form, InPlace, Packed, Winograd
 from pirkit.backend.native import Cpu
 
 
@@ -44,6 +44,8 @@ def call_for(
             return Call(Routine(in_place.source(form, dtype, cpu)), [*block, *own])
         case Diagonal():
             return Call(Routine(diagonal.source(multiply, form)), [*block, *rights])
+        case Factored():
+            return Call(Routine(factored.source(dtype, form, cpu)), [*block, *rights])
         case Winograd():
             routine = Routine(winograd.source(form, cpu.vector_bytes // 4))
             return Call(routine, [*block, *winograd.Arguments(tiled, *rights)])
