@@ -2,11 +2,11 @@
 
 import pir.pickling
 import pir.primitives  # noqa: F401  (registers them)
-from pir.composite import composites, register_composite
 from pir.errors import PirError
 from pir.ir import Block, Operation, Value
 from pir.primitive import PRIMITIVE_TABLE
 from pir.program import Program
+from pir.registration import composites, register_composite
 from pir.running import interpret
 from pir.scope import insert_before
 from pir.tensor import Tensor

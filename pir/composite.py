@@ -1,16 +1,15 @@
-"""The registry of composite rules, and the tracing that gives a composite op its types and its body."""
+"""A composite rule, and the tracing that gives its op its types and its body."""
 
 from __future__ import annotations
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from types import CodeType, FrameType, MappingProxyType
-from typing import Any, NamedTuple, TypeVar, overload
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -23,20 +22,21 @@ from pir.errors import Location, PirError, RuleError
 from pir.ir import Block, Operation, RuleBody, Value
 from pir.ops.operands import as_tensor, constant, holds_tensors
 from pir.ops.random import BlockRandom, next_key
-from pir.primitive import PRIMITIVE_TABLE
-from pir.reserved import RESERVED, composite_name
+from pir.reserved import composite_name
 from pir.rule_arguments import fill_slots, has_slot, rebound, refuse_writes, tensor_parameters
 from pir.sameness import same_body
 from pir.strides import is_dense
-from pir.tensor import FUNCTIONS, Tensor, View, as_view, current_host, emit, is_state, root_of
+from pir.tensor import Tensor, View, as_view, current_host, emit, is_state, root_of
 from pir.types import TensorType
 
-_Rule = TypeVar("_Rule", bound=Callable[..., Any])
+if TYPE_CHECKING:
+    from pir.registration import Origin
 
 MAX_NESTING = 128
 _MAX_TRACES = 4096
 
-_DISPLACED = "pirkit."
+DISPLACED = "pirkit."
+"""The prefix of a built-in rule whose name a user's rule has taken."""
 
 _user_calls: ContextVar[int] = ContextVar("pir_calls_of_user_rules", default=0)
 
@@ -115,26 +115,6 @@ def _nested(name: str) -> Iterator[None]:
         scope.rule_depth.reset(token)
 
 
-class _Origin(NamedTuple):
-    """What registered a rule."""
-
-    place: tuple[Any, ...]
-    """The module and the function's name."""
-    run: CodeType | None
-    """The module's or the notebook cell's code. It is compiled anew each time that it runs."""
-
-    @classmethod
-    def of(cls, rule: Callable[..., Any]) -> _Origin:
-        frame: FrameType | None = sys._getframe(1)
-        while frame and frame.f_code.co_name != "<module>":
-            frame = frame.f_back
-        module = frame.f_globals if frame else {}
-        return cls((module.get("__name__"), getattr(rule, "__qualname__", None)), frame.f_code if frame else None)
-
-    def repeats(self, earlier: _Origin | None) -> bool:
-        return earlier is not None and self.place == earlier.place and self.run is not earlier.run
-
-
 @dataclass
 class Composite:
     name: str
@@ -145,17 +125,17 @@ class Composite:
     """The last trace for each set of types and attributes, and whether no code of the user's had a part in it."""
     displaced: Composite | None = None
     """The built-in rule that had this name, under another. What called that one goes on calling it."""
-    origin: _Origin | None = None
+    origin: Origin | None = None
 
     @functools.cached_property
     def is_built_in(self) -> bool:
         """Whether the rule and the vjp are those that pirkit itself gave this name."""
-        own = _BUILT_IN.get(self.name.removeprefix(_DISPLACED))
+        own = BUILT_IN.get(self.name.removeprefix(DISPLACED))
         return own is not None and self.rule is own.rule and self.vjp is own.vjp
 
     @property
     def overrides_built_in(self) -> bool:
-        return self.name in _BUILT_IN and not self.is_built_in and not self.displaced
+        return self.name in BUILT_IN and not self.is_built_in and not self.displaced
 
     def current(self) -> Composite:
         """What this one's emitter emits by now."""
@@ -341,7 +321,7 @@ def _viewed_operand(result: Tensor, handles: list[Tensor]) -> tuple[int, Shape] 
 
 
 COMPOSITE_TABLE: dict[str, Composite] = {}
-_BUILT_IN: dict[str, Composite] = {}
+BUILT_IN: dict[str, Composite] = {}
 
 
 def op_name_of(op: Any) -> Any:
@@ -355,66 +335,3 @@ def composite_of(op: Any) -> Composite | None:
     """The rule that a function from `register_composite` emits."""
     first = getattr(op, "composite", None)
     return first.current() if isinstance(first, Composite) else None
-
-
-def composites() -> frozenset[str]:
-    """The names of the registered composites."""
-    return frozenset(COMPOSITE_TABLE)
-
-
-@overload
-def register_composite(name: _Rule) -> _Rule: ...
-
-
-@overload
-def register_composite(
-    name: str | None = None,
-    *,
-    reference: Callable[..., Any] | None = None,
-    vjp: Callable[..., Any] | None = None,
-    override: bool = False,
-) -> Callable[[_Rule], _Rule]: ...
-
-
-def register_composite(name: Any = None, *, reference: Any = None, vjp: Any = None, override: bool = False) -> Any:
-    """Register a rule, and return the function that emits it as one op.
-
-    The rule runs at each call, and the op keeps the body that it gave then. It cannot write to a parameter or buffer.
-    `reference` computes the op from arrays, for `op_check`. `vjp(cotangent, output, *args, **attributes)`
-    replaces the gradient that would follow from the rule. `override` replaces a rule, for ops built from now on.
-    So does running again the notebook cell that defined it. On arrays, with no program open, the op runs at once.
-    """
-
-    def register(rule: Callable[..., Any]) -> Callable[..., Any]:
-        op_name = getattr(rule, "__name__", None) if name is None or callable(name) else name
-        if not isinstance(op_name, str) or not op_name or op_name == "<lambda>" or not callable(rule):
-            raise RuleError(f"register_composite needs a function and a name, but got {rule!r} and {op_name!r}")
-        if not all(function is None or callable(function) for function in (reference, vjp)):
-            raise RuleError(f"the reference and the vjp of rule {op_name!r} must be functions")
-        if op_name == "yield" or (op_name in PRIMITIVE_TABLE and op_name in RESERVED):
-            raise RuleError(f"rule {op_name!r} cannot be registered: that is the name of a primitive")
-        op_name = composite_name(op_name)
-        new = Composite(op_name, rule, reference, vjp, origin=_Origin.of(rule))
-        if op_name in COMPOSITE_TABLE:
-            _make_room(new, COMPOSITE_TABLE[op_name], override)
-        elif new.origin and str(new.origin.place[0]).startswith("prim_rules."):
-            _BUILT_IN[op_name] = new
-        COMPOSITE_TABLE[op_name] = new
-        emit_op = new.emitter()
-        FUNCTIONS.setdefault(op_name, emit_op)
-        return emit_op
-
-    return register(name) if callable(name) else register
-
-
-def _make_room(new: Composite, old: Composite, override: bool) -> None:
-    if override or (new.origin and new.origin.repeats(old.origin)):
-        new.displaced = old.displaced
-    elif old.is_built_in and old.name not in RESERVED:
-        new.displaced = Composite(_DISPLACED + old.name, old.rule, old.reference, old.vjp)
-    else:
-        raise RuleError(f"rule {new.name!r} is already registered; pass override=True to replace it")
-    for other in (*COMPOSITE_TABLE.values(), new):
-        other.traces.clear()  # they may hold the old rule's body
-        if other.displaced:
-            other.displaced.traces.clear()
