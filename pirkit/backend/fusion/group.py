@@ -241,6 +241,10 @@ def _product_rows(job: Job) -> list[Axis]:
     return [*_axes(dims.product(shape[:batch_rank])), Axis(dims.product(shape[batch_rank:-1]), rigid=True)]
 
 
+Readers = dict[Value, set[Group | Operation]]
+"""For each stored value, the groups and host ops that read it from memory."""
+
+
 def _split(axes: list[Axis], split: SplitNeeded) -> list[Axis]:
     if split.axis not in axes:
         return axes

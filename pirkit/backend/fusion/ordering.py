@@ -8,12 +8,12 @@ from typing import NamedTuple
 from pir import Block, Operation, Value
 from pir.primitive import PRIMITIVE_TABLE, requirements
 from pir.requirement import Requirement
-from pirkit.backend.fusion.group import Group
+from pirkit.backend.fusion.group import Group, Readers
 from pirkit.backend.fusion.jobs import Job, PanelProduct, Reduction, jobs_for
-from pirkit.backend.fusion.passes import with_passes_fused
 from pirkit.backend.fusion.pieces import with_pieces_fused
 from pirkit.backend.fusion.recurrences import recurrence_kernel
-from pirkit.backend.fusion.sandwiches import Readers, with_sandwiches_fused
+from pirkit.backend.fusion.sandwiches import with_sandwiches_fused
+from pirkit.backend.fusion.scores import with_passes_fused
 from pirkit.backend.fusion.staging import kernel_for
 from pirkit.backend.fusion.storage import Storage, runs_on_host
 from pirkit.backend.fusion.tracing import MustStore

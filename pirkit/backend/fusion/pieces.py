@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from pir import Value, dims
-from pirkit.backend.fusion.group import Group
+from pirkit.backend.fusion.group import Group, Readers
 from pirkit.backend.fusion.jobs import Job, Piece, Pointwise, pad_pieces
-from pirkit.backend.fusion.sandwiches import Readers
 
 _MOST_KERNELS_BETWEEN = 24  # or many targets would hold their memory long before they are read
 

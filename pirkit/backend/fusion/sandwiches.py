@@ -1,13 +1,12 @@
-"""Fusing product, row reductions and product, as in attention, where nothing else needs what lies between."""
+"""Fusing product, row reductions and product, where nothing else needs what lies between.
+
+It takes what `scores` has left, such as products with weights.
+"""
 
 from __future__ import annotations
 
-from pir import Operation, Value
-from pirkit.backend.fusion.group import Group
+from pirkit.backend.fusion.group import Group, Readers
 from pirkit.backend.fusion.jobs import PanelProduct, Reduction
-
-Readers = dict[Value, set[Group | Operation]]
-"""For each stored value, the groups and host ops that read it from memory."""
 
 
 def with_sandwiches_fused(groups: list[Group], readers: Readers) -> list[Group]:

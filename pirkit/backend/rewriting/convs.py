@@ -11,7 +11,7 @@ from passes.built import Built
 from pir import Tensor, dims, dtypes
 from pir.dims import Dim, Shape
 from pir.dtypes import DType
-from pir.ops import concatenate
+from pir.ops import concatenate, zeros
 from pir.ops.movement import pad_constant, reshaped, transposed
 from pir.ops.operands import broadcast, cast
 from pir.tensor import emit
@@ -19,7 +19,7 @@ from pirkit.backend.loops.forms import Diagonal, Winograd
 from pirkit.backend.rewriting.decoding.decoders import is_narrow
 from pirkit.backend.rewriting.depthwise import depthwise, with_a_channel_for_each_filter
 from pirkit.backend.rewriting.packing import Right, in_panels, padded, panel_product, widened
-from pirkit.backend.rewriting.panels import Products, zeros
+from pirkit.backend.rewriting.panels import Products
 from pirkit.backend.rewriting.quantized import (
     INT8,
     INT32,

@@ -9,9 +9,9 @@ from passes.built import Built
 from pir import Tensor, Value, dims, dtypes
 from pir.dims import Dim
 from pir.dtypes import DType
-from pir.ops import concatenate
+from pir.ops import concatenate, zeros
 from pir.ops.movement import reshaped, swapaxes, transposed
-from pir.ops.operands import broadcast, cast, constant
+from pir.ops.operands import broadcast, cast
 from pir.rewrite import uniform_value
 from pir.tensor import emit
 from pirkit.backend.codegen.products.in_place import FEW_ROWS
@@ -181,10 +181,6 @@ def _without_mask(y: Tensor) -> tuple[Tensor, Tensor | None]:
         if mask is not None and 1 in mask.shape[-2:]:
             return Tensor(op.operands[1]), mask
     return y, None
-
-
-def zeros(shape: Sequence[Dim], dtype: DType) -> Tensor:
-    return broadcast(constant(0, dtype), tuple(shape), "product")
 
 
 def _sum_of_products(x: Tensor, y: Tensor) -> Tensor:

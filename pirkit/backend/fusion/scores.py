@@ -6,9 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from pir import Value
-from pirkit.backend.fusion.group import Group
+from pirkit.backend.fusion.group import Group, Readers
 from pirkit.backend.fusion.jobs import PanelProduct
-from pirkit.backend.fusion.sandwiches import Readers
 
 
 def with_passes_fused(groups: list[Group], readers: Readers) -> list[Group]:
