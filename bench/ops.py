@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -346,7 +346,8 @@ OPS = [
     _conv("transposed", (1, 128, 64, 64), (128, 64, 2, 2), 2, 0),
     _conv("transposed", (1, 256, 800), (256, 128, 16), 8, 4),
     _conv("depthwise", (1, 96, 56, 56), (96, 1, 7, 7), 1, 3, groups=96),
-    _conv("32-group", (1, 256, 28, 28), (256, 8, 3, 3), 1, 1, groups=32),
+    # Inductor's process aborts on this conv.
+    replace(_conv("32-group", (1, 256, 28, 28), (256, 8, 3, 3), 1, 1, groups=32), without=["inductor"]),
     _conv_gradients("dense", (8, 64, 56, 56), 64, 1),
     _conv_gradients("dense", (8, 128, 28, 28), 256, 2),
     _conv_gradients("depthwise", (8, 144, 56, 56), 144, 1, groups=144),

@@ -58,7 +58,7 @@ def test_an_infinite_input_reaches_only_its_own_outputs():
         (pk.conv1d_transpose, (1, 4, 6), (4, 3, 3), {"stride": 3, "output_padding": 2, "groups": 2}, "float64"),
         (pk.conv2d, (1, 16, 4, 13), (17, 16, 3, 3), {"padding": 1}, "float32"),
         (pk.conv2d, (1, 18, 4, 9), (18, 1, 3, 3), {"padding": 1, "groups": 18}, "float16"),
-        (pk.conv1d, (1, 18, 14), (18, 1, 11), {"padding": 2, "groups": 18}, "float32"),
+        (pk.conv1d, (1, 18, 14), (18, 2, 4), {"padding": 2, "groups": 9}, "float32"),
     ],
 )
 def test_a_weight_that_is_not_finite_reaches_only_its_own_outputs(layer, x, w, options, dtype):

@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 
 import pirkit as pk
+from pir.ops import pad_constant
 from pir.primitive import PRIMITIVE_TABLE
 from pir.tensor import emit
 from pirkit.backend import executable
+from pirkit.backend.loops.ir import Transposition
 from pirkit.backend.native import host_cpu
 from pirkit.backend.runtime import segment
 from tests.backend.programs import assert_compiles_right, built, kernels_of, normal
@@ -124,6 +126,20 @@ def test_code_for_the_widest_vectors(monkeypatch):
         monkeypatch.setattr(module, "host_cpu", lambda: wide)
     for columns in (24, 128):
         assert_compiles_right(*built(_busy, normal(37, 21), normal(21, columns)), 1e-4)
+
+
+def test_a_padded_transpose_runs_in_tiles():
+    def padded(x):
+        return pad_constant(x.transpose((0, 2, 1)), [1, 70, -2], [2, 3, 5], 7)
+
+    prog, _ = built(padded, normal(1), shapes=[[2, "columns", "rows"]])
+    (kernel,) = kernels_of(prog)
+    assert isinstance(kernel.stages[0], Transposition)
+    run = pk.compile(prog)
+    for columns, rows in [(2, 1), (11, 9), (66, 58), (150, 131)]:
+        x = normal(2, columns, rows)
+        wanted = np.pad(x.transpose(0, 2, 1)[..., 2:], [(1, 2), (70, 3), (0, 5)], constant_values=7)
+        np.testing.assert_array_equal(run({"x0": x})["y0"], wanted)
 
 
 def test_transposes_at_every_edge_of_a_tile():

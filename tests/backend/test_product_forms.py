@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 
 import pirkit as pk
-from pirkit.backend.loops.forms import Bytes, Decoded, InPlace, Packed
+from pirkit.backend.loops.forms import Bytes, Decoded, Diagonal, InPlace, Packed
 from pirkit.backend.loops.ir import Product
 from pirkit.backend.native import host_cpu
 from prim_rules.block_formats import GGUF_FORMATS, dequantize_gguf
 from prim_rules.packing import dequantize_bits, dequantize_codebook, unpack_codes
-from tests.backend.programs import built, kernels_of, normal
+from tests.backend.programs import assert_compiles_right, built, kernels_of, normal
 
 DEPTH, COLUMNS = 320, 136
 
@@ -287,6 +287,23 @@ def test_each_width_decodes_the_weights_of_a_conv(window):
     prog = with_weights(conv, x.shape, "float32", w, normal(128))
     assert forms_of(prog) == [Decoded]
     assert_close(pk.compile(prog)({"x": x})["y"], pk.interpret(prog, {"x": x})["y"])
+
+
+@pytest.mark.parametrize(
+    ("groups", "channels", "filters", "window", "options", "width"),
+    [
+        (19, 1, 2, (2, 5), {"padding": 2}, 21),
+        (9, 2, 4, (3, 2), {"stride": 2, "dilation": (2, 1)}, "w"),
+        (32, 4, 4, (2, 2), {"padding": 1, "dilation": 2}, 21),
+    ],
+)
+def test_each_width_keeps_narrow_groups_apart_in_a_vector(groups, channels, filters, window, options, width):
+    x, w = normal(2, groups * channels, 9, 21), normal(groups * filters, channels, *window)
+    x[0, channels, 4, 6], x[1, -1, -1, -1], w[0, 0, 0, 0] = np.inf, np.nan, -np.inf
+    prog = with_weights(lambda x, w: pk.conv2d(x, w, groups=groups, **options), [*x.shape[:3], width], x.dtype, w)
+    assert forms_of(prog) == [Diagonal if channels == 1 or host_cpu().permutes else Packed]
+    with np.errstate(invalid="ignore"):
+        assert_compiles_right(prog, {"x": x})
 
 
 def test_scales_along_the_depth_stay_out_of_an_integer_product():

@@ -36,6 +36,7 @@ from pirkit.backend.loops.ir import (
     data_in,
     divisions_of,
     expressions_in,
+    margins_of,
 )
 from pirkit.backend.native import Cpu
 
@@ -206,19 +207,34 @@ class _KernelEmitter:
         return f"lane_bits({found})"
 
     def transposition(self, stage: Transposition) -> None:
-        (first_row, last_row), (first_column, last_column) = self._range(stage.rows), self._range(stage.columns)
         source, stride = stage.source, self._size(stage.source.index.stride(stage.columns), stage)
-        corner = f"({first_column} * {stride} + {first_row}) * {source.dtype.itemsize}"
+        (top, bottom), (left, right) = (self._guarded_range(axis, stage) for axis in (stage.rows, stage.columns))
+        (first_row, _), (first_column, _) = self._range(stage.rows), self._range(stage.columns)
+        row_stride = self._size(BLOCK_SIZES[1], "block")
+        corner = f"({top} - {first_row}) * {row_stride} + {left} - {first_column}"
         words = transposition.Arguments(
-            source=f"{self._byte_address(source.buffer, source.index)} + {corner}",
+            source=f"{self._byte_address(source.buffer, source.index)} + ({left} * {stride} + {top}) * 4",
             column_stride=stride,
-            rows=f"{last_row} - {first_row}",
-            columns=f"{last_column} - {first_column}",
-            result=self.expressions.pointer(stage.result),
-            row_stride=self._size(BLOCK_SIZES[1], "block"),
+            rows=f"{bottom} - {top}",
+            columns=f"{right} - {left}",
+            result=f"{self.expressions.pointer(stage.result)} + ({corner}) * 4",
+            row_stride=row_stride,
             prefetches=self._size(times_too_large(source.buffer), (stage, "large")),
         )
         self._call(Routine(transposition.SOURCE), words)
+
+    def _guarded_range(self, axis: Axis, stage: Transposition) -> tuple[str, str]:
+        """The part of the block along one of the stage's axes in which its source exists."""
+        start, stop = map(str, self._range(axis))
+        for margin in margins_of(stage.source.guard):
+            first = self._first(margin)
+            if margin.stride(axis) == 1:
+                start = f"max({start}, -{first})"
+            elif margin.stride(axis) == -1:
+                stop = f"min({stop}, {first} + 1)"
+            elif margin.terms.keys().isdisjoint(self.kernel.blocked):
+                stop = f"({stop} * ({first} >= 0))"
+        return start, stop
 
     def _select(self, select: Select) -> None:
         words = selection.Arguments(
@@ -237,10 +253,12 @@ class _KernelEmitter:
             writer.line(line)
 
     def _byte_address(self, buffer: Buffer, index: Index) -> str:
-        """Of the first element: an axis that no loop here runs over is the routine's, and starts at 0."""
+        return f"{self.expressions.pointer(buffer)} + {self._first(index)} * {buffer.dtype.itemsize}"
+
+    def _first(self, index: Index) -> Code:
+        """An axis that no loop here runs over is a routine's, and starts at 0."""
         terms = {v: by for v, by in index.terms.items() if not isinstance(v, Axis) or self.writer.recall(v)}
-        offset = self.expressions.address(Index(terms, index.offset)).first
-        return f"{self.expressions.pointer(buffer)} + {offset} * {buffer.dtype.itemsize}"
+        return self.expressions.address(Index(terms, index.offset)).first
 
     def _versions(self, stage: Stage, varying: list[Axis]) -> Iterator[None]:
         """A stencil is written twice: away from the edges of a pad, it needs no masks."""

@@ -35,6 +35,7 @@ from pirkit.backend.loops.ir import (
     expressions_in,
     is_looked_up,
     is_scattered,
+    margins_of,
 )
 
 _SHORT_LOOP = 8
@@ -94,7 +95,7 @@ class _Staging:
 
     def transpositions(self) -> Iterator[Transposition]:
         for load in self._turned:
-            source, temporary = Load(load.buffer, load.index), self._temporary(load.dtype, 1)
+            source, temporary = Load(load.buffer, load.index, load.guard), self._temporary(load.dtype, 1)
             load.buffer, load.index = temporary, self._row_in_block()
             yield Transposition(self.blocked[0], self.blocked[1], source, temporary)
 
@@ -263,13 +264,21 @@ def _row_order(group: Group) -> tuple[list[Axis], list[Load]]:
     loads = [
         load
         for load in expressions_in(stores)
-        if isinstance(load, Load) and load.dtype.itemsize == 4 and not load.guard and not data_in(load.index)
+        if isinstance(load, Load) and load.dtype.itemsize == 4 and not data_in(load.index)
         if load.buffer not in group.members and load.index.stride(rows[-1]) not in (0, 1)
     ]
     for axis in long[-2::-1]:
-        if turned := [load for load in loads if load.index.stride(axis) == 1]:
+        if turned := [load for load in loads if load.index.stride(axis) == 1 and _is_boxed(load, axis, rows[-1])]:
             return [*(other for other in rows[:-1] if other is not axis), axis, rows[-1]], turned
     return rows, []
+
+
+def _is_boxed(load: Load, *axes: Axis) -> bool:
+    """Whether its guard leaves a range of each axis."""
+    return all(
+        not data_in(margin) and [margin.stride(axis) for axis in axes if axis in margin.terms] in ([], [1], [-1])
+        for margin in margins_of(load.guard)
+    )
 
 
 def _extra_cost(access: Load | Store, axis: Axis) -> float:

@@ -52,14 +52,17 @@ class InPlace:
 
 @dataclass(frozen=True)
 class Diagonal:
-    """panels[count, taps, length, width], for a depthwise conv: column c reads only channel c of x.
+    """panels[count, taps, group, length, width], for a conv in which a column reads only its own `group` of channels.
 
-    It reads `length` pixels from each tap. Neighbouring rows start `step` pixels apart. x has whole panels of channels.
+    A row reads `length` pixels from each tap, and its neighbour starts `step` pixels on. A tile has `height` of them.
+    x has whole panels of channels.
     """
 
     width: int
     length: int
     step: int
+    group: int
+    height: int
 
 
 @dataclass(frozen=True)

@@ -197,7 +197,10 @@ class Product:
 
 @dataclass(eq=False)
 class Transposition:
-    """A stage that copies the block's part of a buffer, which is stored column by column, into rows."""
+    """A stage that copies the block's part of a buffer, which is stored column by column, into rows.
+
+    The source's guard may cut rows or columns off the block, as a pad does.
+    """
 
     rows: Axis
     columns: Axis
@@ -235,6 +238,13 @@ def operands_of(expression: Expression) -> list[Expression]:
 
 def data_in(index: Index) -> list[Expression]:
     return [variable for variable in index.terms if isinstance(variable, Checked | Load)]
+
+
+def margins_of(guard: Expression | None) -> list[Index]:
+    """What must not be negative for the guard to hold."""
+    if isinstance(guard, Apply) and guard.primitive == "and":
+        return [margin for operand in guard.operands for margin in margins_of(operand)]
+    return [guard.index] if isinstance(guard, AtLeastZero) else []
 
 
 def expressions_in(statements: list[Statement]) -> list[Expression]:

@@ -15,6 +15,7 @@ from pir.ops import concatenate, zeros
 from pir.ops.movement import pad_constant, reshaped, transposed
 from pir.ops.operands import broadcast, cast
 from pir.tensor import emit
+from pirkit.backend.codegen.products.diagonal import tile_height
 from pirkit.backend.loops.forms import Diagonal, Winograd
 from pirkit.backend.rewriting.decoding.decoders import is_narrow
 from pirkit.backend.rewriting.depthwise import depthwise, with_a_channel_for_each_filter
@@ -35,6 +36,7 @@ _MOST_FILTERS_A_CHANNEL = 4  # more fill enough of a panel
 _MANY_CHANNELS = 16
 _FEW_TAPS = 9
 _LONGEST_RUN = 16
+_ALIASED_VECTORS = 8  # pixels that lie a multiple of this apart crowd into a few sets of the cache
 _FEWEST_PLACES = 11
 _MOST_WINOGRAD_WEIGHTS = 1 << 20  # more take longer to read than to multiply by
 
@@ -74,25 +76,37 @@ class Convs:
                 zero = _as_matrices(broadcast(zero, (filters, *zero.shape[1:]), "conv"), groups)
             words = products.words(_with_padding(left.codes, geometry, left.zero))
             return finish(multiply(words, products.of_bytes(matrices, zero)))
+        if self._shares_vectors(w, groups):
+            return cast(self._by_diagonals(widened(x), widened(w), shape, geometry), dtype)
         if _suits_winograd(w, places, geometry) and not (is_fixed and is_narrow(w.value)):
             return self._by_winograd(x, w, shape, geometry)
         x, matrices = _with_padding(widened(x), geometry), _as_matrices(widened(w), groups)
         sums = products.by_weights(x, matrices, multiply) if is_fixed else multiply(x, products.packed(matrices))
         return cast(sums, dtype)
 
+    def _shares_vectors(self, w: Tensor, groups: int) -> bool:
+        """Whether whole groups can lie side by side in a vector, with a lane for each filter."""
+        (filters, channels, *_), cpu = w.shape, self._products.cpu
+        if groups == 1 or not cpu.permutes or w.dtype.itemsize > 4 or not isinstance(channels, int):
+            return False
+        lanes = cpu.vector_bytes // 4
+        return channels > 1 and lanes % channels == 0 and filters // groups in range(channels, lanes + 1, channels)
+
     def _by_diagonals(self, x: Tensor, w: Tensor, shape: Shape, geometry: dict[str, Any]) -> Tensor:
-        """A depthwise conv with so many taps that they repay a padded copy of x."""
-        filters, taps, width = shape[-1], dims.product(w.shape[2:]), self._products.lanes(x.dtype)
-        x = padded(_with_padding(with_a_channel_for_each_filter(x, filters), geometry), -1, width)
-        panels = in_panels(transposed(reshaped(w, [filters, taps]), [1, 0]), 1, width, 0)
-        row_steps, tap_steps = _steps(x.shape, geometry)
-        row_offsets = self._table(shape[:-1], row_steps)
-        window, length = w.shape[2:], 1
+        """For narrow groups, and for a depthwise conv with so many taps that they repay a padded copy of x."""
+        (filters, group, *window), width, step = w.shape, self._products.lanes(x.dtype), geometry["strides"][-1]
+        lines, length, height = tuple(window), 1, tile_height(shape[-2], self._products.cpu)
         if geometry["dilations"][-1] == 1 and isinstance(window[-1], int) and window[-1] <= _LONGEST_RUN:
-            window, tap_steps, length = window[:-1], tap_steps[:-1], int(window[-1])
-        right = Right(Diagonal(width, length, geometry["strides"][-1]), [panels], filters)
-        lines = self._table(window, tap_steps)
-        return reshaped(_product(x, right, row_offsets, lines, geometry, depth=length, stride=x.shape[-1]), shape)
+            lines, length = lines[:-1], int(window[-1])
+        x = padded(_with_padding(with_a_channel_for_each_filter(x, filters, group), geometry), -1, width)
+        if x.shape[-1] % (_ALIASED_VECTORS * width) == 0:
+            x = pad_constant(x, [0] * x.ndim, [0] * (x.ndim - 1) + [width])
+        row_steps, tap_steps = _steps(x.shape, geometry)
+        tables = self._table(shape[:-1], row_steps), self._table(lines, tap_steps[: len(lines)])
+        matrix = transposed(reshaped(w, [filters, group, dims.product(lines), length]), [2, 1, 3, 0])
+        right = Right(Diagonal(width, length, step, int(group), height), [in_panels(matrix, 3, width, 0)], filters)
+        sums = _product(x, right, *tables, geometry, depth=group * length, stride=x.shape[-1])
+        return reshaped(sums, shape)
 
     def _by_winograd(self, x: Tensor, w: Tensor, shape: Shape, geometry: dict[str, Any]) -> Tensor:
         (filters, channels, *window), places = w.shape, shape[-2]
@@ -175,7 +189,8 @@ def _by_filter(w: Quantized) -> tuple[Tensor, Tensor | None]:
 
 
 def _depthwise(x: Tensor, w: Tensor, shape: Shape, geometry: dict[str, Any], fill: Tensor | None = None) -> Tensor:
-    x = _with_padding(with_a_channel_for_each_filter(x, shape[-1]), geometry, fill)
+    x = emit("barrier", with_a_channel_for_each_filter(x, shape[-1]))  # every tap reads it again
+    x = _with_padding(x, geometry, fill)
     w = emit("barrier", transposed(w, [*range(2, w.ndim), 1, 0]))  # or each tap would read it strided
     return depthwise(x, w, shape, geometry["strides"], geometry["dilations"], geometry["has_holes"])
 

@@ -18,12 +18,13 @@ from pir.tensor import emit
 _MOST_UNROLLED_TAPS = 49
 
 
-def with_a_channel_for_each_filter(x: Tensor, filters: Dim) -> Tensor:
-    """In memory and with the channels last, since every tap reads it again."""
-    if x.shape[-1] != filters:
-        repeated = broadcast(reshaped(x, [*x.shape, 1]), (*x.shape, filters // x.shape[-1]), "conv")
-        x = reshaped(repeated, [*x.shape[:-1], filters])
-    return emit("barrier", x)
+def with_a_channel_for_each_filter(x: Tensor, filters: Dim, group: Dim = 1) -> Tensor:
+    """Repeats each `group` of channels, which are last."""
+    *rest, channels = x.shape
+    if channels == filters:
+        return x
+    shape = (*rest, channels // group, filters // channels, group)
+    return reshaped(broadcast(reshaped(x, [*shape[:-2], 1, group]), shape, "conv"), [*rest, filters])
 
 
 def depthwise(

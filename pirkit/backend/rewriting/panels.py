@@ -48,7 +48,7 @@ class Products:
     """Builds products. Each matrix is packed once, however many use it."""
 
     def __init__(self, cpu: Cpu) -> None:
-        self._cpu, self._built = cpu, Built()
+        self.cpu, self._built = cpu, Built()
         self._decoders = Decoders(cpu)
         self.group = 4 if cpu.dots_bytes else 2
         """How many products of bytes one lane adds up at once."""
@@ -80,10 +80,10 @@ class Products:
         return panel_product(x, right, x.shape[:-1], *span, **{"pass": number, "has_span": bool(span)})
 
     def width(self, dtype: DType, columns: Dim) -> int:
-        return panel_width(dtype, columns, self._cpu)
+        return panel_width(dtype, columns, self.cpu)
 
     def lanes(self, dtype: DType) -> int:
-        return self._cpu.vector_bytes // dtype.itemsize
+        return self.cpu.vector_bytes // dtype.itemsize
 
     def packed(self, y: Tensor) -> Right:
         width, batch = self.width(y.dtype, y.shape[-1]), y.shape[:-2]

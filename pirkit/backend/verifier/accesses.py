@@ -11,8 +11,6 @@ from pirkit.backend.loops.forms import Bytes
 from pirkit.backend.loops.index import Axis, Index, Start
 from pirkit.backend.loops.ir import (
     BLOCK_SIZES,
-    Apply,
-    AtLeastZero,
     Buffer,
     Expression,
     Kernel,
@@ -25,6 +23,7 @@ from pirkit.backend.loops.ir import (
     Transposition,
     data_in,
     expressions_in,
+    margins_of,
 )
 from pirkit.backend.verifier.footprints import Footprint, Term
 
@@ -66,7 +65,7 @@ class Accesses:
             for load in expressions_in([statement]) if all(extents) else ():
                 if isinstance(load, Load) and load not in seen:
                     seen.add(load)
-                    margins = [self._footprint(margin) for margin in _margins(load.guard)]
+                    margins = [self._footprint(margin) for margin in margins_of(load.guard)]
                     is_fresh = {*stage.loops} <= {*load.repeats, *self._kernel.blocked}
                     yield Access(load.buffer, self._footprint(load.index), margins=margins, is_fresh=is_fresh)
             around = extents[: len(extents) - stage.reduced] if isinstance(statement, Reduce) else extents
@@ -95,8 +94,9 @@ class Accesses:
         yield Access(stage.result, self._footprint(rows * stage.row_stride + columns), is_write=True)
 
     def _of_transposition(self, stage: Transposition) -> Iterator[Access]:
-        source = stage.source.index
-        yield Access(stage.source.buffer, self._footprint(Index({**source.terms, stage.rows: 1}, source.offset)))
+        source, margins = stage.source.index, [self._footprint(margin) for margin in margins_of(stage.source.guard)]
+        read = self._footprint(Index({**source.terms, stage.rows: 1}, source.offset))
+        yield Access(stage.source.buffer, read, margins=margins)
         tile = self._in_unit(stage.rows) * BLOCK_SIZES[1] + self._in_unit(stage.columns)
         yield Access(stage.result, self._footprint(tile), is_write=True)
 
@@ -123,9 +123,3 @@ def _run(length: Dim) -> Index:
 
 def _whole_panels(stage: Product, columns: Dim) -> Dim:
     return dims.ceil_divide(columns, stage.form.width) * stage.form.width
-
-
-def _margins(guard: Expression | None) -> list[Index]:
-    if isinstance(guard, Apply) and guard.primitive == "and":
-        return [margin for operand in guard.operands for margin in _margins(operand)]
-    return [guard.index] if isinstance(guard, AtLeastZero) else []
