@@ -9,7 +9,7 @@ from pirkit.formats.torch_import.table import CONVERTERS, aten_op
 
 COMMAND = "python -m tests.torch_in.suite --table docs/pytorch-support.md"
 COMPLEX = ("_fft_r2c.default", "_fft_c2r.default")
-# PyTorch replaces an op that writes to its operands before a backend sees it. test_rows.py compiles each of these.
+# PyTorch replaces an op that writes to its operands before a backend sees it. test_converters.py compiles these.
 MADE_FUNCTIONAL = {
     "atan2.out": "atan2.default",
     "resize_.default": "resize.default",
@@ -34,8 +34,8 @@ def support_table(outcomes, refusals):
     core, total = core_names(), sum(verdicts.values(), Counter())
     tallies = {name: verdicts[MADE_FUNCTIONAL.get(name, name)] for name in core}
     supported = [name for name, tally in tallies.items() if tally["passed"] and not tally["failed"]]
-    rows = {name_of(op) for op in CONVERTERS if getattr(op, "namespace", None) == "aten"}
-    others = sorted({name.split(".")[0] for name in rows} - {name.split(".")[0] for name in core})
+    converted = {name_of(op) for op in CONVERTERS if getattr(op, "namespace", None) == "aten"}
+    others = sorted({name.split(".")[0] for name in converted} - {name.split(".")[0] for name in core})
     lines = [
         "# PyTorch support",
         "",

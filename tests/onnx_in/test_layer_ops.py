@@ -1,4 +1,4 @@
-"""The layer rows beyond the node suite: older opsets, rarer attributes and dynamic sizes."""
+"""The layers beyond the node suite: older opsets, rarer attributes and dynamic sizes."""
 
 import numpy as np
 import pytest
