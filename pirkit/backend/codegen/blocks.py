@@ -12,8 +12,8 @@ from typing import NamedTuple
 from pir import dims
 from pir.dims import Dim
 from pirkit.backend.codegen.products.in_place import FEW_ROWS
-from pirkit.backend.codegen.products.tiles import ROW_MULTIPLE
 from pirkit.backend.loops.forms import Factored, InPlace
+from pirkit.backend.codegen.products.tiles import LOW_TILE, ROW_MULTIPLE
 from pirkit.backend.loops.ir import Kernel, Product, Stage, Transposition, accesses_in, cost_of, is_scattered
 
 VECTOR_MULTIPLE = 64  # every count of lanes divides it
@@ -25,6 +25,9 @@ _SHARING_ROWS = 8
 _MOST_LANES = 16
 _PRODUCT_ROWS = 144
 _PRODUCT_COLUMNS = 128
+_SHALLOW = 96
+_SHALLOW_COLUMNS = 256
+_SHALLOW_ELEMENTS = 6144
 _WHOLE_ROW_ELEMENTS = 32768
 # Work counts instructions for single elements, of which a core runs some 30,000 in a microsecond.
 _TASK_WORK = 100_000
@@ -48,6 +51,8 @@ class Space(NamedTuple):
     width: int
     outer: int
     threads: int
+    depth: int
+    """Of the kernel's first product."""
 
 
 Policy = Callable[[Space], tuple[int, ...]]
@@ -61,6 +66,7 @@ class Workload(NamedTuple):
     blocked: tuple[Dim, ...]
     widths: tuple[Dim, ...]
     work_per_row: Dim
+    depth: Dim
 
     @staticmethod
     def of(kernel: Kernel) -> Workload:
@@ -73,7 +79,9 @@ class Workload(NamedTuple):
             widths.append(dims.product(axis.extent for axis in loops if axis not in kernel.blocked))
             work += widths[-1] * (stage.depth * stage.tap_count if isinstance(stage, Product) else cost_of(stage))
         outer = dims.product(axis.extent for axis in kernel.outer)
-        return Workload(_policy(kernel), outer, tuple(axis.extent for axis in kernel.blocked), tuple(widths), work)
+        depth = next((stage.depth * stage.tap_count for stage in kernel.stages if isinstance(stage, Product)), 0)
+        blocked = tuple(axis.extent for axis in kernel.blocked)
+        return Workload(_policy(kernel), outer, blocked, tuple(widths), work, depth)
 
     def blocking(self, size_of: Callable[[Dim], int], threads: int) -> Blocking:
         outer, extents = size_of(self.outer), [size_of(extent) for extent in self.blocked]
@@ -82,7 +90,8 @@ class Workload(NamedTuple):
             return Blocking((1,) * len(extents), 0, 1, 0)
         is_small = work < _THREADED_WORK
         threads = 1 if is_small else threads
-        sizes = self.choose(Space(extents, max(1, *map(size_of, self.widths)), outer, threads)) if extents else ()
+        width = max([1, *map(size_of, self.widths)])
+        sizes = self.choose(Space(extents, width, outer, threads, size_of(self.depth))) if extents else ()
         units = outer * math.prod(map(_ceil_divide, extents, sizes))
         task_work = min(max(work // (_ENOUGH_TASKS * threads), _TASK_WORK), _MOST_TASK_WORK)
         return Blocking(sizes, units, units if is_small else max(1, task_work * units // work), work // units)
@@ -157,17 +166,21 @@ def _spanned_rows(space: Space) -> tuple[int, ...]:
 def _product_tiles(space: Space) -> tuple[int, ...]:
     """Tall tiles, since each reads its panels anew; narrower and then lower ones if the threads need more."""
     rows, columns = space.extents
-    height = _rounded_up(_ceil_divide(rows, _ceil_divide(rows, _PRODUCT_ROWS)), ROW_MULTIPLE)
+    height = _rounded_up(_ceil_divide(rows, _ceil_divide(rows, _PRODUCT_ROWS)), LOW_TILE)
     span = min(_rounded_up(columns, VECTOR_MULTIPLE), _PRODUCT_COLUMNS)
+    if space.depth <= _SHALLOW:  # its panels are small, and its sums can stay in the first-level cache instead
+        span = _rounded_up(_ceil_divide(columns, _ceil_divide(columns, _SHALLOW_COLUMNS)), VECTOR_MULTIPLE)
+        height = min(height, max(1, _SHALLOW_ELEMENTS // span // ROW_MULTIPLE) * ROW_MULTIPLE)
 
     def too_few(wanted: int) -> bool:
         units = space.outer * _ceil_divide(rows, height) * _ceil_divide(columns, span)
         return space.threads > 1 and units < wanted
 
-    if too_few(_TASKS_PER_THREAD * space.threads):
+    # One row reads several panels side by side.
+    if too_few(space.threads * (1 if rows == 1 else _TASKS_PER_THREAD)):
         span = VECTOR_MULTIPLE
     while height > 2 * ROW_MULTIPLE and too_few(2 * space.threads):
-        height -= ROW_MULTIPLE
+        height = _rounded_up(_ceil_divide(rows, 2 * _ceil_divide(rows, height)), LOW_TILE)
     return height, span
 
 

@@ -9,7 +9,7 @@ from pir.dims import Dim
 from pir.dtypes import DType
 from pir.primitives.reductions import accumulator_dtype, identity_of
 from pirkit.backend.fusion.group import Group, Traced
-from pirkit.backend.fusion.jobs import Element, Fill, PanelProduct, Reduction, RunningTotal, Selection
+from pirkit.backend.fusion.jobs import Element, Fill, PanelProduct, Pointwise, Reduction, RunningTotal, Selection
 from pirkit.backend.loops.index import ZERO, Axis, Index, Position, Start
 from pirkit.backend.loops.ir import (
     BLOCK_SIZES,
@@ -89,7 +89,7 @@ class _Staging:
         for member in group.members.values():
             for load, value, place in member.row_reads:
                 if value not in writes and value not in self._temporaries:
-                    self._temporaries[value] = self._temporary(value.dtype, size := group.row_size(value)), size
+                    self._temporaries[value] = self._room_for(value)
                 if value in self._temporaries:
                     load.buffer, load.index = self._in_temporary(value, place)
 
@@ -221,6 +221,19 @@ class _Staging:
         if target in self._temporaries:
             return [self._in_temporary(target, within_row)]
         return [(target, member.result.place)] if target in self.writes else []
+
+    def _room_for(self, value: Value) -> tuple[Temporary, Dim]:
+        """That of a value which it is the last to read, element by element, so that less passes through the cache."""
+        group, maker, size = self.group, self.group.members[value], self.group.row_size(value)
+        inner = group.phases[maker.phase]
+        for load, source, _ in maker.row_reads if isinstance(maker.job, Pointwise) and inner else ():
+            reads = [(each, read) for each in group.members.values() for read in each.row_reads if read.value is source]
+            late = [(each, read.place) for each, read in reads if each.phase >= maker.phase]
+            is_alike = source.dtype == value.dtype and group.row_size(source) == size and source not in self.writes
+            if is_alike and late == [(maker, Position.over(inner).flat)]:
+                load.repeats = tuple(inner)
+                return self._temporaries[source]
+        return self._temporary(value.dtype, size), size
 
     def _give_product_room(self, value: Value, product: Product) -> None:
         padded = dims.ceil_divide(self.group.row_size(value), product.form.width) * product.form.width

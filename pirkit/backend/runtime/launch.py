@@ -97,7 +97,11 @@ class LaunchGroup:
                 (formula((launch.workload.outer, *counts), places), formula(numbers, places), temporaries)
             )
         workloads = tuple(launch.workload for launch in launches)
-        measures = {dim for each in workloads for dim in (each.outer, *each.blocked, *each.widths, each.work_per_row)}
+        measures = {
+            dim
+            for each in workloads
+            for dim in (each.outer, *each.blocked, *each.widths, each.work_per_row, each.depth)
+        }
         self._workloads_at = formula(workloads, places)
         self._measures_at = formula(tuple(dim for dim in measures if isinstance(dim, SymDim)), places)
 

@@ -13,9 +13,9 @@ from pirkit.backend.native import Cpu
 
 ROW_MULTIPLE = 24
 """Every tile's height divides it."""
+LOW_TILE = 4
 
 _CHUNK = 384  # of the depth: so much of a panel stays in the cache while the rows pass it
-_LOW_TILE = 4
 _UNROLL = 4
 _FLAT_VECTORS = 8
 _TO_THE_RIGHT = 512  # bytes
@@ -131,16 +131,16 @@ def _many_rows(tall: _Tile) -> str:
 
 def _down_the_rows(tall: _Tile) -> str:
     """Tall tiles, then low ones. Two low tiles cover their rows with less waste than a tall and a low one."""
-    two_low_tiles = 2 * _LOW_TILE if tall.height < 2 * _LOW_TILE else 0
+    two_low_tiles = 2 * LOW_TILE if tall.height < 2 * LOW_TILE else 0
     return f"""\
 row = 0
 while row < rows:
-    if rows - row > {_LOW_TILE} and rows - row != {two_low_tiles}:
+    if rows - row > {LOW_TILE} and rows - row != {two_low_tiles}:
 {tall.source(indent=8)}
         row += {tall.height}
     else:
-{tall._replace(height=_LOW_TILE).source(indent=8)}
-        row += {_LOW_TILE}"""
+{tall._replace(height=LOW_TILE).source(indent=8)}
+        row += {LOW_TILE}"""
 
 
 def _less_zero_points(group: int, lanes: int) -> str:
