@@ -12,8 +12,8 @@ from typing import NamedTuple
 from pir import dims
 from pir.dims import Dim
 from pirkit.backend.codegen.products.in_place import FEW_ROWS
-from pirkit.backend.loops.forms import Factored, InPlace
 from pirkit.backend.codegen.products.tiles import LOW_TILE, ROW_MULTIPLE
+from pirkit.backend.loops.forms import Factored, InPlace
 from pirkit.backend.loops.ir import Kernel, Product, Stage, Transposition, accesses_in, cost_of, is_scattered
 
 VECTOR_MULTIPLE = 64  # every count of lanes divides it

@@ -13,6 +13,7 @@ from pirkit.backend.fusion.jobs import Element, Fill, PanelProduct, Pointwise, R
 from pirkit.backend.loops.index import ZERO, Axis, Index, Position, Start
 from pirkit.backend.loops.ir import (
     BLOCK_SIZES,
+    MANY_WEIGHTS,
     SHUFFLED_STRIDES,
     Accumulate,
     Apply,
@@ -36,6 +37,7 @@ from pirkit.backend.loops.ir import (
     is_looked_up,
     is_scattered,
     margins_of,
+    shared_loads,
 )
 
 _SHORT_LOOP = 8
@@ -169,7 +171,7 @@ class _Staging:
         return isinstance(width, int) and (width <= _FEW_STREAMS or (isinstance(span, int) and span <= _CACHED_SPAN))
 
     def _rows_share_lanes(self, stage: Stage) -> bool:
-        """Whether the lanes' indices or masks are the same for all of a block's rows, so that once would do."""
+        """Whether all rows of a block have the same indices, masks or weights, so that once would do."""
         if (
             len(self.blocked) < 2
             or len(self.group.phases) > 1
@@ -183,6 +185,8 @@ class _Staging:
         masks = [e.index for e in found if isinstance(e, AtLeastZero) and columns in e.index.terms]
         if lookups:
             return not any(is_looked_up(index, rows) for index in lookups)
+        if len(shared_loads(stage.statements, rows, columns)) >= MANY_WEIGHTS:
+            return True
         is_short = isinstance(columns.extent, int) and columns.extent <= _SHORT_ROW
         return is_short and len(masks) > 1 and not any(rows in index.terms for index in masks)
 

@@ -302,3 +302,12 @@ def is_looked_up(index: Index, axis: Axis) -> bool:
     """Whether the data in `index` changes along `axis`."""
     indexed = (e for e in _with_operands(data_in(index)) if isinstance(e, Load | Number | AtLeastZero))
     return any(axis in expression.index.terms for expression in indexed)
+
+
+MANY_WEIGHTS = 6
+
+
+def shared_loads(statements: list[Statement], rows: Axis, lanes: Axis) -> list[Load]:
+    """The vectors that are the same for all rows, as a stencil's weights are."""
+    loads = (each for each in expressions_in(statements) if isinstance(each, Load) and not data_in(each.index))
+    return [load for load in loads if load.index.stride(lanes) == 1 and rows not in load.index.terms]
