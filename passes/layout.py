@@ -105,6 +105,20 @@ class Layouts:
 
         return of_channels
 
+    def tokens_as_images(self) -> Rewrite:
+        """Takes up tokens [batch, places, channels] that are made an image, as a vision transformer's are."""
+
+        @peephole("reshape")
+        def of_tokens(op: Operation, x: Tensor, *, shape: Shape) -> Tensor | None:
+            turn = x.value.op
+            is_turned = turn and turn.name == "transpose" and turn.attributes["axes"] == (0, 2, 1)
+            if not turn or not is_turned or len(shape) < 4 or shape[:2] != x.shape[:2]:
+                return None
+            last = (0, *range(2, len(shape)), 1)
+            return self.restored(Permuted(reshaped(Tensor(turn.operands[0]), _permuted(shape, last)), last))
+
+        return of_tokens
+
     def _with_permuted_operand(self, op: Operation) -> Sequence[Match]:
         if self._permuted.keys().isdisjoint(op.operands):
             return ()

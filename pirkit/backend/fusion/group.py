@@ -18,7 +18,17 @@ from pir.dims import Dim
 from pirkit.backend.fusion.jobs import Element, Frame, Job, Loops, PanelProduct, Piece, Pointwise, Reduction
 from pirkit.backend.fusion.tracing import Guard, MustStore, Tracer
 from pirkit.backend.loops.index import ZERO, Axis, Index, NotAffine, Position, SplitNeeded, exact_quotient
-from pirkit.backend.loops.ir import Checked, Expression, Load, Product, Statement, Store, accesses_in
+from pirkit.backend.loops.ir import (
+    MANY_WEIGHTS,
+    Checked,
+    Expression,
+    Load,
+    Product,
+    Statement,
+    Store,
+    accesses_in,
+    shared_loads,
+)
 
 _MOST_JOBS = 24
 _MOST_OPS = 400
@@ -121,6 +131,8 @@ class Group:
         if isinstance(job, Reduction) and all(isinstance(other, Pointwise) for other in jobs):
             if jobs[0].frame.rows != job.frame.rows * job.frame.width or job.frame.width == 0 or self._transposes():
                 return None
+            if job.frame.after != 1 and self._is_stencil():  # threads could share only its columns
+                return None
             return Group(_axes(job.frame.before), _axes(job.frame.after))._with_jobs([*jobs, job])
         widths = [1, *map(_extent, self.phases)]
         # A longer row would lose parallelism, and a product's rows are not whole.
@@ -128,14 +140,20 @@ class Group:
             return None
         return self._with_jobs([job])
 
+    def _stores(self) -> list[Statement]:
+        results = [member.result for member in self.members.values()]
+        return [Store(self.jobs[0].target, *each) for each in results if isinstance(each, Element)]
+
+    def _is_stencil(self) -> bool:
+        rows = self.before[-2:]
+        return len(rows) == 2 and len(shared_loads(self._stores(), *rows)) >= MANY_WEIGHTS
+
     def _transposes(self) -> bool:
         """Whether it reads a matrix by columns, which only elementwise work does in tiles."""
-        results = [member.result for member in self.members.values()]
-        stores: list[Statement] = [Store(self.jobs[0].target, *each) for each in results if isinstance(each, Element)]
         long = [axis for axis in self.before if not isinstance(axis.extent, int) or axis.extent >= _SHORTEST_RUN]
         return any(
             load.index.stride(self.before[-1]) not in (0, 1) and any(load.index.stride(axis) == 1 for axis in long)
-            for load in accesses_in(stores if self.before[-1:] == long[-1:] and long else [])
+            for load in accesses_in(self._stores() if self.before[-1:] == long[-1:] and long else [])
         )
 
     def _width_of(self, job: Job) -> Dim | None:

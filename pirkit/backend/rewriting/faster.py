@@ -57,7 +57,7 @@ def rewrite_for_speed(entry: Block, fixed_arguments: Iterable[Value], cpu: Cpu) 
         result = convs.conv(x, w, places, op in by_weights, op in adjoints, **geometry)
         return layouts.restored(Permuted(result, order))
 
-    in_layout = [gathers_in_layout(layouts), layouts.transposes(), layouts.propagation()]
+    in_layout = [gathers_in_layout(layouts), layouts.transposes(), layouts.tokens_as_images(), layouts.propagation()]
     Driver([in_panels, scores, channels_last, *in_layout, in_two_steps], once=True).run(entry.ops)
     Driver([by_selection, by_shifted_slices], once=True).run(entry.ops)
     gather_from_panels(entry, products.packed_weights)
