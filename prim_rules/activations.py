@@ -200,6 +200,13 @@ def softshrink(x: Tensor, threshold: float = 0.5) -> Tensor:
     return where(abs(x) <= threshold, 0, where(x > 0, x - threshold, x + threshold))
 
 
+@register_composite("shrink")
+def shrink(x: Tensor, threshold: float, bias: float) -> Tensor:
+    """0 within `threshold` of 0, and otherwise x moved towards 0 by `bias`. It takes integers too."""
+    threshold, bias = number(threshold, "shrink: threshold"), number(bias, "shrink: bias")
+    return where(x < -threshold, x + bias, where(x > threshold, x - bias, 0)).astype(x.dtype)
+
+
 @register_composite("tanhshrink")
 @real_valued
 def tanhshrink(x: Tensor) -> Tensor:

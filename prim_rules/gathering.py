@@ -10,8 +10,10 @@ from pir.errors import ArgumentError, ShapeError
 from pir.ops import (
     broadcast_to,
     cast,
+    expand_dims,
     full,
     gather_axes,
+    iota,
     maximum,
     moveaxis,
     ones_like,
@@ -20,14 +22,15 @@ from pir.ops import (
     slice_axes,
     take,
     take_along_axis,
+    where,
     with_shape,
     zeros,
     zeros_like,
 )
 from pir.ops.operands import broadcast_shapes
 from pir.tensor import emit
-from pir.types import as_axis
-from prim_rules.arguments import has_rank, one_of, static_int
+from pir.types import as_axes, as_axis
+from prim_rules.arguments import has_rank, in_range, one_of, static_int
 from prim_rules.precision import computed_in, summed_in
 
 __all__ = ["gather", "gather_nd", "index_add", "put_along_axis", "scatter", "scatter_nd", "scatter_nd_add"]
@@ -188,3 +191,13 @@ def index_add(x: Tensor, index: Tensor, axis: int, value: Tensor) -> Tensor:
     axis = as_axis(axis, x.ndim)
     shape = (*x.shape[:axis], index.shape[0], *x.shape[axis + 1 :])
     return _combined(x, with_shape(cast(value, x.dtype), shape, "index_add: value"), [index], [axis], "add")
+
+
+@register_composite("reverse_sequences")
+def reverse_sequences(x: Tensor, lengths: Tensor, time_axis: int = 0, batch_axis: int = 1) -> Tensor:
+    """Reverse the first `lengths`[batch] steps of each sequence. Its padding stays where it is."""
+    time_axis, batch_axis = as_axes([time_axis, batch_axis], x.ndim)
+    lengths = with_shape(lengths, [x.shape[batch_axis]], "reverse_sequences: lengths")
+    lengths = in_range(lengths, 0, x.shape[time_axis], "reverse_sequences: each of the lengths")
+    lengths, time = expand_dims(lengths, [a for a in range(x.ndim) if a != batch_axis]), iota(x.shape, time_axis)
+    return take_along_axis(x, where(time < lengths, lengths - 1 - time, time), time_axis)

@@ -6,13 +6,38 @@ from collections.abc import Sequence
 
 from pir import Tensor, dtypes, register_composite
 from pir.errors import ArgumentError
-from pir.ops import ones, zeros
+from pir.ops import ones, round, zeros
 from pir.ops.movement import reshaped
 from pir.ops.operands import broadcast
-from prim_rules.arguments import has_dtype
+from prim_rules.arguments import has_dtype, number
 from prim_rules.quantization import quantize_linear
 
 _BYTES = frozenset(map(dtypes.as_dtype, ("int8", "uint8")))
+
+
+@register_composite("remove_zero_point")
+def remove_zero_point(x: Tensor, zero_point: Tensor | None = None) -> Tensor:
+    """x - zero_point in int32, which is what an integer product multiplies. The zero point broadcasts to `x`."""
+    return x.astype("int32") if zero_point is None else x.astype("int32") - zero_point.astype("int32")
+
+
+@register_composite("dequantize_sums")
+def dequantize_sums(sums: Tensor, x_scale: Tensor, y_scale: Tensor, alpha: float = 1.0) -> Tensor:
+    """The float32 value of an integer product, times `alpha`. Its operands' scales broadcast to `sums`."""
+    has_dtype(sums, dtypes.INTEGERS, "dequantize_sums: sums")
+    scale = x_scale.astype("float32") * y_scale.astype("float32")
+    return sums.astype("float32") * (scale if number(alpha, "dequantize_sums: alpha") == 1 else scale * alpha)
+
+
+@register_composite("requantize")
+def requantize(sums: Tensor, x_scale: Tensor, y_scale: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+    """The codes of an integer product, saturated to the dtype of `zero_point`. The others broadcast to `sums`.
+
+    As in integer kernels, the three scales make one float32 factor, so the sums are multiplied once.
+    """
+    has_dtype(sums, dtypes.INTEGERS, "requantize: sums")
+    left, right, step = (each.astype("float32") for each in (x_scale, y_scale, scale))
+    return (round(sums.astype("float32") * (left * right / step)) + zero_point).astype(zero_point.dtype)
 
 
 def _centred(x: Tensor, zero_point: Tensor | None, name: str) -> Tensor:

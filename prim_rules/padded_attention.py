@@ -17,13 +17,17 @@ from pir.ops import (
     iota,
     maximum,
     minimum,
+    ones,
     pad_constant,
     require,
+    scatter_axes,
+    swapaxes,
     where,
     with_shape,
     zeros,
 )
 from pir.ops.movement import reshaped
+from pir.types import as_axis
 from prim_rules.arguments import has_dtype, has_rank, in_range, static_int, whole
 from prim_rules.attention import attention
 from prim_rules.shapes import narrow
@@ -69,6 +73,51 @@ def extend_cache(past: Tensor, new: Tensor, starts: Tensor, capacity: Dim) -> Te
     fresh = gather_axes(pad_constant(new, [0] * 4, [0, 0, 1, 0]), [source], [2], batch=1, wrap=False)
     kept = pad_constant(past, [0] * 4, [0, 0, capacity - held, 0])
     return where(expand_dims(position < start, (1, 3)), kept, fresh)
+
+
+@register_composite("write_cache")
+def write_cache(cache: Tensor, new: Tensor, starts: Tensor | None, axis: int = -2, circular: bool = False) -> Tensor:
+    """`cache`, with `new` over its rows along `axis` from `starts`[batch] on. If `circular`, they wrap round."""
+    if (axis := as_axis(axis, cache.ndim)) == 0 or new.ndim != cache.ndim:
+        raise ShapeError(f"write_cache: new must have the rank of {cache.type}, and the axis cannot be the batch's")
+    batch = cache.shape[:1]
+    starts = zeros(batch, dtypes.INT64) if starts is None else with_shape(starts, batch, "write_cache: starts")
+    new = with_shape(new, (*cache.shape[:axis], new.shape[axis], *cache.shape[axis + 1 :]), "write_cache: new")
+    positions = expand_dims(starts, 1) + iota([1, new.shape[axis]], 1)
+    positions = positions % cache.shape[axis] if circular else positions
+    return scatter_axes(cache, new, [positions], [axis], batch=1, wrap=False)
+
+
+@register_composite("block_sparse_bias")
+def block_sparse_bias(
+    row_starts: Tensor,
+    columns: Tensor,
+    positions: Tensor,
+    heads: Dim,
+    keys: Dim,
+    block_size: int,
+    dtype: DTypeLike = "float32",
+) -> Tensor:
+    """What hides blocks of scores [batch, heads, queries, keys] when it is added to them: -inf there, else 0.
+
+    The heads take the layouts in turn. Each lists the blocks that count as compressed sparse rows, in
+    row_starts[layouts, blocks + 1] and columns[layouts, entries]. The queries lie at positions[batch, queries].
+    """
+    for name, each in (("row_starts", row_starts), ("columns", columns), ("positions", positions)):
+        has_rank(each, (2,), f"block_sparse_bias: {name}")
+        has_dtype(each, dtypes.INTEGERS, f"block_sparse_bias: {name}")
+    block_size = static_int(block_size, "block_sparse_bias: block_size", at_least=1)
+    layouts, blocks = row_starts.shape[0], row_starts.shape[1] - 1
+    columns = with_shape(columns, [layouts, columns.shape[1]], "block_sparse_bias: columns").astype(dtypes.INT64)
+    # A layout's padding lies past its last row, and so lands in a spare one.
+    rows = (expand_dims(narrow(row_starts, 1, 1, blocks), 1) <= iota([1, columns.shape[1], 1], 1)).sum(2)
+    places = [iota(columns.shape, 0), rows, where(rows < blocks, columns, 0)]
+    table = zeros([layouts, blocks + 1, blocks], "int32")
+    table = narrow(scatter_axes(table, ones(columns.shape, "int32"), places, [0, 1, 2], wrap=False), 1, 0, blocks)
+    table = gather_axes(table, [iota([whole(heads, "block_sparse_bias: heads")], 0) % layouts], [0], wrap=False)
+    table = gather_axes(table, [positions // block_size], [1], wrap=False)
+    table = gather_axes(table, [iota([whole(keys, "block_sparse_bias: keys")], 0) // block_size], [3], wrap=False)
+    return where(swapaxes(table, 0, 1) > 0, zeros((), dtype), -math.inf)
 
 
 @register_composite("slide_cache")

@@ -1,42 +1,42 @@
-"""Nearest-neighbour resizing with the arithmetic of Paddle's and PyTorch's kernels.
-
-They find each source pixel in floats. That can round to the neighbour of the exact one, as from 14 pixels to 46.
-"""
+"""Choosing the rule for a nearest-neighbour resize. Where no rounding matters it is one that a target may have."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
-from pir import Tensor, dtypes, ops
+import numpy as np
+
+from pir import Program, Tensor
 from pir.dims import Dim
-from prim_rules.resampling import interpolate
+from pir.ops import arange
+from pir.running import interpret
+from prim_rules.nearest import OFFSETS, nearest_by_scale, nearest_by_step
+from prim_rules.resampling import interpolate, resample
 
 _EXACT_FACTORS = (1, 2, 4, 8, 16, 32)
-
-Locator = Callable[[Dim, Dim, float | None], Tensor]
-"""From an axis's old size, new size and scale to where on the old axis each new pixel lies."""
+_MOST_COMPARED = 1 << 16
 
 
-def positions(
-    old: Dim, new: Dim, scale: float | None, offset: float = 0.0, dtype: dtypes.DType = dtypes.FLOAT32
-) -> Tensor:
-    """(index + offset) * step, with the step and the product rounded to `dtype`."""
-    return (ops.arange(new, dtype=dtype) + offset) * step(old, new, scale, dtype)
+def resize_nearest(x: Tensor, sizes: Sequence[Dim], scales: Sequence[float] | None, **options: Any) -> Tensor:
+    """`nearest_by_step`, with its options."""
+    given: Sequence[float | None] = scales or [None for _ in sizes]
+    axes = zip(x.shape[2:], sizes, given, strict=True)
+    if all(any(new == f * old and scale in (None, f) for f in _EXACT_FACTORS) for old, new, scale in axes):
+        return interpolate(x, sizes, mode="nearest")
+    return nearest_by_step(x, sizes, scales, **options)
 
 
-def step(old: Dim, new: Dim, scale: float | None, dtype: dtypes.DType) -> Tensor:
-    return ops.constant(old, dtype) / new if scale is None else ops.constant(1 / scale, dtype)
-
-
-def resize_nearest(
-    x: Tensor, sizes: Sequence[Dim], scales: Sequence[float] | None, locate: Locator = positions
-) -> Tensor:
-    """Resize x[batch, channels, *space]."""
-    given: Sequence[float | None] = scales if scales else [None for _ in sizes]
-    axes = list(zip(range(2, x.ndim), x.shape[2:], sizes, given, strict=True))
-    if all(any(new == f * old and scale in (None, f) for f in _EXACT_FACTORS) for _, old, new, scale in axes):
-        return interpolate(x, sizes, mode="nearest")  # nothing rounds, and an export keeps the op whole
-    for axis, old, new, scale in axes:
-        sources = ops.minimum(locate(old, new, scale).astype(dtypes.INT64), old - 1)
-        x = ops.gather_axes(x, [sources], [axis], wrap=False)
-    return x
+def is_exact_by_scale(old: Dim, new: Dim, scale: float | Tensor | None, coordinates: str, rounding: str) -> bool:
+    """Whether `nearest_by_scale` picks the pixels that `resample` does."""
+    if isinstance(scale, Tensor):
+        return False
+    if isinstance(old, int) and isinstance(new, int) and max(old, new) <= _MOST_COMPARED:
+        with Program() as both:
+            scales = None if scale is None else [scale]
+            exact = resample(arange(old), [0], [new], scales, "nearest", coordinates, rounding=rounding)
+            both.output("agree", exact == nearest_by_scale(arange(old), 0, new, scale, coordinates, rounding))
+        return bool(np.all(interpret(both, {})["agree"]))
+    if any(new == factor * old and scale in (None, factor) for factor in range(1, 33)):
+        return coordinates != "align_corners"
+    return scale is not None and (scale * 256).is_integer() and coordinates in OFFSETS

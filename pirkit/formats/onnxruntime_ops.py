@@ -254,6 +254,15 @@ _OF_THE_DOMAIN = {
     "SkipSimplifiedLayerNormalization": Signature(
         f"input skip gamma bias? -> {_SKIP_OUTPUTS}", {"T": _REAL}, {"epsilon": 1e-12}
     ),
+    "SparseAttention": Signature(
+        "query key? value? past_key past_value block_row_indices:int32 block_col_indices:int32 "
+        "total_sequence_length:int32 key_total_sequence_lengths:int32 cos_cache? sin_cache? "
+        "-> output present_key present_value",
+        {"T": _REAL},
+        dict.fromkeys(("num_heads", "kv_num_heads", "sparse_block_size", "do_rotary", "rotary_interleaved"), _INT)
+        | {"scale": _FLOAT},
+        "num_heads kv_num_heads sparse_block_size",
+    ),
     "TransposeMatMul": Signature("A B -> Y", {"T": _ANY_REAL}, _PRODUCT),
 }
 

@@ -28,9 +28,15 @@ from pirkit.formats.atomic import replacing
 from pirkit.formats.onnx_import import import_onnx
 from pirkit.formats.onnx_import.inputs import fed_inputs
 from pirkit.formats.onnx_import.tensors import ELEMENT_TYPES
+from tests.onnx_in.models import session_of
 
 PLAIN_TYPES = set(ELEMENT_TYPES) - {TensorProto.BFLOAT16}
 
+_DISPUTED = {
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
+        "the stored result counts a window's overhang, which is no part of `pads`"
+    )
+}
 _NARROW_FLOATS = (TensorProto.FLOAT16, TensorProto.FLOAT)
 
 
@@ -47,7 +53,7 @@ class Case(NamedTuple):
 
 class Outcome(NamedTuple):
     verdict: str
-    """passed, rounded, refused, random or failed; support_table.py says what each means."""
+    """passed, rounded, disputed, refused, random or failed; support_table.py says what each means."""
     detail: str = ""
 
 
@@ -159,6 +165,10 @@ def judged(case, model, inputs, actual, expected):
     """How one data set passes. An AssertionError if it does not."""
     is_random = _expects_numpys_stream(case)
     _compare(case, actual, expected, values_too=False)
+    if case.name in _DISPUTED:
+        feed = dict(zip((value.name for value in fed_inputs(model)), inputs, strict=True))
+        np.testing.assert_allclose(actual[0], session_of(model).run(None, feed)[0], case.rtol, 1e-6)
+        return Outcome("disputed", _DISPUTED[case.name])
     try:
         _compare(case, actual, expected, not is_random)
     except AssertionError:

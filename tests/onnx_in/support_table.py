@@ -15,6 +15,7 @@ MEANINGS = {
     "passed": "match at the suite's tolerances",
     "rounded": "miss the stored result by its own rounding errors: pirkit's result is within the tolerances of ONNX's\n"
     "  reference evaluator in float64, and closer to it than the stored one",
+    "disputed": "gives onnxruntime's result, where the stored one departs from the standard's text",
     "refused": "are refused by name, with a `PirError`",
     "random": "expect NumPy's own random stream, so only their shapes and dtypes are compared",
     "failed": "are wrong",
@@ -44,7 +45,7 @@ def support_table(cases, outcomes, compiled):
         *(
             f"| `{case.name}` | {outcome.verdict} | {_reason(outcome)} |"
             for case, outcome in results
-            if outcome.verdict in ("rounded", "refused", "failed")
+            if outcome.verdict in ("rounded", "disputed", "refused", "failed")
         ),
         "",
         "## Ops",

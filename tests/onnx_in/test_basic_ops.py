@@ -119,7 +119,7 @@ def test_draws_have_their_distribution(op_type, inputs, attributes, dtype, mean,
         ("ReduceSum", [X, np.array([0])], {}, "constants="),
         ("ReduceSum", [np.float32(2), Known([5], "int64")], {}, "axis 5 is out of range"),
         ("OneHot", [INTS, Known(3, "int64"), Known([0, 1, 2], "float32")], {}, "values must have shape"),
-        ("ReverseSequence", [Known(X, "float32"), np.array([1])], {}, "sequence_lens must have shape"),
+        ("ReverseSequence", [Known(X, "float32"), np.array([1])], {}, "lengths must have shape"),
     ],
 )
 def test_a_bad_node_is_refused(op_type, inputs, attributes, message):

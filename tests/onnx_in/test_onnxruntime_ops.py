@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from onnxruntime import OrtValue
 from onnxruntime.capi import _pybind_state
 
 import pirkit as pk
@@ -163,6 +164,49 @@ def test_forms_that_the_cpu_kernels_lack_equal_those_that_they_have():
 
     with_norms = grouped(*apart, more=(*[None] * 7, *weights), qk_norm_epsilon=0.1, k_norm_epsilon=0.5)
     assert_close(interpreted(with_norms), in_onnxruntime(grouped(normalised(0, 0.1), normalised(1, 0.5), apart[2])))
+
+
+def with_shared_caches(case, row):
+    """onnxruntime runs SparseAttention only where each cache's input and output are one buffer.
+
+    In a batch it reads the scores of a shorter sequence from the wrong place, so it gets one at a time.
+    """
+    session = session_of(case.model())
+    feed = {name: (x[row : row + 1] if x.ndim else x).copy() for name, x in case.feed.items()}
+    feed["x7"] = feed["x8"].reshape(())
+    binding, values = session.io_binding(), {name: OrtValue.ortvalue_from_numpy(x) for name, x in feed.items()}
+    for name, value in values.items():
+        binding.bind_ortvalue_input(name, value)
+    binding.bind_output("y0")
+    binding.bind_ortvalue_output("y1", values["x3"])
+    binding.bind_ortvalue_output("y2", values["x4"])
+    session.run_with_iobinding(binding)
+    return binding.copy_outputs_to_cpu()
+
+
+@pytest.mark.parametrize(
+    ("new", "lengths", "packed", "attributes"),
+    [
+        (55, [55, 55], False, {"scale": 0.1}),
+        (40, [40, 40], True, {"do_rotary": 1, "rotary_interleaved": 1}),
+        (1, [64, 35], False, {"do_rotary": 1}),
+        (3, [50, 50], True, {}),
+    ],
+)
+def test_sparse_attention(new, lengths, packed, attributes, tmp_path):
+    qkv = (tokens(128, new), None, None) if packed else (tokens(size, new) for size in (64, 32, 32))
+    caches = (Fed(real(2, 2, 64, 16), "b---") for _ in "kv")
+    rows = np.int32([[0, 1, 3, 5, 7], [0, 1, 2, 5, 8]])
+    columns = np.int32([[0, 0, 1, 1, 2, 1, 3, -1], [0, 1, 0, 1, 2, 0, 2, 3]])
+    sizes = Fed(np.array(max(lengths), np.int32), ""), Fed(np.int32(lengths), "b")
+    angles = (real(64, 8), real(64, 8)) if attributes.get("do_rotary") else ()
+    attributes = attributes | {"num_heads": 4, "kv_num_heads": 2, "sparse_block_size": 16}
+    case = one_node("SparseAttention", *qkv, *caches, rows, columns, *sizes, *angles, outputs="yyy", **attributes)
+    expected = list(map(np.concatenate, zip(*(with_shared_caches(case, row) for row in (0, 1)), strict=True)))
+    assert_close(interpreted(case), expected)
+    if new == 1:
+        assert_close(session_of(lowered(case.model(), tmp_path)).run(None, case.feed), expected)
+        assert lowered(case.model(), tmp_path, target=["SparseAttention"]).graph.node[0].name == "fused"
 
 
 FOUR_BITS = one_node("MatMulNBits", tokens(64), codes(64, 2, 16), scales(64, 2), K=64, N=64, block_size=32)

@@ -127,6 +127,14 @@ def test_a_window_a_little_larger_than_its_input(pool, window):
     assert_like_onnxruntime(model(text, 19), *({"x": floats(2, 2, 2, width)} for width in (5, 6, 7)))
 
 
+@pytest.mark.parametrize("pads", [[0, 0], [1, 0], [2, 1]])
+@pytest.mark.parametrize("counts_pads", [0, 1])
+def test_the_overhang_of_a_dilated_window_is_no_padding(pads, counts_pads):
+    window = f"kernel_shape = [3], dilations = [2], strides = [4], pads = {pads}, ceil_mode = 1"
+    text = f"(float[1, 2, w] x) => (float[] y) {{ y = AveragePool<{window}, count_include_pad = {counts_pads}>(x) }}"
+    assert_like_onnxruntime(model(text, 19), *({"x": floats(1, 2, width)} for width in range(5, 12)))
+
+
 @pytest.mark.parametrize("op", ["Conv<", "ConvTranspose<output_padding = [1, 0, 0, 0],"])
 def test_four_spatial_axes(op):
     text = f"""(float[n, 4, 3, 2, 3, 4] x) => (float[] y) {{

@@ -14,10 +14,7 @@ from tests.onnx_in.suite import all_cases
 from tests.onnx_out.exporting import assert_same, exported, op_types, run, with_key
 
 _IMAGES = "bmp_rgb jpeg2k_rgb jpeg_bgr jpeg_grayscale jpeg_rgb png_rgb pnm_rgb tiff_rgb webp_rgb"
-REFUSED = {
-    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
-    *(f"test_image_decoder_decode_{kind}" for kind in _IMAGES.split()),
-}
+REFUSED = {f"test_image_decoder_decode_{kind}" for kind in _IMAGES.split()}
 """The cases that cannot be imported."""
 NEEDING_OTHER_OPS = {"test_loop11", "test_optional_get_element_tensor"}
 """A Loop with scan outputs is rebuilt, and an optional is imported as the tensor that it holds."""

@@ -74,7 +74,7 @@ def test_a_reverse_sequence_length_must_lie_in_the_axis(length, run):
     source = model("(float[t, 2] x, int64[2] n) => (float[t, 2] y) { y = ReverseSequence(x, n) }")
     x = np.arange(6, dtype="float32").reshape(3, 2)
     assert_like_onnxruntime(source, {"x": x, "n": [0, 3]}, run=run)
-    with pytest.raises(ValueError, match=f"sequence_lens must be from 0 to 3, but got {length}"):
+    with pytest.raises(ValueError, match=f"lengths must be from 0 to 3, but got {length}"):
         run(read_onnx(source), {"x": x, "n": [2, length]})
 
 

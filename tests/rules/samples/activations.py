@@ -2,6 +2,7 @@ import numpy as np
 from scipy import special, stats
 
 import pirkit as pk
+from prim_rules.activations import shrink
 from tests.rules.sample_arrays import integers, normal
 from tests.rules.sample_table import Case, by_formula
 
@@ -27,6 +28,7 @@ def swiglu(x, y=None):
 
 
 SAMPLES = [
+    by_formula(shrink, X, 1.5, 0.5, formula=lambda x, threshold, bias: (x - np.sign(x) * bias) * (abs(x) > threshold)),
     by_formula(pk.relu, X, formula=lambda x: np.maximum(x, 0)),
     by_formula(pk.relu, integers(-3, 3, 5), formula=lambda x: np.maximum(x, 0)),
     by_formula(pk.relu6, X, formula=lambda x: x.clip(0, 6)),

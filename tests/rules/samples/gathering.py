@@ -7,6 +7,13 @@ from tests.rules.sample_table import Case
 REDUCERS = {"assign": lambda items: items[-1], "add": sum, "mul": np.prod, "amax": max, "amin": min, "mean": np.mean}
 
 
+def reversed_steps(x, lengths, time_axis=0, batch_axis=1):
+    y = x.copy()
+    for row, length in zip(np.moveaxis(y, (batch_axis, time_axis), (0, 1)), lengths, strict=True):
+        row[:length] = row[:length][::-1].copy()
+    return y
+
+
 def positions(size, *shape):
     return integers(-size, size, *shape)
 
@@ -62,6 +69,8 @@ def index_add(x, index, axis, value):
 
 
 SAMPLES = [
+    Case(rules.reverse_sequences, normal(5, 3, 2), np.array([5, 0, 3]), reference=reversed_steps),
+    Case(rules.reverse_sequences, normal(2, 4), np.array([1, 4]), 1, 0, reference=reversed_steps),
     Case(rules.gather_elements, normal(4, 5), positions(5, 3, 6), axis=1, reference=gather_elements),
     Case(rules.gather_elements, normal(4, 5), positions(4, 2, 5), reference=gather_elements),
     *(

@@ -47,9 +47,29 @@ def slide_cache(past, new, seen, window):
     return rows, np.array(before), cache
 
 
+def write_cache(cache, new, starts, axis=-2, circular=False):
+    cache = cache.copy()
+    for row, rows, start in zip(np.moveaxis(cache, axis, 1), np.moveaxis(new, axis, 1), starts, strict=True):
+        row[(start + np.arange(len(rows))) % len(row)] = rows
+    return cache
+
+
+def block_sparse_bias(row_starts, columns, positions, heads, keys, block_size):
+    bias = np.full((len(positions), heads, positions.shape[1], keys), -np.inf, "float32")
+    for row, head, query in np.ndindex(bias.shape[:3]):
+        layout, block = head % len(columns), positions[row, query] // block_size
+        for column in columns[layout, row_starts[layout, block] : row_starts[layout, block + 1]]:
+            bias[row, head, query, column * block_size : (column + 1) * block_size] = 0
+    return bias
+
+
+layouts = np.array([[0, 1, 2, 4], [0, 1, 3, 6]]), np.array([[0, 1, 0, 2, -1, -1], [0, 0, 1, 0, 1, 2]])
 qkv = normal(2, 4, 3, 2), normal(2, 2, 5, 2), normal(2, 2, 5, 2, seed=1)
 
 SAMPLES = [
+    Case(rules.write_cache, normal(2, 3, 5, 2), normal(2, 3, 2, 2), np.array([3, 0]), reference=write_cache),
+    Case(rules.write_cache, normal(2, 4), normal(2, 3), np.array([7, 2]), 1, True, reference=write_cache),
+    Case(rules.block_sparse_bias, *layouts, np.array([[0, 2, 3], [3, 4, 5]]), 4, 5, 2, reference=block_sparse_bias),
     Case(rules.padding_bias, integers(0, 2, 2, 5), 2, 5, -9.0, reference=padding_bias),
     Case(rules.padding_bias, np.array([4, 5, 0, 2]), 2, 5, -9.0, reference=padding_bias),
     Case(rules.padding_bias, np.array([4, 1]), 2, 5, -9.0, reference=padding_bias),

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 
 from pir import Tensor, dims, dtypes
-from pir.ops import where, with_shape
+from pir.ops import with_shape
 from pir.types import as_axis
 from pirkit.formats.onnx_import.table import Node, converts
 from prim_rules import activations
@@ -43,7 +43,7 @@ def _shrink(node: Node) -> Tensor:
     x, bias, threshold = node.input(0), node["bias"], node["lambd"]
     if x.dtype in dtypes.FLOATS and threshold >= 0 and bias in (0, threshold):
         return (activations.softshrink if bias else activations.hardshrink)(x, threshold)
-    return where(x < -threshold, x + bias, where(x > threshold, x - bias, 0)).astype(x.dtype)
+    return activations.shrink(x, threshold, bias)
 
 
 def _gated(node: Node, activate: Callable[[Tensor], Tensor]) -> Tensor:

@@ -9,23 +9,17 @@ from pir.ops import (
     argsort,
     cast,
     concatenate,
-    expand_dims,
-    iota,
     moveaxis,
     nonzero,
-    scatter_axes,
     take,
-    take_along_axis,
     where,
     with_shape,
-    zeros,
 )
 from pir.tensor import emit
-from pir.types import as_axis
 from pirkit.formats.onnx_import.table import Node, converts
-from prim_rules.arguments import in_range
 from prim_rules.detection import non_max_suppression
-from prim_rules.gathering import gather_elements, gather_nd, put_nd, scatter_elements
+from prim_rules.gathering import gather_elements, gather_nd, put_nd, reverse_sequences, scatter_elements
+from prim_rules.padded_attention import write_cache
 from prim_rules.sorting import ranks, topk, unique
 
 _REDUCTIONS = {"none": "assign", "add": "add", "mul": "mul", "max": "amax", "min": "amin", "mean": "mean"}
@@ -51,26 +45,15 @@ def _reduction(node: Node) -> str:
 
 @converts("TensorScatter")
 def _tensor_scatter(node: Node) -> Tensor:
-    cache, update, starts = node.input(0), node.input(1), node.optional(2)
-    axis = as_axis(node["axis"], cache.ndim)
-    if axis == 0 or node["mode"] not in ("linear", "circular"):
-        raise node.invalid("the axis cannot be the batch's, and the mode must be 'linear' or 'circular'")
-    starts = zeros(cache.shape[:1], dtypes.INT64) if starts is None else with_shape(starts, cache.shape[:1], "indices")
-    update = with_shape(update, (*cache.shape[:axis], update.shape[axis], *cache.shape[axis + 1 :]), "the update")
-    positions = starts[:, None] + arange(update.shape[axis])
-    positions = positions % cache.shape[axis] if node["mode"] == "circular" else positions
-    return scatter_axes(cache, update, [positions], [axis], batch=1, wrap=False)
+    is_circular = node.choice("mode", {"linear": False, "circular": True})
+    return write_cache(node.input(0), node.input(1), node.optional(2), node["axis"], is_circular)
 
 
 @converts("ReverseSequence")
 def _reverse_sequence(node: Node) -> Tensor:
-    x, time_axis, batch_axis = node.input(0), node["time_axis"], node["batch_axis"]
-    if {time_axis, batch_axis} != {0, 1}:
+    if {node["time_axis"], node["batch_axis"]} != {0, 1}:
         raise node.invalid("the time axis and the batch axis must be the first two")
-    lengths = with_shape(node.input(1), [x.shape[batch_axis]], "ReverseSequence: sequence_lens")
-    lengths = in_range(lengths, 0, x.shape[time_axis], "ReverseSequence: each of sequence_lens")
-    lengths, time = expand_dims(lengths, [a for a in range(x.ndim) if a != batch_axis]), iota(x.shape, time_axis)
-    return take_along_axis(x, where(time < lengths, lengths - 1 - time, time), time_axis)
+    return reverse_sequences(node.input(0), node.input(1), node["time_axis"], node["batch_axis"])
 
 
 @converts("OneHot")

@@ -31,7 +31,15 @@ from prim_rules.arguments import divided, in_range
 from prim_rules.attention import attention, rotary_embedding
 from prim_rules.dense import linear
 from prim_rules.normalizations import rms_norm
-from prim_rules.padded_attention import extend_cache, padding_bias, past_lengths, ragged_attention, slide_cache
+from prim_rules.padded_attention import (
+    block_sparse_bias,
+    extend_cache,
+    padding_bias,
+    past_lengths,
+    ragged_attention,
+    slide_cache,
+    write_cache,
+)
 from prim_rules.shapes import narrow, split, stack
 
 
@@ -96,14 +104,37 @@ def _multimodal_rotary_embedding(node: Node) -> Tensor:
     return _rotated(node, angles)
 
 
-@converts(MS + "GroupQueryAttention")
-def _group_query_attention(node: Node) -> Any:
+def _grouped_heads(node: Node) -> list[Tensor]:
+    """The queries, the keys and the values, which the first input may hold side by side."""
     counts = node["num_heads"], node["kv_num_heads"], node["kv_num_heads"]
     if node.optional(1) is None:
-        query, key, value = split(_heads_first(node, node.input(0), sum(counts)), counts, 1)
-    else:
-        query, key, value = (_heads_first(node, node.input(i), counts[i]) for i in range(3))
-    batch, _, new, size = query.shape
+        return split(_heads_first(node, node.input(0), sum(counts)), counts, 1)
+    return [_heads_first(node, node.input(i), counts[i]) for i in range(3)]
+
+
+@converts(MS + "SparseAttention")
+def _sparse_attention(node: Node) -> Any:
+    """onnxruntime writes to the caches in place, so their other rows stay."""
+    query, key, value = _grouped_heads(node)
+    (batch, heads, new, _), (total,) = query.shape, node.dims(7)
+    lengths = node.input(8).reshape([batch])
+    starts = past_lengths(lengths, new)
+    positions = expand_dims(starts, 1) + iota([1, new], 1)
+    if node["do_rotary"]:
+        angles = _angles(node, 9, positions)
+        query, key = (rotary_embedding(x, *angles, bool(node["rotary_interleaved"])) for x in (query, key))
+    caches = write_cache(node.input(3), key, starts), write_cache(node.input(4), value, starts)
+    layout = node.input(5), node.input(6)
+    bias = block_sparse_bias(*layout, positions, heads, total, node["sparse_block_size"], query.dtype)
+    key, value = (narrow(cache, 2, 0, total) for cache in caches)
+    y = ragged_attention(query, key, value, lengths, bias, scale=node["scale"] or None)
+    return merged_heads(swapaxes(y, 1, 2)), *caches
+
+
+@converts(MS + "GroupQueryAttention")
+def _group_query_attention(node: Node) -> Any:
+    query, key, value = _grouped_heads(node)
+    batch, heads, new, size = query.shape
     lengths, (total,) = node.input(5).reshape([batch]) + 1, node.dims(6)
     require(total, ">=", new, f"{node.op_type}: total_sequence_length must count the new tokens")
     # onnxruntime's own limit. Stating it lets a check choose sizes at which onnxruntime can run the source.
@@ -141,7 +172,7 @@ def _group_query_attention(node: Node) -> Any:
         lengths, bias = lengths - dropped, None if bias is None else _columns_from(bias, dropped, key.shape[2])
     else:
         next_key, next_value = key, value = present(key, node.optional(3)), present(value, node.optional(4))
-    sinks = zeros(counts[:1], query.dtype) if sinks is None and node["smooth_softmax"] == 1 else sinks
+    sinks = zeros([heads], query.dtype) if sinks is None and node["smooth_softmax"] == 1 else sinks
     options: dict[str, Any] = {"is_causal": bool(node["causal"]), "window": window if window > 0 else None}
     options |= {"scale": node["scale"] or None, "softcap": node["softcap"] or None}
     y = ragged_attention(query, key, value, lengths, bias, sinks, **options)

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
-from pir import Tensor, dims, dtypes
+from pir import Tensor, dims
 from pir.ops import swapaxes, with_shape
 from pirkit.formats.onnx_import.converters.attention import recurrent_attention
 from pirkit.formats.onnx_import.table import Node, as_standard, converts
 from pirkit.formats.onnxruntime_ops import MS
-from prim_rules.activations import sigmoid, silu, softplus
+from prim_rules.activations import sigmoid
 from prim_rules.arguments import divided
-from prim_rules.normalizations import rms_norm
+from prim_rules.gating import decay_gate, gated_rms_norm
 
 
 @converts(MS + "LinearAttention")
@@ -38,19 +37,14 @@ def _causal_conv(node: Node) -> Any:
 
 @converts(MS + "LinearAttentionGate")
 def _linear_attention_gate(node: Node) -> Any:
-    a = node.input(0)
-    bias, scale = (with_shape(node.input(at), a.shape[-1:], f"{node.op_type}: input {at}") for at in (1, 2))
-    decay = scale * softplus(a.astype(dtypes.FLOAT32) + bias, threshold=math.inf)
-    return decay.astype(a.dtype), sigmoid(node.input(3)) if node.wants(1) else None
+    return decay_gate(*node.inputs[:3]), sigmoid(node.input(3)) if node.wants(1) else None
 
 
 @converts(MS + "GatedRMSNorm")
 def _gated_rms_norm(node: Node) -> Tensor:
-    x, scale, gate = (each.astype(dtypes.FLOAT32) for each in node.of_one_dtype())
-    activation = node.choice("activation", {"silu": silu, "swish": silu, "sigmoid": sigmoid})
-    heads = x.reshape([*x.shape[:-1], divided(x.shape[-1], scale.size, f"{node.op_type}: the hidden size"), scale.size])
-    y = rms_norm(heads, scale.shape, scale, node["epsilon"]).reshape(x.shape)
-    return (y * activation(with_shape(gate, x.shape, f"{node.op_type}: gate"))).astype(node.input(0).dtype)
+    activation = node.choice("activation", {"silu": "silu", "swish": "silu", "sigmoid": "sigmoid"})
+    x, scale, gate = node.of_one_dtype()
+    return gated_rms_norm(x, scale, gate, node["epsilon"], activation)
 
 
 @converts(MS + "GatedAdd")

@@ -14,7 +14,7 @@ from pirkit.formats.onnx_import.converters.recurrent import lstm_layers
 from pirkit.formats.onnx_import.table import Node, as_standard, converts
 from pirkit.formats.onnxruntime_ops import MS
 from prim_rules.dense import linear
-from prim_rules.integer_products import integer_matmul, quantized_add
+from prim_rules.integer_products import dequantize_sums, integer_matmul, quantized_add
 from prim_rules.packing import dequantize_bits, dequantize_codebook, gather_dequantized
 from prim_rules.quantization import dequantize_linear, dynamic_quantize_linear, quantize_linear
 from prim_rules.recurrent import quantizing_lstm
@@ -83,7 +83,7 @@ def _scaled_product(node: Node, a: Any, b: Any, bias: Tensor | None) -> Tensor:
     """Each operand is its codes, its scale and its zero point. Those of `b` may differ between columns."""
     x, y = stretched_together([a[0], b[0]], core=2)
     sums = integer_matmul(x, y, a[2], b[2])
-    return plus((sums.astype("float32") * (a[1].astype("float32") * b[1])).astype(b[1].dtype), bias, node)
+    return plus(dequantize_sums(sums, a[1], b[1]).astype(b[1].dtype), bias, node)
 
 
 def _at(node: Node, codes: int, scale: int, zero_point: int) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -113,7 +113,7 @@ def _quantized_gemm(node: Node) -> Tensor:
     if a.ndim != 2 or b.ndim != 2:
         raise node.invalid(f"A and B must be matrices, but are {a.type} and {b.type}")
     sums = integer_matmul(a.T if node["transA"] else a, b.T if node["transB"] else b, a_zero, b_zero)
-    y = plus(sums, node.optional(6), node).astype("float32") * (a_scale * b_scale * node["alpha"])
+    y = dequantize_sums(plus(sums, node.optional(6), node), a_scale, b_scale, node["alpha"])
     return y if node.optional(7) is None else quantize_linear(y, node.input(7), node.optional(8))
 
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from pir import Tensor, dtypes
-from pir.ops import round
 from pir.ops.stretching import stretched_to
 from pirkit.formats.onnx_import.converters.windows import convolved
 from pirkit.formats.onnx_import.table import Node, converts
+from prim_rules.integer_products import remove_zero_point, requantize
 from prim_rules.quantization import dequantize_linear, dynamic_quantize_linear, quantize_linear, real_codes, spread
 
 
@@ -46,9 +46,8 @@ converts("DynamicQuantizeLinear")(lambda node: dynamic_quantize_linear(node.inpu
 
 
 def _centred(node: Node, position: int, zero_position: int, axis: int) -> Tensor:
-    """An input minus its zero point, in int32."""
-    x = node.input(position).astype("int32")
-    return x if node.optional(zero_position) is None else x - _along(node, zero_position, x, axis).astype("int32")
+    x = node.input(position)
+    return remove_zero_point(x, None if node.optional(zero_position) is None else _along(node, zero_position, x, axis))
 
 
 def _along(node: Node, position: int, x: Tensor, axis: int) -> Tensor:
@@ -61,11 +60,8 @@ def _along(node: Node, position: int, x: Tensor, axis: int) -> Tensor:
 
 def _requantised(node: Node, sums: Tensor, axes: tuple[int, int]) -> Tensor:
     """The result of a QLinear op. `axes` are those of the sums along which the operands' scales may vary."""
-    left, right, result = (
-        _along(node, at, sums, axis).astype("float32") for at, axis in zip((1, 4, 6), (*axes, axes[0]), strict=True)
-    )
-    zero_point = _along(node, 7, sums, axes[0])
-    return (round(sums.astype("float32") * (left * right / result)) + zero_point).astype(zero_point.dtype)
+    places = (1, axes[0]), (4, axes[1]), (6, axes[0]), (7, axes[0])
+    return requantize(sums, *(_along(node, position, sums, axis) for position, axis in places))
 
 
 converts("MatMulInteger")(lambda node: _centred(node, 0, 2, -2) @ _centred(node, 1, 3, -1))

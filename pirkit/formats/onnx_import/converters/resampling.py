@@ -8,14 +8,21 @@ from typing import Any
 
 from pir import Tensor, dtypes
 from pir.dims import Dim
-from pir.ops import as_tensor, floor, gather_axes, maximum, minimum
+from pir.ops import as_tensor, floor, maximum, minimum
 from pir.types import as_axes
-from pirkit.formats.onnx_import import nearest
+from pirkit.formats.nearest_pixels import is_exact_by_scale
 from pirkit.formats.onnx_import.table import Node, converts
 from pirkit.formats.shape_conventions import scaled_size
+from prim_rules.nearest import COORDINATES, nearest_by_scale
 from prim_rules.resampling import ROUNDINGS, resample
 from prim_rules.sampling import affine_grid, grid_sample, roi_align, roi_pool
 from prim_rules.shuffles import depth_to_space, pixel_shuffle, pixel_unshuffle, space_to_depth
+
+_COORDINATES = {"tf_half_pixel_for_nn": "half_pixel_unshifted", "tf_crop_and_resize": "crop"}
+"""Those that the rules name otherwise."""
+
+_Resized = dict[int, tuple[Dim, Any]]
+"""The new size and the scale of each axis that changes."""
 
 
 def _is_given(node: Node, position: int) -> bool:
@@ -41,9 +48,12 @@ def _changes(scale: float | Tensor) -> bool:
     return isinstance(scale, Tensor) or scale != 1
 
 
-def _gathered(x: Tensor, resized: dict[int, nearest.Axis]) -> Tensor:
+def _with_rounding_errors(x: Tensor, resized: _Resized, *placing: str) -> Tensor | None:
+    """A nearest resize by onnxruntime's arithmetic, unless that picks the exact pixels."""
+    if all(is_exact_by_scale(x.shape[axis], *each, *placing) for axis, each in resized.items()):
+        return None
     for axis, each in resized.items():
-        x = gather_axes(x, [each.pixels()], [axis], wrap=False)
+        x = nearest_by_scale(x, axis, *each, *placing)
     return x
 
 
@@ -54,16 +64,16 @@ def _upsample(node: Node) -> Tensor:
     if len(scales) != y.ndim:
         raise node.invalid(f"there must be a scale for each axis of {y.type}, but they are {scales}")
     # The standard does not say how to round here. onnxruntime rounds down when it enlarges, and else up.
-    groups: dict[str, dict[int, nearest.Axis]] = {"floor": {}, "ceil": {}, "by_scale": {}}
+    groups: dict[str, _Resized] = {"floor": {}, "ceil": {}, "by_scale": {}}
     for axis, (size, scale) in enumerate(zip(y.shape, scales, strict=True)):
         if _changes(scale):
             rounding = "by_scale" if isinstance(scale, Tensor) else "floor" if scale > 1 else "ceil"
-            groups[rounding][axis] = nearest.Axis(size, _scaled_size(node, size, scale), scale, "asymmetric", rounding)
+            groups[rounding][axis] = _scaled_size(node, size, scale), scale
     for rounding, resized in groups.items():
-        if mode == "nearest" and not all(each.is_exact() for each in resized.values()):
-            y = _gathered(y, resized)
+        if mode == "nearest" and (z := _with_rounding_errors(y, resized, "asymmetric", rounding)) is not None:
+            y = z
         elif resized:
-            _, sizes, factors, _, _ = map(list, zip(*resized.values(), strict=True))
+            sizes, factors = map(list, zip(*resized.values(), strict=True))
             options: Any = {"rounding": rounding} if rounding in ROUNDINGS else {}
             y = resample(y, list(resized), sizes, factors, mode, "asymmetric", **options)
     return y
@@ -96,26 +106,27 @@ def _resize(node: Node) -> Tensor:
     else:
         sizes, scales = _with_aspect_ratio(node, [x.shape[axis] for axis in axes], given)
     coordinates, rounding, crop = node["coordinate_transformation_mode"], node["nearest_mode"], None
-    if node["mode"] == "nearest" and coordinates in nearest.COORDINATES and rounding in ROUNDINGS:
+    coordinates = _COORDINATES.get(coordinates, coordinates)
+    if node["mode"] == "nearest" and coordinates in COORDINATES and rounding in ROUNDINGS:
         resized = {
-            axis: nearest.Axis(x.shape[axis], size, scale, coordinates, rounding)
+            axis: (size, scale)
             for axis, size, scale in zip(axes, sizes, scales or [None] * len(axes), strict=True)
             if (size != x.shape[axis] if scale is None else _changes(scale))
         }
-        if not all(each.is_exact() for each in resized.values()):
-            return _gathered(x, resized)
-    if coordinates == "tf_crop_and_resize":
+        if (y := _with_rounding_errors(x, resized, coordinates, rounding)) is not None:
+            return y
+    if coordinates == "crop":
         if node.input(1).shape != (2 * len(axes),):
             raise node.invalid(f"roi must have a start and an end for each axis, but is {node.input(1).type}")
         roi = node.array(1).tolist() if node.is_known(1) else list(node.input(1))
-        coordinates, crop = "crop", list(zip(roi[: len(axes)], roi[len(axes) :], strict=True))
+        crop = list(zip(roi[: len(axes)], roi[len(axes) :], strict=True))
     return resample(
         x,
         axes,
         sizes,
         scales,
         node["mode"],
-        nearest.RULES_NAMES.get(coordinates, coordinates),
+        coordinates,
         rounding=rounding,
         cubic_coefficient=node["cubic_coeff_a"],
         exclude_outside=bool(node["exclude_outside"]),

@@ -181,12 +181,6 @@ def _max_pool(node: Node) -> Any:
 def _average_pool(node: Node) -> Any:
     x = node.input(0)
     pool, options = _for_rank(node, pooling, "avg_pool{}d", x), _pool_options(node, x)
-    if node["count_include_pad"] and options["ceil_mode"] and max(options["dilation"]) > 1:
-        # Whether a window's overhang counts: ONNX's reference says yes, onnxruntime no. The standard points to
-        # PyTorch, which says no, but has no dilated windows.
-        window = _window_of(options)
-        if window.rounded_up(x.shape[2:]) != window:
-            raise node.unsupported("count_include_pad for a dilated window that overhangs, on which runtimes disagree,")
     return _pooled(node, pool, x, options, exclusive=not node["count_include_pad"])
 
 

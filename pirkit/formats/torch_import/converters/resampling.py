@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import functools
-import math
 from typing import Any
 
-from pir import Tensor, dtypes
+from pir import Tensor
 from pir.dims import Dim
 from pir.errors import UnsupportedError
 from pirkit import ops as pk
-from pirkit.formats.nearest_pixels import positions, resize_nearest, step
+from pirkit.formats.nearest_pixels import resize_nearest
 from pirkit.formats.torch_import.table import Call, converts, pull_back
 from pirkit.formats.torch_import.tensors import is_known
 
 _SAMPLING_MODES = ("bilinear", "nearest", "bicubic")
 _PADDING_MODES = ("zeros", "border", "reflection")
-_SMALL_IMAGE = 128  # the result's height plus its width
 
 
 def _corner_scale(old: Dim, new: Dim) -> float:
@@ -45,28 +43,9 @@ def _smooth(call: Call, x: Tensor, _: Any, align_corners: bool, scales: Any, *, 
 
 
 def _nearest(call: Call, x: Tensor, _: Any, scales: Any, *, exact: bool) -> Tensor:
-    """PyTorch has one kernel for small or channels-last images and one for the rest, and they round differently."""
-    sizes, offset = call.shape[2:], 0.5 if exact else 0.0
     is_channels_last = x.ndim > 3 and is_known(call.argument_example(0).stride(1) == 1)
-    takes_first = pk.constant(x.shape[1]) > (3 if is_channels_last else math.inf)
-    if x.ndim == 4:
-        takes_first = takes_first | (pk.constant(sum(sizes)) <= _SMALL_IMAGE)
-
-    def locate(old: Dim, new: Dim, scale: float | None) -> Tensor:
-        first = positions(old, new, scale, offset)
-        if not exact:  # whatever the scale
-            for factor in (1, 2):
-                first = pk.where(pk.constant(new) == factor * old, positions(old, new, factor), first)
-        return pk.where(takes_first, first, _general_positions(old, new, scale, offset, x.dtype))
-
-    return resize_nearest(x, sizes, scales, locate)
-
-
-def _general_positions(old: Dim, new: Dim, scale: float | None, offset: float, dtype: dtypes.DType) -> Tensor:
-    """The offset is taken off in a fused multiply-add, which rounds once, and is then put back."""
-    dtype = dtype if dtype == dtypes.FLOAT64 else dtypes.FLOAT32
-    product = (pk.arange(new, dtype=dtypes.FLOAT64) + offset) * step(old, new, scale, dtype).astype(dtypes.FLOAT64)
-    return ((product - offset).astype(dtype) + offset).astype(dtypes.FLOAT32)
+    layout = "channels_last" if is_channels_last else "channels_first"
+    return resize_nearest(x, call.shape[2:], scales, centred=exact, layout=layout)
 
 
 for _rank in (1, 2, 3):
