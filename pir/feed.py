@@ -69,10 +69,31 @@ def _dense(array: Array, dtype: DType) -> Array:
     return np.require(np.asarray(array), dtype, ["C_CONTIGUOUS", "ALIGNED"])
 
 
+def sequence_names(name: str) -> list[str]:
+    """The two inputs or outputs that stand for a list of arrays: all their elements in one row, and their shapes."""
+    return [f"{name}.elements", f"{name}.shapes"]
+
+
+def _as_sequence(inputs: Mapping[str, TensorType], name: Any, data: Any) -> dict[str, Any]:
+    """A feed's entry, or the two that it stands for."""
+    elements, shapes = sequence_names(name)
+    if name in inputs or not inputs.keys() >= {elements, shapes} or inputs[shapes].ndim != 2:
+        return {name: data}
+    if not isinstance(data, list | tuple):
+        raise ArgumentError(f"the input {name!r} is a sequence and takes a list, not a {type(data).__name__}")
+    dtype, rank = inputs[elements].dtype, inputs[shapes].shape[1]
+    arrays = [as_array(each, dtype, f"input {name!r}") for each in data]
+    if odd := [x for x in arrays if x.ndim != rank]:
+        raise ShapeError(f"each array of the input {name!r} must have rank {rank}, but one has {list(odd[0].shape)}")
+    table = np.array([x.shape for x in arrays], np.int64).reshape(len(arrays), int(rank))
+    return {elements: np.concatenate([np.zeros(0, dtype), *(x.ravel() for x in arrays)]), shapes: table}
+
+
 def input_arrays(inputs: Mapping[str, TensorType], feed: Any) -> list[Array]:
     """The feed's arrays, in the inputs' order and dtypes."""
     if not isinstance(feed, Mapping):
         raise ArgumentError(f"pass a mapping from input name to array, not a {type(feed).__name__}")
+    feed = {part: x for name, data in feed.items() for part, x in _as_sequence(inputs, name, data).items()}
     expected = ", ".join(f"{name}: {input_type}" for name, input_type in inputs.items()) or "none"
     for name in feed:
         if name not in inputs:

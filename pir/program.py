@@ -47,6 +47,8 @@ class Program:
         """The weights that may as well be constants, since their format does not tell the two apart."""
         self.variants: Variants | None = None
         """Set if the source model means another program at some sizes."""
+        self.source_edges = b""
+        """The source model's own declarations of the inputs and outputs that here only stand for what the IR lacks."""
         self._state = State(seed)
         self._arguments: dict[ArgumentRole, dict[str, Value]] = {"input": {}, "parameter": {}, "buffer": {}}
         self._state_names: dict[Value, str] = {}
@@ -302,6 +304,7 @@ def copy_program(program: Program, state: State, sizes: Mapping[SymDim, Dim] | N
     values = copier.values
     twin._state, twin.frozen, twin.feedable = state, set(program.frozen), set(program.feedable)
     twin.initializers, twin.variants = set(program.initializers), program.variants
+    twin.source_edges = program.source_edges
     twin._arguments = {role: {n: values[v] for n, v in table.items()} for role, table in program._arguments.items()}
     twin._state_names = {values[value]: name for value, name in program._state_names.items()}
     twin._result_positions = dict(program._result_positions)

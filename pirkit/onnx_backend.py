@@ -67,7 +67,7 @@ class PreparedModel(BackendRep):
         self._model, self._threads = model, threads
         self._required = {value.name: value for value in fed_inputs(model)}
         for value in self._required.values():
-            input_dtype(*tensor_inputs(value, {}))
+            input_dtype(*tensor_inputs(value, {value.name: 1}))
         self._declared = {value.name: value for value in model.graph.input}
         self._output_names = [value.name for value in model.graph.output]
         self._outputs = namedtupledict("Outputs", self._output_names)

@@ -23,10 +23,13 @@ def _foreign_type(
     types: Any,
     defines: tuple[SymDim, ...],
     inner_ops: tuple[tuple[str, str, int], ...] = (),
+    captures: tuple[str, ...] = (),
+    opaque: tuple[bool, ...] = (),
 ) -> list[TensorType]:
     """`inputs` and `outputs` say which slots are filled; `types` has a dtype and a shape for each result.
 
-    `inner_ops` has the domain, type and version of the ops in its attributes' subgraphs.
+    `inner_ops` has the domain, type and version of the ops in its attributes' subgraphs, which read the last
+    operands by the names in `captures`. `opaque` says which operands and results only stand for what the IR lacks.
     """
     expect(sum(inputs) == len(operands) and sum(outputs) == len(types), "foreign", "its slots must be filled", op_type)
     expect_fresh("foreign", defines)

@@ -76,11 +76,15 @@ def read_source(arguments: argparse.Namespace, sizes: Mapping[str, int], keep_un
         from pirkit.formats.onnx_import import import_onnx
 
         keep_nodes = keep_unknown and keeps_nodes(arguments)
-        imported = import_onnx(arguments.model, constants, keep_unknown, sizes, keep_nodes=keep_nodes)
+        edges: dict[str, Any] = {"keep_opaque": True} if keep_unknown else {"lengths": {}}
+        imported = import_onnx(arguments.model, constants, keep_unknown, sizes, keep_nodes=keep_nodes, **edges)
         notes = [
             f"the input {name} decides a shape, so its default is built in; give another with --constants"
             for name in sorted(imported.built_in_defaults)
         ]
+        foreign = (op.attributes for op in imported.program.walk() if op.name == "foreign")
+        if kept := sorted({each["op_type"] for each in foreign if any(each["opaque"])}):
+            notes.append(f"nodes that work on strings, containers or the like stay as they are: {', '.join(kept)}")
         return Source(imported.program, imported.metadata, {}, imported.op_counts, imported.opset, notes)
 
 

@@ -92,7 +92,7 @@ def run(arguments: argparse.Namespace) -> int:
                 written = lower_to_onnx(source, arguments, limits, arguments.output, arguments.external_data)
             else:
                 written = _write_pir(source, arguments)
-        is_plain = to_onnx and source.sizes_to_fix == sizes and not keeps_nodes(arguments)
+        is_plain = to_onnx and source.sizes_to_fix == sizes and not (keeps_nodes(arguments) or source.prog.source_edges)
         prog, op_count = source.prog if is_plain else None, source.op_counts.total()  # else the check reads it again
         del source  # or a large model would be held twice
         comparison = _checked(arguments, request, prog, written, mlir) if arguments.check else None

@@ -21,7 +21,7 @@ from pirkit.cli._models import add_model_arguments, given_constants, given_limit
 from pirkit.cli._progress import working
 from pirkit.formats import read_model
 from pirkit.formats.atomic import replacing
-from pirkit.formats.file_errors import UnknownOpsError
+from pirkit.formats.file_errors import UnknownOpsError, UnknownTypeError
 from pirkit.viewer.graphviz import dot_graph
 
 _STANDARD_OUTPUT = Path("-")
@@ -62,6 +62,10 @@ def run(arguments: argparse.Namespace) -> int:
         prog = load_model(arguments)
     except UnknownOpsError as unknown:
         return _show_with_unknown_ops(arguments, unknown)
+    except UnknownTypeError as lacking:
+        _show_nodes(arguments)
+        print(f"pirkit: note: {lacking}", file=sys.stderr)
+        return 0
     return _show(prog, arguments)
 
 

@@ -59,6 +59,7 @@ def _read(
             from pirkit.formats.onnx_import import import_onnx
 
             read = partial(import_onnx, file, constants, keep_unknown, example=only_feed, also_return=also_return)
+            read = partial(read, lengths=None if keep_unknown else {})  # a check compares containers as they are
             imported = read()
             return (read(exact_shapes=True) if only_feed and not imported.holds_for(only_feed) else imported).program
         case "paddle":

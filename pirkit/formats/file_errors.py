@@ -29,6 +29,10 @@ class UnknownOpsError(UnsupportedError):
     """A model has ops that pirkit has no meaning for."""
 
 
+class UnknownTypeError(UnsupportedError):
+    """A model works on a type that the IR lacks, such as strings."""
+
+
 _LONGEST_MESSAGE = 4000
 _ERROR_FOR = {FileNotFoundError: MissingFileError, PermissionError: ForbiddenFileError}
 

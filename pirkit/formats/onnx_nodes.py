@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, helper
@@ -93,6 +93,16 @@ def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
             yield attribute.g
         elif attribute.type == AttributeProto.GRAPHS:
             yield from attribute.graphs
+
+
+def graphs_within(attributes: Iterable[AttributeProto]) -> Iterator[GraphProto]:
+    """The graphs that these hold, at any depth."""
+    pending = list(attributes)
+    while pending:
+        attribute = pending.pop()
+        for graph in [attribute.g] if attribute.type == AttributeProto.GRAPH else attribute.graphs:
+            pending += (each for node in graph.node for each in node.attribute)
+            yield graph
 
 
 def names_read(node: NodeProto) -> set[str]:

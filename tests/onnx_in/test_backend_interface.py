@@ -89,7 +89,7 @@ def test_sequences_and_optionals_at_a_models_edges(compilations):
     assert len(compilations) == 2
     with pytest.raises(pk.PirError, match="'parts' is a sequence and takes a list"):
         prepared.run([floats(3), None, floats(1, 2)])
-    with pytest.raises(pk.PirError, match="onnx_backend takes it"):
+    with pytest.raises(pk.PirError, match="where a tensor is needed"):
         read_onnx(source)
 
 

@@ -324,3 +324,34 @@ def test_a_check_finds_that_a_mask_covers_the_cache_and_the_new_tokens():
     )
     report = pk.compare(read_onnx(source), read_onnx(source))
     assert report.verdict == "agree" and len({trial.feed["mask"].shape[1] for trial in report.trials}) > 3
+
+
+CONTAINERS = model(
+    """(seq(float[?, 2]) parts, optional(float[2]) shift) => (seq(float) more, seq(float) pair, float[] y) {
+    all = ConcatFromSequence<axis = 0>(parts)  more = SequenceInsert(parts, all)  has = OptionalHasElement(shift)
+    y = If(has) <then_branch = t () => (float[] p) { s = OptionalGetElement(shift)  p = Add(all, s) },
+                 else_branch = e () => (float[] q) { q = Neg(all) }>
+    pair = SequenceConstruct(all, y) }"""
+)
+
+
+@pytest.mark.parametrize("bound", [(), ("shift",), ("parts",)])
+@pytest.mark.parametrize("run", [pk.interpret, compiled])
+def test_sequences_and_optionals_at_the_edges_of_a_program(bound, run, tmp_path):
+    onnx.save(CONTAINERS, tmp_path / "m.onnx")
+    feed = {"parts": [floats(3, 2), floats(0, 2), floats(1, 2)], "shift": None if "shift" in bound else floats(2)}
+    pk.save(pk.load(tmp_path / "m.onnx", {name: feed[name] for name in bound}), tmp_path / "m.pir")
+    given = run(pk.load(tmp_path / "m.pir"), {name: x for name, x in feed.items() if name not in bound})
+    more, pair, y = session_of(CONTAINERS).run(None, feed)
+    expected = {"more.elements": np.concatenate(more).ravel(), "more.shapes": np.array([x.shape for x in more])}
+    expected = {f"more[{i}]": x for i, x in enumerate(more)} if "parts" in bound else expected
+    expected |= {"pair[0]": pair[0], "pair[1]": pair[1], "y": y}
+    assert list(given) == list(expected)
+    for name, want in expected.items():
+        np.testing.assert_array_equal(given[name], want, strict=True)
+
+
+@pytest.mark.parametrize(("parts", "cause"), [(floats(3, 2), "takes a list"), ([floats(2)], "must have rank 2")])
+def test_a_sequence_that_is_fed_wrongly(parts, cause):
+    with pytest.raises(pk.PirError, match=cause):
+        pk.interpret(read_onnx(CONTAINERS, lengths={}), {"parts": parts, "shift": floats(2)})

@@ -130,7 +130,7 @@ _MEANINGS = {
         "debug_print": "Prints `text` and the operands. It has no result.",
         "foreign": "An ONNX node that pirkit has no meaning for, and can only write back: its `domain`, `op_type`, "
         "`version` and serialised `attributes`, which of its `inputs` and `outputs` are present, the results' `types`, "
-        "and the `inner_ops` of its subgraphs.",
+        "the `inner_ops` and `captures` of its subgraphs, and which values are `opaque`, such as strings.",
         "require": 'A run fails with `message` unless the sizes `left` and `right` are in the `relation` "==", ">=", '
         '"indexes" or "broadcasts". An export keeps only one that is `assumed`.',
         "shard": "x, on the mesh of `ranks` in a `grid` with axis `names`. Each of `placements` is an axis of x, "

@@ -8,12 +8,13 @@ from passes.legalize.walk import Walk
 from passes.pruning import holds_assumption
 from pir import Block, Operation, Tensor, Value, dtypes, insert_before, scope
 from pir.dims import Dim
-from pir.errors import Location
+from pir.errors import Location, UnsupportedError
 from pir.ops import constant, where
 from pir.types import TensorType
 from pirkit.formats.exporting import emitted, shape_flags, violation_of
 from pirkit.formats.exporting.sizes import SIZE_TYPE, size, sizes
 from pirkit.formats.onnx_export.nodes import NODE, Node, converts, node, target
+from pirkit.formats.onnx_foreign import is_opaque
 from prim_rules.rewrites.logic import AS_FLAG
 from prim_rules.rewrites.registry import replaced_op
 
@@ -48,8 +49,12 @@ def guard_assumptions(block: Block) -> None:
             with scope.at_location(location):
                 passed = one if passed is None else _gated(passed, one, hint)
         if passed is not None:
+            if all(map(is_opaque, block.results)):
+                raise UnsupportedError(
+                    f"{checks[-1][2]}, but no output is a tensor of numbers that could wait for that"
+                )
             with scope.at_location(Location("the outputs")):
-                block.results = [_gated(x, passed, checks[-1][2]) for x in block.results]
+                block.results = [x if is_opaque(x) else _gated(x, passed, checks[-1][2]) for x in block.results]
 
 
 def _asserted(op: Operation, block: Block, violation: Dim) -> tuple[Value, Location, str]:

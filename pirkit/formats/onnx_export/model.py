@@ -30,6 +30,7 @@ from pirkit.formats.onnx_export.nodes import node_of
 from pirkit.formats.onnx_export.options import DEFAULT_OPSET, Goal, check_onnx_options, goal_of
 from pirkit.formats.onnx_export.target import OnnxTarget
 from pirkit.formats.onnx_export.writer import ModelWriter
+from pirkit.formats.onnx_foreign import restore_edges
 from pirkit.formats.onnx_functions import LocalFunctions
 from pirkit.formats.onnx_limits import Description, OpList
 from pirkit.formats.onnx_nodes import PRODUCER, SOURCE, all_nodes
@@ -186,6 +187,7 @@ class Export:
             )
         with collector_paused():
             model = writer.write(prog.entry, results, metadata)
+        restore_edges(model.graph, prog.source_edges)
         report.op_counts = Counter(node.op_type for node in all_nodes(model, PRODUCER))
         report.notes += [*local.notes, *self._goal.unkept(report.op_counts, report.opset)]
         return model, writer.initializers

@@ -13,8 +13,8 @@ from pir.composite import COMPOSITE_TABLE
 from pir.errors import ArgumentError, did_you_mean
 from pirkit.formats.exporting import check_options
 from pirkit.formats.onnx_export.nodes import WHOLE_AS
-from pirkit.formats.onnx_export.ops.source import written_ops
 from pirkit.formats.onnx_export.target import OnnxTarget
+from pirkit.formats.onnx_foreign import written_ops
 from pirkit.formats.onnx_functions import user_rule
 from pirkit.formats.onnx_limits import Description, Limits, OpList, described, op_type_of
 from pirkit.formats.onnx_nodes import SOURCE

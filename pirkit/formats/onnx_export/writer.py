@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import functools
 import itertools
 from collections import ChainMap
@@ -19,8 +18,8 @@ from pir.dtypes import Array, DType
 from pir.errors import Location, PirError
 from pirkit.formats.onnx_export.edges import before_no_ops
 from pirkit.formats.onnx_export.nodes import NODE, Node, node_of
-from pirkit.formats.onnx_export.ops.source import written_ops
 from pirkit.formats.onnx_export.target import OnnxTarget
+from pirkit.formats.onnx_foreign import complete_node, inner_names, is_opaque, written_ops
 from pirkit.formats.onnx_functions import LocalFunctions
 from pirkit.formats.onnx_nodes import PRODUCER, element_code, names_read
 from pirkit.formats.onnx_schemas import current_schema
@@ -45,6 +44,7 @@ class ModelWriter:
         self.initializers: dict[str, Array] = {}
         self._targets, self._edge, self._wanted, self._local = targets, edge, dict(names), local
         self._taken, self._node_names = {*reserved, *names.values()}, set[str]()
+        self._taken.update(*(inner_names(node.foreign) for op in targets if (node := node_of(op)) and node.foreign))
         self._numbers = itertools.count()
         self._domains = {"": edge.opset}
         self._data: dict[Value, Array] = {}
@@ -95,7 +95,7 @@ class ModelWriter:
         self._write_ops(block)
         graph.output.extend(_value_info(self._read(x, dtype, name), dtype, x) for name, x, dtype in named)
         returned = {each.name for each in graph.output}
-        inner = [each for each in graph.value_info if each.name not in returned]
+        inner = [each for each in graph.value_info if each.name not in returned and each.HasField("type")]
         graph.ClearField("value_info")
         graph.value_info.extend(inner)
         self._graph, self._tensors = outer, self._tensors.parents
@@ -122,13 +122,11 @@ class ModelWriter:
             self._domains.setdefault(proto.domain, 1)
             return
         if node.foreign:
-            proto.domain = node.foreign["domain"]
-            for text in node.foreign["attributes"]:
-                proto.attribute.add().ParseFromString(base64.b64decode(text))
+            complete_node(proto, node.foreign)
             for domain, _, version in written_ops(node.foreign):
                 self._domains.setdefault(domain, version)
         for name, value in op.attributes.items():
-            if name not in (NODE, "defines"):
+            if name not in (NODE, "defines", "opaque"):
                 proto.attribute.append(_attribute(node.op_type, name, value, goal))
         for name, region in zip(_GRAPHS.get(node.op_type, ()), op.regions, strict=False):
             graph = proto.attribute.add(name=name, type=AttributeProto.GRAPH).g
@@ -238,6 +236,8 @@ def _origin(value: Value) -> Location:
 
 
 def _value_info(name: str, dtype: DType, value: Value) -> ValueInfoProto:
+    if is_opaque(value):
+        return ValueInfoProto(name=name)
     return helper.make_tensor_value_info(name, element_code(dtype), [_dim_spelling(dim) for dim in value.shape])
 
 

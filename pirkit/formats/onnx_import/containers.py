@@ -6,16 +6,17 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from onnx import TypeProto, ValueInfoProto, helper
+from onnx import TensorProto, TypeProto, ValueInfoProto, helper
 
 from pir import Tensor, trees
 from pir.dtypes import Array
-from pir.errors import ArgumentError
+from pir.errors import ArgumentError, UnsupportedError
+from pir.feed import sequence_names
 from pirkit.formats.onnx_import.ragged import Ragged
 from pirkit.formats.source_node import Item
 
 Lengths = Mapping[str, int | None]
-"""Of each sequence that is fed, and None for each optional that is empty."""
+"""Of each sequence that is fed, and None for each optional that is empty. A sequence that has none is ragged."""
 
 
 def _content(declared: TypeProto) -> TypeProto:
@@ -28,9 +29,33 @@ def tensor_inputs(value: ValueInfoProto, lengths: Lengths) -> list[ValueInfoProt
     if not content.HasField("sequence_type"):
         return [ValueInfoProto(name=value.name, type=content)] if length else []
     member = content.sequence_type.elem_type
+    if member.HasField("tensor_type") and value.name not in lengths:
+        return _ragged_inputs(value.name, member.tensor_type)
     if member.HasField("tensor_type"):
         member = helper.make_tensor_type_proto(member.tensor_type.elem_type, None)
     return [ValueInfoProto(name=f"{value.name}[{place}]", type=member) for place in range(length or 0)]
+
+
+def _ragged_inputs(name: str, member: TypeProto.Tensor) -> list[ValueInfoProto]:
+    if not member.HasField("shape"):
+        raise UnsupportedError(
+            f"the input {name!r} is a sequence of tensors without a declared rank; give them a shape in the model, "
+            "bind it with constants=, or use pirkit.onnx_backend"
+        )
+    elements, shapes = sequence_names(name)
+    return [
+        helper.make_tensor_value_info(elements, member.elem_type, [None]),
+        helper.make_tensor_value_info(shapes, TensorProto.INT64, [None, len(member.shape.dim)]),
+    ]
+
+
+def input_item(value: ValueInfoProto, lengths: Lengths, tensors: list[Tensor]) -> Item:
+    """One input, from the tensors of its `tensor_inputs`."""
+    if lengths.get(value.name, 1) is None:
+        return None
+    if not _content(value.type).HasField("sequence_type"):
+        return tensors[0]
+    return tensors if value.name in lengths else Ragged(*tensors)
 
 
 def members_of(value: ValueInfoProto, data: Any) -> tuple[list[Any], Lengths]:
@@ -48,7 +73,8 @@ def output_names(name: str, item: Item) -> Any:
     """`item`, with the name of a program's output in place of each tensor."""
     if item is None or isinstance(item, Tensor):
         return None if item is None else name
-    return trees.rebuild(item, [f"{name}[{place}]" for place in range(len(item))])
+    places = [f"{name}[{place}]" for place in range(len(item))]
+    return trees.rebuild(item, sequence_names(name) if isinstance(item, Ragged) else places)
 
 
 def assembled(names: Any, results: Mapping[str, Array]) -> Array | list[Array] | None:

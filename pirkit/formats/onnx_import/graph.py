@@ -9,13 +9,13 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TypeProto, ValueInfoProto
 
-from pir import Program, Tensor, dtypes, scope
+from pir import Program, Tensor, Value, dtypes, scope
 from pir.composite import Composite
 from pir.dims import Dim
 from pir.dtypes import Array
-from pir.errors import FormatError, Location
+from pir.errors import FormatError, Location, UnsupportedError
 from pir.program import ArgumentRole
 from pir.tensor import emit
 from pir.types import TensorType
@@ -25,6 +25,7 @@ from pirkit.formats.onnx_import.broadcasting import stretched_operands
 from pirkit.formats.onnx_import.foreign import keep_foreign
 from pirkit.formats.onnx_import.meanings import Meaning, Meanings, check_depth, check_node_count, opsets_of
 from pirkit.formats.onnx_import.node import Node
+from pirkit.formats.onnx_import.opaque import makes_opaque
 from pirkit.formats.onnx_import.ordering import in_running_order, label
 from pirkit.formats.onnx_import.source_nodes import marked, may_keep
 from pirkit.formats.onnx_import.standard_bodies import standard_body
@@ -48,6 +49,12 @@ class Importer:
         """Sizes that a node was taken to keep at 0 or more. Its op fails otherwise, but the model has a meaning."""
         self._main = model.graph
         self.keeps_nodes = False
+        self.keeps_opaque = False
+        """Whether a node may give what the IR has no type for."""
+        self.has_opaque = False
+        """Whether the model is seen to have such a value. Then all its containers are opaque too."""
+        self.opaque: dict[Value, TypeProto] = {}
+        """The type that each placeholder stands for."""
         self.program = Program()
         self.static = StaticValues()
         self.meanings = Meanings(model)
@@ -61,6 +68,8 @@ class Importer:
     def initializers(self, graph: GraphProto) -> Iterator[tuple[str, Array]]:
         known = self.stored if graph is self._main else {}
         for tensor in graph.initializer:
+            if self.has_opaque and graph is self._main and tensor.name in self.program.inputs:
+                continue
             yield tensor.name, known[tensor.name] if tensor.name in known else read_tensor(tensor, self.files)
         yield from ((each.values.name, read_sparse_tensor(each, self.files)) for each in graph.sparse_initializer)
 
@@ -113,7 +122,18 @@ class Frame:
         )
         inner.add_initializers(graph, {})
         inner.names.update(zip((value.name for value in graph.input), inputs, strict=True))
-        return inner.run_graph(graph)
+        results = inner.run_graph(graph)
+        if any(map(self._is_opaque, results)):
+            raise UnsupportedError(f"the subgraph {graph.name!r} must declare the types and ranks of its outputs")
+        return results
+
+    def _is_opaque(self, item: Item) -> bool:
+        return isinstance(item, Tensor) and item.value in self.importer.opaque
+
+    def _works_on_opaque(self, proto: NodeProto, attributes: Mapping[str, AttributeProto]) -> bool:
+        if self.importer.has_opaque and makes_opaque(proto, attributes.values()):
+            return True
+        return bool(self.importer.opaque) and any(self._is_opaque(self.names.get(x)) for x in names_read(proto))
 
     def add_initializers(self, graph: GraphProto, replaced: Mapping[str, Any], feedable: Container[str] = ()) -> None:
         read = {value.name for value in graph.output}.union(*map(names_read, graph.node))
@@ -126,7 +146,7 @@ class Frame:
     def run_graph(self, graph: GraphProto) -> list[Item]:
         self.declared = {value.name: value for value in (*graph.output, *graph.value_info)}
         self._run_nodes(graph.node)
-        return [self._look_up(value.name) for value in graph.output]
+        return [self.look_up(value.name) for value in graph.output]
 
     def _run_nodes(self, nodes: Sequence[NodeProto]) -> None:
         check_depth(self.depth)
@@ -143,10 +163,12 @@ class Frame:
         attributes = self._attributes(proto)
         if schema:
             check_node(proto, attributes, schema)
-        items = [self._look_up(name) if name else None for name in proto.input]
+        items = [self.look_up(name) if name else None for name in proto.input]
+        node, results = Node(proto, attributes, schema, items, self), list[Item]()
+        if meaning is None or (not isinstance(meaning, FunctionProto) and self._works_on_opaque(proto, attributes)):
+            return [*keep_foreign(node, is_known=meaning is not None)]
         if schema:
             _check_narrow_inputs(proto, items, schema)
-        node, results = Node(proto, attributes, schema, items, self), list[Item]()
         is_kept = self.importer.keeps_nodes and is_standard and not self.location and may_keep(node, items)
         with marked(node, items, results) if is_kept else nullcontext():
             node.items = stretched_operands(node.op_type, items) if schema else items
@@ -155,14 +177,13 @@ class Frame:
         return results
 
     def _meant(self, node: Node, meaning: Meaning) -> Any:
-        if meaning is None:
-            return keep_foreign(node)
         if isinstance(meaning, Composite):
             return meaning(*node.inputs, **{name: node[name] for name in node.attributes})
         if isinstance(meaning, Schema):
             return self._call(standard_body(node, meaning), node, meaning.defaults, scope.current_location())
         if isinstance(meaning, FunctionProto):
             return self._call(meaning, node, {each.name: each for each in meaning.attribute_proto}, self.location)
+        assert meaning is not None
         return meaning(node)
 
     def _attributes(self, proto: NodeProto) -> dict[str, AttributeProto]:
@@ -189,9 +210,9 @@ class Frame:
             self.iterations,
         )
         inner._run_nodes(function.node)
-        return [inner._look_up(name) if node.wants(i) else None for i, name in enumerate(function.output)]
+        return [inner.look_up(name) if node.wants(i) else None for i, name in enumerate(function.output)]
 
-    def _look_up(self, name: str) -> Item:
+    def look_up(self, name: str) -> Item:
         try:
             return self.names[name]
         except KeyError:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
 
-from onnx import ModelProto, ValueInfoProto
+from onnx import ModelProto, TypeProto, ValueInfoProto, helper
 
 from pir import Tensor, dims
 from pir.dtypes import Array, DType
@@ -16,9 +16,12 @@ from pir.types import TensorType
 from pirkit.formats.constant_inputs import check_are_inputs
 from pirkit.formats.dim_arithmetic import MAX_DIMS
 from pirkit.formats.dynamic_dims import declared_dim, sizes_by_symbol
+from pirkit.formats.file_errors import UnknownTypeError
 from pirkit.formats.limits import check_shape
-from pirkit.formats.onnx_import.containers import Lengths, tensor_inputs
+from pirkit.formats.onnx_foreign import PLACEHOLDER
+from pirkit.formats.onnx_import.containers import Lengths, input_item, members_of, tensor_inputs
 from pirkit.formats.onnx_import.graph import Frame, Importer
+from pirkit.formats.onnx_import.opaque import opaque_arguments
 from pirkit.formats.onnx_import.tensors import element_type
 
 
@@ -42,9 +45,7 @@ def input_dtype(value: ValueInfoProto) -> DType:
     if kind is None:
         raise FormatError(f"the input {value.name!r} has no type")
     if kind != "tensor_type":
-        remedy = "; pirkit.onnx_backend takes it" * (kind in ("sequence_type", "optional_type"))
-        what = f"the input {value.name!r} is of {kind.replace('_', ' ')}"
-        raise UnsupportedError(f"{what}, and only tensors can be fed{remedy}")
+        raise UnknownTypeError(f"the input {value.name!r} is of {kind.replace('_', ' ')}, where a tensor is needed")
     return element_type(value.type.tensor_type.elem_type, f"the input {value.name!r}")
 
 
@@ -52,23 +53,38 @@ def add_inputs(frame: Frame, model: ModelProto, bindings: Bindings) -> None:
     """Give each input its meaning: a constant if it is bound, else an input of the program."""
     declared = {value.name: value for value in model.graph.input}
     check_are_inputs(bindings.constants, declared)
-    arrays = {
-        name: as_array(data, input_dtype(declared[name]), f"constant {name!r}")
-        for name, data in bindings.constants.items()
-    }
-    used = [declared[name] for name in arrays] + [value for value in fed_inputs(model) if value.name not in arrays]
+    constants, lengths = dict(bindings.constants), dict(bindings.lengths or {})
+    used = [declared[name] for name in constants] + [x for x in fed_inputs(model) if x.name not in constants]
+    containers = [x for x in used if x.type.WhichOneof("value") != "tensor_type"] * (bindings.lengths is not None)
+    for value in (value for value in containers if value.name in constants):
+        members, length = members_of(value, constants.pop(value.name))
+        lengths |= length
+        constants.update(zip((each.name for each in tensor_inputs(value, lengths)), members, strict=True))
     if bindings.lengths is not None:
-        used = [each for value in used for each in tensor_inputs(value, bindings.lengths)]
-    types = {value.name: _input_type(value, {**bindings.example, **arrays}.get(value.name)) for value in used}
+        used = [each for value in used for each in tensor_inputs(value, lengths)]
+    opaque = _opaque_types(model, constants) if frame.importer.has_opaque else {}
+    used += [ValueInfoProto(name=name) for name in opaque if all(value.name != name for value in used)]
+    arrays = {
+        x.name: as_array(constants[x.name], input_dtype(x), f"constant {x.name!r}") for x in used if x.name in constants
+    }
+    given = {**bindings.example, **arrays}
+    types = {x.name: PLACEHOLDER if x.name in opaque else _input_type(x, given.get(x.name)) for x in used}
     if len(types) != len(used):
         raise FormatError("the model has two inputs of one name")
     types = _with_sizes(types, sizes_by_symbol(bindings.sizes, types.values()))
     types = _with_sizes(types, bind_sizes({name: types[name] for name in arrays}, [x.shape for x in arrays.values()]))
     for name, each in types.items():
         frame.names[name] = constant(arrays[name]) if name in arrays else _declare(frame.importer, name, each, bindings)
-    for name, length in (bindings.lengths or {}).items():
-        members: list[Any] = [frame.names.pop(each.name) for each in tensor_inputs(declared[name], {name: length})]
-        frame.names[name] = None if length is None else members
+    frame.importer.opaque |= {frame.importer.program.inputs[name]: each for name, each in opaque.items()}
+    for value in containers:
+        tensors: list[Any] = [frame.names.pop(each.name) for each in tensor_inputs(value, lengths)]
+        frame.names[value.name] = input_item(value, lengths, tensors)
+
+
+def _opaque_types(model: ModelProto, bound: Container[str]) -> dict[str, TypeProto]:
+    inputs, tensors = opaque_arguments(model.graph)
+    types = {x.name: helper.make_tensor_type_proto(x.data_type, x.dims) for x in tensors}
+    return types | {value.name: value.type for value in inputs if value.name not in bound}
 
 
 def _with_sizes(types: Mapping[str, TensorType], sizes: dims.Sizes) -> dict[str, TensorType]:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-from onnx import ModelProto, TensorProto, ValueInfoProto, numpy_helper
+from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto
 
 from pir import Program, Tensor, scope, trees
 from pir.dims import Dim
@@ -21,14 +21,15 @@ from pir.errors import FormatError, Location, PirError, UnsupportedError
 from pir.feed import bind_sizes
 from pir.state import State
 from pir.variants import Reader, Variants, assumed_margins, sizes_that_break
-from pirkit.formats.file_errors import PathLike, naming
+from pirkit.formats.file_errors import PathLike, UnknownTypeError, naming
 from pirkit.formats.onnx_import.containers import Lengths, output_names
 from pirkit.formats.onnx_import.graph import Frame, Importer
 from pirkit.formats.onnx_import.idioms import restore_log_softmax
 from pirkit.formats.onnx_import.inputs import Bindings, add_inputs
 from pirkit.formats.onnx_import.meanings import opsets_of
+from pirkit.formats.onnx_import.opaque import has_opaque, opaque_arguments, refuse_lacking_types
 from pirkit.formats.onnx_import.source_nodes import gather_nodes
-from pirkit.formats.onnx_import.tensors import element_type, read_tensor
+from pirkit.formats.onnx_import.tensors import element_type, read_in
 from pirkit.formats.onnx_import.weight_files import WeightFiles
 from pirkit.formats.onnx_nodes import all_nodes, subgraphs
 from pirkit.formats.source_node import Item
@@ -69,6 +70,7 @@ def import_onnx(
     also_return: Collection[str] = (),
     keep_nodes: bool = False,
     lengths: Lengths | None = None,
+    keep_opaque: bool = False,
 ) -> ImportedModel:
     """Read an ONNX file or ModelProto.
 
@@ -77,17 +79,18 @@ def import_onnx(
     shape takes its value from the feed `example`; with `exact_shapes` every input takes its shape from there.
     The inner tensors of a file that `also_return` names become outputs, even those that only compute a size.
     With `keep_nodes`, each node is one op, which an export can write as it was.
-    With `lengths`, inputs and outputs may be sequences and optionals.
+    With `lengths`, inputs and outputs may be sequences and optionals. With `keep_opaque` instead, a node that works
+    on those, or on strings or another type that the IR lacks, is kept like an unknown op.
     """
     bindings = Bindings(constants or {}, sizes or {}, example or {}, exact_shapes, lengths)
     if isinstance(source, ModelProto):
-        return _import(source, None, bindings, keep_unknown, keep_nodes)
+        return _import(source, None, bindings, keep_unknown, keep_nodes, keep_opaque)
     path = Path(source)
     with naming(path), closing(WeightFiles(path)) as files:
         model = files.open_model()
         inner = (name for node in model.graph.node for name in node.output if name in also_return)
         model.graph.output.extend(ValueInfoProto(name=name) for name in inner)
-        return _import(model, files, bindings, keep_unknown, keep_nodes)
+        return _import(model, files, bindings, keep_unknown, keep_nodes, keep_opaque)
 
 
 def _import(
@@ -96,6 +99,7 @@ def _import(
     bindings: Bindings,
     keep_unknown: bool = False,
     keep_nodes: bool = False,
+    keep_opaque: bool = False,
     stored: Mapping[str, Array] | None = None,
 ) -> ImportedModel:
     graph = model.graph
@@ -104,9 +108,12 @@ def _import(
     if model.ir_version > onnx.IR_VERSION:
         raise UnsupportedError(f"the model has IR version {model.ir_version}; the newest known is {onnx.IR_VERSION}")
     importer = Importer(model, files, stored or {})
-    importer.keeps_nodes = keep_nodes
+    importer.keeps_nodes, importer.keeps_opaque = keep_nodes, keep_opaque
+    importer.has_opaque = keep_opaque and has_opaque(model)
     frame = Frame(importer, opsets_of(model.opset_import))
     importer.meanings.check_all_known(model, frame.opsets, keep_unknown)
+    if not keep_opaque:
+        refuse_lacking_types(model)
     program = importer.program
     with program, scope.at_location(Location()):
         add_inputs(frame, model, bindings)
@@ -115,12 +122,14 @@ def _import(
         frame.add_initializers(graph, bindings.constants, feedable)
         outputs = {}
         for declared, item in zip(graph.output, frame.run_graph(graph), strict=True):
-            if bindings.lengths is None or declared.type.HasField("tensor_type"):
+            is_opaque = isinstance(item, Tensor) and item.value in importer.opaque
+            if not is_opaque and (bindings.lengths is None or declared.type.HasField("tensor_type")):
                 _check_output(declared, item)
             if declared.name not in outputs:
                 outputs[declared.name] = output_names(declared.name, item)
                 for name, result in zip(trees.leaves(outputs[declared.name]), trees.leaves(item), strict=True):
                     program.output(name, result)
+    program.source_edges = _opaque_edges(graph, importer)
     computed = {name: frame.names[name] for node in graph.node for name in node.output if name}
     if keep_nodes:  # some initializers become constants, and a node that stays reads them by these names
         computed |= {each.name: frame.names[each.name] for each in graph.initializer}
@@ -144,6 +153,19 @@ def _import(
     return ImportedModel(program, specialised_on, metadata, built_in, nodes, opset, margins, outputs)
 
 
+def _opaque_edges(graph: GraphProto, importer: Importer) -> bytes:
+    """For `restore_edges`."""
+    if not importer.opaque:
+        return b""
+    inputs, tensors = opaque_arguments(graph)
+    edges = GraphProto(input=inputs, initializer=tensors)
+    for tensor in edges.initializer:
+        read_in(tensor, importer.files)
+    for value in graph.output:
+        (edges.output if importer.program.outputs[value.name] in importer.opaque else edges.value_info).append(value)
+    return edges.SerializeToString()
+
+
 def _reader(model: ModelProto, importer: Importer, bindings: Bindings) -> Reader:
     """It needs no file, and holds no second copy of the main graph's weights: those come from the state."""
     in_state = importer.program.state.keys() & {tensor.name for tensor in model.graph.initializer}
@@ -151,7 +173,7 @@ def _reader(model: ModelProto, importer: Importer, bindings: Bindings) -> Reader
         for tensor in chain((x for x in model.graph.initializer if x.name not in in_state), _inner_tensors(model)):
             if tensor.data_location == TensorProto.EXTERNAL:
                 with suppress(PirError):  # it is of a branch that nothing has needed so far
-                    tensor.CopyFrom(numpy_helper.from_array(read_tensor(tensor, importer.files), tensor.name))
+                    read_in(tensor, importer.files)
     others = {name: importer.stored[name] for name in importer.program.state if name not in in_state}
     bindings = bindings._replace(constants=copy.deepcopy(dict(bindings.constants)))
 
@@ -171,8 +193,6 @@ def _inner_tensors(model: ModelProto) -> Iterator[TensorProto]:
 def _check_output(declared: ValueInfoProto, item: Item) -> None:
     what = f"the output {declared.name!r}"
     if not isinstance(item, Tensor) or declared.type.WhichOneof("value") not in (None, "tensor_type"):
-        raise UnsupportedError(
-            f"{what} is a sequence or an optional, and only tensors can be returned; pirkit.onnx_backend gives it"
-        )
+        raise UnknownTypeError(f"{what} is a sequence or an optional, where a tensor is needed")
     if (code := declared.type.tensor_type.elem_type) and (dtype := element_type(code, what)) != item.dtype:
         raise FormatError(f"{what} is declared as {dtype}, but its node gives {item.dtype}")

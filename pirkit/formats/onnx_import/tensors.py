@@ -10,7 +10,8 @@ from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from pir import dtypes
 from pir.dtypes import Array, DType
-from pir.errors import FormatError, UnsupportedError
+from pir.errors import FormatError
+from pirkit.formats.file_errors import UnknownTypeError
 from pirkit.formats.limits import check_shape
 from pirkit.formats.onnx_import.weight_files import WeightFiles
 from pirkit.formats.onnx_packing import packed_size, unpacked
@@ -24,7 +25,7 @@ def element_type(code: int, what: str) -> DType:
     if code in ELEMENT_TYPES:
         return ELEMENT_TYPES[code]
     if code and code in TensorProto.DataType.values():
-        raise UnsupportedError(f"{what} has the element type {TensorProto.DataType.Name(code)}, which pirkit lacks")
+        raise UnknownTypeError(f"{what} has the element type {TensorProto.DataType.Name(code)}, which pirkit lacks")
     raise FormatError(f"{what} has no valid element type (its code is {code})")
 
 
@@ -51,6 +52,18 @@ def read_tensor(tensor: TensorProto, files: WeightFiles | None) -> Array:
         return unpacked(np.frombuffer(data, np.uint8), math.prod(shape), dtype).reshape(shape)
     array = np.frombuffer(data, dtype) if np.little_endian else np.frombuffer(data, dtype).byteswap()
     return (array.view(np.uint8) != 0 if dtype == dtypes.BOOL else array).reshape(shape)
+
+
+def read_in(tensor: TensorProto, files: WeightFiles | None) -> None:
+    """Make a tensor of any element type hold the data that it has in a file."""
+    if tensor.data_location != TensorProto.EXTERNAL:
+        return
+    what, count = f"the tensor {tensor.name!r}", math.prod(tensor.dims)
+    length = next((entry.value for entry in tensor.external_data if entry.key == "length"), "")
+    size = int(length) if length.isdecimal() else packed_size(count, element_type(tensor.data_type, what))
+    tensor.raw_data = bytes(_external_bytes(tensor, size, files, what))
+    tensor.ClearField("external_data")
+    tensor.ClearField("data_location")
 
 
 def read_sparse_tensor(tensor: SparseTensorProto, files: WeightFiles | None) -> Array:

@@ -10,6 +10,7 @@ from pir import Operation, Tensor
 from pir.rewrite import Custom, Match, Rewrite
 from pirkit.formats.exporting import emitted, result_types
 from pirkit.formats.onnx_export.nodes import NODE, PREFIX, Node, converts, nodes, target
+from pirkit.formats.onnx_foreign import written_ops
 from pirkit.formats.onnx_functions import Call
 from pirkit.formats.onnx_nodes import SOURCE, SourceNode
 from pirkit.formats.onnx_schemas import find_schema
@@ -39,7 +40,8 @@ def _passed_through(*operands: Tensor, **fields: Any) -> list[Tensor]:
         tuple(i for i, is_filled in enumerate(fields[side]) if is_filled) for side in ("inputs", "outputs")
     )
     node = Node(fields["op_type"], inputs, outputs, id(replaced_op()), True, fields)
-    return emitted(PREFIX + node.op_type, operands, result_types(), defines=fields["defines"], **{NODE: node})
+    attributes = {NODE: node, "defines": fields["defines"], "opaque": fields.get("opaque")}
+    return emitted(PREFIX + node.op_type, operands, result_types(), **attributes)
 
 
 def _as_function(op: Operation) -> list[Tensor]:
@@ -52,12 +54,11 @@ def _as_function(op: Operation) -> list[Tensor]:
 AS_FUNCTION = Rewrite(_as_function, [Custom(None, lambda op: (Match(op.results, op, (op,)),))], bitwise=True)
 
 
-def written_ops(foreign: Mapping[str, Any]) -> list[tuple[str, str, int]]:
-    """The domain, type and opset of each node that a `foreign` op puts in the file, those of its subgraphs too."""
-    return [(foreign["domain"], foreign["op_type"], foreign["version"]), *foreign.get("inner_ops", ())]
-
-
 def foreign_refusal(foreign: Mapping[str, Any], goal: OnnxTarget) -> Refusal | None:
+    if goal.dtypes is not None and any(foreign.get("opaque", ())):
+        return Refusal(
+            foreign["op_type"], "it works on strings, containers or the like, which the target's dtypes lack"
+        )
     for domain, op_type, opset in written_ops(foreign):
         if not goal.has(op_type) and op_type != "Constant":
             return Refusal(op_type)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import numpy as np
+from onnx import TensorProto
 
 from pir import Tensor, dtypes
 from pir.dtypes import DType
 from pir.ops import as_tensor, bitcast, broadcast_to, cast, constant, iota
 from pir.tensor import emit
 from pirkit.formats.onnx_import.table import Node, converts
+from pirkit.formats.onnx_import.tensors import element_type
 from pirkit.formats.shape_conventions import range_of
 from pirkit.formats.source_node import Item
 from pirkit.formats.static_values import tensor_of
@@ -41,7 +43,7 @@ def _constant(node: Node) -> Tensor:
         raise node.invalid(f"it needs exactly one attribute, but has {len(node.attributes)}")
     (kind,) = node.attributes
     if kind.startswith("value_string"):
-        raise node.unsupported("a string")
+        element_type(TensorProto.STRING, "the value of Constant")
     if kind in ("value", "sparse_value"):
         return emit("constant", value=node[kind])
     return constant(np.array(node[kind], np.float32 if kind.startswith("value_float") else np.int64))
