@@ -1,5 +1,7 @@
 """Windows, positions of extremes, running sums and gathers, whose vectors lie across the axis that they work on."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -78,6 +80,20 @@ def test_rows_that_share_their_indices():
             np.testing.assert_array_equal(run({"x0": x, "x1": index})["y0"], np.pad(x[:, index], [(0, 0), (2, 0)]))
     with pytest.raises(IndexError, match="index 90"):
         run({"x0": x, "x1": np.array([88, 89, 90])})
+
+
+def test_each_width_gathers_neighbours_in_pairs():
+    prog, _ = built(
+        lambda x, i, j: x[i] - 2 * x[j], normal(1), np.arange(1), np.arange(1), shapes=[["n"], ["k"], ["k"]]
+    )
+    run, rng = pk.compile(prog), np.random.default_rng(0)
+    assert "gather_pairs(" in run.source()
+    for size, count, steps in itertools.product([1, 2, 90], [1, 16, 45], [[0], [1], [0, 1], [1] * 20 + [2], [0, -1]]):
+        x, i = normal(size), rng.integers(size, size=count)
+        j = np.clip(i + rng.choice(steps, count), 0, size - 1)
+        np.testing.assert_array_equal(run({"x0": x, "x1": i, "x2": j})["y0"], x[i] - 2 * x[j])
+    with pytest.raises(IndexError, match="index 90"):
+        run({"x0": x, "x1": np.array([88, 89]), "x2": np.array([89, 90])})
 
 
 def test_a_gather_of_rows_and_then_columns_is_one_that_checks_both():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -26,6 +27,9 @@ from pirkit.backend.loops.ir import (
     Number,
     Store,
     Temporary,
+    data_in,
+    is_looked_up,
+    with_operands,
 )
 
 UNIT_DEPTH = 1
@@ -85,6 +89,26 @@ class ExpressionEmitter:
 
     def value(self, expression: Expression) -> Code:
         return self.writer.recall(expression) or self.writer.remember(expression, self._new_value(expression))
+
+    def evaluate(self, expressions: Sequence[Expression]) -> None:
+        """In order, but for a gather that may read just after the one before it: the two are read together."""
+        axis = self.lanes.axis
+        loads = [e for e in expressions if axis and isinstance(e, Load) and is_looked_up(e.index, axis)]
+        partners = {first: second for first, second in itertools.pairwise(loads) if _may_be_neighbours(first, second)}
+        for expression in expressions:
+            if isinstance(expression, Load) and expression in partners and not self.writer.recall(expression):
+                self._read_together(expression, partners[expression])
+            self.value(expression)
+
+    def _read_together(self, *loads: Load) -> None:
+        addresses, dtype = [self.address(load.index) for load in loads], loads[0].dtype
+        if any(not each.scattered or self._is_shared(each.scattered, self.lanes.live, dtype) for each in addresses):
+            return
+        first, second = map(self._each_lane, addresses)
+        operands = f"{dtype_name(dtype)}, {self.pointer(loads[0].buffer)}, {first}, {second}"
+        pair = self.writer.let("pair", f"gather_pairs({operands}{_optional(self.lanes.live)})", first, second)
+        for load, half in zip(loads, ("low_half", "high_half"), strict=True):
+            self.writer.remember(load, self.writer.let("v", f"{half}({pair})", pair))
 
     def all_lanes(self, code: Code) -> Code:
         if code.is_vector or self.lanes.width == 1:
@@ -263,6 +287,16 @@ class ExpressionEmitter:
         if inside and live and (for_vector or inside.is_vector):
             return self.writer.let("mask", f"{inside} & {live}", inside, live)
         return inside or (live if for_vector else None)
+
+
+def _may_be_neighbours(first: Load, second: Load) -> bool:
+    """Whether only data tells their places apart, and the second's does not depend on the first."""
+    if first.buffer is not second.buffer or first.dtype.itemsize != 4 or first.guard or second.guard:
+        return False
+    apart, data = first.index - second.index, [*data_in(first.index), *data_in(second.index)]
+    if apart.offset != 0 or not apart.terms.keys() <= set(data) or 1 not in apart.terms.values():
+        return False
+    return not (first.repeats or second.repeats) and first not in with_operands([second])
 
 
 def _has_exact_inverse(dtype: DType, number: float) -> bool:

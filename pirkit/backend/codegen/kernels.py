@@ -153,8 +153,7 @@ class _KernelEmitter:
             if isinstance(statement, Select):
                 self._select(statement)
                 continue
-            for expression in expressions_in([statement]):
-                self.expressions.value(expression)
+            self.expressions.evaluate(expressions_in([statement]))
             if isinstance(statement, Reduce | Accumulate):
                 self._add_to_total(statement, totals[statement], lanes, are_lanes_apart=stage.inside > 0)
                 if isinstance(statement, Accumulate):

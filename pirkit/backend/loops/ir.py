@@ -249,12 +249,12 @@ def margins_of(guard: Expression | None) -> list[Index]:
 
 def expressions_in(statements: list[Statement]) -> list[Expression]:
     """Each expression once, after its operands."""
-    return _with_operands(
+    return with_operands(
         root for s in statements for root in ([s.value, *data_in(s.index)] if isinstance(s, Store) else [s])
     )
 
 
-def _with_operands(roots: Iterable[Expression]) -> list[Expression]:
+def with_operands(roots: Iterable[Expression]) -> list[Expression]:
     ordered: dict[Expression, None] = {}
     pending = list(roots)[::-1]
     while pending:
@@ -269,7 +269,7 @@ def _with_operands(roots: Iterable[Expression]) -> list[Expression]:
 def divisions_of(axis: Axis, expressions: Sequence[Expression]) -> list[Apply]:
     """The remainders that are the axis's last digit, and the quotients that go with them."""
     by_divisor: dict[Index, list[Apply]] = {}
-    for each in _with_operands(e for e in expressions if isinstance(e, Checked) and e.digit_of is axis):
+    for each in with_operands(e for e in expressions if isinstance(e, Checked) and e.digit_of is axis):
         match each:
             case Apply(operands=(Number(), Number(divisor))):
                 by_divisor.setdefault(divisor, []).append(each)
@@ -300,7 +300,7 @@ def is_scattered(index: Index, axis: Axis) -> bool:
 
 def is_looked_up(index: Index, axis: Axis) -> bool:
     """Whether the data in `index` changes along `axis`."""
-    indexed = (e for e in _with_operands(data_in(index)) if isinstance(e, Load | Number | AtLeastZero))
+    indexed = (e for e in with_operands(data_in(index)) if isinstance(e, Load | Number | AtLeastZero))
     return any(axis in expression.index.terms for expression in indexed)
 
 

@@ -138,6 +138,7 @@ _FUNCTIONS = [
     Builtin("stream", memory.stream),
     Builtin("fence", memory.fence),
     Builtin("gather", memory.gather),
+    Builtin("gather_pairs", memory.gather_pairs),
     Builtin("scatter", memory.scatter),
     Builtin("copy_transposed", memory.copy_transposed),
     Builtin("prefetch", memory.prefetch),

@@ -111,10 +111,33 @@ def gather(dtype: DType, pointer: Vec, offsets: Vec, mask: Vec | None = None) ->
     lanes, stored = offsets.lanes, stored_dtype(dtype)
     if lanes == 1:
         return load(dtype, 1, pointer, _as_int64(offsets), mask)
-    addresses = f"<{lanes} x ptr> align 1 {element_address(stored, pointer, _as_int64(offsets))}"
-    zero = constant(stored, lanes, 0)
-    gathered = emit(stored, lanes, f"call {zero.type} @llvm.masked.gather({addresses}, {_fit(mask, lanes)}, {zero})")
-    return cast(gathered, dtype)
+    return cast(_gather_from(stored, element_address(stored, pointer, _as_int64(offsets)), _fit(mask, lanes)), dtype)
+
+
+def _gather_from(dtype: DType, addresses: str, live: Vec) -> Vec:
+    zero = constant(dtype, live.lanes, 0)
+    operands = f"<{live.lanes} x ptr> align 1 {addresses}, {live}, {zero}"
+    return emit(dtype, live.lanes, f"call {zero.type} @llvm.masked.gather({operands})")
+
+
+def gather_pairs(dtype: DType, pointer: Vec, firsts: Vec, seconds: Vec, mask: Vec | None = None) -> Vec:
+    """The 32-bit elements at `firsts`, then those at `seconds`. A gather's time goes by its number of elements.
+
+    So where each second is its first or follows it, as in an interpolation, both are fetched as one of 64 bits.
+    """
+    lanes, live, starts = firsts.lanes, _fit(mask, firsts.lanes), seconds - 1
+
+    def apart() -> Vec:
+        return shuffle(gather(int32, pointer, firsts, live), gather(int32, pointer, seconds, live), range(2 * lanes))
+
+    def together() -> Vec:
+        words = _gather_from(int64, element_address(int32, pointer, starts), live)
+        both = emit(int32, 2 * lanes, f"bitcast {words} to <{2 * lanes} x i32>")
+        low, high = (shuffle(both, both, range(half, 2 * lanes, 2)) for half in (0, 1))
+        return shuffle(select(firsts == seconds, high, low), high, range(2 * lanes))
+
+    are_apart = ((seconds - firsts).view(uint64) > 1) | (starts < 0)
+    return either(any_lane(live & are_apart), apart, together).view(dtype)
 
 
 def load_strided(dtype: DType, lanes: int, pointer: Vec, offset: Vec, stride: Vec) -> Vec:
