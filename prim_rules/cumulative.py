@@ -12,7 +12,7 @@ from typing import Any
 
 from pir import Tensor, dims, dtypes, register_composite
 from pir.dtypes import DTypeLike
-from pir.ops import arange, concatenate, full, moveaxis, multiply, scan, where
+from pir.ops import arange, concatenate, full, maximum, minimum, moveaxis, multiply, scan, stop_gradient, where
 from pir.types import as_axis
 from prim_rules.arguments import index_dtype, static_int
 from prim_rules.elementwise import isnan, logaddexp
@@ -58,17 +58,19 @@ def logcumsumexp(x: Tensor, axis: int | None = None, dtype: DTypeLike | None = N
 
 
 def _running_extreme(x: Tensor, axis: int | None, dtype: DTypeLike, largest: bool) -> tuple[Tensor, Tensor]:
-    def step(best: Any, candidate: Any) -> Any:
-        value, best_value = candidate[0], best[0]
-        wins = (value >= best_value if largest else value <= best_value) | isnan(value)
-        best = tuple(where(wins, new, old) for new, old in zip(candidate, best, strict=True))
-        return best, best
+    def step(so_far: Any, candidate: Any) -> Any:
+        # The bound is the best value again, by an op that the next step waits less for than for a choice.
+        (bound, *old), value = so_far, stop_gradient(candidate[0])
+        wins = (value >= bound if largest else value <= bound) | isnan(value)
+        best = tuple(where(wins, *pair) for pair in zip(candidate, old, strict=True))
+        return ((maximum if largest else minimum)(value, bound), *best), best
 
     items, restore = _axis_first(x, axis)
     worst = dtypes.lowest(x.dtype) if largest else dtypes.highest(x.dtype)
     length = items.shape[0]
     counting = "int32" if isinstance(length, int) and length < 2**31 else dtype  # half as much to carry and move
-    start = full(items.shape[1:], worst, x.dtype), full(items.shape[1:], 0, counting)
+    bound = full(items.shape[1:], worst, x.dtype)
+    start = bound, bound, full(items.shape[1:], 0, counting)
     _, (values, positions) = scan(step, start, (items, arange(length, dtype=counting)))
     return restore(values), restore(positions).astype(dtype)
 

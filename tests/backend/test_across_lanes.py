@@ -59,6 +59,15 @@ def test_a_running_sum_along_rows_adds_in_order():
     x = normal(3, 1001) * np.float32(10) ** (np.arange(1001, dtype="float32") % 9)
     prog, feed = built(lambda x: (pk.cumsum(x, 1), pk.grad(pk.cumsum(x, 1), [x], x)[0]), x, shapes=[("n", "t")])
     assert_compiles_right(prog, feed, 0)
+    for length in (3, 17, 1001):
+        cancelling = np.resize(np.array([1e30, -1e30, 1, 3e20, 0, -3e20, 2], "float32"), (3, length))
+        assert_compiles_right(prog, {"x0": cancelling}, 0)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int64", "float16", "float64"])
+def test_running_sums_of_each_kind(dtype):
+    x = (normal(5, 77) * 30).astype(dtype)
+    assert_compiles_right(*built(lambda x: pk.cumsum(x, 1, dtype), x), 0)
 
 
 @pytest.mark.parametrize("step", [-1, 2, 3, 4])

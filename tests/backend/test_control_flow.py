@@ -166,7 +166,7 @@ def test_a_scan_whose_elements_never_meet_is_one_kernel(step, is_one_kernel, rev
 
     prog, _ = built(scanned, normal(2, 3), normal(2, 3), normal(1, 2, 3), shapes=[("n", "m")] * 2 + [("t", "n", "m")])
     run = pk.compile(prog, threads=2)
-    for shape in [(4, 1, 1), (0, 2, 3), (9, 3, 37), (12, 5, 3000)]:
+    for shape in [(4, 1, 1), (0, 2, 3), (9, 3, 37), (7, 2, 19), (12, 5, 3000)]:
         feed = {"x0": normal(*shape[1:]), "x1": -normal(*shape[1:]), "x2": normal(*shape) / 4}
         for actual, expected in zip(run(feed).values(), pk.interpret(prog, feed).values(), strict=True):
             np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5)
@@ -181,3 +181,16 @@ def test_running_products_and_maxima(shape, axis):
     np.testing.assert_allclose(products, np.cumprod(x, axis, "float64"), rtol=1e-4)
     np.testing.assert_array_equal(largest, np.maximum.accumulate(x, axis))
     np.testing.assert_array_equal(np.take_along_axis(x, places, axis), largest)
+
+
+@pytest.mark.parametrize(("ours", "running"), [(pk.cummax, np.maximum), (pk.cummin, np.minimum)])
+def test_running_extremes_keep_the_last_tie_and_the_last_nan(ours, running):
+    prog, _ = built(lambda x: ours(x, 1), normal(1), shapes=[("n", "t")])
+    run = pk.compile(prog)
+    for rows in (1, 20, 70):
+        x = normal(rows, 50).round()
+        x[0, [30, 40]] = np.nan
+        values, places = run({"x0": x}).values()
+        np.testing.assert_array_equal(values, running.accumulate(x, 1))
+        is_best = (x == values) | np.isnan(x)
+        np.testing.assert_array_equal(places, np.maximum.accumulate(is_best * np.arange(50), 1))

@@ -140,7 +140,7 @@ class ExpressionEmitter:
         elif (
             not address.scattered
             and self.lanes.axis
-            and (stride := statement.index.stride(self.lanes.axis)) in (2, 3, 4)
+            and (stride := statement.index.stride(self.lanes.axis)) in SHUFFLED_STRIDES
         ):
             self.writer.line(f"store_shuffled({pointer}, {address.first}, {self.all_lanes(value)}, {stride}{mask})")
         else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from pir import dims, dtypes
@@ -40,6 +41,7 @@ from pirkit.backend.loops.ir import (
 )
 from pirkit.backend.native import Cpu
 
+_NARROW_RECURRENCE = 64
 _ACROSS_LANES = {"add": "reduce_add", "mul": "reduce_mul", "maximum": "reduce_max", "minimum": "reduce_min"}
 
 
@@ -122,6 +124,9 @@ class _KernelEmitter:
         if stage.inside:
             self._stage_in_vectors(stage, passes)
             return
+        if stage.variables:
+            self._recurrence(stage, passes)
+            return
         kept, lanes = len(stage.loops) - stage.reduced, self.cpu.vector_bytes // 4 if passes else 1
         with self._loops(stage.loops[: min(kept, len(stage.loops) - 1)], expressions_in(stage.statements)):
             totals = self._start_totals(stage, lanes)
@@ -145,6 +150,38 @@ class _KernelEmitter:
                 for reduction, total in totals.items():
                     self._store_total(reduction, total)
 
+    def _recurrence(self, stage: Stage, passes: list[VectorPass]) -> None:
+        """Few vectors each take all the steps in registers. Many take a step together, and so read memory in order."""
+        writer, width = self.writer, stage.vectorised.extent if passes else 1
+        is_narrow = f"{self._size(width, stage)} <= {_NARROW_RECURRENCE}"
+        if not isinstance(width, int) or width > _NARROW_RECURRENCE:
+            with writer.scope(f"if not {is_narrow}:"):
+                self.stage(replace(stage, variables=()))
+        if not isinstance(width, int) or width <= _NARROW_RECURRENCE:
+            with writer.scope(f"if {is_narrow}:"):
+                for _ in self._vector_loops(stage, passes) if passes else [None]:
+                    self._steps_in_registers(stage)
+
+    def _steps_in_registers(self, stage: Stage) -> None:
+        writer, expressions, time = self.writer, self.expressions, stage.loops[0]
+        writer.remember(time, Code("0", writer.depth))  # or a later stage would take these first loads for its own
+        held = {}
+        for load in stage.variables:
+            first = expressions.value(load)
+            held[load.buffer] = first._replace(text=writer.name("held"))
+            writer.line(f"{held[load.buffer]} = {first}")
+        updates = [each for each in stage.statements if isinstance(each, Store) and each.buffer in held]
+        with self._loop(time, *self._range(time), 1) as step:
+            for load in stage.variables:
+                writer.remember(load, writer.let("v", held[load.buffer].text, held[load.buffer], step))
+            self._iteration(
+                replace(stage, statements=[each for each in stage.statements if each not in updates]), {}, 1
+            )
+            for update in updates:
+                writer.line(f"{held[update.buffer]} = {expressions.all_lanes(expressions.value(update.value))}")
+        for update in updates:
+            expressions.store(update, held[update.buffer])
+
     def _iteration(self, stage: Stage, totals: _Totals, lanes: int) -> None:
         if self.expressions.lanes.axis and (stage.inside or not self.expressions.lanes.live):
             for buffer, index in self._lookahead.get(stage, ()):
@@ -154,10 +191,10 @@ class _KernelEmitter:
                 self._select(statement)
                 continue
             self.expressions.evaluate(expressions_in([statement]))
-            if isinstance(statement, Reduce | Accumulate):
+            if isinstance(statement, Accumulate):
+                self._accumulate(statement, totals[statement])
+            elif isinstance(statement, Reduce):
                 self._add_to_total(statement, totals[statement], lanes, are_lanes_apart=stage.inside > 0)
-                if isinstance(statement, Accumulate):
-                    self._store_total(statement, totals[statement])
             elif isinstance(statement, Store):
                 value = self.expressions.value(statement.value)
                 self.expressions.store(statement, value, self._streamed.get(statement.buffer, 0))
@@ -310,9 +347,17 @@ class _KernelEmitter:
                 self.writer.line(f"{totals[statement]} = splat({identity}, {lanes})")
         return totals
 
-    def _add_to_total(
-        self, reduction: Reduce | Accumulate, total: Code, total_lanes: int, are_lanes_apart: bool
-    ) -> None:
+    def _accumulate(self, statement: Accumulate, total: Code) -> None:
+        """The total is the same in all lanes."""
+        expressions, writer, dtype = self.expressions, self.writer, statement.value.dtype
+        value, wide = expressions.all_lanes(expressions.value(statement.value)), accumulator_dtype("add", dtype)
+        if live := expressions.lanes.live:
+            value = expressions.apply("select", [live, value, expressions.literal(dtype, 0)], dtype)
+        sums = writer.let("v", f"running_sums({total}, cast({value}, {dtype_name(wide)}))", value, depth=writer.depth)
+        self._store_total(statement, sums)
+        writer.line(f"{total} = spread_last({sums})")
+
+    def _add_to_total(self, reduction: Reduce, total: Code, total_lanes: int, are_lanes_apart: bool) -> None:
         """The registers of one iteration are combined first, so that only one is widened and waits for the total."""
         expressions, combine, dtype = self.expressions, reduction.combine, reduction.value.dtype
         value, lanes = expressions.all_lanes(expressions.value(reduction.value)), expressions.lanes.width

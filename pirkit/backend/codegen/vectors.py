@@ -8,6 +8,7 @@ from pir import Value, dtypes
 from pir.primitive import PRIMITIVE_TABLE
 from pirkit.backend.loops.ir import (
     MANY_WEIGHTS,
+    Accumulate,
     Apply,
     Kernel,
     Stage,
@@ -48,6 +49,8 @@ def vector_passes(stage: Stage, kernel: Kernel, cpu: Cpu) -> list[VectorPass]:
 def _registers(stage: Stage, cpu: Cpu) -> int:
     """Several registers at once hide latency: most for a long formula, or for a total that each iteration waits for."""
     if any(is_scattered(access.index, stage.vectorised) for access in accesses_in(stage.statements)):
+        return 1
+    if any(isinstance(statement, Accumulate) for statement in stage.statements):
         return 1
     stored = (access for access in accesses_in(stage.statements) if isinstance(access.buffer, Value))
     if any(access.buffer.dtype in _SLOW_FLOATS for access in stored) or slowest_primitive(stage) >= _LANE_BY_LANE:

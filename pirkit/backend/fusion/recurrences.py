@@ -75,7 +75,7 @@ class _Recurrence:
             finish.append(Store(last, place, Load(variable, self._in_block)))
         stages = [
             Stage(blocked, start),
-            Stage([self._time, *blocked], step, sequential=not blocked),
+            Stage([self._time, *blocked], step, sequential=not blocked, variables=list(self._loads.values())),
             Stage(blocked, finish),
         ]
         return Kernel(

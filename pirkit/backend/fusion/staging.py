@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 from pir import Value, dims
 from pir.dims import Dim
-from pir.dtypes import DType
+from pir.dtypes import FLOAT64, DType
 from pir.primitives.reductions import accumulator_dtype, identity_of
 from pirkit.backend.fusion.group import Group, Traced
 from pirkit.backend.fusion.jobs import Element, Fill, PanelProduct, Pointwise, Reduction, RunningTotal, Selection
@@ -118,7 +118,9 @@ class _Staging:
         for member in members:
             along.statements += self._statements(member, inner)
         if isinstance(first.job, RunningTotal) and inner and not self.group.after:
-            along.sequential = True
+            # Lanes add in another order, which would show in most float64 sums.
+            is_short = isinstance(inner[-1].extent, int) and inner[-1].extent < _SHORT_LOOP
+            along.sequential = is_short or first.job.target.dtype == FLOAT64
             yield along
         elif first.job.sequential:
             yield from self._across(members, inner)

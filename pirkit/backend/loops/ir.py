@@ -142,6 +142,8 @@ class Stage:
     reduced: int = 0
     sequential: bool = False
     inside: int = 0
+    variables: Sequence[Load] = ()
+    """Loads of what the last iteration of the first loop stored. These may stay in registers meanwhile."""
 
     @property
     def vectorised(self) -> Axis:

@@ -1,5 +1,6 @@
 """Exact arithmetic with NumPy's answers at the edges, reductions across lanes, and the random generator."""
 
+import functools
 from collections.abc import Callable
 
 from .casts import cast, widen
@@ -8,10 +9,14 @@ from .vectors import (
     Operand,
     Vec,
     any_lane,
+    bool_,
+    either,
+    float32,
     intrinsic,
     repeat,
     require,
     select,
+    shuffle,
     uint32,
     uint64,
 )
@@ -126,6 +131,30 @@ def reduction(combine: Callable[[Vec, Vec], Vec]) -> Callable[[Vec], Vec]:
         return cast(partial, v.dtype)
 
     return reduce
+
+
+def running_sums(total: Vec, v: Vec) -> Vec:
+    """In each lane, `total` plus the lanes up to it. A tree adds them, by doubling distances.
+
+    Floats are added in order after all if float32 can tell that a sum is not the one before plus its lane.
+    """
+
+    def shifted(first: Vec, sums: Vec, distance: int) -> Vec:
+        return shuffle(first, sums, range(v.lanes - distance, 2 * v.lanes - distance))
+
+    def step(sums: Vec) -> Vec:
+        return shifted(total, sums, 1) + v
+
+    if v.lanes == 1:
+        return total + v
+    sums = v
+    for bit in range(v.lanes.bit_length() - 1):
+        sums = sums + shifted(v.like(-0.0), sums, 1 << bit)
+    sums = total + sums
+    if v.dtype.kind != "float":
+        return sums
+    differs = cast(sums, float32).binary("fcmp one", cast(step(sums), float32), bool_)
+    return either(any_lane(differs), lambda: functools.reduce(lambda s, _: step(s), range(v.lanes), sums), lambda: sums)
 
 
 def threefry(key: Vec, counter: Vec) -> Vec:

@@ -163,6 +163,8 @@ _FUNCTIONS = [
     Builtin("joined", products.joined),
     Builtin("low_half", lambda v: v.halves()[0]),
     Builtin("high_half", lambda v: v.halves()[1]),
+    Builtin("spread_last", lambda v: splat(v.lane(v.lanes - 1), v.lanes)),
+    Builtin("running_sums", arithmetic.running_sums),
     Builtin("reduce_add", arithmetic.reduction(operator.add)),
     Builtin("reduce_mul", arithmetic.reduction(operator.mul)),
     Builtin("reduce_max", arithmetic.reduction(arithmetic.maximum)),

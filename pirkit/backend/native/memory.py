@@ -167,6 +167,9 @@ def load_shuffled(dtype: DType, lanes: int, pointer: Vec, offset: Vec, stride: i
 
 def store_shuffled(pointer: Vec, offset: Vec, v: Vec, stride: int, mask: Vec | None = None) -> None:
     """For a short stride: masked vectors, where those are fast."""
+    if stride == -1:
+        backwards, live = range(v.lanes)[::-1], _fit(mask, v.lanes)
+        return store(pointer, offset - (v.lanes - 1), shuffle(v, v, backwards), shuffle(live, live, backwards))
     if host_cpu().vector_bytes < 64:
         return scatter(pointer, splat(offset, v.lanes) + lane_ids(v.lanes) * stride, v, mask)
     live = _fit(mask, v.lanes)
