@@ -10,7 +10,7 @@ from tests.backend.programs import assert_compiles_right, built, kernel_count, n
 from tests.backend.test_product_forms import forms_of
 
 
-@pytest.mark.parametrize("length", [122, 525])
+@pytest.mark.parametrize("length", [175, 1024])
 def test_an_stft_with_any_count_of_frames(length):
     window = normal(length)
     prog, _ = built(lambda x, w: stft(x, 50, length, w), normal(1), window, shapes=[["batch", "time", 1], [length]])
@@ -69,3 +69,10 @@ def test_random_chains():
 def test_whole_rows_stay_ordinary_products():
     prog, _ = built(lambda x: x @ pk.constant(normal(64, 8)) @ pk.constant(normal(8, 64)), normal(50, 64))
     assert Factored not in forms_of(prog)
+
+
+def test_attention_keeps_its_product_with_the_values():
+    def attend(scores, v):
+        return pk.transpose(pk.softmax(scores) @ v, [1, 0, 2]).reshape([32, 32]) @ pk.constant(normal(32, 32))
+
+    assert Factored not in forms_of(built(attend, normal(4, 32, 32), normal(4, 32, 8))[0])

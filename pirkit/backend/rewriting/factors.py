@@ -20,7 +20,7 @@ from pirkit.backend.native import Cpu
 from pirkit.backend.rewriting.packing import Right, panel_product
 
 _LINEAR = ("matmul", "reshape", "transpose", "slice", "gather")
-_LONGEST_SIDE = 128  # of a matrix
+_MOST_WORK = 1 << 20  # multiplications for a row: larger products are fast apart, and waste no lanes on few rows
 _LONGEST_ROW = 1 << 14  # a vector of each element is to stay in the cache
 _FEWEST_ROWS = 4
 
@@ -43,14 +43,17 @@ class _Chain(NamedTuple):
 
 
 def in_factors(entry: Block, by_weights: Container[Operation], cpu: Cpu) -> None:
-    """`by_weights` are the products whose right operand is the same at every run. A chain's last is among them."""
+    """`by_weights` are the products whose right operand is the same at every run.
+
+    A chain has two of those or more. Only its first product may be another, as when a window scales the matrices.
+    """
     chains: dict[Operation, _Chain] = {}
     for path in _paths(entry):
-        while sum(op.name == "matmul" for op in path) > 1:
+        while sum(op in by_weights for op in path) > 1:
             first = next(place for place, op in enumerate(path) if op.name == "matmul")
             found = (chain for start in range(first + 1) for chain in _chains(path[start:]))
             best = max(found, key=lambda c: (len(c.reads), -math.prod(c.start), len(c.ops)), default=None)
-            if best and _gains(best, cpu) and best.products[-1] in by_weights:
+            if best and _gains(best, by_weights, cpu):
                 chains[best.ops[-1]], first = best, path.index(best.ops[-1])
             path = path[first + 1 :]
 
@@ -100,7 +103,7 @@ def _followed_by(chain: _Chain, op: Operation) -> _Chain | None:
     if not (isinstance(count, int) and isinstance(depth, int) and isinstance(columns, int)):
         return None
     size = chain.places.size // depth * columns
-    if before % count or after % depth or max(depth, columns) > _LONGEST_SIDE or size > _LONGEST_ROW:
+    if before % count or after % depth or size > _LONGEST_ROW:
         return None
     reads = (*chain.reads, chain.places.reshape(count, -1, depth))
     return chain._replace(places=np.arange(size).reshape(before, -1), reads=reads)
@@ -142,11 +145,13 @@ def _moved(places: Any, op: Operation) -> Any:
     return places.reshape(-1, after // trailing * math.prod(places.shape[axis + 1 :]))
 
 
-def _gains(chain: _Chain, cpu: Cpu) -> bool:
+def _gains(chain: _Chain, by_weights: Container[Operation], cpu: Cpu) -> bool:
     """Products that each take a whole row at once need no movement, and are as fast apart."""
-    lanes = cpu.vector_bytes // chain.ops[0].result.dtype.itemsize if chain.ops else 0
-    has_parts = any(read.size > read.shape[-1] for read in chain.reads)
-    return len(chain.reads) > 1 and has_parts and math.prod(chain.start) >= lanes
+    are_fixed = [op in by_weights for op in chain.products]
+    if sum(are_fixed) < 2 or not all(are_fixed[1:]) or all(read.size == read.shape[-1] for read in chain.reads):
+        return False
+    work = sum(read.size * int(op.result.shape[-1]) for read, op in zip(chain.reads, chain.products, strict=True))
+    return work <= _MOST_WORK and math.prod(chain.start) * chain.ops[0].result.dtype.itemsize >= cpu.vector_bytes
 
 
 def _product(chain: _Chain, cpu: Cpu) -> Tensor:
