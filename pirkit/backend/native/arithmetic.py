@@ -1,7 +1,8 @@
 """Exact arithmetic with NumPy's answers at the edges, reductions across lanes, and the random generator."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 
 from .casts import cast, widen
 from .vectors import (
@@ -12,6 +13,7 @@ from .vectors import (
     bool_,
     either,
     float32,
+    float64,
     intrinsic,
     repeat,
     require,
@@ -27,6 +29,14 @@ _THREEFRY_PARITY = 0x1BD11BDA
 
 def fma(a: Vec, b: Operand, c: Operand) -> Vec:
     return intrinsic("fmuladd", a, b, c) if a.dtype.kind == "float" else a * b + c
+
+
+def polynomial(x: Vec, coefficients: Sequence[float]) -> Vec:
+    """The lowest degree comes first."""
+    total = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = fma(total, x, coefficient)
+    return total
 
 
 def fma_unless_hole(a: Vec, b: Vec, c: Vec) -> Vec:
@@ -55,7 +65,14 @@ def rounding(name: str) -> Callable[[Vec], Vec]:
 
 
 def fmod(a: Vec, b: Vec) -> Vec:
-    return a.binary("frem", b)
+    """For float32 it is exact in float64, unless the quotient is huge. The C library takes the rest, lane by lane."""
+    if a.dtype != float32:
+        return a.binary("frem", b)
+    x, y = cast(a, float64), cast(b, float64)
+    quotient = intrinsic("trunc", x / y)
+    is_hard = ~(abs(quotient) < 2.0**26) | (abs(b) == math.inf)
+    rest = intrinsic("copysign", cast(x - quotient * y, float32), a)
+    return either(any_lane(is_hard), lambda: a.binary("frem", b), lambda: rest)
 
 
 def floor_divide(a: Vec, b: Vec) -> Vec:
@@ -108,10 +125,7 @@ def _within_width(count: Vec) -> Vec:
     return count.view(UNSIGNED[count.dtype.bits]) < count.dtype.bits
 
 
-def power(base: Vec, exponent: Vec) -> Vec:
-    if base.dtype.kind == "float":
-        return intrinsic("pow", base, exponent)
-
+def integer_power(base: Vec, exponent: Vec) -> Vec:
     def consume_bit(product: Vec, square: Vec, bits: Vec) -> tuple[Vec, list[Vec]]:
         product = select((bits & 1) > 0, product * square, product)
         return any_lane(bits > 1), [product, square * square, bits >> 1]

@@ -1,13 +1,14 @@
-"""Elementary functions: polynomials on whole vectors for float32, and the C library lane by lane for float64.
+"""Elementary functions as polynomials on whole vectors of float32; `doubles` has those of float64.
 
 The coefficients, lowest degree first, are minimax fits of the final result's relative error (Lawson's iteration,
 rounding one coefficient at a time and refitting the rest). A result never depends on the lane count.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-from .arithmetic import fma
+from . import doubles
+from .arithmetic import fma, integer_power, polynomial
 from .casts import cast
 from .cpu import host_cpu
 from .vectors import (
@@ -38,20 +39,11 @@ _SIN = (-0.166666595428, 0.00833306603358, -0.000198095862667, 2.6057417471e-06)
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _PI_HIGH, _PI_LOW = float.fromhex("0x1.921fb544p+1"), 1.2154201013012384e-10
-_LARGEST_ANGLE = 2.0**20
 
-# Adding one of these rounds to an integer, which is left in the low bits; the first adds the exponent's bias too.
-_ROUNDER32 = 1.5 * 2**23 + 127
-_ROUNDER64 = 1.5 * 2**52
+# Adding it rounds to an integer, which is left in the low bits with the exponent's bias.
+_ROUNDER = 1.5 * 2**23 + 127
 
 _SQRT_HALF_BITS = 0x3F3504F3
-
-
-def _polynomial(x: Vec, coefficients: Sequence[float]) -> Vec:
-    total = x.like(coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        total = fma(total, x, coefficient)
-    return total
 
 
 def _at_most(x: Vec, limit: float) -> Vec:
@@ -60,8 +52,8 @@ def _at_most(x: Vec, limit: float) -> Vec:
 
 def _reduce_by_ln2(x: Vec) -> tuple[Vec, Vec, Vec]:
     """n, n + 127 in the low bits of an int32, and r, such that x = n log(2) + r."""
-    rounded = fma(x, 1 / math.log(2), _ROUNDER32)
-    n = rounded - _ROUNDER32
+    rounded = fma(x, 1 / math.log(2), _ROUNDER)
+    n = rounded - _ROUNDER
     return n, rounded.view(int32), fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
 
 
@@ -82,12 +74,12 @@ def _scales_in_one_step(x: Vec) -> bool:
 
 def _exp_within_86(x: Vec) -> Vec:
     _, biased, r = _reduce_by_ln2(x)
-    return _polynomial(r, (1, 1, *_EXP)) * _power_of_two(biased)
+    return polynomial(r, (1, 1, *_EXP)) * _power_of_two(biased)
 
 
 def _exp_anywhere(x: Vec) -> Vec:
     n, biased, r = _reduce_by_ln2(_at_most(x, 89))
-    mantissa = _polynomial(r, (1, 1, *_EXP))
+    mantissa = polynomial(r, (1, 1, *_EXP))
     if _scales_in_one_step(x):
         scaled = _scale_avx512(mantissa, n)
     else:
@@ -102,7 +94,7 @@ def _exp_anywhere(x: Vec) -> Vec:
 def _expm1_within_87(x: Vec) -> Vec:
     _, biased, r = _reduce_by_ln2(x)
     scale = _power_of_two(biased)
-    return fma(scale, fma(r * r, _polynomial(r, _EXP), r), scale - 1)
+    return fma(scale, fma(r * r, polynomial(r, _EXP), r), scale - 1)
 
 
 def exp(x: Vec) -> Vec:
@@ -119,12 +111,12 @@ def exp(x: Vec) -> Vec:
 def expm1(x: Vec) -> Vec:
     _, biased, r = _reduce_by_ln2(select(x < -20, -20, _at_most(x, 89)))
     half_scale = _power_of_two(biased - 1)  # 2**128 would overflow before the result does
-    result = 2 * fma(half_scale, fma(r * r, _polynomial(r, _EXP), r), half_scale - 0.5)
+    result = 2 * fma(half_scale, fma(r * r, polynomial(r, _EXP), r), half_scale - 0.5)
     return select(abs(x) < 2.0**-25, x, result)
 
 
 def logistic(x: Vec) -> Vec:
-    small = exp(-abs(x)) if x.dtype == float32 else intrinsic("exp", -abs(x))
+    small = exp(-abs(x)) if x.dtype == float32 else doubles.exp(-abs(x))
     return select(x < 0, small, 1) / (1 + small)
 
 
@@ -136,7 +128,7 @@ def tanh(x: Vec) -> Vec:
 def erf(x: Vec) -> Vec:
     # erf = -expm1(log(erfc)) is accurate both near 0 and near 1, so one polynomial serves for all x.
     a = _at_most(abs(x), 4.5)
-    return intrinsic("copysign", _expm1_within_87(fma(a, _polynomial(a, _ERF), -a)), x)
+    return intrinsic("copysign", _expm1_within_87(fma(a, polynomial(a, _ERF), -a)), x)
 
 
 def _split_exponent(x: Vec) -> tuple[Vec, Vec]:
@@ -147,7 +139,7 @@ def _split_exponent(x: Vec) -> tuple[Vec, Vec]:
 
 def _log_of_parts(x: Vec, n: Vec, f: Vec, correction: Vec | None = None) -> Vec:
     low = n * _LN2_LOW if correction is None else fma(n, _LN2_LOW, correction)
-    result = fma(n, _LN2_HIGH, f + fma(f * f, _polynomial(f, _LOG), low))
+    result = fma(n, _LN2_HIGH, f + fma(f * f, polynomial(f, _LOG), low))
     return select(x > 0, select(x < math.inf, result, x), select(x == 0, x.like(-math.inf), math.nan))
 
 
@@ -168,40 +160,65 @@ def _sinusoid(name: str, phase: float) -> Callable[[Vec], Vec]:
 
     def formula(x: Vec) -> Vec:
         angle = cast(x, float64)
-        rounded = fma(angle, 1 / math.pi, phase) + _ROUNDER64
-        turns = rounded - _ROUNDER64 - phase
+        rounded = fma(angle, 1 / math.pi, phase) + doubles.ROUNDER
+        turns = rounded - doubles.ROUNDER - phase
         r = fma(turns, -_PI_LOW, fma(turns, -_PI_HIGH, angle))
-        sine = r * _polynomial(r * r, (1, *_SIN))
+        sine = r * polynomial(r * r, (1, *_SIN))
         result = cast((sine.view(int64) ^ (rounded.view(int64) << 63)).view(float64), float32)
-        huge = abs(x) > _LARGEST_ANGLE
+        huge = abs(x) > doubles.LARGEST_ANGLE
         return either(any_lane(huge), lambda: select(huge, intrinsic(name, x), result), lambda: result)
 
     return formula
 
 
-def _libm(name: str, *operands: Vec) -> Vec:
-    first = operands[0]
-    callee = f"{first.dtype.llvm} @{name}{'f' if first.dtype == float32 else ''}"
-    declare(f"{callee}({', '.join(v.dtype.llvm for v in operands)}) nounwind willreturn memory(none)")
-    result = Vec(first.dtype, first.lanes, "poison")
-    for lane in range(first.lanes):
-        value = emit(first.dtype, 1, f"call {callee}({', '.join(str(v.lane(lane)) for v in operands)})")
-        if first.lanes == 1:
+def atan2(y: Vec, x: Vec) -> Vec:
+    """Within an eighth of a turn from an axis or a diagonal, by Taylor's series."""
+    is_steep = abs(y) > abs(x)
+    ratio = select(is_steep, abs(x), abs(y)) / select(is_steep, abs(y), abs(x))
+    ratio = select(abs(x) == abs(y), cast(x != 0, x.dtype), ratio)  # 0 / 0 and inf / inf
+    is_far = ratio > math.tan(math.pi / 8)
+    t = select(is_far, (ratio - 1) / (ratio + 1), ratio)
+    series = [(-1) ** n / (2 * n + 1) for n in range(1, 10 if x.dtype == float32 else 21)]
+    angle = fma(t * (t * t), polynomial(t * t, series), t) + select(is_far, x.like(math.pi / 4), 0)
+    angle = select(is_steep, math.pi / 2 - angle, angle)
+    return intrinsic("copysign", select(intrinsic("copysign", x.like(1), x) < 0, math.pi - angle, angle), y)
+
+
+def power(x: Vec, y: Vec) -> Vec:
+    """For float32, through float64. Where y is a constant 2, 0.5 or -1, LLVM drops all but that case."""
+    if x.dtype != float32:
+        return intrinsic("pow", x, y) if x.dtype == float64 else integer_power(x, y)
+    size = cast(doubles.exp(cast(y, float64) * doubles.log(cast(abs(x), float64))), float32)
+    size = select((y == 0) | (x == 1) | ((x == -1) & (abs(y) == math.inf)), 1, size)
+    is_whole, is_even = (intrinsic("floor", each) == each for each in (y, y * 0.5))
+    result = select(is_whole & ~is_even, intrinsic("copysign", size, x), size)
+    result = select(~is_whole & (x < 0) & (x > -math.inf), math.nan, result)
+    root = select(x == -math.inf, math.inf, intrinsic("sqrt", x) + 0)
+    return select(y == 2, x * x, select(y == 0.5, root, select(y == -1, 1 / x, result)))
+
+
+def _erf_of_doubles(x: Vec) -> Vec:
+    declare("double @erf(double) nounwind willreturn memory(none)")
+    result = Vec(float64, x.lanes, "poison")
+    for lane in range(x.lanes):
+        value = emit(float64, 1, f"call double @erf({x.lane(lane)})")
+        if x.lanes == 1:
             return value
-        result = emit(first.dtype, first.lanes, f"insertelement {result}, {value}, i32 {lane}")
+        result = emit(float64, x.lanes, f"insertelement {result}, {value}, i32 {lane}")
     return result
 
 
-def _or_libm(name: str, for_float32: Callable[[Vec], Vec]) -> Callable[[Vec], Vec]:
-    return lambda x: for_float32(x) if x.dtype == float32 else _libm(name, x)
+def _by_dtype(single: Callable[[Vec], Vec], double: Callable[[Vec], Vec]) -> Callable[[Vec], Vec]:
+    return lambda x: single(x) if x.dtype == float32 else double(x)
 
 
 FUNCTIONS: dict[str, Callable[..., Vec]] = {
     "sqrt": lambda x: intrinsic("sqrt", x),
     "rsqrt": lambda x: 1 / intrinsic("sqrt", x),
     "logistic": logistic,
-    "atan2": lambda y, x: _libm("atan2", y, x),
-    "sin": _or_libm("sin", _sinusoid("sin", 0)),
-    "cos": _or_libm("cos", _sinusoid("cos", 0.5)),
-    **{formula.__name__: _or_libm(formula.__name__, formula) for formula in (exp, expm1, log, log1p, tanh, erf)},
+    "atan2": atan2,
+    "erf": _by_dtype(erf, _erf_of_doubles),
+    "sin": _by_dtype(_sinusoid("sin", 0), doubles.sinusoid("sin", 0)),
+    "cos": _by_dtype(_sinusoid("cos", 0.5), doubles.sinusoid("cos", 1)),
+    **{each.__name__: _by_dtype(each, getattr(doubles, each.__name__)) for each in (exp, expm1, log, log1p, tanh)},
 }

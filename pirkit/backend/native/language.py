@@ -148,7 +148,7 @@ _FUNCTIONS = [
     Builtin("maximum", _elementwise(arithmetic.maximum)),
     Builtin("minimum", _elementwise(arithmetic.minimum)),
     Builtin("absolute", _elementwise(abs)),
-    Builtin("power", _elementwise(arithmetic.power)),
+    Builtin("power", _elementwise(elementary.power)),
     Builtin("fma", _elementwise(arithmetic.fma)),
     Builtin("fma_unless_hole", _floating(arithmetic.fma_unless_hole)),
     Builtin("fmod", _floating(arithmetic.fmod)),
