@@ -14,21 +14,30 @@ from pir.ops import (
     concatenate,
     cumsum,
     full,
+    gather_axes,
     maximum,
+    minimum,
     moveaxis,
     nonzero,
+    pad_constant,
     require,
     scan,
     scatter_axes,
     take,
     take_along_axis,
+    where,
+    with_shape,
+    zeros,
     zeros_like,
 )
+from pir.ops.operands import promoted
 from pir.types import as_axis, reduction_axes
-from prim_rules.arguments import index_dtype, whole
+from prim_rules.arguments import has_rank, index_dtype, whole
 from prim_rules.shapes import narrow
 
-__all__ = ["sort", "topk", "unique"]
+__all__ = ["searchsorted", "sort", "topk", "unique"]
+
+_MOST_BITS = 40  # of a length
 
 
 @register_composite("sort")
@@ -46,6 +55,33 @@ def topk(
     require(x.shape[axis], ">=", count, f"topk: axis {axis} must have at least k elements")
     positions = narrow(argsort(x, axis, descending=largest), axis, 0, count)
     return take_along_axis(x, positions, axis), positions
+
+
+@register_composite("searchsorted")
+def searchsorted(sorted_sequence: Tensor, values: Tensor, out_int32: bool = False, right: bool = False) -> Tensor:
+    """Where each value would go in the sequence's last axis: before its equals, or with `right` after them.
+
+    A sequence of several axes has a row for each row of `values`. NaN goes last.
+    """
+    steps, x = promoted(sorted_sequence, values)
+    if steps.ndim != 1:
+        has_rank(x, [max(steps.ndim, 1)], "searchsorted: values")
+        steps = with_shape(steps, [*x.shape[:-1], *steps.shape[-1:]], "searchsorted: for these values, the sequence")
+    count, batch = steps.shape[-1], steps.ndim - 1
+    steps = pad_constant(steps, [0] * batch + [1], [0] * steps.ndim)  # so that even an empty one can be read
+
+    def advance(found: Tensor, width: Any) -> tuple[Tensor, None]:
+        probe = minimum(found + width, count)
+        step = gather_axes(steps, [probe], [batch], batch)
+        return where((step <= x if right else step < x) | (x != x), probe, found), None
+
+    found = zeros(x.shape, dtypes.INT64)
+    if isinstance(count, int):
+        for bit in reversed(range(count.bit_length())):
+            found = advance(found, 1 << bit)[0]
+    else:
+        found = scan(advance, found, 1 << arange(_MOST_BITS), reverse=True)[0]
+    return cast(found, "int32") if out_int32 else found
 
 
 def lexical_order(rows: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""A U-Net, speech, a detector, a recurrent tagger, a vision transformer and an encoder-decoder."""
+"""Conv nets, speech, a detector, a recurrent tagger, vision transformers and an encoder-decoder."""
 
 from __future__ import annotations
 
@@ -59,15 +59,25 @@ def _unet() -> Any:
     return UNet()
 
 
-def _resnet18() -> Any:
+def _logits_of(architecture: str, task: str, **settings: Any) -> Any:
     import transformers
 
-    class Logits(transformers.ResNetForImageClassification):
-        def forward(self, image: Any) -> Any:
-            return super().forward(image).logits
+    model = getattr(transformers, architecture + task)(getattr(transformers, architecture + "Config")(**settings))
+    model.register_forward_hook(lambda module, inputs, outputs: outputs.logits)
+    return model
 
+
+def _resnet18() -> Any:
     sizes = {"depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512]}
-    return Logits(transformers.ResNetConfig(layer_type="basic", num_labels=1000, **sizes))
+    return _logits_of("ResNet", "ForImageClassification", layer_type="basic", num_labels=1000, **sizes)
+
+
+def _convnext() -> Any:
+    return _logits_of("ConvNext", "ForImageClassification", num_labels=1000, layer_scale_init_value=1.0)
+
+
+def _segformer() -> Any:
+    return _logits_of("Segformer", "ForSemanticSegmentation", num_labels=150)
 
 
 def _tagger() -> Any:
@@ -151,6 +161,8 @@ _WITHOUT_NMS = _LIBRARIES[:3]  # PyTorch has none of its own
 
 CASES = [
     _seeded("ResNet-18 (random weights), batch 1", _resnet18, _image(224)),
+    _seeded("ConvNeXt-tiny (random weights), batch 1", _convnext, _image(224)),
+    _seeded("SegFormer-B0 (random weights), 256×256", _segformer, _image(256)),
     _seeded("a U-Net (random weights), 128×128", _unet, _image(128)),
     _seeded("a detector with its suppression (random weights), 640×640", _detector, _image(640), _WITHOUT_NMS),
     _seeded(

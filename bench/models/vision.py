@@ -50,9 +50,9 @@ def _mobilenet_file() -> Path:
 
 CASES = [
     Inference(pretrained.resnet50, lambda: _forward("microsoft/resnet-50"), _image).case(
-        "ResNet-50, batch 1", 0.9, flops=8_180_000_000
+        "ResNet-50, batch 1", 1.0, flops=8_180_000_000
     ),
     Inference(_mobilenet_file, lambda: _forward(_MOBILENET), _image).case(
-        "MobileNetV2 (random weights), batch 1", 0.9, flops=600_000_000
+        "MobileNetV2 (random weights), batch 1", 1.0, flops=600_000_000
     ),
 ]

@@ -208,7 +208,7 @@ def _nonzero_type(x: TensorType, *, defines: tuple[SymDim, ...], dtype: DType = 
 define(
     "nonzero",
     _nonzero_type,
-    lambda x, *, defines, dtype=dtypes.INT64: np.array(np.nonzero(x), dtype),
+    lambda x, *, defines, dtype=dtypes.INT64: np.array(np.unravel_index(np.flatnonzero(x), x.shape), dtype),
     axes=lambda x, **_: AxisMap(((None,) * x.ndim,), (None, None)),
     samples=lambda rng: [Sample([rng.random((3, 4)) < 0.5], {"defines": (dims.fresh_symbol(),)})],
 )

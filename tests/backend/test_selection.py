@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import pirkit as pk
-from tests.backend.programs import built, kernels_of, normal
+from tests.backend.programs import assert_compiles_right, built, kernels_of, normal
 
 EDGES = [-np.inf, -2, -1e-45, -0.0, 0.0, 1e-45, 3, np.inf, np.nan, -np.nan]
 
@@ -57,3 +57,36 @@ def test_one_long_row_needs_no_room_for_idle_threads():
     alone, run = pk.compile(prog, threads=1), pk.compile(prog, threads=4)
     assert run.peak_bytes(feed) < 1.01 * alone.peak_bytes(feed)
     np.testing.assert_array_equal(run(feed)["y0"], np.argsort(feed["x0"], kind="stable"))
+
+
+@pytest.mark.parametrize("right", [False, True])
+def test_searchsorted_at_any_length(right):
+    with pk.Program() as prog:
+        steps, x = prog.input("steps", ["n"], "float32"), prog.input("x", [3, "m"], "float32")
+        prog.output("y", pk.searchsorted(steps, x, right=right))
+    run, rng = pk.compile(prog), np.random.default_rng(0)
+    for count in (0, 1, 2, 7, 8, 100_000):
+        steps, x = (
+            np.sort(rng.integers(0, 50, count).astype("float32")),
+            rng.integers(-2, 53, (3, 40)).astype("float32"),
+        )
+        x[0, :3] = np.nan, np.inf, -np.inf
+        np.testing.assert_array_equal(
+            run({"steps": steps, "x": x})["y"], steps.searchsorted(x, "right" if right else "left")
+        )
+
+
+@pytest.mark.parametrize("shape", [(9, 20), (3, 9, 20), (2, 9, 3, 20)])
+def test_an_index_that_is_expanded_over_the_last_axis(shape):
+    axis, rng = min(len(shape) - 2, 1), np.random.default_rng(0)
+    x, index = rng.standard_normal(shape, "float32"), rng.integers(-9, 9, (*shape[:-1], 1))
+
+    def both(x, index):
+        index = pk.broadcast_to(index, shape)
+        return pk.take_along_axis(x, index, axis), pk.put_along_axis(x, index, x * 2, axis, "add")
+
+    prog, feed = built(both, x, index)
+    assert_compiles_right(prog, feed)
+    assert "gather(float32" not in pk.compile(prog).source()
+    with pytest.raises(IndexError, match="out of range"):
+        pk.compile(prog)(feed | {"x1": index + 18})

@@ -117,10 +117,10 @@ class _Staging:
         along = Stage([*self.blocked, *inner], [], reduced=len(inner))
         for member in members:
             along.statements += self._statements(member, inner)
-        if isinstance(first.job, RunningTotal) and inner and not self.group.after:
-            # Lanes add in another order, which would show in most float64 sums.
+        if first.job.sequential and inner and not self.group.after:
+            # Lanes add in another order, which would show in most float64 sums. In a scatter they could collide.
             is_short = isinstance(inner[-1].extent, int) and inner[-1].extent < _SHORT_LOOP
-            along.sequential = is_short or first.job.target.dtype == FLOAT64
+            along.sequential = is_short or first.job.target.dtype == FLOAT64 or not isinstance(first.job, RunningTotal)
             yield along
         elif first.job.sequential:
             yield from self._across(members, inner)

@@ -17,7 +17,7 @@ from pirkit.backend.rewriting.convs import Convs
 from pirkit.backend.rewriting.extremes import position_in_one_pass
 from pirkit.backend.rewriting.factors import in_factors
 from pirkit.backend.rewriting.fixed import FixedValues
-from pirkit.backend.rewriting.gathers import gathers_in_layout, rows_and_columns_at_once
+from pirkit.backend.rewriting.gathers import gathers_in_layout, rows_and_columns_at_once, whole_rows
 from pirkit.backend.rewriting.group_norms import in_image_shape
 from pirkit.backend.rewriting.invariants import is_invariant, pack_before_loops
 from pirkit.backend.rewriting.panels import Products
@@ -32,7 +32,9 @@ from pirkit.backend.rewriting.windows import by_shifted_slices
 def rewrite_for_speed(entry: Block, fixed_arguments: Iterable[Value], cpu: Cpu) -> None:
     """Afterwards the block holds ops of the backend's own, and only the backend can read it."""
     merge_window_writes(entry)
-    Driver([_swap_transposed_product, position_in_one_pass, rows_and_columns_at_once], once=True).run(entry.ops)
+    Driver([_swap_transposed_product, position_in_one_pass, rows_and_columns_at_once, whole_rows], once=True).run(
+        entry.ops
+    )
     layouts = Layouts()
     adjoints = patches_as_convs(entry, layouts)
     in_image_shape(entry)

@@ -8,9 +8,12 @@ from passes.built import Built
 from passes.layout import Layouts, Permuted
 from pir import Operation, Tensor, Value, dims
 from pir.ops import expand_dims, gather_axes
+from pir.ops.movement import reshaped, swapaxes
 from pir.primitives.indexing import gathered
 from pir.rewrite import Rewrite, peephole
 from pir.tensor import emit
+from pirkit.backend.fusion.storage import is_elementwise
+from prim_rules.rewrites.axes import sliced
 
 _MANY_CHANNELS = 16
 _MANY_GATHERS = 4  # as for the corners of a bilinear sample
@@ -29,6 +32,34 @@ def rows_and_columns_at_once(op: Operation, x: Tensor, *indices: Tensor, axes: A
     if rows.ndim != 1 or columns.ndim != 1:
         return None
     return gather_axes(source, [expand_dims(rows, 1), columns], (axes[0] - 1, axes[0]), wrap=wrap)
+
+
+@peephole("gather", "scatter", keeps_requirements=True)
+def whole_rows(op: Operation, *operands: Tensor, axes: Any, batch: int, **options: Any) -> Tensor | None:
+    """`take_along_axis` and its mirror image, by an index that is expanded over the last axis, move runs of memory."""
+    *data, index = operands
+    row = batch - 1
+    if batch == 0 or axes != (batch,) or any(each.ndim != batch + 1 for each in operands):
+        return None
+    turns = (each.value.op for each in operands)
+    was_last = any(turn and turn.name == "transpose" and turn.attributes["axes"][row] == batch for turn in turns)
+    if not was_last or not dims.is_nonnegative(index.shape[row] - 2) or not _is_repeated(index.value, row):
+        return None
+    first = reshaped(sliced(index, row, 0, 1, 1), [*index.shape[:row], index.shape[batch]])
+    data = [swapaxes(each, row, batch) for each in data]
+    return swapaxes(emit(op.name, *data, first, axes=(row,), batch=row, **options), row, batch)
+
+
+def _is_repeated(value: Value, axis: int, depth: int = 8) -> bool:
+    op = value.op
+    if op is None or depth == 0:
+        return False
+    if op.name == "broadcast":
+        own = axis - (value.ndim - op.operands[0].ndim)
+        return own < 0 or op.operands[0].shape[own] == 1 or _is_repeated(op.operands[0], own, depth - 1)
+    axis = op.attributes["axes"][axis] if op.name == "transpose" else axis
+    keeps_axes = op.name in ("transpose", "slice") or is_elementwise(op)
+    return keeps_axes and all(_is_repeated(operand, axis, depth - 1) for operand in op.operands)
 
 
 def gathers_in_layout(layouts: Layouts) -> Rewrite:

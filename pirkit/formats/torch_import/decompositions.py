@@ -14,23 +14,16 @@ from pirkit.formats.torch_import.value_checks import LINALG_CHECK, VALUE_CHECKS,
 
 _BEYOND_PYTORCHS_DEFAULTS = (
     "_batch_norm_no_update", "_batch_norm_with_update_functional", "_euclidean_dist", "_log_softmax_backward_data",
-    "_softmax_backward_data", "addmv", "batch_norm_backward", "bucketize", "dist", "glu_backward", "log_normal",
+    "_softmax_backward_data", "addmv", "batch_norm_backward", "dist", "glu_backward", "log_normal",
     "max_unpool2d", "max_unpool3d", "narrow_copy", "native_dropout_backward", "permute_copy",
     "rrelu_with_noise_backward", "unbind_copy", "view_copy",
 )  # fmt: skip
-_BUCKETIZE = torch.ops.aten.bucketize.Tensor
-
-
-def _bucketize(search: Any, x: Any, boundaries: Any, *, out_int32: bool = False, right: bool = False) -> Any:
-    """PyTorch's decomposition cannot be traced for a 0-d `x`, and keeps its dtype if there are no boundaries."""
-    return search(x[None], boundaries, right=right)[0].to(torch.int32 if out_int32 else torch.int64)
 
 
 def _without_converters(table: dict[Any, Any]) -> dict[Any, Any]:
     further = get_decompositions([getattr(torch.ops.aten, name) for name in _BEYOND_PYTORCHS_DEFAULTS])
     table = foreach_decompositions() | further | table
     table |= {op: functools.partial(checking_first, op, table[op]) for op in VALUE_CHECKS if op in table}
-    table[_BUCKETIZE] = functools.partial(_bucketize, table[_BUCKETIZE])
     return {op: function for op, function in table.items() if op not in CONVERTERS}
 
 

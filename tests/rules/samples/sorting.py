@@ -21,7 +21,16 @@ def unique(x, *wanted, axis=None):
     return np.unique(x.ravel() if axis is None else x, *wanted, axis=axis)
 
 
+def searchsorted(steps, x, right=False):
+    if (np.diff(steps) < 0).any():
+        raise ValueError("the sequence is not sorted")
+    search = np.vectorize(lambda *pair: np.searchsorted(*pair, "right" if right else "left"), signature="(n),(m)->(m)")
+    return search(steps, x)
+
+
 SAMPLES = [
+    Case(rules.searchsorted, np.array([0.5, 3.5, 7.5, 7.5, 9.5], np.float32), distinct, reference=searchsorted),
+    Case(rules.searchsorted, np.sort(repeating), repeating[:, :2], right=True, reference=searchsorted),
     Case(rules.sort, distinct, reference=sort),
     Case(rules.sort, repeating, axis=0, descending=True, reference=sort),
     Case(rules.topk, distinct, 2, reference=topk),

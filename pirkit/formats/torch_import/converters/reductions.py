@@ -134,8 +134,12 @@ def topk(call: Call, x: Tensor, k: Dim, axis: int, largest: bool, is_sorted: boo
 def searchsorted(
     call: Call, steps: Tensor, x: Tensor, out_int32: bool, right: bool, side: str | None, sorter: Tensor | None
 ) -> Tensor:
-    """By counting, so the order of the steps does not matter. NaN lies after all."""
     if sorter is not None:
         demand(pk.all((sorter >= 0) & (sorter < steps.shape[-1])), "searchsorted: the sorter must index the sequence")
-    steps, x = steps[..., None, :] if steps.ndim > 1 else steps, x[..., None]
-    return pk.sum((steps <= x if right or side == "right" else steps < x) | (x != x), -1)
+        steps = pk.take_along_axis(steps, sorter, -1)
+    return pk.searchsorted(steps, x, out_int32, right or side == "right")
+
+
+@converts("bucketize.Tensor")
+def bucketize(call: Call, x: Tensor, boundaries: Tensor, out_int32: bool, right: bool) -> Tensor:
+    return pk.searchsorted(boundaries, x, out_int32, right)
