@@ -306,6 +306,21 @@ def test_each_width_keeps_narrow_groups_apart_in_a_vector(groups, channels, filt
         assert_compiles_right(prog, {"x": x})
 
 
+@pytest.mark.parametrize(
+    ("layer", "window", "options"),
+    [(pk.conv2d, (4, 3), {"padding": 2, "stride": (2, 1), "dilation": (1, 2)}), (pk.conv2d_transpose, (2, 3), {})],
+)
+def test_each_width_leaves_the_channels_of_a_lone_depthwise_conv_first(layer, window, options):
+    w = normal(6, 1, *window) if layer is pk.conv2d else normal(3, 2, *window)
+    w.flat[0] = np.inf
+    prog = with_weights(lambda x, w: layer(x, w, groups=3, **options), ["n", 3, "h", "w"], w.dtype, w)
+    (product,) = (stage for kernel in kernels_of(prog) for stage in kernel.stages if isinstance(stage, Product))
+    assert product.form.group == 0
+    for shape in [(1, 3, 1, 1), (2, 3, 37, 150), (0, 3, 4, 4)]:
+        with np.errstate(invalid="ignore"):
+            assert_compiles_right(prog, {"x": normal(*shape)})
+
+
 def test_scales_along_the_depth_stay_out_of_an_integer_product():
     x, w, scales = codes("uint8", 20, 64), codes("int8", 64, 40), normal(64)
     prog = with_weights(lambda x, w, s: (x.astype("float32") * s) @ w.astype("float32"), x.shape, "uint8", w, scales)

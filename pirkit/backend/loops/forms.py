@@ -55,7 +55,8 @@ class Diagonal:
     """panels[count, taps, group, length, width], for a conv in which a column reads only its own `group` of channels.
 
     A row reads `length` pixels from each tap, and its neighbour starts `step` pixels on. A tile has `height` of them.
-    x has whole panels of channels.
+    x has whole panels of channels. With a `group` of 0, all columns share weights[..., taps, length]: a pixel is then a
+    line of one channel's image, and its columns are the places along that line.
     """
 
     width: int

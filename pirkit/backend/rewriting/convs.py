@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Sequence
 from typing import Any
 
 from passes.built import Built
-from pir import Tensor, dims, dtypes
+from pir import Tensor, Value, dims, dtypes
 from pir.dims import Dim, Shape
 from pir.dtypes import DType
 from pir.ops import concatenate, zeros
-from pir.ops.movement import pad_constant, reshaped, transposed
+from pir.ops.movement import pad_constant, reshaped, swapaxes, transposed
 from pir.ops.operands import broadcast, cast
 from pir.tensor import emit
 from pirkit.backend.codegen.products.diagonal import tile_height
@@ -37,6 +38,8 @@ _MANY_CHANNELS = 16
 _FEW_TAPS = 9
 _LONGEST_RUN = 16
 _ALIASED_VECTORS = 8  # pixels that lie a multiple of this apart crowd into a few sets of the cache
+_LONG_LINE = 24
+_MOST_OPS_BEHIND = 32
 _FEWEST_PLACES = 11
 _MOST_WINOGRAD_WEIGHTS = 1 << 20  # more take longer to read than to multiply by
 
@@ -45,21 +48,17 @@ class Convs:
     def __init__(self, products: Products) -> None:
         self._products, self._built = products, Built()
 
-    def conv(
-        self, x: Tensor, w: Tensor, places: Sequence[Dim], is_fixed: bool, is_adjoint: bool, **geometry: Any
-    ) -> Tensor:
+    def conv(self, x: Tensor, w: Tensor, places: Sequence[Dim], is_fixed: bool, **geometry: Any) -> Tensor:
         """With the channels of x and of the result last. `is_fixed` says whether w is the same at every run.
 
-        The padding of a conv that `is_adjoint` is holes: it adds nothing, even where a weight is inf or NaN.
+        If the geometry `has_holes`, its padding adds nothing, even where a weight is inf or NaN.
         """
-        is_padded = not all(dims.is_nonnegative(-amount) for pair in geometry["padding"] for amount in pair)
-        geometry["has_holes"] = is_adjoint and is_padded and x.dtype in dtypes.FLOATS and not _in_bytes(x, w)
         groups, (filters, channels, *_), dtype = geometry["groups"], w.shape, x.dtype
         shape, products = (x.shape[0], *places, filters), self._products
         if 0 in w.shape or 0 in shape:
             return zeros(shape, dtype)
         codes = _in_bytes(x, w)
-        if channels == 1 and filters in range(groups, _MOST_FILTERS_A_CHANNEL * groups + 1):
+        if channels == 1 and _has_few_filters(filters, geometry):
             if codes:
                 return _depthwise_of_bytes(*codes, shape, dtype, geometry)
             taps = dims.product(w.shape[2:])
@@ -84,6 +83,22 @@ class Convs:
         sums = products.by_weights(x, matrices, multiply) if is_fixed else multiply(x, products.packed(matrices))
         return cast(sums, dtype)
 
+    def plane_by_plane(self, x: Tensor, w: Tensor, shape: Shape, geometry: dict[str, Any]) -> Tensor:
+        """With the channels first: each is an image of its own, whose lines are the rows of a product."""
+        (batch, channels, *space), (filters, _, *window), (*places, columns) = x.shape, w.shape, shape[2:]
+        planes, w = widened(reshaped(x, [batch * channels, *space, 1])), widened(w)
+        width = self._products.lanes(w.dtype)
+        planes = _with_padding(planes, _with_whole_runs(geometry, columns, width))
+        (plane, *row_steps, _), (*tap_steps, down, across) = _steps(planes.shape, geometry)
+        length = _run_length(window[-2], geometry["dilations"][-2])
+        rows = self._table((batch * channels, filters // channels, *places), (plane, 0, *row_steps))
+        taps = self._table((*window[:-2], window[-1], window[-2] // length), (*tap_steps, across, down))
+        weights = broadcast(swapaxes(w, -1, -2)[:, 0], (batch, filters, *window[:-2], window[-1], window[-2]), "conv")
+        form = Diagonal(width, length, geometry["strides"][-2], 0, tile_height(places[-1], self._products.cpu))
+        right = Right(form, [weights], columns, (batch, filters))
+        sums = _product(planes, right, rows, taps, geometry, depth=length, stride=planes.shape[-2])
+        return cast(reshaped(sums, shape), x.dtype)
+
     def _shares_vectors(self, w: Tensor, groups: int) -> bool:
         """Whether whole groups can lie side by side in a vector, with a lane for each filter."""
         (filters, channels, *_), cpu = w.shape, self._products.cpu
@@ -95,14 +110,13 @@ class Convs:
     def _by_diagonals(self, x: Tensor, w: Tensor, shape: Shape, geometry: dict[str, Any]) -> Tensor:
         """For narrow groups, and for a depthwise conv with so many taps that they repay a padded copy of x."""
         (filters, group, *window), width, step = w.shape, self._products.lanes(x.dtype), geometry["strides"][-1]
-        lines, length, height = tuple(window), 1, tile_height(shape[-2], self._products.cpu)
-        if geometry["dilations"][-1] == 1 and isinstance(window[-1], int) and window[-1] <= _LONGEST_RUN:
-            lines, length = lines[:-1], int(window[-1])
+        length, height = _run_length(window[-1], geometry["dilations"][-1]), tile_height(shape[-2], self._products.cpu)
+        lines = (*window[:-1], window[-1] // length)
         x = padded(_with_padding(with_a_channel_for_each_filter(x, filters, group), geometry), -1, width)
         if x.shape[-1] % (_ALIASED_VECTORS * width) == 0:
             x = pad_constant(x, [0] * x.ndim, [0] * (x.ndim - 1) + [width])
         row_steps, tap_steps = _steps(x.shape, geometry)
-        tables = self._table(shape[:-1], row_steps), self._table(lines, tap_steps[: len(lines)])
+        tables = self._table(shape[:-1], row_steps), self._table(lines, tap_steps)
         matrix = transposed(reshaped(w, [filters, group, dims.product(lines), length]), [2, 1, 3, 0])
         right = Right(Diagonal(width, length, step, int(group), height), [in_panels(matrix, 3, width, 0)], filters)
         sums = _product(x, right, *tables, geometry, depth=group * length, stride=x.shape[-1])
@@ -110,9 +124,7 @@ class Convs:
 
     def _by_winograd(self, x: Tensor, w: Tensor, shape: Shape, geometry: dict[str, Any]) -> Tensor:
         (filters, channels, *window), places = w.shape, shape[-2]
-        *padding, (low, high) = geometry["padding"]
-        padding.append((low, high + dims.ceil_divide(places, 4) * 4 - places))
-        x = _with_padding(x, geometry | {"padding": padding})
+        x = _with_padding(x, _with_whole_runs(geometry, places, 4))
         width, depth = self._products.width(x.dtype, filters), channels * dims.product(window[:-1])
         by_place = reshaped(transposed(w, [w.ndim - 1, *range(2, w.ndim - 1), 1, 0]), [3, depth, filters])
         plain = in_panels(by_place, 2, width, 0)
@@ -148,6 +160,48 @@ class Convs:
 
     def _table(self, sizes: tuple[Dim, ...], steps: tuple[Dim, ...]) -> Tensor:
         return self._built.once((sizes, steps), lambda: _offsets(sizes, steps))
+
+
+def has_holes(x: Tensor, w: Tensor, padding: Sequence[tuple[Dim, Dim]]) -> bool:
+    """For one of conv's adjoints: whether a weight could turn its padding into NaN."""
+    is_padded = not all(dims.is_nonnegative(-amount) for pair in padding for amount in pair)
+    return is_padded and x.dtype in dtypes.FLOATS and not _in_bytes(x, w)
+
+
+def suits_planes(x: Tensor, w: Tensor, shape: Shape, geometry: dict[str, Any]) -> bool:
+    """A depthwise conv of long lines, whose channels would be last for its sake alone."""
+    (filters, channels, *window), columns = w.shape, shape[-1]
+    if channels != 1 or len(window) < 2 or geometry["strides"][-1] != 1 or 0 in (*shape, *x.shape) or _in_bytes(x, w):
+        return False
+    if dims.is_nonnegative(filters - _MANY_CHANNELS) and dims.is_nonnegative(_FEW_TAPS - dims.product(window)):
+        return False  # as elementwise work it is no slower
+    is_long = not isinstance(columns, int) or columns >= _LONG_LINE
+    return is_long and _has_few_filters(filters, geometry) and not _follows_transpose(x.value)
+
+
+def _has_few_filters(filters: Dim, geometry: dict[str, Any]) -> bool:
+    return filters in range(geometry["groups"], _MOST_FILTERS_A_CHANNEL * geometry["groups"] + 1)
+
+
+def _follows_transpose(x: Value) -> bool:
+    """As far as a few ops show. Whatever is computed with its channels last does."""
+    values = [x]
+    for value in itertools.islice(values, _MOST_OPS_BEHIND):
+        if value.op and value.op.name in ("transpose", "matmul"):
+            return True
+        values += [each for each in (value.op.operands if value.op else ()) if each not in values and each.ndim > 2]
+    return False
+
+
+def _run_length(taps: Dim, dilation: int) -> int:
+    """How many of the taps along an axis share the pixels that a tile has loaded: all, or one."""
+    return taps if isinstance(taps, int) and taps <= _LONGEST_RUN and dilation == 1 else 1
+
+
+def _with_whole_runs(geometry: dict[str, Any], places: Dim, run: int) -> dict[str, Any]:
+    """With more padding, so that the places along the last axis, at stride 1, are a multiple of `run`."""
+    *padding, (low, high) = geometry["padding"]
+    return geometry | {"padding": [*padding, (low, high + dims.ceil_divide(places, run) * run - places)]}
 
 
 def _product(

@@ -13,7 +13,7 @@ from pir.ops.movement import transposed
 from pir.rewrite import Driver, peephole
 from pir.tensor import emit
 from pirkit.backend.native import Cpu
-from pirkit.backend.rewriting.convs import Convs
+from pirkit.backend.rewriting.convs import Convs, has_holes, suits_planes
 from pirkit.backend.rewriting.extremes import position_in_one_pass
 from pirkit.backend.rewriting.factors import in_factors
 from pirkit.backend.rewriting.fixed import FixedValues
@@ -53,14 +53,16 @@ def rewrite_for_speed(entry: Block, fixed_arguments: Iterable[Value], cpu: Cpu) 
         return products.scores(x, y, number, span)
 
     @peephole("conv", keeps_requirements=True)
-    def channels_last(op: Operation, x: Tensor, w: Tensor, **geometry: Any) -> Tensor:
+    def conv(op: Operation, x: Tensor, w: Tensor, **geometry: Any) -> Tensor:
+        geometry["has_holes"] = op in adjoints and has_holes(x, w, geometry["padding"])
+        if suits_planes(x, w, op.result.shape, geometry):
+            return convs.plane_by_plane(x, w, op.result.shape, geometry)
         order = (0, *range(2, x.ndim), 1)
-        x, places = layouts.in_order(x.value, order), op.result.shape[2:]
-        result = convs.conv(x, w, places, op in by_weights, op in adjoints, **geometry)
+        result = convs.conv(layouts.in_order(x.value, order), w, op.result.shape[2:], op in by_weights, **geometry)
         return layouts.restored(Permuted(result, order))
 
     in_layout = [gathers_in_layout(layouts), layouts.transposes(), layouts.tokens_as_images(), layouts.propagation()]
-    Driver([in_panels, scores, channels_last, *in_layout, in_two_steps], once=True).run(entry.ops)
+    Driver([in_panels, scores, conv, *in_layout, in_two_steps], once=True).run(entry.ops)
     Driver([by_selection, by_shifted_slices], once=True).run(entry.ops)
     gather_from_panels(entry, products.packed_weights)
     pack_before_loops(entry)

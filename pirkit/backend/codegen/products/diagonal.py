@@ -31,7 +31,9 @@ def source(multiply: Multiply, form: Diagonal) -> str:
     """
     name, size, lanes, rows = dtype_name(multiply.dtype), multiply.dtype.itemsize, form.width, range(form.height)
     uses = {(r, k): r * form.step + k for r in rows for k in range(form.length)}
-    step = [f"w{k} = load({name}, {lanes}, weights, {k * lanes})" for k in range(form.length)]
+    members, width = (form.group, lanes) if form.group else (1, 1)  # of the weights
+    panel = f"(first_column + column) * tap_count * {form.group * form.length * size}"
+    step = [f"w{k} = load({name}, {width}, weights, {k * width})" for k in range(form.length)]
     for pixel in sorted(set(uses.values())):
         address = f"{name}, {lanes}, pixels + min({pixel} * pitch, last)"
         step.append(f"x = lookup({address}, partners)" if form.group > 1 else f"x = load({address}, 0)")
@@ -51,14 +53,14 @@ def source(multiply: Multiply, form: Diagonal) -> str:
                 run += 1
             left += (first_column + column) * {size}
             last = ((run - 1) * {form.step} + {form.length - 1}) * pitch
-            weights = panels + (first_column + column) * tap_count * {form.group * form.length * size}
+            weights = panels + {panel}
 {indented([f"c{r} = splat(const({name}, 0), {lanes})" for r in rows], 12)}
             for tap in range(tap_count):
                 pixels = left + word(taps, tap) * {size}
-                for member in range({form.group}):
-                    partners = cast(lane_ids({lanes}) & -{form.group} | member, int32)
+                for member in range({members}):
+                    partners = cast(lane_ids({lanes}) & -{members} | member, int32)
 {indented(step, 20)}
-                    weights += {form.length * lanes * size}
+                    weights += {form.length * width * size}
 {indented(stores, 12)}
             row += run
 """
