@@ -38,7 +38,9 @@ def may_be_empty(x: Tensor, axes: Sequence[int]) -> bool:
 
 def filled_rows(x: Tensor, axes: Sequence[int], combine: str) -> Tensor:
     """`_as_rows`, with an element that changes nothing if a row might have none."""
-    rows, extra = _as_rows(x, axes), int(may_be_empty(x, axes))
+    rows, count = _as_rows(x, axes), count_along(x, axes)
+    # The new length must be provably positive, which n * (n - 1) + 1 is not, or the rows would be filled again.
+    extra = dims.dim_max(count, 0) - count + 1 if may_be_empty(x, axes) else 0
     neutral = constant(identity_of(combine, stored(x.dtype)), x.dtype)
     return padded(rows, rows.ndim - 1, 0, extra, neutral)
 

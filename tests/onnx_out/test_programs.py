@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import pirkit as pk
+from pir.tensor import emit
 from pirkit.formats import onnx_writing
 from tests.onnx_out.exporting import assert_exports, assert_same, exported, op_types, program, run, run_onnxruntime
 
@@ -187,6 +188,16 @@ def test_the_opset_rises_only_when_the_model_needs_it():
 def test_reducing_an_axis_that_turns_out_empty(dtype, opset):
     prog, feed = program(lambda x: (x.max(0), x.min(0), x.sum(0), x.any(0)), np.ones((3, 1), dtype), dynamic=True)
     assert_exports(prog, feed, {"x0": np.ones((0, 1), dtype)}, opset=opset)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint16"])
+def test_reducing_a_count_of_elements_whose_sign_is_not_proved(dtype):
+    with pk.Program() as prog:
+        x = prog.input("x", ["n", "n"], dtype)
+        windows = emit("unfold", x, axes=(0,), window=(2,), strides=(1,), dilations=(1,))
+        prog.output("most", windows.max())
+        prog.output("least", windows.min())
+    assert_exports(prog, *({"x": np.arange(1, n * n + 1).reshape(n, n).astype(dtype)} for n in (3, 2)))
 
 
 def test_a_maximum_by_sorting_takes_an_empty_axis():
