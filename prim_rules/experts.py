@@ -8,6 +8,7 @@ from prim_rules.activations import gelu, relu, silu, softmax, swish
 from prim_rules.arguments import divided, has_rank, one_of, static_int
 from prim_rules.elementwise import clip
 from prim_rules.precision import real_or_whole, real_valued
+from prim_rules.shapes import flip
 from prim_rules.sorting import topk
 
 _ACTIVATIONS = {"relu": relu, "gelu": lambda x: gelu(x, approximate=True), "silu": silu, "identity": lambda x: x}
@@ -52,7 +53,7 @@ def routed_experts(
 
     They are weighted by the softmax of all logits, or with `normalize` of theirs alone. For "swiglu" the first layer
     gives gates and values in turn, and the activation is swish(gate, alpha) * (value + beta), both cut off at `limit`.
-    Every expert runs on every token of x[tokens, size], so that no size depends on data.
+    Every expert runs on every token of x[tokens, size], so that no size depends on data. Of equal logits the last wins.
     """
     one_of(activation, (*_ACTIVATIONS, "swiglu"), "routed_experts: activation")
     has_rank(x, (2,), "routed_experts: x")
@@ -67,8 +68,8 @@ def routed_experts(
         hidden = swish(gate, alpha) * (value + beta)
     else:
         hidden = _ACTIVATIONS[activation](hidden)
-    _, chosen = topk(logits, static_int(k, "routed_experts: k", at_least=1))
-    is_chosen = (expand_dims(chosen, 0) == iota([experts, 1, 1], 0)).max(2, keepdim=True)
+    _, from_last = topk(flip(logits, 1), static_int(k, "routed_experts: k", at_least=1))
+    is_chosen = (expand_dims(from_last, 0) == experts - 1 - iota([experts, 1, 1], 0)).max(2, keepdim=True)
     shares = where(is_chosen, expand_dims(softmax(logits).T, 2), 0)
     shares = shares / shares.sum(0) if normalize else shares
     return (where(is_chosen, _dense(hidden, down_weight, down_bias), 0) * shares).sum(0)

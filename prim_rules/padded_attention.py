@@ -54,6 +54,15 @@ def padding_bias(mask: Tensor, batch: Dim, keys: Dim, fill: float, dtype: DTypeL
     return where(counts, zeros((), dtype), fill)
 
 
+@register_composite("causal_bias")
+def causal_bias(queries: Dim, keys: Dim, offset: Dim = 0, dtype: DTypeLike = "float32") -> Tensor:
+    """[queries, keys], with -inf where a key lies after a query's position plus `offset`. The last query sees all."""
+    shape = [whole(queries, "causal_bias: queries"), whole(keys, "causal_bias: keys")]
+    query = iota(shape, 0)
+    counts = (iota(shape, 1) <= query + whole(offset, "causal_bias: offset")) | (query == shape[0] - 1)
+    return where(counts, zeros((), dtype), -math.inf)
+
+
 def past_lengths(lengths: Tensor, new: Dim) -> Tensor:
     """How many of each sequence's tokens were cached before. A first prompt is padded at its end, and has none."""
     return maximum(lengths.astype(dtypes.INT64) - new, 0)
@@ -175,7 +184,7 @@ def ragged_attention(
     if is_causal:
         mask = mask & (position <= own)
     if window is not None:
-        mask = mask & (position > own - static_int(window, "ragged_attention: window", at_least=1))
+        mask = mask & (position > own - static_int(window, "ragged_attention: window", at_least=0))
     if bias is not None:
         has_rank(bias, (4,), "ragged_attention: bias")
         mask = where(mask, pad_constant(bias, [0] * 4, [0, 0, 0, keys - bias.shape[3]]), -math.inf)

@@ -260,6 +260,26 @@ for direction, count, columns in (("forward", 1, ()), ("bidirectional", 2, (16,)
     inputs = Fed(real(3, 2, 5), "sb-"), *weights, real(count, 32), None, *states, *parameters
     case("DynamicQuantizeLSTM", *inputs, outputs="yyy", hidden_size=4, direction=direction)
 
+# Unusual forms
+grouped(3, 2, [5], batch=1, local_window_size=0)
+grouped(3, 2, [5], batch=1, softcap=-1.0)
+for new in (1, 2):
+    qkv = tokens(32, new), tokens(32, axis="t"), tokens(32, axis="t")
+    case("MultiHeadAttention", *qkv, None, None, None, cache(2), cache(2), outputs="yyy", num_heads=2, unidirectional=1)
+case("RotaryEmbedding", tokens(32), np.array([2]), *angles, num_heads=2, rotary_embedding_dim=8)
+case("FusedGemm", Fed(real(3, 4), "b-"), real(4, 5), activation="Celu", activation_alpha=0.5)
+given = {"activation_alpha": 0.5, "activation_beta": 2.0}
+case("FusedGemm", Fed(real(3, 4), "b-"), real(4, 5), activation="ParametricSoftplus", **given)
+case("DynamicQuantizeMatMul", Fed(real(8), "-"), codes(2, 8, 4), scales(2, 1, 4), codes(2, 1, 4))
+window = {"kernel_shape": [3, 3], "strides": [2, 3], "pads": [1, 0, 0, 1], "ceil_mode": 1, "count_include_pad": 1}
+case("QLinearAveragePool", *quantized(1, 4, 7, 6, axes="b-hw"), scales() * 2, codes(bound=99), **window)
+case("MoE", tokens(8), Fed(real(6, 4).round(), "t-"), real(4, 8, 6), None, real(4, 6, 8), k=2)  # with ties
+for bits in (4, 8):
+    first, second = ((codes(3, rows, 4 * bits), scales(3, rows) / 2**bits * 16, None) for rows in (64, 32))
+    options = {"activation_type": "swiglu", "swiglu_fusion": 1, "expert_weight_bits": bits}
+    zero_points = None, None, None, codes(3, 8 * bits), codes(3, 4 * bits)
+    case("QMoE", tokens(32), Fed(real(6, 3).round(), "t-"), *first, *second, *zero_points, **options)
+
 # Hybrid and multimodal language models
 places = Fed(rng.integers(0, 9, (3, 2, 3)), "-bs")
 case("MRotaryEmbedding", tokens(32), places, *angles, mrope_section=[2, 5, 1], num_heads=2, scale=0.5)

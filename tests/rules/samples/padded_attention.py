@@ -14,6 +14,12 @@ def padding_bias(mask, batch, keys, fill):
     return bias
 
 
+def causal_bias(queries, keys, offset):
+    bias = np.triu(np.full((queries, keys), -np.inf, "float32"), offset + 1)
+    bias[-1] = 0
+    return bias
+
+
 def extend_cache(past, new, starts, capacity):
     cache = np.zeros((*new.shape[:2], capacity, new.shape[3]), new.dtype)
     for row, start in enumerate(starts):
@@ -67,6 +73,7 @@ layouts = np.array([[0, 1, 2, 4], [0, 1, 3, 6]]), np.array([[0, 1, 0, 2, -1, -1]
 qkv = normal(2, 4, 3, 2), normal(2, 2, 5, 2), normal(2, 2, 5, 2, seed=1)
 
 SAMPLES = [
+    Case(rules.causal_bias, 3, 6, 1, reference=causal_bias),
     Case(rules.write_cache, normal(2, 3, 5, 2), normal(2, 3, 2, 2), np.array([3, 0]), reference=write_cache),
     Case(rules.write_cache, normal(2, 4), normal(2, 3), np.array([7, 2]), 1, True, reference=write_cache),
     Case(rules.block_sparse_bias, *layouts, np.array([[0, 2, 3], [3, 4, 5]]), 4, 5, 2, reference=block_sparse_bias),

@@ -33,6 +33,7 @@ from prim_rules.dense import linear
 from prim_rules.normalizations import rms_norm
 from prim_rules.padded_attention import (
     block_sparse_bias,
+    causal_bias,
     extend_cache,
     padding_bias,
     past_lengths,
@@ -49,11 +50,13 @@ def _heads_first(node: Node, x: Tensor, heads: Dim) -> Tensor:
 
 def _angles(node: Node, cache_at: int, positions: Tensor, pairs: Dim | None = None) -> tuple[Tensor, Tensor]:
     """The cosines and the sines, as [batch, 1, length, pairs]."""
-    caches = node.input(cache_at), node.input(cache_at + 1)
+    caches = [node.input(cache_at), node.input(cache_at + 1)]
     if any(cache.ndim != 2 for cache in caches) or positions.ndim != 2:
         raise node.invalid(f"the caches and the positions must be matrices, but are {caches[0].type}, {positions.type}")
-    rows = (gather_axes(cache, [positions], [0], wrap=False) for cache in caches)
-    cos, sin = (expand_dims(narrow(x, 2, 0, x.shape[2] if pairs is None else pairs), 1) for x in rows)
+    if pairs is not None and caches[0].shape[1] != pairs:  # the kernel takes the rows of a wider one to be this long
+        length = caches[0].shape[0]
+        caches = [narrow(x.reshape([x.size]), 0, 0, length * pairs).reshape([length, pairs]) for x in caches]
+    cos, sin = (expand_dims(gather_axes(cache, [positions], [0], wrap=False), 1) for cache in caches)
     return cos, sin
 
 
@@ -173,8 +176,8 @@ def _group_query_attention(node: Node) -> Any:
     else:
         next_key, next_value = key, value = present(key, node.optional(3)), present(value, node.optional(4))
     sinks = zeros([heads], query.dtype) if sinks is None and node["smooth_softmax"] == 1 else sinks
-    options: dict[str, Any] = {"is_causal": bool(node["causal"]), "window": window if window > 0 else None}
-    options |= {"scale": node["scale"] or None, "softcap": node["softcap"] or None}
+    options: dict[str, Any] = {"is_causal": bool(node["causal"]), "window": window if window >= 0 else None}
+    options |= {"scale": node["scale"] or None, "softcap": max(node.get("softcap", 0), 0) or None}
     y = ragged_attention(query, key, value, lengths, bias, sinks, **options)
     return merged_heads(swapaxes(y, 1, 2)), next_key, next_value
 
@@ -200,7 +203,11 @@ def _attended(node: Node, qkv: list[Tensor], past: Any, mask: Tensor | None, bia
         hiding = padding_bias(mask, query.shape[0], key.shape[2], node.get("mask_filter_value", -10000.0), query.dtype)
         bias = hiding if bias is None else hiding + bias
     options: dict[str, Any] = {"scale": node["scale"] or None, "offset": 0 if past is None else past[0].shape[2]}
-    y = attention(query, key, value, bias, is_causal=bool(node["unidirectional"]), **options)
+    is_causal = bool(node["unidirectional"])
+    if is_causal and qkv[1].shape[2] != query.shape[2]:
+        hiding = causal_bias(query.shape[2], key.shape[2], options["offset"], query.dtype)
+        bias, is_causal = hiding if bias is None else bias + hiding, False
+    y = attention(query, key, value, bias, is_causal=is_causal, **options)
     return [merged_heads(swapaxes(y, 1, 2)), key, value]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -102,11 +103,13 @@ def _group_norm(node: Node) -> Any:
 
 _ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "": lambda x: x,
+    "Celu": activations.celu,
     "Clip": clip,
     "Elu": activations.elu,
     "HardSigmoid": lambda x, alpha=0.2, beta=0.5: activations.hardsigmoid(x, alpha, beta),
     "HardSwish": activations.hardswish,
     "LeakyRelu": activations.leaky_relu,
+    "ParametricSoftplus": lambda x, alpha, beta: alpha * activations.softplus(beta * x, threshold=math.inf),
     "Relu": activations.relu,
     "ScaledTanh": lambda x, alpha, beta: activations.stanh(x, beta, alpha),
     "Selu": lambda x, alpha, gamma: activations.selu(x, gamma, alpha),
@@ -162,5 +165,8 @@ def experts(node: Node, normalize: bool, *layers: Any) -> Tensor:
 
 @converts(MS + "MoE")
 def _mixture_of_experts(node: Node) -> Tensor:
-    layers = node.input(2), node.optional(3), node.input(4), node.optional(5)
+    size, up, down = node.input(0).shape[-1], node.input(2), node.input(4)
+    # Older files name the last two sizes the other way round, for the same data.
+    up, down = up.reshape([up.shape[0], -1, size]), down.reshape([down.shape[0], size, -1])
+    layers = up, node.optional(3), down, node.optional(5)
     return experts(node, bool(node["normalize_routing_weights"]), *layers)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from pir import Tensor
@@ -11,11 +12,12 @@ from pir.ops.stretching import stretched_together
 from pirkit.formats.onnx_import.converters.onnxruntime_attention import self_attention
 from pirkit.formats.onnx_import.converters.onnxruntime_layers import embedded, experts, plus
 from pirkit.formats.onnx_import.converters.recurrent import lstm_layers
+from pirkit.formats.onnx_import.converters.windows import averaged_over_whole_windows
 from pirkit.formats.onnx_import.table import Node, as_standard, converts
 from pirkit.formats.onnxruntime_ops import MS
 from prim_rules.dense import linear
 from prim_rules.integer_products import dequantize_sums, integer_matmul, quantized_add
-from prim_rules.packing import dequantize_bits, dequantize_codebook, gather_dequantized
+from prim_rules.packing import dequantize_bits, dequantize_codebook, gather_dequantized, unpack_codes
 from prim_rules.quantization import dequantize_linear, dynamic_quantize_linear, quantize_linear
 from prim_rules.recurrent import quantizing_lstm
 from prim_rules.shapes import stack
@@ -53,8 +55,8 @@ def _quantized_experts(node: Node) -> Tensor:
         packed, scale, zero = node.input(at), node.input(at + 1), node.optional(10 + layer)
         bits = node.get(f"fc{layer}_expert_weight_bits", node["expert_weight_bits"])
         count = packed.shape[-1] * 8 // bits
-        if scale.ndim == 2 and zero is not None:
-            raise node.unsupported("a zero point without blocks")
+        if scale.ndim == 2 and zero is not None:  # those of neighbouring rows share a byte
+            zero = unpack_codes(zero, scale.shape[1], 2**bits, 1, -1).astype(scale.dtype)[..., None]
         scale, block_size = (scale[..., None], count) if scale.ndim == 2 else (scale, node["block_size"])
         return dequantize_bits(packed, scale, zero, count=count, bits=bits, block_size=block_size)
 
@@ -83,7 +85,8 @@ def _scaled_product(node: Node, a: Any, b: Any, bias: Tensor | None) -> Tensor:
     """Each operand is its codes, its scale and its zero point. Those of `b` may differ between columns."""
     x, y = stretched_together([a[0], b[0]], core=2)
     sums = integer_matmul(x, y, a[2], b[2])
-    return plus(dequantize_sums(sums, a[1], b[1]).astype(b[1].dtype), bias, node)
+    scale = b[1][..., 0, :] if x.ndim == 1 < b[1].ndim else b[1]
+    return plus(dequantize_sums(sums, a[1], scale).astype(b[1].dtype), bias, node)
 
 
 def _at(node: Node, codes: int, scale: int, zero_point: int) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -144,7 +147,10 @@ def _in_its_layout(node: Node, x: Tensor, function: Callable[[Tensor], Tensor]) 
 @converts(*(f"{MS}QLinear{op_type}" for op_type in ("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid")))
 def _quantized_unary(node: Node) -> Tensor:
     op_type = node.op_type.removeprefix(MS + "QLinear")
-    return _quantized(node, _in_its_layout(node, _real(node, 0), lambda x: as_standard(op_type, node, x)), 3)
+    function = partial(
+        averaged_over_whole_windows if node["count_include_pad"] else partial(as_standard, op_type), node
+    )
+    return _quantized(node, _in_its_layout(node, _real(node, 0), function), 3)
 
 
 @converts(MS + "QLinearSoftmax")

@@ -184,6 +184,14 @@ def _average_pool(node: Node) -> Any:
     return _pooled(node, pool, x, options, exclusive=not node["count_include_pad"])
 
 
+def averaged_over_whole_windows(node: Node, x: Tensor) -> Any:
+    """As QLinearAveragePool counts its padding: with what ceil_mode adds to it."""
+    options = _pool_options(node, x)
+    if options["ceil_mode"]:
+        options |= {"padding": list(_window_of(options).rounded_up(x.shape[2:]).padding), "ceil_mode": False}
+    return _pooled(node, _for_rank(node, pooling, "avg_pool{}d", x), x, options, exclusive=False)
+
+
 def _magnitudes(x: Tensor, p: int) -> Tensor:
     return abs(x) if p % 2 else x
 
