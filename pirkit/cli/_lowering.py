@@ -28,6 +28,8 @@ class Source(NamedTuple):
     op_counts: Counter[str]
     opset: int | None = None
     notes: Sequence[str] = ()
+    splits_outputs: bool = False
+    """Whether the program has tensors in place of a sequence that the model returns."""
 
 
 class Written(NamedTuple):
@@ -85,7 +87,8 @@ def read_source(arguments: argparse.Namespace, sizes: Mapping[str, int], keep_un
         foreign = (op.attributes for op in imported.program.walk() if op.name == "foreign")
         if kept := sorted({each["op_type"] for each in foreign if any(each["opaque"])}):
             notes.append(f"nodes that work on strings, containers or the like stay as they are: {', '.join(kept)}")
-        return Source(imported.program, imported.metadata, {}, imported.op_counts, imported.opset, notes)
+        splits = not all(isinstance(names, str) for names in imported.outputs.values())
+        return Source(imported.program, imported.metadata, {}, imported.op_counts, imported.opset, notes, splits)
 
 
 def kept_names(arguments: argparse.Namespace) -> list[str]:

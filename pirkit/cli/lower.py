@@ -84,6 +84,8 @@ def run(arguments: argparse.Namespace) -> int:
         limits = given_limits(load_rules(arguments.rules))
         sizes, to_onnx = given_sizes(arguments), arguments.output.suffix.lower() == ".onnx"
         source = read_source(arguments, sizes, keep_unknown=to_onnx)
+        if arguments.check and source.splits_outputs:
+            raise ArgumentError("the model returns a sequence or an optional, so --check needs an .onnx output")
         mlir = None
         with working("lowering"):
             if arguments.output.suffix.lower() == ".mlir":

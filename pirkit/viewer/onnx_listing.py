@@ -14,6 +14,7 @@ from pir.text.listing import readable
 from pirkit.formats.onnx_import.inputs import fed_inputs
 from pirkit.formats.onnx_import.meanings import Meanings, opsets_of
 from pirkit.formats.onnx_import.ordering import label
+from pirkit.formats.onnx_import.tensors import ELEMENT_TYPES
 from pirkit.formats.onnx_import.weight_files import WeightFiles
 from pirkit.formats.onnx_nodes import all_nodes, names_read, subgraphs
 from pirkit.viewer.graphviz import DotGraph
@@ -97,6 +98,8 @@ def declared_types(graph: GraphProto | FunctionProto) -> dict[str, str]:
 
 def type_text(value: ValueInfoProto) -> str:
     tensor = value.type.tensor_type
+    if tensor.elem_type not in ELEMENT_TYPES:
+        return str(helper.printable_type(value.type))
     sizes = (dim.dim_value if dim.HasField("dim_value") else dim.dim_param or "?" for dim in tensor.shape.dim)
     return f"{helper.tensor_dtype_to_np_dtype(tensor.elem_type).name}[{', '.join(map(str, sizes))}]"
 

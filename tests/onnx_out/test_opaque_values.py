@@ -180,3 +180,11 @@ def test_the_standards_cases_of_strings_and_containers():
         assert_equal(session_of(written).run(None, feed), expected)
         ran += 1
     assert ran > 30
+
+
+def test_the_commands_on_a_model_that_returns_a_sequence():
+    onnx.save(model("(float[n] x) => (seq(float[n]) y) { h = Softmax(x)  y = SequenceConstruct(x, h) }"), "in.onnx")
+    for line in ("show in.onnx --html page.html --target Softmax --fallback", "lower in.onnx -o out.onnx --check"):
+        assert pirkit(line)[0] == 0
+    assert pirkit("lower in.onnx -o out.pir")[0] == 0 and list(pk.load("out.pir").outputs) == ["y[0]", "y[1]"]
+    assert "--check needs an .onnx output" in pirkit("lower in.onnx -o out.pir --check")[1]

@@ -32,6 +32,14 @@ def test_complex_numbers_have_a_last_axis_of_two_at_the_edges():
     assert [x.shape for x in prog.inputs.values()] == [(3, 4, 2), (4,)]
 
 
+def test_complex_layers_norms_and_comparisons():
+    def function(z, w):
+        y = torch.nn.functional.linear(z, w, w[:, 0])
+        return y, torch.linalg.vector_norm(y, 3, 1), z == torch.cat([z[:1], z[1:].conj()]), z.real * (1 + 0j) != z.real
+
+    assert_matches(function, drawn(3, 4, dtype=torch.complex64), drawn(2, 4, dtype=torch.complex64), gradients=True)
+
+
 def test_an_op_without_a_complex_form_is_refused_by_name():
     with pytest.raises(pk.PirError, match=r"aten\.atanh.*for complex numbers"):
         pk.from_torch(FunctionModule(torch.atanh), (torch.ones(2, dtype=torch.complex64),))

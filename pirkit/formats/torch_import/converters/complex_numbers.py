@@ -136,6 +136,25 @@ def divide(call: Call, x: Any, y: Any) -> Complex:
     return _operand(call, x).map(lambda part: part / converted(y, call.dtype))
 
 
+@converts_complex("eq.Tensor", "eq.Scalar")
+def equal(call: Call, x: Any, y: Any) -> Tensor:
+    return pk.logical_and(*(pk.equal(_part(x, name), _part(y, name)) for name in ("real", "imag")))
+
+
+converts_complex("ne.Tensor", "ne.Scalar")(lambda call, x, y: ~equal(call, x, y))
+
+
+@converts_complex("linear")
+def linear(call: Call, x: Complex, weight: Complex, bias: Complex | None) -> Complex:
+    y = x @ weight.map(lambda part: part.T)
+    return y if bias is None else y + bias
+
+
+@converts_complex("linalg_vector_norm")
+def vector_norm(call: Call, z: Complex, *arguments: Any, **keywords: Any) -> Any:
+    return CONVERTERS[aten_op("linalg_vector_norm")](call, abs(_operand(call, z)), *arguments, **keywords)
+
+
 @converts_complex("pow.Tensor_Scalar")
 def power(call: Call, x: Any, exponent: Any) -> Complex:
     if isinstance(exponent, complex | Tensor | dims.SymDim) or not float(exponent).is_integer():
