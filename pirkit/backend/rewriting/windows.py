@@ -7,8 +7,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from pir import Operation, Tensor, dtypes
+from pir import Operation, Tensor, dims, dtypes
 from pir.dims import Dim
+from pir.ops.movement import reshaped
 from pir.ops.operands import cast
 from pir.primitives.reductions import REDUCTIONS
 from pir.primitives.windows import window_count
@@ -18,6 +19,7 @@ from prim_rules.rewrites.axes import padded, sliced
 
 _LONGEST_WINDOW = 16  # along one axis
 _MOST_TAPS_A_PASS = 9
+_RAGGED_LINES = [length for length in range(2, 64) if length % 16]
 
 
 @peephole("reduce_sum", "reduce_max", "reduce_min", keeps_requirements=True)
@@ -32,13 +34,16 @@ def by_shifted_slices(op: Operation, patches: Tensor, *, axes: tuple[int, ...]) 
     x, fill, padding = _before_padding(Tensor(unfold.operands[0]), slid, combine)
     x = cast(x, dtypes.FLOAT32) if x.dtype in dtypes.HALVES else x
     for axis, length, stride, dilation in zip(slid, window, strides, dilations, strict=True):
-        if axis != slid[0] and math.prod(window) > _MOST_TAPS_A_PASS:
-            x = emit("barrier", x)
-        if padding.get(axis, (0, 0)) != (0, 0):
-            x = padded(x, axis, *padding[axis], fill)
-        count = window_count(x.shape[axis], length, stride, dilation)
-        taps = [sliced(x, axis, tap * dilation, count, stride) for tap in range(length)]
-        x = functools.reduce(functools.partial(emit, combine), taps)
+        is_apart = math.prod(window) > _MOST_TAPS_A_PASS
+        x = emit("barrier", x) if is_apart and axis != slid[0] else x
+        before, after, (low, high) = x.shape[:axis], x.shape[axis + 1 :], padding.get(axis, (0, 0))
+        count, line = window_count(low + x.shape[axis] + high, length, stride, dilation), 1
+        if is_apart and stride == 1 and dims.product(after) in _RAGGED_LINES:  # end to end, they fill their vectors
+            line = int(dims.product(after))
+            x = reshaped(x, [*before, x.shape[axis] * line])
+        x = padded(x, axis, low * line, high * line, fill) if (low, high) != (0, 0) else x
+        taps = [sliced(x, axis, tap * dilation * line, count * line, stride) for tap in range(length)]
+        x = reshaped(functools.reduce(functools.partial(emit, combine), taps), [*before, count, *after])
     return cast(x, patches.dtype)
 
 
