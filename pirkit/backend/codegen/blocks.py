@@ -129,7 +129,8 @@ def _runs(space: Space) -> tuple[int, ...]:
 
 def _transpose_tiles(space: Space) -> tuple[int, ...]:
     """Tiles, whose cache lines serve whichever way they are read."""
-    columns = min(space.extents[1], _TRANSPOSE_TILE)
+    width = max(_BLOCK_ELEMENTS // space.extents[0] // _TRANSPOSE_TILE, 1) * _TRANSPOSE_TILE  # few rows make up for it
+    columns = min(space.extents[1], width)
     return min(space.extents[0], _rounded_up(_BLOCK_ELEMENTS // columns, _TRANSPOSE_TILE)), columns
 
 
