@@ -12,7 +12,7 @@ from typing import NamedTuple
 from pir import dims
 from pir.dims import Dim
 from pirkit.backend.codegen.products.in_place import FEW_ROWS
-from pirkit.backend.codegen.products.tiles import LOW_TILE, ROW_MULTIPLE
+from pirkit.backend.codegen.products.tiles import LOW_TILE, ROW_MULTIPLE, SHALLOW
 from pirkit.backend.loops.forms import Factored, InPlace
 from pirkit.backend.loops.ir import Kernel, Product, Stage, Transposition, accesses_in, cost_of, is_scattered
 
@@ -25,7 +25,6 @@ _SHARING_ROWS = 8
 _MOST_LANES = 16
 _PRODUCT_ROWS = 144
 _PRODUCT_COLUMNS = 128
-_SHALLOW = 96
 _SHALLOW_COLUMNS = 256
 _SHALLOW_ELEMENTS = 6144
 _WHOLE_ROW_ELEMENTS = 32768
@@ -169,7 +168,7 @@ def _product_tiles(space: Space) -> tuple[int, ...]:
     rows, columns = space.extents
     height = _rounded_up(_ceil_divide(rows, _ceil_divide(rows, _PRODUCT_ROWS)), LOW_TILE)
     span = min(_rounded_up(columns, VECTOR_MULTIPLE), _PRODUCT_COLUMNS)
-    if space.depth <= _SHALLOW:  # its panels are small, and its sums can stay in the first-level cache instead
+    if space.depth <= SHALLOW:  # so that the sums stay in the first-level cache
         span = _rounded_up(_ceil_divide(columns, _ceil_divide(columns, _SHALLOW_COLUMNS)), VECTOR_MULTIPLE)
         height = min(height, max(1, _SHALLOW_ELEMENTS // span // ROW_MULTIPLE) * ROW_MULTIPLE)
 

@@ -13,7 +13,7 @@ from pir.primitives.reductions import accumulator_dtype, identity_of
 from pirkit.backend.codegen import products, selection, transposition
 from pirkit.backend.codegen.blocks import VECTOR_MULTIPLE
 from pirkit.backend.codegen.expressions import UNIT_DEPTH, ExpressionEmitter, Lanes, dtype_name
-from pirkit.backend.codegen.lookahead import lookahead, streamed, times_too_large
+from pirkit.backend.codegen.lookahead import dense_result, lookahead, streamed, times_too_large
 from pirkit.backend.codegen.products.calls import Block, Routine, call_lines
 from pirkit.backend.codegen.vectors import VectorPass, vector_passes
 from pirkit.backend.codegen.writer import Code, Writer
@@ -223,6 +223,7 @@ class _KernelEmitter:
             all_rows=self._size(stage.all_rows, (stage, "rows")),
             room=expressions.pointer(Temporary(stage.result.dtype, stage.room)) if stage.room != 0 else 0,
             stride=self._size(stage.stride, (stage, "right")),
+            destination=self._destination(stage),
         )
         rights = [self._byte_address(load.buffer, load.index) for load in stage.right]
         product = stage.form, stage.result.dtype, block, rights, (low, depth), self.cpu
@@ -230,6 +231,14 @@ class _KernelEmitter:
         if stage.has_holes:  # skipping them is slower, and changes only what came out NaN
             with writer.scope(f"if {self._has_nan(block, stage.result.dtype)}:"):
                 self._call(*products.call_for(*product, skips_holes=True))
+
+    def _destination(self, stage: Product) -> str:
+        store, width = dense_result(self.kernel), self._extent(stage.columns)
+        if store is None:
+            return "0"
+        (first_row, _), (first_column, last_column) = self._range(stage.rows), self._range(stage.columns)
+        start = f"{self._byte_address(store.buffer, store.index)} + {first_row} * {width} * 4"
+        return f"({start} if {last_column} - {first_column} == {width} else 0)"
 
     def _has_nan(self, block: Block, dtype: DType) -> str:
         writer, lanes = self.writer, self.cpu.vector_bytes // dtype.itemsize

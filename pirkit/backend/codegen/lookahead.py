@@ -8,7 +8,18 @@ from pir import Value, dims
 from pir.dims import Dim
 from pirkit.backend.codegen.vectors import LONG_FORMULA, slowest_primitive
 from pirkit.backend.loops.index import Index
-from pirkit.backend.loops.ir import BLOCK_SIZES, Buffer, Kernel, Load, Stage, Store, Transposition, accesses_in, data_in
+from pirkit.backend.loops.ir import (
+    BLOCK_SIZES,
+    Buffer,
+    Kernel,
+    Load,
+    Product,
+    Stage,
+    Store,
+    Transposition,
+    accesses_in,
+    data_in,
+)
 
 Wanted = dict[Stage, list[tuple[Value, Index]]]
 
@@ -48,6 +59,16 @@ def streamed(kernel: Kernel) -> dict[Buffer, Dim]:
         return {}
     read = {access.buffer for stage in stages for access in accesses_in(stage.statements) if isinstance(access, Load)}
     return {value: dims.dim_min(times, 1) for value, times in outgrown.items() if times != 0 and value not in read}
+
+
+def dense_result(kernel: Kernel) -> Store | None:
+    """Of a product's epilogue: a store of 32-bit elements, row after row."""
+    product, epilogue = kernel.stages[0], kernel.stages[-1]
+    if not isinstance(product, Product) or not isinstance(epilogue, Stage) or product.columns not in kernel.blocked:
+        return None
+    dense = {product.rows: product.columns.extent, product.columns: 1}
+    stores = (each for each in epilogue.statements if isinstance(each, Store) and each.buffer.dtype.itemsize == 4)
+    return next((each for each in stores if isinstance(each.buffer, Value) and each.index.terms == dense), None)
 
 
 def times_too_large(buffer: Buffer) -> Dim:

@@ -35,7 +35,9 @@ def call_for(
             zero_points = f"{rights[1]} + {block.first_column} * 4" if rights[1:] else 0
             line, panel_bytes = form.width * multiply.right_bytes, f"{form.width} * {column_bytes}"
             panels = f"{rights[0]} + {block.first_column} * {column_bytes} + {low} * {line}"
-            return Call(tiled, block.tiles(panels, line, panel_bytes, zero_points=zero_points))
+            return Call(
+                tiled, block.tiles(panels, line, panel_bytes, zero_points=zero_points, target=block.destination)
+            )
         case InPlace():
             turn = Routine(transposition.SOURCE) if form.is_transposed else 0
             matrix = f"{rights[0]} + {low} * {1 if form.is_transposed else block.stride} * {form.dtype.itemsize}"

@@ -32,6 +32,8 @@ class Block(NamedTuple):
     room: Any
     """The address of `Product.room`."""
     stride: Any
+    destination: Any
+    """Where the epilogue will store the block, if that is one run of memory, or else 0."""
 
     def tiles(self, panels: Any, line: Any, panel_bytes: Any, **changes: Any) -> tiles.Arguments:
         shared = {name: word for name, word in self._asdict().items() if name in tiles.Arguments._fields}

@@ -14,6 +14,8 @@ from pirkit.backend.native import Cpu
 ROW_MULTIPLE = 24
 """Every tile's height divides it."""
 LOW_TILE = 4
+SHALLOW = 96
+"""Up to this depth, the panels stay in the cache, and the results' traffic counts."""
 
 _CHUNK = 384  # of the depth: so much of a panel stays in the cache while the rows pass it
 _UNROLL = 4
@@ -44,6 +46,8 @@ class Arguments(NamedTuple):
     zero_points: Any = 0
     following: Any = 0
     """What to fetch from memory during the last chunk, if the caller knows what it needs next."""
+    target: Any = 0
+    """Where the result will go, if that is one run of memory."""
 
 
 class Multiply(NamedTuple):
@@ -112,9 +116,16 @@ def _one_row(tile: _Tile) -> str:
 
 
 def _many_rows(tall: _Tile) -> str:
-    """While the rows pass a chunk of one panel, the next chunk, at `ahead`, is fetched from memory."""
+    """While the rows pass a chunk of one panel, the next chunk, at `ahead`, is fetched from memory.
+
+    A shallow product waits for its target instead, and so fetches that.
+    """
     return f"""\
     fetch_step = {CACHE_LINE - 1} // ((rows + {tall.height - 1}) // {tall.height}) + 1
+    ahead = target if depth * tap_count <= {SHALLOW} else 0
+    fetches_target = ahead != 0
+    if fetches_target:
+        fetch_step = {tall.height * CACHE_LINE} // max({_UNROLL}, (depth & -{_UNROLL}) * tap_count) + 1
     for first_tap in range(0, max(1, tap_count), tap_step):
         last_tap = min(first_tap + tap_step, tap_count)
         for low in range(0, max(1, depth), chunk):
@@ -123,9 +134,10 @@ def _many_rows(tall: _Tile) -> str:
             bottom = ((last_tap - 1) * depth + high) * line
             for column in range(flat, columns, {tall.width}):
                 panel = panels + column // {tall.width} * panel_bytes + top
-                ahead = panel + panel_bytes
-                if column + {tall.width} >= columns:
-                    ahead = panels + bottom if bottom < panel_bytes else following if following else ahead - top
+                if not fetches_target:
+                    ahead = panel + panel_bytes
+                    if column + {tall.width} >= columns:
+                        ahead = panels + bottom if bottom < panel_bytes else following if following else ahead - top
 {indented([_down_the_rows(tall)], 16)}"""
 
 
