@@ -24,6 +24,8 @@ def with_gradients(layer, **options):
         (pk.conv2d, (2, 5, 9, 8), (6, 5, 3, 3), {"padding": 1}),
         (pk.conv2d, (1, 5, 10, 9), (6, 5, 3, 4), {"stride": (2, 3), "padding": (1, 2), "dilation": (1, 2)}),
         (pk.conv2d, (3, 18, 20, 19), (18, 1, 3, 2), {"groups": 18, "padding": 1}),
+        (pk.conv2d, (2, 12, 9, 8), (9, 4, 3, 3), {"groups": 3, "padding": 1, "stride": 2}),
+        (pk.conv2d, (2, 6, 9, 8), (2, 3, 3, 3), {"groups": 2}),
         (pk.conv1d, (2, 5, 26), (5, 1, 11), {"groups": 5, "stride": 2, "dilation": 2}),
         (pk.conv2d_transpose, (2, 6, 4, 5), (6, 5, 4, 6), {"stride": 2, "padding": 1, "output_padding": (0, 1)}),
         (pk.conv1d_transpose, (1, 6, 7), (6, 5, 3), {"stride": 4}),

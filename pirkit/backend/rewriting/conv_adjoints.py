@@ -18,6 +18,7 @@ from pir.tensor import emit
 from prim_rules.rewrites.axes import is_static, padded, sliced
 
 _MOST_PHASES = 16  # that each have a conv of their own
+_MOST_GROUPS = 64  # likewise
 _FEW_FILTERS = 4
 _FEW_TAPS = 9
 _SMALL_IMAGE = 256
@@ -129,7 +130,7 @@ def weight_gradient(
         return None
     if groups > 1 and groups == x.shape[1] == cotangent.shape[1]:
         return _depthwise_gradient(x, cotangent, window, strides, dilations)
-    if groups > 1 or cotangent.shape[1] in range(_FEW_FILTERS + 1):
+    if groups > _MOST_GROUPS:
         return None
     # The cotangent is the filter, and slides over each channel of x as over an image whose first axis is the batch.
     (batch, channels, *_), (_, filters, *places) = x.shape, cotangent.shape
@@ -144,10 +145,24 @@ def weight_gradient(
     weight = expand_dims(moveaxis(cotangent, 0, 1), 1)
     if (missing := dims.dim_max(1 - batch, 0)) != 0:  # a window must not be empty
         images, weight = (padded(each, 2, 0, missing) for each in (images, weight))
-    y = conv(images, weight, [1, *steps], [(0, 0)] * (len(places) + 1), [1, *spacing])
+    pairs = zip(_in_groups(images, groups), _in_groups(weight, groups), strict=True)
+    y = concatenate([_as_product(*pair, [1, *steps], [1, *spacing]) for pair in pairs], 1)
+    channels //= groups
     if is_spread:
         y = moveaxis(reshaped(y, [channels, window[-1], filters, *window[:-1]]), 1, -1)
     return moveaxis(reshaped(y, [channels, filters, *window]), 1, 0)
+
+
+def _as_product(images: Tensor, weight: Tensor, strides: Sequence[int], dilations: Sequence[int]) -> Tensor:
+    """A conv of one channel with a few filters would be taken for a depthwise one, whose windows are small."""
+    filters = weight.shape[0]
+    weight = padded(weight, 0, 0, _FEW_FILTERS) if filters in range(2, _FEW_FILTERS + 1) else weight
+    return sliced(conv(images, weight, strides, [(0, 0)] * len(strides), dilations), 1, 0, filters, 1)
+
+
+def _in_groups(x: Tensor, groups: int) -> list[Tensor]:
+    size = x.shape[0] // groups
+    return [sliced(x, 0, group * size, size, 1) for group in range(groups)]
 
 
 def _depthwise_gradient(x: Tensor, cotangent: Tensor, window: Sequence[Dim], strides: Any, dilations: Any) -> Tensor:
