@@ -167,3 +167,14 @@ def test_a_product_that_is_twice_in_a_concat_and_is_read_back():
         return joined + 1, pk.concat([joined[:30] + y, y], 1)
 
     assert_compiles_right(*built(twice, normal(30, 16), normal(16, 32)))
+
+
+def test_a_lone_row_is_read_anew_after_its_temporary_is_overwritten():
+    def steps(x, exp=pk.exp):
+        for _ in range(3):
+            x = exp((x - (x * x[0]).mean()) / 4)
+        return x
+
+    prog, feed = built(steps, normal(100))
+    assert kernel_count(prog) == 1
+    np.testing.assert_allclose(pk.compile(prog)(feed)["y0"], steps(feed["x0"].astype("float64"), np.exp), rtol=1e-5)

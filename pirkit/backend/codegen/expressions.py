@@ -86,6 +86,12 @@ class ExpressionEmitter:
     def __init__(self, writer: Writer) -> None:
         self.writer = writer
         self.lanes = Lanes()
+        self._loaded: list[str] = []
+
+    def forget_loads(self) -> None:
+        """Between stages, since one may overwrite what an earlier one has read."""
+        while self._loaded:
+            self.writer.forget(self._loaded.pop())
 
     def value(self, expression: Expression) -> Code:
         return self.writer.recall(expression) or self.writer.remember(expression, self._new_value(expression))
@@ -264,6 +270,7 @@ class ExpressionEmitter:
             text = f"load_strided({dtype}, {self.lanes.width}, {pointer}, {address.first}, {address.stride})"
         needed = (mask, address.first, address.scattered, *map(self._variable, load.repeats))
         depth = max(UNIT_DEPTH, *(code.depth for code in needed if code))
+        self._loaded.append(text)
         return self.writer.let("v", text, depth=depth, is_vector=address.is_vector)
 
     def _is_shared(self, places: Code, mask: Code | None, dtype: DType) -> bool:

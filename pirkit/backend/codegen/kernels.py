@@ -56,6 +56,7 @@ def generate(kernel: Kernel, cpu: Cpu) -> KernelSource:
                 routines.transposition(stage)
             else:
                 stages.stage(stage)
+            nest.expressions.forget_loads()
     stages.fence()
     return KernelSource(nest.writer.source(), nest.writer.arguments)
 
@@ -120,7 +121,7 @@ class _StageEmitter:
 
     def _steps_in_registers(self, stage: Stage) -> None:
         writer, expressions, time = self.writer, self.expressions, stage.loops[0]
-        writer.remember(time, Code("0", writer.depth))  # or a later stage would take these first loads for its own
+        writer.remember(time, Code("0", writer.depth))  # for the loads before the first step
         held = {}
         for load in stage.variables:
             first = expressions.value(load)

@@ -92,6 +92,10 @@ class Writer:
         self._scopes[code.depth].known[key] = code
         return code
 
+    def forget(self, key: Hashable) -> None:
+        for scope in self._scopes:
+            scope.known.pop(key, None)
+
     def recall(self, key: Hashable) -> Code | None:
         for scope in reversed(self._scopes):
             if key in scope.known:
