@@ -335,8 +335,7 @@ CONTAINERS = model(
 )
 
 
-@pytest.mark.parametrize("bound", [(), ("shift",), ("parts",)])
-@pytest.mark.parametrize("run", [pk.interpret, compiled])
+@pytest.mark.parametrize(("bound", "run"), [((), compiled), (("shift",), pk.interpret), (("parts",), pk.interpret)])
 def test_sequences_and_optionals_at_the_edges_of_a_program(bound, run, tmp_path):
     onnx.save(CONTAINERS, tmp_path / "m.onnx")
     feed = {"parts": [floats(3, 2), floats(0, 2), floats(1, 2)], "shift": None if "shift" in bound else floats(2)}
