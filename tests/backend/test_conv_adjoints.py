@@ -45,6 +45,16 @@ def test_symbolic_sizes_and_an_empty_batch():
     assert not any(op.name in ("unfold", "fold") for kernel in kernels_of(prog) for op in kernel.ops)
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+def test_an_image_that_is_all_padding(stride):
+    shapes = [(2, 5, "h"), (6, 5, 2)]
+    prog, feed = built(
+        with_gradients(pk.conv1d, stride=stride, padding=1), normal(2, 5, 7), normal(6, 5, 2), shapes=shapes
+    )
+    for length in (7, 1, 0):
+        assert_compiles_right(prog, feed | {"x0": normal(2, 5, length)})
+
+
 def test_an_infinite_input_reaches_only_its_own_outputs():
     x = normal(1, 3, 5, 5)
     x[0, 1, 2, 2] = np.inf

@@ -188,7 +188,7 @@ def _depthwise_gradient(x: Tensor, cotangent: Tensor, window: Sequence[Dim], str
 
 
 def _in_memory(x: Tensor, order: Sequence[int]) -> Tensor:
-    """Transposed before it is padded, since only an unmasked transpose runs in tiles."""
+    """Beneath any pad, which is left for the users to fuse."""
     pad = x.value.op
     if pad is None or pad.name != "pad":
         return emit("barrier", transposed(x, order))

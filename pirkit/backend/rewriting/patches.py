@@ -13,7 +13,7 @@ from passes.pruning import remove_dead_ops
 from passes.rewrites import REWRITES
 from pir import Block, Operation, Tensor, Value, dims
 from pir.dims import Dim
-from pir.ops import conv
+from pir.ops import conv, slice_axes
 from pir.ops.movement import reshaped, swapaxes
 from pir.rewrite import Driver, keep_requirements, peephole, uniform_value
 from pirkit.backend.rewriting.conv_adjoints import transposed_conv, weight_gradient
@@ -33,7 +33,7 @@ def patches_as_convs(entry: Block, layouts: Layouts) -> set[Operation]:
         if (y := _as_transposed_conv(fold, starts, op.result.shape[2:], layouts)) is None:
             return None
         keep_requirements([fold] if op is not fold else [])
-        return y
+        return y if y.shape == op.result.shape else slice_axes(y, [0] * y.ndim, op.result.shape)
 
     driver = Driver([folded_product, _product_with_patches, _sum_of_products_with_patches], once=True)
     driver.run(entry.ops)
@@ -49,6 +49,15 @@ def _crop_of(fold: Operation) -> Operation | None:
     low, high = pad.attributes["low"], pad.attributes["high"]
     is_spatial = low[:2] == high[:2] == (0, 0) and all(isinstance(amount, int) for amount in low)
     return pad if is_spatial and uniform_value(pad.operands[1]) == 0 else None
+
+
+def _never_empty(sizes: Sequence[Dim], fold: Operation) -> list[Dim]:
+    """A conv gives at least one place. So does the fold, but a crop as wide as its window may leave none."""
+    window, dilations = fold.operands[0].shape[fold.result.ndim :], fold.attributes["dilations"]
+    return [
+        size if size == 0 or dims.is_nonnegative((taps - 1) * dilation - (whole - size)) else dims.dim_max(size, 1)
+        for size, whole, taps, dilation in zip(sizes, fold.result.shape[2:], window, dilations, strict=True)
+    ]
 
 
 def _as_transposed_conv(
@@ -71,7 +80,8 @@ def _as_transposed_conv(
         return None
     x = _plain(right, [batch, groups * depth, *places])
     weight = reshaped(swapaxes(filters, 1, 2), [groups, depth, channels // groups, *window])
-    return transposed_conv(x, weight, starts, sizes, fold.attributes["strides"], fold.attributes["dilations"], layouts)
+    strides, dilations = fold.attributes["strides"], fold.attributes["dilations"]
+    return transposed_conv(x, weight, starts, _never_empty(sizes, fold), strides, dilations, layouts)
 
 
 class _Patches:
