@@ -7,6 +7,7 @@ from typing import Any
 from pir import Tensor, dims, dtypes, register_composite
 from pir.dims import Dim
 from pir.dtypes import DTypeLike
+from pir.errors import ShapeError
 from pir.ops import (
     arange,
     argsort,
@@ -64,9 +65,11 @@ def searchsorted(sorted_sequence: Tensor, values: Tensor, out_int32: bool = Fals
     A sequence of several axes has a row for each row of `values`. NaN goes last.
     """
     steps, x = promoted(sorted_sequence, values)
-    if steps.ndim != 1:
-        has_rank(x, [max(steps.ndim, 1)], "searchsorted: values")
-        steps = with_shape(steps, [*x.shape[:-1], *steps.shape[-1:]], "searchsorted: for these values, the sequence")
+    if steps.ndim == 0:
+        raise ShapeError(f"searchsorted: the sequence must have an axis, but is {steps.type}")
+    if steps.ndim > 1:
+        has_rank(x, [steps.ndim], "searchsorted: values")
+        steps = with_shape(steps, [*x.shape[:-1], steps.shape[-1]], "searchsorted: for these values, the sequence")
     count, batch = steps.shape[-1], steps.ndim - 1
     steps = pad_constant(steps, [0] * batch + [1], [0] * steps.ndim)  # so that even an empty one can be read
 

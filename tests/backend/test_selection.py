@@ -76,6 +76,11 @@ def test_searchsorted_at_any_length(right):
         )
 
 
+def test_searchsorted_refuses_a_scalar_sequence():
+    with pk.Program(), pytest.raises(pk.PirError, match="the sequence must have an axis"):
+        pk.searchsorted(pk.ones([]), pk.ones([3]))
+
+
 @pytest.mark.parametrize("shape", [(9, 20), (3, 9, 20), (2, 9, 3, 20)])
 def test_an_index_that_is_expanded_over_the_last_axis(shape):
     axis, rng = min(len(shape) - 2, 1), np.random.default_rng(0)
