@@ -61,7 +61,7 @@ def test_a_job_does_not_read_what_a_later_kernel_stores():
 
 @pytest.mark.parametrize("case", [_two_convs, _sum_then_store])
 def test_it_notices_a_job_that_sees_what_was_stored_after_it(case, monkeypatch):
-    monkeypatch.setattr(faster, "patches_as_convs", lambda *_: None)  # it is the fold that needs the value in memory
+    monkeypatch.setattr(faster, "patches_as_convs", lambda *_: set())  # the fold needs the value in memory
     monkeypatch.setattr(Storage, "including", lambda storage, value: storage._store(value) or storage)
     with pytest.raises(VerificationError, match="before it is written"):
         pk.compile(case()[0])
@@ -162,7 +162,7 @@ def _no_spare_rows(kernels):
 
 
 def _scatter_in_vectors(kernels):
-    kernels[-1].stages[0].loops.reverse()
+    kernels[-1].stages[0].sequential = False
 
 
 @pytest.mark.parametrize(
