@@ -178,3 +178,8 @@ def test_a_lone_row_is_read_anew_after_its_temporary_is_overwritten():
     prog, feed = built(steps, normal(100))
     assert kernel_count(prog) == 1
     np.testing.assert_allclose(pk.compile(prog)(feed)["y0"], steps(feed["x0"].astype("float64"), np.exp), rtol=1e-5)
+
+
+def test_a_piece_whose_source_is_cut_otherwise_than_its_window():
+    prog, feed = built(lambda x, y: pk.concat([x.T.reshape(4, 3), y], 1), normal(4, 3), normal(4, 2))
+    assert_compiles_right(prog, feed)

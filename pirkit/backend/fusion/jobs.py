@@ -230,12 +230,11 @@ class Piece(Job):
 
     def trace(self, tracer: Tracer, loops: Loops) -> Element:
         source, position = self.op.operands[self.operand], loops.position
-        value = tracer.element(source, position if source.ndim else Position(()))
-        try:
+        try:  # first, since the source can be stored if it does not suit the window's axes
             place = self._place(position)
         except NotAffine:
             place = self._place(self._with_rows_divided(loops))
-        return Element(place, value)
+        return Element(place, tracer.element(source, position if source.ndim else Position(())))
 
     def _place(self, position: Position) -> Index:
         return window_position(position, self.sizes, self.target.shape, self.starts, self.steps).flat
