@@ -10,7 +10,7 @@ import pytest
 import pirkit as pk
 from pirkit.backend.runtime.memory import Slab
 from pirkit.backend.runtime.runner import Runner
-from tests.backend.programs import assert_compiles_right, normal
+from tests.backend.programs import assert_compiles_right, built, normal
 
 
 def layers(count=2, width=160):
@@ -154,3 +154,11 @@ def test_state_that_was_declared_anew_is_not_read_as_the_old():
     prog.parameter("w", np.ones(1, "int8"))
     with pytest.raises(pk.PirError, match="compile it again"):
         run({"x": normal(3)})
+
+
+@pytest.mark.parametrize("rows", [1, 9])
+def test_a_large_matrix_that_is_computed_from_nothing(rows):
+    def products(x):
+        return x @ pk.ones([300, 200], "float32"), x @ pk.eye(300), x @ pk.tril(pk.ones([300, 300], "float32"))
+
+    assert_compiles_right(*built(products, normal(rows, 300)))

@@ -59,6 +59,8 @@ class Decoders:
                 rows = Axis(period)
                 nest = Nest([Axis(depth // period), rows], Axis(columns), unrolled={rows})
                 decoder = self._in_nest(weight, nest, largest_cut * depth * columns)
+                if decoder and not decoder.sources:  # such as ones or an identity, which is best computed once
+                    return None
                 if decoder and _packed_bytes(decoder, nest) <= _MOST_BYTES_A_WEIGHT * depth * columns:
                     return decoder
         return None
