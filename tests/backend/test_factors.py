@@ -11,7 +11,7 @@ from tests.backend.test_product_forms import forms_of
 
 
 @pytest.mark.parametrize("length", [175, 1024])
-def test_an_stft_with_any_count_of_frames(length):
+def test_each_width_takes_an_stft_with_any_count_of_frames(length):
     window = normal(length)
     prog, _ = built(lambda x, w: stft(x, 50, length, w), normal(1), window, shapes=[["batch", "time", 1], [length]])
     assert forms_of(prog) == [Factored]
@@ -33,7 +33,7 @@ def test_an_stft_is_one_kernel_in_which_a_nan_stays_in_its_frames():
 
 
 @pytest.mark.parametrize("axis", [0, 1])
-def test_a_complex_transform_along_any_axis(axis):
+def test_each_width_takes_a_complex_transform_along_any_axis(axis):
     x = np.moveaxis(normal(360, 9, 2, dtype="float64"), 0, axis)
     prog, feed = built(lambda x: dft(x, axis=axis, inverse=True), x)
     assert forms_of(prog) == [Factored]

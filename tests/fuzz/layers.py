@@ -134,6 +134,23 @@ def linear(net, x):
 
 
 @layer(3)
+def factors(net, x):
+    """Two small products with a transpose between them, as in a fast transform."""
+    *rest, depth = x.shape
+    if not _is_static(depth) or not net.fits([*rest, 81]):
+        return None
+    inner, first, second = net.pick(_divisors(depth)), net.pick([2, 5, 9]), net.pick([3, 4, 9])
+    weights = [net.real(shape, shape[0] ** -0.5, fixed=1) for shape in ([inner, first], [depth // inner, second])]
+
+    def chain(swapaxes):
+        return lambda x, a, b: (swapaxes(x.reshape([-1, depth // inner, inner]) @ a, 1, 2) @ b).reshape(
+            [*x.shape[:-1], first * second]
+        )
+
+    return net.both(chain(pk.swapaxes), chain(torch.swapaxes), x, *weights)
+
+
+@layer(3)
 def narrow_linear(net, x):
     """By weights of a few bits, or of half precision."""
     depth = x.shape[3]
