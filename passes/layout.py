@@ -111,8 +111,9 @@ class Layouts:
         @peephole("reshape")
         def of_tokens(op: Operation, x: Tensor, *, shape: Shape) -> Tensor | None:
             turn = x.value.op
-            is_turned = turn and turn.name == "transpose" and turn.attributes["axes"] == (0, 2, 1)
-            if not turn or not is_turned or len(shape) < 4 or shape[:2] != x.shape[:2]:
+            if turn is None or turn.name != "transpose" or turn.attributes["axes"] != (0, 2, 1):
+                return None
+            if len(shape) < 4 or shape[:2] != x.shape[:2]:
                 return None
             last = (0, *range(2, len(shape)), 1)
             return self.restored(Permuted(reshaped(Tensor(turn.operands[0]), _permuted(shape, last)), last))

@@ -117,8 +117,10 @@ class Window:
         """Without the taps that lie past the data in every window, as when a huge window stands for a global pool."""
         sizes, padding = [], []
         for size, taps, step, (low, high) in zip(space, self.sizes, self.dilations, self.padding, strict=True):
-            past = dims.dim_min(high // step, dims.dim_max(taps - dims.ceil_divide(low + size, step), 0))
-            past = 0 if dims.is_nonnegative(_SMALL_WINDOW - taps) else dims.dim_min(past, taps - 1)
+            past: Dim = 0
+            if not dims.is_nonnegative(_SMALL_WINDOW - taps):
+                unused = dims.dim_max(taps - dims.ceil_divide(low + size, step), 0)
+                past = dims.dim_min(dims.dim_min(high // step, unused), taps - 1)
             sizes.append(taps - past)
             padding.append((low, high - past * step))
         return replace(self, sizes=tuple(sizes), padding=tuple(padding))

@@ -6,7 +6,7 @@ from fractions import Fraction
 
 from .arithmetic import fma, polynomial
 from .casts import cast
-from .vectors import Vec, any_lane, either, float64, int64, intrinsic, select
+from .vectors import Vec, any_lane, declare, either, emit, float64, int64, intrinsic, select
 
 _EXP = [1 / math.factorial(n) for n in range(2, 14)]  # (exp(r) - 1 - r) / r**2
 _ATANH = [2 / n for n in range(3, 23, 2)]  # (2 atanh(s) - 2 s) / s**3 in powers of s**2
@@ -78,6 +78,18 @@ def log(x: Vec, correction: Vec | float = 0) -> Vec:
 def log1p(x: Vec) -> Vec:
     total = 1 + x
     return select(abs(x) < 2.0**-54, x, log(total, (x - (total - 1)) / total))
+
+
+def erf(x: Vec) -> Vec:
+    """By the C library, lane by lane."""
+    declare("double @erf(double) nounwind willreturn memory(none)")
+    result = Vec(float64, x.lanes, "poison")
+    for lane in range(x.lanes):
+        value = emit(float64, 1, f"call double @erf({x.lane(lane)})")
+        if x.lanes == 1:
+            return value
+        result = emit(float64, x.lanes, f"insertelement {result}, {value}, i32 {lane}")
+    return result
 
 
 def sinusoid(name: str, quarter_turns: int) -> Callable[[Vec], Vec]:

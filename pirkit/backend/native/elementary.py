@@ -14,7 +14,6 @@ from .cpu import host_cpu
 from .vectors import (
     Vec,
     any_lane,
-    declare,
     either,
     emit,
     float32,
@@ -197,17 +196,6 @@ def power(x: Vec, y: Vec) -> Vec:
     return select(y == 2, x * x, select(y == 0.5, root, select(y == -1, 1 / x, result)))
 
 
-def _erf_of_doubles(x: Vec) -> Vec:
-    declare("double @erf(double) nounwind willreturn memory(none)")
-    result = Vec(float64, x.lanes, "poison")
-    for lane in range(x.lanes):
-        value = emit(float64, 1, f"call double @erf({x.lane(lane)})")
-        if x.lanes == 1:
-            return value
-        result = emit(float64, x.lanes, f"insertelement {result}, {value}, i32 {lane}")
-    return result
-
-
 def _by_dtype(single: Callable[[Vec], Vec], double: Callable[[Vec], Vec]) -> Callable[[Vec], Vec]:
     return lambda x: single(x) if x.dtype == float32 else double(x)
 
@@ -217,8 +205,7 @@ FUNCTIONS: dict[str, Callable[..., Vec]] = {
     "rsqrt": lambda x: 1 / intrinsic("sqrt", x),
     "logistic": logistic,
     "atan2": atan2,
-    "erf": _by_dtype(erf, _erf_of_doubles),
     "sin": _by_dtype(_sinusoid("sin", 0), doubles.sinusoid("sin", 0)),
     "cos": _by_dtype(_sinusoid("cos", 0.5), doubles.sinusoid("cos", 1)),
-    **{each.__name__: _by_dtype(each, getattr(doubles, each.__name__)) for each in (exp, expm1, log, log1p, tanh)},
+    **{each.__name__: _by_dtype(each, getattr(doubles, each.__name__)) for each in (exp, expm1, log, log1p, tanh, erf)},
 }
