@@ -94,7 +94,7 @@ class Diagnosis:
         """What is still wrong, and the approximations that it took. The program stays as it is."""
         progress = legalizer.progress
         savepoint, before = progress.edits.savepoint(), len(progress.approximated)
-        del progress.settled[op]
+        del progress.target_of[op]
         try:
             is_used = not any(legalizer.target.broken_limit(result.type) for result in op.results)
             illegal = legalizer.attempt(op, is_used)
@@ -102,7 +102,7 @@ class Diagnosis:
             return illegal, _distinct(used)
         finally:
             progress.edits.roll_back(savepoint)
-            progress.settled[op] = None
+            progress.target_of[op] = None
 
     def _closes(self, op: Operation, added: Sequence[str]) -> bool:
         return bool(added) and self._attempt(op, self._legalizer(added))[0] is None

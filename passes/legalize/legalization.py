@@ -17,8 +17,9 @@ from passes.legalize.conversion import (
 from passes.legalize.diagnostics import Diagnosis, TargetError, Unsupported, bound_of
 from passes.legalize.frozen import weight_folds
 from passes.legalize.partitioning import partition
+from passes.legalize.progress import Progress
 from passes.legalize.report import Approximation, LeftOut, LegalizeReport, Partition
-from passes.legalize.search import Legalizer, Progress
+from passes.legalize.search import Legalizer
 from passes.legalize.target import Target
 from passes.legalize.walk import Walk, erase_dead
 from passes.legalize.ways import Ways
@@ -89,7 +90,7 @@ class Legalization:
 
     def is_on_host(self, op: Operation) -> bool:
         inside = (inner for region in op.regions for inner in region.walk())
-        return self.host is not None and any(self.progress.settled.get(each) is self.host for each in (op, *inside))
+        return self.host is not None and any(self.progress.target_of.get(each) is self.host for each in (op, *inside))
 
     def conclude(self, partitioned: bool = True) -> list[Operation]:
         """Fill in the report, and make the partitions."""
@@ -118,7 +119,7 @@ class Legalization:
         with self._edits:
             if gaps := self.rewrite():
                 raise self.error(gaps)
-            on_target = (op for op in prog.walk() if not self.host or _is_read_by(op, self.progress.settled, target))
+            on_target = (op for op in prog.walk() if not self.host or _is_read_by(op, self.progress.target_of, target))
             data = converted_constants(on_target, target)
             weights = {} if self.host else self._converted_weights()
         if weights:
@@ -196,8 +197,8 @@ class Legalization:
         return Partition(op.name, dict(Counter(map(self.target.name_of, inside))), origins)
 
 
-def _is_read_by(op: Operation, settled: Mapping[Operation, Target | None], target: Target) -> bool:
-    return any(settled.get(user) is target for result in op.results for user in result.users)
+def _is_read_by(op: Operation, target_of: Mapping[Operation, Target | None], target: Target) -> bool:
+    return any(target_of.get(user) is target for result in op.results for user in result.users)
 
 
 def _distinct(texts: Iterable[str]) -> list[str]:

@@ -13,18 +13,18 @@ import functools
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from passes.legalize.constants import Constants
+from passes.legalize.progress import Approximated, Progress
 from passes.legalize.target import OP_COST, RELUCTANT, Refusal, Target
 from passes.legalize.ways import Tier, Ways, is_last_resort, simplifications
-from pir import Operation, Program, Value, dtypes
+from pir import Operation, Value, dtypes
 from pir.attributes import attribute_key
 from pir.dtypes import Array
 from pir.errors import Location
-from pir.rewrite import INLINE, Replacement, Rewrite, RewriteSet, Transaction, uniform_value
+from pir.rewrite import INLINE, Replacement, Rewrite, RewriteSet, uniform_value
 from pir.types import TensorType
 from prim_rules.rewrites.logic import AS_FLAG
 from prim_rules.rewrites.registry import Lowering, contents, destination
@@ -49,12 +49,6 @@ class IllegalOp(Exception):
         """Why the target does not take the op itself."""
 
 
-class Approximated(NamedTuple):
-    op: str
-    way: Rewrite
-    location: Location
-
-
 class _Lineage(NamedTuple):
     """The rewrites that led to an op, last first."""
 
@@ -70,35 +64,6 @@ class _Lineage(NamedTuple):
             step = step.earlier
 
 
-class Progress:
-    """What has been done to one program, by any target. All of it is taken back with the edits."""
-
-    def __init__(self, prog: Program, constants: Constants, edits: Transaction) -> None:
-        self.prog, self.constants, self.edits = prog, constants, edits
-        self.settled: dict[Operation, Target | None] = {}
-        """The target that takes each op; None for one that is known to be illegal."""
-        self.with_regions: list[Operation] = []
-        """The settled ops whose regions are still to be legalised."""
-        self.approximated: list[Approximated] = []
-        self.finders: dict[Rewrite, RewriteSet] = {}
-
-    def settle(self, op: Operation, target: Target | None) -> None:
-        self.settled[op] = target
-        self.edits.on_roll_back(functools.partial(self.settled.pop, op))
-        if op.regions:
-            self.note(self.with_regions, op)
-
-    def note(self, log: list[Any], item: object) -> None:
-        log.append(item)
-        self.edits.on_roll_back(log.pop)
-
-    def insert(self, op: Operation, before: Operation) -> Operation:
-        assert before.block is not None
-        before.block.insert(op, before)
-        self.edits.on_roll_back(op.erase)
-        return op
-
-
 class Legalizer:
     """The search for one target."""
 
@@ -106,7 +71,7 @@ class Legalizer:
         self.progress, self.target, self.ways = progress, target, ways
         self.asked_for: dict[str, None] = {}
         """The ops that the last search missed."""
-        self._edits, self._constants, self._settled = progress.edits, progress.constants, progress.settled
+        self._edits, self._constants, self._target_of = progress.edits, progress.constants, progress.target_of
         self._chosen: dict[Hashable, Rewrite | None] = {}
         self._failed: dict[Hashable, tuple[float, IllegalOp]] = {}
         self._hopeless: dict[Hashable, IllegalOp] = {}
@@ -148,7 +113,7 @@ class Legalizer:
         return op.name in _VIEWS or self._constants.waits(op) or self.target.is_lazy(op)
 
     def is_pending(self, value: Value) -> bool:
-        return (op := value.op) is not None and op.name != "constant" and op not in self._settled
+        return (op := value.op) is not None and op.name != "constant" and op not in self._target_of
 
     def tidy(self, op: Operation) -> None:
         """Join a lazy op with the one before it, or drop it, if that is possible."""
@@ -168,7 +133,7 @@ class Legalizer:
 
     def _legalize(self, op: Operation, budget: float, is_used: bool, needed_by: Lowering | None) -> int:
         """The cost, which is below `budget`. After an IllegalOp the caller takes back the edits."""
-        if op.block is None or op in self._settled or op.name in ("constant", "debug_print"):
+        if op.block is None or op in self._target_of or op.name in ("constant", "debug_print"):
             return 0
         if self._constants.is_worth_folding(op) and self._fold(op):
             return 0
@@ -176,7 +141,7 @@ class Legalizer:
             self._fold_if_worth_it(operand)
         if op.name == "require" or self._is_no_op(op):
             cost = self._demand_operands(op, budget)
-            self.progress.settle(op, self.target)
+            self.progress.assign(op, self.target)
             return cost
         refusal, savepoint = self.target.refusal(op), self._edits.savepoint()
         refusals = [refusal] if refusal and refusal.op else []
@@ -210,7 +175,7 @@ class Legalizer:
         cost += self._demand_operands(op, budget - cost)
         if op.operands != operands and self.target.keeps_requirements and (refusal := self.target.refusal(op)):
             raise IllegalOp(refusal)  # a predicate may look at what makes the operands
-        self.progress.settle(op, self.target)
+        self.progress.assign(op, self.target)
         return cost
 
     def _demand_operands(self, op: Operation, budget: float) -> int:
@@ -415,7 +380,7 @@ class Legalizer:
         op = value.op
         if (splat := uniform_value(value)) is not None:
             return value.type, splat.tobytes(), op and op.name
-        if op and depth and op.name in _VIEWS and op not in self._settled:
+        if op and depth and op.name in _VIEWS and op not in self._target_of:
             return value.type, op.name, op.attributes.get("axes"), self._look(op.operands[0], depth - 1)
         return value.type, self._constants.is_fixed(value), op.name if op and self.is_pending(value) else None
 

@@ -31,7 +31,7 @@ class Walk:
             self._visit(op, ())
         self._producers_of(block.terminator, ())
 
-    def settle(self, op: Operation, is_used: bool = True, around: Sequence[Refusal] = ()) -> None:
+    def legalize(self, op: Operation, is_used: bool = True, around: Sequence[Refusal] = ()) -> None:
         """Deal with one op for good."""
         is_used = is_used or (op.body is not None and op.location.source in self.undivided)
         illegal = self._attempt(op, is_used)
@@ -44,8 +44,8 @@ class Walk:
     def _attempt(self, op: Operation, is_used: bool) -> IllegalOp | None:
         """With its regions. The host keeps the source's dtypes, so a target with others cannot share an op with it."""
         savepoint, left_out, gaps = self.progress.edits.savepoint(), len(self.left_out), len(self.gaps)
-        is_settled = self.preferred and not self.preferred.attempt(op, is_used)
-        if not is_settled and (illegal := self.legalizer.attempt(op, is_used)):
+        is_done = self.preferred and not self.preferred.attempt(op, is_used)
+        if not is_done and (illegal := self.legalizer.attempt(op, is_used)):
             return illegal
         regions = self._new_regions()
         if not (regions and self.host and self.legalizer.target.conversions):
@@ -61,11 +61,11 @@ class Walk:
         return IllegalOp(refusal, refusal)
 
     def _new_regions(self) -> list[Block]:
-        """Legalise the regions of the ops that have been settled since the last call, and give them."""
+        """Legalise the regions of the ops that have been assigned since the last call, and give them."""
         ops, self._regions_done = self.progress.with_regions[self._regions_done :], len(self.progress.with_regions)
         legalizer, host = self.legalizer, self.host
         for op in ops:
-            if host and self.progress.settled[op] is host.target and legalizer.target.conversions:
+            if host and self.progress.target_of[op] is host.target and legalizer.target.conversions:
                 self.legalizer, self.host = host, None
             for region in op.regions:
                 self.block(region)
@@ -78,10 +78,10 @@ class Walk:
         if self.legalizer.is_lazy(op):
             self.legalizer.tidy(op)
         else:
-            self.settle(op, False, around)
+            self.legalize(op, False, around)
 
     def _producers_of(self, op: Operation, around: Sequence[Refusal]) -> bool:
-        """Settle the lazy ops that make the op's operands, each by itself. Says whether there were any.
+        """Legalise the lazy ops that make the op's operands, each by itself. Says whether there were any.
 
         Not a broadcast, which the op may absorb, nor a tensor past a limit, which it may do without; but a block's
         results have to be made.
@@ -92,7 +92,7 @@ class Walk:
             while not is_needed and value.op and self.legalizer.is_pending(value) and self._may_vanish(value.op):
                 value = value.op.operands[0]
             while value.op and self.legalizer.is_pending(value):
-                self.settle(self.legalizer.own_producer(op, position) if is_needed else value.op, True, around)
+                self.legalize(self.legalizer.own_producer(op, position) if is_needed else value.op, True, around)
                 value, found = op.operands[position] if is_needed else value.current() or value, True
         return found
 
@@ -101,10 +101,10 @@ class Walk:
         return op.name in ("broadcast", "stretch") or bool(is_past_a_limit)
 
     def _falls_back(self, op: Operation, illegal: IllegalOp, is_used: bool) -> bool:
-        settled, before = self.progress.settled, len(self.progress.settled)
+        target_of, before = self.progress.target_of, len(self.progress.target_of)
         if self.host is None or self.host.attempt(op, is_used):
             return False
-        made = [each for each, _ in zip(reversed(settled), range(len(settled) - before), strict=False)]
+        made = [each for each, _ in zip(reversed(target_of), range(len(target_of) - before), strict=False)]
         self.left_out.append((op, reason_of(illegal), made))
         return True
 
@@ -119,7 +119,7 @@ class Walk:
             for inner in replacement.ops:
                 self._visit(inner, [*around, *filter(None, [illegal.own])])
         else:
-            self.progress.settle(op, None)
+            self.progress.assign(op, None)
             self.gaps.append(Unsupported(op, illegal, around))
 
 

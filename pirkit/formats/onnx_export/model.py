@@ -168,7 +168,7 @@ class Export:
         edge = cast(OnnxTarget, self.legalization.host or self._target)
         plain = Goal(Description(None, {}, {}), report.opset, is_pinned=True)
         local = LocalFunctions(lambda body: Export(body, plain, Options(), None).model({}))
-        writer = ModelWriter(self.legalization.progress.settled, edge, kept, taken, local)
+        writer = ModelWriter(self.legalization.progress.target_of, edge, kept, taken, local)
         for name, x in prog.inputs.items():
             writer.add_argument(x, name, None, is_fed=True)
         for name, (x, stored_as) in weights.items():
