@@ -102,7 +102,7 @@ class Partition:
             return found
         symbol = dims.symbol(f"{source[0].name}_{source[1]}")
         self._size_sources[symbol] = source
-        return self._importer.sizes.settle(size, symbol)
+        return self._importer.sizes.bind(size, symbol)
 
     def _declare_tensor(self, node: Node, example: Any) -> Tensor:
         """The input is the tensor's memory as it lies: transposed, and without the copies that `expand` implies."""

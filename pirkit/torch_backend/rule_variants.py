@@ -82,7 +82,7 @@ class _SizeOf:
     axis: int
 
 
-def _settled(value: Any, tensors: Sequence[Any]) -> Any:
+def _concrete(value: Any, tensors: Sequence[Any]) -> Any:
     """Any other number that PyTorch's tracer keeps symbolic is fixed, since a rule's attributes are constants."""
     if isinstance(value, torch.SymInt) and isinstance(label := _size_label(value), str):
         axes = ((place, axis) for place, x in enumerate(tensors) for axis in range(x.ndim))
@@ -120,7 +120,7 @@ class Variants(ForkSafe):
         """A size is symbolic if it is so to PyTorch's tracer, or if it has changed between calls of real tensors."""
         if not tensors:
             raise ArgumentError(f"the PyTorch op of rule {self.name!r} needs a torch.Tensor among its arguments")
-        args, kwargs = map_nested(lambda value: _settled(value, tensors), (args, kwargs))
+        args, kwargs = map_nested(lambda value: _concrete(value, tensors), (args, kwargs))
         key = key_of(args, kwargs, [])
         given = [[_size_label(size) for size in x.shape] for x in tensors]
         shapes = tuple(tuple(_hint(size) for size in x.shape) for x in tensors)

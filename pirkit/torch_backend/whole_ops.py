@@ -23,8 +23,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from passes import grad
 from pir import Tensor, dtypes
 from pirkit import ops as pk
+from pirkit.formats.torch_import.kernel_overrides import is_composed, overriding_kernels
 from pirkit.formats.torch_import.keys import KeyedRandom, drawing_from
-from pirkit.formats.torch_import.stand_ins import is_composed, standing_in
 from pirkit.formats.torch_import.table import CONVERTERS, Call, aten_op, converts
 from pirkit.formats.torch_import.tensors import DTYPES
 from pirkit.formats.torch_import.value_checks import VALUE_CHECKS, checking_first
@@ -58,7 +58,7 @@ class _WholeOp:
         converts(self.forward)(self._convert_forward)
         converts(self.backward)(self._convert_backward)
 
-    def stand_in(self, composed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def override(self, composed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         arguments = {p.name: kwargs.get(p.name, p.default_value) for p in self._parameters}
         arguments |= {parameter.name: value for parameter, value in zip(self._parameters, args, strict=False)}
         tensors = [value for value in arguments.values() if isinstance(value, torch.Tensor)]
@@ -207,13 +207,13 @@ def _whole_if_overridden(op: Any, names: Collection[str], own: Callable[..., Any
     if not _uses_rule(meant, names, args, kwargs):
         return own(*args, **kwargs)
     if op is meant:
-        return _whole(op).stand_in(own, *args, **kwargs)
+        return _whole(op).override(own, *args, **kwargs)
     return args[0].copy_(meant(args[0].clone(), *args[1:], **kwargs))
 
 
 def keeping_ops_whole(overridden: Collection[str]) -> AbstractContextManager[None]:
-    stand_ins: dict[Any, Callable[..., Any]] = {op: _whole(op).stand_in for op in map(aten_op, _NAMES)}
-    stand_ins |= {op: functools.partial(checking_first, op) for op in VALUE_CHECKS if is_composed(op)}
+    overrides: dict[Any, Callable[..., Any]] = {op: _whole(op).override for op in map(aten_op, _NAMES)}
+    overrides |= {op: functools.partial(checking_first, op) for op in VALUE_CHECKS if is_composed(op)}
     if overridden:
-        stand_ins |= {op: functools.partial(_whole_if_overridden, op, overridden) for op in _differentiated_ops()}
-    return standing_in(stand_ins)
+        overrides |= {op: functools.partial(_whole_if_overridden, op, overridden) for op in _differentiated_ops()}
+    return overriding_kernels(overrides)

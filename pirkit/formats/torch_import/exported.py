@@ -22,10 +22,10 @@ from pirkit.formats.torch_import import decompositions
 from pirkit.formats.torch_import.autograd_functions import keeping_function_calls, marking_function_calls
 from pirkit.formats.torch_import.converters.strided import addressed_memory
 from pirkit.formats.torch_import.graph import location
+from pirkit.formats.torch_import.kernel_overrides import broadcasting_before_selecting, keeping_lengths_dynamic
 from pirkit.formats.torch_import.rule_calls import OP_NAME, rule_op
 from pirkit.formats.torch_import.signature import program_of
 from pirkit.formats.torch_import.small_sizes import export_with_departures
-from pirkit.formats.torch_import.stand_ins import broadcasting_before_selecting, keeping_lengths_dynamic
 from pirkit.formats.torch_import.tensors import is_dense
 from pirkit.formats.torch_import.unknown_gradients import mark_hooked_parameters, marking_hooks
 from pirkit.formats.torch_import.untracked import marking_untracked_ops, spell_out_gradients

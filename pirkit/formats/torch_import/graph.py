@@ -119,17 +119,17 @@ class GraphImporter:
         if isinstance(value, Complex):
             return value.map(lambda part: self.conformed(part, example))
         if isinstance(example, torch.Tensor):
-            shape = [self.sizes.settle(*pair) for pair in zip(example.shape, value.shape, strict=False)]
+            shape = [self.sizes.bind(*pair) for pair in zip(example.shape, value.shape, strict=False)]
             if example.ndim != value.ndim:
                 raise UnsupportedError(f"the result must have rank {example.ndim}, but is {value.type}")
             return with_shape(pk.cast(value, part_dtype_of(example)), shape, "the result")
         if isinstance(example, torch.SymInt) and isinstance(value, SymDim):
-            return self.sizes.settle(example, value)
+            return self.sizes.bind(example, value)
         if not isinstance(value, Tensor):
             return value
         if isinstance(example, torch.SymInt) and is_known(example >= 0):
             size = self.sizes.find(example)
-            return self.sizes.settle(example, read_dim(pk.cast(value, dtypes.INT64))) if size is None else size
+            return self.sizes.bind(example, read_dim(pk.cast(value, dtypes.INT64))) if size is None else size
         return pk.cast(value, NUMBER_DTYPES[type(example)])
 
 

@@ -63,7 +63,7 @@ class SizeTable:
         except _NoDimError:
             return None
 
-    def settle(self, size: Any, dim: Dim) -> Dim:
+    def bind(self, size: Any, dim: Dim) -> Dim:
         """The dim for `size`, which is `dim` from now on if it had none."""
         found = self.find(size)
         return self.known.setdefault(size.node.expr, dim) if found is None else found
@@ -76,7 +76,7 @@ class SizeTable:
             real = self._real(size.node.expr)
         except _NoDimError:
             return None
-        return self.settle(size, read_dim(pk.cast(real, dtypes.INT64)))
+        return self.bind(size, read_dim(pk.cast(real, dtypes.INT64)))
 
     def _real(self, expression: Any) -> Tensor:
         if expression.is_Number:

@@ -19,16 +19,16 @@ _RECURRENT_OPS = ("lstm.input", "gru.input", "rnn_tanh.input", "rnn_relu.input")
 
 
 @contextmanager
-def standing_in(stand_ins: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
-    """A stand-in takes the kernel that it replaces, then the op's arguments. Eager code never consults these."""
+def overriding_kernels(overrides: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
+    """An override takes the kernel that it replaces, then the op's arguments. Eager code never consults these."""
     with ExitStack() as undo:
-        for op, stand_in in stand_ins.items():
+        for op, override in overrides.items():
             kernels = dict(op.py_kernels)
             undo.callback(_set_kernels, op, kernels)
             own_key = DispatchKey.CompositeImplicitAutograd if is_composed(op) else DispatchKey.Autograd
             native = functools.partial(op._op_dk, own_key)
             keys = {own_key, *(key for key in _COMPOSING_KEYS if key in kernels)}
-            _set_kernels(op, kernels | {key: functools.partial(stand_in, kernels.get(key, native)) for key in keys})
+            _set_kernels(op, kernels | {key: functools.partial(override, kernels.get(key, native)) for key in keys})
         yield
 
 
@@ -49,7 +49,7 @@ def keeping_lengths_dynamic() -> Iterator[None]:
     unrolling = {op: decomposition_table[op] for op in map(aten_op, _RECURRENT_OPS)}  # fake tensors look here first
     try:
         decomposition_table.update({op: functools.partial(_recurrent_examples, each) for op, each in unrolling.items()})
-        with standing_in(dict.fromkeys(unrolling, _recurrent_examples)):
+        with overriding_kernels(dict.fromkeys(unrolling, _recurrent_examples)):
             yield
     finally:
         decomposition_table.update(unrolling)
@@ -66,4 +66,6 @@ def _recurrent_examples(composed: Callable[..., Any], x: Any, states: Any, *rest
 
 def broadcasting_before_selecting() -> AbstractContextManager[None]:
     """Export asserts that `masked_select` gives no more elements than its input has, even under a larger mask."""
-    return standing_in({aten_op("masked_select"): lambda select, x, mask: select(*torch.broadcast_tensors(x, mask))})
+    return overriding_kernels(
+        {aten_op("masked_select"): lambda select, x, mask: select(*torch.broadcast_tensors(x, mask))}
+    )
