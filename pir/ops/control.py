@@ -170,7 +170,7 @@ class _Loop:
                 raise located(error(f"{self.name}: variable {position} enters as {wanted} but leaves as {value.type}"))
         return values + [handle.value for handle in self.written]
 
-    def settled(self, body: Region, values: Sequence[Value], resizable: bool) -> bool:
+    def has_converged(self, body: Region, values: Sequence[Value], resizable: bool) -> bool:
         """Whether the trace was right about what is carried; if not, learn from it."""
         learnt = [self._learn_writes(body), self._learn_dtypes(values), resizable and self._learn_sizes(values)]
         return not any(learnt)
@@ -246,7 +246,7 @@ def while_loop(
                 returned = body_fn(*variables)
                 wrapped = trees.structure([returned]) == trees.structure(loop.tree)
                 values = loop.next_values([returned] if wrapped else returned)
-            if loop.settled(body, values, resizable=True):
+            if loop.has_converged(body, values, resizable=True):
                 result, _ = loop.emit([test, body], values, [], defines=loop.defines, max_iterations=max_iterations)
                 return result if several else result[0]
         test.block.discard()
@@ -282,7 +282,7 @@ def scan(
                 for position, wanted in enumerate(loop.types):
                     values[position] = with_shape(Tensor(values[position]), wanted.shape, "scan: the new carry").value
                 values += [as_tensor(y).value for y in trees.leaves(returned[1])]
-            if loop.settled(body, values, resizable=False):
+            if loop.has_converged(body, values, resizable=False):
                 operands = [x.value for x in sequences]
                 carry, ys = loop.emit([body], values, operands, length=length, reverse=reverse)
                 return carry, trees.rebuild(returned[1], ys)

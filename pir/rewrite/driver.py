@@ -49,16 +49,16 @@ class Driver:
         self._rewrites, self._editor = RewriteSet(rewrites, accepts), editor or Editor()
         self._cse, self._erase_dead, self._once = cse, erase_dead, once
         self._reach = 0 if once else self._rewrites.reach
-        self._settled: dict[Operation, _Origin | None] = {}
-        self._unsettled: deque[tuple[Operation, _Origin | None]] = deque()
-        # A rewrite may move an op up through all those before it, a generation for each, and still settle.
+        self._visited: dict[Operation, _Origin | None] = {}
+        self._worklist: deque[tuple[Operation, _Origin | None]] = deque()
+        # A rewrite may move an op up through all those before it, a generation for each, and still converge.
         self._most_generations = _SPARE_GENERATIONS
 
     def run(self, ops: Sequence[Operation]) -> None:
         """Rewrite `ops`, which are in one block and in its order, and their regions."""
         self._visit(ops, {} if self._cse else None, None)
-        while self._unsettled:
-            op, origin = self._unsettled.popleft()
+        while self._worklist:
+            op, origin = self._worklist.popleft()
             self._visit([op], None, origin)  # out of order, so an equal op may be below it
 
     def _visit(self, ops: Sequence[Operation], available: _Available | None, origin: _Origin | None) -> None:
@@ -78,7 +78,7 @@ class Driver:
                 origin = _Origin(replacement.rewrite, origin, origin.generation + 1 if origin else 1)
                 self._apply(replacement)
                 if origin.generation > self._most_generations:
-                    raise _never_settling(origin).at(op.location)
+                    raise _not_converging(origin).at(op.location)
                 if not self._once:  # `op` stays if it has other results
                     pending += [(new, available, origin, bool(new.regions)) for new in (op, *reversed(replacement.ops))]
             elif available is not None and (twin := _twin(op, available)):
@@ -86,7 +86,7 @@ class Driver:
                     self._editor.replace_uses(old, new)
                 self._editor.erase(op)
             elif self._reach:
-                self._settled[op] = origin
+                self._visited[op] = origin
 
     def _apply(self, replacement: Replacement) -> None:
         self.applied[replacement.rewrite] += 1
@@ -94,25 +94,25 @@ class Driver:
             return self._editor.apply(replacement)
         released = [operand for old in replacement.old if old.op for operand in old.op.operands]
         for old in replacement.old:
-            self._unsettle(old)
+            self._revisit(old)
         self._editor.apply(replacement)
         released += [result for op in replacement.ops for result in op.results]
         while released:
             value = released.pop()
             if value.user_count == 1:  # a rewrite may have declined because the value had other users
-                self._unsettle(value)
+                self._revisit(value)
             elif self._erase_dead and (op := value.op) and op.block and _is_dead(op):
                 released += [*op.operands, *op.captures()]
                 self._editor.erase(op)
 
-    def _unsettle(self, value: Value) -> None:
+    def _revisit(self, value: Value) -> None:
         """Visit again the ops whose matches may hold `value`."""
         ops = value.users
         for _ in range(self._reach):
-            ops = [op for op in dict.fromkeys(ops) if op in self._settled]
+            ops = [op for op in dict.fromkeys(ops) if op in self._visited]
             if not ops:
                 return
-            self._unsettled += [(op, self._settled.pop(op)) for op in ops]
+            self._worklist += [(op, self._visited.pop(op)) for op in ops]
             ops = [user for op in ops for result in op.results for user in result.users]
 
 
@@ -141,12 +141,12 @@ def _twin(op: Operation, available: _Available) -> Operation | None:
     return None if twin is op else twin
 
 
-def _never_settling(last: _Origin) -> RuleError:
+def _not_converging(last: _Origin) -> RuleError:
     names: set[str] = set()
     origin: _Origin | None = last
     while origin and origin.generation > last.generation // 2:  # the first few may only have led into the cycle
         names.add(origin.rewrite.name)
         origin = origin.earlier
     listed = " and ".join(map(repr, sorted(names)))
-    subject = f"the rewrites {listed} never settle" if len(names) > 1 else f"the rewrite {listed} never settles"
+    subject = f"the rewrites {listed} do not converge" if len(names) > 1 else f"the rewrite {listed} does not converge"
     return RuleError(f"{subject}: what one step built was rewritten by the next, {last.generation} times in a row")

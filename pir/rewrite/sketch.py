@@ -112,16 +112,16 @@ def outlines(trace: Callable[[Sequence[TensorType]], Block], parameters: Sequenc
 
     sizes: list[Dim] = [dims.as_dim("n"), _STATIC_SIZE]
     shapes = [(size,) * rank for rank in _RANKS for size in sizes]
-    spelt = [_spelt_out(block) for shape in shapes if (block := uniform("float32", shape)) and len(shape) > 1]
+    explicit = [_explicit_ops(block) for shape in shapes if (block := uniform("float32", shape)) and len(shape) > 1]
     for dtype in ("float16", "int32", "bool"):
         any(uniform(dtype, shape) for shape in shapes)
     if not found and not any(map(probe, _mixed_types(len(parameters), sizes))):
         raise errors[0]
-    required, preferred = (functools.reduce(join, spelt or [Counter()]) for join in (operator.and_, operator.or_))
+    required, preferred = (functools.reduce(join, explicit or [Counter()]) for join in (operator.and_, operator.or_))
     return Outlines(list(found), Counter({name: required[name] for name in ("reshape", "transpose")}), preferred)
 
 
-def _spelt_out(block: Block) -> Counter[str]:
+def _explicit_ops(block: Block) -> Counter[str]:
     """Less what the calling layer adds for matrices of one type: a cast to a condition, a reshape to equal sizes."""
     return Counter(
         op.name

@@ -97,18 +97,18 @@ class Cases:
         if case.among is not None:
             return case.among.program(case._replace(among=None))
         general = with_weights_fed(self._prog, case.fed)
-        copy = copy_program(general, general.state, self._settled_sizes(case))
+        copy = copy_program(general, general.state, self._sizes_in(case))
         stretches = ([op for op in each.walk() if op.name == "stretch"] for each in (general, copy))
         try:
             for original, op in zip(*stretches, strict=True):
                 if self._pairs.issuperset(_pairs(original)):
                     axes = zip(original.operands[0].shape, original.result.shape, strict=True)
-                    _settle(op, [pair in case.grown for pair in axes])
+                    _resolve(op, [pair in case.grown for pair in axes])
         except ShapeError:  # the case is impossible, or fails; a run will say where
             return general
         return copy
 
-    def _settled_sizes(self, case: Case) -> dict[SymDim, Dim]:
+    def _sizes_in(self, case: Case) -> dict[SymDim, Dim]:
         sizes: dict[SymDim, Dim] = {}
         for size in sorted({want for _, want in self._pairs}, key=lambda want: len(str(want))):
             if full := [member for member in dims.broadcast_members(size) if (member, size) not in case.grown]:
@@ -172,7 +172,7 @@ def _follows_from_inputs(pair: _Pair) -> bool:
     return may_equal(*pair) and not any(dims.is_fresh(symbol) for size in pair for symbol in dims.symbols(size))
 
 
-def _settle(stretch: Operation, grows: list[bool]) -> None:
+def _resolve(stretch: Operation, grows: list[bool]) -> None:
     shape = stretch.result.shape
     with insert_before(stretch):
         for requirement in requirements(stretch):

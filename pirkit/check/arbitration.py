@@ -45,7 +45,7 @@ class Arbitration:
         self._models, self._feeds, self._results = models, feeds, results
         self._wrong = [each.name for each in finding.outputs if not each.ok]
 
-    def settled(self) -> Finding:
+    def decide(self) -> Finding:
         (source, other), (expected, given) = self._models, self._results
         readings = [own for own in self._own_results() if own and not self._alike(expected, own)]
         for own in readings:

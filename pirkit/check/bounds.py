@@ -59,7 +59,7 @@ class Bounds:
         """Allow what is usual for the dtype, where nothing can be measured."""
         self._is_estimated = True
 
-    def settled(self, name: str, expected: Array, given: Array) -> Difference:
+    def measured_difference(self, name: str, expected: Array, given: Array) -> Difference:
         """Measure until the result is within its noise, or further measuring would not bring it there."""
         while True:
             found = self.difference(name, expected, given)

@@ -52,12 +52,12 @@ class Branches:
     def as_data(self) -> dict[str, bool]:
         return {self._name(op, side): (op, side) in self.reached for op in self._origins for side in (True, False)}
 
-    def missed(self, settled: Set[Origin]) -> Iterator[str]:
-        """The outermost branches that no trial reached, but for those that `settled` inputs and dims rule out."""
+    def missed(self, fixed: Set[Origin]) -> Iterator[str]:
+        """The outermost branches that no trial reached, but for those that `fixed` inputs and dims rule out."""
         for op, origins in self._origins.items():
             sides = [side for side in (True, False) if (op, side) not in self.reached]
             is_outermost = len(sides) == 1 or (op.block is not None and op.block.parent is None)
-            if is_outermost and not origins <= settled:
+            if is_outermost and not origins <= fixed:
                 yield from (self._name(op, side) for side in sides)
 
     def _name(self, op: Operation, side: bool) -> str:

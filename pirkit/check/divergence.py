@@ -48,7 +48,7 @@ def first_divergence(
         for probe in expected.probes:
             twins = [twin for key in probe.keys for twin in by_key[key] if comparable(probe.array, twin.array)]
             own = bounds if _name(probe) in measured else estimated
-            differences = [own.settled(_name(probe), probe.array, twin.array) for twin in twins]
+            differences = [own.measured_difference(_name(probe), probe.array, twin.array) for twin in twins]
             if differences and not any(each.ok for each in differences):
                 chains = given.rules.get(twins[-1].keys[0], [])
                 chains = chains if any(chains) else expected.rules.get(probe.keys[0], [])

@@ -128,9 +128,9 @@ def judge_outputs(
                 bounds.measure_runtime(source, trial.feed)
                 why = str(error).partition("\n")[0]
                 finding.notes.append(f"pirkit cannot run {source.name} itself, so its noise was estimated ({why})")
-            outputs |= {name: bounds.settled(name, expected[name], given[name]) for name in wrong}
+            outputs |= {name: bounds.measured_difference(name, expected[name], given[name]) for name in wrong}
         finding.outputs = [outputs.get(name) or Difference(name, False, problem=absent) for name in expected]
         if finding.ok or not bounds.noise or outputs.keys() != expected.keys():
             return finding
         feeds = trial.feed, feed_for(other, source, trial.feed)
-        return Arbitration(finding, trial, (source, other), feeds, (expected, given), bounds).settled()
+        return Arbitration(finding, trial, (source, other), feeds, (expected, given), bounds).decide()

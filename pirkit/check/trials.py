@@ -111,9 +111,9 @@ class Trials:
         if self._request.inputs:
             return []
         points = {name for name, (low, high) in self._request.ranges.items() if low == high}
-        settled: set[Origin] = {*self._fixed, *points}
+        pinned: set[Origin] = {*self._fixed, *points}
         advice = "give inputs that do with --input, or steer there with --range or --shape"
-        missed = (name for branches in self._branches for name in branches.missed(settled))
+        missed = (name for branches in self._branches for name in branches.missed(pinned))
         return [Doubt("branch", f"no trial reached {name}; {advice}") for name in missed]
 
     def _given(self, number: int, given: Mapping[str, Array]) -> Run:

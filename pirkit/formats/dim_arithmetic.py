@@ -95,7 +95,7 @@ def evaluate(op: Operation, arrays: Sequence[Array | None]) -> list[Array | None
     """What is known of the results of `op`. An op that would fail gives nothing, and fails if it is ever run."""
     nothing: list[Array | None] = [None] * len(op.results)
     if op.name == "dim_value":
-        return [_settled(np.array(op.attributes["dim"], object), op.result)]
+        return [_simplified(np.array(op.attributes["dim"], object), op.result)]
     moves = op.name in _MOVEMENTS or op.body
     if (arrays and all(array is None for array in arrays) and not moves) or op.defines:
         return nothing
@@ -113,7 +113,7 @@ def evaluate(op: Operation, arrays: Sequence[Array | None]) -> list[Array | None
         with np.errstate(all="ignore"):
             if len(op.results) != 1 or not all(is_small(value, MAX_DIMS) for value in (*op.operands, *op.results)):
                 return nothing
-            return [_settled(_evaluate_on_dims(op, arrays), op.result)]
+            return [_simplified(_evaluate_on_dims(op, arrays), op.result)]
     except (PirError, ZeroDivisionError):
         return nothing
 
@@ -136,7 +136,7 @@ def _evaluate_body(op: Operation, arrays: Sequence[Array | None]) -> list[Array 
         known.update(zip(inner.results, evaluate(inner, [known[value] for value in inner.operands]), strict=True))
     # An unknown element must be named by a value of the program, not by one inside the rule.
     return [
-        _settled(known[inner], outer, lambda item: item.value.block is not block)
+        _simplified(known[inner], outer, lambda item: item.value.block is not block)
         for inner, outer in zip(block.results, op.results, strict=True)
     ]
 
@@ -240,7 +240,7 @@ def _on_ratios(name: str, target: dtypes.DType, *items: Any) -> Any:
     return None
 
 
-def _settled(array: Array | None, value: Value, keeps: Callable[[Unknown], bool] = lambda _: True) -> Array | None:
+def _simplified(array: Array | None, value: Value, keeps: Callable[[Unknown], bool] = lambda _: True) -> Array | None:
     """The content of `value` in its plainest form."""
     if array is None or array.dtype != object:
         return array

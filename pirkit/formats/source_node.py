@@ -1,4 +1,4 @@
-"""What a node of an ONNX model and an op of a Paddle model both offer to the row that imports them."""
+"""What a node of an ONNX model and an op of a Paddle model both offer to the converter that imports them."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ Item: TypeAlias = Tensor | list[Tensor] | tuple[Tensor, ...] | None
 A tuple is a sequence of dynamic length, in the form that its front end gives it.
 """
 
-# What a row raises when a node's attributes or inputs make no sense.
+# What a converter raises when a node's attributes or inputs make no sense.
 _SYMPTOMS = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError)
 
 
 class SourceNode:
-    """Inputs are given out as new handles, since a row may write to one."""
+    """Inputs are given out as new handles, since a converter may write to one."""
 
     def __init__(self, op_type: str, items: Sequence[Item], static: StaticValues) -> None:
         self.op_type, self.items, self.static = op_type, items, static
@@ -60,7 +60,7 @@ class SourceNode:
 
 @contextmanager
 def importing(op_type: str, location: Location) -> Iterator[None]:
-    """Give the ops and errors of one node its location, and blame the model for what a row trips over."""
+    """Give the ops and errors of one node its location, and blame the model for what a converter trips over."""
     with scope.at_location(location):
         try:
             yield

@@ -90,7 +90,7 @@ def _unrolled_while(*initial: Tensor, defines: tuple[SymDim, ...], max_iteration
             if not may_overrun:
                 return None
             is_running = goes_on if is_running is None else is_running & goes_on
-        carried = [_settled(x) for x in called(body, carried)]
+        carried = [_folded(x) for x in called(body, carried)]
         results = (
             carried if is_running is None else [where(is_running, *pair) for pair in zip(carried, results, strict=True)]
         )
@@ -104,7 +104,7 @@ def _is_false(flag: Tensor) -> bool:
     return op is not None and op.name == "and" and any(_is_false(Tensor(x)) for x in op.operands)
 
 
-def _settled(x: Tensor) -> Tensor:
+def _folded(x: Tensor) -> Tensor:
     """A counter as a constant, or each test would compute it from the start."""
     number = fixed_numbers(x) if x.size == 1 else None
     return x if number is None else full(x.shape, number.reshape(()))

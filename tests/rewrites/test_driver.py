@@ -191,10 +191,10 @@ def wrong_shape(x):
 @pytest.mark.parametrize(
     ("rewrites", "message"),
     [
-        ([twice_negated, neg_by_mul, mul_by_neg], "the rewrites 'mul_by_neg' and 'neg_by_mul' never settle"),
-        ([pk.rewrite(lambda x, y: x + y)(lambda x, y: y + x)], "never settles"),
-        ([pk.rewrite("exp")(lambda x: pk.exp(x / 2) * pk.exp(x / 2))], "never settles"),
-        ([pk.rewrite("exp")(branching)], "'branching' never settles"),
+        ([twice_negated, neg_by_mul, mul_by_neg], "the rewrites 'mul_by_neg' and 'neg_by_mul' do not converge"),
+        ([pk.rewrite(lambda x, y: x + y)(lambda x, y: y + x)], "does not converge"),
+        ([pk.rewrite("exp")(lambda x: pk.exp(x / 2) * pk.exp(x / 2))], "does not converge"),
+        ([pk.rewrite("exp")(branching)], "'branching' does not converge"),
         ([pk.rewrite("exp")(wrong_shape)], r"'wrong_shape': it must give float32\[3, 4\].* gives float32\[\]"),
         ([pk.rewrite("exp")(lambda x: x.astype("float64"))], "gives float64"),
         ([pk.rewrite("exp")(lambda x: (x, x))], "must give"),

@@ -19,10 +19,10 @@ Reader = Callable[[Value, Index, Guard], Expression]
 
 
 class MustStore(Exception):
-    """`value` cannot be computed where it is used. Unless that is `settled`, a reshape may name a cheaper one."""
+    """`value` cannot be computed where it is used. Unless that `is_final`, a reshape may name a cheaper one."""
 
-    def __init__(self, value: Value, settled: bool = False) -> None:
-        self.value, self.settled = value, settled
+    def __init__(self, value: Value, is_final: bool = False) -> None:
+        self.value, self.is_final = value, is_final
 
 
 class Tracer:
@@ -70,12 +70,12 @@ class Tracer:
 
     def _reshape(self, position: Position, guard: Guard, result: Shape, x: Value, *, shape: Shape) -> Expression:
         if x.type.size != dims.product(result) and self.storage.home(x) not in self.storage:
-            raise MustStore(x, settled=True)  # only a run shows that the sizes agree, so x's axes cannot be cut out
+            raise MustStore(x, is_final=True)  # only a run shows that the sizes agree, so x's axes cannot be cut out
         try:
             return self.element(x, position, guard)
         except MustStore as failure:
             # Storing what is reshaped costs less than storing, say, a broadcast inside it.
-            raise (failure if failure.settled else MustStore(x, settled=True)) from None
+            raise (failure if failure.is_final else MustStore(x, is_final=True)) from None
 
     def _transpose(self, position: Position, guard: Guard, result: Shape, x: Value, *, axes: Any) -> Expression:
         moved = [axis for axis in axes if x.shape[axis] != 1]

@@ -135,7 +135,7 @@ class Assembly:
 
     def _cond(self, op: Operation, results: Sequence[Address], scope: _Scope) -> None:
         otherwise, end = Label(), Label()
-        self._steer(Control.JUMP_IF_FALSE, otherwise, scope.address(op.operands[0]))
+        self._emit_control(Control.JUMP_IF_FALSE, otherwise, scope.address(op.operands[0]))
         for plan, after in zip(scope.plan.regions[op], (otherwise, end), strict=True):
             branch = self._enter(op, plan, scope, ())
             # The branch may still read a value whose memory a result takes over.
@@ -147,7 +147,7 @@ class Assembly:
                     self._back_up_whole(result, branch)
             self._deliver(branch, results)
             if after is otherwise:
-                self._steer(Control.JUMP_IF_ZERO, end, 0)
+                self._emit_control(Control.JUMP_IF_ZERO, end, 0)
             self.instructions.append(after)
 
     def _loop(self, op: Operation, results: Sequence[Address], scope: _Scope) -> None:
@@ -173,21 +173,21 @@ class Assembly:
 
         remaining, start, end = self._register(limit), Label(), Label()
         self.instructions.append(start)
-        self._steer(Control.JUMP_IF_ZERO, end, remaining)
+        self._emit_control(Control.JUMP_IF_ZERO, end, remaining)
         for test_plan in tests:
             self._steps(test_plan.steps, test := self._enter(op, test_plan, scope, now))
-            self._steer(Control.JUMP_IF_FALSE, end, test.address(test_plan.block.results[0]))
+            self._emit_control(Control.JUMP_IF_FALSE, end, test.address(test_plan.block.results[0]))
         body = self._enter(op, plan, scope, [*now, *xs])
         self._place_results(body, [*following, *ys])
         self._steps(plan.steps, body)
         self._deliver(body, [*following, *ys])
         for pair in zip(now, following, strict=True):
             if pair[0] is not pair[1]:
-                self._steer(Control.SWAP, *pair)
+                self._emit_control(Control.SWAP, *pair)
         for item, stride in zip(items, strides, strict=True):
-            self._steer(Control.ADD, item, item, -stride if is_reversed else stride)
-        self._steer(Control.ADD, remaining, remaining, -1)
-        self._steer(Control.JUMP_IF_ZERO, start, 0)
+            self._emit_control(Control.ADD, item, item, -stride if is_reversed else stride)
+        self._emit_control(Control.ADD, remaining, remaining, -1)
+        self._emit_control(Control.JUMP_IF_ZERO, start, 0)
         self.instructions.append(end)
 
         for result, last, value in zip(results, now, op.results, strict=False):
@@ -196,7 +196,7 @@ class Assembly:
 
     def _enter(self, op: Operation, plan: Plan, outer: _Scope, arguments: Sequence[Address]) -> _Scope:
         self.guards.append(guard := Guard(op))
-        self._steer(Control.STOP_IF_ZERO, guard)
+        self._emit_control(Control.STOP_IF_ZERO, guard)
         return _Scope(plan, guard, outer, dict(zip(plan.block.arguments, arguments, strict=True)))
 
     def _place_results(self, region: _Scope, targets: Sequence[Address | None]) -> None:
@@ -235,14 +235,14 @@ class Assembly:
         return spare
 
     def _register(self, start: Cell, offset: Dim = 0) -> Register:
-        self._steer(Control.ADD, register := Register(), start, offset)
+        self._emit_control(Control.ADD, register := Register(), start, offset)
         return register
 
     def _copy(self, target: Address, source: Address, like: Value) -> None:
         if target is not source and 0 not in like.shape:
-            self._steer(Control.COPY, target, source, bytes_of(like))
+            self._emit_control(Control.COPY, target, source, bytes_of(like))
 
-    def _steer(self, control: Control, *operands: Cell | Label) -> None:
+    def _emit_control(self, control: Control, *operands: Cell | Label) -> None:
         self._use(operands)
         self.instructions.append(Steer(control, operands))
 

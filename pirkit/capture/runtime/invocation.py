@@ -148,14 +148,14 @@ def _call_with_retry(capture: Capture, function: Callable[..., Any], args: Seque
             raise
         wanted_by = f"{name_of(function)} ({error.args[0]})"
 
-    def settled(leaf: Any) -> Any:
+    def concrete(leaf: Any) -> Any:
         if not _is_symbolic(wants_sizes, leaf):
             return leaf
         if isinstance(leaf, Tensor) and leaf.ndim:
             return leaf.reshape(capture.real(leaf.shape, wanted_by))
         return capture.real_leaf(leaf, wanted_by)
 
-    args, kwargs = replace_leaves((tuple(args), dict(kwargs)), settled)
+    args, kwargs = replace_leaves((tuple(args), dict(kwargs)), concrete)
     return function(*args, **kwargs)
 
 

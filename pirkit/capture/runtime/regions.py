@@ -103,7 +103,7 @@ def loop(
             except _Retrace:
                 continue
             return merger.rebuild(iter(results))
-        raise Abandon("the types of its variables do not settle")
+        raise Abandon("the types of its variables do not converge")
 
 
 def _trace_loop(

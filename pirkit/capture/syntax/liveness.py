@@ -131,7 +131,7 @@ class Liveness:
         for point in self._points:
             for successor in filter(None, [*point.successors, point.on_error]):
                 predecessors[successor].append(point)
-        # Points were made last first, so code without loops settles in one sweep.
+        # Points were made last first, so code without loops converges in one sweep.
         pending, queued = deque(self._points), set(self._points)
         while pending:
             point = pending.popleft()

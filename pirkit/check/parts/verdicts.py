@@ -68,7 +68,7 @@ class NodeCheck:
         return is_clean and self._is_conclusive() and self._nodes.pairing.shared.keys() >= set(outputs)
 
     def add_to(self, report: Comparison) -> None:
-        """Name the node at which the models differ, find one that the outputs hide, or settle what they left open."""
+        """Name the node at which the models differ, find one that the outputs hide, or decide what they left open."""
         if report.trial is None:
             return
         try:

@@ -25,7 +25,7 @@ from pirkit.formats.onnx_export import edges
 from pirkit.formats.onnx_export.nodes import CONVERTERS, NODE, WHOLE_AS, Node, node_of, nodes
 from pirkit.formats.onnx_export.ops.source import AS_FUNCTION, foreign_refusal
 from pirkit.formats.onnx_functions import listed_composites
-from pirkit.formats.onnx_limits import Limits, spelt_out
+from pirkit.formats.onnx_limits import Limits, default_attributes
 from pirkit.formats.onnx_loosening import loosen
 from pirkit.formats.onnx_nodes import SOURCE
 from pirkit.formats.onnx_schemas import Schema, current_schema, dtype_problem, first_opset
@@ -206,7 +206,7 @@ class OnnxTarget(Target):
             is_stored = x.op is None and x.block is self.prelude.entry and x not in self.constants.inputs
             if position in limits.constant and not is_stored and not self.constants.is_fixed(x):
                 return Refusal(op_type, f"limits.{op_type}.constant has {position}, but that input is not fixed")
-        with spelt_out(op, schema):
+        with default_attributes(op, schema):
             if limits.predicate and not self.asked(limits.predicate, op):
                 return Refusal(op_type, f"the predicate for {op_type} refuses it")
         return None

@@ -8,13 +8,13 @@ from pir.ops import exp, log
 from prim_rules.activations import log_softmax
 
 
-def _spelt_out_log_softmax(x: Tensor, axis: int = -1) -> Tensor:
+def _decomposed_log_softmax(x: Tensor, axis: int = -1) -> Tensor:
     """It rounds the log of a probability near 1 to 0."""
     shifted = x - x.max(axis, keepdim=True)
     return shifted - log(exp(shifted).sum(axis, keepdim=True))
 
 
-@rewrite(_spelt_out_log_softmax)
+@rewrite(_decomposed_log_softmax)
 def _as_log_softmax(x: Tensor, axis: int) -> Tensor | None:
     return log_softmax(x, axis) if x.dtype in dtypes.FLOATS else None
 

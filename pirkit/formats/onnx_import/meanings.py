@@ -34,7 +34,7 @@ Meaning: TypeAlias = Conversion | Composite | FunctionProto | Schema | None
 
 _FunctionKey: TypeAlias = tuple[str, str, str]
 
-_WALKS_OF_A_LOOP = 4  # its body is imported again until its types have settled
+_WALKS_OF_A_LOOP = 4  # its body is imported again until its types converge
 
 
 def opsets_of(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:

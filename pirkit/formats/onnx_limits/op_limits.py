@@ -53,7 +53,7 @@ class Limits:
 
 
 @contextmanager
-def spelt_out(op: Operation, schema: Schema | None) -> Iterator[None]:
+def default_attributes(op: Operation, schema: Schema | None) -> Iterator[None]:
     """Inside this context the op has the attributes that it leaves at their defaults, for a predicate to read."""
     own, op.attributes = op.attributes, MappingProxyType(_with_defaults(op, schema))
     try:

@@ -143,7 +143,7 @@ class RowTracer(Tracer):
             places[axis] = Position.at(places[axis].flat.divide(size)[0], x.shape[axis])
             return self.element(x, Position.joined(places), guard)
         if x not in self.storage and x.type.size <= _LARGEST_TABLE:
-            raise MustStore(x, settled=True)  # a table is computed once, not for each entry that is looked up
+            raise MustStore(x, is_final=True)  # a table is computed once, not for each entry that is looked up
         return super()._gather(position, guard, result, x, *indices, **layout)
 
     def indexed_position(

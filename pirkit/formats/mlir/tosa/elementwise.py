@@ -13,7 +13,7 @@ from pir.ops import floor, maximum, minimum, where
 from pir.ops.movement import reshaped
 from pirkit.formats.mlir.attributes import Scalar
 from pirkit.formats.mlir.tosa.limits import MAX_RANK
-from pirkit.formats.mlir.tosa.ops import INT32, KEEPS_NAN, converts, elementwise, known
+from pirkit.formats.mlir.tosa.ops import INT32, KEEPS_NAN, constant_value, converts, elementwise
 from prim_rules.elementwise import ceil, reciprocal
 from prim_rules.rewrites.functions import expm1_by_series
 from prim_rules.rewrites.registry import replaced_op, result_type, stored
@@ -57,7 +57,9 @@ def _clip(x: Any, low: Any, high: Any) -> Tensor | None:
     if not isinstance(x, Tensor) or x.type != result_type() or x.dtype == BOOL:
         return None
     lowest, highest = dtypes.lowest(stored(x.dtype)), dtypes.highest(stored(x.dtype))
-    bounds = [known(default if bound is None else bound) for bound, default in ((low, lowest), (high, highest))]
+    bounds = [
+        constant_value(default if bound is None else bound) for bound, default in ((low, lowest), (high, highest))
+    ]
     numbers = [bound.item() for bound in bounds if bound is not None and bound.size == 1]
     if len(numbers) < 2 or not numbers[0] <= numbers[1] or numbers[0] > highest or numbers[1] < lowest:
         return None

@@ -15,7 +15,7 @@ from pir import Tensor, Value, dtypes
 from pir.dtypes import INTEGERS, SIGNED
 from pir.ops import broadcast_together, constant, where
 from pirkit.formats.mlir.tosa.limits import MOVEMENTS
-from pirkit.formats.mlir.tosa.ops import INT32, PREFIX, converts, elementwise, known
+from pirkit.formats.mlir.tosa.ops import INT32, PREFIX, constant_value, converts, elementwise
 from prim_rules.rewrites.arithmetic import safe_divisor
 from prim_rules.rewrites.registry import replaced_op, result_type, splat_value, stored
 
@@ -32,7 +32,7 @@ def magnitude(value: Value, depth: int = 8) -> int:
     if (
         (op is None or op.name == "constant")
         and value.dtype.itemsize > 1
-        and (array := known(Tensor(value))) is not None
+        and (array := constant_value(Tensor(value))) is not None
     ):
         return min(limit, max(-int(array.min(initial=0)), int(array.max(initial=0))))
     if op is None or not depth or value.dtype not in INTEGERS:
@@ -58,7 +58,7 @@ def magnitude(value: Value, depth: int = 8) -> int:
         taps = int(op.operands[1].type.size) // int(value.shape[-1])
         return min(limit, taps * _LARGEST_PRODUCT + of(op.operands[2])[0])
     if op.name == "tosa.rescale":
-        multiplier, shift, zero_in, zero_out = (np.asarray(known(Tensor(x)), float) for x in op.operands[1:])
+        multiplier, shift, zero_in, zero_out = (np.asarray(constant_value(Tensor(x)), float) for x in op.operands[1:])
         scaled = (of(op.operands[0])[0] + np.abs(zero_in)) * multiplier / 2**shift + np.abs(zero_out)
         return min(limit, int(scaled.max()) + 1)
     return limit

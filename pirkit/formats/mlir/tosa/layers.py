@@ -18,7 +18,17 @@ from pir.types import TensorType
 from pirkit.formats.mlir.attributes import i64s
 from pirkit.formats.mlir.tosa.integers import magnitude
 from pirkit.formats.mlir.tosa.limits import MAX_KERNEL, MAX_RANK
-from pirkit.formats.mlir.tosa.ops import KEEPS_NAN, accumulator, arguments, converts, known, number, sizes, tosa, unfit
+from pirkit.formats.mlir.tosa.ops import (
+    KEEPS_NAN,
+    accumulator,
+    arguments,
+    constant_value,
+    converts,
+    number,
+    sizes,
+    tosa,
+    unfit,
+)
 from pirkit.formats.mlir.tosa.quantized import Centred, centred
 from prim_rules.layouts import channels_first, in_format
 from prim_rules.pooling import avg_pool2d, max_pool2d
@@ -39,8 +49,8 @@ def _fits_accumulator(filters: Centred, axis: int, bias: Tensor | None) -> bool:
         return True
     added: Any = 0
     if bias is not None:
-        added = magnitude(bias.value) if (numbers := known(bias)) is None else np.abs(numbers.astype(np.int64))
-    return bool((largest_sums(weight, known(weight), filters.zero_point, axis) + added < 2**31).all())
+        added = magnitude(bias.value) if (numbers := constant_value(bias)) is None else np.abs(numbers.astype(np.int64))
+    return bool((largest_sums(weight, constant_value(weight), filters.zero_point, axis) + added < 2**31).all())
 
 
 @converts("matmul")
@@ -89,7 +99,7 @@ def _weighted(
 
 
 def _is_finite(weight: Tensor) -> bool:
-    numbers = known(weight)
+    numbers = constant_value(weight)
     return numbers is not None and bool(np.isfinite([numbers.min(), numbers.max()]).all())
 
 

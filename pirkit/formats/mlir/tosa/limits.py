@@ -54,7 +54,7 @@ MOVEMENTS: dict[str, Callable[[Operation], bool]] = {
     ),
     "concat": lambda op: len(op.operands) <= MAX_PARTS,
 }
-"""The primitives that TOSA has as they are, and where. They keep their own form until the layouts are settled."""
+"""The primitives that TOSA has as they are, and where. They keep their own form until the layouts are chosen."""
 
 
 def dtype_limit(op: Operation, stored: Callable[[DType], DType]) -> str:

@@ -82,7 +82,7 @@ def accumulator(dtype: DType) -> DType:
     return dtypes.FLOAT32 if stored(dtype) in dtypes.FLOATS else INT32
 
 
-def known(x: Any) -> Array | None:
+def constant_value(x: Any) -> Array | None:
     """The content of a number, or of a tensor that depends on no input. It broadcasts to the shape of x."""
     return contents.get()(x.value) if isinstance(x, Tensor) else np.asarray(x)
 

@@ -15,7 +15,17 @@ from pir.types import TensorType, as_axis
 from pirkit.formats.mlir.attributes import Verbatim
 from pirkit.formats.mlir.tosa.elementwise import clamp, plain_cast
 from pirkit.formats.mlir.tosa.integers import magnitude
-from pirkit.formats.mlir.tosa.ops import INT8, INT32, UINT8, arguments, converts, elementwise, known, number, tosa
+from pirkit.formats.mlir.tosa.ops import (
+    INT8,
+    INT32,
+    UINT8,
+    arguments,
+    constant_value,
+    converts,
+    elementwise,
+    number,
+    tosa,
+)
 from prim_rules.quantization import spread
 from prim_rules.rewrites.reciprocals import is_moderate, refined_quotient
 from prim_rules.rewrites.registry import before_broadcast, result_type
@@ -41,7 +51,7 @@ def is_centring(op: Operation | None) -> bool:
 
 def _single(x: Any) -> int | None:
     """The one number that a constant holds; 0 if there is no constant."""
-    array = known(0 if x is None else x)
+    array = constant_value(0 if x is None else x)
     return None if array is None or (array != array.flat[0]).any() else int(array.flat[0])
 
 
@@ -73,7 +83,7 @@ def _centred(value: Value) -> Centred | None:
 @converts("gather")
 def _table(x: Tensor, *indices: Tensor, **_: Any) -> Tensor | None:
     """A byte for each byte."""
-    index, entries = centred(indices[0]), known(x) if x.shape == (256,) and x.dtype in _BYTES else None
+    index, entries = centred(indices[0]), constant_value(x) if x.shape == (256,) and x.dtype in _BYTES else None
     if index is None or entries is None or index.zero_point != -128:
         return None
     return tosa("table", index.numbers, constant(np.broadcast_to(entries, 256)))
@@ -117,7 +127,7 @@ def _requantize(real: Tensor, scale: Tensor, zero_point: Any, _: int, block_size
     if source is None or source.name != "dequantize_linear" or not has_built_in_meaning(source):
         return None
     given = arguments(source)
-    steps, new_step = known(given["scale"]), known(scale)
+    steps, new_step = constant_value(given["scale"]), constant_value(scale)
     zero_in, zero_out = _single(given["zero_point"]), _single(zero_point)
     if steps is None or new_step is None or zero_in is None or zero_out is None or new_step.size != 1:
         return None
@@ -140,7 +150,7 @@ def _requantize(real: Tensor, scale: Tensor, zero_point: Any, _: int, block_size
 @converts("quantize_linear")
 def _quantize(x: Tensor, scale: Tensor, zero_point: Any, axis: int, block_size: int, _: Any) -> Tensor | None:
     """TOSA's cast rounds to even, as this does. Values out of range are clamped first, so no step can overflow."""
-    dtype, steps, zero = result_type().dtype, known(scale), _single(zero_point)
+    dtype, steps, zero = result_type().dtype, constant_value(scale), _single(zero_point)
     is_plain = dtype.itemsize < 4 and x.dtype == scale.dtype == dtypes.FLOAT32 and not block_size
     if not is_plain or steps is None or zero is None or not is_moderate(scale):
         return None

@@ -17,7 +17,7 @@ from pir.tensor import emit
 from pir.types import TensorType, as_axis
 from pirkit.formats.mlir.tosa.integers import may_overflow
 from pirkit.formats.mlir.tosa.limits import MAX_PARTS
-from pirkit.formats.mlir.tosa.ops import INT32, KEEPS_NAN, converts, i32, known, sizes, tosa
+from pirkit.formats.mlir.tosa.ops import INT32, KEEPS_NAN, constant_value, converts, i32, sizes, tosa
 from prim_rules.rewrites.axes import replaced, with_rank
 from prim_rules.rewrites.indexing import Table
 from prim_rules.rewrites.movement import cropped
@@ -96,7 +96,7 @@ def _tables(table: Table) -> tuple[Tensor, Tensor]:
 
 @converts("gather")
 def _gather(x: Tensor, *indices: Tensor, **layout: Any) -> Tensor | None:
-    if x.size == 0 or (indices[0].size == 1 == len(indices) and known(indices[0]) is not None):
+    if x.size == 0 or (indices[0].size == 1 == len(indices) and constant_value(indices[0]) is not None):
         return None  # that is a slice
     table = Table(x, indices, **layout)
     rows, numbers = _tables(table)
@@ -107,7 +107,7 @@ def _are_distinct(table: Table) -> bool:
     """Whether no row can be named twice, which TOSA leaves undefined."""
     shape = sizes(table.indices[0])
     count = int(dims.product(shape[table.batch :]))
-    arrays = [known(index) for index in table.indices]
+    arrays = [constant_value(index) for index in table.indices]
     numbers = np.zeros(shape, np.int64)
     for array, axis in zip(arrays, table.axes, strict=True):
         if array is None:

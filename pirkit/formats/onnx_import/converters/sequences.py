@@ -16,7 +16,7 @@ from prim_rules.shapes import split, stack, unbind
 
 _NODES_PER_PART = 16  # so that a few short nodes cannot ask for minutes of work
 
-# A row gives its outputs, so one that is a sequence comes in a tuple.
+# A converter gives its outputs, so one that is a sequence comes in a tuple.
 converts("SequenceEmpty")(lambda node: ([],))
 converts("SequenceConstruct")(lambda node: (node.inputs,))
 converts("Optional")(lambda node: (node.items[0] if node.items else None,))
