@@ -11,7 +11,7 @@ from onnx import AttributeProto, NodeProto, TensorProto, defs, helper
 from pir import Operation, dtypes
 from pir.dtypes import DType
 from pir.errors import FormatError, did_you_mean
-from pirkit.formats.onnxruntime_ops import DOMAIN, MS, SIGNATURES, definition_of
+from pirkit.formats.onnxruntime_ops import MS, SIGNATURES, definition_of, domain_and_type
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = defs.onnx_opset_version()
@@ -73,8 +73,9 @@ def find_schema(op_type: str, opset: int) -> Schema | None:
 
 def full_type(node: NodeProto) -> str:
     """What `find_schema` knows a node's op as. Empty if its domain has no schemas."""
-    if node.domain == DOMAIN:
-        return MS + node.op_type if MS + node.op_type in SIGNATURES else ""
+    name = f"{node.domain}.{node.op_type}"
+    if name in SIGNATURES and domain_and_type(name)[0] == node.domain:
+        return name
     return "" if domain_of(node.domain) or node.op_type.startswith(MS) else node.op_type
 
 

@@ -15,6 +15,7 @@ from pir import dtypes
 
 DOMAIN = "com.microsoft"
 MS = DOMAIN + "."
+NCHWC = MS + "nchwc."
 RMS_NORM = "SimplifiedLayerNormalization"
 """onnxruntime puts this one in the standard's domain."""
 
@@ -52,6 +53,8 @@ _USUAL_REAL, _CODES = "float float16", "int8 uint8 int16 uint16 int4 uint4"
 
 _POOL = {"auto_pad": "NOTSET", "kernel_shape": _INTS, "pads": _INTS, "strides": _INTS}
 _CONV = _POOL | {"dilations": _INTS, "group": 1}
+_FUSED_CONV = _CONV | {"activation": _STRING, "activation_params": _FLOATS}
+_DILATED_POOL = _POOL | {"dilations": _INTS, "ceil_mode": 0}
 _PRODUCT = {"alpha": 1.0, "transA": 0, "transB": 0}
 _HEADS = {"num_heads": _INT, "unidirectional": 0, "scale": _FLOAT, "mask_filter_value": _FLOAT}
 _PLAIN_CACHE = {"do_rotary!": 0, "past_present_share_buffer!": 0}
@@ -103,9 +106,7 @@ _OF_THE_DOMAIN = {
         {"epsilon": 1e-12, "mask_index_type": _INT},
     ),
     "FastGelu": Signature("X bias? -> Y", {"T": _ANY_REAL}),
-    "FusedConv": Signature(
-        "X W B? Z? -> Y", {"T": "float float16 double"}, _CONV | {"activation": _STRING, "activation_params": _FLOATS}
-    ),
+    "FusedConv": Signature("X W B? Z? -> Y", {"T": "float float16 double"}, _FUSED_CONV),
     "FusedGemm": Signature(
         "A B C? -> Y",
         {"T": "float float16 double int32 int64 uint32 uint64"},
@@ -180,7 +181,7 @@ _OF_THE_DOMAIN = {
         "num_heads",
     ),
     "NhwcConv": Signature("X W B? -> Y", {"T": "float float16 double"}, _CONV),
-    "NhwcMaxPool": Signature("x -> y", {"T": _BYTE}, _POOL | {"dilations": _INTS, "ceil_mode": 0}, "kernel_shape"),
+    "NhwcMaxPool": Signature("x -> y", {"T": _BYTE}, _DILATED_POOL, "kernel_shape"),
     "QAttention": Signature(
         "input:P weight:Q bias input_scale weight_scale mask_index:int32? input_zero_point:P? weight_zero_point:Q? "
         "past? -> output present?",
@@ -264,6 +265,16 @@ _OF_THE_DOMAIN = {
         "num_heads kv_num_heads sparse_block_size",
     ),
     "TransposeMatMul": Signature("A B -> Y", {"T": _ANY_REAL}, _PRODUCT),
+    "nchwc.AveragePool": Signature("X -> Y", {"T": "float"}, _DILATED_POOL | {"count_include_pad": 0}, "kernel_shape"),
+    "nchwc.Conv": Signature("X W B? Sum? -> Y", {"T": "float"}, _FUSED_CONV),
+    "nchwc.GlobalAveragePool": Signature("X -> Y", {"T": "float"}),
+    "nchwc.GlobalMaxPool": Signature("X -> Y", {"T": "float"}),
+    "nchwc.MaxPool": Signature("X -> Y", {"T": "float"}, _DILATED_POOL | {"storage_order": 0}, "kernel_shape"),
+    "nchwc.ReorderInput": Signature("X -> Y", {"T": "float"}, {"channels_last": 0}),
+    "nchwc.ReorderOutput": Signature("X -> Y", {"T": "float"}, {"channels": 0, "channels_last": 0}),
+    "nchwc.Upsample": Signature(
+        "X -> Y", {"T": "float"}, {"scales": _INTS, "mode": "nearest", "coordinate_transformation_mode": "asymmetric"}
+    ),
 }
 
 SIGNATURES = {MS + op_type: signature for op_type, signature in _OF_THE_DOMAIN.items()} | {
@@ -282,7 +293,8 @@ def onnxruntime_op(word: str) -> str | None:
 
 
 def domain_and_type(name: str) -> tuple[str, str]:
-    return (DOMAIN, name.removeprefix(MS)) if name.startswith(MS) and name in SIGNATURES else ("", name)
+    domain, _, op_type = name.rpartition(".")
+    return (domain, op_type) if name in SIGNATURES else ("", name)
 
 
 @functools.cache

@@ -121,10 +121,12 @@ _ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-@converts(MS + "FusedConv")
-def _fused_conv(node: Node) -> Tensor:
-    y = plus(convolved(node, node.input(0), node.input(1), node.optional(2)), node.optional(3), node)
+def fused_conv(node: Node, x: Tensor, weight: Tensor, addend: Tensor | None) -> Tensor:
+    y = plus(convolved(node, x, weight, node.optional(2)), addend, node)
     return node.choice("activation", _ACTIVATIONS, "")(y, *node.get("activation_params", ()))
+
+
+converts(MS + "FusedConv")(lambda node: fused_conv(node, node.input(0), node.input(1), node.optional(3)))
 
 
 @converts(MS + "FusedGemm")
