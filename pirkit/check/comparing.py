@@ -83,7 +83,7 @@ def compare_files(
     of a difference has a failing part even if the models share no inner name.
     """
     try:
-        source = Model(a, program=program, constants=constants, name="the first program")
+        source = Model(a, program=program, constants=constants, ranks=request.ranks, name="the first program")
         source.close()
         if source.is_large:
             gc.collect()  # the programs that a lowering has left behind hold the weights
@@ -114,7 +114,7 @@ def compare_models(
 ) -> Comparison:
     """With `locates`, a difference is traced to the first node that shows it.
 
-    `nodes_agree` is asked about a large model's trial whose outputs differ, since few runs measure its noise.
+    `nodes_agree` is asked about a trial whose outputs differ, if few runs or none can measure the source's noise.
     """
     report = Comparison(source.runner, other.runner)
     try:
@@ -188,7 +188,8 @@ class _Search:
         source, other, request = self._source, self._other, self._request
         if not self._by_distribution:
             expected = run.expected if self._keyed is source else None
-            excuse = self._nodes_agree if run.work > COSTLY_ELEMENTS else None
+            is_hard_to_measure = run.work > COSTLY_ELEMENTS or source.readable_program() is None
+            excuse = self._nodes_agree if is_hard_to_measure else None
             finding = judge(
                 self._keyed,
                 other,

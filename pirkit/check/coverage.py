@@ -57,7 +57,7 @@ class Coverage:
         for name, size in sizes.items():
             self.sizes.setdefault(name, Counter())[size] += 1
         for name, array in feed.items():
-            if array.size:
+            if array.size and array.dtype.kind != "U":
                 numbers = np.append(as_real(array), self.values.get(name, ()))
                 self.values[name] = float(np.fmin.reduce(numbers)), float(np.fmax.reduce(numbers))
             if rows := self.tables.get(name):

@@ -13,6 +13,7 @@ from pir.dtypes import Array, DType
 from pir.errors import ArgumentError, did_you_mean
 from pir.types import TensorType
 from pirkit.check.coverage import Rows
+from pirkit.check.encoded_inputs import NUMERALS
 from pirkit.check.hints import Hints
 from pirkit.check.sizes import SizeChooser
 from pirkit.check.values import (
@@ -55,6 +56,8 @@ class Feeder:
         self.rng = np.random.default_rng(0)
         self.thresholds: Sequence[float] = list(hints.thresholds)
         self.tables: Mapping[str, Rows] = {}
+        self.words: Mapping[str, Array] = {}
+        """For each input of strings."""
         self.is_blind = False
         """Whether nothing is known of the model, so that any integer may be an index or a size."""
         self.fills_masks = False
@@ -101,6 +104,9 @@ class Feeder:
         return feed
 
     def _array(self, name: str, shape: list[int], dtype: DType, sizes: Sizes, style: str, tameness: int) -> Array:
+        if name in self.words:
+            words = self.words[name][: NUMERALS if tameness else None]
+            return np.asarray(self.rng.choice(words, shape), str)
         if dtype in dtypes.NARROW:
             return narrow_values(self.rng, shape, dtype, *self._ranges.get(name, ()))
         rng, is_real = self.rng, dtype in dtypes.FLOATS

@@ -93,6 +93,9 @@ def feed_for(other: Model, source: Model, feed: Mapping[str, Array]) -> Arrays:
     fitted = {}
     for name, wanted in (other.inputs | optional).items():
         array = arrays[name]
+        if name in other.string_inputs and name in source.string_inputs:
+            fitted[name] = array
+            continue
         fitted[name] = array if array.dtype == wanted.dtype else dtypes.convert(array, wanted.dtype)
         if not comparable(array, fitted[name]) or (array.dtype in dtypes.BITS and (fitted[name] != array).any()):
             raise DTypeError(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Protocol
 
@@ -20,14 +20,15 @@ from pir.interpreter import Interceptor, Observer, run_observed
 from pir.state import key_from_seed
 from pir.types import TensorType
 from pirkit.check.arithmetic import as_written
+from pirkit.check.encoded_inputs import encoded_type, has_strings
 from pirkit.check.onnx_file import OnnxFile
 from pirkit.check.session import Refused, Session, installed_runtime
 from pirkit.formats import read_model
 from pirkit.formats.detection import detect_format
-from pirkit.formats.dynamic_dims import declared_dim
 from pirkit.formats.exporting import NEXT, RANDOM_KEY
 from pirkit.formats.onnx_import import import_onnx
 from pirkit.formats.onnx_import.inputs import fed_inputs, input_dtype
+from pirkit.formats.onnx_import.ranks import input_ranks, tensor_type_in, with_rank
 from pirkit.formats.onnx_import.tensors import ELEMENT_TYPES
 from pirkit.formats.onnx_nodes import PRODUCER
 from pirkit.system import trim_heap
@@ -56,6 +57,7 @@ class Model:
         *,
         program: Program | None = None,
         constants: Mapping[str, Array] | None = None,
+        ranks: Mapping[str, int] | None = None,
         backend: Backend | None = None,
         name: str = "the model",
         is_part: bool = False,
@@ -69,6 +71,7 @@ class Model:
         self.constants, self.backend = dict(constants or {}), backend
         self.notes: list[str] = []
         self.file = _onnx_file(source)
+        self._ranks = input_ranks(self.file.model.graph, ranks or {}) if self.file else dict(ranks or {})
         self._is_part = is_part
         self._stored = self.file.stored_weights() if self.file and (is_part or self.is_large) else {}
         self._program = source.clone() if isinstance(source, Program) else program  # leave the caller's state alone
@@ -85,7 +88,7 @@ class Model:
         if self._program is None:
             try:
                 if self.path:
-                    self._program = read_model(self.path, self.constants, keep_unknown=True)
+                    self._program = read_model(self.path, self.constants, keep_unknown=True, ranks=self._ranks)
                 else:
                     assert self.file
                     self._program = import_onnx(self.file.whole(), self.constants, keep_unknown=True).program
@@ -110,7 +113,8 @@ class Model:
         if self.file is None:
             return {name: value.type for name, value in self.program().inputs.items()}
         bound = {*self.constants, *([RANDOM_KEY] if self._has_key_input else [])}
-        return {value.name: _declared_type(value) for value in fed_inputs(self.file.model) if value.name not in bound}
+        fed = (value for value in fed_inputs(self.file.model) if value.name not in bound)
+        return {value.name: encoded_type(with_rank(value, self._ranks.get(value.name))) for value in fed}
 
     @functools.cached_property
     def optional_inputs(self) -> dict[str, TensorType]:
@@ -119,12 +123,19 @@ class Model:
             program = self.program()
             return {name: value.type for name, value in {**program.parameters, **program.buffers}.items()}
         declared = (value for value in self.file.model.graph.input if value.name not in self.inputs)
-        return {x.name: _declared_type(x) for x in declared if x.type.tensor_type.elem_type in ELEMENT_TYPES}
+        return {x.name: encoded_type(x) for x in declared if x.type.tensor_type.elem_type in ELEMENT_TYPES}
 
     @property
     def unranked_inputs(self) -> list[str]:
+        return self._inputs_where(lambda x: not (tensor_type_in(x.type).HasField("shape") or x.name in self._ranks))
+
+    @functools.cached_property
+    def string_inputs(self) -> list[str]:
+        return self._inputs_where(has_strings)
+
+    def _inputs_where(self, condition: Callable[[ValueInfoProto], bool]) -> list[str]:
         declared = self.file.model.graph.input if self.file else ()
-        return [x.name for x in declared if x.name in self.inputs and not x.type.tensor_type.HasField("shape")]
+        return [value.name for value in declared if value.name in self.inputs and condition(value)]
 
     def may_be_fed(self, name: str) -> bool:
         """Whether users may replace this one of the optional inputs, and have not."""
@@ -284,12 +295,6 @@ def _onnx_file(source: Program | Path | ModelProto | OnnxFile) -> OnnxFile | Non
     if isinstance(source, Program) or (isinstance(source, Path) and detect_format(source) != "onnx"):
         return None
     return source if isinstance(source, OnnxFile) else OnnxFile(source)
-
-
-def _declared_type(value: ValueInfoProto) -> TensorType:
-    dtype, shape = input_dtype(value), value.type.tensor_type.shape
-    sizes = (size.dim_value if size.HasField("dim_value") else str(size.dim_param) for size in shape.dim)
-    return TensorType(dtype, tuple(declared_dim(size, value.name, axis) for axis, size in enumerate(sizes)))
 
 
 def _has_draws(program: Program | None) -> bool:

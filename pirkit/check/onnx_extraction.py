@@ -26,10 +26,11 @@ def extract_onnx(
     inputs: Sequence[str] | None,
     outputs: Sequence[str] | None,
     constants: Mapping[str, Array],
+    ranks: Mapping[str, int],
     path: Path,
 ) -> Counter[str]:
     """Write what `extract` would give, and count its nodes by type."""
-    model = Model(source, constants=constants)
+    model = Model(source, constants=constants, ranks=ranks)
     model.close()
     assert model.file
     graph, declared = OnnxGraph(model.file), [value.name for value in model.file.model.graph.input]

@@ -133,7 +133,10 @@ class Comparison:
 
     @property
     def inputs(self) -> dict[str, str]:
-        return {name: repr(TensorType(array.dtype, array.shape)) for name, array in self.feed.items()}
+        return {
+            name: f"string{list(x.shape)}" if x.dtype.kind == "U" else repr(TensorType(x.dtype, x.shape))
+            for name, x in self.feed.items()
+        }
 
     def as_data(self) -> dict[str, Any]:
         """What `pirkit check --json` prints."""

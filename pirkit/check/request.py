@@ -20,6 +20,8 @@ class Request:
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     tolerance: float | None = None
     narrowed: Narrowing = Narrowing.NONE
+    ranks: Mapping[str, int] = field(default_factory=dict)
+    """Of the source's inputs that declare none."""
 
 
 def checked_request(inputs: Any, shape: Any, ranges: Any, tolerance: Any) -> Request:

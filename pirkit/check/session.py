@@ -58,8 +58,10 @@ class Session:
                 raise Refused(f"it passes no {edge.type} to NumPy", is_invalid=False)
 
     def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
+        sequences = [each.name for each in self._session.get_inputs() if "seq(" in each.type]
+        unstacked = {name: [np.asarray(x) for x in feed[name]] for name in sequences}
         try:
-            results = self._session.run(None, dict(feed))
+            results = self._session.run(None, {**feed, **unstacked})
         except Exception as error:
             raise RunError(f"{self._model_name} fails in onnxruntime: {_cause(error)}") from None
         return as_tensors({x.name: result for x, result in zip(self._session.get_outputs(), results, strict=True)})

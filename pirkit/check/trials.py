@@ -17,6 +17,7 @@ from pir.feed import bind_sizes, input_arrays
 from pir.types import TensorType
 from pirkit.check.branches import Branch, Branches
 from pirkit.check.coverage import Coverage
+from pirkit.check.encoded_inputs import vocabulary
 from pirkit.check.feeds import FEW_ROWS, TAME_STYLES, TAMENESS, Feeder
 from pirkit.check.hints import Hints, Origin
 from pirkit.check.judge import feed_for
@@ -69,6 +70,9 @@ class Trials:
         self._feeder = Feeder(self._types, self._hints, request.ranges)
         self._feeder.is_blind = prog is None
         self._feeder.thresholds = list(self._hints.thresholds | self._other_hints.thresholds)
+        if source.string_inputs:
+            words = vocabulary(each.file for each in (source, other) if each.file)
+            self._feeder.words = dict.fromkeys(source.string_inputs, words)
         self._tameness = self._spent = 0
         self._minds_signs = False
         self._modes: list[Arrays] = []
@@ -81,7 +85,9 @@ class Trials:
             yield from [self._given(number, feed) for number, feed in enumerate(self._request.inputs, 1)]
             return
         if unranked := self._source.unranked_inputs:
-            raise UnsupportedError(f"the input {unranked[0]!r} has no declared rank, so give inputs with --input")
+            raise UnsupportedError(
+                f"the input {unranked[0]!r} has no declared rank; give it with --rank, or inputs with --input"
+            )
         for name, rows in tables_of(self._source, self._other, self._hints):
             low, high = self._feeder.row_range(name, rows.tried.size)
             self._coverage.tables |= {name: rows} if low <= high else {}
@@ -125,13 +131,14 @@ class Trials:
         is_alone = len(self._request.inputs) == 1
         label = "the given inputs" if is_alone else f"the given inputs #{number}"
         try:
-            arrays = input_arrays(types, given)
+            texts = {name: np.asarray(given[name], str) for name in self._source.string_inputs if name in given}
+            arrays = input_arrays(types, {**given, **{name: np.zeros(x.shape, int) for name, x in texts.items()}})
             sizes = bind_sizes(types, [array.shape for array in arrays])
             _with_fixed_sizes(sizes, types, self._other.inputs)  # or a wrong input would look like a wrong model
         except PirError as error:
             error.args = error.args if is_alone else (f"in {label}: {error.args[0]}", *error.args[1:])
             raise
-        feed = dict(zip(types, arrays, strict=True))
+        feed = dict(zip(types, arrays, strict=True)) | texts
         try:
             expected = self._source.run(feed)
         except RunError as error:

@@ -13,7 +13,7 @@ from pir.errors import ArgumentError
 from pirkit.check.narrowing import Narrowing
 from pirkit.check.report import Comparison
 from pirkit.check.request import Request, checked_request
-from pirkit.cli._inputs import given_sizes
+from pirkit.cli._inputs import given_ranks, given_sizes
 from pirkit.cli._models import given_constants
 from pirkit.cli._progress import working
 from pirkit.formats.npz_file import read_arrays
@@ -48,7 +48,7 @@ def given_request(arguments: argparse.Namespace) -> Request:
     feeds = arguments.input and [read_arrays(path) for path in arguments.input]
     request = checked_request(feeds, None, _given_ranges(arguments), arguments.tolerance)
     narrowed = Narrowing.FLOAT32 if getattr(arguments, "narrow", False) else Narrowing.NONE
-    return replace(request, shape=given_sizes(arguments), narrowed=narrowed)
+    return replace(request, shape=given_sizes(arguments), ranks=given_ranks(arguments), narrowed=narrowed)
 
 
 def check_reduce_and_runner(arguments: argparse.Namespace, source: Path, other: Path, suffix: str) -> None:

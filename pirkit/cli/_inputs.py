@@ -1,4 +1,4 @@
-"""--input and --shape: the arrays that a model runs on, and the sizes of its dynamic dims."""
+"""--input, --shape and --rank: the arrays that a model runs on, and the sizes and ranks that it leaves open."""
 
 from __future__ import annotations
 
@@ -31,11 +31,19 @@ def given_feed(arguments: argparse.Namespace) -> dict[str, Array] | None:
 
 
 def given_sizes(arguments: argparse.Namespace) -> dict[str, int]:
-    sizes: dict[str, int] = {}
-    for item in (item for text in arguments.shape for item in text.split(",")):
+    return _named_numbers(arguments.shape, "--shape", "a dim's name and a whole number, as in batch=1", "sizes")
+
+
+def given_ranks(arguments: argparse.Namespace) -> dict[str, int]:
+    return _named_numbers(arguments.rank, "--rank", "an input's name and a whole number, as in image=4", "ranks")
+
+
+def _named_numbers(texts: list[str], flag: str, form: str, plural: str) -> dict[str, int]:
+    numbers: dict[str, int] = {}
+    for item in (item for text in texts for item in text.split(",")):
         found = re.fullmatch(r"\s*(\S.*?)\s*=\s*([0-9]{1,18})\s*", item)
         if not found:
-            raise ArgumentError(f"--shape takes a dim's name and a whole number, as in batch=1, but got {item!r}")
-        if sizes.setdefault(found[1], int(found[2])) != int(found[2]):
-            raise ArgumentError(f"--shape gives {found[1]} two sizes, {sizes[found[1]]} and {found[2]}")
-    return sizes
+            raise ArgumentError(f"{flag} takes {form}, but got {item!r}")
+        if numbers.setdefault(found[1], int(found[2])) != int(found[2]):
+            raise ArgumentError(f"{flag} gives {found[1]} two {plural}, {numbers[found[1]]} and {found[2]}")
+    return numbers

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from pir import Program
 from pir.errors import ArgumentError
+from pirkit.cli._inputs import given_ranks
 from pirkit.cli._models import given_constants
 from pirkit.cli._progress import working
 from pirkit.formats import read_model
@@ -68,17 +69,18 @@ def keeps_nodes(arguments: argparse.Namespace) -> bool:
 
 
 def read_source(arguments: argparse.Namespace, sizes: Mapping[str, int], keep_unknown: bool) -> Source:
-    constants = given_constants(arguments)
+    constants, ranks = given_constants(arguments), given_ranks(arguments)
     with working(f"reading {arguments.model}"):
         if detect_format(arguments.model) != "onnx":
             if arguments.simplifies:
                 raise ArgumentError(f"simplify takes an ONNX model, and {arguments.model} is none; use `pirkit lower`")
-            prog = read_model(arguments.model, constants)
+            prog = read_model(arguments.model, constants, ranks=ranks)
             return Source(prog, {}, sizes, prog.op_counts())
         from pirkit.formats.onnx_import import import_onnx
 
         keep_nodes = keep_unknown and keeps_nodes(arguments)
         edges: dict[str, Any] = {"keep_opaque": True} if keep_unknown else {"lengths": {}}
+        edges["ranks"] = ranks
         imported = import_onnx(arguments.model, constants, keep_unknown, sizes, keep_nodes=keep_nodes, **edges)
         notes = [
             f"the input {name} decides a shape, so its default is built in; give another with --constants"
@@ -103,7 +105,8 @@ def lower_to_onnx(
     from pirkit.formats.onnx_export import write_onnx, write_simplified
 
     if arguments.simplifies:
-        original = None if given_flags(arguments, ("shape", "constants", "rules", "external_data")) else arguments.model
+        is_changed = given_flags(arguments, ("shape", "rank", "constants", "rules", "external_data"))
+        original = None if is_changed else arguments.model
         written = write_simplified(
             source.prog, path, source.op_counts, source.opset, source.metadata, external_data, original
         )

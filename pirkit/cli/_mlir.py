@@ -62,5 +62,6 @@ def compared_mlir(arguments: argparse.Namespace, request: Request, file: MlirFil
     backend = None if arguments.runner is None else Command(arguments.runner)(file.path)
     with working("checking"):
         is_whole = file.shape == request.shape  # or the reader has fixed sizes that the source leaves open
-        source = Model(arguments.model, program=file.prog if is_whole else None, constants=given_constants(arguments))
+        prog, constants = file.prog if is_whole else None, given_constants(arguments)
+        source = Model(arguments.model, program=prog, constants=constants, ranks=request.ranks)
         return compare_mlir(source, file, request, backend)

@@ -15,6 +15,7 @@ from typing import Any
 from pir import PirError, Program
 from pir.dtypes import Array
 from pir.errors import RuleError
+from pirkit.cli._inputs import given_ranks
 from pirkit.cli._progress import working
 from pirkit.formats import read_model
 from pirkit.formats.file_errors import accessing
@@ -28,6 +29,8 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--constants", type=Path, metavar="FILE.npz", help="bind some inputs to these arrays")
+    meaning = "the rank of an ONNX input that declares none; may be repeated"
+    parser.add_argument("--rank", action="append", default=[], metavar="INPUT=N", help=meaning)
     parser.add_argument(
         "--rules",
         type=Path,
@@ -42,7 +45,7 @@ def load_model(arguments: argparse.Namespace, **options: Any) -> Program:
     """Run the --rules files, then read MODEL with the options of `read_model`."""
     load_rules(arguments.rules)
     with working(f"reading {arguments.model}"):
-        return read_model(arguments.model, given_constants(arguments), **options)
+        return read_model(arguments.model, given_constants(arguments), ranks=given_ranks(arguments), **options)
 
 
 def is_the_model(path: Path, arguments: argparse.Namespace) -> bool:

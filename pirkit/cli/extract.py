@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 
 from pir.errors import ArgumentError
 from pirkit.check import extract
+from pirkit.cli._inputs import given_ranks
 from pirkit.cli._models import add_model_arguments, given_constants, is_the_model, load_model, load_rules
 from pirkit.cli._names import add_names_argument, given_names
 from pirkit.cli._progress import working
@@ -42,7 +43,9 @@ def run(arguments: argparse.Namespace) -> int:
         load_rules(arguments.rules)
         with working(f"cutting {arguments.model}"), TemporaryDirectory(prefix="pirkit-") as folder:
             cut = path if suffix == ".onnx" else Path(folder, "part.onnx")
-            counts = extract_onnx(arguments.model, inputs, outputs, given_constants(arguments), cut)
+            counts = extract_onnx(
+                arguments.model, inputs, outputs, given_constants(arguments), given_ranks(arguments), cut
+            )
             if cut is not path:
                 save(read_model(cut), path)
     print(f"wrote {path}: " + (", ".join(f"{name} {count}" for name, count in counts.most_common()) or "no ops"))

@@ -15,7 +15,7 @@ from pir.collector import collector_paused
 from pir.errors import ArgumentError, ShapeError, UnsupportedError
 from pir.text.listing import readable
 from pir.text.printer import program_text
-from pirkit.cli._inputs import add_shape_argument, given_sizes
+from pirkit.cli._inputs import add_shape_argument, given_ranks, given_sizes
 from pirkit.cli._lowering import TARGET_FLAGS, add_target_arguments, given_flags, lower_to_onnx, read_source
 from pirkit.cli._models import add_model_arguments, given_constants, given_limits, load_model, load_rules
 from pirkit.cli._progress import working
@@ -72,7 +72,8 @@ def run(arguments: argparse.Namespace) -> int:
 def _show_with_unknown_ops(arguments: argparse.Namespace, unknown: UnknownOpsError) -> int:
     """They stand in the program if the model declares their types. Otherwise there are only the file's own nodes."""
     try:
-        _show(read_model(arguments.model, given_constants(arguments), keep_unknown=True), arguments)
+        constants, ranks = given_constants(arguments), given_ranks(arguments)
+        _show(read_model(arguments.model, constants, keep_unknown=True, ranks=ranks), arguments)
     except (UnsupportedError, ShapeError):  # an op may need a size that an unknown one hides
         _show_nodes(arguments)
     print(f"pirkit: note: {unknown}", file=sys.stderr)

@@ -19,13 +19,14 @@ from pirkit.formats.text_file import read_text
 __all__ = ["from_torch", "load", "save", "to_torch"]
 
 
-def load(path: PathLike, constants: Mapping[str, Any] | None = None) -> Program:
+def load(path: PathLike, constants: Mapping[str, Any] | None = None, ranks: Mapping[str, int] | None = None) -> Program:
     """Read a .pir file, an ONNX or Paddle model or a program's text. The format follows from the content.
 
     `constants` binds inputs to arrays, which an ONNX model needs for the inputs that decide its shapes.
+    `ranks` are for the ONNX inputs that declare none, and whose nodes imply none.
     PyTorch's .pt2 files are read too. Unlike the others, such a file can run code: load only one that you trust.
     """
-    return read_model(path, constants)
+    return read_model(path, constants, ranks=ranks)
 
 
 def read_model(
@@ -34,6 +35,7 @@ def read_model(
     keep_unknown: bool = False,
     only_feed: Mapping[str, Any] | None = None,
     also_return: Collection[str] = (),
+    ranks: Mapping[str, int] | None = None,
 ) -> Program:
     """`load`. With `keep_unknown`, an ONNX op that pirkit lacks stays in the program, for export alone.
 
@@ -43,8 +45,10 @@ def read_model(
     file = as_path(path)
     if constants is not None and not isinstance(constants, Mapping):
         raise ArgumentError(f"constants must map input names to arrays, but is a {type(constants).__name__}")
+    if ranks is not None and not isinstance(ranks, Mapping):
+        raise ArgumentError(f"ranks must map input names to numbers, but is a {type(ranks).__name__}")
     with loading(file):
-        return _read(file, constants, keep_unknown, only_feed, also_return)
+        return _read(file, constants, keep_unknown, only_feed, also_return, ranks)
 
 
 def _read(
@@ -53,15 +57,19 @@ def _read(
     keep_unknown: bool,
     only_feed: Mapping[str, Any] | None,
     also_return: Collection[str],
+    ranks: Mapping[str, int] | None,
 ) -> Program:
     match detect_format(file):
         case "onnx":
             from pirkit.formats.onnx_import import import_onnx
 
             read = partial(import_onnx, file, constants, keep_unknown, example=only_feed, also_return=also_return)
+            read = partial(read, ranks=ranks)
             read = partial(read, lengths=None if keep_unknown else {})  # a check compares containers as they are
             imported = read()
             return (read(exact_shapes=True) if only_feed and not imported.holds_for(only_feed) else imported).program
+        case _ if ranks:
+            raise ArgumentError(f"only an ONNX model takes ranks; the inputs of {file} have theirs")
         case "paddle":
             from pirkit.formats.paddle_import import read_paddle
 

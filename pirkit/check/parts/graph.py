@@ -41,6 +41,8 @@ class Graph(ABC):
     outputs: Sequence[str]
     weights: Collection[str]
     """The tensors that the model holds. A feed may replace some."""
+    opaque: Collection[str] = ()
+    """What its nodes give that is no tensor of numbers."""
     suffix: str
     """Of the file that `save` writes."""
 

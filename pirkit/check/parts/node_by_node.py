@@ -47,7 +47,7 @@ class NodeByNode:
         self.fed = set(fed)
         self.pairing = Pairing(*graphs, fed, source.constants if source.file else ())
         self._maker = PairModelMaker(self.pairing, (source.name, other.name))
-        self._maker.other_dtypes = {name: each.dtype for name, each in other.inputs.items()}
+        self._maker.other_dtypes = {x: each.dtype for x, each in other.inputs.items() if x not in other.string_inputs}
         self._closed = {pair: self.pairing.closed(pair) for pair in self.pairing.pairs}
         last_readers = {x: pair for pair, closed in self._closed.items() for x in (closed or pair).inputs + pair.inputs}
         self._dead_after: defaultdict[Pair, list[str]] = defaultdict(list)

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper, shape_inference
 
 from pir import dtypes
 from pir.dtypes import Array
 from pirkit.check.model import RANDOM_KEY, RANDOM_OPS, Model
 from pirkit.check.onnx_file import OnnxFile
 from pirkit.check.parts.graph import Cut, Graph, Node
+from pirkit.formats.onnx_import.opaque import has_opaque, is_plain
 from pirkit.formats.onnx_import.ordering import in_running_order, label
 from pirkit.formats.onnx_import.tensors import ELEMENT_TYPES
 from pirkit.formats.onnx_nodes import PRODUCER, names_read, origin_of, subgraphs
@@ -43,6 +45,11 @@ class OnnxGraph(Graph):
         self.nodes = list(map(self._node, self._protos))
         self.outputs = [output.name for output in graph.output]
         self.weights = {*self._tensors, *self._sparse, *self._keys}
+        self._containers = {x.name: x.type for x in graph.input if not x.type.HasField("tensor_type")}
+        if has_opaque(file.model):
+            with suppress(shape_inference.InferenceError):
+                inferred = shape_inference.infer_shapes(file.model).graph
+                self.opaque = {x.name for x in (*inferred.value_info, *inferred.output) if not is_plain(x.type)}
 
     def _opened(self, proto: NodeProto) -> Sequence[NodeProto]:
         """The nodes of a partition, whose tensors have the same names inside as outside; any other node itself."""
@@ -62,14 +69,19 @@ class OnnxGraph(Graph):
     ) -> Model:
         model = self._frame(cut, [each for each in cut.weights if each not in names], constants)
         model.graph.node.extend(self._anonymous_nodes(cut, names))
-        model.graph.input.extend(value_info(*each) for each in fed.items())
+        model.graph.input.extend(self._inputs(fed, names))
         model.graph.output.extend(ValueInfoProto(name=names[output]) for output in cut.outputs)
         return Model(self._file.edited(model), name=name, is_part=True)
 
     def save(self, cut: Cut, fed: Mapping[str, Array], known: Mapping[str, Array], path: Path) -> None:
         constants = {name: known[name] for name in cut.inputs if name not in fed}
         outputs = [value_info(name, known[name]) for name in cut.outputs]
-        self.write(cut, [value_info(*each) for each in fed.items()], outputs, constants, path)
+        self.write(cut, self._inputs(fed, {name: name for name in fed}), outputs, constants, path)
+
+    def _inputs(self, fed: Mapping[str, Array], names: Mapping[str, str]) -> list[ValueInfoProto]:
+        """A sequence or an optional among the model's own inputs stays one."""
+        types = {names[name]: each for name, each in self._containers.items() if name in names}
+        return [ValueInfoProto(name=x, type=types[x]) if x in types else value_info(x, fed[x]) for x in fed]
 
     def write(
         self,

@@ -38,7 +38,8 @@ class Pairing:
         self.source, self.other = source, other
         self._given = {*fed, *bound}
         needed = set(source.cut(source.outputs, self._given.__contains__).nodes)
-        self.shared = {name: at for name, at in source.writers.items() if name in other.writers and at in needed}
+        names = other.writers.keys() - source.opaque
+        self.shared = {name: at for name, at in source.writers.items() if name in names and at in needed}
         """The tensors that both compute, each with the place of its node in the source."""
         self.varying = source.varying(fed)
         self.pairs = list(self._pairs())

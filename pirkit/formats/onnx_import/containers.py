@@ -10,9 +10,10 @@ from onnx import TensorProto, TypeProto, ValueInfoProto, helper
 
 from pir import Tensor, trees
 from pir.dtypes import Array
-from pir.errors import ArgumentError, UnsupportedError
+from pir.errors import ArgumentError
 from pir.feed import sequence_names
 from pirkit.formats.onnx_import.ragged import Ragged
+from pirkit.formats.onnx_import.ranks import no_rank_error
 from pirkit.formats.source_node import Item
 
 Lengths = Mapping[str, int | None]
@@ -38,10 +39,7 @@ def tensor_inputs(value: ValueInfoProto, lengths: Lengths) -> list[ValueInfoProt
 
 def _ragged_inputs(name: str, member: TypeProto.Tensor) -> list[ValueInfoProto]:
     if not member.HasField("shape"):
-        raise UnsupportedError(
-            f"the input {name!r} is a sequence of tensors without a declared rank; give them a shape in the model, "
-            "bind it with constants=, or use pirkit.onnx_backend"
-        )
+        raise no_rank_error(name)
     elements, shapes = sequence_names(name)
     return [
         helper.make_tensor_value_info(elements, member.elem_type, [None]),

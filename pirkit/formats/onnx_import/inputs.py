@@ -9,7 +9,7 @@ from onnx import ModelProto, TypeProto, ValueInfoProto, helper
 
 from pir import Tensor, dims
 from pir.dtypes import Array, DType
-from pir.errors import FormatError, UnsupportedError
+from pir.errors import FormatError
 from pir.feed import as_array, bind_sizes
 from pir.ops import constant
 from pir.types import TensorType
@@ -22,6 +22,7 @@ from pirkit.formats.onnx_foreign import PLACEHOLDER
 from pirkit.formats.onnx_import.containers import Lengths, input_item, members_of, tensor_inputs
 from pirkit.formats.onnx_import.graph import Frame, Importer
 from pirkit.formats.onnx_import.opaque import opaque_arguments
+from pirkit.formats.onnx_import.ranks import input_ranks, no_rank_error, with_rank
 from pirkit.formats.onnx_import.tensors import element_type
 
 
@@ -31,6 +32,7 @@ class Bindings(NamedTuple):
     example: Mapping[str, Array]
     exact_shapes: bool
     lengths: Lengths | None
+    ranks: Mapping[str, int]
 
 
 def fed_inputs(model: ModelProto) -> list[ValueInfoProto]:
@@ -55,6 +57,8 @@ def add_inputs(frame: Frame, model: ModelProto, bindings: Bindings) -> None:
     check_are_inputs(bindings.constants, declared)
     constants, lengths = dict(bindings.constants), dict(bindings.lengths or {})
     used = [declared[name] for name in constants] + [x for x in fed_inputs(model) if x.name not in constants]
+    ranks = input_ranks(model.graph, bindings.ranks)
+    used = [x if x.name in constants or x.name in bindings.example else with_rank(x, ranks.get(x.name)) for x in used]
     containers = [x for x in used if x.type.WhichOneof("value") != "tensor_type"] * (bindings.lengths is not None)
     for value in (value for value in containers if value.name in constants):
         members, length = members_of(value, constants.pop(value.name))
@@ -107,7 +111,7 @@ def _input_type(value: ValueInfoProto, array: Array | None) -> TensorType:
     dtype, tensor_type = input_dtype(value), value.type.tensor_type
     if not tensor_type.HasField("shape"):
         if array is None:
-            raise UnsupportedError(f"the input {value.name!r} has no declared rank; give it a shape in the model")
+            raise no_rank_error(value.name)
         return TensorType(dtype, array.shape)
     sizes = (size.dim_value if size.HasField("dim_value") else str(size.dim_param) for size in tensor_type.shape.dim)
     return TensorType(dtype, tuple(declared_dim(size, value.name, axis) for axis, size in enumerate(sizes)))

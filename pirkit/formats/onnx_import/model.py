@@ -71,6 +71,7 @@ def import_onnx(
     keep_nodes: bool = False,
     lengths: Lengths | None = None,
     keep_opaque: bool = False,
+    ranks: Mapping[str, int] | None = None,
 ) -> ImportedModel:
     """Read an ONNX file or ModelProto.
 
@@ -81,8 +82,9 @@ def import_onnx(
     With `keep_nodes`, each node is one op, which an export can write as it was.
     With `lengths`, inputs and outputs may be sequences and optionals. With `keep_opaque` instead, a node that works
     on those, or on strings or another type that the IR lacks, is kept like an unknown op.
+    `ranks` are for inputs that declare none.
     """
-    bindings = Bindings(constants or {}, sizes or {}, example or {}, exact_shapes, lengths)
+    bindings = Bindings(constants or {}, sizes or {}, example or {}, exact_shapes, lengths, ranks or {})
     if isinstance(source, ModelProto):
         return _import(source, None, bindings, keep_unknown, keep_nodes, keep_opaque)
     path = Path(source)
