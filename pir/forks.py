@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import weakref
 
@@ -21,10 +20,7 @@ class ForkSafe:
 _living: weakref.WeakValueDictionary[int, ForkSafe] = weakref.WeakValueDictionary()
 
 
-def _in_child() -> None:
+def renew_locks() -> None:
+    """For a fork hook to call in the child."""
     for each in list(_living.values()):
         each.after_fork()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_in_child)

@@ -7,13 +7,17 @@ import passes as _passes
 import pir as _pir
 from passes import *
 from pir import *
+from pir.forks import renew_locks as _renew_locks
 from pirkit import check, formats, ops, torch_ops, training
 from pirkit.check import *
 from pirkit.compile import compile  # the function takes the name from its module
 from pirkit.formats import *
 from pirkit.ops import *
+from pirkit.system import on_fork as _on_fork
 from pirkit.torch_ops import *
 from pirkit.training import *
+
+_on_fork(after_in_child=_renew_locks)
 
 # `capture` is loaded on first use, since it is slow to import and the commands do without it.
 _OF_CAPTURE = "BatchNorm Conv2D Dropout Embedding InputSpec Layer LayerNorm Linear Sequential to_static".split()  # noqa: SIM905

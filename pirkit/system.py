@@ -10,6 +10,7 @@ import errno
 import math
 import os
 import shlex
+import signal
 import stat
 import sys
 import time
@@ -17,7 +18,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 
 def _module(name: str) -> Any:
@@ -105,9 +106,30 @@ def _read(path: Path) -> str:
         return ""
 
 
+class Process(NamedTuple):
+    name: str
+    parent: int
+
+
 def lists_processes() -> bool:
-    """Whether /proc has each process's name, state and parent."""
+    """Whether `living_processes` finds any."""
     return _IS_LINUX
+
+
+def living_processes() -> dict[int, Process]:
+    found = {}
+    for path in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError, ValueError):
+            head, _, tail = (path / "stat").read_text(errors="replace").rpartition(")")
+            state, parent, *_ = tail.split()
+            if state != "Z":
+                found[int(path.name)] = Process(head.partition("(")[2], int(parent))
+    return found
+
+
+def kill(pid: int) -> None:
+    """Windows has no SIGKILL, but there any other signal ends a process as surely."""
+    os.kill(pid, getattr(signal, "SIGKILL", signal.SIGTERM))
 
 
 def command_words(command: str) -> list[str]:

@@ -1,30 +1,26 @@
 """Ends a job in which a rank is gone before MPI has started, which mpiexec would leave waiting forever.
 
 Starting MPI holds the interpreter's lock, so this file is run as a process of its own, and imports none of pirkit.
-It counts the ranks of its own host, on Linux.
+It counts the ranks of its own host, where the system lists its processes.
 """
 
 from __future__ import annotations
 
 import os
-import select
-import signal
+import runpy
 import subprocess
 import sys
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from types import SimpleNamespace
+from typing import Any
 
 # The names of the ranks' parent. Under other libraries a process called mpiexec is further up, with other children.
 _OPEN_MPI = {"prterun", "prte", "prted", "orterun", "orted", "mpiexec", "mpirun"}
 _LAUNCHERS = _OPEN_MPI if "OMPI_COMM_WORLD_LOCAL_SIZE" in os.environ else {"hydra_pmi_proxy"}
 _SECONDS_BETWEEN_COUNTS = 0.5
-
-
-class _Process(NamedTuple):
-    name: str
-    parent: int
 
 
 @contextmanager
@@ -41,10 +37,11 @@ def watching(ranks_on_host: int) -> Iterator[None]:
             watchman.kill()
 
 
-def _watch(rank_pid: int, expected: int) -> None:
-    # The pipe closes if the rank dies.
-    while not select.select([sys.stdin], [], [], _SECONDS_BETWEEN_COUNTS)[0]:
-        processes, launcher = _living_processes(), rank_pid
+def _watch(rank_pid: int, expected: int, system: Any) -> None:
+    is_over = threading.Event()
+    threading.Thread(target=_set_at_end_of_input, args=[is_over], daemon=True).start()
+    while not is_over.wait(_SECONDS_BETWEEN_COUNTS):
+        processes, launcher = system.living_processes(), rank_pid
         while launcher in processes and processes[launcher].name not in _LAUNCHERS:
             launcher = processes[launcher].parent
         if launcher not in processes:
@@ -54,22 +51,18 @@ def _watch(rank_pid: int, expected: int) -> None:
                 f"the job is over, since {gone} of the {expected} ranks on this host exited "
                 "before compiling the sharded program; every rank must compile it\n"
             )
-            select.select([sys.stdin], [], [], _SECONDS_BETWEEN_COUNTS)  # lets mpiexec pass that on
+            is_over.wait(_SECONDS_BETWEEN_COUNTS)  # lets mpiexec pass that on
             if os.getppid() == rank_pid:
-                os.kill(rank_pid, signal.SIGKILL)  # mpiexec then ends the others
+                system.kill(rank_pid)  # mpiexec then ends the others
             return
 
 
-def _living_processes() -> dict[int, _Process]:
-    found = {}
-    for path in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError, ValueError):
-            head, _, tail = (path / "stat").read_text(errors="replace").rpartition(")")
-            state, parent, *_ = tail.split()
-            if state != "Z":
-                found[int(path.name)] = _Process(head.partition("(")[2], int(parent))
-    return found
+def _set_at_end_of_input(event: threading.Event) -> None:
+    """The pipe closes if the rank dies."""
+    os.read(sys.stdin.fileno(), 1)
+    event.set()
 
 
 if __name__ == "__main__":
-    _watch(*map(int, sys.argv[1:]))
+    _system = runpy.run_path(str(Path(__file__).parents[1] / "system.py"))  # an import would load all of pirkit
+    _watch(int(sys.argv[1]), int(sys.argv[2]), SimpleNamespace(**_system))
