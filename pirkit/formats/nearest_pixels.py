@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,11 +33,16 @@ def is_exact_by_scale(old: Dim, new: Dim, scale: float | Tensor | None, coordina
     if isinstance(scale, Tensor):
         return False
     if isinstance(old, int) and isinstance(new, int) and max(old, new) <= _MOST_COMPARED:
-        with Program() as both:
-            scales = None if scale is None else [scale]
-            exact = resample(arange(old), [0], [new], scales, "nearest", coordinates, rounding=rounding)
-            both.output("agree", exact == nearest_by_scale(arange(old), 0, new, scale, coordinates, rounding))
-        return bool(np.all(interpret(both, {})["agree"]))
+        return _picks_agree(old, new, scale, coordinates, rounding)
     if any(new == factor * old and scale in (None, factor) for factor in range(1, 33)):
         return coordinates != "align_corners"
     return scale is not None and (scale * 256).is_integer() and coordinates in OFFSETS
+
+
+@functools.lru_cache(256)
+def _picks_agree(old: int, new: int, scale: float | None, coordinates: str, rounding: str) -> bool:
+    with Program() as both:
+        scales = None if scale is None else [scale]
+        exact = resample(arange(old), [0], [new], scales, "nearest", coordinates, rounding=rounding)
+        both.output("agree", exact == nearest_by_scale(arange(old), 0, new, scale, coordinates, rounding))
+    return bool(np.all(interpret(both, {})["agree"]))

@@ -19,7 +19,6 @@ from prim_rules.rewrites.axes import is_static, padded, sliced
 
 _MOST_PHASES = 16  # that each have a conv of their own
 _MOST_GROUPS = 64  # likewise
-_FEW_FILTERS = 4
 _FEW_TAPS = 9
 _SMALL_IMAGE = 256
 
@@ -146,18 +145,11 @@ def weight_gradient(
     if (missing := dims.dim_max(1 - batch, 0)) != 0:  # a window must not be empty
         images, weight = (padded(each, 2, 0, missing) for each in (images, weight))
     pairs = zip(_in_groups(images, groups), _in_groups(weight, groups), strict=True)
-    y = concatenate([_as_product(*pair, [1, *steps], [1, *spacing]) for pair in pairs], 1)
+    y = concatenate([conv(*pair, [1, *steps], [(0, 0)] * (1 + len(steps)), [1, *spacing]) for pair in pairs], 1)
     channels //= groups
     if is_spread:
         y = moveaxis(reshaped(y, [channels, window[-1], filters, *window[:-1]]), 1, -1)
     return moveaxis(reshaped(y, [channels, filters, *window]), 1, 0)
-
-
-def _as_product(images: Tensor, weight: Tensor, strides: Sequence[int], dilations: Sequence[int]) -> Tensor:
-    """A conv of one channel with a few filters would be taken for a depthwise one, whose windows are small."""
-    filters = weight.shape[0]
-    weight = padded(weight, 0, 0, _FEW_FILTERS) if filters in range(2, _FEW_FILTERS + 1) else weight
-    return sliced(conv(images, weight, strides, [(0, 0)] * len(strides), dilations), 1, 0, filters, 1)
 
 
 def _in_groups(x: Tensor, groups: int) -> list[Tensor]:

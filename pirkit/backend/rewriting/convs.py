@@ -32,6 +32,7 @@ from pirkit.backend.rewriting.quantized import (
     quantized,
     sums_fit,
 )
+from prim_rules.rewrites.axes import is_static
 
 _MOST_FILTERS_A_CHANNEL = 4  # more fill enough of a panel
 _MANY_CHANNELS = 16
@@ -58,10 +59,12 @@ class Convs:
         if 0 in w.shape or 0 in shape:
             return zeros(shape, dtype)
         codes = _in_bytes(x, w)
-        if channels == 1 and _has_few_filters(filters, geometry):
+        taps = dims.product(w.shape[2:])
+        # A depthwise conv has its places in the lanes. A weight's gradient has few, and a window as large as an image.
+        has_few_places = is_static(places) and not dims.is_nonnegative(dims.product(places) - taps)
+        if channels == 1 and _has_few_filters(filters, geometry) and (groups > 1 or filters == 1 or not has_few_places):
             if codes:
                 return _depthwise_of_bytes(*codes, shape, dtype, geometry)
-            taps = dims.product(w.shape[2:])
             if dims.is_nonnegative(filters - _MANY_CHANNELS) and not dims.is_nonnegative(_FEW_TAPS - taps):
                 return cast(self._by_diagonals(widened(x), widened(w), shape, geometry), dtype)
             return cast(_depthwise(widened(x), widened(w), shape, geometry), dtype)

@@ -35,7 +35,7 @@ def keep_foreign(node: Node, is_known: bool) -> list[Tensor | None]:
     operands = [x.value for x in inputs if x is not None]
     sizes = {str(size): size for x in operands for size in x.shape}
     found = _output_types(node, proto, dict(zip([*proto.input, *captures], inputs, strict=True)), is_known)
-    flags = [not (is_plain(each) and each.tensor_type.HasField("shape")) for each in found.values()]
+    flags = [not _is_ranked_tensor(each) for each in found.values()]
     pairs = zip(found.items(), flags, strict=True)
     types = [PLACEHOLDER if is_opaque else _tensor_type(name, each, sizes) for (name, each), is_opaque in pairs]
     attributes = {
@@ -72,12 +72,16 @@ def _output_types(
         ]
         ranked = (x for x in candidates if x.tensor_type.elem_type and x.tensor_type.HasField("shape"))
         found[name] = each = next(ranked, next((x for x in candidates if x.WhichOneof("value")), TypeProto()))
-        is_tensor = is_plain(each) and each.tensor_type.HasField("shape")
+        is_tensor = _is_ranked_tensor(each)
         # Every node that reads a tensor of unknown rank stays too, so that is only for want of a better way.
         if not (is_tensor or (importer.keeps_opaque and (is_known or name in inferred or not is_plain(each)))):
             remark = f"{proto.op_type} could pass through if the model declared the type and rank of {name!r}. "
             raise unknown_ops_error(importer.meanings.unknown, remark)
     return found
+
+
+def _is_ranked_tensor(declared: TypeProto) -> bool:
+    return is_plain(declared) and declared.tensor_type.HasField("shape")
 
 
 def _inferred(node: Node, proto: NodeProto, inputs: Mapping[str, Tensor | None]) -> dict[str, TypeProto]:
