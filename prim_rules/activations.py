@@ -264,6 +264,13 @@ def softmax(x: Tensor, axis: int = -1, dtype: DTypeLike | None = None) -> Tensor
     return _softmax(x if dtype is None else x.astype(dtype), reduction_axes(axis, x.ndim))
 
 
+@register_composite("safe_softmax")
+def safe_softmax(x: Tensor, axis: int = -1) -> Tensor:
+    """`softmax`, but a row that is -inf throughout gives zeros."""
+    is_masked = (x == -math.inf).all(axis, keepdim=True)
+    return where(is_masked, 0, softmax(where(is_masked, 0, x), axis))
+
+
 @register_composite("log_softmax")
 def log_softmax(x: Tensor, axis: int = -1, dtype: DTypeLike | None = None) -> Tensor:
     """The logarithm of softmax, without its underflow. A 0-d input gives 0."""

@@ -7,7 +7,20 @@ from typing import Any
 from pir import Tensor, dims, dtypes, register_composite
 from pir.dims import Dim
 from pir.dtypes import DTypeLike
-from pir.ops import arange, broadcast_to, cast, constant, expand_dims, full, gather_axes, iota, maximum, read_dim, where
+from pir.ops import (
+    arange,
+    broadcast_to,
+    cast,
+    constant,
+    expand_dims,
+    full,
+    gather_axes,
+    iota,
+    maximum,
+    moveaxis,
+    read_dim,
+    where,
+)
 from prim_rules.arguments import has_dtype, has_rank, tensor_list, whole
 from prim_rules.precision import or_float32
 
@@ -70,6 +83,18 @@ def one_hot(x: Tensor, num_classes: Dim) -> Tensor:
     classes = arange(whole(num_classes, "one_hot: num_classes", at_least=0))
     ids = gather_axes(classes, [x], [0], wrap=False)  # the same ids, checked
     return (expand_dims(ids, -1) == classes).astype(dtypes.FLOAT32)
+
+
+@register_composite("mark_ids")
+def mark_ids(x: Tensor, depth: Dim, off: Tensor, on: Tensor, axis: int = -1, wrap: bool = True) -> Tensor:
+    """A new `axis` that holds `on` at each id and `off` elsewhere. An id out of range marks nothing.
+
+    With `wrap` a negative id counts from the end.
+    """
+    has_dtype(x, dtypes.INTEGERS, "mark_ids: x")
+    ids, depth = x.astype(dtypes.INT64), whole(depth, "mark_ids: depth")
+    ids = where(ids < 0, ids + depth, ids) if wrap else ids
+    return moveaxis(where(ids[..., None] == arange(depth), on, off), -1, axis)
 
 
 @register_composite("sequence_mask")

@@ -19,6 +19,7 @@ from pir.ops import (
     abs,
     as_tensor,
     bitcast,
+    constant,
     erf,
     exp,
     floor,
@@ -36,7 +37,7 @@ from pir.ops import (
     zeros_like,
 )
 from pir.ops.operands import Operand, promoted
-from prim_rules.arguments import has_dtype, number, tensor_list
+from prim_rules.arguments import has_dtype, number, static_int, tensor_list
 from prim_rules.precision import computed_in, real_function, real_valued, rounded_once
 
 __all__ = [
@@ -121,6 +122,15 @@ def trunc(x: Tensor) -> Tensor:
     """Round towards 0."""
     x = as_tensor(x)
     return where(x < 0, ceil(x), floor(x))
+
+
+@register_composite("round_to_decimals")
+@real_valued
+def round_to_decimals(x: Tensor, decimals: int) -> Tensor:
+    """Round to so many places after the point, or before it if `decimals` is negative."""
+    places = static_int(decimals, "round_to_decimals: decimals")
+    unit = constant(math.pow(10, math.fabs(places)), x.dtype)
+    return round(x * unit) / unit if places >= 0 else round(x / unit) * unit
 
 
 @register_composite("frac")

@@ -7,11 +7,14 @@ from typing import Any
 
 from pir import Tensor, dims, dtypes, register_composite
 from pir.dims import Dim, Shape
+from pir.dtypes import DTypeLike
 from pir.ops import (
     abs,
     arange,
+    argsort,
     broadcast_to,
     concatenate,
+    cumsum,
     floor,
     log,
     max,
@@ -45,7 +48,7 @@ def mirrored(x: Tensor) -> Tensor:
     return swapaxes(x, -1, -2)
 
 
-def corner(x: Tensor, rows: Dim, columns: Dim) -> Tensor:
+def _corner(x: Tensor, rows: Dim, columns: Dim) -> Tensor:
     return narrow(narrow(x, x.ndim - 2, 0, rows), x.ndim - 1, 0, columns)
 
 
@@ -74,7 +77,7 @@ def _right_sides(x: Tensor, y: Tensor, name: str) -> Tensor:
     return broadcast_to(y, (*broadcast_shapes([x.shape[:-2], y.shape[:-2]], name), *y.shape[-2:]))
 
 
-def summed_to(gradient: Tensor, x: Tensor) -> Tensor:
+def _summed_to(gradient: Tensor, x: Tensor) -> Tensor:
     """The gradient of `x`, from that of its broadcast."""
     shape: Shape = (1,) * (gradient.ndim - x.ndim) + x.shape
     axes = [axis for axis, size in enumerate(shape) if size == 1]
@@ -87,7 +90,7 @@ def _triangle(x: Tensor, upper: bool, strict: bool = False) -> Tensor:
 
 def _solve_triangular_vjp(g: Tensor, solved: Tensor, x: Tensor, y: Tensor, upper: bool, unitriangular: bool) -> Any:
     back = solve_triangular(mirrored(x), g, not upper, unitriangular)
-    return summed_to(_triangle(-back @ mirrored(solved), upper, unitriangular), x), summed_to(back, y)
+    return _summed_to(_triangle(-back @ mirrored(solved), upper, unitriangular), x), _summed_to(back, y)
 
 
 @register_composite("solve_triangular", vjp=_solve_triangular_vjp)
@@ -106,17 +109,21 @@ def solve_triangular(x: Tensor, y: Tensor, upper: bool = True, unitriangular: bo
     return solved
 
 
-def _cholesky_vjp(g: Tensor, factor: Tensor, x: Tensor) -> Tensor:
+def _cholesky_vjp(g: Tensor, factor: Tensor, x: Tensor, symmetric: bool) -> Tensor:
     inner = mirrored(factor) @ tril(g)
     half = solve_triangular(mirrored(factor), tril(inner) + mirrored(tril(inner, -1)))
     whole = solve_triangular(mirrored(factor), mirrored(half))
-    return (tril(whole) + tril(whole, -1)) / 2
+    lower = (tril(whole) + tril(whole, -1)) / 2
+    return (lower + mirrored(lower)) / 2 if symmetric else lower
 
 
 @register_composite("cholesky", vjp=_cholesky_vjp)
 @real_valued
-def cholesky(x: Tensor) -> Tensor:
-    """The lower triangular L of x = L @ L.T, from x's lower triangle. If x is not positive definite, L holds NaN."""
+def cholesky(x: Tensor, symmetric: bool = False) -> Tensor:
+    """The lower triangular L of x = L @ L.T, from x's lower triangle. If x is not positive definite, L holds NaN.
+
+    With `symmetric` the two triangles share the gradient, as in PyTorch.
+    """
     x = _square(x, "cholesky")
     rows, columns = _places(x)
 
@@ -126,6 +133,19 @@ def cholesky(x: Tensor) -> Tensor:
         return where(columns > k, rest - column * mirrored(column), where(columns == k, column, rest)), None
 
     return tril(scan(eliminate, x, arange(x.shape[-1]))[0])
+
+
+def _cholesky_solve_vjp(g: Tensor, solved: Tensor, factor: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    back = cholesky_solve(factor, g)
+    half = back @ mirrored(solved)
+    return _summed_to(-(half + mirrored(half)) @ factor, factor), _summed_to(back, y)
+
+
+@register_composite("cholesky_solve", vjp=_cholesky_solve_vjp)
+@real_valued
+def cholesky_solve(factor: Tensor, y: Tensor) -> Tensor:
+    """The z of factor @ factor.T @ z = y. The upper triangle is not read, but has a gradient, as in PyTorch."""
+    return solve_triangular(mirrored(factor), solve_triangular(factor, y, upper=False))
 
 
 def _swapped(places: Tensor, first: Tensor, second: Tensor) -> Tensor:
@@ -156,7 +176,7 @@ def lu_factor(x: Tensor) -> tuple[Tensor, Tensor]:
     return factors, moveaxis(pivots, 0, -1)
 
 
-def row_order(pivots: Tensor, count: Dim) -> Tensor:
+def _row_order(pivots: Tensor, count: Dim) -> Tensor:
     """Which of `count` rows stands in each place after the swaps of `lu_factor`."""
     places = broadcast_to(arange(count), (*pivots.shape[:-1], count))
 
@@ -167,19 +187,49 @@ def row_order(pivots: Tensor, count: Dim) -> Tensor:
     return order
 
 
-def reordered(y: Tensor, order: Tensor) -> Tensor:
+def _reordered(y: Tensor, order: Tensor) -> Tensor:
     """The rows of `y` in that order. The batches broadcast."""
     shape = (*broadcast_shapes([y.shape[:-2], order.shape[:-1]], "solve"), *y.shape[-2:])
     return take_along_axis(broadcast_to(y, shape), broadcast_to(order[..., None], shape), -2)
 
 
-def lu_solve(factors: Tensor, order: Tensor, y: Tensor) -> Tensor:
-    return solve_triangular(factors, solve_triangular(factors, reordered(y, order), False, True))
+@register_composite("lu_solve")
+@real_valued
+def lu_solve(factors: Tensor, pivots: Tensor, y: Tensor, transposed: bool = False) -> Tensor:
+    """The z of x @ z = y, or of x.T @ z = y, from the results of `lu_factor(x)`."""
+    order = _row_order(pivots, factors.shape[-2])
+    if not transposed:
+        return solve_triangular(factors, solve_triangular(factors, _reordered(y, order), False, True))
+    solved = solve_triangular(mirrored(factors), solve_triangular(mirrored(factors), y, False), True, True)
+    return _reordered(solved, argsort(order))
+
+
+@register_composite("lu_triangles")
+def lu_triangles(factors: Tensor) -> tuple[Tensor, Tensor]:
+    """L and U, from the one matrix in which `lu_factor` gives them."""
+    has_matrices(factors, "lu_triangles: factors")
+    rows, columns = factors.shape[-2:]
+    rank = dims.dim_min(rows, columns)
+    return tril(_corner(factors, rows, rank), -1) + eye(rows, rank, factors.dtype), triu(
+        _corner(factors, rank, columns)
+    )
+
+
+@register_composite("lu_permutation")
+def lu_permutation(pivots: Tensor, count: Dim, dtype: DTypeLike | None = None) -> Tensor:
+    """The P of x = P @ L @ U, from the pivots of `lu_factor`, for an x of `count` rows."""
+    return mirrored(_reordered(eye(count, dtype=dtype), _row_order(pivots, count)))
+
+
+@register_composite("failed_step")
+def failed_step(has_failed: Tensor) -> Tensor:
+    """LAPACK's `info`: the first true element along the last axis, counted from 1, or 0 if there is none."""
+    return where(has_failed.any(-1), sum(cumsum(has_failed, -1) == 0, -1) + 1, 0)
 
 
 def _solve_vjp(g: Tensor, solved: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     back = solve(mirrored(x), g)
-    return summed_to(-back @ mirrored(solved), x), summed_to(back, y)
+    return _summed_to(-back @ mirrored(solved), x), _summed_to(back, y)
 
 
 @register_composite("solve", vjp=_solve_vjp)
@@ -187,10 +237,11 @@ def _solve_vjp(g: Tensor, solved: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor,
 def solve(x: Tensor, y: Tensor) -> Tensor:
     """The z of x @ z = y, for matrices y. A singular x gives inf or NaN."""
     x, y = promoted(_square(x, "solve"), y)
-    factors, pivots = lu_factor(x)
-    return lu_solve(factors, row_order(pivots, x.shape[-1]), _right_sides(x, y, "solve"))
+    return lu_solve(*lu_factor(x), _right_sides(x, y, "solve"))
 
 
+@register_composite("householder_factor")
+@real_valued
 def householder_factor(x: Tensor) -> tuple[Tensor, Tensor]:
     """As LAPACK's geqrf: R, with the vector of a reflection below each diagonal element, and their scales."""
     rows, columns = _places(x)
@@ -216,6 +267,8 @@ def _reflected(y: Tensor, vector: Tensor, scale: Tensor) -> Tensor:
     return y - scale * vector * (mirrored(vector) @ y)
 
 
+@register_composite("householder_multiply")
+@real_valued
 def householder_multiply(factors: Tensor, scales: Tensor, y: Tensor, transposed: bool = False) -> Tensor:
     """Q @ y, for the Q that the results of `householder_factor` stand for."""
     rows = _places(factors)[0]
@@ -232,9 +285,9 @@ def _qr_vjp(g: tuple[Tensor, Tensor], output: tuple[Tensor, Tensor], x: Tensor) 
     """The loop's own derivative is wrong where a column needs no reflection. Columns beyond a square only follow Q."""
     (q, r), rank = output, output[0].shape[-1]
     is_beyond = _places(x)[1] >= rank
-    of_q, of_r = g[0] + x @ mirrored(where(is_beyond, g[1], 0)), triu(corner(g[1], rank, rank))
-    inner = corner(r, rank, rank) @ mirrored(of_r) - mirrored(of_q) @ q
-    within = solve_triangular(corner(r, rank, rank), mirrored(of_q + q @ (tril(inner) + mirrored(tril(inner, -1)))))
+    of_q, of_r = g[0] + x @ mirrored(where(is_beyond, g[1], 0)), triu(_corner(g[1], rank, rank))
+    inner = _corner(r, rank, rank) @ mirrored(of_r) - mirrored(of_q) @ q
+    within = solve_triangular(_corner(r, rank, rank), mirrored(of_q + q @ (tril(inner) + mirrored(tril(inner, -1)))))
     return mirrored(within) @ eye(rank, x.shape[-1], x.dtype) + q @ where(is_beyond, g[1], 0)
 
 
@@ -246,7 +299,7 @@ def qr(x: Tensor) -> tuple[Tensor, Tensor]:
     factors, scales = householder_factor(x)
     rank = scales.shape[-1]
     q = householder_multiply(factors, scales, eye(x.shape[-2], rank, x.dtype))
-    return q, triu(corner(factors, rank, x.shape[-1]))
+    return q, triu(_corner(factors, rank, x.shape[-1]))
 
 
 @register_composite("matrix_exp")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from pir import Tensor, dims, dtypes, register_composite
 from pir.dims import Dim
 from pir.ops import (
@@ -100,3 +102,26 @@ def count_ngrams(tokens: Tensor, grams: Tensor, stride: int = 1) -> Tensor:
     stride, n = static_int(stride, "count_ngrams: stride", at_least=1), grams.shape[1]
     starts = arange(dims.dim_max(tokens.shape[as_axis(-1, tokens.ndim)] - (n - 1) * stride, 0))
     return sum((take(tokens, starts[:, None, None] + arange(n) * stride, -1) == grams).all(-1), -2)
+
+
+@register_composite("tf_idf")
+def tf_idf(
+    tokens: Tensor,
+    pools: Sequence[Tensor],
+    columns: Sequence[Tensor],
+    width: Dim,
+    most_skips: int = 0,
+    weights: Tensor | None = None,
+    binary: bool = False,
+) -> Tensor:
+    """[..., width] of float32: how often the n-grams of each of `pools` occur, added up in their `columns`.
+
+    The members of an n-gram lie evenly, with up to `most_skips` tokens between them. `binary` caps each count at 1.
+    """
+    counts, skips = zeros([*tokens.shape[:-1], width]), static_int(most_skips, "tf_idf: most_skips")
+    for grams, targets in zip(pools, columns, strict=True):
+        for stride in range(1, skips + 2) if grams.shape[-1] != 1 else [1]:
+            found = count_ngrams(tokens, grams, stride).astype(counts.dtype)
+            counts = scatter_axes(counts, found, [targets], [tokens.ndim - 1], combine="add")
+    counts = minimum(counts, 1) if binary else counts
+    return counts if weights is None else counts * weights

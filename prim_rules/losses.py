@@ -134,16 +134,26 @@ def _logit_cross_entropy(logit: Tensor, label: Tensor, pos_weight: Tensor | None
 @register_composite("sigmoid_cross_entropy_with_logits")
 @real_valued
 def sigmoid_cross_entropy_with_logits(
-    x: Tensor, label: Tensor, pos_weight: Tensor | None = None, normalize: bool = False, ignore_index: int = -100
+    x: Tensor,
+    label: Tensor,
+    pos_weight: Tensor | None = None,
+    normalize: bool = False,
+    ignore_index: int = -100,
+    log_weight: Tensor | None = None,
 ) -> Tensor:
     """The cross entropy of each sigmoid(x) against its label; 0 where that is `ignore_index`, whatever x holds.
 
-    With `normalize` it is divided by the number of labels that count.
+    With `normalize` it is divided by the number of labels that count. `log_weight` stands in for 1 as the whole factor
+    of -log(sigmoid(x)), where the loss is written (1 - label) * x - log(sigmoid(x)).
     """
     name = "sigmoid_cross_entropy_with_logits"
     label = _like(x, label, name)
     counts = label != number(ignore_index, f"{name}: ignore_index")
-    losses = where(counts, _logit_cross_entropy(where(counts, x, 0), label, pos_weight, name), 0)
+    x = where(counts, x, 0)
+    losses = _logit_cross_entropy(x, label, pos_weight, name)
+    if log_weight is not None:
+        losses = losses + _weighted(log1p_exp(-x), log_weight - 1, f"{name}: log_weight")
+    losses = where(counts, losses, 0)
     return losses / maximum(sum(counts), 1).astype(x.dtype) if normalize else losses
 
 
@@ -207,11 +217,17 @@ def kl_div(input: Tensor, label: Tensor, reduction: str = "mean", log_target: bo
 @register_composite("nll_loss")
 @real_valued
 def nll_loss(
-    input: Tensor, label: Tensor, weight: Tensor | None = None, ignore_index: int | None = -100, reduction: str = "mean"
+    input: Tensor,
+    label: Tensor,
+    weight: Tensor | None = None,
+    ignore_index: int | None = -100,
+    reduction: str = "mean",
+    empty_is_zero: bool = False,
 ) -> Tensor:
     """-input[n, label[n, ...], ...], for log-probabilities whose axis 1 holds the classes.
 
-    "mean" divides by the total `weight` of the labels that are not `ignore_index`.
+    "mean" divides by the total `weight` of the labels that are not `ignore_index`. If there is none it gives NaN, or
+    with `empty_is_zero` 0.
     """
     one_of(reduction, _REDUCTIONS, "nll_loss: reduction")
     has_dtype(label, dtypes.INTEGERS, "nll_loss: label")
@@ -229,7 +245,10 @@ def nll_loss(
         weight = with_shape(weight, scores.shape[-1:], "nll_loss: weight, one for each class,").astype(input.dtype)
         shares = where(counts, gather_axes(weight, [label], [0], wrap=False), 0)
         losses = losses * shares
-    return sum(losses) / sum(shares) if reduction == "mean" else _reduced(losses, reduction, "nll_loss")
+    if reduction != "mean":
+        return _reduced(losses, reduction, "nll_loss")
+    loss, total = sum(losses), sum(shares)
+    return loss / (where(total == 0, 1, total) if empty_is_zero else total)
 
 
 @register_composite("label_smooth")

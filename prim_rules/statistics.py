@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from pir import Tensor, dims, dtypes, register_composite
-from pir.ops import cast, floor, moveaxis, require, sqrt, sum, take, where
+from pir.ops import cast, floor, maximum, moveaxis, require, sqrt, sum, take, where
+from pir.ops.operands import Operand
 from prim_rules.arguments import share
 from prim_rules.elementwise import ceil, isnan, lerp
 from prim_rules.norms import p_norm
@@ -30,6 +31,14 @@ def var(x: Tensor, axis: Any = None, unbiased: bool = True, keepdim: bool = Fals
     axes = axes_or_all(axis, x.ndim)
     centred = x - mean(x, axes, keepdim=True)  # two passes: E[x²] - E[x]² would cancel
     return sum(centred * centred, axes, keepdim=keepdim) / _degrees_of_freedom(x, axes, unbiased)
+
+
+@register_composite("corrected_var")
+@real_valued
+def corrected_var(x: Tensor, correction: Operand, axis: Any = None, keepdim: bool = False) -> Tensor:
+    """The variance, with the squares divided by `correction` less than their number, but by no less than 0."""
+    count = cast(dims.product(x.shape[each] for each in axes_or_all(axis, x.ndim)), x.dtype)
+    return var(x, axis, False, keepdim) * count / maximum(count - correction, 0)
 
 
 @register_composite("std")

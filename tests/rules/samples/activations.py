@@ -2,7 +2,7 @@ import numpy as np
 from scipy import special, stats
 
 import pirkit as pk
-from prim_rules.activations import shrink
+from prim_rules.activations import safe_softmax, shrink
 from tests.rules.sample_arrays import integers, normal
 from tests.rules.sample_table import Case, by_formula
 
@@ -69,3 +69,6 @@ SAMPLES = [
     by_formula(pk.log_softmax, np.ones((3, 2), "float32"), axis=0, formula=special.log_softmax),
     by_formula(pk.hardmax, X, 0, formula=lambda x, _: np.eye(len(x))[x.argmax(0)].T),
 ]
+
+MASKED = np.where(np.tri(3, 4, -1, dtype=bool), normal(3, 4), np.float32(-np.inf))
+SAMPLES += [Case(safe_softmax, MASKED, reference=lambda x: np.nan_to_num(special.softmax(x, -1)))]

@@ -1,8 +1,18 @@
 import numpy as np
 
 import pirkit as pk
+from prim_rules.creation import mark_ids
 from tests.rules.sample_arrays import integers, normal
 from tests.rules.sample_table import Case
+
+
+def marked(ids, depth, off, on, axis, wrap):
+    rows = np.full((len(ids), depth), off)
+    for row, place in zip(rows, ids, strict=True):
+        if -depth * wrap <= place < depth:
+            row[place] = on
+    return np.moveaxis(rows, -1, axis)
+
 
 SAMPLES = [
     Case(pk.full_like, normal(2, 3), 1.5, reference=np.full_like),
@@ -16,5 +26,9 @@ SAMPLES = [
     Case(pk.meshgrid, normal(2), normal(3), normal(4), reference=lambda *xs: np.meshgrid(*xs, indexing="ij")),
     Case(pk.meshgrid, [normal(2), normal(3)], reference=lambda xs: np.meshgrid(*xs, indexing="ij")),
     Case(pk.one_hot, integers(0, 5, 2, 3, dtype="int32"), 5, reference=lambda x, n: np.eye(n, dtype="float32")[x]),
+    *(
+        Case(mark_ids, np.array([2, -1, 3, 0, -4]), 3, normal(), normal(seed=1), 0, wrap, reference=marked)
+        for wrap in (True, False)
+    ),
     Case(pk.sequence_mask, np.array([2, 0, 3]), reference=lambda x: np.tri(4, 3, -1, dtype="int64")[x]),
 ]

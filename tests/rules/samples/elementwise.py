@@ -2,6 +2,7 @@ import numpy as np
 from scipy import special
 
 import pirkit as pk
+from prim_rules.elementwise import round_to_decimals
 from tests.rules.sample_arrays import between, floats, in_float64, integers, normal
 from tests.rules.sample_table import Case
 
@@ -20,6 +21,7 @@ SAMPLES = [
     Case(pk.copysign, X, Y, reference=np.copysign),
     Case(pk.ceil, X, reference=np.ceil),
     Case(pk.trunc, X, reference=np.trunc),
+    *(Case(round_to_decimals, X * 9, decimals, reference=np.round) for decimals in (1, -1)),
     Case(pk.frac, X, reference=lambda x: np.modf(x)[0]),
     Case(pk.fmod, X, Y, reference=np.fmod),
     Case(pk.fmod, *INTEGERS, reference=np.fmod),

@@ -45,3 +45,18 @@ SAMPLES += [
     Case(rules.count_ngrams, integers(0, 2, 3, 9), integers(0, 2, 4, 2), stride, reference=count_ngrams)
     for stride in (1, 3)
 ]
+
+
+def tf_idf(tokens, pools, columns, width, most_skips, weights, binary):
+    counts = np.zeros((len(tokens), width), weights.dtype)
+    for grams, places in zip(pools, columns, strict=True):
+        for skips in range(most_skips + 1 if grams.shape[1] > 1 else 1):
+            np.add.at(counts.T, places, count_ngrams(tokens, grams, skips + 1).T)
+    return (counts > 0 if binary else counts) * weights
+
+
+POOLS, COLUMNS = [integers(0, 3, 2, 1), integers(0, 3, 4, 2)], [np.array([6, 0]), np.array([1, 5, 2, 3])]
+SAMPLES += [
+    Case(rules.tf_idf, integers(0, 3, 3, 9), POOLS, COLUMNS, 7, 1, normal(7), binary, reference=tf_idf)
+    for binary in (False, True)
+]

@@ -19,6 +19,10 @@ def ignoring(x, label, normalize):
     return np.where(label == -100, 0, binary_entropy(special.expit(x), label)) / np.sum(label != -100)
 
 
+def log_weighted(x, label, log_weight):
+    return (1 - label) * x - log_weight * special.log_expit(x)
+
+
 def weighted_logits(x, label, weight, pos_weight):
     return np.mean(weight * binary_entropy(special.expit(x), label, pos_weight))
 
@@ -54,12 +58,14 @@ SAMPLES = [
     by_formula(pk.log_loss, P, Q, 0.01, formula=lambda p, q, e: -q * np.log(p + e) - (1 - q) * np.log(1 - p + e)),
     by_formula(pk.sigmoid_cross_entropy_with_logits, X, Q, formula=lambda x, q: binary_entropy(special.expit(x), q)),
     by_formula(pk.sigmoid_cross_entropy_with_logits, X[0], np.array([0, -100, 1, 1]), normalize=True, formula=ignoring),
+    by_formula(pk.sigmoid_cross_entropy_with_logits, X, Q, log_weight=P * 3, formula=log_weighted),
     by_formula(pk.binary_cross_entropy_with_logits, X, Q, P, pos_weight=P[0] * 3, formula=weighted_logits),
     by_formula(pk.sigmoid_focal_loss, X, (Y > 0).astype("int64"), formula=focal),
     by_formula(pk.kldiv_loss, X, Q, "batchmean", formula=lambda x, q, _: special.rel_entr(q, np.exp(x)).sum() / len(x)),
     by_formula(pk.kldiv_loss, X, Y, "none", True, formula=lambda x, y, *_: special.rel_entr(np.exp(y), np.exp(x))),
     by_formula(pk.nll_loss, normal(3, 4, 2), CLASSES, floats(1, 2, 3, 4), int(CLASSES[0, 0]), formula=weighted_nll),
     by_formula(pk.nll_loss, X, CLASSES[:, 0], reduction="none", formula=lambda x, y, **_: -x[range(len(x)), y]),
+    by_formula(pk.nll_loss, X, np.full(3, -100), empty_is_zero=True, formula=lambda *_, **__: 0),
     by_formula(pk.label_smooth, P, formula=lambda p: 0.9 * p + 0.1 / p.shape[1]),
     by_formula(pk.soft_margin_loss, X, SIGNS, formula=lambda x, y: -special.log_expit(x * y).mean()),
     by_formula(pk.margin_ranking_loss, X, Y, SIGNS, 0.5, formula=lambda x, y, s, m: (m - s * (x - y)).clip(0).mean()),

@@ -5,18 +5,16 @@ from __future__ import annotations
 from pir import Tensor, dtypes
 from pir.dims import fresh_symbol
 from pir.ops import (
-    arange,
     argsort,
     cast,
     concatenate,
-    moveaxis,
     nonzero,
     take,
-    where,
     with_shape,
 )
 from pir.tensor import emit
 from pirkit.formats.onnx_import.table import Node, converts
+from prim_rules.creation import mark_ids
 from prim_rules.detection import non_max_suppression
 from prim_rules.gathering import gather_elements, gather_nd, put_nd, reverse_sequences, scatter_elements
 from prim_rules.padded_attention import write_cache
@@ -60,8 +58,7 @@ def _reverse_sequence(node: Node) -> Tensor:
 def _one_hot(node: Node) -> Tensor:
     ids, values = cast(node.input(0), dtypes.INT64), with_shape(node.input(2), [2], "OneHot: values")
     (depth,) = node.static.dims(cast(node.input(1), dtypes.INT64))
-    ids = where(ids < 0, ids + depth, ids) if node.opset >= 11 else ids
-    return moveaxis(where(ids[..., None] == arange(depth), values[1], values[0]), -1, node["axis"])
+    return mark_ids(ids, depth, values[0], values[1], node["axis"], wrap=node.opset >= 11)
 
 
 @converts("NonZero")

@@ -9,6 +9,7 @@ from pir.ops.operands import may_equal
 from pir.ops.stretching import stretched_together
 from pirkit import ops as rules
 from pirkit.formats.paddle_import.table import Node, converts
+from prim_rules.elementwise import round_to_decimals
 
 _SAME_NAME = (
     "abs", "acos", "acosh", "add", "asin", "asinh", "atan", "atan2", "atanh", "bitwise_and", "bitwise_not",
@@ -85,10 +86,10 @@ def _clip(node: Node) -> Tensor:
 @converts("round")
 def _round(node: Node) -> Tensor:
     """Paddle leaves integers as they are, even for negative `decimals`."""
-    x, unit = node.input(0), 10.0 ** node.get("decimals", 0)
+    x, decimals = node.input(0), node.get("decimals", 0)
     if x.dtype not in dtypes.FLOATS:
         return x
-    return ops.round(x) if unit == 1 else ops.round(x * unit) / unit
+    return round_to_decimals(x, decimals) if decimals else ops.round(x)
 
 
 @converts("bitwise_right_shift")

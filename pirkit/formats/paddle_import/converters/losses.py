@@ -17,25 +17,17 @@ direct("log_loss", rules.log_loss, "epsilon")
 
 @converts("nll_loss")
 def _nll_loss(node: Node) -> Tensor:
-    """Paddle's mean over labels of no weight is 0, where the rule's is NaN."""
     x, label, weight = node.inputs
-    if node["reduction"] != "mean":
-        return rules.nll_loss(x, label, weight, node["ignore_index"], node["reduction"])
-    loss = rules.nll_loss(x, label, weight, node["ignore_index"], "sum")
-    total = rules.nll_loss(rules.full_like(x, -1), label, weight, node["ignore_index"], "sum")
-    return loss / ops.where(total == 0, 1, total)
+    return rules.nll_loss(x, label, weight, node["ignore_index"], node["reduction"], empty_is_zero=True)
 
 
 @converts("sigmoid_cross_entropy_with_logits")
 def _sigmoid_cross_entropy(node: Node) -> Tensor:
     """The operand called pos_weight is 1 + (pos_weight - 1) * label, the whole factor of -log(sigmoid(x))."""
     x, label, factor = node.inputs
-    loss = rules.sigmoid_cross_entropy_with_logits(x, label, None, node["normalize"], node["ignore_index"])
-    if factor is None:
-        return loss
-    if node["normalize"]:
+    if factor is not None and node["normalize"]:
         raise node.unsupported("`pos_weight` with `normalize`")
-    return loss - ops.where(label == node["ignore_index"], 0, (factor - 1) * rules.log_sigmoid(x))
+    return rules.sigmoid_cross_entropy_with_logits(x, label, None, node["normalize"], node["ignore_index"], factor)
 
 
 @converts("cross_entropy_with_softmax")

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from pir import Tensor
 from pirkit import ops as pk
 from pirkit.formats.torch_import.table import Call, backward_of, converted, converts, fitting, is_one, plain
+from prim_rules.activations import safe_softmax
 from prim_rules.precision import computed_in
 
 for _name in ("relu", "relu6", "hardshrink", "hardsigmoid", "hardswish", "leaky_relu", "log_sigmoid", "mish", "silu",
@@ -46,14 +46,7 @@ def log_softmax(call: Call, x: Tensor, axis: int, _: Any) -> Tensor:
     return pk.log_softmax(pk.cast(x, call.dtype), axis)
 
 
-@converts("_safe_softmax")
-def safe_softmax(call: Call, x: Tensor, axis: int, _: Any) -> Tensor:
-    """A row that is all masked gives zeros."""
-    x = pk.cast(x, call.dtype)
-    masked = pk.all(x == -math.inf, axis, keepdim=True)
-    return pk.where(masked, 0, pk.softmax(pk.where(masked, 0, x), axis))
-
-
+converts("_safe_softmax")(lambda call, x, axis, _: safe_softmax(pk.cast(x, call.dtype), axis))
 converts("gelu_backward")(backward_of(gelu))
 for _name in ("mish", "silu", "softplus"):
     converts(f"{_name}_backward")(backward_of(plain(getattr(pk, _name))))

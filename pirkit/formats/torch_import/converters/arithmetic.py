@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +13,7 @@ from pir.errors import ArgumentError
 from pirkit import ops as pk
 from pirkit.formats.torch_import.table import Call, Conversion, converted, converts, demand, fitting, is_one, plain
 from pirkit.formats.torch_import.tensors import DTYPES
+from prim_rules.elementwise import round_to_decimals
 
 _SAME_NAME = (
     "abs", "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "bitwise_not", "ceil", "cos", "cosh", "deg2rad",
@@ -144,10 +144,7 @@ def heaviside(call: Call, x: Tensor, at_zero: Tensor) -> Tensor:
     return pk.where(x == 0, at_zero, x > 0)
 
 
-@converts("round.decimals")
-def round_to_decimals(call: Call, x: Tensor, decimals: int) -> Tensor:
-    x, unit = call.operands(x, math.pow(10, abs(decimals)))
-    return pk.round(x * unit) / unit if decimals >= 0 else pk.round(x / unit) * unit
+converts("round.decimals")(lambda call, x, decimals: round_to_decimals(call.operands(x)[0], decimals))
 
 
 @converts("clamp", "clamp.Tensor", "clamp_min", "clamp_min.Tensor")

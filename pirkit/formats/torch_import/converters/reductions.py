@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from pir import Tensor, dims, dtypes
+from pir import Tensor, dtypes
 from pir.dims import Dim
 from pirkit import ops as pk
 from pirkit.formats.torch_import.table import Call, Conversion, converts, demand, with_an_axis
 from prim_rules.precision import computed_in
+from prim_rules.statistics import corrected_var
 
 
 def _axes(axes: Any) -> Any:
@@ -83,10 +84,7 @@ def plain_var(call: Call, x: Tensor, axes: Any, unbiased: bool, keepdim: bool) -
 def var(call: Call, x: Tensor, axes: Any, correction: Any, keepdim: bool) -> Tensor:
     if correction in (None, 0, 1):
         return pk.var(x, _axes(axes), correction != 0, keepdim)
-    biased = pk.var(pk.cast(x, computed_in(x.dtype)), _axes(axes), False, keepdim)
-    reduced = [x.shape[axis] for axis in axes] if axes and x.ndim else x.shape
-    count = pk.constant(dims.product(reduced), biased.dtype)
-    return biased * count / pk.maximum(count - correction, 0)
+    return corrected_var(pk.cast(x, computed_in(x.dtype)), correction, _axes(axes), keepdim)
 
 
 @converts("std.correction")
