@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 
-from pir import Tensor, register_composite
+from pir import Tensor, dtypes, register_composite
 from pir.ops import (
     abs,
     broadcast_together,
@@ -25,8 +25,9 @@ from pir.ops import (
     sum,
     where,
 )
+from pir.ops.operands import promoted
 from prim_rules.arguments import static_int
-from prim_rules.series import EULER, even_bernoulli_numbers, in_float64, power_series, table, unit_integral
+from prim_rules.series import EULER, even_bernoulli_numbers, in_float64, polynomial, power_series, table, unit_integral
 from prim_rules.shapes import stack
 
 __all__ = ["digamma", "igamma", "lgamma", "polygamma", "zeta"]
@@ -52,7 +53,12 @@ def _series_at_two() -> list[float]:
 def _stirling_rest(x: Tensor) -> Tensor:
     """What Stirling's formula lacks of lgamma(x), from `_SHIFT` on."""
     coefficients = [b / (2 * k * (2 * k - 1)) for k, b in enumerate(even_bernoulli_numbers(), 1)]
-    return power_series(1 / x / x, coefficients) / x
+    inverse = 1 / x
+    return polynomial(inverse * inverse, coefficients) * inverse
+
+
+def _stirling(x: Tensor) -> Tensor:
+    return (x - 0.5) * (log(x) - 1) + (_LOG_ROOT_TAU - 0.5) + _stirling_rest(x)
 
 
 def _positive_lgamma(x: Tensor) -> Tensor:
@@ -64,17 +70,32 @@ def _positive_lgamma(x: Tensor) -> Tensor:
     rising = prod(where(steps < whole[..., None], t[..., None] + steps, 1), -1)
     below_two = log1p(where(whole < 2, t, 0)) + log(where(whole < 1, t, 1))
     near = t * power_series(t, _series_at_two()) + log(rising) - below_two
-    return where(is_small, near, (large - 0.5) * (log(large) - 1) + (_LOG_ROOT_TAU - 0.5) + _stirling_rest(large))
+    return where(is_small, near, _stirling(large))
+
+
+def _narrow_lgamma(x: Tensor, sine: Tensor) -> Tensor:
+    """lgamma(x) + log(sine) to some 1e-15, which for float32 is enough even beside the zeros at 1 and 2."""
+    is_small = x < _SHIFT
+    small = where(is_small, x, 1)
+    rising = functools.reduce(lambda product, k: product * (small + k), range(1, _SHIFT), small)
+    y = _stirling(where(is_small, x + _SHIFT, x)) + log(sine / where(is_small, rising, 1))
+    return y - where(((x == 1) | (x == 2)) & (sine == 1), stop_gradient(y), 0)
+
+
+@in_float64
+def _lgamma(x: Tensor, is_narrow: bool) -> Tensor:
+    is_mirrored = x < 0
+    z = where(is_mirrored, 1 - x, abs(x))
+    sine = where(is_mirrored, abs(sin(math.pi * where(is_mirrored, x - round(x), 0.5))), 1)
+    y = _narrow_lgamma(z, sine) if is_narrow else _positive_lgamma(z) + log(sine)
+    return where(abs(x) == math.inf, math.inf, where(is_mirrored, math.log(math.pi) - y, y))
 
 
 @register_composite("lgamma")
-@in_float64
 def lgamma(x: Tensor) -> Tensor:
     """The logarithm of the magnitude of the gamma function."""
-    is_mirrored = x < 0
-    y = _positive_lgamma(where(is_mirrored, 1 - x, x))
-    sine = sin(math.pi * where(is_mirrored, x - round(x), 0.5))
-    return where(abs(x) == math.inf, math.inf, where(is_mirrored, math.log(math.pi) - log(abs(sine)) - y, y))
+    (x,) = promoted(x, floating=True)
+    return _lgamma(x, x.dtype != dtypes.FLOAT64)
 
 
 @register_composite("digamma")

@@ -40,6 +40,14 @@ def table(numbers: Any) -> Tensor:
     return constant(np.array(numbers, np.float64))
 
 
+def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
+    """Like `power_series`, but written out, so that a short one fuses with the ops around it."""
+    total = x * coefficients[-1] + coefficients[-2]
+    for coefficient in reversed(coefficients[:-2]):
+        total = total * x + coefficient
+    return total
+
+
 def power_series(x: Tensor, coefficients: Sequence[float]) -> Tensor:
     """c0 + c1 x + c2 x**2 + ..., by Horner's rule."""
     total: Tensor = scan(lambda total, c: (total * x + c, None), zeros_like(x), table(coefficients), reverse=True)[0]

@@ -33,11 +33,23 @@ from pir.ops import (
 )
 from pir.ops.operands import Operand, as_tensor
 from prim_rules.arguments import one_of
-from prim_rules.series import EULER, LAST_NODE, gamma_mean, gamma_quadrature, in_float64, power_series
+from prim_rules.precision import real_function
+from prim_rules.series import EULER, LAST_NODE, gamma_mean, gamma_quadrature, in_float64, polynomial, power_series
 
 __all__ = ["airy_ai", "bessel", "erfcx", "erfinv", "log_ndtr", "ndtri", "orthogonal_polynomial", "spherical_bessel_j0"]
 
 _ROOT_PI = math.sqrt(math.pi)
+
+# Minimax fits of erfinv(y) / y, for w = -log(1 - y²): in w - 2 up to w = 4, and over sqrt(w) in 1 / sqrt(w) - 1/4 from
+# there to the smallest float64. Their relative errors are 1.5e-8 and 1.4e-7.
+_ERFINV_CENTRE = (
+    1.37721522, 0.249768159, -0.00196818271, -0.00169245608, 0.000215979283, 7.86772962e-06, -4.88536508e-06,
+    2.16231853e-07, 6.84958502e-08,
+)  # fmt: skip
+_ERFINV_TAIL = (
+    0.959945954, -0.198180627, 0.0806189808, 0.561069213, -0.566541766, 6.71204691, 36.5481217, 6.09918691,
+    -846.657973, -928.231535, 9283.13826, 8746.71512, -49193.4347,
+)  # fmt: skip
 
 
 def _scaled_erf(x: Tensor) -> Tensor:
@@ -71,32 +83,36 @@ def log_ndtr(x: Tensor) -> Tensor:
 
 
 def _inverse_erf(y: Tensor, rest: Tensor) -> Tensor:
-    """`rest` is 1 - |y|, of which the caller may know more digits. Newton's method, from Winitzki's estimate."""
-    is_edge, is_tail, side = rest == 0, rest < 0.5, where(y < 0, -1.0, 1.0).astype(y.dtype)
-    size, log_rest = where(is_tail, 0, y * side), log(where(is_edge, 0.5, rest))
-    w = where(is_tail, log_rest + log(2 - rest), log1p(-size * size))
-    middle = 2 / (math.pi * 0.147) + w / 2
-    estimate = stop_gradient(where(rest > 0.99, size * _ROOT_PI / 2, sqrt(sqrt(middle * middle - w / 0.147) - middle)))
+    """`rest` is 1 - |y|, of which the caller may know more digits. In float64, Newton's method improves the fit."""
+    w = -log(rest * (2 - rest))
+    root = sqrt(w)
+    ratio = where(w < 4, polynomial(w - 2, _ERFINV_CENTRE), root * polynomial(1 / root - 0.25, _ERFINV_TAIL))
+    if y.dtype != dtypes.FLOAT64:
+        return y * ratio
 
     def improve(x: Tensor, _: None) -> tuple[Tensor, None]:
-        scaled, centre = _erfcx(x), where(is_tail, 0, x)
-        step = where(
-            is_tail, (log(scaled) - x * x - log_rest) * scaled, size * exp(centre * centre) - _scaled_erf(centre)
-        )
+        scaled = _erfcx(x)
+        step = where(rest < 0.5, (log(scaled) - x * x - log(rest)) * scaled, abs(y) * exp(x * x) - _scaled_erf(x))
         return x + step * (_ROOT_PI / 2), None
 
-    return side * where(is_edge, math.inf, scan(improve, estimate, None, 4)[0])
+    size = scan(improve, abs(y) * ratio, None, 2)[0]
+    return where((rest == 0) | (y == 0), y * ratio, where(y < 0, -size, size))
 
 
-@register_composite("erfinv")
-@in_float64
+@real_function
+def _over_density(g: Tensor, quantile: Tensor) -> Tensor:
+    return g * (_ROOT_PI / 2) * exp(quantile * quantile)
+
+
+@register_composite("erfinv", vjp=lambda g, y, x: _over_density(g, y))
+@real_function
 def erfinv(x: Tensor) -> Tensor:
     """The inverse of `erf`."""
     return _inverse_erf(x, 1 - abs(x))
 
 
-@register_composite("ndtri")
-@in_float64
+@register_composite("ndtri", vjp=lambda g, y, p: _over_density(g * math.sqrt(8), y / math.sqrt(2)))
+@real_function
 def ndtri(p: Tensor) -> Tensor:
     """The quantile of the standard normal distribution."""
     return math.sqrt(2) * _inverse_erf(2 * p - 1, 2 * where(p < 0.5, p, 1 - p))

@@ -159,6 +159,8 @@ def power(x: Operand, y: Operand) -> Tensor:
     if isinstance(y, int | float) and isinstance(x, Tensor) and x.dtype in dtypes.FLOATS - dtypes.HALVES:
         if y in (2, 3):
             return x * x if y == 2 else x * x * x
+        if y in (-2, -3):  # x * x might overflow where the result is not yet 0
+            return 1 / x / x if y == -2 else 1 / x / x / x
         if y in (0.5, -0.5):
             return sqrt(x) if y > 0 else rsqrt(x)
     return emit("pow", *broadcast_together(*promoted(x, y), name="power"))

@@ -64,6 +64,42 @@ def test_the_whole_domain(rule, reference, arrays, atol):
     np.testing.assert_allclose(evaluated(rule, *arrays), reference(*arrays), rtol, atol)
 
 
+def neighbours(x, count=40):
+    return (np.float32(x).view("int32") + np.arange(-count, count, dtype="int32")).view("float32")
+
+
+SINGLES = np.concatenate([np.geomspace(1e-45, 1, 999), np.linspace(0, 1, 9999), 1 - np.geomspace(1e-8, 1, 999), [1.5]])
+AT_ZEROS = np.concatenate([neighbours(x) for x in (1, 2, -2.4570247, -2.7476826, -3.1435809, -4)])
+
+
+@pytest.mark.parametrize(
+    ("rule", "reference", "x", "units"),
+    [
+        (pk.erfinv, special.erfinv, np.concatenate([SINGLES, -SINGLES]), 4),
+        (pk.ndtri, special.ndtri, edges(SINGLES, -1), 4),
+        (pk.lgamma, special.gammaln, edges(AT_ZEROS, *SINGLES, *(SINGLES * 30), *(SINGLES * -30), 1e36, np.inf), 3),
+    ],
+    ids=["erfinv", "ndtri", "lgamma"],
+)
+def test_float32_has_its_own_shorter_formula(rule, reference, x, units):
+    x = x.astype("float32")
+    np.testing.assert_allclose(evaluated(rule, x), reference(x.astype(float)), units * 2.0**-23, 2.0**-149)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("rule", [pk.erfinv, pk.asinh, pk.trunc, pk.round, lambda x: pk.fmod(x, -0.3)])
+def test_an_odd_function_keeps_the_sign_of_zero(rule, dtype):
+    assert np.signbit(evaluated(rule, np.array([0.0, -0.0], dtype))).tolist() == [False, True]
+
+
+@pytest.mark.parametrize("exponent", [-2, -3])
+def test_a_small_negative_power_overflows_and_underflows_only_with_its_result(exponent):
+    x = edges(REAL[(abs(REAL) > 1e-45) & (abs(REAL) < 1e38)], 0, -0.0, -np.inf, 3e19, -1e13, 6e-20).astype("float32")
+    with np.errstate(all="ignore"):
+        expected = (x.astype(float) ** exponent).astype("float32")
+    np.testing.assert_allclose(evaluated(lambda x: x**exponent, x), expected, 2.0**-22, 2.0**-149)
+
+
 def test_integers_and_half_precision():
     np.testing.assert_allclose(evaluated(pk.lgamma, np.arange(1, 6)), np.log([1, 1, 2, 6, 24]), 1e-6)
     assert evaluated(pk.erfinv, np.float16([0.5])) == np.float16(special.erfinv(0.5))

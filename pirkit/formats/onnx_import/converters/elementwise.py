@@ -87,7 +87,7 @@ def _mean(node: Node) -> Tensor:
 @converts("Pow")
 def _power(node: Node) -> Tensor:
     base, exponent = node.input(0), node.input(1)
-    if base.dtype in dtypes.FLOATS and exponent.ndim <= base.ndim and node.is_among(1, (2, 3)):
+    if base.dtype in dtypes.FLOATS and exponent.ndim <= base.ndim and node.is_among(1, (2, 3, -2, -3)):
         return base ** node.number(1)  # a product is much cheaper than a power
     if {base.dtype, exponent.dtype} <= dtypes.INTEGERS:
         exponent = exponent.astype(base.dtype)  # a signed and an unsigned integer would meet in float64
