@@ -145,9 +145,17 @@ def fmod(x: Tensor, y: Operand) -> Tensor:
     x, y = promoted(x, y)
     if x.dtype in dtypes.FLOATS:
         rest = magnitude(x) % abs(y)
-        return where(x < 0, -rest, rest)
+        return where(abs(x) < abs(y), x, where(x < 0, -rest, rest))  # % would lose the sign of -0.0
     rest = x % y  # the lowest integer has no magnitude
     return where((rest != 0) & ((x < 0) != (y < 0)), rest - y, rest)
+
+
+@register_composite("remainder_by_fmod")
+@real_function
+def remainder_by_fmod(x: Tensor, y: Tensor) -> Tensor:
+    """x % y, but that a remainder of 0 has the sign of x, as in PyTorch."""
+    rest = fmod(x, y)
+    return where((rest != 0) & ((rest < 0) != (y < 0)), rest + y, rest)
 
 
 @register_composite("trunc_divide")

@@ -72,7 +72,7 @@ def asinh(x: Tensor) -> Tensor:
     size = magnitude(x)
     is_huge = size > 2.0**28  # 1 + x² is x² from here on, and might overflow
     modest, huge = where(is_huge, 0, size), where(is_huge, size, 1)
-    y = where(is_huge, log(huge) + math.log(2), log1p(modest + modest**2 / (1 + sqrt(1 + modest**2))))
+    y = where(is_huge, log(huge) + math.log(2), log1p(modest * (1 + modest / (1 + sqrt(1 + modest**2)))))
     return where(x < 0, -y, y)
 
 

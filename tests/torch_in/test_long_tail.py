@@ -45,6 +45,16 @@ def test_an_op_without_a_complex_form_is_refused_by_name():
         pk.from_torch(FunctionModule(torch.atanh), (torch.ones(2, dtype=torch.complex64),))
 
 
+def test_the_signs_of_zeros():
+    def function(x, y):
+        return torch.stack([x % y, x.fmod(y), x.sign(), x.trunc(), x.round(), x.div(y, rounding_mode="floor")])
+
+    x, y = torch.cartesian_prod(torch.tensor([0.0, -0.0, 0.25, -0.25, 4, -4]), torch.tensor([2.0, -2])).T.contiguous()
+    prog = pk.from_torch(FunctionModule(function), (x, y))
+    (found,) = pk.interpret(prog, dict(zip(prog.inputs, (x.numpy(), y.numpy()), strict=True))).values()
+    np.testing.assert_array_equal(found.view("int32"), function(x, y).view(torch.int32))
+
+
 def test_a_mask_may_select_more_elements_than_its_input_has():
     assert_matches(torch.masked_select, drawn(4), drawn(5, 4) > -1, gradients=True)
 

@@ -2,7 +2,7 @@ import numpy as np
 from scipy import special
 
 import pirkit as pk
-from prim_rules.elementwise import round_to_decimals
+from prim_rules.elementwise import remainder_by_fmod, round_to_decimals
 from tests.rules.sample_arrays import between, floats, in_float64, integers, normal
 from tests.rules.sample_table import Case
 
@@ -25,6 +25,7 @@ SAMPLES = [
     Case(pk.frac, X, reference=lambda x: np.modf(x)[0]),
     Case(pk.fmod, X, Y, reference=np.fmod),
     Case(pk.fmod, *INTEGERS, reference=np.fmod),
+    Case(remainder_by_fmod, X, Y, reference=np.remainder),
     Case(pk.trunc_divide, *INTEGERS, reference=lambda x, y: np.trunc(x / y).astype(x.dtype)),
     Case(pk.reciprocal, POSITIVE, reference=np.reciprocal),
     Case(pk.square, X, reference=np.square),

@@ -13,7 +13,7 @@ from pir.errors import ArgumentError
 from pirkit import ops as pk
 from pirkit.formats.torch_import.table import Call, Conversion, converted, converts, demand, fitting, is_one, plain
 from pirkit.formats.torch_import.tensors import DTYPES
-from prim_rules.elementwise import round_to_decimals
+from prim_rules.elementwise import remainder_by_fmod, round_to_decimals
 
 _SAME_NAME = (
     "abs", "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "bitwise_not", "ceil", "cos", "cosh", "deg2rad",
@@ -90,7 +90,9 @@ for _name in _ON_OWN_DTYPE:
 
 converts("neg")(_in_result_dtype(pk.negative))
 converts("fmod.Tensor", "fmod.Scalar")(_remainder(pk.fmod))
-converts("remainder.Tensor", "remainder.Scalar", "remainder.Scalar_Tensor")(_remainder(pk.remainder))
+converts("remainder.Tensor", "remainder.Scalar", "remainder.Scalar_Tensor")(
+    _remainder(lambda x, y: remainder_by_fmod(x, y) if x.dtype in dtypes.FLOATS else x % y)
+)
 converts(inductor_prims.fma)(_in_result_dtype(lambda x, y, z: x * y + z))
 converts("pow.Tensor_Tensor", "pow.Scalar")(_in_result_dtype(pk.power))
 converts("lerp.Scalar", "lerp.Tensor")(_in_result_dtype(pk.lerp))
@@ -134,8 +136,8 @@ def power(call: Call, x: Tensor, exponent: Any) -> Tensor:
 
 @converts("sign", "sgn")
 def sign(call: Call, x: Tensor) -> Tensor:
-    """PyTorch's sign of NaN is 0."""
-    return x if x.dtype == dtypes.BOOL else pk.where(x == x, pk.sign(x), 0)
+    """PyTorch's sign of NaN and of -0.0 is 0."""
+    return x if x.dtype == dtypes.BOOL else pk.where((x < 0) | (x > 0), pk.sign(x), 0)
 
 
 @converts("heaviside")
