@@ -32,7 +32,7 @@ RELUCTANT = 10**24
 _TYPICAL_SIZE = 32
 _COMPUTE_BOOLS = frozenset({"lt", "le", "eq", "ne", "not", "and", "or", "xor", "select"})
 # For each dtype that a target may lack, those that can stand in for it, best first.
-_STAND_INS = {
+_SUBSTITUTES = {
     "int64": "int32",
     "float64": "float32 float16",
     "float32": "float64 float16",
@@ -93,7 +93,7 @@ class Target:
         self.max_rank, self.static_shapes = max_rank, static_shapes
         self.conversions: dict[DType, DType] = {}
         """For each dtype that it lacks, the one that stands in."""
-        for name, others in _STAND_INS.items() if self.dtypes is not None else ():
+        for name, others in _SUBSTITUTES.items() if self.dtypes is not None else ():
             fitting = [dtype for dtype in map(all_dtypes.as_dtype, others.split()) if dtype in (self.dtypes or ())]
             if fitting and all_dtypes.as_dtype(name) not in (self.dtypes or ()):
                 self.conversions[all_dtypes.as_dtype(name)] = fitting[0]

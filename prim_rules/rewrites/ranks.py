@@ -59,15 +59,15 @@ def _merged(x: Tensor, groups: _Groups) -> Tensor:
     return reshaped(x, [dims.product(x.shape[axis] for axis in group) for group in groups])
 
 
-def _around(x: Tensor, axis: int, rank: int, count: int = 1) -> tuple[Tensor, int] | None:
-    """x with `count` axes from `axis` on as they are and those on either side merged, and where these now begin."""
+def _around(x: Tensor, axis: int, rank: int) -> tuple[Tensor, int] | None:
+    """x with the axes on either side of `axis` merged, and where that axis is now."""
     before, after = (
-        [size] if (size := dims.product(part)) != 1 else [] for part in (x.shape[:axis], x.shape[axis + count :])
+        [size] if (size := dims.product(part)) != 1 else [] for part in (x.shape[:axis], x.shape[axis + 1 :])
     )
-    shape = [*before, *x.shape[axis : axis + count], *after]
+    shape = [*before, x.shape[axis], *after]
     if len(shape) > rank:
         return None
-    return reshaped(x, [1] * (rank - len(shape)) + shape), rank - len(after) - count
+    return reshaped(x, [1] * (rank - len(shape)) + shape), rank - len(after) - 1
 
 
 @_at_each_rank(*(name for name, primitive in PRIMITIVE_TABLE.items() if primitive.scalar))

@@ -16,7 +16,7 @@ from tests.capture.oracle import among, assert_same, floats
 
 X = floats(1, 2, 3)
 LIBRARY = math
-STAYS_ONE_GRAPH, RUNS_PYTHON = [], []
+STAYS_ONE_GRAPH = []
 
 
 def check_change(function, change):
