@@ -214,7 +214,7 @@ def as_dim(value: Any) -> Dim:
         return int(value)
     if isinstance(value, str) and value and not value.startswith("$"):
         return symbol(value)
-    raise ShapeError(f"a dim must be an int or a symbol's name, but is {value!r}")
+    raise ShapeError(f"a dim must be an int, or for a dynamic size a name such as 'batch', but is {value!r}")
 
 
 def terms(dim: Dim) -> dict[Monomial, int]:

@@ -1,4 +1,4 @@
-"""Errors for a call that does not fit, with our spelling of what PyTorch's habits lead users to write."""
+"""Errors for a call that does not fit, with our spelling of what habits from PyTorch and NumPy lead users to write."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ _KEYWORDS = {
     "input": ("x",), "other": ("y",), "target": ("label",), "size": ("shape",), "correction": ("unbiased",),
 }  # fmt: skip
 _NEEDLESS_KEYWORDS = frozenset({"device", "inplace", "layout", "memory_format", "out", "requires_grad"})
+_NOT_FOR_NUMPY = "; NumPy's functions cannot be traced: write pk.NAME for np.NAME"
 
 _FUNCTIONS = {
     "cat": "concatenate", "clamp": "clip", "clamp_max": "minimum", "clamp_min": "maximum", "div": "divide",
@@ -47,6 +48,8 @@ def bound_call(
     except TypeError as error:
         bare = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
         hints = "".join(_keyword_hint(key, signature) for key in kwargs if key not in signature.parameters)
+        if kwargs.get("out", ...) is None:  # as NumPy's function passes it to the method of its name
+            hints = _NOT_FOR_NUMPY
         raise CallError(f"{name}{inspect.Signature(bare)}: {error}{hints}").at(scope.current_location()) from None
 
 
@@ -78,6 +81,8 @@ def missing_member(name: str) -> AttributeError:
 
 
 def error_hint(error: Exception) -> str:
-    """For an error of Python's own in a rule."""
+    """For an error of Python's own in a rule or a rewrite."""
+    if "does not support ufuncs" in str(error):
+        return _NOT_FOR_NUMPY
     is_size_called = str(error) in ("'int' object is not callable", "'SymDim' object is not callable")
     return "; for x.size(axis), write x.shape[axis]" * is_size_called

@@ -56,7 +56,10 @@ def open_scope() -> Scope | None:
 def current_scope() -> Scope:
     scopes = _scopes.get()
     if not scopes:
-        raise TraceError("no program is open: build ops inside `with pk.Program() as prog:`, or reopen it `with prog:`")
+        raise TraceError(
+            "no program is open: build ops inside `with pk.Program() as prog:`, reopen it `with prog:`, "
+            "or in a pass use `with pk.insert_before(op):`"
+        )
     return scopes[-1]
 
 

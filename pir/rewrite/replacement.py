@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
-from pir import dims, scope, trees
-from pir.errors import Location, PirError, RuleError
+from pir import dims, habits, scope, trees
+from pir.composite import COMPOSITE_TABLE
+from pir.errors import PirError, RuleError
 from pir.ir import Block, Insertions, Operation, Value
 from pir.primitive import PRIMITIVE_TABLE, requirements
 from pir.requirement import Requirement
@@ -79,7 +81,7 @@ class RewriteSet:
             return replacement
         except BaseException as error:
             _erase(added.ops())
-            _raise_from_rewrite(error, rewrite.name, before.location)
+            _raise_from_rewrite(error, rewrite, match)
         finally:
             scope.pop()
 
@@ -109,13 +111,29 @@ def _erase(ops: Sequence[Operation]) -> None:
         op.erase()
 
 
-def _raise_from_rewrite(error: BaseException, name: str, location: Location) -> NoReturn:
+def _raise_from_rewrite(error: BaseException, rewrite: Rewrite, match: Match) -> NoReturn:
+    name, op = rewrite.name, match.before
     if isinstance(error, PirError):
         error.args = (f"rewrite {name!r}: {error.args[0] if error.args else ''}", *error.args[1:])
-        raise error.at(location)
-    if isinstance(error, Exception) and not isinstance(error, MemoryError):
-        raise RuleError(f"rewrite {name!r} raised {type(error).__name__}: {error}").at(location) from error
-    raise error
+        raise error.at(op.location)
+    if not isinstance(error, Exception) or isinstance(error, MemoryError):
+        raise error
+    hint = habits.error_hint(error)
+    if isinstance(error, TypeError) and not _takes(rewrite.function, match):
+        operands = [f"x{position}" for position in range(len(match.args))]
+        names = (
+            COMPOSITE_TABLE[op.name].signature.parameters if op.name in COMPOSITE_TABLE else [*operands, *match.kwargs]
+        )
+        hint = f"; it must take the operands and attributes of {op.name}, ({', '.join(names)})"
+    raise RuleError(f"rewrite {name!r} raised {type(error).__name__}: {error}{hint}").at(op.location) from error
+
+
+def _takes(function: Callable[..., Any], match: Match) -> bool:
+    try:
+        inspect.signature(function).bind(*match.args, **match.kwargs)
+    except TypeError:
+        return False
+    return True
 
 
 def _checked_results(returned: Any, match: Match) -> list[Value]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
@@ -56,6 +57,9 @@ class FunctionBackend:
 def compare_sources(
     a: Program | PathLike, b: Program | PathLike, request: Request, runner: Runner | None
 ) -> Comparison:
+    for each in (a, b):
+        if not isinstance(each, Program | str | bytes | os.PathLike):
+            raise ArgumentError(f"compare takes Programs or the paths of models, but got a {type(each).__name__}")
     first, second = (each if isinstance(each, Program) else as_path(each) for each in (a, b))
     if runner is not None and not callable(runner):
         raise ArgumentError(f"runner must be a function of a path and a feed, but is a {type(runner).__name__}")

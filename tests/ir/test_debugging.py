@@ -142,6 +142,7 @@ def test_find_nan(tmp_path, capsys):
         (lambda x: x.sum(dim=-1), TypeError, "write axis= for dim="),
         (lambda x: x.mean(dim=-1), TypeError, "write axis= for dim="),
         (lambda x: pk.zeros([2], device="cpu"), TypeError, "leave out device="),
+        (lambda x: np.mean(x), TypeError, "write pk.NAME for np.NAME"),
         (lambda x: x.sum(-1, True), TypeError, "write keepdim=True"),
         (lambda x: x.exp(), AttributeError, r"write pk.exp\(x\)"),
         (lambda x: x.clamp_(0), AttributeError, r"write x = pk.clip\(x, ...\)"),
@@ -159,6 +160,8 @@ def test_a_habit_from_pytorch_gets_our_spelling(habit, kind, ours):
 def test_more_habits():
     with pytest.raises(pk.PirError, match=r"x.shape\[axis\]"):
         program(pk.register_composite("habit")(lambda x: x / x.size(-1)))
+    with pytest.raises(pk.PirError, match="write pk.NAME for np.NAME"):
+        program(pk.register_composite("numpy_habit")(lambda x: np.tanh(x)))
     with pytest.raises(AttributeError, match="write pk.concatenate"):
         pk.cat  # noqa: B018
     from pir.habits import _FUNCTIONS

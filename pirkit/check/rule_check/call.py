@@ -38,7 +38,7 @@ class Call:
         self._arguments, self._attributes = map_nested(self._slot, (arguments, attributes))
 
     def _slot(self, item: Any) -> Any:
-        if not isinstance(item, np.ndarray):
+        if not isinstance(item, np.ndarray) and not hasattr(item, "grad_fn"):
             return item
         self.arrays.append(as_array(item, None, f"op_check: array {len(self.arrays)}"))
         return Slot(len(self.arrays) - 1)
