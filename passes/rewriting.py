@@ -100,6 +100,11 @@ def own_rewrites(given: Iterable[Rewrite] | Rewrite) -> list[Rewrite]:
     return list(dict.fromkeys([*_listed(given, "legalize"), *REGISTERED]))
 
 
+def has_pattern(way: Rewrite) -> bool:
+    """Whether it may match several ops."""
+    return not all(isinstance(matcher, ByName) for matcher in way.matchers)
+
+
 def _listed(rewrites: Any, function: str) -> list[Rewrite]:
     listed = list(rewrites) if isinstance(rewrites, Iterable) and not isinstance(rewrites, str) else [rewrites]
     for each in listed:

@@ -24,9 +24,10 @@ from passes.legalize.target import Target
 from passes.legalize.walk import Walk, erase_dead
 from passes.legalize.ways import Ways
 from passes.pruning import remove_dead_ops
+from passes.rewriting import has_pattern
 from pir import Operation, Program, Value, dtypes
 from pir.dtypes import Array
-from pir.rewrite import ByName, Driver, Rewrite, RewriteSet, Transaction
+from pir.rewrite import Driver, Rewrite, RewriteSet, Transaction
 from pir.silencing import silence
 
 _HALF_BOUND = "11 bits of precision, and nothing beyond 65504"
@@ -182,11 +183,11 @@ class Legalization:
     def _apply_patterns(self) -> None:
         """A rewrite of several ops has to see them before they are rewritten. It is taken if it gives legal ops."""
         allowed = (way for way in self._options.rewrites if way.exactness != "approximate")
-        patterns = RewriteSet(way for way in allowed if not all(isinstance(each, ByName) for each in way.matchers))
+        patterns = RewriteSet(filter(has_pattern, allowed))
         for op in self.prog.walk() if patterns.reach else ():
             for replacement in patterns.each(op):
                 new = [each for each in replacement.ops if each.name not in ("constant", "require")]
-                if all(self._legalizer.is_lazy(each) or not self.target.refusal(each) for each in new):
+                if all(self._legalizer.is_lazy(each) or self._legalizer.whole_as(each) for each in new):
                     self._edits.apply(replacement)
                     break
                 replacement.discard()

@@ -16,22 +16,7 @@ def raise_for(
 
     It stops once the caller `starts_over`, as an export does in a later opset that has one of the ops.
     """
-    progress, target = legalizer.progress, legalizer.target
-
-    def whole_as(op: Operation) -> str | None:
-        """The target's name for the op, if it takes it as it stands."""
-        if target.refusal(op) is None:
-            return op.name
-        for way in legalizer.ways.conversions(op, target):
-            savepoint = progress.edits.savepoint()
-            if replacement := legalizer.built(way, op):
-                finals = [each for each in replacement.ops if target.is_final(each)]
-                name = target.name_of(finals[-1]) if finals and not any(map(target.refusal, finals)) else None
-                replacement.discard()
-                progress.edits.roll_back(savepoint)
-                if name:
-                    return name
-        return None
+    progress, whole_as = legalizer.progress, legalizer.whole_as
 
     def accepts(new: Sequence[Operation], covered: Sequence[Operation]) -> bool:
         """An op that the target takes stays as it is, rather than become another or swallow its neighbours."""

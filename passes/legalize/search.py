@@ -131,6 +131,22 @@ class Legalizer:
             finders[way] = RewriteSet([way])
         return finders[way].first(op)
 
+    def whole_as(self, op: Operation) -> str | None:
+        """The target's name for the op, if it takes it as it stands."""
+        target = self.target
+        if target.refusal(op) is None:
+            return op.name
+        for way in self.ways.conversions(op, target):
+            savepoint = self._edits.savepoint()
+            if replacement := self.built(way, op):
+                finals = [each for each in replacement.ops if target.is_final(each)]
+                name = target.name_of(finals[-1]) if finals and not any(map(target.refusal, finals)) else None
+                replacement.discard()
+                self._edits.roll_back(savepoint)
+                if name:
+                    return name
+        return None
+
     def _legalize(self, op: Operation, budget: float, is_used: bool, needed_by: Lowering | None) -> int:
         """The cost, which is below `budget`. After an IllegalOp the caller takes back the edits."""
         if op.block is None or op in self._target_of or op.name in ("constant", "debug_print"):

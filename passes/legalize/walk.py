@@ -11,7 +11,6 @@ from passes.pruning import holds_assumption
 from pir import Block, Operation
 from pir.dims import SymDim
 from pir.rewrite import INLINE, Transaction
-from prim_rules.rewrites.catalogue import BUILT_IN
 
 
 class Walk:
@@ -113,7 +112,7 @@ class Walk:
 
         Not one that only a limit refuses, or that has an approximation: far less may then do for it as a whole.
         """
-        is_near = (illegal.own and illegal.own.is_limit) or any(way.bound for way in BUILT_IN.get(op.name, ()))
+        is_near = (illegal.own and illegal.own.is_limit) or self.legalizer.ways.has_approximation(op)
         if op.body and not is_near and (replacement := self.legalizer.built(INLINE, op)):
             self.progress.edits.apply(replacement)
             for inner in replacement.ops:

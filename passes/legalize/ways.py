@@ -79,10 +79,17 @@ class Ways:
         """One that goes by an op's name holds only for the built-in rule of that name."""
         return [way for way in target.conversions_of(op) if not isinstance(way, Lowering) or self._is_built_in(op)]
 
+    def own_for(self, op: Operation) -> list[Rewrite]:
+        """The user's rewrites whose matches can end at the op."""
+        return [way for way in self.own if any(m.roots is None or op.name in m.roots for m in way.matchers)]
+
+    def has_approximation(self, op: Operation) -> bool:
+        return any(way.bound for way in BUILT_IN.get(op.name, ())) or any(way.error_bound for way in self.own_for(op))
+
     def others(self, op: Operation, limits: Sequence[Refusal], needed_by: Lowering | None) -> Iterator[Tier]:
         """`limits` are those by which the target refuses the op. An op that is `needed_by` a rewrite stays itself."""
         built_in = BUILT_IN.get(op.name, []) if self._is_built_in(op) else []
-        own = [way for way in self.own if any(m.roots is None or op.name in m.roots for m in way.matchers)]
+        own = self.own_for(op)
         is_limited = bool(limits)
         roles = {"widening", *("dtype" for _ in limits), *("shape" for each in limits if not each.is_about_dtype)}
         adapters = [way for way in built_in if way.role in roles]

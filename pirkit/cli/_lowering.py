@@ -9,6 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from passes.rewriting import REGISTERED, has_pattern
 from pir import Program
 from pir.errors import ArgumentError
 from pirkit.cli._inputs import given_ranks
@@ -65,7 +66,10 @@ def given_flags(arguments: argparse.Namespace, names: Iterable[str]) -> str:
 
 
 def keeps_nodes(arguments: argparse.Namespace) -> bool:
-    return bool(arguments.target or arguments.keep or arguments.simplifies)
+    """A pattern matches pirkit's ops, which a node that is kept would hide."""
+    return bool(
+        arguments.simplifies or ((arguments.target or arguments.keep) and not any(map(has_pattern, REGISTERED)))
+    )
 
 
 def read_source(arguments: argparse.Namespace, sizes: Mapping[str, int], keep_unknown: bool) -> Source:

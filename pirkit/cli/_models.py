@@ -12,9 +12,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from passes.rewriting import REGISTERED
 from pir import PirError, Program
 from pir.dtypes import Array
 from pir.errors import RuleError
+from pir.rewrite import Rewrite
 from pirkit.cli._inputs import given_ranks
 from pirkit.cli._progress import working
 from pirkit.formats import read_model
@@ -37,7 +39,7 @@ def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="FILE",
-        help="a Python file to run first, which registers rules; may be repeated",
+        help="a Python file to run first, for its rules and rewrites; may be repeated",
     )
 
 
@@ -84,4 +86,7 @@ def _run_rules_file(path: Path) -> ModuleType:
         where = f"{path}:{lines[-1]}" if lines else path
         cause = error if isinstance(error, PirError) else f"{type(error).__name__}: {error}"
         raise RuleError(f"{where}: {cause}") from error
+    for made in vars(module).values():  # a command has no other way to be given what pk.rewrite makes
+        if isinstance(made, Rewrite) and made not in REGISTERED:
+            REGISTERED.insert(0, made)
     return module

@@ -126,11 +126,15 @@ def _checked(
     lowering = Lowering(approximated, written.numbers)
     try:
         if mlir:
-            return compared_mlir(arguments, request, mlir)
-        return compared(arguments, arguments.model, arguments.output, request, prog, lowering)
+            comparison = compared_mlir(arguments, request, mlir)
+        else:
+            comparison = compared(arguments, arguments.model, arguments.output, request, prog, lowering)
     except PirError as error:
         error.args = (f"wrote {arguments.output}, but cannot check it: {error.args[0]}", *error.args[1:])
         raise
+    if request.tolerance is None and comparison.divergence and comparison.divergence.source in approximated:
+        comparison.notes.append("that node was approximated; --tolerance says how much error you accept")
+    return comparison
 
 
 def _check_flags(arguments: argparse.Namespace) -> None:

@@ -102,6 +102,28 @@ def test_a_wrong_rewrite_is_traced_to_its_node_and_rule(pirkit, folder):
     assert "first diverge at activate (Gelu), in rule gelu > erf by too_rough" in text
 
 
+def test_a_rules_file_offers_its_patterns(pirkit, folder):
+    pattern = "@pk.rewrite(lambda x: pk.softmax(pk.gelu(x)))\ndef squash(x):\n    return pk.tanh(x)\n"
+    (folder / "rules.py").write_text("import pirkit as pk\n" + pattern)
+    report = pirkit("lower in.onnx -o out.onnx --target Gather,MatMul,Tanh --rules rules.py --json")
+    assert report["op_counts"] == {"Gather": 1, "MatMul": 1, "Tanh": 1}
+
+
+@pytest.mark.parametrize(
+    ("function", "flag", "advice"),
+    [
+        ("x, approximate: x * pk.tanh(x)", "", "or pass --allow-approximate, for gelu by <lambda>"),
+        ("x, approximate: x * pk.tanh(x)", "--allow-approximate --check", "approximated; --tolerance says"),
+        ("x: x", "--allow-approximate", "must take the operands and attributes of gelu, (x, approximate)"),
+        ("x, approximate: np.tanh(x)", "--allow-approximate", "write pk.NAME for np.NAME"),
+    ],
+)
+def test_a_failure_says_why_a_rewrite_did_not_help(pirkit, folder, function, flag, advice):
+    rules = f"import numpy as np, pirkit as pk\npk.register_rewrite('gelu', error_bound=1)(lambda {function})\n"
+    (folder / "rules.py").write_text(rules)
+    assert advice in pirkit(f"lower in.onnx -o out.onnx --target ops.txt --rules rules.py {flag}", 1)
+
+
 def test_a_changed_weight_is_traced_to_its_node(pirkit):
     pirkit("lower bent.onnx -o lowered.onnx")
     pirkit("lower bent.onnx -o lowered.pir")
