@@ -20,8 +20,7 @@ from pirkit.formats.onnx_import.inputs import input_dtype
 from pirkit.formats.onnx_import.ranks import tensor_type_in
 
 _OTHER_WORDS = ("1", "-25", "0.5", "word", "Two words", "", "été")
-NUMERALS = 2
-"""So many of the first words suit a model that casts its strings to numbers."""
+"""The first `feeds.NUMERALS` are numerals."""
 
 
 def has_strings(value: ValueInfoProto) -> bool:

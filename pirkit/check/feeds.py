@@ -13,7 +13,6 @@ from pir.dtypes import Array, DType
 from pir.errors import ArgumentError, did_you_mean
 from pir.types import TensorType
 from pirkit.check.coverage import Rows
-from pirkit.check.encoded_inputs import NUMERALS
 from pirkit.check.hints import Hints
 from pirkit.check.sizes import SizeChooser
 from pirkit.check.values import (
@@ -27,6 +26,8 @@ from pirkit.check.values import (
     within,
 )
 
+NUMERALS = 2
+"""So many of the first words suit a model that casts its strings to numbers."""
 TAME_STYLES = ("ordinary", "unit", "positive")
 TAMENESS = range(5)
 """For a model that fails: its integers as they come, then small, then zeros and ones, then ones, then zeros."""
