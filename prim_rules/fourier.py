@@ -1,10 +1,9 @@
-"""Complex numbers as pairs of tensors, and their fast Fourier transform."""
+"""The fast Fourier transform."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,105 +12,30 @@ from pir import Tensor, dims, dtypes
 from pir.dims import Dim
 from pir.dtypes import DType
 from pir.ops import (
-    abs,
     arange,
-    arctan2,
     broadcast_to,
     cast,
     concatenate,
     constant,
     cos,
-    exp,
     gather_axes,
-    log,
     minimum,
     moveaxis,
-    ones_like,
     read_dim,
     scan,
     sin,
-    stop_gradient,
     sum,
     swapaxes,
     take,
     where,
     zeros,
-    zeros_like,
 )
-from prim_rules.elementwise import copysign, hypot
+from prim_rules.complex_numbers import Complex
 from prim_rules.shapes import narrow, stack
 
 _STEPPED_LENGTHS, _LONGEST_RADIX = range(33, 4097), 64
 _WIDEST_SPLIT = 256  # of a longer transform
 _STEP_COST = 6  # of reading and writing a number, in multiplications
-
-
-@dataclass(frozen=True)
-class Complex:
-    real: Tensor
-    imag: Tensor
-
-    @staticmethod
-    def polar(size: Tensor, angle: Tensor) -> Complex:
-        return Complex(size * cos(angle), size * sin(angle))
-
-    def map(self, function: Callable[[Tensor], Tensor]) -> Complex:
-        return Complex(function(self.real), function(self.imag))
-
-    def conj(self) -> Complex:
-        return Complex(self.real, -self.imag)
-
-    def __abs__(self) -> Tensor:
-        return hypot(self.real, self.imag)
-
-    def angle(self) -> Tensor:
-        """Its gradient at 0 is 0."""
-        is_zero = (self.real == 0) & (self.imag == 0)
-        return arctan2(
-            where(is_zero, stop_gradient(self.imag), self.imag),
-            where(is_zero, copysign(ones_like(self.real), self.real), self.real),
-        )
-
-    def exp(self) -> Complex:
-        y = Complex.polar(exp(self.real), self.imag)
-        return Complex(y.real, where((self.imag == 0) & (y.imag != 0), self.imag, y.imag))
-
-    def log(self) -> Complex:
-        return Complex(log(self.__abs__()), self.angle())
-
-    def __pow__(self, exponent: int) -> Complex:
-        """For an exponent from 0 up."""
-        if exponent < 2:
-            return self if exponent else Complex(ones_like(self.real), zeros_like(self.real))
-        even = (self * self) ** (exponent // 2)
-        return even * self if exponent % 2 else even
-
-    def __add__(self, other: Complex) -> Complex:
-        return Complex(self.real + other.real, self.imag + other.imag)
-
-    def __sub__(self, other: Complex) -> Complex:
-        return Complex(self.real - other.real, self.imag - other.imag)
-
-    def __mul__(self, other: Complex) -> Complex:
-        return self.product(other, lambda x, y: x * y)
-
-    def __matmul__(self, other: Complex) -> Complex:
-        return self.product(other, lambda x, y: x @ y)
-
-    def product(self, other: Complex, times: Callable[[Tensor, Tensor], Tensor]) -> Complex:
-        """For any `times` that is linear in both operands."""
-        a, b, c, d = self.real, self.imag, other.real, other.imag
-        return Complex(times(a, c) - times(b, d), times(a, d) + times(b, c))
-
-    def __truediv__(self, other: Complex) -> Complex:
-        """Smith's way, which squares nothing."""
-        is_flat = abs(other.real) >= abs(other.imag)
-        large, small = where(is_flat, other.real, other.imag), where(is_flat, other.imag, other.real)
-        first, second = where(is_flat, self.real, self.imag), where(is_flat, self.imag, self.real)
-        ratio = small / where(large == 0, 1, large)
-        size = large + small * ratio
-        imag = (second - first * ratio) / size
-        return Complex((first + second * ratio) / size, where(is_flat, imag, -imag))
 
 
 def roots_of_unity(turns: Tensor, period: Dim, dtype: DType) -> Complex:

@@ -30,7 +30,8 @@ from pir.ops import (
 from pir.ops.operands import promoted
 from pir.types import as_axis
 from prim_rules.arguments import has_dtype, has_rank, static_int, whole
-from prim_rules.fourier import Complex, fft, in_steps, padded, radices_for, real_in_steps, roots_of_unity
+from prim_rules.complex_numbers import Complex
+from prim_rules.fourier import fft, in_steps, padded, radices_for, real_in_steps, roots_of_unity
 from prim_rules.precision import rounded_once
 from prim_rules.shapes import narrow, stack
 

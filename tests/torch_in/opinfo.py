@@ -1,6 +1,6 @@
-"""PyTorch's float32 OpInfo table through `from_torch`, against eager.
+"""PyTorch's OpInfo table through `from_torch`, against eager.
 
-python -m tests.torch_in.opinfo [--ops REGEX] [--samples N] [--gradients]
+python -m tests.torch_in.opinfo [--ops REGEX] [--samples N] [--gradients] [--dtype complex64]
 """
 
 import argparse
@@ -102,14 +102,15 @@ def main():
     parser.add_argument("--ops", default="", help="only those whose name this finds")
     parser.add_argument("--samples", type=int, default=3, help="the most for one op")
     parser.add_argument("--gradients", action="store_true", help="compare pk.grad with autograd too")
+    parser.add_argument("--dtype", default="float32", type=lambda name: getattr(torch, name))
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     names = defaultdict(list)
     for info in op_db:
-        if info.supports_dtype(torch.float32, "cpu") and re.search(options.ops, info.full_name):
+        if info.supports_dtype(options.dtype, "cpu") and re.search(options.ops, info.full_name):
             torch.manual_seed(0)
             gradients = options.gradients and info.supports_autograd
-            samples = list(islice(info.sample_inputs("cpu", torch.float32, gradients, set_seed=False), 200))
+            samples = list(islice(info.sample_inputs("cpu", options.dtype, gradients, set_seed=False), 200))
             chosen = random.Random(0).sample(samples, min(options.samples, len(samples)))
             outcomes = [verdict(info, sample, gradients) for sample in chosen]
             kind, detail = min(outcomes, key=lambda each: VERDICTS.index(each[0]), default=("untraceable", ""))

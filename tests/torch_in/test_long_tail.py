@@ -40,9 +40,27 @@ def test_complex_layers_norms_and_comparisons():
     assert_matches(function, drawn(3, 4, dtype=torch.complex64), drawn(2, 4, dtype=torch.complex64), gradients=True)
 
 
+def test_functions_of_complex_numbers():
+    def function(z, w):
+        names = "sqrt", "rsqrt", "sin", "cos", "tan", "asinh", "atan", "log10", "log1p", "exp2", "sigmoid"
+        reduced = z.prod(), z.prod(0, True), z.cumprod(1), z.var(1), z.std(correction=2), *torch.var_mean(z, 0)
+        solved = linalg.inv(z), linalg.solve(z, w[0]), linalg.solve(z, w, left=False)
+        others = z**w, 2**z, z**1.5, z.lerp(w, z), z.addmm(z, w, beta=2j), torch.ones_like(z, dtype=torch.float64)
+        return *(getattr(z, name)() for name in names), *reduced, *solved, *others, (z * z.real.relu()).all(1)
+
+    z, w = drawn(2, 3, 3, dtype=torch.complex128).detach()
+    assert_matches(function, z.requires_grad_(), w.requires_grad_(), gradients=True, tolerance=1e-10)
+
+
+def test_a_complex_draw_has_independent_parts_and_a_variance_of_one():
+    prog = pk.from_torch(FunctionModule(torch.randn_like), (z := torch.ones(9999, dtype=torch.complex64),))
+    (found,) = pk.interpret(prog, dict.fromkeys(prog.inputs, torch.view_as_real(z).numpy())).values()
+    np.testing.assert_allclose(np.cov(found.T), np.eye(2) / 2, atol=0.05)
+
+
 def test_an_op_without_a_complex_form_is_refused_by_name():
-    with pytest.raises(pk.PirError, match=r"aten\.atanh.*for complex numbers"):
-        pk.from_torch(FunctionModule(torch.atanh), (torch.ones(2, dtype=torch.complex64),))
+    with pytest.raises(pk.PirError, match=r"aten\.logaddexp.*for complex numbers"):
+        pk.from_torch(FunctionModule(lambda z: z.logaddexp(z)), (torch.ones(2, dtype=torch.complex64),))
 
 
 def test_the_signs_of_zeros():

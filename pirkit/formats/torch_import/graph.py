@@ -23,7 +23,7 @@ from pirkit.formats.torch_import.gradient_marks import UNKNOWN_GRADIENT, without
 from pirkit.formats.torch_import.sizes import SizeTable
 from pirkit.formats.torch_import.table import COMPLEX_CONVERTERS, CONVERTERS, Call
 from pirkit.formats.torch_import.tensors import copied, is_complex, is_known, paired, part_dtype_of, unpaired
-from prim_rules.fourier import Complex
+from prim_rules.complex_numbers import Complex
 
 NUMBER_DTYPES = {torch.SymInt: dtypes.INT64, torch.SymFloat: dtypes.FLOAT64, torch.SymBool: dtypes.BOOL}
 NUMBER_DTYPES |= {int: dtypes.INT64, float: dtypes.FLOAT64, bool: dtypes.BOOL}

@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import optimization_hint, statically_
 from pir import Tensor, dtypes
 from pir.dtypes import Array, DType
 from pir.errors import UnsupportedError
-from prim_rules.fourier import Complex
+from prim_rules.complex_numbers import Complex
 from prim_rules.shapes import stack
 
 DTYPES: dict[Any, DType] = {getattr(torch, dtype.name): dtype for dtype in dtypes.ALL}

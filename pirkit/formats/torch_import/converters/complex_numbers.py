@@ -20,9 +20,11 @@ from pirkit.formats.torch_import.table import (
     converts,
     converts_complex,
     is_one,
+    with_an_axis,
 )
 from pirkit.formats.torch_import.tensors import paired, unpaired
-from prim_rules.fourier import Complex
+from prim_rules import complex_functions
+from prim_rules.complex_numbers import Complex
 from prim_rules.signal import dft
 
 _LINEAR: dict[tuple[int, ...], str] = {
@@ -30,17 +32,34 @@ _LINEAR: dict[tuple[int, ...], str] = {
     "index.Tensor index_select lift_fresh lift_fresh_copy masked_select mean mean.dim neg permute repeat roll "
     "select.int slice.Tensor split.Tensor split_with_sizes squeeze squeeze.dim squeeze.dims sum sum.dim_IntList t "
     "transpose.int tril triu unfold unfold_backward unsqueeze view cat _to_copy scalar_tensor "
-    "reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d",
+    "reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d im2col col2im pixel_shuffle "
+    "pixel_unshuffle unsafe_split.Tensor unsafe_split_with_sizes zero",
     (1,): "full full_like fill.Scalar fill.Tensor",
+    (2,): "new_full",
     (0, 1): "copy diagonal_scatter select_scatter slice_scatter",
-    (0, 2): "constant_pad_nd index_put _unsafe_index_put masked_fill.Scalar masked_fill.Tensor",
+    (0, 2): "constant_pad_nd index_put _unsafe_index_put masked_fill.Scalar masked_fill.Tensor masked_scatter put",
     (0, 3): "scatter.src scatter_add",
     (1, 2): "where.self",
-    (): "empty.memory_format empty_like empty_strided empty_permuted new_empty new_zeros zeros zeros_like",
+    (): "empty.memory_format empty_like empty_strided empty_permuted new_empty new_empty_strided new_zeros zeros "
+    "zeros_like",
 }
 """The ops that treat both parts alike, by the places of the arguments that have parts."""
 _BLIND = ("_assert_tensor_metadata", "sym_size.int", "sym_numel")
 _REAL = ("ones", "ones_like", "new_ones", "eye", "eye.m")
+_FUNCTIONS = (
+    "acos", "acosh", "asin", "asinh", "atan", "atanh", "cos", "cosh", "exp", "exp2", "expm1", "log", "log10", "log1p",
+    "log2", "rsqrt", "sigmoid", "sin", "sinh", "sqrt", "tan", "tanh",
+)  # fmt: skip
+_COMBINED: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    **dict.fromkeys(("isinf", "isnan"), pk.logical_or),
+    **dict.fromkeys(("var.correction", "var.dim"), pk.add),
+    "std.correction": pk.hypot,
+}
+"""The ops whose real result follows from those for the two parts."""
+_OF_TRUTH = (
+    "all", "all.dim", "all.dims", "any", "any.dim", "any.dims", "logical_and", "logical_not", "logical_or",
+    "logical_xor", "nonzero", "nonzero_static",
+)  # fmt: skip
 _PRODUCTS = ("mm", "mv", "dot", "matmul", "bmm")
 
 
@@ -82,6 +101,18 @@ def _operand(call: Call, x: Any) -> Complex:
     return Complex(*(converted(_part(x, name), call.dtype) for name in ("real", "imag")))
 
 
+def _as_result(call: Call, x: Tensor) -> Tensor | Complex:
+    return _operand(call, x) if call.first_example.is_complex() else x
+
+
+def _of_truth(name: str) -> Conversion:
+    def apply(call: Call, *arguments: Any, **keywords: Any) -> Any:
+        truths = (pk.logical_or(x.real, x.imag) if isinstance(x, Complex) else x for x in arguments)
+        return CONVERTERS[aten_op(name)](call, *truths, **keywords)
+
+    return apply
+
+
 def _product(times: Callable[[Tensor, Tensor], Tensor]) -> Conversion:
     def multiply(call: Call, x: Any, y: Any) -> Complex:
         if not isinstance(y, Complex | complex):
@@ -99,7 +130,11 @@ for _places, _names in _LINEAR.items():
 for _name in _BLIND:
     converts_complex(_name)(_of_real_part(_name))
 for _name in _REAL:
-    converts_complex(_name)(lambda call, *xs, name=_name: _operand(call, _of_real_part(name)(call, *xs)))
+    converts_complex(_name)(lambda call, *xs, name=_name: _as_result(call, _of_real_part(name)(call, *xs)))
+for _name in _FUNCTIONS:
+    converts_complex(_name)(lambda call, z, name=_name: getattr(complex_functions, name)(z))
+for _name in _OF_TRUTH:
+    converts_complex(_name)(_of_truth(_name))
 converts_complex(STRAIGHT_THROUGH)(_partwise(STRAIGHT_THROUGH, (0, 1)))
 converts_complex(*_PRODUCTS)(_product(pk.matmul))
 multiply = converts_complex("mul.Tensor", "mul.Scalar")(_product(pk.multiply))
@@ -111,11 +146,8 @@ converts_complex("polar")(lambda call, size, angle: Complex.polar(size, angle))
 converts_complex("_conj", "_conj_physical", "conj_physical")(lambda call, z: z.conj())
 converts_complex("abs")(lambda call, z: abs(z))
 converts_complex("angle")(lambda call, z: z.angle())
-converts_complex("exp")(lambda call, z: z.exp())
-converts_complex("log")(lambda call, z: z.log())
 converts_complex("sgn")(lambda call, z: z.map(lambda part: part / pk.where(abs(z) == 0, 1, abs(z))))
-converts_complex("reciprocal")(lambda call, z: _operand(call, 1) / z)
-converts_complex("isnan")(lambda call, z: pk.isnan(z.real) | pk.isnan(z.imag))
+converts_complex("reciprocal")(lambda call, z: z.reciprocal())
 converts("_neg_view")(lambda call, x: -x)
 converts("conj_physical", "_conj_physical")(lambda call, x: x)
 converts("angle")(lambda call, x: pk.where(x == x, pk.cast(x < 0, call.dtype) * math.pi, *call.operands(x)))
@@ -129,7 +161,7 @@ converts_complex("add.Tensor", "add.Scalar")(lambda call, x, y, alpha: _operand(
 converts_complex("sub.Tensor", "sub.Scalar")(lambda call, x, y, alpha: _operand(call, x) - _scaled(call, y, alpha))
 
 
-@converts_complex("div.Tensor", "div.Scalar")
+@converts_complex("div.Tensor", "div.Scalar", "true_divide.Tensor", "true_divide.Scalar")
 def divide(call: Call, x: Any, y: Any) -> Complex:
     if isinstance(y, Complex | complex):
         return _operand(call, x) / _operand(call, y)
@@ -150,17 +182,77 @@ def linear(call: Call, x: Complex, weight: Complex, bias: Complex | None) -> Com
     return y if bias is None else y + bias
 
 
+@converts_complex("addmm", "baddbmm")
+def scaled_product(call: Call, input: Complex, x: Complex, y: Complex, beta: Any, alpha: Any) -> Complex:
+    product = _scaled(call, x @ y, alpha)
+    return product if isinstance(beta, int | float | complex) and beta == 0 else product + _scaled(call, input, beta)
+
+
+@converts_complex("lerp.Scalar", "lerp.Tensor")
+def lerp(call: Call, x: Complex, y: Complex, weight: Any) -> Complex:
+    real = _operand(call, weight).real
+    along = Complex(pk.lerp(x.real, y.real, real), pk.lerp(x.imag, y.imag, real))
+    return along + multiply(call, (y - x).turned(1), weight.imag) if isinstance(weight, Complex | complex) else along
+
+
+def _normal(name: str) -> Conversion:
+    """The two parts share a variance of 1."""
+    draw = _partwise(aten_op(name), (0,) if name == "randn_like" else ())
+
+    def apply(call: Call, *arguments: Any, **keywords: Any) -> Any:
+        z = draw(call, *arguments, **keywords)
+        return z.map(lambda part: part * math.sqrt(0.5)) if isinstance(z, Complex) else z
+
+    return apply
+
+
+converts_complex("randn")(_normal("randn"))
+converts_complex("randn_like")(_normal("randn_like"))
+
+
 @converts_complex("linalg_vector_norm")
 def vector_norm(call: Call, z: Complex, *arguments: Any, **keywords: Any) -> Any:
     return CONVERTERS[aten_op("linalg_vector_norm")](call, abs(_operand(call, z)), *arguments, **keywords)
 
 
-@converts_complex("pow.Tensor_Scalar")
+@converts_complex("pow.Tensor_Scalar", "pow.Tensor_Tensor", "pow.Scalar")
 def power(call: Call, x: Any, exponent: Any) -> Complex:
-    if isinstance(exponent, complex | Tensor | dims.SymDim) or not float(exponent).is_integer():
-        raise UnsupportedError("the exponent of a complex number must be a fixed integer")
-    z = _operand(call, x) if exponent >= 0 else _operand(call, 1) / _operand(call, x)
-    return z ** abs(int(exponent))
+    z = _operand(call, x)
+    if isinstance(exponent, int | float) and float(exponent).is_integer():
+        return z ** int(exponent)
+    if isinstance(exponent, float) and abs(exponent) == 0.5:
+        return complex_functions.sqrt(z) if exponent > 0 else complex_functions.rsqrt(z)
+    w = _operand(call, exponent)
+    return Complex(*complex_functions.complex_power(z.real, z.imag, w.real, w.imag))
+
+
+@converts_complex("prod", "prod.dim_int")
+def prod(call: Call, x: Any, axis: int | None = None, keepdim: bool = False) -> Complex:
+    z = _operand(call, x).map(with_an_axis if axis is not None else lambda part: part.reshape([part.size]))
+    return Complex(*complex_functions.complex_prod(z.real, z.imag, axis or 0)).map(call.shaped)
+
+
+@converts_complex("cumprod")
+def cumprod(call: Call, x: Any, axis: int) -> Complex:
+    z = _operand(call, x).map(with_an_axis)
+    return Complex(*complex_functions.complex_prod(z.real, z.imag, axis, running=True)).map(call.shaped)
+
+
+def _of_parts(name: str, combine: Callable[[Tensor, Tensor], Tensor]) -> Conversion:
+    def apply(call: Call, z: Complex, *arguments: Any, **keywords: Any) -> Tensor:
+        return combine(*(CONVERTERS[aten_op(name)](call, part, *arguments, **keywords) for part in (z.real, z.imag)))
+
+    return apply
+
+
+for _name, _combine in _COMBINED.items():
+    converts_complex(_name)(_of_parts(_name, _combine))
+
+
+@converts_complex("var_mean.correction")
+def var_mean(call: Call, z: Complex, *arguments: Any, **keywords: Any) -> tuple[Tensor, Complex]:
+    real, imag = (CONVERTERS[aten_op("var_mean.correction")](call, x, *arguments, **keywords) for x in (z.real, z.imag))
+    return real[0] + imag[0], Complex(real[1], imag[1])
 
 
 def _transformed(x: Tensor, axes: Sequence[int], scaling: int, inverse: bool, sizes: Sequence[Dim]) -> Tensor:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from pir import Tensor, dims, dtypes
 from pir.errors import ArgumentError
 from pirkit import ops as pk
 from pirkit.formats.torch_import.gradient_marks import without_gradient
-from pirkit.formats.torch_import.table import CONVERTERS, FASTER_IN_PYTORCH, Call, converts, demand
+from pirkit.formats.torch_import.table import CONVERTERS, FASTER_IN_PYTORCH, Call, converts, converts_complex, demand
 from prim_rules import factorizations as rules
+from prim_rules.complex_functions import complex_solve
+from prim_rules.complex_numbers import Complex
 from prim_rules.factorizations import mirrored
 
 _SINGULAR = "the matrix must not be singular"
@@ -102,9 +105,13 @@ def solve_factored(call: Call, factors: Tensor, pivots: Tensor, y: Tensor, left:
     return _mirrored_if(not left, solved)
 
 
+def _has_vectors(x: Tensor, y: Tensor) -> bool:
+    return y.ndim == 1 or y.shape == x.shape[:-1]
+
+
 @converts("_linalg_solve_ex")
 def solve(call: Call, x: Tensor, y: Tensor, left: bool, check_errors: bool) -> list[Tensor]:
-    has_vectors = y.ndim == 1 or y.shape == x.shape[:-1]
+    has_vectors = _has_vectors(x, y)
     solved = pk.solve(_mirrored_if(not left, x), y[..., None] if has_vectors else _mirrored_if(not left, y))
     return [solved[..., 0] if has_vectors else _mirrored_if(not left, solved), *lu_factor(call, x, True, check_errors)]
 
@@ -112,6 +119,25 @@ def solve(call: Call, x: Tensor, y: Tensor, left: bool, check_errors: bool) -> l
 converts("linalg_inv_ex")(
     lambda call, x, check_errors: [pk.solve(x, _unit(x)), lu_factor(call, x, True, check_errors)[2]]
 )
+
+
+@converts_complex("_linalg_solve_ex")
+def solve_complex(call: Call, x: Complex, y: Complex, left: bool, check_errors: bool) -> list[Any]:
+    """Only PyTorch's own backward pass would read the factors and the pivots."""
+    has_vectors, turned = _has_vectors(x.real, y.real), functools.partial(_mirrored_if, not left)
+    x, y = x.map(turned), y.map(lambda part: part[..., None] if has_vectors else turned(part))
+    real, imag, has_failed = complex_solve(x.real, x.imag, y.real, y.imag)
+    solved = Complex(real, imag).map(lambda part: part[..., 0] if has_vectors else turned(part))
+    return [solved, None, None, _info(has_failed, check_errors, _SINGULAR)]
+
+
+@converts_complex("linalg_inv_ex")
+def invert_complex(call: Call, x: Complex, check_errors: bool) -> list[Any]:
+    unit = _unit(x.real)
+    real, imag, has_failed = complex_solve(x.real, x.imag, unit, pk.zeros_like(unit))
+    return [Complex(real, imag), _info(has_failed, check_errors, _SINGULAR)]
+
+
 converts("_linalg_det")(lambda call, x: [pk.det(x), *lu_factor(call, x)[:2]])
 converts("_linalg_slogdet")(lambda call, x: [*pk.unbind(pk.slogdet(x)), *lu_factor(call, x)[:2]])
 converts("linalg_matrix_exp")(lambda call, x: pk.matrix_exp(x))
