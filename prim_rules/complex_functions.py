@@ -27,9 +27,8 @@ from pir.ops import (
 )
 from prim_rules import trigonometry
 from prim_rules.complex_numbers import Complex, chosen
-from prim_rules.diagonals import diagonal
 from prim_rules.elementwise import copysign, isinf, sign
-from prim_rules.factorizations import lu_factor, solve
+from prim_rules.factorizations import solve_with_status
 from prim_rules.precision import real_function, real_valued
 from prim_rules.shapes import stack, unflatten
 
@@ -273,6 +272,7 @@ def complex_solve(x_real: Tensor, x_imag: Tensor, y_real: Tensor, y_imag: Tensor
     It solves the real system in which each element of x is a 2 by 2 block.
     """
     x = _interleaved(_interleaved(x_real, -x_imag, -1), _interleaved(x_imag, x_real, -1), -2)
-    z = unflatten(solve(x, _interleaved(y_real, y_imag, -2)), -2, [x_real.shape[-1], 2])
-    is_zero = unflatten(diagonal(lu_factor(x)[0], 0, -2, -1) == 0, -1, [x_real.shape[-1], 2])
-    return z[..., 0, :], z[..., 1, :], is_zero.any(-1)
+    z, is_zero = solve_with_status(x, _interleaved(y_real, y_imag, -2))
+    pairs = [x_real.shape[-1], 2]
+    z = unflatten(z, -2, pairs)
+    return z[..., 0, :], z[..., 1, :], unflatten(is_zero, -1, pairs).any(-1)

@@ -1,4 +1,8 @@
-"""Factorisations of the matrices in the last two axes, and what they solve. Each is a loop over columns."""
+"""Factorisations of the matrices in the last two axes, and what they solve. Each is a loop over columns.
+
+A step goes over its whole matrix, so LU and the triangular solver halve one of a large fixed size, and leave most of
+the work to matrix products.
+"""
 
 from __future__ import annotations
 
@@ -35,13 +39,25 @@ from pir.ops import (
 from pir.ops.operands import broadcast_shapes, promoted
 from prim_rules.arguments import has_matrices
 from prim_rules.creation import eye
-from prim_rules.diagonals import tril, triu
+from prim_rules.diagonals import diagonal, tril, triu
 from prim_rules.elementwise import signbit
 from prim_rules.precision import real_valued
 from prim_rules.reductions import argmax
 from prim_rules.shapes import narrow
 
 __all__ = ["cholesky", "lu_factor", "matrix_exp", "qr", "solve", "solve_triangular"]
+
+_NARROWEST_BLOCK, _MOST_BLOCKS = 32, 16
+
+
+def _block_size(size: Dim) -> Dim:
+    """The most columns that one loop takes."""
+    return dims.dim_max(_NARROWEST_BLOCK, -(-size // _MOST_BLOCKS)) if isinstance(size, int) else size
+
+
+def _first_half(size: Dim, block: Dim) -> int:
+    """Of so many columns, in whole blocks; or 0 if one loop takes them all."""
+    return -(-size // block) // 2 * block if isinstance(size, int) and isinstance(block, int) else 0
 
 
 def mirrored(x: Tensor) -> Tensor:
@@ -98,6 +114,18 @@ def _solve_triangular_vjp(g: Tensor, solved: Tensor, x: Tensor, y: Tensor, upper
 def solve_triangular(x: Tensor, y: Tensor, upper: bool = True, unitriangular: bool = False) -> Tensor:
     """The z of x @ z = y. Only one triangle of x is read, and with `unitriangular` its diagonal counts as ones."""
     x, y = promoted(_square(x, "solve_triangular"), y)
+    return _substituted(x, _right_sides(x, y, "solve_triangular"), upper, unitriangular, _block_size(x.shape[-1]))
+
+
+def _substituted(x: Tensor, y: Tensor, upper: bool, unitriangular: bool, block: Dim) -> Tensor:
+    if half := _first_half(x.shape[-1], block):
+        order = -1 if upper else 1
+        first, second = [slice(half), slice(half, None)][::order]
+        known = _substituted(x[..., first, first], y[..., first, :], upper, unitriangular, block)
+        rest = y[..., second, :] - x[..., second, first] @ known
+        return concatenate(
+            [known, _substituted(x[..., second, second], rest, upper, unitriangular, block)][::order], -2
+        )
     rows = _places(x)[0]
 
     def substitute(rest: Tensor, k: Tensor) -> tuple[Tensor, None]:
@@ -105,7 +133,7 @@ def solve_triangular(x: Tensor, y: Tensor, upper: bool = True, unitriangular: bo
         known = _row(rest, k) if unitriangular else _row(rest, k) / _row(column, k)
         return where(is_open, rest - where(is_open, column, 0) * known, where(rows == k, known, rest)), None
 
-    solved: Tensor = scan(substitute, _right_sides(x, y, "solve_triangular"), arange(x.shape[-1]), reverse=upper)[0]
+    solved: Tensor = scan(substitute, y, arange(x.shape[-1]), reverse=upper)[0]
     return solved
 
 
@@ -160,9 +188,22 @@ def lu_factor(x: Tensor) -> tuple[Tensor, Tensor]:
     Step k swapped row k with row `pivots[k]`, counted from 0.
     """
     has_matrices(x, "lu_factor: x")
-    (rows, columns), steps = _places(x), dims.dim_min(*x.shape[-2:])
-    if steps == 0:
+    if (steps := dims.dim_min(*x.shape[-2:])) == 0:
         return x.copy(), zeros([*x.shape[:-2], 0], dtypes.INT64)
+    return _eliminated(x, _block_size(steps))
+
+
+def _eliminated(x: Tensor, block: Dim) -> tuple[Tensor, Tensor]:
+    steps = dims.dim_min(*x.shape[-2:])
+    if half := _first_half(steps, block):
+        left, first = _eliminated(x[..., :half], block)
+        right = _reordered(x[..., half:], _row_order(first, x.shape[-2]))
+        above = _substituted(left[..., :half, :], right[..., :half, :], False, True, block)
+        below, second = _eliminated(right[..., half:, :] - left[..., half:, :] @ above, block)
+        beside = _reordered(left[..., half:, :], _row_order(second, below.shape[-2]))
+        halves = [concatenate([left[..., :half, :], above], -1), concatenate([beside, below], -1)]
+        return concatenate(halves, -2), concatenate([first, second + half], -1)
+    rows, columns = _places(x)
 
     def eliminate(rest: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
         best = argmax(where(rows >= k, abs(_column(rest, k)), -1), -2, keepdim=True)
@@ -227,17 +268,25 @@ def failed_step(has_failed: Tensor) -> Tensor:
     return where(has_failed.any(-1), sum(cumsum(has_failed, -1) == 0, -1) + 1, 0)
 
 
-def _solve_vjp(g: Tensor, solved: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    back = solve(mirrored(x), g)
-    return _summed_to(-back @ mirrored(solved), x), _summed_to(back, y)
+def _solve_vjp(g: tuple[Tensor, Tensor], output: tuple[Tensor, Tensor], x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    back = solve(mirrored(x), g[0])
+    return _summed_to(-back @ mirrored(output[0]), x), _summed_to(back, y)
 
 
-@register_composite("solve", vjp=_solve_vjp)
+@register_composite("solve_with_status", vjp=_solve_vjp)
+@real_valued
+def solve_with_status(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """`solve`, and for each column of x whether its pivot is 0."""
+    x, y = promoted(_square(x, "solve"), y)
+    factors, pivots = lu_factor(x)
+    return lu_solve(factors, pivots, _right_sides(x, y, "solve")), diagonal(factors, 0, -2, -1) == 0
+
+
+@register_composite("solve")
 @real_valued
 def solve(x: Tensor, y: Tensor) -> Tensor:
     """The z of x @ z = y, for matrices y. A singular x gives inf or NaN."""
-    x, y = promoted(_square(x, "solve"), y)
-    return lu_solve(*lu_factor(x), _right_sides(x, y, "solve"))
+    return solve_with_status(x, y)[0]
 
 
 @register_composite("householder_factor")
@@ -251,9 +300,9 @@ def householder_factor(x: Tensor) -> tuple[Tensor, Tensor]:
         head, is_done = _row(column, k), sum((rows > k) & (column != 0), -2, keepdim=True) == 0
         unit = where(is_done, 1, stop_gradient(max(abs(column), -2, keepdim=True)))
         length = unit * sqrt(where(is_done, 1, sum((column / unit) ** 2, -2, keepdim=True)))
-        diagonal = where(signbit(head), length, -length)
-        vector, scale = where(rows == k, 1, column / (head - diagonal)), where(is_done, 0, 1 - head / diagonal)
-        stored = where(rows > k, vector, where((rows == k) & ~is_done, diagonal, rest))
+        peak = where(signbit(head), length, -length)
+        vector, scale = where(rows == k, 1, column / (head - peak)), where(is_done, 0, 1 - head / peak)
+        stored = where(rows > k, vector, where((rows == k) & ~is_done, peak, rest))
         rest = where(columns > k, _reflected(rest, vector, scale), where(columns == k, stored, rest))
         return rest, scale.reshape(x.shape[:-2])
 

@@ -61,6 +61,24 @@ def test_qr_at_any_scale(scale):
         np.testing.assert_allclose(found, expected, atol=1e-5 * np.abs(expected).max())
 
 
+@pytest.mark.parametrize("shape", [(100, 100), (130, 70), (70, 130), (530, 530)])
+def test_a_large_lu_factorisation_in_blocks(shape):
+    x = normal(*shape, dtype="float64")
+    x[:, 40] = 0
+    with pk.Program() as prog:
+        for name, y in zip("fp", pk.lu_factor(prog.input("x", shape, "float64")), strict=True):
+            prog.output(name, y)
+    for found, expected in zip(pk.interpret(prog, {"x": x}).values(), scipy.linalg.lapack.dgetrf(x), strict=False):
+        np.testing.assert_allclose(found, expected, atol=1e-9)
+
+
+def test_large_systems_in_blocks():
+    x, y = normal(2, 100, 100, dtype="float64") + 9 * np.eye(100), normal(3, 1, 100, 2, dtype="float64")
+    np.testing.assert_allclose(evaluated(pk.solve, x, y), np.linalg.solve(x, y), atol=1e-9)
+    unread = np.where(np.tri(100, k=-1), np.nan, x)
+    np.testing.assert_allclose(evaluated(pk.solve_triangular, unread, y), np.linalg.solve(np.triu(x), y), atol=1e-12)
+
+
 def test_each_matrix_of_a_batch_is_scaled_for_its_own_exponential():
     x = normal(4, 5, 5, dtype="float64") * np.array([0, 1e-9, 1, 40])[:, None, None]
     np.testing.assert_allclose(evaluated(pk.matrix_exp, x), scipy.linalg.expm(x), 1e-10)

@@ -54,6 +54,7 @@ SAMPLES = [
     Case(rules.householder_factor, TALL, reference=lambda x: scipy.linalg.qr(x, mode="raw")[0]),
     by_formula(rules.householder_multiply, TALL, normal(3), normal(4, 2), True, formula=reflected),
     by_formula(pk.solve, A, normal(3, 2), formula=np.linalg.solve),
+    Case(rules.solve_with_status, A, normal(3, 2), reference=lambda x, y: (np.linalg.solve(x, y), np.zeros(3, bool))),
     Case(pk.qr, normal(2, 3), reference=lambda x: tuple(np.linalg.qr(x))),
     by_formula(pk.matrix_exp, A, formula=scipy.linalg.expm),
 ]

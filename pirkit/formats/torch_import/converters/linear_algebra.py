@@ -111,14 +111,18 @@ def _has_vectors(x: Tensor, y: Tensor) -> bool:
 
 @converts("_linalg_solve_ex")
 def solve(call: Call, x: Tensor, y: Tensor, left: bool, check_errors: bool) -> list[Tensor]:
-    has_vectors = _has_vectors(x, y)
-    solved = pk.solve(_mirrored_if(not left, x), y[..., None] if has_vectors else _mirrored_if(not left, y))
-    return [solved[..., 0] if has_vectors else _mirrored_if(not left, solved), *lu_factor(call, x, True, check_errors)]
+    """The second factorisation is pruned unless it is read."""
+    has_vectors, turned = _has_vectors(x, y), functools.partial(_mirrored_if, not left)
+    solved, has_failed = rules.solve_with_status(turned(x), y[..., None] if has_vectors else turned(y))
+    factors, pivots, info = lu_factor(call, x, True, check_errors and not left)
+    info = _info(has_failed, check_errors, _SINGULAR) if left else info
+    return [solved[..., 0] if has_vectors else turned(solved), factors, pivots, info]
 
 
-converts("linalg_inv_ex")(
-    lambda call, x, check_errors: [pk.solve(x, _unit(x)), lu_factor(call, x, True, check_errors)[2]]
-)
+@converts("linalg_inv_ex")
+def invert(call: Call, x: Tensor, check_errors: bool) -> list[Tensor]:
+    inverse, has_failed = rules.solve_with_status(x, _unit(x))
+    return [inverse, _info(has_failed, check_errors, _SINGULAR)]
 
 
 @converts_complex("_linalg_solve_ex")
