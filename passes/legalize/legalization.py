@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from passes.legalize.constants import Constants
@@ -27,7 +27,7 @@ from passes.pruning import remove_dead_ops
 from passes.rewriting import has_pattern
 from pir import Operation, Program, Value, dtypes
 from pir.dtypes import Array
-from pir.rewrite import Driver, Rewrite, RewriteSet, Transaction
+from pir.rewrite import Driver, Replacement, Rewrite, RewriteSet, Transaction
 from pir.silencing import silence
 
 _HALF_BOUND = "11 bits of precision, and nothing beyond 65504"
@@ -78,6 +78,8 @@ class Legalization:
                 self._raise(names, starts_over)
                 if starts_over():
                     return []
+            if self._options.allow_approximate:
+                self._apply_approximate_patterns()
             self._walk.block(prog.entry)
             silence(prog.entry.ops, edits)  # a rewrite may have called a rule that prints
             erase_dead(prog.entry, edits, target.keeps_requirements)
@@ -181,14 +183,33 @@ class Legalization:
             self.report.overflows = overflowing(prog)
 
     def _apply_patterns(self) -> None:
-        """A rewrite of several ops has to see them before they are rewritten. It is taken if it gives legal ops."""
-        allowed = (way for way in self._options.rewrites if way.exactness != "approximate")
-        patterns = RewriteSet(filter(has_pattern, allowed))
+        """A rewrite of several ops has to see them before they are rewritten."""
+        exact = (way for way in self._options.rewrites if way.exactness != "approximate")
+        for _, replacement in self._legal_replacements(exact, lambda _: True):
+            self._edits.apply(replacement)
+
+    def _apply_approximate_patterns(self) -> None:
+        """Only where one of the matched ops has no exact way, which a rehearsal shows."""
+        ways = [way for way in self._options.rewrites if way.exactness == "approximate" and has_pattern(way)]
+        if not ways:
+            return
+        savepoint = self._edits.savepoint()
+        rehearsal = Walk(Legalizer(self.progress, self.target, Ways(self._options.rewrites, False)), None)
+        rehearsal.block(self.prog.entry)
+        self._edits.roll_back(savepoint)
+        for op, replacement in self._legal_replacements(ways, lambda ops: not rehearsal.given_up.isdisjoint(ops)):
+            self._legalizer.apply(replacement, op)
+
+    def _legal_replacements(
+        self, ways: Iterable[Rewrite], may_cover: Callable[[Sequence[Operation]], bool]
+    ) -> Iterator[tuple[Operation, Replacement]]:
+        """At each op, the first match of a pattern that gives ops which the target takes."""
+        patterns, legalizer = RewriteSet(filter(has_pattern, ways)), self._legalizer
         for op in self.prog.walk() if patterns.reach else ():
             for replacement in patterns.each(op):
                 new = [each for each in replacement.ops if each.name not in ("constant", "require")]
-                if all(self._legalizer.is_lazy(each) or self._legalizer.whole_as(each) for each in new):
-                    self._edits.apply(replacement)
+                if may_cover(replacement.covered) and all(legalizer.is_lazy(x) or legalizer.whole_as(x) for x in new):
+                    yield op, replacement
                     break
                 replacement.discard()
 

@@ -313,7 +313,7 @@ class Legalizer:
             raise IllegalOp
         if (replacement := self.built(way, op)) is None:
             raise IllegalOp
-        self._apply(replacement, op)
+        self.apply(replacement, op)
         lowering = way if isinstance(way, Lowering) else None
         needs = lowering.needs if lowering else ()
         self._lineages.update(dict.fromkeys(replacement.ops, _Lineage(way, key, self._lineages.get(op))))
@@ -334,7 +334,8 @@ class Legalizer:
         if op in self._lineages:
             self._lineages.update(dict.fromkeys(heirs, self._lineages[op]))
 
-    def _apply(self, replacement: Replacement, op: Operation) -> None:
+    def apply(self, replacement: Replacement, op: Operation) -> None:
+        """Put it in the place of `op`, with the rewrite in its location and, if it is approximate, in the report."""
         way, here = replacement.rewrite, op.location
         rules: tuple[str, ...] = (op.name,) if op.body and way is not INLINE and "." not in op.name else ()
         if way.exactness == "approximate" or way in self.ways.own:

@@ -17,6 +17,8 @@ class Walk:
     def __init__(self, legalizer: Legalizer, host: Legalizer | None) -> None:
         self.legalizer, self.progress, self.host = legalizer, legalizer.progress, host
         self.gaps: list[Unsupported] = []
+        self.given_up: set[Operation] = set()
+        """The ops of the gaps, and the composites that they were part of."""
         self.left_out: list[tuple[Operation, str, Sequence[Operation]]] = []
         """What fell back, why, and what it became on the host."""
         self.preferred: Legalizer | None = None
@@ -112,6 +114,7 @@ class Walk:
 
         Not one that only a limit refuses, or that has an approximation: far less may then do for it as a whole.
         """
+        self.given_up.add(op)
         is_near = (illegal.own and illegal.own.is_limit) or self.legalizer.ways.has_approximation(op)
         if op.body and not is_near and (replacement := self.legalizer.built(INLINE, op)):
             self.progress.edits.apply(replacement)

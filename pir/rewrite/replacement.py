@@ -22,6 +22,8 @@ class Replacement(NamedTuple):
     new: Sequence[Value]
     ops: Sequence[Operation]
     """What the rewrite built, in order."""
+    covered: Sequence[Operation] = ()
+    """The ops that it matched."""
 
     def discard(self) -> None:
         """Leave the program as it was before the attempt."""
@@ -74,7 +76,7 @@ class RewriteSet:
                 _check_order(new, added.ops(), match)
             if match.covered:
                 keep_requirements(match.covered, () if match.given is None else needed_ops(added.ops(), new))
-            replacement = Replacement(rewrite, match.values, new, added.ops())
+            replacement = Replacement(rewrite, match.values, new, added.ops(), match.covered)
             if self._accepts and not self._accepts(replacement):
                 replacement.discard()
                 return None

@@ -268,3 +268,25 @@ def test_the_example_backend_needs_no_onnx():
     assert (
         "relative error" in subprocess.run([sys.executable, example], check=True, capture_output=True, text=True).stdout
     )
+
+
+@pk.rewrite(lambda h: h * pk.sigmoid(h), error_bound=0.15)
+def as_hardswish(h):
+    return pk.hardswish(h)
+
+
+@pytest.mark.parametrize(("more", "is_used"), [([], True), (["exp"], False)])
+def test_an_approximate_pattern_is_used_only_where_no_exact_way_fits(more, is_used):
+    with pk.Program() as source:
+        x = source.input("x", [8], "float32")
+        source.output("y", x * pk.sigmoid(x) + x)
+    target, prog = pk.Target(["hardswish", "add", "mul", "div", "broadcast", *more]), source.clone()
+    report = pk.legalize(prog, target, rewrites=[as_hardswish], allow_approximate=True)
+    assert [each.by for each in report.approximations] == ["as_hardswish"] * is_used
+    assert set(prog.op_counts()) <= {"constant", *target.ops} and ("hardswish" in prog.op_counts()) == is_used
+    feed = {"x": np.linspace(-4, 4, 8, dtype="float32")}
+    expected, found = (pk.interpret(each, feed)["y"] for each in (source, prog))
+    np.testing.assert_allclose(found, expected, atol=0.15 if is_used else 1e-6)
+    if is_used:
+        with pytest.raises(pk.PirError, match="cannot be written"):
+            pk.legalize(source, target, rewrites=[as_hardswish])
