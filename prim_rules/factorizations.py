@@ -43,11 +43,12 @@ from prim_rules.diagonals import diagonal, tril, triu
 from prim_rules.elementwise import signbit
 from prim_rules.precision import real_valued
 from prim_rules.reductions import argmax
-from prim_rules.shapes import narrow
+from prim_rules.shapes import narrow, stack, unbind
 
 __all__ = ["cholesky", "lu_factor", "matrix_exp", "qr", "solve", "solve_triangular"]
 
 _NARROWEST_BLOCK, _MOST_BLOCKS = 32, 16
+_MOST_UNROLLED = 4
 
 
 def _block_size(size: Dim) -> Dim:
@@ -268,6 +269,26 @@ def failed_step(has_failed: Tensor) -> Tensor:
     return where(has_failed.any(-1), sum(cumsum(has_failed, -1) == 0, -1) + 1, 0)
 
 
+def _solved_across_batch(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """The same elimination, written out with the batch last: so short a row would leave most of a vector idle."""
+    rows = unbind(moveaxis(concatenate([x, y], -1), (-2, -1), (0, 1)))
+    heads: list[Tensor] = []
+    while rows:
+        head, *rows = rows
+        for place, row in enumerate(rows):
+            is_larger = abs(row[0]) > abs(head[0])
+            head, rows[place] = where(is_larger, row, head), where(is_larger, head, row)
+        rows = [row[1:] - row[0] / where(head[0] == 0, 1, head[0]) * head[1:] for row in rows]
+        heads.append(head)
+    solved: list[Tensor] = []
+    for head in reversed(heads):
+        rest = head[len(solved) + 1 :]
+        for place, known in reversed(list(enumerate(solved, 1))):
+            rest = rest - head[place] * known
+        solved.insert(0, rest / head[0])
+    return moveaxis(stack(solved), (0, 1), (-2, -1)), stack([head[0] == 0 for head in heads], -1)
+
+
 def _solve_vjp(g: tuple[Tensor, Tensor], output: tuple[Tensor, Tensor], x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     back = solve(mirrored(x), g[0])
     return _summed_to(-back @ mirrored(output[0]), x), _summed_to(back, y)
@@ -278,8 +299,11 @@ def _solve_vjp(g: tuple[Tensor, Tensor], output: tuple[Tensor, Tensor], x: Tenso
 def solve_with_status(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     """`solve`, and for each column of x whether its pivot is 0."""
     x, y = promoted(_square(x, "solve"), y)
+    y, size = _right_sides(x, y, "solve"), x.shape[-1]
+    if isinstance(size, int) and 0 < size <= _MOST_UNROLLED and x.ndim > 2 and x.shape[:-2] == y.shape[:-2]:
+        return _solved_across_batch(x, y)
     factors, pivots = lu_factor(x)
-    return lu_solve(factors, pivots, _right_sides(x, y, "solve")), diagonal(factors, 0, -2, -1) == 0
+    return lu_solve(factors, pivots, y), diagonal(factors, 0, -2, -1) == 0
 
 
 @register_composite("solve")

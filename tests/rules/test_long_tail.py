@@ -6,6 +6,7 @@ import pytest
 import scipy.linalg
 
 import pirkit as pk
+from prim_rules.factorizations import solve_with_status
 from prim_rules.signal import dft
 from tests.rules.sample_arrays import normal
 from tests.rules.test_special_functions import evaluated
@@ -77,6 +78,15 @@ def test_large_systems_in_blocks():
     np.testing.assert_allclose(evaluated(pk.solve, x, y), np.linalg.solve(x, y), atol=1e-9)
     unread = np.where(np.tri(100, k=-1), np.nan, x)
     np.testing.assert_allclose(evaluated(pk.solve_triangular, unread, y), np.linalg.solve(np.triu(x), y), atol=1e-12)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 4])
+def test_a_batch_of_small_systems(size):
+    x, y = normal(5, 9, size, size, dtype="float64"), normal(size, 6, dtype="float64")
+    x[0] = np.eye(size)[::-1]  # which needs pivots
+    np.testing.assert_allclose(evaluated(pk.solve, x, y), np.linalg.solve(x, y), 1e-9)
+    x[1, 2, :, -1] = 0
+    assert np.argwhere(evaluated(lambda *xs: solve_with_status(*xs)[1], x, y)).tolist() == [[1, 2, size - 1]]
 
 
 def test_each_matrix_of_a_batch_is_scaled_for_its_own_exponential():
