@@ -17,6 +17,7 @@ from pir.ops import concatenate, expand_dims, iota, logistic, scan, swapaxes, ta
 from prim_rules import elementwise
 from prim_rules.activations import elu, hardsigmoid, leaky_relu, log1p_exp, relu, softsign, stanh, thresholded_relu
 from prim_rules.arguments import divided, has_dtype, in_range, number, one_of, share
+from prim_rules.gathering import reverse_sequences
 from prim_rules.precision import real_valued
 from prim_rules.quantization import dequantize_linear, dynamic_quantize_linear
 from prim_rules.random import dropout
@@ -331,16 +332,37 @@ def quantizing_lstm(
     activations: Any = ("sigmoid", "tanh", "tanh"),
     clip: float | None = None,
     input_forget: bool = False,
+    drops_finished: bool = False,
 ) -> tuple[Tensor, _States]:
-    """`lstm`, whose products see all the inputs, and each step's h, rounded to 256 levels over their range."""
+    """`lstm`, whose products see all the inputs, and each step's h, rounded to 256 levels over their range.
+
+    The inputs' range includes the padding up to the longest sequence. In reverse all sequences start together. The
+    last h of a finished one stays in the range of h, or with `drops_finished` only for one more step.
+    """
 
     def rounded(x: Tensor) -> Tensor:
         return dequantize_linear(*dynamic_quantize_linear(x))
 
     weights = weight_ih, weight_hh, bias_ih, bias_hh
     exact = _lstm("quantizing_lstm", weights, None, peepholes, activations, clip, input_forget)
-    cell = exact._replace(step=lambda driven, states: exact.step(driven, (rounded(states[0]), states[1])))
-    return cell.over_time(rounded(inputs), initial_states, sequence_length, time_major, is_reverse)
+    _check_sequences(inputs, time_major, "quantizing_lstm")
+    time_axis, lengths = int(not time_major), sequence_length
+    if lengths is None:
+        cell = exact._replace(step=lambda driven, states: exact.step(driven, (rounded(states[0]), states[1])))
+        return cell.over_time(rounded(inputs), initial_states, None, time_major, is_reverse)
+
+    def in_order(x: Tensor) -> Tensor:
+        return reverse_sequences(x, lengths, time_axis, 1 - time_axis) if is_reverse else x
+
+    def step(driven: Tensor, states: _States) -> _States:
+        h, c, steps_taken = states
+        h = where(steps_taken == steps_taken.max(), h, 0) if drops_finished else h
+        return *exact.step(driven, (rounded(h), c)), steps_taken + 1
+
+    x = in_order(rounded(where(iota(inputs.shape, time_axis) < lengths.max(), inputs, 0)))
+    first = *_initial(initial_states, lengths.shape, exact.sizes, x, exact.name), None
+    y, (h, c, _) = exact._replace(sizes=[*exact.sizes, 1], step=step).over_time(x, first, lengths, time_major, False)
+    return in_order(y), tuple(where(expand_dims(lengths, 1) > 0, state, 0) for state in (h, c))
 
 
 _LAYERS: dict[str, Callable[..., Any]] = {

@@ -97,7 +97,8 @@ def _options(runtime: ModuleType, file: OnnxFile) -> Any:
     options.add_session_config_entry("session.disable_prepacking", "1")  # it would copy the weights
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     op_types = [node.op_type for node in file.nodes()]
-    if len(op_types) < _FEW_NODES or "ScatterND" in op_types:  # its threads race where indices repeat
+    # ScatterND's threads race where indices repeat, and each of the LSTM's quantises its own part of the batch.
+    if len(op_types) < _FEW_NODES or {"ScatterND", "DynamicQuantizeLSTM"}.intersection(op_types):
         options.intra_op_num_threads = 1
     if file.folder:
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(file.folder))

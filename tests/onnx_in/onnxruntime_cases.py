@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
-from onnx import helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 
 from pirkit.formats.onnxruntime_ops import DOMAIN, RMS_NORM
 
@@ -43,6 +43,8 @@ class Case(NamedTuple):
         domain = "" if self.op_type in (RMS_NORM, "LayerNormalization") else DOMAIN
         node = helper.make_node(self.op_type, inputs, outputs, "fused", domain=domain, **self.attributes)
         results = [helper.make_empty_tensor_value_info(name) for name in outputs if name]
+        if self.op_type.endswith("MultiHeadAttention") and len(outputs) == 4:  # onnxruntime infers no type for scores
+            results[-1].type.tensor_type.elem_type = TensorProto.FLOAT
         opsets = [helper.make_opsetid("", opset), helper.make_opsetid(DOMAIN, 1)]
         graph = helper.make_graph([node], "g", declared, results, weights)
         return helper.make_model(graph, opset_imports=opsets, ir_version=10)
@@ -259,6 +261,9 @@ for direction, count, columns in (("forward", 1, ()), ("bidirectional", 2, (16,)
     states = Fed(real(count, 2, 4), "-b-"), None, real(count, 12)
     inputs = Fed(real(3, 2, 5), "sb-"), *weights, real(count, 32), None, *states, *parameters
     case("DynamicQuantizeLSTM", *inputs, outputs="yyy", hidden_size=4, direction=direction)
+for outputs, lengths in (("yyy", int32(1, 4, 0, 2)), ("-yy", int32(1, 4, 3, 2))):
+    inputs = Fed(real(6, 4, 5), "sb-"), *weights, real(2, 32), Fed(lengths, "b"), Fed(real(2, 4, 4), "-b-"), None, None
+    case("DynamicQuantizeLSTM", *inputs, *parameters, outputs=outputs, hidden_size=4, direction="bidirectional")
 
 # Unusual forms
 grouped(3, 2, [5], batch=1, local_window_size=0)

@@ -71,7 +71,8 @@ def _quantized_lstm(node: Node) -> list[Tensor]:
         return stack([dequantize_linear(codes[i], scale[i], zero[i]).T for i in range(codes.shape[0])])
 
     inputs = [node.input(0), weight(1, 8), weight(2, 10), *node.inputs[3:8]]
-    return lstm_layers(node.as_op("LSTM", inputs, node.opset), quantizing_lstm)
+    # The kernel reads each h back from Y, which is 0 past a sequence's end, or without Y from Y_h.
+    return lstm_layers(node.as_op("LSTM", inputs, node.opset), partial(quantizing_lstm, drops_finished=node.wants(0)))
 
 
 @converts(MS + "GatherBlockQuantized")
