@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from pir import Tensor, dtypes, register_composite
+from pir import Tensor, dims, dtypes, register_composite
+from pir.dims import Dim
 from pir.errors import ArgumentError
 from pir.ops import bitcast, concatenate, constant, expand_dims, take, with_shape
 from prim_rules.arguments import one_of
@@ -93,6 +94,9 @@ def _tq1_0(block: Tensor) -> Tensor:
 
 
 GGUF_FORMATS: dict[str, tuple[int, int, Callable[[Tensor], Tensor]]] = {
+    "f32": (1, 4, lambda b: _real(b, 0, 4)),
+    "f16": (1, 2, lambda b: _real(b, 0)),
+    "bf16": (1, 2, lambda b: _real(concatenate([0 * b, b], 1), 0, 4)),
     "q1_0": (128, 18, lambda b: _scaled(_real(b, 0), 2 * _fields(b, 2, 18, 1, 1) - 1)),
     "q2_0": (64, 18, lambda b: _scaled(_real(b, 0), _fields(b, 2, 18, 2, 1) - 1)),
     "q4_0": (32, 18, lambda b: _scaled(_real(b, 0), _fields(b, 2, 18, 4, 16) - 8)),
@@ -126,14 +130,14 @@ GGUF_FORMATS: dict[str, tuple[int, int, Callable[[Tensor], Tensor]]] = {
 
 
 @register_composite("dequantize_gguf")
-def dequantize_gguf(x: Tensor, format: str, shape: Sequence[int]) -> Tensor:
+def dequantize_gguf(x: Tensor, format: str, shape: Sequence[Dim]) -> Tensor:
     """The float32 tensor of `shape` that a vector of bytes holds in one of GGUF's block formats, such as "q4_k"."""
     one_of(format, GGUF_FORMATS, "dequantize_gguf: format")
     elements, size, decode = GGUF_FORMATS[format]
-    if x.dtype != "uint8" or not shape or min(shape) < 0 or shape[-1] % elements:
+    if x.dtype != "uint8" or not shape or any(isinstance(n, int) and n < 0 for n in shape) or shape[-1] % elements != 0:
         raise ArgumentError(
             f"dequantize_gguf: x must be uint8 and rows whole blocks of {elements}, but x is {x.type} and shape {shape}"
         )
-    count = math.prod(shape) // elements
+    count = dims.product(shape[:-1]) * (shape[-1] // elements)
     blocks = with_shape(x, [count * size], "dequantize_gguf: x").reshape(count, size).astype("int32")
     return decode(blocks).reshape(shape)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from pir import Tensor, register_composite
-from pir.ops import expand_dims, gather_axes, iota, swapaxes, where, with_shape
-from prim_rules.activations import gelu, relu, silu, softmax, swish
+import math
+
+from pir import Tensor, dims, register_composite
+from pir.ops import expand_dims, gather_axes, iota, log, maximum, swapaxes, where, with_shape
+from prim_rules.activations import gelu, relu, sigmoid, silu, softmax, swish
 from prim_rules.arguments import divided, has_rank, one_of, static_int
 from prim_rules.elementwise import clip
 from prim_rules.precision import real_or_whole, real_valued
@@ -73,3 +75,28 @@ def routed_experts(
     shares = where(is_chosen, expand_dims(softmax(logits).T, 2), 0)
     shares = shares / shares.sum(0) if normalize else shares
     return (where(is_chosen, _dense(hidden, down_weight, down_bias), 0) * shares).sum(0)
+
+
+def _is_among_largest(x: Tensor, k: int) -> Tensor:
+    return (expand_dims(topk(x, k)[1], 1) == iota([1, x.shape[1], 1], 1)).max(2)
+
+
+@register_composite("route_by_groups")
+@real_valued
+def route_by_groups(
+    logits: Tensor, bias: Tensor, k: int, groups: int = 1, k_groups: int = 1, k_in_group: int = 2, fill: float = -1e4
+) -> Tensor:
+    """DeepSeek-V3's router: the log of sigmoid(logits[tokens, experts]) for the `k` chosen experts, and else `fill`.
+
+    An expert's merit is its sigmoid plus `bias`, and a group's the sum of its best `k_in_group`. The experts come
+    from the best `k_groups` groups. Of equal merits the first wins.
+    """
+    has_rank(logits, (2,), "route_by_groups: logits")
+    for name, count in {"k": k, "groups": groups, "k_groups": k_groups, "k_in_group": k_in_group}.items():
+        static_int(count, f"route_by_groups: {name}", at_least=1)
+    (tokens, experts), scores = logits.shape, sigmoid(logits)
+    size = divided(experts, groups, "route_by_groups: the number of experts")
+    merits = (scores + with_shape(bias, [experts], "route_by_groups: bias")).reshape([tokens, groups, size])
+    is_open = _is_among_largest(topk(merits, dims.dim_min(k_in_group, size))[0].sum(2), k_groups)
+    merits = where(expand_dims(is_open, 2), merits, -math.inf).reshape(logits.shape)
+    return where(_is_among_largest(merits, k) & (merits > -math.inf), log(maximum(scores, 1e-20)), fill)

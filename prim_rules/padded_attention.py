@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from pir import Tensor, dtypes, register_composite
 from pir.dims import Dim
@@ -13,6 +14,7 @@ from pir.ops import (
     broadcast_to,
     concatenate,
     expand_dims,
+    floor,
     gather_axes,
     iota,
     maximum,
@@ -20,6 +22,7 @@ from pir.ops import (
     ones,
     pad_constant,
     require,
+    round,
     scatter_axes,
     swapaxes,
     where,
@@ -28,9 +31,11 @@ from pir.ops import (
 )
 from pir.ops.movement import reshaped
 from pir.types import as_axis
-from prim_rules.arguments import has_dtype, has_rank, in_range, static_int, whole
+from prim_rules.arguments import divided, has_dtype, has_rank, in_range, static_int, whole
 from prim_rules.attention import attention
-from prim_rules.shapes import narrow
+from prim_rules.elementwise import clip
+from prim_rules.quantization import quantize_linear
+from prim_rules.shapes import narrow, stack
 
 
 @register_composite("padding_bias")
@@ -95,6 +100,47 @@ def write_cache(cache: Tensor, new: Tensor, starts: Tensor | None, axis: int = -
     positions = expand_dims(starts, 1) + iota([1, new.shape[axis]], 1)
     positions = positions % cache.shape[axis] if circular else positions
     return scatter_axes(cache, new, [positions], [axis], batch=1, wrap=False)
+
+
+@register_composite("follow_beams")
+def follow_beams(cache: Tensor, sources: Tensor) -> Tensor:
+    """A cache [batch * beams, heads, length, size], with each row from the beam in sources[batch, beams, length]."""
+    has_rank(cache, (4,), "follow_beams: cache")
+    has_rank(sources, (3,), "follow_beams: sources")
+    (batch, beams, _), length = sources.shape, cache.shape[2]
+    cache = with_shape(cache, [batch * beams, *cache.shape[1:]], "follow_beams: cache")
+    sources = in_range(with_shape(sources, [batch, beams, length], "follow_beams: sources"), 0, beams - 1, "a beam")
+    rows = reshaped(iota([batch, 1, 1], 0) * beams + sources, [batch * beams, length])
+    return swapaxes(gather_axes(swapaxes(cache, 1, 2), [rows, iota([1, length], 1)], [0, 1], wrap=False), 1, 2)
+
+
+def _channel_scales(scale: Tensor, heads: Dim, size: Dim) -> Tensor:
+    return reshaped(scale, [] if scale.size == 1 else [heads, 1, size])
+
+
+@register_composite("quantize_cache")
+def quantize_cache(x: Tensor, scale: Tensor, dtype: DTypeLike) -> Tensor:
+    """x[batch, heads, length, size] in steps of `scale`: one number, or one for each head's channel.
+
+    In uint8 a byte holds two codes of 4 bits, each plus 8, the first in its low half.
+    """
+    has_rank(x, (4,), "quantize_cache: x")
+    steps = x.astype(scale.dtype) / _channel_scales(scale, x.shape[1], x.shape[3])
+    if dtypes.as_dtype(dtype) != "uint8":
+        return quantize_linear(steps, ones((), scale.dtype), dtype=dtype)
+    pairs = reshaped(clip(round(steps), -8, 7) + 8, [*x.shape[:3], divided(x.shape[3], 2, "quantize_cache: size"), 2])
+    return (pairs[..., 0] + 16 * pairs[..., 1]).astype(dtype)
+
+
+@register_composite("dequantize_cache")
+def dequantize_cache(codes: Tensor, scale: Tensor) -> Tensor:
+    """The inverse of quantize_cache."""
+    has_rank(codes, (4,), "dequantize_cache: codes")
+    steps = codes.astype(scale.dtype)
+    if codes.dtype == "uint8":
+        high = floor(steps / 16)
+        steps = reshaped(stack([steps - 16 * high, high], 4), [*codes.shape[:3], 2 * codes.shape[3]]) - 8
+    return steps * _channel_scales(scale, steps.shape[1], steps.shape[3])
 
 
 @register_composite("block_sparse_bias")
@@ -166,7 +212,8 @@ def ragged_attention(
     window: int | None = None,
     scale: float | None = None,
     softcap: float | None = None,
-) -> Tensor:
+    return_scores: str | None = None,
+) -> Any:
     """`attention` on [batch, heads, length, size], to caches of which only the first `lengths`[batch] rows are filled.
 
     The queries are the last tokens of each sequence, or all of it and then padding. Each sees at most `window` keys,
@@ -193,5 +240,5 @@ def ragged_attention(
         sink = reshaped(with_shape(sinks, [heads], "ragged_attention: sinks"), [heads, 1, 1]).astype(mask.dtype)
         mask = concatenate([broadcast_to(x, [batch, heads, queries, x.shape[-1]]) for x in (mask, sink)], 3)
         key, value = (pad_constant(x, [0] * 4, [0, 0, 1, 0]) for x in (key, value))
-    y: Tensor = attention(query, key, value, mask, scale=scale, softcap=softcap)
-    return y
+    y = attention(query, key, value, mask, scale=scale, softcap=softcap, return_scores=return_scores)
+    return y if return_scores is None else (y[0], narrow(y[1], 3, 0, keys))

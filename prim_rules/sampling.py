@@ -269,3 +269,29 @@ def roi_pool(
         y = where(expand_dims(member, (1, 2)), expand_dims(swapaxes(y, 2, 3), 3), dtypes.lowest(x.dtype)).max(-1)
         filled.append(expand_dims(member.max(-1), (1, 3 - axis)))
     return where(filled[0] & filled[1], y, 0)
+
+
+@register_composite("crop_and_resize")
+@real_valued
+def crop_and_resize(
+    x: Tensor, boxes: Tensor, batch_indices: Tensor, size: Any, mode: str = "bilinear", fill: float = 0.0
+) -> Tensor:
+    """Each box (top, left, bottom, right), in fractions of its image, sampled at `size` points from corner to corner.
+
+    A single point lies in the middle. Points outside the image are `fill`, and "nearest" rounds a half up.
+    """
+    one_of(mode, ("bilinear", "nearest"), "crop_and_resize: mode")
+    boxes, image = _regions(x, boxes, None, batch_indices, "crop_and_resize")
+    taps, inside = [], []
+    for axis, count in enumerate(per_axis(size, 2, "crop_and_resize: size", symbolic=True)):
+        first, last = (expand_dims(boxes[:, axis + at], (1, 2)) for at in (0, 2))
+        step, reach = expand_dims(arange(count), (0, 2 - axis)), x.shape[2 + axis] - 1
+        spaced = first * reach + step.astype(x.dtype) * ((last - first) * reach / dims.dim_max(count - 1, 1))
+        end = where(as_tensor(count) == 1, (first + last) / 2, last) * reach  # exact, so that an edge counts as inside
+        position = where(step == count - 1, end, spaced)
+        inside.append((position >= 0) & (position <= reach))
+        position, kind = (floor(position + 0.5), mode) if mode == "nearest" else (position, "linear")
+        taps.append(_taps(position, reach + 1, kind, "border"))
+    images, pixels = expand_dims(image, (1, 2)), moveaxis(x, 1, -1)
+    terms = _corners(taps, lambda indices: gather_axes(pixels, [images, *indices], [0, 1, 2], wrap=False), 3)
+    return moveaxis(where(expand_dims(inside[0] & inside[1], 3), functools.reduce(operator.add, terms), fill), -1, 1)

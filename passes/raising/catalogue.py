@@ -21,10 +21,13 @@ _ALIASES = {
 """These are raised only when named: what they would find has a more common name."""
 
 _OF_A_FORMAT = frozenset({
-    "block_sparse_bias", "causal_bias", "decay_gate", "dequantize_bits", "dequantize_codebook", "dequantize_gguf",
-    "dequantize_sums", "extend_cache", "gated_rms_norm", "gather_dequantized", "integer_matmul", "nearest_by_scale",
-    "nearest_by_step", "pack_codes", "padding_bias", "quantized_add", "quantizing_lstm", "ragged_attention",
-    "remove_zero_point", "requantize", "reverse_sequences", "routed_experts", "shrink", "unpack_codes", "write_cache",
+    "block_sparse_bias", "causal_bias", "crop_and_resize", "decay_gate", "delta_decay", "dequantize_bits",
+    "dequantize_cache", "dequantize_codebook", "dequantize_gguf", "dequantize_sums", "engram_gate", "extend_cache",
+    "follow_beams", "gated_rms_norm", "gather_dequantized", "integer_matmul", "merge_streams", "nearest_by_scale",
+    "nearest_by_step", "pack_codes", "pack_sequences", "packed_causal_conv1d", "pad_sequences", "padding_bias",
+    "quantize_cache", "quantized_add", "quantizing_lstm", "ragged_attention", "remove_zero_point", "requantize",
+    "reverse_sequences", "route_by_groups", "routed_experts", "shrink", "stream_rms_norm", "unpack_codes",
+    "update_streams", "warping_path", "write_cache",
 })  # fmt: skip
 """So are these, which only a front end calls."""
 

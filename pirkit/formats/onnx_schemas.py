@@ -11,7 +11,7 @@ from onnx import AttributeProto, NodeProto, TensorProto, defs, helper
 from pir import Operation, dtypes
 from pir.dtypes import DType
 from pir.errors import FormatError, did_you_mean
-from pirkit.formats.onnxruntime_ops import MS, SIGNATURES, definition_of, domain_and_type
+from pirkit.formats.onnxruntime_ops import MS, RETIRED, RETIRED_IN, SIGNATURES, definition_of, domain_and_type
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = defs.onnx_opset_version()
@@ -93,7 +93,7 @@ def _formal(given: Any) -> Formal:
 @functools.lru_cache(1024)
 def current_schema(op_type: str, opset: int) -> Schema | None:
     """None also for an op that the opset has deprecated."""
-    schema = find_schema(op_type, opset)
+    schema = None if op_type in RETIRED and opset >= RETIRED_IN else find_schema(op_type, opset)
     return None if schema is None or schema.definition.deprecated else schema
 
 

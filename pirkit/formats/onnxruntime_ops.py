@@ -50,6 +50,8 @@ _Kind: Any = defs.OpSchema.AttrType
 _INT, _INTS, _FLOAT, _FLOATS, _STRING = _Kind.INT, _Kind.INTS, _Kind.FLOAT, _Kind.FLOATS, _Kind.STRING
 _REAL, _ANY_REAL, _BYTE = "float float16 bfloat16", "float float16 bfloat16 double", "int8 uint8"
 _USUAL_REAL, _CODES = "float float16", "int8 uint8 int16 uint16 int4 uint4"
+_NUMBER = "float float16 double int8 int16 int32 int64 uint8 uint16 uint32 uint64"
+_ANY, _IEEE, _INDEX = _NUMBER + " bool string complex64 complex128", "float float16 double", "int32 int64"
 
 _POOL = {"auto_pad": "NOTSET", "kernel_shape": _INTS, "pads": _INTS, "strides": _INTS}
 _CONV = _POOL | {"dilations": _INTS, "group": 1}
@@ -81,12 +83,32 @@ _OF_THE_DOMAIN = {
     "BiasAdd": Signature("X bias skip -> Y", {"T": _USUAL_REAL}),
     "BiasGelu": Signature("A B -> C", {"T": _ANY_REAL}),
     "BiasSplitGelu": Signature("X bias -> Y", {"T": _USUAL_REAL}),
+    "BranchwiseRMSNorm": Signature("X scale:M? -> Y", {"T": _REAL, "M": _REAL}, {"num_branches": 0, "epsilon": 1e-5}),
+    "CDist": Signature("A B -> C", {"T": "float double"}, {"metric": "sqeuclidean"}),
     "CausalConvWithState": Signature(
         "input weight bias? past_state? -> output present_state state_update!",
         {"T": _REAL},
         {"activation": "none", "dilation": 1, "channels_last": 0, "ndim!": 1, "state_channels_last!": -1}
         | {f"{name}!": 0 for name in ("state_window", "state_length", "state_update_capacity")}
         | {"input_channel_offset!": 0, "input_channels!": 0},
+    ),
+    "ConvTransposeWithDynamicPads": Signature(
+        "X W Pads:int64? B? -> Y",
+        {"T": _IEEE},
+        {name: x for name, x in _CONV.items() if name != "pads"} | {"output_padding": _INTS},
+    ),
+    "CropAndResize": Signature(
+        "X rois batch_indices:int32 crop_size:int32 -> Y",
+        {"T": _IEEE},
+        {"mode": "bilinear", "extrapolation_value": 0.0},
+    ),
+    "DecoderMaskedMultiHeadAttention": Signature(
+        "query key? value? mask_index:int32? attention_bias? past_key? past_value? past_sequence_length:int32? "
+        "beam_width:int32? cache_indirection:int32? bias? -> output present_key? present_value? qk:S?",
+        {"T": _USUAL_REAL, "S": _USUAL_REAL},
+        dict.fromkeys(("num_heads", "past_present_share_buffer", "output_qk"), _INT)
+        | dict.fromkeys(("scale", "mask_filter_value"), _FLOAT),
+        "num_heads",
     ),
     "DequantizeLinear": Signature(
         "x:Q x_scale x_zero_point:Q? -> y", {"T": _USUAL_REAL, "Q": _CODES + " int32"}, {"axis": _INT}
@@ -99,12 +121,19 @@ _OF_THE_DOMAIN = {
         | {"activations": _Kind.STRINGS, "activation_alpha": _FLOATS, "activation_beta": _FLOATS},
     ),
     "DynamicQuantizeMatMul": Signature("A B:Q b_scale b_zero_point:Q? bias? -> Y", {"T": "float", "Q": _BYTE}),
+    "DynamicTimeWarping": Signature("input -> output:int32", {"T": "float"}),
     "EmbedLayerNormalization": Signature(
         "input_ids:int32 segment_ids:int32? word_embedding position_embedding segment_embedding? gamma beta "
         "mask:int32? position_ids:int32? -> output mask_index:int32? embedding_sum?",
         {"T": _USUAL_REAL},
         {"epsilon": 1e-12, "mask_index_type": _INT},
     ),
+    "EngramGate": Signature(
+        "key query value key_norm_scale query_norm_scale conv_norm_scale? -> output gated_value_normed?",
+        {"T": _REAL},
+        {"epsilon": 1e-5},
+    ),
+    "ExpandDims": Signature("X axis:int32 -> Y", {"T": _ANY}),
     "FastGelu": Signature("X bias? -> Y", {"T": _ANY_REAL}),
     "FusedConv": Signature("X W B? Z? -> Y", {"T": "float float16 double"}, _FUSED_CONV),
     "FusedGemm": Signature(
@@ -116,6 +145,13 @@ _OF_THE_DOMAIN = {
     ),
     "FusedMatMul": Signature("A B -> Y", {"T": _ANY_REAL}, _PRODUCT | {"transBatchA": 0, "transBatchB": 0}),
     "GatedAdd": Signature("X Y gate gate_weight! -> output", {"T": _REAL}),
+    "GatedDeltaNet": Signature(
+        "query key? value? cu_seqlens:int32? decay:G? beta:G? initial_state:float? a_log:float? dt_bias:float? "
+        "capture_count:int32! state_update_active:int32! -> output final_state:float? state_update:float!",
+        {"T": _REAL, "G": _REAL},
+        {"update_rule": "gated_delta", "gate_activation": "none", "beta_activation": "none", "gate_lower_bound": -5.0}
+        | {"qk_l2_norm": 0, "scale": 0.0, "chunk_size": 64, "state_update_capacity!": 0},
+    ),
     "GatedRMSNorm": Signature("X scale gate -> Y", {"T": _REAL}, {"activation": "silu", "epsilon": 1e-5}),
     "GatherBlockQuantized": Signature(
         "data:Q indices:I scales zero_points:Q? -> output",
@@ -126,21 +162,38 @@ _OF_THE_DOMAIN = {
         },
         {"bits": 4, "block_size": 128, "gather_axis": 0, "quantize_axis": 1},
     ),
+    "GatherND": Signature("data indices:I -> output", {"T": _ANY, "I": _INDEX}),
+    "GatherPacked": Signature(
+        "data:uint8 indices:I -> output",
+        {"T": _REAL, "I": _INDEX},
+        {"K": _INT, "packed_type": _INT, "output_dtype": 16},
+        "K packed_type",
+    ),
     "Gelu": Signature("X -> Y", {"T": _ANY_REAL}),
+    "GridSample": Signature(
+        "X Grid -> Y:R", {"T": _ANY, "R": _IEEE}, {"mode": "bilinear", "padding_mode": "zeros", "align_corners": 0}
+    ),
     "GroupNorm": Signature(
         "X gamma:M beta:M -> Y", {"T": _USUAL_REAL, "M": _USUAL_REAL}, _GROUP_NORM, "activation groups"
     ),
     "GroupQueryAttention": Signature(
         "query key? value? past_key:C? past_value:C? seqlens_k:int32 total_sequence_length:int32 cos_cache? sin_cache? "
-        "position_ids:int64? attention_bias? head_sink? k_scale:float! v_scale:float! q_norm_weight? k_norm_weight? "
-        "query_seqlens:int32! -> output present_key:C? present_value:C? output_qk!",
+        "position_ids:int64? attention_bias? head_sink? k_scale:float? v_scale:float? q_norm_weight? k_norm_weight? "
+        "query_seqlens:int32! -> output present_key:C? present_value:C? output_qk?",
         {"T": _REAL, "C": f"{_REAL} {_BYTE} float8e4m3fn"},
         dict.fromkeys(("num_heads", "kv_num_heads", "do_rotary", "rotary_interleaved", "kv_cache_bit_width"), _INT)
         | dict.fromkeys(("scale", "softcap", "q_norm_epsilon", "k_norm_epsilon"), _FLOAT)
-        | {"causal": 1, "local_window_size": -1, "smooth_softmax": -1, "qk_norm_epsilon": 1e-6, "qk_output!": 0}
-        | {"sliding_window_cache": 0, "k_quant_type!": "NONE", "v_quant_type!": "NONE"},
+        | {"causal": 1, "local_window_size": -1, "smooth_softmax": -1, "qk_norm_epsilon": 1e-6, "qk_output": 0}
+        | {"sliding_window_cache": 0, "k_quant_type": "NONE", "v_quant_type": "NONE"},
         "num_heads kv_num_heads",
     ),
+    "HyperConnectionPostMix": Signature(
+        "streams block_output post_mix:M stream_mix:M? -> output", {"T": _REAL, "M": _REAL}, {"num_branches": 0}
+    ),
+    "HyperConnectionPreMix": Signature(
+        "streams pre_mix:M -> output", {"T": _REAL, "M": _REAL}, {"num_branches": 0, "reduction_scale": 1.0}
+    ),
+    "Inverse": Signature("X -> Y", {"T": _IEEE}),
     "LinearAttention": Signature(
         "query key value past_state:S? decay? beta? -> output present_state:S",
         {"T": _REAL, "S": _REAL},
@@ -158,6 +211,7 @@ _OF_THE_DOMAIN = {
         dict.fromkeys(("K", "N", "block_size", "quant_type"), _INT) | {"transB!": 1, "training_mode": 0},
         "K N block_size quant_type",
     ),
+    "MatMulInteger16": Signature("A:P B:Q -> Y", {"T": "int32 uint32", "P": "int16 uint16", "Q": "int16 uint16"}),
     "MatMulIntegerToFloat": Signature(
         "A:P B:Q a_scale b_scale a_zero_point:P? b_zero_point:Q? bias? -> Y", {"T": _USUAL_REAL, "P": _BYTE, "Q": _BYTE}
     ),
@@ -173,15 +227,22 @@ _OF_THE_DOMAIN = {
         {"T": _REAL},
         _EXPERTS,
     ),
+    "MoEGroupRouter": Signature(
+        "logits expert_bias:float projection_weight? -> router_probs? selection_scores:float? router_weights:float?",
+        {"T": _REAL},
+        {"top_k": _INT, "n_group": 1, "topk_group": 1, "group_topk": 2, "router_sentinel": -10000.0},
+        "top_k",
+    ),
     "MultiHeadAttention": Signature(
         "query key? value? bias? key_padding_mask:int32? attention_bias? past_key? past_value? "
-        "past_sequence_length:int32! cache_indirection:int32! -> output present_key? present_value? qk:S!",
+        "past_sequence_length:int32? cache_indirection:int32? -> output present_key? present_value? qk:S?",
         {"T": _REAL, "S": _REAL},
         _HEADS,
         "num_heads",
     ),
     "NhwcConv": Signature("X W B? -> Y", {"T": "float float16 double"}, _CONV),
     "NhwcMaxPool": Signature("x -> y", {"T": _BYTE}, _DILATED_POOL, "kernel_shape"),
+    "Pad": Signature("data pads:int64 value? -> output", {"T": _IEEE}, {"mode": "constant"}),
     "QAttention": Signature(
         "input:P weight:Q bias input_scale weight_scale mask_index:int32? input_zero_point:P? weight_zero_point:Q? "
         "past? -> output present?",
@@ -245,7 +306,9 @@ _OF_THE_DOMAIN = {
     ),
     "QuantizeLinear": Signature("x y_scale y_zero_point:Q? -> y:Q", {"T": _USUAL_REAL, "Q": _CODES}, {"axis": _INT}),
     "QuickGelu": Signature("X -> Y", {"T": _ANY_REAL}, {"alpha": 1.702}),
+    "Range": Signature("start limit delta? -> Y", {"T": "float double int16 int32 int64"}),
     "RotaryEmbedding": Signature(_ROTARY_FORMALS, {"T": _REAL}, _ROTARY),
+    "ScaledSiLU": Signature("X scale:M? -> Y", {"T": _REAL, "M": _REAL}, {"alpha": 1.0}),
     "SkipGroupNorm": Signature(
         "X gamma:M beta:M skip bias? -> Y S?", {"T": _USUAL_REAL, "M": _USUAL_REAL}, _GROUP_NORM, "activation groups"
     ),
@@ -265,6 +328,17 @@ _OF_THE_DOMAIN = {
         "num_heads kv_num_heads sparse_block_size",
     ),
     "TransposeMatMul": Signature("A B -> Y", {"T": _ANY_REAL}, _PRODUCT),
+    "Trilu": Signature("X k:int64? -> Y", {"T": _NUMBER + " bfloat16 bool"}, {"upper": 1}),
+    "UnfoldTensor": Signature(
+        "input -> output", {"T": _ANY + " bfloat16"}, {"size": _INT, "dim": -1, "step": 1}, "size"
+    ),
+    "Unique": Signature("x -> y idx:int64 counts:int64", {"T": _ANY}),
+    "VarlenCausalConvWithState": Signature(
+        "input weight cumulative_sequence_length:int32 bias? initial_state capture_count:int32! kernel_delta! "
+        "previous_mask! -> output final_state state_update!",
+        {"T": _REAL},
+        {"activation": "none", "dilation": 1, "state_update_capacity!": 0, "delta_offset!": 0, "group_size!": 1},
+    ),
     "nchwc.AveragePool": Signature("X -> Y", {"T": "float"}, _DILATED_POOL | {"count_include_pad": 0}, "kernel_shape"),
     "nchwc.Conv": Signature("X W B? Sum? -> Y", {"T": "float"}, _FUSED_CONV),
     "nchwc.GlobalAveragePool": Signature("X -> Y", {"T": "float"}),
@@ -277,13 +351,30 @@ _OF_THE_DOMAIN = {
     ),
 }
 
-SIGNATURES = {MS + op_type: signature for op_type, signature in _OF_THE_DOMAIN.items()} | {
-    RMS_NORM: Signature(
-        "X scale:V -> Y:V inv_std_var:U?",
-        {"T": _ANY_REAL, "V": _ANY_REAL, "U": "float double"},
-        {"axis": -1, "epsilon": 1e-5, "stash_type": 1},
-    )
+RETIRED = {
+    "Affine": Signature("X -> Y", {"T": _IEEE}, {"alpha": 1.0, "beta": 0.0}),
+    "Crop": Signature("input -> output", {"T": _IEEE}, {"border": _INTS, "scale": _INTS}),
+    "DynamicSlice": Signature("data starts:I ends:I axes:I? -> output", {"T": _ANY, "I": _INDEX}),
+    "ImageScaler": Signature("input -> output", {"T": _IEEE}, {"scale": 1.0, "bias": _FLOATS}),
+    "ParametricSoftplus": Signature("X -> Y", {"T": _IEEE}, {"alpha": _FLOAT, "beta": _FLOAT}),
+    "Scale": Signature("input -> output", {"T": _IEEE}, {"scale": 1.0}),
+    "ScaledTanh": Signature("input -> output", {"T": _IEEE}, {"alpha": _FLOAT, "beta": _FLOAT}),
 }
+"""The standard's experimental ops, which ONNX no longer defines."""
+RETIRED_IN = 10
+"""The first opset in which onnxruntime refuses them."""
+
+SIGNATURES = (
+    {MS + op_type: signature for op_type, signature in _OF_THE_DOMAIN.items()}
+    | RETIRED
+    | {
+        RMS_NORM: Signature(
+            "X scale:V -> Y:V inv_std_var:U?",
+            {"T": _ANY_REAL, "V": _ANY_REAL, "U": "float double"},
+            {"axis": -1, "epsilon": 1e-5, "stash_type": 1},
+        )
+    }
+)
 _BY_SPELLING = {spelling.lower(): name for name in SIGNATURES for spelling in (name, name.removeprefix(MS))}
 
 

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from pirkit.formats.onnxruntime_ops import DOMAIN, RMS_NORM
+from pirkit.formats.onnxruntime_ops import DOMAIN, RETIRED, RMS_NORM
 
 rng = np.random.default_rng(0)
 
@@ -40,7 +40,8 @@ class Case(NamedTuple):
                 weights.append(numpy_helper.from_array(np.asarray(x), f"x{i}"))
         inputs = ["" if x is None else f"x{i}" for i, x in enumerate(self.inputs)]
         outputs = ["" if flag == "-" else f"y{i}" for i, flag in enumerate(self.outputs)]
-        domain = "" if self.op_type in (RMS_NORM, "LayerNormalization") else DOMAIN
+        domain = "" if self.op_type in (RMS_NORM, "LayerNormalization", *RETIRED) else DOMAIN
+        opset = min(opset, 9) if self.op_type in RETIRED else opset
         node = helper.make_node(self.op_type, inputs, outputs, "fused", domain=domain, **self.attributes)
         results = [helper.make_empty_tensor_value_info(name) for name in outputs if name]
         if self.op_type.endswith("MultiHeadAttention") and len(outputs) == 4:  # onnxruntime infers no type for scores
@@ -137,11 +138,15 @@ def cache(length, heads=2):
     return Fed(real(2, heads, length, 16), "b-p-")
 
 
-def grouped(new, past, lengths, *more, total=None, packed=False, batch=2, **attributes):
+def grouped(new, past, lengths, *more, total=None, packed=False, batch=2, outputs="yyy", **attributes):
     qkv = (tokens(128, new, batch), None, None) if packed else (tokens(size, new, batch) for size in (64, 32, 32))
     caches = (None if past is None else Fed(real(batch, 2, past, 16), "b-p-") for _ in "kv")
+    if bits := attributes.get("kv_cache_bit_width"):
+        caches = (Fed(codes(batch, 2, past, 2 * bits, dtype="int8" if bits == 8 else "uint8"), "b-p-") for _ in "kv")
     sizes = Fed(int32(*lengths) - 1, "b"), Fed(np.array(total or max(lengths), np.int32), "")
-    case("GroupQueryAttention", *qkv, *caches, *sizes, *more, outputs="yyy", num_heads=4, kv_num_heads=2, **attributes)
+    case(
+        "GroupQueryAttention", *qkv, *caches, *sizes, *more, outputs=outputs, num_heads=4, kv_num_heads=2, **attributes
+    )
 
 
 angles = real(9, 8), real(9, 8)
@@ -306,3 +311,100 @@ for update_rule, queries, keys, decays, rates in [
     gates = (Fed(real(2, 3, size, scale=0.3), "bs-") if size else None for size in (decays, rates))
     inputs = tokens(4 * queries), tokens(4 * keys), tokens(6), Fed(real(2, 2, 4, 3), "b---"), *gates
     case("LinearAttention", *inputs, outputs="yy", q_num_heads=queries, kv_num_heads=2, update_rule=update_rule)
+for width, shape in ((0, (2, 3, 2, 4)), (2, (2, 3, 8))):
+    streams = Fed(real(*shape), "bs--"[: len(shape)])
+    for weight in (None, real(4), real(8), real(2, 4))[width : width + 2]:
+        case("BranchwiseRMSNorm", streams, weight, num_branches=width, epsilon=0.1)
+    for gates in (Fed(real(2, 3, 2, 1 + width // 2 * 3), "bs--"), tokens(2)):
+        mixing = Fed(real(2, 3, 2, 2), "bs--") if gates.array.ndim == 3 else None
+        case("HyperConnectionPreMix", streams, gates, num_branches=width, reduction_scale=0.5)
+        case("HyperConnectionPostMix", streams, tokens(4), gates, mixing, num_branches=width)
+case("HyperConnectionPreMix", tokens(8), tokens(8), num_branches=2)
+streams = [Fed(real(2, 3, 2, 4), "bs--") for _ in "kq"]
+case("EngramGate", *streams, tokens(4), *real(3, 2, 4), outputs="yy", epsilon=0.1)
+case("ScaledSiLU", tokens(8), alpha=0.3)
+case("ScaledSiLU", tokens(8), Fed(real(), ""), alpha=0.3)
+case("MoEGroupRouter", Fed(real(3, 256) / 9, "t-"), real(6), real(6, 256), outputs="-yy", top_k=2)
+case("MoEGroupRouter", tokens(8), real(8), outputs="-yy", top_k=2)
+case("MoEGroupRouter", tokens(8), real(8), top_k=3, n_group=4, group_topk=3, router_sentinel=-5.0)
+case("MoEGroupRouter", Fed(real(9, 12).round(), "t-"), np.zeros(12, "f"), top_k=3, n_group=3, topk_group=2)  # with ties
+rows, offsets = Fed(real(7, 6), "t-"), Fed(int32(0, 4, 5, 7), "o")
+case("VarlenCausalConvWithState", rows, real(6, 1, 2), offsets, None, Fed(real(3, 6, 1), "b--"), outputs="yy")
+inputs = rows, real(6, 1, 3), offsets, real(6), Fed(real(3, 6, 4), "b--")
+case("VarlenCausalConvWithState", *inputs, outputs="yy", activation="silu", dilation=2)
+for shape, axes, more, bias, attributes in [
+    ((3, 2), "bs", (), (), {"update_rule": "gated"}),
+    ((6,), "t", (), (), {"update_rule": "linear", "scale": 0.5}),
+    ((6,), "t", (4,), (4, 4), {"gate_activation": "kda", "gate_lower_bound": -2.0, "qk_l2_norm": 1}),
+    ((7,), "t", (), (4,), {"gate_activation": "softplus", "beta_activation": "sigmoid", "qk_l2_norm": 1}),
+]:
+    *qkv, packed, decay, beta = (
+        Fed(real(*shape, *size), axes + "-" * len(size)) for size in ((2, 4), (2, 4), (4, 3), (28,), (4, *more), (4,))
+    )
+    gates = (decay, beta) if bias else (decay if axes == "bs" else None, None)
+    inputs = *((packed, None, None) if more else qkv), offsets if shape == (7,) else None, *gates
+    rates = (real(4), real(*bias)) if bias else ()
+    case("GatedDeltaNet", *inputs, Fed(real(3, 4, 3, 4), "b---"), *rates, outputs="yy", **attributes)
+for packed_type, (elements, size) in {
+    0: (1, 4), 1: (1, 2), 30: (1, 2), 6: (32, 22), 8: (32, 34), 13: (256, 176), 14: (256, 210), 20: (32, 18),
+    23: (256, 136), 42: (64, 18), 2: (32, 18),
+}.items():  # fmt: skip
+    table = codes(5, 2 * size) & 0xBB  # so that the scales are finite and small
+    case("GatherPacked", table, indices, K=2 * elements, packed_type=packed_type, output_dtype=1)
+
+# Quantised caches, caches of a fixed size, and scores
+for bits, kind, shape in ((8, "PER_TENSOR", (1,)), (4, "PER_CHANNEL", (1, 2, 1, 16))):
+    steps = None, None, None, *scales(2, *shape) * (16 if bits == 4 else 1)
+    options = {"k_quant_type": kind, "v_quant_type": kind, "kv_cache_bit_width": bits, "do_rotary": 1}
+    grouped(3, 0, [3, 2], *angles, *steps, **options)
+    grouped(2, 3, [8 if bits == 8 else 5], *angles, *steps, batch=1, **options, **(sliding if bits == 8 else {}))
+    grouped(1, 7, [5, 3], *angles, *steps, **options)
+grouped(3, 6, [3, 2], None, None, None, Fed(real(1, 4, 3, 3), "c-st"), outputs="yyyy", softcap=2.0, qk_output=1)
+grouped(1, 7, [5, 3], None, None, None, None, real(4), outputs="yyyy", local_window_size=3, qk_output=2)
+held, beams = Fed(int32(2), "-"), Fed(int32([[1, 0, 0, 0, 0, 0], [1, 1, 0, 0, 0, 0]]), "nwp")
+for new, sources in ((3, None), (3, beams), (1, beams)):
+    inputs = *(tokens(32, new) for _ in "qkv"), real(96), None, None, cache(6), cache(6), held, sources
+    case("MultiHeadAttention", *inputs, outputs="yyyy", num_heads=2, unidirectional=1)
+crossing = tokens(32, 1), cache(5), cache(5), longer
+case("DecoderMaskedMultiHeadAttention", *crossing, *[None] * 6, real(96), outputs="y--y", num_heads=2, output_qk=1)
+for sources in ((None, None), (int32(2), beams)):
+    inputs = (
+        *(tokens(32, 1) for _ in "qkv"),
+        mask._replace(axes="bt"),
+        Fed(real(1, 2, 1, 3), "---t"),
+        cache(6),
+        cache(6),
+    )
+    options = {"num_heads": 2, "past_present_share_buffer": 1, "output_qk": 1, "mask_filter_value": -3.0, "scale": 0.1}
+    case("DecoderMaskedMultiHeadAttention", *inputs, held, *sources, real(96), outputs="yyyy", **options)
+
+# General ops
+case("CDist", Fed(real(3, 4), "m-"), Fed(real(5, 4), "n-"), metric="euclidean")
+case("CDist", Fed(real(3, 4), "m-"), real(5, 4))
+case("Inverse", Fed(real(2, 3, 3) + 3 * np.eye(3, dtype="f"), "bnn"))
+case("ExpandDims", tokens(4), np.int32(-2))
+case("MatMulInteger16", Fed(codes(3, 4, dtype="int16"), "m-"), codes(4, 5, dtype="int16"))
+case("UnfoldTensor", image, size=2, dim=-2, step=2)
+case("GatherND", tokens(4), Fed(int32([1, -1], [0, 2]), "n-"))
+case("GridSample", image, Fed(real(2, 3, 2, 2), "bp--"), mode="bicubic", padding_mode="border", align_corners=1)
+case("Trilu", tokens(4), Fed(np.array(-1), ""), upper=0)
+case("Pad", tokens(4), np.array([[0, 1, 2, 0, 0, -1]]), np.float32([7]))
+case("Range", Fed(int32(2), "-"), Fed(np.array(9, np.int32), ""))
+case("Unique", Fed(real(9).round(), "n"), outputs="yyy")
+options = {"strides": [2, 3], "dilations": [2, 1], "group": 2, "output_padding": [1, 0]}
+case("ConvTransposeWithDynamicPads", image, real(4, 3, 2, 3), Fed(np.array([1, 0, 2, 1]), "-"), real(6), **options)
+boxes = Fed(np.float32([[0, 0, 1, 1], [0.9, -0.2, 0.1, 0.7], [0.125, 0.5, 0.625, 1.3]]), "r-"), Fed(int32(1, 0, 1), "r")
+case("CropAndResize", image, *boxes, int32(3, 1), mode="nearest")
+case("CropAndResize", image, *boxes, Fed(int32(4, 7), "-"), extrapolation_value=9.0)
+case("DynamicTimeWarping", Fed(real(1, 7, 4).round(), "-mn"))  # with ties
+case("DynamicTimeWarping", Fed(abs(real(5, 8)), "mn"))
+
+# The standard's retired ops
+for op_type in ("Affine", "ParametricSoftplus", "ScaledTanh"):
+    case(op_type, tokens(4), alpha=1.5, beta=-0.5)
+case("Scale", tokens(4), scale=-0.3)
+case("ImageScaler", image, scale=0.5, bias=[1.0, -2.0, 0.0, 3.5])
+case("Crop", image, border=[2, 1, 0, 0], scale=[3, 2])
+case("Crop", image, border=[1, 2, 3, 0])
+case("DynamicSlice", image, np.array([1, 0]), np.array([2, -1]))
+case("DynamicSlice", image, Fed(int32(1, -3), "-"), Fed(int32(99, -1), "-"), int32(3, 2))

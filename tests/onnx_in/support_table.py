@@ -8,7 +8,7 @@ import onnx
 from pirkit.formats.onnx_import.standard_bodies import has_standard_body
 from pirkit.formats.onnx_import.table import find_converter
 from pirkit.formats.onnx_schemas import NEWEST_OPSET, OLDEST_OPSET, find_schema
-from pirkit.formats.onnxruntime_ops import DOMAIN, MS, RMS_NORM, SIGNATURES
+from pirkit.formats.onnxruntime_ops import DOMAIN, MS, RETIRED, RMS_NORM, SIGNATURES
 
 COMMAND = "python -m tests.onnx_in.suite --compiled --processes 2 --table docs/onnx-support.md"
 MEANINGS = {
@@ -65,7 +65,8 @@ def support_table(cases, outcomes, compiled):
 def onnxruntime_section():
     names = ", ".join(name.removeprefix(MS) for name in sorted(SIGNATURES) if name.startswith(MS))
     text = (
-        f"LayerNormalization in any opset, {RMS_NORM}, and these of the domain `{DOMAIN}`: {names}. "
+        f"LayerNormalization in any opset, {RMS_NORM}, the standard's retired {', '.join(RETIRED)}, "
+        f"and these of the domain `{DOMAIN}`: {names}. "
         "[ONNX import](onnx-import.md#onnxruntimes-ops) says how they lower."
     )
     return f"\n## onnxruntime's ops\n\n{textwrap.fill(text, 120, break_on_hyphens=False)}\n"

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from ml_dtypes import float8_e4m3fn
 from onnxruntime import OrtValue
 from onnxruntime.capi import _pybind_state
 
@@ -16,7 +17,7 @@ from pirkit.formats.onnx_export import write_onnx
 from pirkit.formats.onnx_import import import_onnx
 from pirkit.formats.onnx_limits import op_types
 from pirkit.formats.onnxruntime_ops import DOMAIN, MS, RMS_NORM, SIGNATURES, definition_of, domain_and_type
-from tests.onnx_in.models import read_onnx, session_of
+from tests.onnx_in.models import model, read_onnx, session_of
 from tests.onnx_in.onnxruntime_cases import CASES, Case, Fed, codes, real, scales, tokens
 from tests.onnx_in.support_table import onnxruntime_section
 
@@ -74,7 +75,9 @@ def test_stays_whole_if_the_target_lists_it(case, tmp_path):
 @pytest.mark.parametrize("name", SIGNATURES)
 def test_the_signature_is_onnxruntimes(name):
     schemas = _pybind_state.get_all_operator_schema()
-    (theirs,) = (each for each in schemas if (each.domain, each.name) == domain_and_type(name))
+    (theirs,) = (
+        each for each in schemas if (each.domain, each.name, each.since_version) == (*domain_and_type(name), 1)
+    )
     ours = definition_of(name)
 
     def formals(listed):
@@ -279,6 +282,30 @@ def test_a_check_finds_sizes_at_which_onnxruntime_runs_a_decoder(more, tmp_path,
     onnx.save(decoder, tmp_path / "in.onnx")
     assert main(["lower", str(tmp_path / "in.onnx"), "-o", str(tmp_path / "out.onnx"), "--check"]) == 0
     assert re.search(r"onnxruntime \S+ ran the source", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(("options", "opset"), [([], 18), (["--keep", "ImageScaler"], 9)])
+def test_a_retired_op_stays_only_in_an_opset_that_has_it(options, opset, tmp_path, capsys):
+    source = model(
+        "(float[n, 1, 2, 2] x) => (float[n, 1, 2, 2] y) { y = ImageScaler<scale = 0.5, bias = [1.0]>(x) }", 7
+    )
+    onnx.save(source, tmp_path / "in.onnx")
+    assert main(["lower", str(tmp_path / "in.onnx"), "-o", str(tmp_path / "out.onnx"), "--check", *options]) == 0
+    assert re.search(r"onnxruntime \S+ ran the source; onnxruntime", capsys.readouterr().out)
+    result = onnx.load(tmp_path / "out.onnx")
+    assert (result.opset_import[0].version, result.graph.node[0].op_type == "ImageScaler") == (opset, bool(options))
+
+
+def test_a_cache_of_float8_which_the_cpu_kernel_lacks():
+    def attended(new, past, *steps, **attributes):
+        inputs = query, Fed(new, "bs-"), Fed(new, "bs-"), past, past, np.int32([2, 2]), np.int32(3), *steps
+        return one_node("GroupQueryAttention", *inputs, outputs="yyy", num_heads=2, kv_num_heads=1, **attributes)
+
+    query, new, past = tokens(16, 1), real(2, 1, 8), real(2, 1, 2, 8).astype(float8_e4m3fn)
+    options = {"k_quant_type": "PER_TENSOR", "v_quant_type": "PER_TENSOR", "kv_cache_bit_width": 8}
+    y, *caches = interpreted(attended(new, past, *[None] * 5, *np.float32([[0.5], [0.5]]), **options))
+    expected = in_onnxruntime(attended((2 * new).astype(float8_e4m3fn).astype("f") / 2, past.astype("f") / 2))
+    assert_close([y, *(cache.astype("f") / 2 for cache in caches)], expected)
 
 
 def test_a_sequence_that_is_longer_than_its_cache_is_an_error():

@@ -237,14 +237,14 @@ def test_mismatches_that_are_no_matter_of_degree(pirkit, body, problem):
 
 def test_an_unknown_op_passes_through(pirkit):
     text = """<ir_version: 9, opset_import: ["": 18, "com.microsoft": 1]>
-    m (float[n] x) => (float[n] y) <float[n] h> { [fused] h = com.microsoft.ScaledSiLU<alpha = 1.5>(x) y = Relu(h) }"""
+    m (float[n] x) => (float[n] y) <float[n] h> { [fused] h = com.microsoft.SampleOp<__note = 1.5>(x) y = Relu(h) }"""
     write("custom.onnx", text)
-    pirkit("lower custom.onnx -o out.onnx --target Max,scaledsilu --check")
+    pirkit("lower custom.onnx -o out.onnx --target Max,sampleop --check")
     onnx.checker.check_model("out.onnx", full_check=True)
     given, kept = (onnx.load(path).graph.node[0] for path in ("custom.onnx", "out.onnx"))
     assert (kept.name, kept.domain, kept.attribute) == (given.name, given.domain, given.attribute)
-    assert "missing ScaledSiLU" in pirkit("lower custom.onnx -o out.onnx --target Max", 1)
-    assert "ScaledSiLU" in pirkit("lower custom.onnx -o out.pir", 1)
+    assert "missing SampleOp" in pirkit("lower custom.onnx -o out.onnx --target Max", 1)
+    assert "SampleOp" in pirkit("lower custom.onnx -o out.pir", 1)
 
 
 @pytest.mark.parametrize(

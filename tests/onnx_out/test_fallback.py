@@ -71,7 +71,7 @@ LEFT_OUT = {
     "sizes": (X + "{ a = Relu(x)  s = Shape(a)  b = Expand(g, s)  c = Concat<axis=0>(b, a)  y = Relu(c) }", "s b c"),
     "a size from data": (X + "{ a = Relu(x)  i = NonZero(a)  f = Cast<to=1>(i)  y = Mul(f, f) }", "i f"),
     "a transpose": (X + "{ a = Relu(x)  t = Transpose(a)  y = MatMul(t, a) }", "t"),
-    "an unknown op": (X + "<float[n,4] b> { a = Relu(x)  b = com.microsoft.ScaledSiLU(a)  y = Relu(b) }", "b"),
+    "an unknown op": (X + "<float[n,4] b> { a = Relu(x)  b = com.microsoft.SampleOp(a)  y = Relu(b) }", "b"),
     "an output": (X + "{ a = Relu(x)  y = Flatten<axis=0>(a) }", "y"),
 }
 

@@ -128,7 +128,7 @@ def test_simplify_does_not_merge_or_fold_draws():
 @pytest.mark.parametrize(
     "body",
     [
-        "<float[n,m,8] g> { g = com.microsoft.ScaledSiLU(x)  y = Relu(g) }",
+        "<float[n,m,8] g> { g = com.microsoft.SampleOp(x)  y = Relu(g) }",
         "{ s = SplitToSequence<axis=2>(x)  y = SequenceAt(s, one) }",
         """{ y = Loop(three, "", x) <body = l (int64 i, bool go, float[n,m,8] s) => (bool on, float[n,m,8] t) {
             on = Identity(go)  t = Softmax(s) }> }""",

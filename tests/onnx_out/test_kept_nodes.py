@@ -357,8 +357,8 @@ def test_keeping_an_op_that_the_model_lacks(flags):
     assert lower(STAYING["TopK"], "", f"--keep Gelu {flags}").report["notes"] == ["kept no Gelu: the model has none"]
 
 
-@pytest.mark.parametrize("name", ["ScaledSiLU", "com.microsoft.ScaledSiLU", "com.microsoft::ScaledSiLU"])
+@pytest.mark.parametrize("name", ["SampleOp", "com.microsoft.SampleOp", "com.microsoft::SampleOp"])
 def test_keeping_an_unknown_op(name):
-    source = model("(float[n,4] x) => (float[n,4] y) { r = Relu(x)  y = com.microsoft.ScaledSiLU(r) }")
+    source = model("(float[n,4] x) => (float[n,4] y) { r = Relu(x)  y = com.microsoft.SampleOp(r) }")
     lowered = lower(source, "Relu", f"--keep {name}")
     assert described(lowered.nodes) == described(source.graph.node) and not lowered.report["notes"]

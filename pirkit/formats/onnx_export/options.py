@@ -19,7 +19,7 @@ from pirkit.formats.onnx_functions import user_rule
 from pirkit.formats.onnx_limits import Description, Limits, OpList, described, op_type_of
 from pirkit.formats.onnx_nodes import SOURCE
 from pirkit.formats.onnx_schemas import NEWEST_OPSET, OLDEST_OPSET, first_opset, opset_for, standard_op
-from pirkit.formats.onnxruntime_ops import onnxruntime_op
+from pirkit.formats.onnxruntime_ops import RETIRED, RETIRED_IN, onnxruntime_op
 
 DEFAULT_OPSET = 18
 
@@ -111,6 +111,8 @@ def goal_of(
     opset = max([opset_for(ops, DEFAULT_OPSET, named.dtypes), *(each.version for _, each in staying)])
     are_current = all(each.attributes_in(opset, op) is not None for op, each in staying)
     own = max([OLDEST_OPSET, *(each.version for _, each in sources)])
+    if own < RETIRED_IN and any(map(named.names, present.intersection(RETIRED))):
+        opset = RETIRED_IN - 1
     return replace(goal, opset=opset, older=None if are_current else own)
 
 

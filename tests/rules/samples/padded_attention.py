@@ -69,10 +69,34 @@ def block_sparse_bias(row_starts, columns, positions, heads, keys, block_size):
     return bias
 
 
+def follow_beams(cache, sources):
+    y = np.empty_like(cache)
+    for (row, beam, step), source in np.ndenumerate(sources):
+        y[row * sources.shape[1] + beam, :, step] = cache[row * sources.shape[1] + source, :, step]
+    return y
+
+
+def quantize_cache(x, scale, dtype):
+    steps = np.rint(x / scale)
+    if dtype == "int8":
+        return steps.clip(-128, 127).astype(dtype)
+    codes = (steps.clip(-8, 7) + 8).astype(dtype)
+    return codes[..., ::2] | codes[..., 1::2] << 4
+
+
+def dequantize_cache(codes, scale):
+    return (np.stack([codes & 15, codes >> 4], 4).reshape(*codes.shape[:3], -1).astype("float32") - 8) * scale
+
+
+scale = abs(normal(3, 1, 4)) / 4 + 0.1
 layouts = np.array([[0, 1, 2, 4], [0, 1, 3, 6]]), np.array([[0, 1, 0, 2, -1, -1], [0, 0, 1, 0, 1, 2]])
 qkv = normal(2, 4, 3, 2), normal(2, 2, 5, 2), normal(2, 2, 5, 2, seed=1)
 
 SAMPLES = [
+    Case(rules.follow_beams, normal(6, 2, 4, 2), integers(0, 3, 2, 3, 4), reference=follow_beams),
+    Case(rules.quantize_cache, normal(2, 3, 5, 4), scale, "uint8", reference=quantize_cache),
+    Case(rules.quantize_cache, normal(2, 3, 5, 4), np.float32([0.01]), "int8", reference=quantize_cache),
+    Case(rules.dequantize_cache, integers(0, 256, 2, 3, 5, 2).astype("uint8"), scale, reference=dequantize_cache),
     Case(rules.causal_bias, 3, 6, 1, reference=causal_bias),
     Case(rules.write_cache, normal(2, 3, 5, 2), normal(2, 3, 2, 2), np.array([3, 0]), reference=write_cache),
     Case(rules.write_cache, normal(2, 4), normal(2, 3), np.array([7, 2]), 1, True, reference=write_cache),

@@ -1,6 +1,7 @@
 import numpy as np
 
 import pirkit as pk
+from prim_rules.sampling import crop_and_resize
 from tests.rules.layer_references import F, in_torch, like, torch
 from tests.rules.sample_arrays import normal
 from tests.rules.sample_table import Case
@@ -71,7 +72,26 @@ def with_fixed_boxes(op, reference, **options):
 image, grid = normal(2, 3, 5, 6), normal(2, 4, 7, 2)
 boxes = np.array([[0.3, 1.2, 6.1, 6.8], [2.2, 0.4, 4.1, 3.3], [1.1, 2.3, 7.7, 5.2]], "float32")
 
+
+def cropped(x, boxes, batch_indices, size):
+    def along(image, first, last, count):
+        places = np.linspace(first, last, count) * (image.shape[1] - 1)
+        return np.apply_along_axis(lambda line: np.interp(places, range(len(line)), line, 0, 0), 1, image).swapaxes(
+            1, 2
+        )
+
+    pairs = zip(x[batch_indices], boxes, strict=True)
+    return np.stack([along(along(image, *box[::2], size[0]), *box[1::2], size[1]) for image, box in pairs])
+
+
+def crop_at_corners(x):
+    return crop_and_resize(x, pk.constant(corners), np.array([1, 0]), [2, 3])
+
+
+corners = np.float32([[0.1, 0.05, 0.9, 0.8], [0.7, -0.4, 0.2, 0.9]])
+
 SAMPLES = [
+    Case(crop_at_corners, image, reference=lambda x: cropped(x, corners, [1, 0], [2, 3]).astype(x.dtype)),
     as_torch(image, grid, "bilinear", "zeros", True),
     as_torch(image, grid, "bilinear", "reflection", False),
     as_torch(image, grid, "nearest", "reflection", True),

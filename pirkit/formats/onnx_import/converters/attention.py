@@ -17,7 +17,7 @@ from prim_rules.attention import attention, cached_attention, rotary_embedding
 from prim_rules.linear_attention import linear_attention
 
 _SCORES = {0: "scaled", 1: "capped", 2: "masked", 3: "normalized"}
-_UPDATE_RULES = {"linear": (False, False), "gated": (True, False), "delta": (False, True), "gated_delta": (True, True)}
+UPDATE_RULES = {"linear": (False, False), "gated": (True, False), "delta": (False, True), "gated_delta": (True, True)}
 
 
 def split_heads(node: Node, x: Tensor, heads: Any) -> Tensor:
@@ -93,7 +93,7 @@ def _attention(node: Node) -> Any:
 @converts("LinearAttention")
 def recurrent_attention(node: Node, key_heads: Dim | None = None) -> Any:
     heads, decay, beta = node["v_num_heads"] or node["kv_num_heads"], node.optional(4), node.optional(5)
-    if _UPDATE_RULES.get(node["update_rule"]) != (decay is not None, beta is not None):
+    if UPDATE_RULES.get(node["update_rule"]) != (decay is not None, beta is not None):
         raise node.invalid(f"the inputs decay and beta do not fit the update_rule {node['update_rule']!r}")
     counts = node["q_num_heads"], key_heads or node["kv_num_heads"], heads
     query, key, value = (split_heads(node, node.input(i), counts[i]) for i in range(3))

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
+
+import ml_dtypes
 
 from pir import Tensor, dims
 from pir.dims import Dim
@@ -15,6 +18,7 @@ from pir.ops import (
     expand_dims,
     gather_axes,
     iota,
+    maximum,
     minimum,
     require,
     swapaxes,
@@ -26,17 +30,21 @@ from pir.ops.stretching import stretched_to
 from pirkit.formats.onnx_import.converters.attention import merged_heads, split_heads
 from pirkit.formats.onnx_import.converters.onnxruntime_layers import plus
 from pirkit.formats.onnx_import.table import Node, converts
+from pirkit.formats.onnx_import.tensors import element_type
 from pirkit.formats.onnxruntime_ops import MS
-from prim_rules.arguments import divided, in_range
+from prim_rules.arguments import divided, has_rank, in_range
 from prim_rules.attention import attention, rotary_embedding
 from prim_rules.dense import linear
 from prim_rules.normalizations import rms_norm
 from prim_rules.padded_attention import (
     block_sparse_bias,
     causal_bias,
+    dequantize_cache,
     extend_cache,
+    follow_beams,
     padding_bias,
     past_lengths,
+    quantize_cache,
     ragged_attention,
     slide_cache,
     write_cache,
@@ -160,6 +168,8 @@ def _group_query_attention(node: Node) -> Any:
         angles = _angles(node, 7, positions)
         query, key = (rotary_embedding(x, *angles, bool(node["rotary_interleaved"])) for x in (query, key))
 
+    key, value = _as_cached(node, key, "k"), _as_cached(node, value, "v")
+
     def present(x: Tensor, past: Tensor | None) -> Tensor:
         past = narrow(x, 2, 0, 0) if past is None else past
         capacity = dims.dim_max(total, held := past.shape[2])
@@ -178,8 +188,36 @@ def _group_query_attention(node: Node) -> Any:
     sinks = zeros([heads], query.dtype) if sinks is None and node["smooth_softmax"] == 1 else sinks
     options: dict[str, Any] = {"is_causal": bool(node["causal"]), "window": window if window >= 0 else None}
     options |= {"scale": node["scale"] or None, "softcap": max(node.get("softcap", 0), 0) or None}
-    y = ragged_attention(query, key, value, lengths, bias, sinks, **options)
-    return merged_heads(swapaxes(y, 1, 2)), next_key, next_value
+    key, value = _from_cache(node, key, "k"), _from_cache(node, value, "v")
+    if not node.wants(3):
+        y = ragged_attention(query, key, value, lengths, bias, sinks, **options)
+        return merged_heads(swapaxes(y, 1, 2)), next_key, next_value
+    if node["sliding_window_cache"]:
+        raise node.unsupported("the scores of a sliding cache")
+    stage = node.choice("qk_output", {1: "masked", 2: "normalized"})
+    y, scores = ragged_attention(query, key, value, lengths, bias, sinks, return_scores=stage, **options)
+    scores = narrow(where(scores == -math.inf, 0, scores), 3, 0, total)
+    return merged_heads(swapaxes(y, 1, 2)), next_key, next_value, scores
+
+
+def _is_quantized(node: Node, side: str) -> bool:
+    return node.choice(f"{side}_quant_type", {"NONE": False, "PER_TENSOR": True, "PER_CHANNEL": True})
+
+
+def _as_cached(node: Node, x: Tensor, side: str) -> Tensor:
+    """New keys or values, whose `side` is "k" or "v". The queries see them as the cache holds them."""
+    if not _is_quantized(node, side):
+        return x
+    dtype, bits = node.input(3 + "kv".index(side)).dtype, node["kv_cache_bit_width"]
+    if dtype.itemsize != 1 or bits != (4 if dtype == "uint8" else 8):
+        raise node.invalid(f"a quantised cache has 8 bits, or 4 in uint8, but it has {bits} in {dtype}")
+    return quantize_cache(x, node.input(12 + "kv".index(side)), dtype)
+
+
+def _from_cache(node: Node, x: Tensor, side: str) -> Tensor:
+    if not _is_quantized(node, side):
+        return x
+    return dequantize_cache(x, node.input(12 + "kv".index(side))).astype(node.input(0).dtype)
 
 
 def _columns_from(bias: Tensor, firsts: Tensor, count: Dim) -> Tensor:
@@ -194,7 +232,7 @@ def _bias(node: Node, position: int, query: Tensor) -> Tensor | None:
 
 
 def _attended(node: Node, qkv: list[Tensor], past: Any, mask: Tensor | None, bias: Tensor | None) -> list[Tensor]:
-    """The output, and all keys and values."""
+    """The output, all keys and values, and the scores if the node has them."""
     query, key, value = qkv
     if past is not None:
         key, value = concatenate([past[0], key], 2), concatenate([past[1], value], 2)
@@ -207,8 +245,14 @@ def _attended(node: Node, qkv: list[Tensor], past: Any, mask: Tensor | None, bia
     if is_causal and qkv[1].shape[2] != query.shape[2]:
         hiding = causal_bias(query.shape[2], key.shape[2], options["offset"], query.dtype)
         bias, is_causal = hiding if bias is None else bias + hiding, False
-    y = attention(query, key, value, bias, is_causal=is_causal, **options)
-    return [merged_heads(swapaxes(y, 1, 2)), key, value]
+    if not node.wants(3):
+        y = attention(query, key, value, bias, is_causal=is_causal, **options)
+        return [merged_heads(swapaxes(y, 1, 2)), key, value]
+    y, scores = attention(query, key, value, bias, is_causal=is_causal, return_scores="masked", **options)
+    declared = node.frame.declared.get(node.proto.output[3])  # nothing else says which dtype the scores have
+    if declared and (code := declared.type.tensor_type.elem_type):
+        scores = scores.astype(element_type(code, "the scores"))
+    return [merged_heads(swapaxes(y, 1, 2)), key, value, maximum(scores, float(ml_dtypes.finfo(scores.dtype).min))]
 
 
 def self_attention(node: Node, projected: Tensor, mask: Tensor | None, past: Tensor | None, bias_at: int) -> Any:
@@ -225,17 +269,47 @@ def _attention(node: Node) -> Any:
     return self_attention(node, projected, node.optional(3), node.optional(4), 5)
 
 
-@converts(MS + "MultiHeadAttention")
-def _multi_head_attention(node: Node) -> Any:
-    qkv, bias = [x for x in node.inputs[:3] if x is not None], node.optional(3)
-    if qkv[-1].ndim == 5:  # [batch, length, heads, which, size]
-        qkv = [*qkv[:-1], *(merged_heads(qkv[-1][:, :, :, which]) for which in range(4 - len(qkv)))]
+def _biased_heads(node: Node, qkv: list[Tensor], bias: Tensor | None) -> list[Tensor]:
     if len(qkv) != 3:
         raise node.invalid("it needs a query, a key and a value, apart or packed")
-    heads = node["num_heads"]
     if bias is not None:  # keys and values that have their heads first come from a cache, and have their bias already
         biases = split(bias, [qkv[0].shape[-1], qkv[0].shape[-1], -1])
         qkv = [x if x.ndim == 4 else plus(x, part, node) for x, part in zip(qkv, biases, strict=True)]
-    qkv = [x if x.ndim == 4 else _heads_first(node, x, heads) for x in qkv]
-    past = None if node.optional(6) is None else (node.input(6), node.input(7))
-    return _attended(node, qkv, past, node.optional(4), _bias(node, 5, qkv[0]))
+    return [x if x.ndim == 4 else _heads_first(node, x, node["num_heads"]) for x in qkv]
+
+
+def _attended_with_cache(node: Node, qkv: list[Tensor], mask_at: int) -> list[Tensor]:
+    """After the mask come the bias, the caches, and how many of their rows are filled if not all."""
+    mask, bias = node.optional(mask_at), _bias(node, mask_at + 1, qkv[0])
+    if node.optional(mask_at + 2) is None:
+        return _attended(node, qkv, None, mask, bias)
+    caches = [node.input(mask_at + 2), node.input(mask_at + 3)]
+    if node.optional(mask_at + 4) is None:
+        return _attended(node, qkv, caches, mask, bias)
+    (held,), (batch, _, new, _) = node.dims(mask_at + 4), qkv[1].shape
+    require(caches[0].shape[2], ">=", held + new, f"{node.op_type}: the cache must have room for the new tokens")
+    past = [narrow(cache, 2, 0, held) for cache in caches]
+    if (sources := node.optional(9)) is not None:
+        has_rank(sources, (3,), f"{node.op_type}: cache_indirection")
+        own = iota([1, sources.shape[1], 1], 1)  # the kernel follows the beams only for a single token
+        sources = where(as_tensor(new) == 1, narrow(sources, 2, 0, held), own)
+        past = [follow_beams(x, sources) for x in past]
+    y, _, _, *scores = _attended(node, qkv, past, mask, bias)
+    starts = broadcast_to(as_tensor(held), [batch])
+    return [y, *(write_cache(cache, x, starts) for cache, x in zip(caches, qkv[1:], strict=True)), *scores]
+
+
+@converts(MS + "MultiHeadAttention")
+def _multi_head_attention(node: Node) -> Any:
+    qkv = [x for x in node.inputs[:3] if x is not None]
+    if qkv[-1].ndim == 5:  # [batch, length, heads, which, size]
+        qkv = [*qkv[:-1], *(merged_heads(qkv[-1][:, :, :, which]) for which in range(4 - len(qkv)))]
+    return _attended_with_cache(node, _biased_heads(node, qkv, node.optional(3)), 4)
+
+
+@converts(MS + "DecoderMaskedMultiHeadAttention")
+def _decoder_attention(node: Node) -> Any:
+    x = node.input(0)
+    require(x.shape[1] if x.ndim == 3 else 0, "==", 1, f"{node.op_type}: the query must be [batch, 1, size]")
+    qkv = split(x, 3, -1) if node.optional(1) is None else node.of_one_dtype(0, 1, 2)
+    return _attended_with_cache(node, _biased_heads(node, qkv, node.optional(10)), 3)

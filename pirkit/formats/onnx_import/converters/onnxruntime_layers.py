@@ -16,8 +16,8 @@ from pirkit.formats.onnx_import.table import Node, as_standard, converts
 from pirkit.formats.onnxruntime_ops import MS, RMS_NORM
 from prim_rules import activations
 from prim_rules.dense import embedding
-from prim_rules.elementwise import clip
-from prim_rules.experts import routed_experts
+from prim_rules.elementwise import clip, scale
+from prim_rules.experts import route_by_groups, routed_experts
 from prim_rules.normalizations import group_norm, layer_norm, norm_statistics, rms_norm
 from prim_rules.shapes import split
 
@@ -39,6 +39,12 @@ converts(MS + "Gelu", MS + "BiasGelu")(lambda node: activations.gelu(_biased(nod
 converts(MS + "FastGelu")(lambda node: activations.gelu(_biased(node), approximate=True))
 converts(MS + "QuickGelu")(lambda node: activations.swish(node.input(0), node["alpha"]))
 converts(MS + "BiasAdd")(lambda node: plus(_biased(node), node.input(2), node))
+
+
+@converts(MS + "ScaledSiLU")
+def _scaled_silu(node: Node) -> Tensor:
+    factor = node["alpha"] if node.optional(1) is None else node.input(1).reshape(()).astype("float32")
+    return activations.silu(scale(node.input(0), factor))
 
 
 @converts(MS + "BiasSplitGelu")
@@ -101,7 +107,7 @@ def _group_norm(node: Node) -> Any:
     return activations.silu(y) if node.choice("activation", {0: False, 1: True}) else y, x
 
 
-_ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
+ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "": lambda x: x,
     "Celu": activations.celu,
     "Clip": clip,
@@ -123,7 +129,7 @@ _ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
 
 def fused_conv(node: Node, x: Tensor, weight: Tensor, addend: Tensor | None) -> Tensor:
     y = plus(convolved(node, x, weight, node.optional(2)), addend, node)
-    return node.choice("activation", _ACTIVATIONS, "")(y, *node.get("activation_params", ()))
+    return node.choice("activation", ACTIVATIONS, "")(y, *node.get("activation_params", ()))
 
 
 converts(MS + "FusedConv")(lambda node: fused_conv(node, node.input(0), node.input(1), node.optional(3)))
@@ -132,7 +138,7 @@ converts(MS + "FusedConv")(lambda node: fused_conv(node, node.input(0), node.inp
 @converts(MS + "FusedGemm")
 def _fused_gemm(node: Node) -> Tensor:
     given = (node[f"activation_{name}"] for name in ("alpha", "beta", "gamma"))
-    return node.choice("activation", _ACTIVATIONS, "")(as_standard("Gemm", node), *(x for x in given if x is not None))
+    return node.choice("activation", ACTIVATIONS, "")(as_standard("Gemm", node), *(x for x in given if x is not None))
 
 
 @converts(MS + "FusedMatMul", MS + "TransposeMatMul")
@@ -172,3 +178,15 @@ def _mixture_of_experts(node: Node) -> Tensor:
     up, down = up.reshape([up.shape[0], -1, size]), down.reshape([down.shape[0], size, -1])
     layers = up, node.optional(3), down, node.optional(5)
     return experts(node, bool(node["normalize_routing_weights"]), *layers)
+
+
+@converts(MS + "MoEGroupRouter")
+def _group_router(node: Node) -> Any:
+    x, bias = node.input(0), node.input(1)
+    logits = x.reshape([dims.product(x.shape[:-1]), x.shape[-1]])
+    if node.wants(0):
+        options = (node[name] for name in ("top_k", "n_group", "topk_group", "group_topk", "router_sentinel"))
+        return route_by_groups(logits, bias, *options), None, None
+    logits = logits.astype(bias.dtype)
+    scores = activations.sigmoid(logits if node.optional(2) is None else logits @ node.input(2).astype(bias.dtype).T)
+    return None, plus(scores, bias, node), scores

@@ -15,6 +15,7 @@ from pirkit.formats.onnx_import.converters.recurrent import lstm_layers
 from pirkit.formats.onnx_import.converters.windows import averaged_over_whole_windows
 from pirkit.formats.onnx_import.table import Node, as_standard, converts
 from pirkit.formats.onnxruntime_ops import MS
+from prim_rules.block_formats import dequantize_gguf
 from prim_rules.dense import linear
 from prim_rules.integer_products import dequantize_sums, integer_matmul, quantized_add
 from prim_rules.packing import dequantize_bits, dequantize_codebook, gather_dequantized, unpack_codes
@@ -80,6 +81,21 @@ def _gather_block_quantized(node: Node) -> Tensor:
     data, block_axis = node.input(0), node["quantize_axis"]
     layout = {"axis": node["gather_axis"], "block_axis": block_axis, "bits": node["bits"]}
     return gather_dequantized(*node.inputs, block_size=node["block_size"] or data.shape[block_axis], **layout)
+
+
+_GGML_TYPES = {
+    0: "f32", 1: "f16", 2: "q4_0", 6: "q5_0", 8: "q8_0", 13: "q5_k", 14: "q6_k", 20: "iq4_nl", 23: "iq4_xs", 30: "bf16",
+    42: "q2_0",
+}  # fmt: skip
+
+
+@converts(MS + "GatherPacked")
+def _gather_packed(node: Node) -> Tensor:
+    table, ids, name = node.input(0), node.input(1), _GGML_TYPES.get(node["packed_type"])
+    if name is None:
+        raise node.unsupported(f"the packed_type {node['packed_type']}")
+    rows = gather_axes(table, [where((ids >= 0) & (ids < table.shape[0]), ids, 0)], [0], wrap=False)
+    return dequantize_gguf(rows.reshape([rows.size]), name, [*ids.shape, node["K"]]).astype(node.dtype("output_dtype"))
 
 
 def _scaled_product(node: Node, a: Any, b: Any, bias: Tensor | None) -> Tensor:

@@ -51,8 +51,10 @@ def _auto_pad(node: Node) -> str:
     return mode
 
 
-def _explicit_pads(node: Node, rank: int) -> _Pairs:
-    pads = [0] * (2 * rank) if _auto_pad(node) == "VALID" else _listed(node, "pads", 2 * rank, 0)
+def _explicit_pads(node: Node, rank: int, given: Sequence[Dim] | None = None) -> _Pairs:
+    if given and len(given) != 2 * rank:
+        raise node.invalid(f"the pads must have {2 * rank} entries, but have {len(given)}")
+    pads = [0] * (2 * rank) if _auto_pad(node) == "VALID" else given or _listed(node, "pads", 2 * rank, 0)
     return list(zip(pads[:rank], pads[rank:], strict=True))
 
 
@@ -83,13 +85,13 @@ def convolved(node: Node, x: Tensor, weight: Tensor, bias: Tensor | None) -> Ten
 converts("Conv")(lambda node: convolved(node, node.input(0), node.input(1), node.optional(2)))
 
 
-@converts("ConvTranspose")
-def _conv_transpose(node: Node) -> Any:
-    x, weight, bias = node.input(0), node.input(1), node.optional(2)
+def convolved_transposed(node: Node, bias: Tensor | None, pads: Sequence[Dim] | None = None) -> Tensor:
+    """`pads` stand for the attribute."""
+    x, weight = node.input(0), node.input(1)
     conv, kernel = _for_rank(node, convolution, "conv{}d_transpose", x), _kernel_of(node, x, weight)
     rank, mode = len(kernel), _auto_pad(node)
     (strides, dilations), extra = _steps(node, rank), _listed(node, "output_padding", rank, 0)
-    padding, wanted = _explicit_pads(node, rank), (node["output_shape"] or [])[-rank:]
+    padding, wanted = _explicit_pads(node, rank, pads), (node["output_shape"] or [])[-rank:]
     if not wanted and mode.startswith("SAME"):
         wanted = [size * stride for size, stride in zip(x.shape[2:], strides, strict=True)]
     if wanted:
@@ -100,7 +102,11 @@ def _conv_transpose(node: Node) -> Any:
         padding = [halves(dims.dim_max(amount, 0)) for amount in surplus]
         padding = padding if mode == "SAME_UPPER" else [(high, low) for low, high in padding]
         extra = [more + dims.dim_max(-amount, 0) for more, amount in zip(extra, surplus, strict=True)]
-    return conv(x, weight, bias, strides, padding, extra, dilation=dilations, groups=node["group"])
+    y: Tensor = conv(x, weight, bias, strides, padding, extra, dilation=dilations, groups=node["group"])
+    return y
+
+
+converts("ConvTranspose")(lambda node: convolved_transposed(node, node.optional(2)))
 
 
 @converts("DeformConv")
