@@ -239,7 +239,9 @@ for dtype, columns in (("uint8", ()), ("int8", (24,))):
     window = {"kernel_shape": [2, 3], "pads": [1, 1, 0, 1], "strides": [2, 2]}
     case("QLinearAveragePool", *x, *result, channels_last=last, count_include_pad=last, **window)
     case("NhwcMaxPool", x[0], **window)
-    case("QLinearSoftmax", *x, np.float32(1 / 256), np.array(np.iinfo(dtype).min, dtype), axis=2, opset=11 + 2 * last)
+    for steps in (256, 255, 99.5):
+        lowest = np.array(np.iinfo(dtype).min, dtype)
+        case("QLinearSoftmax", *x, np.float32(1 / steps), lowest, axis=2, opset=11 + 2 * last)
     filters = codes(2, 5 if last else 3, 2, 2, dtype=dtype, bound=60), scales(2), np.zeros(2, dtype)
     case("QLinearConv", *x, *filters, scales() * 9, result[1], int32(99, -99), channels_last=last)
 case("MatMulIntegerToFloat", quantized(2, 3, 8, axes="bs-")[0], codes(8, 4), scales(), scales())

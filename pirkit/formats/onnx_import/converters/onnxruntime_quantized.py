@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from pir import Tensor
-from pir.ops import concatenate, gather_axes, moveaxis, where, zeros
+from pir.ops import concatenate, floor, gather_axes, moveaxis, where, zeros
 from pir.ops.stretching import stretched_together
 from pirkit.formats.onnx_import.converters.onnxruntime_attention import self_attention
 from pirkit.formats.onnx_import.converters.onnxruntime_layers import embedded, experts, plus
@@ -172,7 +172,9 @@ def _quantized_unary(node: Node) -> Tensor:
 
 @converts(MS + "QLinearSoftmax")
 def _quantized_softmax(node: Node) -> Tensor:
-    return _quantized(node, as_standard("Softmax", node, _real(node, 0), opset=max(node["opset"], 1)), 3)
+    """Its kernel cuts 1 into a whole number of steps: 254 for the quantiser's usual scale, a little over 1 / 255."""
+    y = as_standard("Softmax", node, _real(node, 0), opset=max(node["opset"], 1))
+    return quantize_linear(y, 1 / floor(1 / node.input(3)), node.input(4))
 
 
 @converts(MS + "QLinearAdd")
