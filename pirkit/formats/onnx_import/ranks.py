@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence, Set
 
 from onnx import GraphProto, NodeProto, TensorShapeProto, TypeProto, ValueInfoProto
 
@@ -26,8 +26,7 @@ _AS_THEIR_FIRST = {
     "LogSoftmax", "Neg", "Not", "Pad", "QuantizeLinear", "Relu", "Resize", "Sigmoid", "Slice", "Softmax", "Sqrt",
     "Tanh",
 }  # fmt: skip
-_AS_EACH = {"Add", "Concat", "Div", "MatMul", "Max", "Min", "Mul", "Pow", "Sub", "Sum", "Where"}
-"""All but Concat would broadcast an input of lower rank too. One that is fed so gets an error, never a wrong result."""
+_BROADCASTING = {"Add", "Div", "MatMul", "Max", "Min", "Mul", "Pow", "Sub", "Sum", "Where"}
 
 
 def tensor_type_in(declared: TypeProto) -> TypeProto.Tensor:
@@ -75,13 +74,28 @@ def _implied(graph: GraphProto) -> dict[str, int]:
     for value in (*graph.input, *graph.value_info, *graph.output):
         if value.type.tensor_type.HasField("shape"):
             ranks.setdefault(value.name, len(value.type.tensor_type.shape.dim))
+    weights = {*(tensor.name for tensor in graph.initializer), *(x.output[0] for x in graph.node if _is_constant(x))}
     for node in (node for node in reversed(graph.node) if node.input and node.output):
         if (demanded := _demanded(node, ranks)) is not None:
             ranks[node.input[0]] = demanded
         elif node.output[0] in ranks:
-            for name in node.input if node.op_type in _AS_EACH else node.input[: node.op_type in _AS_THEIR_FIRST]:
+            for name in _ranked_as_the_output(node, ranks, weights):
                 ranks.setdefault(name, ranks[node.output[0]])
     return ranks
+
+
+def _is_constant(node: NodeProto) -> bool:
+    return node.op_type == "Constant" and bool(node.output)
+
+
+def _ranked_as_the_output(node: NodeProto, ranks: Mapping[str, int], weights: Set[str]) -> Sequence[str]:
+    """Of operands that broadcast, any may be a scalar. So only one that meets nothing but weights counts."""
+    if node.op_type not in _BROADCASTING:
+        return node.input if node.op_type == "Concat" else node.input[: node.op_type in _AS_THEIR_FIRST]
+    if node.op_type == "MatMul" and any(ranks.get(name) == 1 for name in node.input):  # a vector takes an axis away
+        return ()
+    varying = list({*node.input} - weights)
+    return varying if len(varying) == 1 else ()
 
 
 def _demanded(node: NodeProto, ranks: Mapping[str, int]) -> int | None:
