@@ -11,8 +11,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from pir.dtypes import Array
-from pir.errors import ArgumentError, FormatError
-from pirkit.check.session import RunError
+from pir.errors import ArgumentError, FormatError, UnsupportedError
+from pirkit.check.onnx_file import OnnxFile
+from pirkit.check.session import RunError, as_tensors
+from pirkit.formats.detection import detect_format
 from pirkit.formats.npz_file import read_arrays, write_arrays
 from pirkit.system import command_words
 
@@ -36,6 +38,12 @@ class Command:
             raise ArgumentError(f"--runner starts with {self.words[0]!r}, which is no program that can be run")
 
     def __call__(self, model: Path) -> CommandBackend:
+        for output in OnnxFile(model).model.graph.output if detect_format(model) == "onnx" else ():
+            if output.type.WhichOneof("value") not in ("tensor_type", None):
+                raise UnsupportedError(
+                    f"the output {output.name!r} is no tensor, so --runner cannot write it to an .npz file; "
+                    "give pk.compare a function as its runner"
+                )
         return CommandBackend(self, model)
 
 
@@ -55,7 +63,7 @@ class CommandBackend:
             if not outputs.exists():
                 raise RunError(f"{self.name} wrote no file at {{outputs}}{said}")
             try:
-                return read_arrays(outputs)
+                return as_tensors(read_arrays(outputs))
             except FormatError as error:
                 raise RunError(f"what {self.name} wrote is{str(error).removeprefix(f'{outputs}:')}") from None
 

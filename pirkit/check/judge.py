@@ -92,6 +92,8 @@ def feed_for(other: Model, source: Model, feed: Mapping[str, Array]) -> Arrays:
     optional = {name: each for name, each in other.optional_inputs.items() if name in feed}
     fitted = {}
     for name, wanted in (other.inputs | optional).items():
+        if name not in arrays and name in other.omissible_inputs:
+            continue
         array = arrays[name]
         if name in other.string_inputs and name in source.string_inputs:
             fitted[name] = array

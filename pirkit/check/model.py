@@ -133,6 +133,16 @@ class Model:
     def string_inputs(self) -> list[str]:
         return self._inputs_where(has_strings)
 
+    @functools.cached_property
+    def omissible_inputs(self) -> list[str]:
+        """Those of ONNX's optional type, which are empty unless they are fed."""
+        return self._inputs_where(lambda x: x.type.HasField("optional_type"))
+
+    def check_none_is_empty(self, feed: Mapping[str, Array]) -> None:
+        """A part of a model is fed tensors alone."""
+        if empty := [name for name in self.omissible_inputs if name not in feed]:
+            raise UnsupportedError(f"the input {empty[0]!r} is empty")
+
     def _inputs_where(self, condition: Callable[[ValueInfoProto], bool]) -> list[str]:
         declared = self.file.model.graph.input if self.file else ()
         return [value.name for value in declared if value.name in self.inputs and condition(value)]

@@ -59,7 +59,7 @@ class Session:
 
     def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
         sequences = [each.name for each in self._session.get_inputs() if "seq(" in each.type]
-        unstacked = {name: [np.asarray(x) for x in feed[name]] for name in sequences}
+        unstacked = {name: [np.asarray(x) for x in feed[name]] for name in sequences if name in feed}
         try:
             results = self._session.run(None, {**feed, **unstacked})
         except Exception as error:
@@ -76,7 +76,8 @@ def as_tensors(outputs: Mapping[str, Any]) -> dict[str, Array]:
             tensors[name] = np.concatenate([x.ravel() for _, x in leaves]) if leaves else np.zeros(0, np.float32)
             tensors[f"the layout of {name}"] = np.array([f"{key}{list(x.shape)}" for key, x in leaves] or [""], object)
         else:
-            tensors[name] = np.asarray(output)
+            array = np.asarray(output)
+            tensors[name] = array.astype(object) if array.dtype.kind == "U" else array  # as onnxruntime has strings
     return tensors
 
 

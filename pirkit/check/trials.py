@@ -98,6 +98,7 @@ class Trials:
         yield from self._of_defaults(first)
         if not self._types:
             return
+        yield from self._of_empty_optionals(first)
         yield from self._tamer(first)
         yield from self._of_branches()
         of_sizes = [(label, candidates, "") for label, candidates in self._plan.variations()]
@@ -128,6 +129,7 @@ class Trials:
         types = self._source.inputs | {name: x for name, x in self._source.optional_inputs.items() if name in given}
         for name in self._source.unranked_inputs:
             types[name] = types[name].with_shape(np.shape(given.get(name, ())))
+        types = {name: each for name, each in types.items() if name in given or name not in self._omissible()}
         is_alone = len(self._request.inputs) == 1
         label = "the given inputs" if is_alone else f"the given inputs #{number}"
         try:
@@ -200,6 +202,18 @@ class Trials:
         changed = {name: np.asarray(x * 0.75 + 0.125, x.dtype) for name, x in defaults.items() if x.dtype in FLOATS}
         if changed and (run := self._run_on(Trial("other defaults", {**first.trial.feed, **changed}), first.sizes)):
             yield run
+
+    def _omissible(self) -> list[str]:
+        others = self._other
+        return [x for x in self._source.omissible_inputs if x in others.omissible_inputs or x not in others.inputs]
+
+    def _of_empty_optionals(self, first: Run) -> Iterator[Run]:
+        """Each by itself, then all."""
+        names = self._omissible()
+        for empty in [[name] for name in names] + [names] * (len(names) > 1):
+            feed = {name: x for name, x in first.trial.feed.items() if name not in empty}
+            if run := self._run_on(Trial(f"no {' or '.join(empty)}", feed), first.sizes):
+                yield run
 
     def _of_branches(self) -> Iterator[Run]:
         rng, free = self._feeder.rng, self.chooser.free

@@ -1,5 +1,8 @@
 """Inputs without a declared rank, and those that are strings, sequences or optionals."""
 
+import shlex
+import sys
+
 import numpy as np
 import onnx
 import pytest
@@ -29,6 +32,18 @@ def test_the_nodes_imply_a_rank(name, tmp_path):
     expected = session_of(onnx.load(path)).run(None, feed)[0]
     np.testing.assert_allclose(pk.interpret(pk.load(path), feed)["y"], expected, atol=1e-5)
     assert main(["lower", str(path), "-o", str(tmp_path / "b.onnx"), "--check"]) == 0
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "(float[n, 3] z, float[] x) => (float[n, 3] y) { y = Mul(z, x) }",
+        "(float[] x) => (float[n] y) { y = MatMul(x, v) }",
+    ],
+)
+def test_a_rank_is_not_guessed_where_it_may_differ_from_the_outputs(text, tmp_path):
+    with pytest.raises(pk.PirError, match="--rank x=N"):
+        pk.load(write(tmp_path / "a.onnx", text, v=normal(3)))
 
 
 @pytest.mark.parametrize("command", ["lower -o b.onnx --check", "lower -o b.pir --check", "simplify -o b.onnx", "show"])
@@ -68,6 +83,11 @@ OTHERS = {
         "c = ConcatFromSequence<axis = 0>(more) y = Elu(c)",
         ("Elu", "Selu"),
     ),
+    "an optional sequence": (
+        "optional(seq(float[2])) o",
+        "s = OptionalGetElement(o) c = ConcatFromSequence<axis = 0>(s) y = Elu(c)",
+        ("Elu", "Selu"),
+    ),
     "an optional": ("optional(float[n]) o", "c = OptionalGetElement(o) y = Elu(c)", ("Elu", "Selu")),
 }
 
@@ -82,3 +102,30 @@ def test_a_check_feeds(name, tmp_path):
     np.savez(tmp_path / "feed.npz", **report.feed)
     flags = ["--input", str(tmp_path / "feed.npz"), "--json", "--reduce", str(tmp_path / "part.onnx")]
     assert main(["check", str(a), str(b), *flags]) == 1
+
+
+def test_an_optional_is_left_empty_too(tmp_path):
+    body = """has = OptionalHasElement(o) g = Gelu(x)
+        y = If(has) <then_branch = t () => (float[2] sum) { e = OptionalGetElement(o) sum = Add(e, g) },
+                     else_branch = e () => (float[2] alone) { alone = Elu(g) }>"""
+    header = "(optional(float[2]) o, float[2] x) => (float[2] y)"
+    a, b = pair(tmp_path, header, body, body.replace("Elu", "Selu"), opset=20)
+    assert main(["lower", str(a), "-o", str(tmp_path / "c.onnx"), "--check"]) == 0
+    report = pk.compare(a, b)
+    assert (report.verdict, list(report.feed)) == ("differ", ["x"])
+    assert pk.compare(a, b, inputs=report.feed).verdict == "differ"
+    assert (
+        pk.compare(a, a, runner=lambda _, feed: {"y": session_of(onnx.load(b)).run(None, feed)[0]}).verdict == "differ"
+    )
+    assert main(["check", str(a), str(b), "--reduce", str(tmp_path / "part.onnx")]) == 1
+
+
+@pytest.mark.parametrize(
+    "output, node, status", [("string[2]", "Cast<to = 8>", 0), ("seq(int64[2])", "SequenceConstruct", 3)]
+)
+def test_a_command_as_the_runner_raises_no_false_alarm(output, node, status, tmp_path):
+    path = write(tmp_path / "a.onnx", f"(int64[2] x) => ({output} y) {{ y = {node}(x) }}")
+    np.savez(tmp_path / "feed.npz", x=np.array([3, -4]))
+    code = "import sys, numpy as np; np.savez(sys.argv[3], y=np.load(sys.argv[2])['x'].astype(str))"
+    runner = shlex.join([sys.executable, "-c", code]) + " {model} {inputs} {outputs}"
+    assert main(["check", str(path), str(path), "--input", str(tmp_path / "feed.npz"), "--runner", runner]) == status

@@ -37,6 +37,7 @@ class Bisection:
     """
 
     def __init__(self, model: Model, backend_for: BackendFor, feed: Arrays, tolerance: float | None) -> None:
+        model.check_none_is_empty(feed)
         self._graph = graph = graph_of(model, "the model")
         self._backend_for, self._tolerance, self._name = backend_for, tolerance, model.name
         self._feed = model.whole_feed(feed)

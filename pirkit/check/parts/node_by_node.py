@@ -67,6 +67,7 @@ class NodeByNode:
 
     def faults(self, trial: Trial, with_hard_values: bool) -> Iterator[Fault]:
         """In the source's order. Raises if a part of the source cannot be run."""
+        self._source.check_none_is_empty(trial.feed)
         self._source.release()
         self._other.release()
         values = self._source.whole_feed(trial.feed)

@@ -125,7 +125,7 @@ class NodeCheck:
         """Those that have been run, then the others in their order, so far as the budget goes."""
         yield from [trial for trial, _ in self._done] or [first]
         assert self._nodes
-        for trial in report.trials:
+        for trial in (each for each in report.trials if each.feed.keys() >= {*self._models[0].omissible_inputs}):
             growth = max(1, _elements(trial) / _elements(self._done[0][0]))
             expected = self._nodes.overhead + (self._first_work - self._nodes.overhead) * growth
             is_needed = len(self._done) < _LEAST_TRIALS and growth < 2
