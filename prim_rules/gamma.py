@@ -88,7 +88,7 @@ def _lgamma(x: Tensor, is_narrow: bool) -> Tensor:
     z = where(is_mirrored, 1 - x, abs(x))
     sine = where(is_mirrored, abs(sin(math.pi * where(is_mirrored, x - round(x), 0.5))), 1)
     y = _narrow_lgamma(z, sine) if is_narrow else _positive_lgamma(z) + log(sine)
-    return where(abs(x) == math.inf, math.inf, where(is_mirrored, math.log(math.pi) - y, y))
+    return where((abs(x) == math.inf) | (sine == 0), math.inf, where(is_mirrored, math.log(math.pi) - y, y))
 
 
 @register_composite("lgamma")

@@ -35,7 +35,7 @@ def bessel(*arguments):
 FUNCTIONS = {
     "lgamma": (pk.lgamma, special.gammaln, [edges(POSITIVE, 0, 1, 2, np.inf)], 0),
     "lgamma, by a zero": (pk.lgamma, lambda x: special.digamma(2) * (x - 2), [2 + np.array([1e-14, -1e-13])], 0),
-    "lgamma, negative": (pk.lgamma, special.gammaln, [-POSITIVE], 1e-14),
+    "lgamma, negative": (pk.lgamma, special.gammaln, [np.append(-POSITIVE, -1e306)], 1e-14),
     "digamma": (pk.digamma, special.digamma, [edges(REAL, 0, -3, np.inf)], 1e-12),
     "polygamma": (partial(pk.polygamma, n=3), partial(special.polygamma, 3), [edges(FRACTIONS, 0, -2, 1e30)], 0),
     "zeta": (pk.zeta, special.zeta, [np.array([[0.5], [1], [1.001], [2], [3.5], [20], [60]]), FRACTIONS], 1e-300),
