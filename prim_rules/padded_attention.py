@@ -210,6 +210,7 @@ def ragged_attention(
     *,
     is_causal: bool = True,
     window: int | None = None,
+    window_stops: bool = False,
     scale: float | None = None,
     softcap: float | None = None,
     return_scores: str | None = None,
@@ -217,8 +218,9 @@ def ragged_attention(
     """`attention` on [batch, heads, length, size], to caches of which only the first `lengths`[batch] rows are filled.
 
     The queries are the last tokens of each sequence, or all of it and then padding. Each sees at most `window` keys,
-    its own included. `bias` is added to the scores, and may end where the longest sequence does. `sinks`[heads] are
-    the scores of one more key, which every query sees and whose value is 0.
+    its own included; with `window_stops`, padding sees those of the last token. `bias` is added to the scores, and may
+    end where the longest sequence does. `sinks`[heads] are the scores of one more key, which every query sees and
+    whose value is 0.
     """
     if not query.ndim == key.ndim == value.ndim == 4:
         raise ShapeError(f"ragged_attention: query, key and value must have rank 4, but query is {query.type}")
@@ -231,6 +233,7 @@ def ragged_attention(
     if is_causal:
         mask = mask & (position <= own)
     if window is not None:
+        own = minimum(own, lengths.astype(own.dtype) - 1) if window_stops else own
         mask = mask & (position > own - static_int(window, "ragged_attention: window", at_least=0))
     if bias is not None:
         has_rank(bias, (4,), "ragged_attention: bias")

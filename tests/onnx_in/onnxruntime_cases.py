@@ -363,6 +363,8 @@ for bits, kind, shape in ((8, "PER_TENSOR", (1,)), (4, "PER_CHANNEL", (1, 2, 1, 
     grouped(1, 7, [5, 3], *angles, *steps, **options)
 grouped(3, 6, [3, 2], None, None, None, Fed(real(1, 4, 3, 3), "c-st"), outputs="yyyy", softcap=2.0, qk_output=1)
 grouped(1, 7, [5, 3], None, None, None, None, real(4), outputs="yyyy", local_window_size=3, qk_output=2)
+for more in ({}, {"softcap": 2.0}, {"smooth_softmax": 1}, {"outputs": "yyyy", "qk_output": 2}):  # padding past a window
+    grouped(6, 0, [6, 2], local_window_size=3, **more)
 held, beams = Fed(int32(2), "-"), Fed(int32([[1, 0, 0, 0, 0, 0], [1, 1, 0, 0, 0, 0]]), "nwp")
 for new, sources in ((3, None), (3, beams), (1, beams)):
     inputs = *(tokens(32, new) for _ in "qkv"), real(96), None, None, cache(6), cache(6), held, sources

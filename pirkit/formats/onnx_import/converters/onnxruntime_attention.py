@@ -188,6 +188,9 @@ def _group_query_attention(node: Node) -> Any:
     sinks = zeros([heads], query.dtype) if sinks is None and node["smooth_softmax"] == 1 else sinks
     options: dict[str, Any] = {"is_causal": bool(node["causal"]), "window": window if window >= 0 else None}
     options |= {"scale": node["scale"] or None, "softcap": max(node.get("softcap", 0), 0) or None}
+    # Only onnxruntime's flash kernel, which has none of these, moves the window on over a prompt's padding.
+    if window >= 0 and (query.dtype != "float32" or options["softcap"] or sinks is not None or node.wants(3)):
+        options["window_stops"] = True
     key, value = _from_cache(node, key, "k"), _from_cache(node, value, "v")
     if not node.wants(3):
         y = ragged_attention(query, key, value, lengths, bias, sinks, **options)
