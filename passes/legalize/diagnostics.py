@@ -120,7 +120,8 @@ class Diagnosis:
         hints = []
         if not self._base.ways.allow_approximate:
             still, offers = self._attempt(op, self._legalizer((), approximate=True))
-            hints += [] if still or not offers else [f"or pass --allow-approximate, for {'; '.join(offers)}"]
+            if offers and not still:
+                hints.append(f"or pass allow_approximate=True or --allow-approximate, for {'; '.join(offers)}")
         if illegal:
             last = illegal.own if illegal.own and illegal.own.limit else illegal.refusal
             limit = limit or (last and last.limit) or f"no rewrite of {op.name} fits these operands"

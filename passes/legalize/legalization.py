@@ -82,10 +82,14 @@ class Legalization:
                 self._apply_approximate_patterns()
             self._walk.block(prog.entry)
             silence(prog.entry.ops, edits)  # a rewrite may have called a rule that prints
+            savepoint = edits.savepoint()
             erase_dead(prog.entry, edits, target.keeps_requirements)
-            if not any(gap.op.block for gap in self._walk.gaps):
-                Driver([], edits, cse=True).run(prog.entry.ops)
-                target.finish(self._walk)
+            if gaps := [gap for gap in self._walk.gaps if gap.op.block]:
+                edits.roll_back(savepoint)  # a diagnosis tries them again, and needs the ops that define their sizes
+                erase_dead(prog.entry, edits, keeps_requirements=True)
+                return gaps
+            Driver([], edits, cse=True).run(prog.entry.ops)
+            target.finish(self._walk)
         return [gap for gap in self._walk.gaps if gap.op.block]
 
     def error(self, gaps: Sequence[Unsupported]) -> TargetError:
@@ -167,7 +171,8 @@ class Legalization:
             if target.static_shapes and (symbols := {s for x in prog.inputs.values() for s in x.type.symbols}):
                 flags = ",".join(f"{symbol.name}=SIZE" for symbol in sorted(symbols, key=str))
                 dynamic = next(x.type for x in prog.inputs.values() if x.type.symbols)
-                raise TargetError(f"{target.broken_limit(dynamic)}; fix the model's sizes with --shape {flags}")
+                remedy = f"fix the model's sizes with pk.save's shape= or --shape {flags}"
+                raise TargetError(f"{target.broken_limit(dynamic)}; {remedy}")
             if limit := target.broken_limit(value.type):
                 raise TargetError(f"the target cannot take the input {name!r}: {limit}")
         values = (*prog.entry.arguments, *(x for op in prog.walk() for x in op.results))
@@ -175,7 +180,7 @@ class Legalization:
         if wide and not options.allow_approximate:
             raise TargetError(
                 f"the target's dtypes lack {min(wide, key=str)}, and float16 in its place is an approximation: "
-                f"{_HALF_BOUND}; pass --allow-approximate"
+                f"{_HALF_BOUND}; pass allow_approximate=True or --allow-approximate"
             )
         if wide:
             sources = _distinct(op.location.source for op in prog.walk() if any(x.dtype in wide for x in op.results))

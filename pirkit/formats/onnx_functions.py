@@ -146,7 +146,7 @@ def _program(call: Call, written: Sequence[DType]) -> Program:
             body = COMPOSITE_TABLE[call.name].retrace(arguments, types[: len(types) - body.takes_key])
         except PirError as error:
             raise ArgumentError(
-                f"cannot write {call.name} as a function; fix its sizes with --shape: {error}"
+                f"cannot write {call.name} as a function; fix its sizes with shape= or --shape: {error}"
             ) from None
     with Program() as prog:
         inputs: list[Tensor] = [

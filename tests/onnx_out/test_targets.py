@@ -182,7 +182,7 @@ def test_the_error_asks_for_no_needless_op():
     ("function", "options", "hint"),
     [
         (lambda x: pk.randn(x.shape), {"target": ["Add"]}, "or add RandomNormalLike"),
-        (pk.erf, {"opset": 8}, "(?s)pass --opset 9 or later.*--allow-approximate"),
+        (pk.erf, {"opset": 8}, "(?s)pass opset=9 or --opset 9.*allow_approximate=True or --allow-approximate"),
         (lambda x: pk.scan(lambda a, b: (a + b, a), x[0], x)[0], {"target": ["Add"]}, "--shape .* unrolls the loop"),
     ],
 )

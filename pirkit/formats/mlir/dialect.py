@@ -60,7 +60,7 @@ class Dialect(Target):
                 flags = shape_flags(violation)
                 raise TargetError(
                     f"a {self.name} file cannot fail where this does not hold: {op.attributes['message']}"
-                    + (f"; decide it with --shape {flags}" if flags else "")
+                    + (f"; decide it with shape= or --shape {flags}" if flags else "")
                 ).at(op.location)
 
     def notes(self, prog: Program) -> list[str]:

@@ -59,7 +59,7 @@ def guard_assumptions(block: Block) -> None:
 
 def _asserted(op: Operation, block: Block, violation: Dim) -> tuple[Value, Location, str]:
     message, flags = op.attributes["message"], shape_flags(violation)
-    hint = _MUST_FAIL + message + (f"; or decide that with --shape {flags}" if flags else "")
+    hint = _MUST_FAIL + message + (f"; or decide that with shape= or --shape {flags}" if flags else "")
     location = Location(op.location.source or message, op.location.rules)
     with insert_before(block.terminator), scope.at_location(location):
         (one,) = emitted(_ASSERTION, [], [SIZE_TYPE], violation=violation, message=message, hint=hint)

@@ -31,7 +31,7 @@ from pirkit.formats.onnx_nodes import SOURCE
 from pirkit.formats.onnx_schemas import Schema, current_schema, dtype_problem, first_opset
 from pirkit.formats.onnxruntime_ops import SELDOM_IMPLEMENTED, SIGNATURES
 
-_FIX_SIZES = "or fix the model's dynamic sizes with --shape DIM=SIZE"
+_FIX_SIZES = "or fix the model's dynamic sizes with shape= or --shape DIM=SIZE"
 _USUAL_RANK = 4
 _NARROWED = {dtypes.INT64: dtypes.as_dtype("int32"), dtypes.FLOAT64: dtypes.FLOAT32}
 
@@ -134,7 +134,7 @@ class OnnxTarget(Target):
         if op.name == "scan" and (symbols := dims.symbols(op.attributes["length"])):
             return "" if any(map(dims.is_fresh, symbols)) else f"{_FIX_SIZES}, which unrolls the loop"
         if "batch_norm" in op.location.rules and not self.constants.frozen:
-            return "or pass --freeze, which folds a batch norm into the weights before it"
+            return "or pass freeze=True or --freeze, which folds a batch norm into the weights before it"
         return op.attributes.get("hint", _FIX_SIZES if "Shape" in lacking else "")
 
     def cost(self, op: Operation) -> int:
@@ -158,7 +158,7 @@ class OnnxTarget(Target):
         if (schema := current_schema(op_type, self.opset)) is None:
             later = first_opset(op_type, self.opset)
             self.missed.update([later] if later and self.names(op_type) else ())
-            remedy = f"; pass --opset {later} or later" if later else ""
+            remedy = f"; pass opset={later} or --opset {later}, or a later one" if later else ""
             return Refusal(op_type, f"{op_type} is not in opset {self.opset}{remedy}", later or self.opset)
         if not self.has(op_type) or (node.only_if_named and not self.names(op_type)):
             return Refusal(op_type)

@@ -45,7 +45,7 @@ class StableHlo(Dialect):
 
     def notes(self, prog: Program) -> list[str]:
         if flags := shape_flags(dims.total(symbol for x in prog.inputs.values() for symbol in x.type.symbols)):
-            return [f"XLA needs static sizes, and IREE is faster with them: pass --shape {flags}"]
+            return [f"XLA needs static sizes, and IREE is faster with them: pass shape= or --shape {flags}"]
         is_dynamic = any(x.type.symbols for op in prog.walk() for x in op.results)
         return ["a size depends on data, which IREE allows and XLA does not"] if is_dynamic else []
 

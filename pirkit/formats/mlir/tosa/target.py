@@ -124,7 +124,7 @@ def _admit_float32(walk: Walk) -> None:
     if places and not walk.legalizer.ways.allow_approximate:
         raise TargetError(
             f"TOSA has no float64, and float32 in its place is an approximation: {_IN_FLOAT32.bound}; "
-            "pass --allow-approximate"
+            "pass allow_approximate=True or --allow-approximate"
         ).at(next(iter(places.values())))
     for location in places.values():
         progress.note(progress.approximated, Approximated("float64", _IN_FLOAT32, location))
