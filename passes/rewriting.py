@@ -17,7 +17,7 @@ from pir.composite import COMPOSITE_TABLE, op_name_of
 from pir.errors import ArgumentError, RuleError, did_you_mean
 from pir.primitive import PRIMITIVE_TABLE
 from pir.program import check_program
-from pir.rewrite import ByName, Driver, Matcher, Pattern, Rewrite, Transaction
+from pir.rewrite import ByName, Driver, Matcher, Pattern, Rewrite, RewriteSet, Transaction
 
 
 @dataclass
@@ -103,6 +103,16 @@ def own_rewrites(given: Iterable[Rewrite] | Rewrite) -> list[Rewrite]:
 def has_pattern(way: Rewrite) -> bool:
     """Whether it may match several ops."""
     return not all(isinstance(matcher, ByName) for matcher in way.matchers)
+
+
+def matched_sources(prog: Program, ways: Iterable[Rewrite]) -> set[str]:
+    """Where the ops come from that these rewrites could replace. The program stays as it is."""
+    rewrites, sources = RewriteSet(ways), set[str]()
+    for op in list(prog.walk()):
+        for replacement in rewrites.each(op):
+            sources.update(each.location.source for each in (op, *replacement.covered))
+            replacement.discard()
+    return sources
 
 
 def _listed(rewrites: Any, function: str) -> list[Rewrite]:

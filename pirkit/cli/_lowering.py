@@ -6,10 +6,11 @@ import argparse
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from passes.rewriting import REGISTERED, has_pattern
+from passes.rewriting import REGISTERED, has_pattern, matched_sources
 from pir import Program
 from pir.errors import ArgumentError
 from pirkit.cli._inputs import given_ranks
@@ -66,10 +67,7 @@ def given_flags(arguments: argparse.Namespace, names: Iterable[str]) -> str:
 
 
 def keeps_nodes(arguments: argparse.Namespace) -> bool:
-    """A pattern matches pirkit's ops, which a node that is kept would hide."""
-    return bool(
-        arguments.simplifies or ((arguments.target or arguments.keep) and not any(map(has_pattern, REGISTERED)))
-    )
+    return bool(arguments.target or arguments.keep or arguments.simplifies)
 
 
 def read_source(arguments: argparse.Namespace, sizes: Mapping[str, int], keep_unknown: bool) -> Source:
@@ -85,7 +83,11 @@ def read_source(arguments: argparse.Namespace, sizes: Mapping[str, int], keep_un
         keep_nodes = keep_unknown and keeps_nodes(arguments)
         edges: dict[str, Any] = {"keep_opaque": True} if keep_unknown else {"lengths": {}}
         edges["ranks"] = ranks
-        imported = import_onnx(arguments.model, constants, keep_unknown, sizes, keep_nodes=keep_nodes, **edges)
+        read = partial(import_onnx, arguments.model, constants, keep_unknown, sizes, **edges)
+        # A pattern matches pirkit's ops, which a node that is kept would hide.
+        patterns = list(filter(has_pattern, REGISTERED)) if keep_nodes and not arguments.simplifies else []
+        matched = matched_sources(read().program, patterns) if patterns else ()
+        imported = read(keep_nodes=keep_nodes, but_nodes=matched)
         notes = [
             f"the input {name} decides a shape, so its default is built in; give another with --constants"
             for name in sorted(imported.built_in_defaults)

@@ -109,10 +109,24 @@ def test_a_rules_file_offers_its_patterns(pirkit, folder):
     assert report["op_counts"] == {"Gather": 1, "MatMul": 1, "Tanh": 1}
 
 
+def test_a_pattern_leaves_the_nodes_that_it_does_not_match(pirkit, folder):
+    text = "(float[n] x) => (float[n] y) { g = com.microsoft.QuickGelu(x) l = Log(g) y = Exp(l) }"
+    opsets = '<ir_version: 9, opset_import: ["": 18, "com.microsoft": 1]>'
+    onnx.save(onnx.parser.parse_model(f"{opsets} m {text}"), folder / "fused.onnx")
+    pattern = "@pk.rewrite(lambda x: pk.exp(pk.log(x)))\ndef undo(x):\n    return pk.relu(x)\n"
+    (folder / "rules.py").write_text("import pirkit as pk\n" + pattern)
+    report = pirkit("lower fused.onnx -o out.onnx --target QuickGelu,Log,Exp,Relu --rules rules.py --json")
+    assert report["op_counts"] == {"QuickGelu": 1, "Relu": 1}
+
+
 @pytest.mark.parametrize(
     ("function", "flag", "advice"),
     [
-        ("x, approximate: x * pk.tanh(x)", "", "or pass --allow-approximate, for gelu by <lambda>"),
+        (
+            "x, approximate: x * pk.tanh(x)",
+            "",
+            "or pass allow_approximate=True or --allow-approximate, for gelu by <lambda>",
+        ),
         ("x, approximate: x * pk.tanh(x)", "--allow-approximate --check", "approximated; --tolerance says"),
         ("x: x", "--allow-approximate", "must take the operands and attributes of gelu, (x, approximate)"),
         ("x, approximate: np.tanh(x)", "--allow-approximate", "write pk.NAME for np.NAME"),

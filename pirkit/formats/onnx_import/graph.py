@@ -49,6 +49,7 @@ class Importer:
         """Sizes that a node was taken to keep at 0 or more. Its op fails otherwise, but the model has a meaning."""
         self._main = model.graph
         self.keeps_nodes = False
+        self.but_nodes: Container[str] = ()
         self.keeps_opaque = False
         """Whether a node may give what the IR has no type for."""
         self.has_opaque = False
@@ -169,7 +170,8 @@ class Frame:
             return [*keep_foreign(node, is_known=meaning is not None)]
         if schema:
             _check_narrow_inputs(proto, items, schema)
-        is_kept = self.importer.keeps_nodes and is_standard and not self.location and may_keep(node, items)
+        is_kept = self.importer.keeps_nodes and label(proto) not in self.importer.but_nodes
+        is_kept = is_kept and bool(is_standard) and not self.location and may_keep(node, items)
         with marked(node, items, results) if is_kept else nullcontext():
             node.items = stretched_operands(node.op_type, items) if schema else items
             given = self._meant(node, meaning)

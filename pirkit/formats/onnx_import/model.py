@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import chain
@@ -72,6 +72,7 @@ def import_onnx(
     lengths: Lengths | None = None,
     keep_opaque: bool = False,
     ranks: Mapping[str, int] | None = None,
+    but_nodes: Container[str] = (),
 ) -> ImportedModel:
     """Read an ONNX file or ModelProto.
 
@@ -79,20 +80,20 @@ def import_onnx(
     no meaning but has declared types is kept, so that it can be written to ONNX again. A short input that decides a
     shape takes its value from the feed `example`; with `exact_shapes` every input takes its shape from there.
     The inner tensors of a file that `also_return` names become outputs, even those that only compute a size.
-    With `keep_nodes`, each node is one op, which an export can write as it was.
+    With `keep_nodes`, each node is one op, which an export can write as it was; `but_nodes` label exceptions.
     With `lengths`, inputs and outputs may be sequences and optionals. With `keep_opaque` instead, a node that works
     on those, or on strings or another type that the IR lacks, is kept like an unknown op.
     `ranks` are for inputs that declare none.
     """
     bindings = Bindings(constants or {}, sizes or {}, example or {}, exact_shapes, lengths, ranks or {})
     if isinstance(source, ModelProto):
-        return _import(source, None, bindings, keep_unknown, keep_nodes, keep_opaque)
+        return _import(source, None, bindings, keep_unknown, keep_nodes, keep_opaque, but_nodes=but_nodes)
     path = Path(source)
     with naming(path), closing(WeightFiles(path)) as files:
         model = files.open_model()
         inner = (name for node in model.graph.node for name in node.output if name in also_return)
         model.graph.output.extend(ValueInfoProto(name=name) for name in inner)
-        return _import(model, files, bindings, keep_unknown, keep_nodes, keep_opaque)
+        return _import(model, files, bindings, keep_unknown, keep_nodes, keep_opaque, but_nodes=but_nodes)
 
 
 def _import(
@@ -103,6 +104,7 @@ def _import(
     keep_nodes: bool = False,
     keep_opaque: bool = False,
     stored: Mapping[str, Array] | None = None,
+    but_nodes: Container[str] = (),
 ) -> ImportedModel:
     graph = model.graph
     if not graph.output:
@@ -110,7 +112,7 @@ def _import(
     if model.ir_version > onnx.IR_VERSION:
         raise UnsupportedError(f"the model has IR version {model.ir_version}; the newest known is {onnx.IR_VERSION}")
     importer = Importer(model, files, stored or {})
-    importer.keeps_nodes, importer.keeps_opaque = keep_nodes, keep_opaque
+    importer.keeps_nodes, importer.but_nodes, importer.keeps_opaque = keep_nodes, but_nodes, keep_opaque
     importer.has_opaque = keep_opaque and has_opaque(model)
     frame = Frame(importer, opsets_of(model.opset_import))
     importer.meanings.check_all_known(model, frame.opsets, keep_unknown)
