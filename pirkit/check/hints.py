@@ -22,6 +22,7 @@ _COMPARISONS = {"lt", "le", "eq", "ne", "maximum", "minimum"}
 _NON_FINITE_TESTS = {"isnan": [math.nan], "isinf": [math.inf, -math.inf], "isfinite": [math.nan, math.inf, -math.inf]}
 _NON_FINITE_TESTS["nan_to_num"] = _NON_FINITE_TESTS["isfinite"]
 _FEW_NUMBERS = 4
+_END_OF_INT64 = 2.0**63  # a guarded cast compares with it, and beyond it a runtime may give anything
 _OP_OVERHEAD = 1000  # in elements, like all work here
 _PRODUCTS_PER_ELEMENT = 256
 
@@ -189,7 +190,7 @@ class Hints:
 
     def _note_thresholds(self, varying: _Flow, constant: _Flow) -> None:
         if any(isinstance(origin, str) for origin in varying.origins):
-            self.thresholds |= dict.fromkeys(constant.numbers)
+            self.thresholds |= dict.fromkeys(x for x in constant.numbers if abs(x) != _END_OF_INT64)
         elif varying.origins:
             self.size_thresholds |= dict.fromkeys(int(x) for x in constant.numbers if x > 1)
 

@@ -328,3 +328,18 @@ def test_in_float16(op_type, tmp_path):
     for given in (interpreted(case), session_of(lowered(case.model(), tmp_path)).run(None, case.feed)):
         for got, want in zip(given, in_onnxruntime(case), strict=True):
             np.testing.assert_allclose(got, want, rtol=4e-3, atol=4e-3, strict=True)
+
+
+def test_a_target_without_loops_is_told_what_packed_sequences_need(tmp_path, capsys):
+    onnx.save(next(case for case in LAST_CASES if case.op_type == "GatedDeltaNet").model(), tmp_path / "in.onnx")
+    assert main(["lower", str(tmp_path / "in.onnx"), "-o", str(tmp_path / "out.onnx"), "--target", str(SMALL_TARGET)])
+    assert "missing Loop, for scan in linear_attention" in capsys.readouterr().err
+
+
+def test_a_check_tries_no_position_beyond_int64(tmp_path):
+    """onnxruntime's GridSample overflows there."""
+    case = one_node("GridSample", Fed(real(1, 1, 3, 3), "----"), Fed(real(1, 4, 4, 2), "----"), padding_mode="border")
+    onnx.save(case.model(), tmp_path / "in.onnx")
+    assert main(["lower", str(tmp_path / "in.onnx"), "-o", str(tmp_path / "out.onnx")]) == 0
+    report = pk.compare(tmp_path / "in.onnx", tmp_path / "out.onnx")
+    assert report.verdict == "agree" and max(np.abs(trial.feed["x1"]).max() for trial in report.trials) < 2**62
