@@ -70,6 +70,8 @@ class Trials:
         self._feeder = Feeder(self._types, self._hints, request.ranges)
         self._feeder.is_blind = prog is None
         self._feeder.thresholds = list(self._hints.thresholds | self._other_hints.thresholds)
+        if ranged := [name for name in source.string_inputs if name in request.ranges]:
+            raise ArgumentError(f"a range is given for {ranged[0]!r}, which takes strings")
         if source.string_inputs:
             words = vocabulary(each.file for each in (source, other) if each.file)
             self._feeder.words = dict.fromkeys(source.string_inputs, words)

@@ -129,3 +129,9 @@ def test_a_command_as_the_runner_raises_no_false_alarm(output, node, status, tmp
     code = "import sys, numpy as np; np.savez(sys.argv[3], y=np.load(sys.argv[2])['x'].astype(str))"
     runner = shlex.join([sys.executable, "-c", code]) + " {model} {inputs} {outputs}"
     assert main(["check", str(path), str(path), "--input", str(tmp_path / "feed.npz"), "--runner", runner]) == status
+
+
+def test_strings_have_no_range(tmp_path):
+    models = pair(tmp_path, "(string[n] text, float[n] x) => (float[n] y)", IS_CAT, IS_CAT, opset=20)
+    with pytest.raises(pk.PirError, match="'text', which takes strings"):
+        pk.compare(*models, ranges={"text": (0, 1)})
