@@ -143,7 +143,7 @@ OUTSIDE = torch.ones(3)
     "backward",
     [
         lambda ctx, g: torch.from_numpy(g.numpy()),
-        lambda ctx, g: (g * 1j).atanh().imag,
+        lambda ctx, g: (g * 1j).sinc().imag,
         lambda ctx, g: g * OUTSIDE,
         lambda ctx, g: g if g.shape[0] % 2 else -g,
     ],
