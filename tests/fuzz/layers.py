@@ -280,7 +280,12 @@ def channel_norm(net, x):
     weights = net.real([channels]), net.real([channels])
     if net.chance(0.5):
         groups = net.pick(_divisors(channels))
-        reference = _in_layout(layout, lambda x, w, b: F.group_norm(x.contiguous(), groups, w, b, _EPSILON))
+
+        def theirs(x, w, b):
+            """contiguous() leaves one channel with the strides of channels last, where PyTorch's gradient crashes."""
+            return F.group_norm(x.clone(memory_format=torch.contiguous_format), groups, w, b, _EPSILON)
+
+        reference = _in_layout(layout, theirs)
         return net.both(lambda x, w, b: pk.group_norm(x, groups, _EPSILON, w, b, layout), reference, x, *weights)
     return net.both(
         lambda x, w, b: pk.batch_norm(x, None, None, w, b, training=True, epsilon=_EPSILON, data_format=layout),
