@@ -31,6 +31,8 @@ def pytest_make_collect_report(collector):
 def is_sampled(name, thin):
     if "native/test_products" in name:  # what is written for each CPU
         return True
+    if "a_fork_gets_its_own_workers" in name:  # QEMU 7 itself may abort when a fork of a threaded process starts one
+        return False
     rate = next((rate for pattern, rate in ONE_IN.items() if re.search(pattern, name)), None)
     return rate is not None and zlib.crc32(name.encode()) % (rate * thin) == 0
 
