@@ -15,23 +15,26 @@ from pir.composite import COMPOSITE_TABLE, Composite
 from pir.rewrite import Transaction
 
 _ALIASES = {
-    "addmm", "baddbmm", "label_smooth", "masked_fill", "mean_all", "scaled_dot_product_attention", "squared_l2_norm",
-    "stanh",
+    "addmm", "baddbmm", "corrected_var", "label_smooth", "masked_fill", "mean_all", "scaled_dot_product_attention",
+    "squared_l2_norm", "stanh",
 }  # fmt: skip
 """These are raised only when named: what they would find has a more common name."""
 
 _OF_A_FORMAT = frozenset({
     "block_sparse_bias", "causal_bias", "crop_and_resize", "decay_gate", "delta_decay", "dequantize_bits",
     "dequantize_cache", "dequantize_codebook", "dequantize_gguf", "dequantize_sums", "engram_gate", "extend_cache",
-    "follow_beams", "gated_rms_norm", "gather_dequantized", "integer_matmul", "merge_streams", "nearest_by_scale",
-    "nearest_by_step", "pack_codes", "pack_sequences", "packed_causal_conv1d", "pad_sequences", "padding_bias",
-    "quantize_cache", "quantized_add", "quantizing_lstm", "ragged_attention", "remove_zero_point", "requantize",
-    "reverse_sequences", "route_by_groups", "routed_experts", "shrink", "stream_rms_norm", "unpack_codes",
-    "update_streams", "warping_path", "write_cache",
+    "follow_beams", "gated_rms_norm", "gather_dequantized", "integer_matmul", "mark_ids", "merge_streams",
+    "nearest_by_scale", "nearest_by_step", "pack_codes", "pack_sequences", "packed_causal_conv1d", "pad_sequences",
+    "padding_bias", "quantize_cache", "quantized_add", "quantizing_lstm", "ragged_attention", "remainder_by_fmod",
+    "remove_zero_point", "requantize", "reverse_sequences", "round_to_decimals", "route_by_groups", "routed_experts",
+    "safe_softmax", "shrink", "stream_rms_norm", "unpack_codes", "update_streams", "warping_path", "write_cache",
 })  # fmt: skip
 """So are these, which only a front end calls."""
 
-_NUMERICAL = frozenset(f"prim_rules.{name}" for name in ("factorizations", "floats", "frequencies", "gamma", "special"))
+_NUMERICAL = frozenset(
+    f"prim_rules.{name}"
+    for name in ("complex_functions", "factorizations", "floats", "frequencies", "gamma", "special")
+)
 """These families are numerical methods, most of them loops. They are slow to trace, and no exporter spells them so."""
 
 _BUILT_IN: dict[str, Formula] = {}
