@@ -16,7 +16,7 @@ from pir.dtypes import Array
 from pir.types import TensorType
 from pirkit.check.onnx_file import OnnxFile
 from pirkit.formats.dynamic_dims import declared_dim
-from pirkit.formats.onnx_import.inputs import input_dtype
+from pirkit.formats.onnx_import.inputs import declared_shape, input_dtype
 from pirkit.formats.onnx_import.ranks import tensor_type_in
 
 _OTHER_WORDS = ("1", "-25", "0.5", "word", "Two words", "", "été")
@@ -30,11 +30,10 @@ def has_strings(value: ValueInfoProto) -> bool:
 def encoded_type(value: ValueInfoProto) -> TensorType:
     member = tensor_type_in(value.type)
     content = ValueInfoProto(name=value.name, type=TypeProto(tensor_type=member)) if member.elem_type else value
-    sizes = (size.dim_value if size.HasField("dim_value") else str(size.dim_param) for size in member.shape.dim)
-    shape = [declared_dim(size, value.name, axis) for axis, size in enumerate(sizes)]
+    shape = declared_shape(member, value.name)
     if "sequence_type" in (value.type.WhichOneof("value"), value.type.optional_type.elem_type.WhichOneof("value")):
-        shape.insert(0, declared_dim(f"{value.name}_length", value.name, 0))
-    return TensorType(dtypes.INT64 if has_strings(value) else input_dtype(content), tuple(shape))
+        shape = (declared_dim(f"{value.name}_length", value.name, 0), *shape)
+    return TensorType(dtypes.INT64 if has_strings(value) else input_dtype(content), shape)
 
 
 def vocabulary(files: Iterable[OnnxFile]) -> Array:

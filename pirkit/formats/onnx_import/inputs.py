@@ -113,5 +113,9 @@ def _input_type(value: ValueInfoProto, array: Array | None) -> TensorType:
         if array is None:
             raise no_rank_error(value.name)
         return TensorType(dtype, array.shape)
-    sizes = (size.dim_value if size.HasField("dim_value") else str(size.dim_param) for size in tensor_type.shape.dim)
-    return TensorType(dtype, tuple(declared_dim(size, value.name, axis) for axis, size in enumerate(sizes)))
+    return TensorType(dtype, declared_shape(tensor_type, value.name))
+
+
+def declared_shape(declared: TypeProto.Tensor, input_name: str) -> tuple[dims.Dim, ...]:
+    sizes = (size.dim_value if size.HasField("dim_value") else str(size.dim_param) for size in declared.shape.dim)
+    return tuple(declared_dim(size, input_name, axis) for axis, size in enumerate(sizes))

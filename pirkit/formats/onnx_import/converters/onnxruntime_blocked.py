@@ -5,6 +5,7 @@ A file does not state the block. onnxruntime takes that of the CPU that it runs 
 
 from __future__ import annotations
 
+import functools
 import os
 import platform
 
@@ -25,6 +26,11 @@ def _block() -> int:
         if given not in ("8", "16"):
             raise ArgumentError(f"{_SETTING} must be 8 or 16, but is {given!r}")
         return int(given)
+    return _block_of_this_cpu()
+
+
+@functools.cache
+def _block_of_this_cpu() -> int:
     from llvmlite.binding import get_host_cpu_features
 
     return 8 if platform.machine().lower() in ("x86_64", "amd64") and not get_host_cpu_features()["avx512f"] else 16

@@ -8,9 +8,10 @@ from pir import Tensor, dims
 from pir.dims import Dim
 from pir.ops import expand_dims, read_dim, swapaxes, with_shape
 from pirkit.formats.onnx_import.converters.attention import UPDATE_RULES, recurrent_attention
+from pirkit.formats.onnx_import.converters.windows import after_causal_conv
 from pirkit.formats.onnx_import.table import Node, as_standard, converts
 from pirkit.formats.onnxruntime_ops import MS
-from prim_rules.activations import sigmoid, silu
+from prim_rules.activations import sigmoid
 from prim_rules.arguments import divided, static_int
 from prim_rules.gating import decay_gate, delta_decay, gated_rms_norm
 from prim_rules.linear_attention import linear_attention
@@ -48,7 +49,7 @@ def _longest(offsets: Tensor) -> Dim:
 def _packed_causal_conv(node: Node) -> Any:
     (x, weight, state), offsets = node.of_one_dtype(0, 1, 4), node.input(2)
     y, state = packed_causal_conv1d(x, offsets, _longest(offsets), weight, node.optional(3), state, node["dilation"])
-    return silu(y) if node.choice("activation", {"none": False, "silu": True, "swish": True}) else y, state
+    return after_causal_conv(node, y), state
 
 
 def _delta_heads(node: Node) -> list[Tensor]:

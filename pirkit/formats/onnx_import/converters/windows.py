@@ -117,13 +117,16 @@ def _deform_conv(node: Node) -> Tensor:
     return deform_conv2d(x, node.input(2), weight, node.optional(3), **geometry, **options)
 
 
+def after_causal_conv(node: Node, y: Tensor) -> Tensor:
+    return silu(y) if node.choice("activation", {"none": False, "silu": True, "swish": True}) else y
+
+
 @converts("CausalConvWithState")
 def _causal_conv(node: Node) -> tuple[Tensor, Tensor]:
-    has_silu = node.choice("activation", {"none": False, "silu": True, "swish": True})
     y, state = convolution.causal_conv1d(
         node.input(0), node.input(1), node.optional(2), node.optional(3), node.get("dilation", 1)
     )
-    return silu(y) if has_silu else y, state
+    return after_causal_conv(node, y), state
 
 
 @converts("Col2Im")
